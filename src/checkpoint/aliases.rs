@@ -1,0 +1,77 @@
+//! Short names for base checkpoints.
+
+use std::path::Path;
+
+use crate::Result;
+use crate::error::{input, require};
+
+pub(crate) struct Alias {
+    pub name: &'static str,
+    pub id: &'static str,
+    pub blocks: usize,
+    /// The size of the weights, to within a few percent.
+    pub gigabytes: f64,
+}
+
+const fn alias(name: &'static str, id: &'static str, blocks: usize, gigabytes: f64) -> Alias {
+    Alias { name, id, blocks, gigabytes }
+}
+
+pub(crate) const ALIASES: &[Alias] = &[
+    alias("smollm2-135m", "HuggingFaceTB/SmolLM2-135M", 30, 0.3),
+    alias("smollm2-360m", "HuggingFaceTB/SmolLM2-360M", 32, 0.7),
+    alias("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B", 24, 3.4),
+    alias("gpt2", "openai-community/gpt2", 12, 0.5),
+    alias("qwen3-0.6b", "Qwen/Qwen3-0.6B-Base", 28, 1.2),
+    alias("qwen3-1.7b", "Qwen/Qwen3-1.7B-Base", 28, 3.4),
+    alias("qwen3-4b", "Qwen/Qwen3-4B-Base", 36, 8.0),
+    alias("qwen3-8b", "Qwen/Qwen3-8B-Base", 36, 16.4),
+    alias("qwen3-14b", "Qwen/Qwen3-14B-Base", 40, 29.5),
+    alias("llama-3.2-1b", "NousResearch/Llama-3.2-1B", 16, 2.5),
+    alias("llama-3.2-3b", "unsloth/Llama-3.2-3B", 28, 6.4),
+    alias("llama-3.1-8b", "NousResearch/Meta-Llama-3.1-8B", 32, 16.1),
+    alias("olmo-3-7b", "allenai/Olmo-3-1025-7B", 32, 14.6),
+    alias("olmo-3-32b", "allenai/Olmo-3-1125-32B", 64, 64.5),
+    alias("gemma-3-4b", "unsloth/gemma-3-4b-pt", 34, 8.6),
+    alias("gemma-3-12b", "unsloth/gemma-3-12b-pt", 48, 24.4),
+    alias("gemma-3-27b", "unsloth/gemma-3-27b-pt", 62, 54.9),
+];
+
+pub(crate) fn find(name: &str) -> Option<&'static Alias> {
+    ALIASES.iter().find(|alias| alias.name.eq_ignore_ascii_case(name))
+}
+
+/// The hub id and the revision that a name stands for, given that it is no folder.
+pub(super) fn resolve(name: &str) -> Result<(String, String)> {
+    require!(!name.trim().is_empty(), "the model's name is empty; `chainprobe models` lists the aliases");
+    require!(
+        !name.to_lowercase().ends_with(".gguf"),
+        "{name} is a GGUF file, which is not supported: use the model's safetensors checkpoint"
+    );
+    require!(!Path::new(name).is_file(), "{name} is a file; give the folder that holds config.json");
+    let (model, revision) = name.split_once('@').unwrap_or((name, "main"));
+    super::check_relative(revision).map_err(|_| input!("{name}: {revision:?} is not a revision"))?;
+    if let Some(alias) = find(model) {
+        return Ok((alias.id.to_owned(), revision.to_owned()));
+    }
+    let is_word = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    match model.split_once('/') {
+        Some((owner, repository)) if is_word(owner) && is_word(repository) => {
+            Ok((model.to_owned(), revision.to_owned()))
+        }
+        Some(_) => Err(input!("{name}: no such folder, and not a hub id of the form owner/name")),
+        None => Err(input!(
+            "unknown model {name:?}; did you mean {}? Give an alias (see `chainprobe models`), owner/name or a folder",
+            nearest(model)
+        )),
+    }
+}
+
+fn nearest(name: &str) -> &'static str {
+    let bare = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+    let closest = ALIASES.iter().min_by_key(|alias| strsim::damerau_levenshtein(&bare(name), &bare(alias.name)));
+    closest.unwrap_or(&ALIASES[0]).name
+}

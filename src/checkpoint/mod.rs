@@ -1,0 +1,193 @@
+//! From a model's name to its files: aliases, the hub, the config, the tokenizer and the weights.
+
+pub(crate) mod aliases;
+mod config;
+mod fields;
+pub(crate) mod hub;
+mod rope;
+mod tokenizer;
+mod weights;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use config::Architecture;
+pub(crate) use config::{Activation, NormKind, QkNorm};
+pub(crate) use rope::Rope;
+pub use tokenizer::{Encoding, Tokenizer};
+pub(crate) use weights::{Matrix, Precision, Weights};
+
+use crate::error::{input, require};
+use crate::{Error, Progress, Result, Silent};
+use hub::Repository;
+use weights::Shard;
+
+const SINGLE_FILE: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+/// A model whose config and tokenizer have been read. Its weights are fetched when it is loaded into the engine.
+pub struct Checkpoint {
+    id: String,
+    files: Files,
+    architecture: Arc<Architecture>,
+    tokenizer: Arc<Tokenizer>,
+}
+
+enum Files {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+impl Checkpoint {
+    /// Opens an alias such as `smollm2-135m`, a hub id `owner/name[@revision]`, or a folder.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::open_with(name, Arc::new(Silent))
+    }
+
+    /// As [`Checkpoint::open`], reporting downloads to `progress`.
+    pub fn open_with(name: &str, progress: Arc<dyn Progress>) -> Result<Self> {
+        let (id, files) = if is_folder(name) {
+            (name.to_owned(), Files::Folder(name.into()))
+        } else {
+            let (id, revision) = aliases::resolve(name)?;
+            let repository = Repository::open(&id, &revision, progress)?;
+            (id, Files::Hub(Box::new(repository)))
+        };
+        let config = files.read("config.json", fields::read_json)?;
+        let architecture = Architecture::from_config(&config).map_err(|e| e.at(format_args!("{id}: config.json")))?;
+        let tokenizer = files.read("tokenizer.json", Tokenizer::open)?;
+        Ok(Self { id, files, architecture: Arc::new(architecture), tokenizer: Arc::new(tokenizer) })
+    }
+
+    /// The hub id, or the folder as it was given.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The hub commit that the files come from; a folder has none.
+    pub fn revision(&self) -> Option<&str> {
+        match &self.files {
+            Files::Folder(_) => None,
+            Files::Hub(repository) => Some(repository.commit()),
+        }
+    }
+
+    /// The model's shape.
+    pub fn architecture(&self) -> &Arc<Architecture> {
+        &self.architecture
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// Text that changes whenever the model does: its commit, or a folder's config and its files' sizes and times.
+    pub(crate) fn fingerprint(&self) -> Result<String> {
+        let folder = match &self.files {
+            Files::Hub(repository) => return Ok(repository.commit().to_owned()),
+            Files::Folder(folder) => folder,
+        };
+        let mut text = self.files.read("config.json", fields::read_json)?.to_string();
+        for name in self.shard_names()?.iter().map(String::as_str).chain(["tokenizer.json"]) {
+            // A missing shard is reported when the weights are opened.
+            if let Ok(file) = folder.join(name).metadata() {
+                let modified = file.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+                text += &format!("\n{name} {} {}", file.len(), modified.unwrap_or_default().as_nanos());
+            }
+        }
+        Ok(text)
+    }
+
+    /// The time spent downloading so far.
+    pub(crate) fn download_time(&self) -> Duration {
+        match &self.files {
+            Files::Folder(_) => Duration::ZERO,
+            Files::Hub(repository) => repository.download_time(),
+        }
+    }
+
+    /// Fetches the weights if need be, and maps them.
+    pub(crate) fn weights(&self) -> Result<Weights> {
+        let names = self.shard_names()?;
+        if let Files::Hub(repository) = &self.files {
+            repository.announce(&names)?;
+        }
+        Ok(Weights::new(names.iter().map(|name| self.files.read(name, Shard::open)).collect::<Result<_>>()?))
+    }
+
+    fn shard_names(&self) -> Result<Vec<String>> {
+        // Whatever is at hand settles it without a request.
+        let at_hand = |name| self.files.folder().join(name).exists();
+        if at_hand(SINGLE_FILE) || (!at_hand(SHARD_INDEX) && self.files.has(SINGLE_FILE)?) {
+            return Ok(vec![SINGLE_FILE.to_owned()]);
+        }
+        if !self.files.has(SHARD_INDEX)? {
+            return Err(self.files.missing(&format!("{SINGLE_FILE} or {SHARD_INDEX}")));
+        }
+        self.files.read(SHARD_INDEX, weights::read_index)
+    }
+}
+
+/// A folder wins over an alias of the same name only if it holds a model: `gpt2` may well be a folder of results.
+fn is_folder(name: &str) -> bool {
+    let path = Path::new(name);
+    path.join("config.json").exists() || (path.is_dir() && aliases::find(name).is_none())
+}
+
+impl Files {
+    fn folder(&self) -> &Path {
+        match self {
+            Self::Folder(folder) => folder,
+            Self::Hub(repository) => repository.snapshot(),
+        }
+    }
+
+    fn has(&self, name: &str) -> Result<bool> {
+        match self {
+            Self::Folder(folder) => Ok(folder.join(name).exists()),
+            Self::Hub(repository) => repository.has(name),
+        }
+    }
+
+    fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<T> {
+        match self {
+            Self::Hub(repository) => repository.read(name, parse),
+            Self::Folder(folder) if folder.join(name).exists() => parse(&folder.join(name)),
+            Self::Folder(_) => Err(self.missing(name)),
+        }
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        match self {
+            Self::Hub(repository) => repository.missing(name),
+            Self::Folder(folder) => input!("{} has no {name}{}", folder.display(), what_it_holds(folder, name)),
+        }
+    }
+}
+
+/// Names the other kinds of model folder that people point us at.
+fn what_it_holds(folder: &Path, missing: &str) -> &'static str {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let holds = |ending: &str| names.iter().any(|name| name.ends_with(ending));
+    if missing == "tokenizer.json" {
+        "; save one with transformers' AutoTokenizer.save_pretrained"
+    } else if holds(".gguf") {
+        "; it holds a GGUF file, which is not supported: use the model's safetensors checkpoint"
+    } else if holds("adapter_config.json") {
+        "; it holds only a PEFT adapter: merge that into its base model and save the result"
+    } else if holds(".bin") && !holds(".safetensors") {
+        "; it holds PyTorch .bin weights: load and save them with transformers to get safetensors"
+    } else {
+        ""
+    }
+}
+
+/// Refuses a name from a remote index or a flag that could leave its folder.
+fn check_relative(name: &str) -> Result<()> {
+    let plain = Path::new(name).components().all(|part| matches!(part, std::path::Component::Normal(_)));
+    require!(plain && !name.is_empty(), "{name:?} is not a plain relative name");
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! Safetensors files, mapped and left in their stored precision.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use half::slice::HalfFloatSliceExt;
+use memmap2::Mmap;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use crate::error::{input, require};
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Precision {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Precision {
+    fn of(dtype: Dtype) -> Option<Self> {
+        match dtype {
+            Dtype::BF16 => Some(Self::Bf16),
+            Dtype::F16 => Some(Self::F16),
+            Dtype::F32 => Some(Self::F32),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Fills `out` from the start of `stored`, which need not be aligned.
+    #[inline(always)]
+    pub fn widen(self, stored: &[u8], out: &mut [f32]) {
+        let stored = &stored[..out.len() * self.bytes()];
+        match self {
+            Self::F32 => out.iter_mut().zip(stored.as_chunks().0).for_each(|(x, b)| *x = f32::from_le_bytes(*b)),
+            Self::Bf16 => {
+                for (x, b) in out.iter_mut().zip(stored.as_chunks().0) {
+                    *x = f32::from_bits(u32::from(u16::from_le_bytes(*b)) << 16);
+                }
+            }
+            Self::F16 => {
+                let mut halves = [half::f16::ZERO; 64];
+                for (out, stored) in out.chunks_mut(64).zip(stored.chunks(128)) {
+                    halves.iter_mut().zip(stored.as_chunks().0).for_each(|(h, b)| *h = half::f16::from_le_bytes(*b));
+                    halves[..out.len()].convert_to_f32_slice(out);
+                }
+            }
+        }
+    }
+}
+
+/// A view of a stored matrix.
+#[derive(Clone)]
+pub(crate) struct Matrix {
+    map: Arc<Mmap>,
+    start: usize,
+    pub precision: Precision,
+    pub rows: usize,
+    pub columns: usize,
+    /// Elements from one stored line to the next.
+    pub stride: usize,
+    /// Whether the stored lines are this view's columns.
+    pub transposed: bool,
+}
+
+impl Matrix {
+    /// The file from the view's first element on.
+    pub fn bytes(&self) -> &[u8] {
+        &self.map[self.start..]
+    }
+
+    pub fn t(&self) -> Self {
+        Self { rows: self.columns, columns: self.rows, transposed: !self.transposed, ..self.clone() }
+    }
+
+    pub fn narrow(&self, rows: Range<usize>) -> Self {
+        let step = if self.transposed { 1 } else { self.stride };
+        Self { start: self.start + rows.start * step * self.precision.bytes(), rows: rows.len(), ..self.clone() }
+    }
+
+    /// Widens one row of a view that is not transposed.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        debug_assert!(!self.transposed && row < self.rows && out.len() == self.columns);
+        self.precision.widen(&self.bytes()[row * self.stride * self.precision.bytes()..], out);
+    }
+
+    /// Copies the view to a device, where it is converted.
+    pub fn upload(&self, device: &Device, dtype: DType) -> Result<Tensor> {
+        if self.transposed {
+            return Ok(self.t().upload(device, dtype)?.t()?);
+        }
+        let (stored, size) = match self.precision {
+            Precision::Bf16 => (DType::BF16, 2),
+            Precision::F16 => (DType::F16, 2),
+            Precision::F32 => (DType::F32, 4),
+        };
+        let shape = [self.rows, self.columns];
+        let tensor = if self.stride == self.columns {
+            Tensor::from_raw_buffer(&self.bytes()[..self.rows * self.columns * size], stored, &shape, device)?
+        } else {
+            let lines = self.bytes().chunks(self.stride * size).take(self.rows);
+            let packed = lines.map(|line| &line[..self.columns * size]).collect::<Vec<_>>().concat();
+            Tensor::from_raw_buffer(&packed, stored, &shape, device)?
+        };
+        Ok(tensor.to_dtype(dtype)?)
+    }
+}
+
+pub(super) struct Shard {
+    map: Arc<Mmap>,
+    data_start: usize,
+    header: Metadata,
+}
+
+impl Shard {
+    pub fn open(path: &Path) -> Result<Self> {
+        refuse_lfs_pointer(path)?;
+        let file = File::open(path).map_err(|e| Error::in_file(path, e))?;
+        // SAFETY: the mapping is read-only, and checkpoints are not rewritten in place while they are in use.
+        let map = unsafe { Mmap::map(&file) }.map_err(|e| Error::in_file(path, e))?;
+        let (header_size, header) = SafeTensors::read_metadata(&map).map_err(|error| match error {
+            SafeTensorError::MetadataIncompleteBuffer
+            | SafeTensorError::InvalidHeaderLength
+            | SafeTensorError::HeaderTooSmall => Error::in_file(
+                path,
+                format_args!("truncated: its {} bytes are not what its header describes; fetch it again", map.len()),
+            ),
+            other => Error::in_file(path, format_args!("not a safetensors file ({other})")),
+        })?;
+        Ok(Self { map: Arc::new(map), data_start: 8 + header_size, header })
+    }
+}
+
+pub(super) fn refuse_lfs_pointer(path: &Path) -> Result<()> {
+    let mut start = [0; 23];
+    let is_read = File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    require!(
+        !is_read || &start != b"version https://git-lfs",
+        "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+        path.display()
+    );
+    Ok(())
+}
+
+/// The shards that an index names.
+pub(super) fn read_index(path: &Path) -> Result<Vec<String>> {
+    let index = super::fields::read_json(path)?;
+    let map = index["weight_map"].as_object().ok_or_else(|| Error::in_file(path, "`weight_map` is missing"))?;
+    let names: BTreeSet<&str> = map.values().map(|name| name.as_str().unwrap_or_default()).collect();
+    let checked = |name: &str| super::check_relative(name).map(|()| name.to_owned()).map_err(|e| e.at(path.display()));
+    names.into_iter().map(checked).collect()
+}
+
+/// All the tensors of a checkpoint.
+pub(crate) struct Weights(Vec<Shard>);
+
+impl Weights {
+    pub(super) fn new(shards: Vec<Shard>) -> Self {
+        Self(shards)
+    }
+
+    fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
+        self.0.iter().find_map(|shard| Some((shard, shard.header.info(name)?)))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
+        self.view(name, &[rows, columns])
+    }
+
+    pub fn vector(&self, name: &str, length: usize) -> Result<Vec<f32>> {
+        let view = self.view(name, &[length])?;
+        let mut values = vec![0.0; length];
+        view.read_row(0, &mut values);
+        Ok(values)
+    }
+
+    fn view(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+        let (shard, info) = self.find(name).ok_or_else(|| input!("the tensor {name} is missing from the weights"))?;
+        let precision = Precision::of(info.dtype).ok_or_else(|| {
+            input!("the tensor {name} is stored as {:?}; quantised weights are not supported", info.dtype)
+        })?;
+        require!(info.shape == shape, "the tensor {name} has shape {:?}, but config.json implies {shape:?}", info.shape);
+        let columns = shape[shape.len() - 1];
+        let rows = shape.iter().product::<usize>() / columns;
+        let start = shard.data_start + info.data_offsets.0;
+        Ok(Matrix { map: shard.map.clone(), start, precision, rows, columns, stride: columns, transposed: false })
+    }
+
+    /// The first tensor that holds a NaN or an infinity. This reads every weight.
+    pub fn first_not_finite(&self) -> Option<String> {
+        let mut buffer = [0.0; 4096];
+        self.0.iter().find_map(|shard| {
+            shard.header.offset_keys().into_iter().find(|name| {
+                let Some(info) = shard.header.info(name) else { return false };
+                let Some(precision) = Precision::of(info.dtype) else { return false };
+                let stored = &shard.map[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
+                stored.chunks(buffer.len() * precision.bytes()).any(|chunk| {
+                    let values = &mut buffer[..chunk.len() / precision.bytes()];
+                    precision.widen(chunk, values);
+                    values.iter().any(|x| !x.is_finite())
+                })
+            })
+        })
+    }
+}

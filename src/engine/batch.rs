@@ -1,0 +1,250 @@
+//! A batch as a tree of token rows.
+//!
+//! A row is a token with its parent, so prompts that begin alike share rows. A branch has rows of its own only from its
+//! first edited position on. Each of those has a *twin*, the same token in the run it branched from, and a layer at
+//! which it is *born*: under that layer no edit can have reached it, and the twin stands in for it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::edit::{Action, Change, check_positions};
+use super::layout::NONE;
+use super::read::Request;
+use super::{Edit, SiteKind};
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::error::require;
+
+/// Runs of a model, and what to read from them. Nothing is computed until [`Model::run`](super::Model::run).
+pub struct Batch {
+    pub(super) id: u32,
+    pub(super) architecture: Arc<Architecture>,
+    pub(super) rows: Vec<Row>,
+    pub(super) placements: Vec<Placement>,
+    pub(super) requests: Vec<Request>,
+    runs: Vec<Path>,
+    known_rows: HashMap<Row, u32>,
+    /// By the edit's address and its turn.
+    known_placements: HashMap<(usize, u32), u32>,
+}
+
+/// A sequence of tokens under some edits, in the batch that made it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Run {
+    batch: u32,
+    index: u32,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Row {
+    pub token: u32,
+    pub position: u32,
+    pub parent: u32,
+    pub twin: u32,
+    pub born: u32,
+    /// The placements that act on this row at or above its birth.
+    pub placements: Box<[u32]>,
+}
+
+/// An edit as it is used in this batch.
+pub(super) struct Placement {
+    pub change: Arc<Change>,
+    /// Edits at one site act in rising turns. An edit's turn is after the earlier ones of its run, and its donor's.
+    pub turn: u32,
+    /// The rows that a closure sees together.
+    pub group: Vec<u32>,
+}
+
+#[derive(Clone)]
+struct Path {
+    rows: Vec<u32>,
+    base: Option<Run>,
+    /// All that act on the run, inherited or not.
+    placements: Vec<u32>,
+    /// Those that make it differ from its base.
+    own: Vec<u32>,
+    /// The lowest layer at which the rows so far look different to later ones.
+    reach: u32,
+    last_turn: u32,
+}
+
+impl Batch {
+    pub(super) fn new(architecture: Arc<Architecture>) -> Self {
+        static BATCHES: AtomicU32 = AtomicU32::new(0);
+        Self {
+            id: BATCHES.fetch_add(1, Ordering::Relaxed),
+            architecture,
+            rows: Vec::new(),
+            placements: Vec::new(),
+            requests: Vec::new(),
+            runs: Vec::new(),
+            known_rows: HashMap::new(),
+            known_placements: HashMap::new(),
+        }
+    }
+
+    /// A run of the unedited model on some tokens.
+    pub fn prompt(&mut self, tokens: &[u32]) -> Result<Run> {
+        require!(!tokens.is_empty(), "a prompt needs at least one token");
+        let path = Path { rows: vec![], base: None, placements: vec![], own: vec![], reach: NONE, last_turn: 0 };
+        self.append(path, tokens)
+    }
+
+    /// `run` with more tokens after it. Its edits stay in force.
+    pub fn extend(&mut self, run: Run, tokens: &[u32]) -> Result<Run> {
+        let mut path = self.path(run)?.clone();
+        let Some(base) = path.base else { return self.append(path, tokens) };
+        path.base = Some(self.extend(base, tokens)?);
+        self.follow_base(path)
+    }
+
+    /// `run` with more edits, which act in the order given, after those it already has.
+    pub fn branch(&mut self, run: Run, edits: impl IntoIterator<Item = Edit>) -> Result<Run> {
+        let base = self.path(run)?;
+        let length = base.rows.len();
+        let mut path = Path { rows: vec![], base: Some(run), own: vec![], reach: NONE, ..base.clone() };
+        for Edit(change) in edits {
+            change.check(&self.architecture, length)?;
+            if let Action::Replace { donor, .. } = change.action {
+                let donor = self.path(donor)?;
+                check_positions(change.positions.as_deref().unwrap_or_default(), donor.rows.len())?;
+                path.last_turn = path.last_turn.max(donor.last_turn);
+            }
+            path.last_turn += 1;
+            path.own.push(self.place(change, path.last_turn));
+        }
+        // A closure may mix its positions, so one that the new edits can reach must run again on all of them.
+        let lowest = path.own.iter().map(|&id| self.change(id).layers.start).min().unwrap_or(usize::MAX);
+        let fresh = path.own.clone();
+        for id in &mut path.placements {
+            let Placement { change, turn, .. } = &self.placements[*id as usize];
+            if matches!(change.action, Action::Map(_)) && change.layers.start >= lowest {
+                *id = self.place(change.clone(), *turn);
+                path.own.push(*id);
+            }
+        }
+        path.placements.extend(fresh);
+        self.follow_base(path)
+    }
+
+    /// How many tokens a run has.
+    pub fn length(&self, run: Run) -> Result<usize> {
+        Ok(self.path(run)?.rows.len())
+    }
+
+    fn path(&self, run: Run) -> Result<&Path> {
+        require!(run.batch == self.id, "a run belongs to the batch that made it, and cannot be used in another");
+        Ok(&self.runs[run.index as usize])
+    }
+
+    pub(super) fn rows_at(&self, run: Run, positions: &[usize]) -> Result<Vec<u32>> {
+        let rows = &self.path(run)?.rows;
+        check_positions(positions, rows.len())?;
+        Ok(positions.iter().map(|&position| rows[position]).collect())
+    }
+
+    pub(super) fn row(&self, id: u32) -> &Row {
+        &self.rows[id as usize]
+    }
+
+    pub(super) fn change(&self, placement: u32) -> &Change {
+        &self.placements[placement as usize].change
+    }
+
+    /// The row that holds this one's values at a layer: itself if it is born by then, or else a twin.
+    pub(super) fn stand_in(&self, mut id: u32, layer: usize) -> u32 {
+        while self.row(id).born as usize > layer {
+            id = self.row(id).twin;
+        }
+        id
+    }
+
+    /// The other rows that a placement reads when it acts on this row.
+    pub(super) fn sources(&self, placement: u32, id: u32) -> &[u32] {
+        let Placement { change, group, .. } = &self.placements[placement as usize];
+        match change.action {
+            Action::Replace { donor, .. } => {
+                std::slice::from_ref(&self.runs[donor.index as usize].rows[self.row(id).position as usize])
+            }
+            _ => group,
+        }
+    }
+
+    pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.architecture.vocabulary;
+        for &token in tokens {
+            require!(
+                (token as usize) < vocabulary,
+                "token {token} is beyond the model's {vocabulary} embeddings: the tokenizer is larger than `vocab_size`"
+            );
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, change: Arc<Change>, turn: u32) -> u32 {
+        let next = self.placements.len() as u32;
+        let id = match change.action {
+            Action::Map(_) => next,
+            _ => *self.known_placements.entry((Arc::as_ptr(&change).addr(), turn)).or_insert(next),
+        };
+        if id == next {
+            self.placements.push(Placement { change, turn, group: Vec::new() });
+        }
+        id
+    }
+
+    fn intern(&mut self, row: Row) -> u32 {
+        *self.known_rows.entry(row).or_insert_with_key(|row| {
+            self.rows.push(row.clone());
+            self.rows.len() as u32 - 1
+        })
+    }
+
+    fn keep(&mut self, path: Path) -> Run {
+        self.runs.push(path);
+        Run { batch: self.id, index: self.runs.len() as u32 - 1 }
+    }
+
+    /// Adds tokens to a path without edits.
+    fn append(&mut self, mut path: Path, tokens: &[u32]) -> Result<Run> {
+        self.check_tokens(tokens)?;
+        let (length, context) = (path.rows.len() + tokens.len(), self.architecture.context);
+        require!(length <= context, "a prompt of {length} tokens does not fit the model's context of {context}");
+        for &token in tokens {
+            let (position, parent) = (path.rows.len() as u32, path.rows.last().copied().unwrap_or(NONE));
+            path.rows.push(self.intern(Row { token, position, parent, twin: NONE, born: 0, placements: Box::new([]) }));
+        }
+        Ok(self.keep(path))
+    }
+
+    /// Gives a branch a row for each further row of its base.
+    fn follow_base(&mut self, mut path: Path) -> Result<Run> {
+        let twins = path.base.map_or(Ok(Vec::new()), |base| self.path(base).map(|base| base.rows.clone()))?;
+        for (position, &twin) in twins.iter().enumerate().skip(path.rows.len()) {
+            let mut born = path.reach;
+            for change in path.own.iter().map(|&id| self.change(id)).filter(|change| change.touches(position)) {
+                let layer = change.layers.start as u32;
+                born = born.min(layer);
+                // An edit inside a block leaves that block's keys and values as they were.
+                path.reach = path.reach.min(layer + u32::from(change.kind != SiteKind::Resid));
+            }
+            if born == NONE {
+                path.rows.push(twin);
+                continue;
+            }
+            let acts = |id: &u32| self.change(*id).touches(position) && self.change(*id).layers.end > born as usize;
+            let placements: Box<[u32]> = path.placements.iter().copied().filter(acts).collect();
+            let parent = path.rows.last().copied().unwrap_or(NONE);
+            let id = self.intern(Row { parent, twin, born, placements: placements.clone(), ..*self.row(twin) });
+            for placement in placements {
+                let placement = &mut self.placements[placement as usize];
+                if matches!(placement.change.action, Action::Map(_)) {
+                    placement.group.push(id);
+                }
+            }
+            path.rows.push(id);
+        }
+        Ok(self.keep(path))
+    }
+}

@@ -1,0 +1,181 @@
+//! One block, forward and backward, for every family: a part that a family lacks is `None`.
+//!
+//! The forward pass is in two halves, with attention between them, so that callers can read or cache keys and values.
+
+use candle_core::{DType, Device, Tensor};
+
+use super::SiteKind;
+use super::kernels::{Kernels, Norm, Qkv, Weight, select, select_back};
+use super::layout::Attention;
+use crate::Result;
+use crate::checkpoint::{Activation, Rope};
+
+#[derive(Clone)]
+pub(super) struct Linear {
+    pub weight: Weight,
+    pub bias: Option<Tensor>,
+}
+
+impl Linear {
+    fn forward(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        let y = kernels.product(x, &self.weight)?;
+        self.bias.as_ref().map_or(Ok(y.clone()), |bias| kernels.add(&y, bias))
+    }
+
+    fn backward(&self, kernels: &dyn Kernels, dy: &Tensor) -> Result<Tensor> {
+        kernels.product(dy, &self.weight.t()?)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Block {
+    pub before_attn: Option<Norm>,
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub v_proj: Linear,
+    pub q_norm: Option<Norm>,
+    pub k_norm: Option<Norm>,
+    pub clip_qkv: Option<f32>,
+    pub rope: Option<Rope>,
+    pub o_proj: Linear,
+    pub after_attn: Option<Norm>,
+    pub before_mlp: Option<Norm>,
+    /// The projection that is activated: GPT-2's `c_fc`.
+    pub gate_proj: Linear,
+    pub up_proj: Option<Linear>,
+    pub activation: Activation,
+    pub down_proj: Linear,
+    pub after_mlp: Option<Norm>,
+}
+
+pub(super) struct Projected {
+    /// What attention takes.
+    pub qkv: Qkv,
+    /// As they left the projections, if a norm or a clip followed.
+    raw: Option<Qkv>,
+}
+
+/// What the second half of a block needs for its backward pass.
+pub(super) struct Finished {
+    /// The sublayers' outputs, if a norm followed.
+    attn: Option<Tensor>,
+    mlp: Option<Tensor>,
+    middle: Tensor,
+    gate: Tensor,
+    up: Option<Tensor>,
+}
+
+pub(super) struct Tape(Projected, Finished);
+
+fn normed(kernels: &dyn Kernels, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
+    norm.as_ref().map_or(Ok(x.clone()), |norm| kernels.norm(x, norm))
+}
+
+fn normed_back(kernels: &dyn Kernels, norm: &Option<Norm>, x: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
+    norm.as_ref().zip(x).map_or(Ok(dy.clone()), |(norm, x)| kernels.norm_back(x, norm, dy))
+}
+
+impl Block {
+    /// A copy whose weights are on a device.
+    pub fn load(&self, device: &Device, dtype: DType) -> Result<Self> {
+        let mut block = self.clone();
+        let Self { q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, .. } = &mut block;
+        for linear in [q_proj, k_proj, v_proj, o_proj, gate_proj, down_proj].into_iter().chain(up_proj) {
+            linear.weight = linear.weight.load(device, dtype)?;
+        }
+        Ok(block)
+    }
+
+    fn turn(&self, kernels: &dyn Kernels, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
+        let Some(rope) = &self.rope else { return Ok(qkv) };
+        Ok(Qkv {
+            q: kernels.rotate(&qkv.q, rope, &attention.layout.query_positions(), reverse)?,
+            k: kernels.rotate(&qkv.k, rope, &attention.layout.positions, reverse)?,
+            v: qkv.v,
+        })
+    }
+
+    /// From the stream `[rows, width]` to keys and values for every row, and queries for the layout's.
+    pub fn project(&self, kernels: &dyn Kernels, x: &Tensor, attention: &Attention) -> Result<Projected> {
+        let x = normed(kernels, &self.before_attn, x)?;
+        let raw = Qkv {
+            q: self.q_proj.forward(kernels, &select(&x, &attention.layout.queries)?)?, // [queries, heads · d]
+            k: self.k_proj.forward(kernels, &x)?,                                      // [rows, kv_heads · d]
+            v: self.v_proj.forward(kernels, &x)?,
+        };
+        let prepare = |x: &Tensor, norm: &Option<Norm>| -> Result<Tensor> {
+            let x = normed(kernels, norm, x)?;
+            self.clip_qkv.map_or(Ok(x.clone()), |clip| Ok(x.clamp(-clip, clip)?))
+        };
+        let qkv = Qkv { q: prepare(&raw.q, &self.q_norm)?, k: prepare(&raw.k, &self.k_norm)?, v: prepare(&raw.v, &None)? };
+        let raw = (self.q_norm.is_some() || self.clip_qkv.is_some()).then_some(raw);
+        Ok(Projected { qkv: self.turn(kernels, qkv, attention, false)?, raw })
+    }
+
+    /// From the queries' stream and their heads' outputs to the stream leaving the block. `visit` may edit each site.
+    pub fn finish(
+        &self,
+        kernels: &dyn Kernels,
+        x: &Tensor,
+        heads: Tensor,
+        visit: &mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>,
+    ) -> Result<(Tensor, Finished)> {
+        let attn = self.o_proj.forward(kernels, &visit(SiteKind::Head, heads)?)?; // [queries, width]
+        let middle = kernels.add(x, &visit(SiteKind::Attn, normed(kernels, &self.after_attn, &attn)?)?)?;
+        let attn = self.after_attn.is_some().then_some(attn);
+
+        let input = normed(kernels, &self.before_mlp, &middle)?;
+        let gate = self.gate_proj.forward(kernels, &input)?; // [queries, mlp_width]
+        let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(kernels, &input)).transpose()?;
+        drop(input);
+        let mlp = self.down_proj.forward(kernels, &kernels.activate(self.activation, &gate, up.as_ref())?)?;
+        let y = kernels.add(&middle, &visit(SiteKind::Mlp, normed(kernels, &self.after_mlp, &mlp)?)?)?;
+        Ok((y, Finished { attn, mlp: self.after_mlp.is_some().then_some(mlp), middle, gate, up }))
+    }
+
+    /// The whole block without edits.
+    pub fn forward(&self, kernels: &dyn Kernels, x: &Tensor, attention: &Attention) -> Result<(Tensor, Tape)> {
+        let projected = self.project(kernels, x, attention)?;
+        let heads = kernels.attend(&projected.qkv, attention)?;
+        let (y, finished) = self.finish(kernels, &select(x, &attention.layout.queries)?, heads, &mut |_, x| Ok(x))?;
+        Ok((y, Tape(projected, finished)))
+    }
+
+    /// From the gradient of [`Block::forward`]'s output to that of its input `x`.
+    pub fn backward(
+        &self,
+        kernels: &dyn Kernels,
+        x: &Tensor,
+        attention: &Attention,
+        Tape(Projected { qkv, raw }, finished): Tape,
+        dy: &Tensor,
+    ) -> Result<Tensor> {
+        let (dmiddle, dheads) = self.finish_back(kernels, finished, dy)?;
+        let d = self.turn(kernels, kernels.attend_back(&qkv, attention, &dheads)?, attention, true)?;
+        // No family has both a clip and a norm here, so either one's input is the raw projection.
+        let prepare_back = |raw: Option<&Tensor>, norm: &Option<Norm>, dy: &Tensor| match self.clip_qkv.zip(raw) {
+            Some((clip, raw)) => Ok((raw.abs()?.le(clip)?.to_dtype(dy.dtype())? * dy)?),
+            None => normed_back(kernels, norm, raw, dy),
+        };
+        let raw = raw.as_ref();
+        let dq = self.q_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.q), &self.q_norm, &d.q)?)?;
+        let dk = self.k_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.k), &self.k_norm, &d.k)?)?;
+        let dv = self.v_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.v), &None, &d.v)?)?;
+        let spread = |dy: &Tensor| select_back(dy, &attention.layout.queries, x.dim(0)?); // [rows, width]
+        let dinput = kernels.add(&kernels.add(&dk, &dv)?, &spread(&dq)?)?;
+        kernels.add(&normed_back(kernels, &self.before_attn, Some(x), &dinput)?, &spread(&dmiddle)?)
+    }
+
+    /// The gradients of [`Block::finish`]'s two inputs.
+    fn finish_back(&self, kernels: &dyn Kernels, kept: Finished, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        let dhidden = self.down_proj.backward(kernels, &normed_back(kernels, &self.after_mlp, kept.mlp.as_ref(), dy)?)?;
+        let (dgate, dup) = kernels.activate_back(self.activation, &kept.gate, kept.up.as_ref(), &dhidden)?;
+        let mut dinput = self.gate_proj.backward(kernels, &dgate)?;
+        if let Some((up_proj, dup)) = self.up_proj.as_ref().zip(dup) {
+            dinput = kernels.add(&dinput, &up_proj.backward(kernels, &dup)?)?;
+        }
+        let dmiddle = kernels.add(dy, &normed_back(kernels, &self.before_mlp, Some(&kept.middle), &dinput)?)?;
+        let dattn = normed_back(kernels, &self.after_attn, kept.attn.as_ref(), &dmiddle)?;
+        Ok((dmiddle, self.o_proj.backward(kernels, &dattn)?))
+    }
+}

@@ -1,0 +1,116 @@
+//! From a memory budget to the number of rows that run at once.
+//!
+//! The sizes here are upper bounds on what `block.rs` and `gradient.rs` hold, counted in numbers for each row.
+
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::error::require;
+use crate::progress::bytes;
+
+/// More rows than this in a pass gain nothing: on the CPU they only overflow its caches.
+const CPU_ROWS: usize = 4096;
+const GPU_ROWS: usize = 32768;
+
+/// Fewer rows than this do not repay reading the weights.
+const FEW_ROWS: usize = 384;
+
+#[derive(Debug, Clone)]
+pub(super) struct Budget {
+    total: u64,
+    /// Bytes for activations.
+    working: usize,
+    /// Bytes for logits, or for the portable attention kernel.
+    pub scratch: usize,
+    /// How many blocks stay on the device.
+    pub resident_blocks: usize,
+    pub resident_head: bool,
+    ideal_rows: usize,
+    /// Bytes for each row: of the stream, at the peak of a block, and in a block's tape.
+    stream: usize,
+    peak: usize,
+    tape: usize,
+}
+
+impl Budget {
+    /// `number` is the size of one number in the arithmetic's precision.
+    pub fn new(shape: &Architecture, total: u64, number: usize, portable: bool, on_gpu: bool) -> Result<Self> {
+        let (width, mlp) = (shape.width, shape.mlp_width);
+        let (q, kv) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+        // The portable kernels make f32 temporaries where the fused ones make none.
+        let peak = (6 * width + 3 * mlp).max(3 * width + 4 * q + 6 * kv) * if portable { 8 } else { 4 };
+        let block = (2 * width * (q + kv) + 3 * width * mlp) * number;
+        let head = shape.vocabulary * width * number;
+
+        // The program and its tokenizer, or the CUDA context; and a block and a slab of the head on their way in.
+        let fixed = if on_gpu { 500_000_000 } else { 48_000_000 + 1000 * shape.vocabulary };
+        let fixed = fixed + if portable { 2 * block + head.min(200_000_000) } else { 0 };
+        let least = (fixed + 128 * peak + 64 * shape.vocabulary) as u64;
+        require!(total >= least, "--memory {} is too little for this model, which needs {}", bytes(total), bytes(least));
+        let mut free = usize::try_from(total).unwrap_or(usize::MAX) - fixed;
+
+        let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
+        let (mut resident_blocks, mut resident_head) = (0, false);
+        if portable {
+            let mut spare = free - (free / 2).min(2 * ideal_rows * peak).min(free / 8 + 4096 * peak);
+            resident_head = head <= spare;
+            spare -= usize::from(resident_head) * head;
+            resident_blocks = (spare / block).min(shape.layers);
+            free -= resident_blocks * block + usize::from(resident_head) * head;
+        }
+        let scratch = (free / 8).min(if on_gpu { 2 << 30 } else { 512 << 20 });
+        // A quarter is left for the allocator's gaps, the plan and the results.
+        let working = free / 4 * 3 - scratch;
+        let tape = (4 * width + 2 * q + 4 * kv + 2 * mlp) * number;
+        Ok(Self { total, working, scratch, resident_blocks, resident_head, ideal_rows, stream: width * number, peak, tape })
+    }
+
+    /// Rows in a forward pass.
+    pub fn rows(&self) -> usize {
+        (self.working / self.peak).min(self.ideal_rows)
+    }
+
+    pub fn check_pass(&self, rows: usize) -> Result<()> {
+        self.check(rows * self.peak, rows)
+    }
+
+    /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
+    pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
+        let held = held + rows * self.stream;
+        self.check(held + rows.min(FEW_ROWS) * self.peak, rows)?;
+        Ok(((self.working - held) / self.peak).min(self.ideal_rows))
+    }
+
+    /// Bytes for each row of a backward pass through some blocks that keeps no tape.
+    fn backward_base(&self, blocks: usize) -> usize {
+        2 * self.peak + self.tape + (blocks + 4) * self.stream
+    }
+
+    /// Rows in a backward pass through some blocks: few enough to keep every tape, unless that is very few.
+    pub fn backward_rows(&self, blocks: usize) -> usize {
+        let taped = self.working / (self.backward_base(blocks) + blocks * self.tape);
+        taped.max(FEW_ROWS.min(self.working / self.backward_base(blocks))).min(self.ideal_rows)
+    }
+
+    /// How many blocks of a backward pass can keep their tape. The others are run a second time.
+    pub fn tapes(&self, rows: usize, blocks: usize) -> Result<usize> {
+        let base = rows * self.backward_base(blocks);
+        self.check(base, rows)?;
+        Ok((self.working - base) / (rows * self.tape))
+    }
+
+    /// How many things of `size` bytes fit beside a pass of one row for each.
+    pub fn count_of(&self, size: usize) -> usize {
+        (self.working / (size + self.peak)).max(1)
+    }
+
+    fn check(&self, needed: usize, rows: usize) -> Result<()> {
+        let enough = self.total + (needed.saturating_sub(self.working) as u64).div_ceil(5) * 8;
+        require!(
+            needed <= self.working,
+            "--memory {} cannot hold the {rows} tokens that must run together; give it about {}",
+            bytes(self.total),
+            bytes(enough + enough / 20)
+        );
+        Ok(())
+    }
+}

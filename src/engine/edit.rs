@@ -1,0 +1,150 @@
+//! Changes to a run, as values.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Adapter, Run, Site, SiteKind};
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::error::require;
+
+/// A change to a run, for [`Batch::branch`](super::Batch::branch).
+///
+/// Clones are cheap. Branches made with clones of one edit share the rows that their prompts share.
+#[derive(Clone)]
+pub struct Edit(pub(super) Arc<Change>);
+
+/// What happens to a query's weights when some of its edges are cut.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CutMode {
+    /// The edges get weight 0, and the others are scaled to sum to 1.
+    Renormalize,
+    /// The edges get weight 0, and the others stay as they are.
+    Drop,
+    /// The control for `Drop`: the edges keep their weight m, and the others are scaled by max(0, 1 − m / (1 − m)).
+    MassMatched,
+}
+
+pub(super) struct Change {
+    pub kind: SiteKind,
+    pub layers: Range<usize>,
+    /// Sorted. `None` is every position, those added later too.
+    pub positions: Option<Vec<usize>>,
+    pub action: Action,
+}
+
+type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
+
+pub(super) enum Action {
+    Replace { donor: Run, head: Option<usize> },
+    Add(Vec<f32>),
+    ZeroHeads(Vec<usize>),
+    /// Each query's keys.
+    Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
+    Adapt(Adapter),
+    Map(Box<Closure>),
+}
+
+fn sorted(positions: impl IntoIterator<Item = usize>) -> Option<Vec<usize>> {
+    Some(positions.into_iter().collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+impl Edit {
+    fn at(site: Site, positions: Option<Vec<usize>>, action: Action) -> Self {
+        let layers = site.layer()..site.layer().saturating_add(1);
+        Self(Arc::new(Change { kind: site.kind(), layers, positions, action }))
+    }
+
+    /// Overwrites the activation at some positions with the donor's at the same positions.
+    pub fn replace(site: Site, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::at(site, sorted(positions), Action::Replace { donor, head: None })
+    }
+
+    /// Overwrites one head's output at some positions with the donor's.
+    pub fn replace_head(block: usize, head: usize, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::at(Site::Head(block), sorted(positions), Action::Replace { donor, head: Some(head) })
+    }
+
+    /// Adds a vector to the activation at some positions.
+    pub fn add(site: Site, positions: impl IntoIterator<Item = usize>, vector: Vec<f32>) -> Self {
+        Self::at(site, sorted(positions), Action::Add(vector))
+    }
+
+    /// Zeroes the output of some heads of a block, at every position.
+    pub fn zero_heads(block: usize, heads: impl IntoIterator<Item = usize>) -> Self {
+        Self::at(Site::Head(block), None, Action::ZeroHeads(heads.into_iter().collect()))
+    }
+
+    /// Cuts attention edges, each a (query, key) pair of positions, in all heads of some blocks.
+    pub fn cut(blocks: Range<usize>, edges: impl IntoIterator<Item = (usize, usize)>, mode: CutMode) -> Self {
+        let mut keys = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for (query, key) in edges {
+            keys.entry(query).or_default().insert(key);
+        }
+        let positions = sorted(keys.keys().copied());
+        Self(Arc::new(Change { kind: SiteKind::Head, layers: blocks, positions, action: Action::Cut(keys, mode) }))
+    }
+
+    /// Applies an adapter at its layer, at every position.
+    pub fn adapt(adapter: &Adapter) -> Self {
+        Self::at(Site::Resid(adapter.layer()), None, Action::Adapt(adapter.clone()))
+    }
+
+    /// Passes the activation at some positions through a function of your own.
+    ///
+    /// The function takes and returns an f32 tensor `[positions, width]` on the CPU, in rising order of position. It may
+    /// be called more than once, when a batch is too large for one pass, so it should not keep state.
+    pub fn map(
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self::at(site, sorted(positions), Action::Map(Box::new(function)))
+    }
+}
+
+impl Change {
+    pub fn touches(&self, position: usize) -> bool {
+        self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
+    }
+
+    pub fn check(&self, architecture: &Architecture, length: usize) -> Result<()> {
+        require!(!self.layers.is_empty(), "the band {}:{} has no blocks", self.layers.start, self.layers.end);
+        self.kind.at(self.layers.end - 1).check(architecture)?;
+        check_positions(self.positions.as_deref().unwrap_or_default(), length)?;
+        let width = self.kind.width(architecture);
+        match &self.action {
+            Action::Replace { head, .. } => check_heads(head.as_slice(), architecture)?,
+            Action::ZeroHeads(heads) => check_heads(heads, architecture)?,
+            Action::Add(vector) => {
+                require!(vector.len() == width, "the added vector has {} numbers, not {width}", vector.len());
+            }
+            Action::Cut(edges, _) => {
+                for (query, keys) in edges {
+                    require!(keys.last() <= Some(query), "position {query} has no edge to a later position to cut");
+                }
+            }
+            Action::Adapt(adapter) => adapter.check(architecture)?,
+            Action::Map(_) => {}
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_positions(positions: &[usize], length: usize) -> Result<()> {
+    for &position in positions {
+        require!(position < length, "position {position} is out of range: the run has {length} tokens");
+    }
+    Ok(())
+}
+
+fn check_heads(heads: &[usize], architecture: &Architecture) -> Result<()> {
+    for &head in heads {
+        require!(head < architecture.heads, "head {head} is out of range: a block has 0 to {}", architecture.heads - 1);
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Attention over a tree of rows. Each segment is two small matrix products for each key-value head, whose queries
+//! (all the heads that share it) are stacked.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::gemm::{Left, Right, multiply};
+use super::simd::{dot, softmax, vectorised};
+use crate::engine::edit::CutMode;
+use crate::engine::layout::{Attention, Segment};
+
+/// Segments whose key gradients are held at once.
+const WAVE: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    pub q: &'a [f32],
+    pub k: &'a [f32],
+    pub v: &'a [f32],
+    pub attention: &'a Attention<'a>,
+}
+
+/// One segment and one key-value head.
+struct Task<'a> {
+    inputs: Inputs<'a>,
+    segment: &'a Segment,
+    /// This head's columns in `k` and `v`.
+    key_columns: Range<usize>,
+    /// The columns in `q` of the heads that share it.
+    query_columns: Range<usize>,
+}
+
+impl<'a> Inputs<'a> {
+    fn query_width(self) -> usize {
+        self.attention.heads * self.attention.head_dim
+    }
+
+    fn key_width(self) -> usize {
+        self.attention.kv_heads * self.attention.head_dim
+    }
+
+    fn tasks(self, segment: &'a Segment) -> impl Iterator<Item = Task<'a>> {
+        let (narrow, broad) = (self.attention.head_dim, self.query_width() / self.attention.kv_heads);
+        (0..self.attention.kv_heads).map(move |head| Task {
+            inputs: self,
+            segment,
+            key_columns: head * narrow..(head + 1) * narrow,
+            query_columns: head * broad..(head + 1) * broad,
+        })
+    }
+
+    /// Pairs each segment with its rows of a tensor shaped like `q`.
+    fn share_out<'b>(self, mut out: &'b mut [f32]) -> Vec<(&'a Segment, &'b mut [f32])> {
+        let segments = self.attention.layout.segments.iter();
+        segments.filter_map(|s| Some((s, out.split_off_mut(..s.queries.len() * self.query_width())?))).collect()
+    }
+
+    pub fn forward(self) -> Vec<f32> {
+        let mut out = super::zeros(self.q.len());
+        self.share_out(&mut out).into_par_iter().for_each(|(segment, out)| {
+            for task in self.tasks(segment) {
+                let weights = task.weights(&task.stack(self.q, self.attention.scale));
+                task.unstack(&multiply(Left::new(&weights, segment.keys.len()), task.keys(self.v)), out);
+            }
+        });
+        out
+    }
+
+    /// The gradients of `q`, `k` and `v`. Segments share keys, so theirs are added up afterwards, in a fixed order.
+    pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
+        let (mut dq, mut dk, mut dv) = (super::zeros(self.q.len()), super::zeros(self.k.len()), super::zeros(self.v.len()));
+        for wave in self.share_out(&mut dq).chunks_mut(WAVE) {
+            let parts: Vec<Vec<_>> = (wave.par_iter_mut())
+                .map(|(segment, dq)| self.tasks(segment).map(|task| (task.backward(dy, dq), task)).collect())
+                .collect();
+            [&mut dk, &mut dv].into_par_iter().enumerate().for_each(|(which, total)| {
+                for (gradients, task) in parts.iter().flatten() {
+                    for (&row, part) in task.segment.keys.iter().zip(gradients[which].chunks(self.attention.head_dim)) {
+                        let sums = &mut total[row as usize * self.key_width()..][task.key_columns.clone()];
+                        sums.iter_mut().zip(part).for_each(|(sum, x)| *sum += x);
+                    }
+                }
+            });
+        }
+        [dq, dk, dv]
+    }
+}
+
+impl<'a> Task<'a> {
+    fn keys(&self, x: &'a [f32]) -> Right<'a> {
+        Right::gathered(x, self.inputs.key_width(), &self.segment.keys, self.key_columns.clone())
+    }
+
+    /// This task's part of a tensor shaped like `q`, as `[queries · sharing heads, head_dim]`.
+    fn stack(&self, x: &[f32], scale: f32) -> Vec<f32> {
+        let mut stacked = Vec::with_capacity(self.segment.queries.len() * self.query_columns.len());
+        for query in self.segment.queries.clone() {
+            stacked.extend(x[query * self.inputs.query_width()..][self.query_columns.clone()].iter().map(|x| x * scale));
+        }
+        stacked
+    }
+
+    fn unstack(&self, stacked: &[f32], out: &mut [f32]) {
+        for (row, part) in out.chunks_mut(self.inputs.query_width()).zip(stacked.chunks(self.query_columns.len())) {
+            row[self.query_columns.clone()].copy_from_slice(part);
+        }
+    }
+
+    /// `[queries · sharing heads, keys]`, from the stacked and scaled queries.
+    fn weights(&self, q: &[f32]) -> Vec<f32> {
+        let (Attention { layout, window, head_dim, .. }, segment) = (self.inputs.attention, self.segment);
+        let mut weights = multiply(Left::new(q, *head_dim), self.keys(self.inputs.k).t());
+        let per_query = weights.len() / segment.queries.len();
+        vectorised(
+            #[inline(always)]
+            || {
+                for (query, heads) in segment.queries.clone().zip(weights.chunks_mut(per_query)) {
+                    let (visible, cut) = (segment.visible(query, *window), layout.cut(query));
+                    let severed: Vec<usize> = cut.iter().flat_map(|cut| segment.severed(cut, *window)).collect();
+                    let mode = cut.map(|cut| cut.mode);
+                    for row in heads.chunks_mut(segment.keys.len()) {
+                        if mode == Some(CutMode::Renormalize) {
+                            severed.iter().for_each(|&key| row[key] = f32::NEG_INFINITY);
+                        }
+                        softmax(&mut row[visible.clone()]);
+                        row[..visible.start].fill(0.0);
+                        row[visible.end..].fill(0.0);
+                        match mode {
+                            Some(CutMode::Drop) => severed.iter().for_each(|&key| row[key] = 0.0),
+                            Some(CutMode::MassMatched) => take_from_others(row, &severed),
+                            _ => {}
+                        }
+                    }
+                }
+            },
+        );
+        weights
+    }
+
+    /// Writes this task's part of `dq`, and returns the gradients of its keys and values, `[keys, head_dim]`.
+    fn backward(&self, dy: &[f32], dq: &mut [f32]) -> [Vec<f32>; 2] {
+        let Attention { head_dim, scale, .. } = *self.inputs.attention;
+        let span = self.segment.keys.len();
+        let (q, dy) = (self.stack(self.inputs.q, scale), self.stack(dy, 1.0));
+        let weights = self.weights(&q);
+        let mut dscores = multiply(Left::new(&dy, head_dim), self.keys(self.inputs.v).t());
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, weights) in dscores.chunks_mut(span).zip(weights.chunks(span)) {
+                    let mean = dot(row, weights);
+                    for (x, weight) in row.iter_mut().zip(weights) {
+                        *x = weight * (*x - mean);
+                    }
+                }
+            },
+        );
+        let mut stacked = multiply(Left::new(&dscores, span), self.keys(self.inputs.k));
+        stacked.iter_mut().for_each(|x| *x *= scale);
+        self.unstack(&stacked, dq);
+        [
+            multiply(Left::new(&dscores, span).t(), Right::new(&q, head_dim)),
+            multiply(Left::new(&weights, span).t(), Right::new(&dy, head_dim)),
+        ]
+    }
+}
+
+/// Takes as much weight from the other keys as the spared ones hold, or all that they have.
+fn take_from_others(weights: &mut [f32], spared: &[usize]) {
+    let kept: Vec<f32> = spared.iter().map(|&key| weights[key]).collect();
+    let mass = kept.iter().sum::<f32>().min(0.5);
+    weights.iter_mut().for_each(|weight| *weight *= 1.0 - mass / (1.0 - mass));
+    spared.iter().zip(kept).for_each(|(&key, weight)| weights[key] = weight);
+}

@@ -1,0 +1,267 @@
+//! The fused, threaded and vectorised kernels, in f32. They run on rayon's current pool.
+
+mod attention;
+mod gemm;
+mod simd;
+
+use std::mem::MaybeUninit;
+
+use candle_core::{CpuStorage, Device, Storage, Tensor};
+use rayon::prelude::*;
+
+use super::{Angles, Kernels, Norm, Portable, Qkv, Weight};
+use crate::checkpoint::{Activation, Rope};
+use crate::engine::layout::Attention;
+use crate::{Error, Result};
+use attention::Inputs;
+use gemm::{Left, Right};
+use simd::{dot, exp, softmax, sum, vectorised};
+
+/// About how many numbers a thread takes at a time.
+const CHUNK: usize = 1 << 14;
+
+pub(crate) struct Cpu;
+
+/// Lends out the numbers of some tensors.
+fn with_numbers<const N: usize, R>(tensors: [&Tensor; N], work: impl FnOnce([&[f32]; N]) -> R) -> Result<R> {
+    let tensors = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>, _>>()?;
+    let guards: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
+    let mut slices = [[].as_slice(); N];
+    for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
+        let Storage::Cpu(CpuStorage::F32(numbers)) = &**storage else {
+            return Err(Error::Failure("the CPU kernels were given a tensor that is not f32 on the CPU".into()));
+        };
+        *slice = &numbers[layout.start_offset()..][..layout.shape().elem_count()];
+    }
+    Ok(work(slices))
+}
+
+fn shaped_like(numbers: Vec<f32>, like: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::from_vec(numbers, like.shape(), &Device::Cpu)?)
+}
+
+/// `count` rows of `width` numbers, each zeroed and handed to `fill` with its index, on all threads.
+fn rows(count: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+    let mut out = Vec::with_capacity(count * width);
+    let step = (CHUNK / width).max(1);
+    let fill_chunk = |(index, chunk): (usize, &mut [MaybeUninit<f32>])| {
+        chunk.fill(MaybeUninit::new(0.0));
+        // SAFETY: it was initialised just now.
+        let chunk = unsafe { chunk.assume_init_mut() };
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, out) in chunk.chunks_mut(width).enumerate() {
+                    fill(index * step + row, out);
+                }
+            },
+        );
+    };
+    match &mut out.spare_capacity_mut()[..count * width] {
+        small if count <= step => fill_chunk((0, small)),
+        large => large.par_chunks_mut(step * width).enumerate().for_each(fill_chunk),
+    }
+    // SAFETY: every chunk was initialised.
+    unsafe { out.set_len(count * width) };
+    out
+}
+
+fn zeros(count: usize) -> Vec<f32> {
+    let mut out = rows(count.div_ceil(CHUNK), CHUNK, |_, _| {});
+    out.truncate(count);
+    out
+}
+
+/// Maps runs of `width` numbers of some tensors of one shape to a new tensor of that shape.
+fn map_runs<const N: usize>(
+    tensors: [&Tensor; N],
+    width: usize,
+    map: impl Fn(usize, [&[f32]; N], &mut [f32]) + Sync,
+) -> Result<Tensor> {
+    let numbers = with_numbers(tensors, |inputs| {
+        rows(
+            inputs[0].len() / width,
+            width,
+            #[inline(always)]
+            |index, out| map(index, inputs.map(|input| &input[index * width..][..width]), out),
+        )
+    })?;
+    shaped_like(numbers, tensors[0])
+}
+
+/// Maps some tensors of one shape number by number.
+fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> f32 + Sync) -> Result<Tensor> {
+    map_runs(
+        tensors,
+        tensors[0].dim(1)?,
+        #[inline(always)]
+        |_, inputs, out| {
+            let inputs = inputs.map(|input| &input[..out.len()]);
+            for (i, out) in out.iter_mut().enumerate() {
+                *out = map(std::array::from_fn(|which| inputs[which][i]));
+            }
+        },
+    )
+}
+
+/// Writes `x`, centred if need be and scaled to unit mean square, and returns the factor.
+#[inline(always)]
+fn standardise(x: &[f32], norm: &Norm, out: &mut [f32]) -> f32 {
+    let mean = if norm.centred { sum(x) / x.len() as f32 } else { 0.0 };
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x - mean;
+    }
+    let factor = (dot(out, out) / x.len() as f32 + norm.eps).sqrt().recip();
+    for out in out {
+        *out *= factor;
+    }
+    factor
+}
+
+/// An activation's value and slope.
+#[inline(always)]
+fn activated((a, b): (f32, f32), x: f32) -> (f32, f32) {
+    let gate = 1.0 / (1.0 + exp(-x * (a + b * x * x)));
+    (x * gate, gate + x * gate * (1.0 - gate) * (a + 3.0 * b * x * x))
+}
+
+/// Keeps the closures below readable: each must be inlined to be compiled for the processor's vectors.
+macro_rules! inlined {
+    ($closure:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+
+impl Kernels for Cpu {
+    fn product(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        let Weight::Mapped(matrix) = weight else { return Portable.product(x, weight) };
+        let (count, depth) = x.dims2()?;
+        let numbers = with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), Right::stored(matrix).t()))?;
+        Ok(Tensor::from_vec(numbers, (count, matrix.rows), &Device::Cpu)?)
+    }
+
+    fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        let width = x.dim(1)?;
+        with_numbers([y], |[y]| {
+            let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                for ((out, x), y) in out.iter_mut().zip(x).zip(&y[row * width % y.len()..]) {
+                    *out = x + y;
+                }
+            });
+            map_runs([x], width, fill)
+        })?
+    }
+
+    fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor> {
+        let bias = norm.bias.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
+        with_numbers([&norm.weight], |[weight]| {
+            let fill = inlined!(|_: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                standardise(x, norm, out);
+                for (out, weight) in out.iter_mut().zip(weight) {
+                    *out *= weight;
+                }
+                for (out, bias) in out.iter_mut().zip(&bias) {
+                    *out += bias;
+                }
+            });
+            map_runs([x], norm.size, fill)
+        })?
+    }
+
+    fn norm_back(&self, x: &Tensor, norm: &Norm, dy: &Tensor) -> Result<Tensor> {
+        with_numbers([&norm.weight], |[weight]| {
+            let fill = inlined!(|_: usize, [x, dy]: [&[f32]; 2], out: &mut [f32]| {
+                let factor = standardise(x, norm, out);
+                let weighted: Vec<f32> = dy.iter().zip(weight).map(|(dy, weight)| dy * weight).collect();
+                let along = dot(&weighted, out) / norm.size as f32;
+                let mean = if norm.centred { sum(&weighted) / norm.size as f32 } else { 0.0 };
+                for (out, weighted) in out.iter_mut().zip(weighted) {
+                    *out = (weighted - mean - *out * along) * factor;
+                }
+            });
+            map_runs([x, dy], norm.size, fill)
+        })?
+    }
+
+    fn rotate(&self, x: &Tensor, rope: &Rope, positions: &[u32], reverse: bool) -> Result<Tensor> {
+        let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
+        let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+            let start = (positions[row] - angles.first) as usize * half;
+            let (cos, sin) = (&angles.cos[start..][..half], &angles.sin[start..][..half]);
+            for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
+                let ((a, b), (out_a, out_b)) = (x.split_at(half), out.split_at_mut(half));
+                for i in 0..half {
+                    out_a[i] = a[i] * cos[i] - b[i] * sin[i];
+                    out_b[i] = b[i] * cos[i] + a[i] * sin[i];
+                }
+            }
+        });
+        map_runs([x], x.dim(1)?, fill)
+    }
+
+    fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor> {
+        shaped_like(with_numbers([&qkv.q, &qkv.k, &qkv.v], |[q, k, v]| Inputs { q, k, v, attention }.forward())?, &qkv.q)
+    }
+
+    fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
+        let [q, k, v] =
+            with_numbers([&qkv.q, &qkv.k, &qkv.v, dy], |[q, k, v, dy]| Inputs { q, k, v, attention }.backward(dy))?;
+        Ok(Qkv { q: shaped_like(q, &qkv.q)?, k: shaped_like(k, &qkv.k)?, v: shaped_like(v, &qkv.v)? })
+    }
+
+    fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        let shape = activation.coefficients();
+        match up {
+            Some(up) => map_numbers([x, up], inlined!(|[x, up]: [f32; 2]| activated(shape, x).0 * up)),
+            None => map_numbers([x], inlined!(|[x]: [f32; 1]| activated(shape, x).0)),
+        }
+    }
+
+    fn activate_back(
+        &self,
+        activation: Activation,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        dy: &Tensor,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let shape = activation.coefficients();
+        Ok(match up {
+            Some(up) => (
+                map_numbers([x, up, dy], inlined!(|[x, up, dy]: [f32; 3]| activated(shape, x).1 * up * dy))?,
+                Some(self.activate(activation, x, Some(dy))?),
+            ),
+            None => (map_numbers([x, dy], inlined!(|[x, dy]: [f32; 2]| activated(shape, x).1 * dy))?, None),
+        })
+    }
+
+    fn log_softmax(&self, logits: &Tensor) -> Result<Tensor> {
+        let fill = inlined!(|_: usize, [logits]: [&[f32]; 1], out: &mut [f32]| {
+            out.copy_from_slice(logits);
+            let total = softmax(out);
+            for (out, logit) in out.iter_mut().zip(logits) {
+                *out = logit - total;
+            }
+        });
+        map_runs([logits], logits.dim(1)?, fill)
+    }
+
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
+        let (count, width) = logits.dims2()?;
+        let divergences = vec![std::sync::OnceLock::new(); count];
+        let fill = inlined!(|row: usize, [target, logits]: [&[f32]; 2], out: &mut [f32]| {
+            let mut wanted = target.to_vec();
+            out.copy_from_slice(logits);
+            let shift = softmax(out) - softmax(&mut wanted);
+            for (((out, term), target), logit) in out.iter_mut().zip(&mut wanted).zip(target).zip(logits) {
+                *out -= *term;
+                *term *= target - logit + shift;
+            }
+            divergences[row].get_or_init(|| f64::from(sum(&wanted)));
+        });
+        let gradient = map_runs([target, logits], width, fill)?;
+        Ok((divergences.iter().filter_map(|row| row.get()).sum(), gradient))
+    }
+}

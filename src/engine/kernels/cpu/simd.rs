@@ -1,0 +1,247 @@
+//! Vector instructions, chosen at run time, and the few loops that are written for them.
+
+use std::sync::OnceLock;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Plain,
+}
+
+impl Isa {
+    /// What this processor has, best first.
+    pub fn available() -> &'static [Self] {
+        static AVAILABLE: OnceLock<Vec<Isa>> = OnceLock::new();
+        AVAILABLE.get_or_init(|| {
+            let mut found = Vec::new();
+            #[cfg(target_arch = "x86_64")]
+            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+                found.extend(is_x86_feature_detected!("avx512f").then_some(Self::Avx512));
+                found.push(Self::Avx2);
+            }
+            found.push(Self::Plain);
+            found
+        })
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+}
+
+/// Runs a closure compiled for this processor's vectors. The closure and all it calls must be `#[inline(always)]`.
+#[inline(always)]
+pub(super) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        if Isa::best() != Isa::Plain {
+            // SAFETY: both features were detected.
+            return unsafe { with_avx2(work) };
+        }
+    }
+    work()
+}
+
+/// A register of `COUNT` numbers.
+///
+/// # Safety
+/// Every method needs the processor to have the instructions of its type, and pointers valid for all the lanes.
+pub(super) trait Lanes: Copy {
+    const COUNT: usize;
+    unsafe fn splat(x: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// `self + a · b`.
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
+
+    /// Copies an 8 × 8 square to its transpose. Strides count numbers.
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for i in 0..8 {
+            for j in 0..8 {
+                unsafe { *to.add(i * to_stride + j) = *from.add(j * from_stride + i) };
+            }
+        }
+    }
+}
+
+impl<const N: usize> Lanes for [f32; N] {
+    const COUNT: usize = N;
+    #[inline(always)]
+    unsafe fn splat(x: f32) -> Self {
+        [x; N]
+    }
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        unsafe { from.cast::<Self>().read() }
+    }
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe { to.cast::<Self>().write(self) }
+    }
+    #[inline(always)]
+    unsafe fn add_product(mut self, a: Self, b: Self) -> Self {
+        for i in 0..N {
+            self[i] = if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], self[i]) } else { self[i] + a[i] * b[i] };
+        }
+        self
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    macro_rules! lanes {
+        ($register:ty, $count:expr, $splat:ident, $load:ident, $store:ident, $fma:ident) => {
+            impl super::Lanes for $register {
+                const COUNT: usize = $count;
+                #[inline(always)]
+                unsafe fn splat(x: f32) -> Self {
+                    unsafe { $splat(x) }
+                }
+                #[inline(always)]
+                unsafe fn load(from: *const f32) -> Self {
+                    unsafe { $load(from) }
+                }
+                #[inline(always)]
+                unsafe fn store(self, to: *mut f32) {
+                    unsafe { $store(to, self) }
+                }
+                #[inline(always)]
+                unsafe fn add_product(self, a: Self, b: Self) -> Self {
+                    unsafe { $fma(a, b, self) }
+                }
+                #[inline(always)]
+                unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+                    unsafe { transpose(from, from_stride, to, to_stride) }
+                }
+            }
+        };
+    }
+
+    lanes!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps);
+    lanes!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps);
+
+    /// Four columns at a time: each register takes them from rows `i` and `i + 4`, and its halves are transposed alike.
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        unsafe {
+            for column in [0, 4] {
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (i, row) in rows.iter_mut().enumerate() {
+                    let low = from.add(i * from_stride + column);
+                    *row = _mm256_loadu2_m128(low.add(4 * from_stride), low);
+                }
+                let (a, b) = (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]));
+                let (c, d) = (_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                let to = to.add(column * to_stride);
+                _mm256_storeu_ps(to, _mm256_shuffle_ps::<0x44>(a, b));
+                _mm256_storeu_ps(to.add(to_stride), _mm256_shuffle_ps::<0xEE>(a, b));
+                _mm256_storeu_ps(to.add(2 * to_stride), _mm256_shuffle_ps::<0x44>(c, d));
+                _mm256_storeu_ps(to.add(3 * to_stride), _mm256_shuffle_ps::<0xEE>(c, d));
+            }
+        }
+    }
+}
+
+/// Asks for a cache line. Any address is harmless.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Folds `term(a[i], b[i])` in 16 lanes, which the compiler may not do by itself with floats.
+#[inline(always)]
+fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [start; 16];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    for (a, b) in a.iter().zip(b) {
+        for i in 0..16 {
+            lanes[i] = join(lanes[i], term(a[i], b[i]));
+        }
+    }
+    let mut total = start;
+    for lane in lanes {
+        total = join(total, lane);
+    }
+    for (&a, &b) in a_rest.iter().zip(b_rest) {
+        total = join(total, term(a, b));
+    }
+    total
+}
+
+#[inline(always)]
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b)
+}
+
+#[inline(always)]
+pub(super) fn sum(x: &[f32]) -> f32 {
+    reduce(x, x, 0.0, |a, _| a, |a, b| a + b)
+}
+
+#[inline(always)]
+pub(super) fn max(x: &[f32]) -> f32 {
+    reduce(x, x, f32::NEG_INFINITY, |a, _| a, |a, b| if b > a { b } else { a })
+}
+
+/// eˣ within two units in the last place for x in [−80, 88]. It is 0 under that, levels off above, and keeps a NaN.
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest whole number in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first short enough that its multiples are exact.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let clamped = x.clamp(-80.0, 88.0);
+    let shifted = clamped * std::f32::consts::LOG2_E + ROUND;
+    let power = shifted - ROUND;
+    let r = clamped - power * LN_2.0 - power * LN_2.1;
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -80.0 { 0.0 } else { series * scale }
+}
+
+/// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.
+#[inline(always)]
+pub(super) fn softmax(x: &mut [f32]) -> f32 {
+    let top = max(x);
+    for x in x.iter_mut() {
+        *x = exp(*x - top);
+    }
+    // Summed in parts, so that a whole vocabulary loses no precision.
+    let mut total = 0.0;
+    for part in x.chunks(2048) {
+        total += f64::from(sum(part));
+    }
+    let scale = total.recip() as f32;
+    for x in x.iter_mut() {
+        *x *= scale;
+    }
+    top + (total as f32).ln()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn exp_matches_the_standard_library() {
+        for step in -80_000..=88_000 {
+            let x = step as f32 / 1000.0;
+            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.4e-7, "at {x}");
+        }
+        assert_eq!(super::exp(f32::NEG_INFINITY), 0.0);
+        assert!(super::exp(f32::NAN).is_nan());
+    }
+}

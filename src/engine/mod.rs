@@ -1,0 +1,47 @@
+//! The decoder: one forward pass for every family, built to be recorded and edited.
+//!
+//! Describe all the runs of an experiment in a [`Batch`], with what to read from each, and hand it to
+//! [`Model::run`]. The engine computes each distinct token row once, and only as deep as some read needs it.
+//!
+//! ```no_run
+//! use chainprobe::engine::{Edit, Model, Site};
+//!
+//! let model = Model::open("smollm2-135m")?;
+//! let tokenizer = model.tokenizer();
+//! let mut batch = model.batch();
+//! let clean = batch.prompt(&tokenizer.ids("The capital of France is")?)?;
+//! let corrupt = batch.prompt(&tokenizer.ids("The capital of Italy is")?)?;
+//! let patched = batch.branch(corrupt, [Edit::replace(Site::Resid(10), [3], clean)])?;
+//! let next = batch.predict(patched, 4, &[])?;
+//! println!("{}", tokenizer.token(model.run(&batch)?.get(next)?.top));
+//! # Ok::<(), chainprobe::Error>(())
+//! ```
+
+mod adapter;
+mod batch;
+mod block;
+mod budget;
+mod device;
+mod edit;
+mod gradient;
+mod head;
+mod kernels;
+mod layout;
+mod load;
+mod model;
+mod pass;
+mod plan;
+mod read;
+mod sample;
+mod site;
+
+pub use adapter::Adapter;
+pub use batch::{Batch, Run};
+/// The tensor type of recorded activations and of edits, from `candle-core`.
+pub use candle_core::Tensor;
+pub use device::{Device, Dtype, Options};
+pub use edit::{CutMode, Edit};
+pub use gradient::{Example, Gradient};
+pub use model::Model;
+pub use read::{Prediction, Read, Results};
+pub use site::{Site, SiteKind};

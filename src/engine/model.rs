@@ -1,0 +1,206 @@
+//! A loaded model, and running a batch through it.
+
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Tensor};
+
+use super::block::Block;
+use super::budget::Budget;
+use super::kernels::{Cpu, Kernels, Portable, Weight};
+use super::layout::{Attention, Layout};
+use super::load::Parts;
+use super::pass::Pass;
+use super::plan::{Plan, split};
+use super::{Batch, Device, Dtype, Options, Results};
+use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
+use crate::error::{input, require};
+use crate::{Error, Result};
+
+/// A frozen model, ready to run.
+pub struct Model {
+    id: String,
+    architecture: Arc<Architecture>,
+    tokenizer: Arc<Tokenizer>,
+    weights: Weights,
+    chosen: (Device, Dtype),
+    portable: bool,
+    /// The blocks that stay on the device, each uploaded when first used.
+    resident: Vec<OnceLock<Block>>,
+    pub(super) parts: Parts,
+    pub(super) head: Weight,
+    pub(super) device: candle_core::Device,
+    pub(super) budget: Budget,
+}
+
+impl Model {
+    /// Opens an alias, a hub id or a folder, and loads it with the default options.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::load(&Checkpoint::open(name)?, &Options::default())
+    }
+
+    /// Maps a checkpoint's weights, downloading them first if need be.
+    pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+        let (chosen, architecture) = (options.resolve()?, checkpoint.architecture().clone());
+        let (device, dtype) = (chosen.0.open()?, DType::from(chosen.1));
+        let portable = options.portable || chosen != (Device::Cpu, Dtype::F32);
+        let memory = options.memory.map_or_else(|| super::device::default_memory(&device), Ok)?;
+        let budget = Budget::new(&architecture, memory, dtype.size_in_bytes(), portable, !device.is_cpu())?;
+        let weights = checkpoint.weights()?;
+        let parts = Parts::new(&weights, &architecture, &device).map_err(|e| e.at(checkpoint.id()))?;
+        let head = Weight::Mapped(parts.head.clone());
+        Ok(Self {
+            id: checkpoint.id().to_owned(),
+            tokenizer: checkpoint.tokenizer().clone(),
+            resident: vec![OnceLock::new(); budget.resident_blocks],
+            head: if budget.resident_head { head.load(&device, dtype)? } else { head },
+            architecture,
+            weights,
+            chosen,
+            portable,
+            parts,
+            device,
+            budget,
+        })
+    }
+
+    /// The hub id, or the folder as it was given.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The model's shape.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Where the model runs; never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.chosen.0
+    }
+
+    /// The precision of its arithmetic.
+    pub fn dtype(&self) -> Dtype {
+        self.chosen.1
+    }
+
+    /// How many token rows run at once. A larger batch is split, and a much smaller one runs slower for each row.
+    pub fn rows_per_pass(&self) -> usize {
+        self.budget.rows()
+    }
+
+    /// An empty batch for this model.
+    pub fn batch(&self) -> Batch {
+        Batch::new(self.architecture.clone())
+    }
+
+    /// Computes all that a batch reads, in as many passes as the memory budget needs.
+    pub fn run(&self, batch: &Batch) -> Result<Results> {
+        self.run_with(batch, &|_| {})
+    }
+
+    /// As [`Model::run`], reporting the share of the work done after each block.
+    pub fn run_with(&self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Results> {
+        self.check_batch(batch)?;
+        let shares = split(batch, self.budget.rows());
+        shares.iter().try_for_each(|share| self.budget.check_pass(share.rows))?;
+        let total = shares.iter().map(|share| share.rows).sum::<usize>() as f64;
+        let (mut results, mut done) = (Results::new(batch), 0.0);
+        for share in shares {
+            let mut pass = Pass::new(self, Plan::new(batch, share.requests));
+            let work = pass.plan.layers.iter().map(|rows| rows.entering.len()).sum::<usize>() as f64;
+            for layer in 0..=self.architecture.layers {
+                pass.step(layer, &mut results)?;
+                done += pass.plan.layers[layer].entering.len() as f64 / work * share.rows as f64;
+                progress(done / total);
+            }
+        }
+        Ok(results)
+    }
+
+    /// Takes the whole batch through one layer at a time, and shows `visit` the reads of that layer alone. So only one
+    /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once.
+    pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
+        self.check_batch(batch)?;
+        let shares = split(batch, self.rows_by_layer(batch)?);
+        shares.iter().try_for_each(|share| self.budget.check_pass(share.rows))?;
+        let mut passes: Vec<Pass> = shares.into_iter().map(|s| Pass::new(self, Plan::new(batch, s.requests))).collect();
+        (0..=self.architecture.layers).try_for_each(|layer| {
+            let mut results = Results::new(batch);
+            passes.iter_mut().try_for_each(|pass| pass.step(layer, &mut results))?;
+            visit(layer, &results)
+        })
+    }
+
+    /// The rows in a pass of [`Model::run_by_layer`], or why the batch does not fit.
+    pub(crate) fn rows_by_layer(&self, batch: &Batch) -> Result<usize> {
+        let mut read = vec![0; self.architecture.layers + 1];
+        for request in &batch.requests {
+            read[request.site.layer()] += 4 * request.rows.len() * request.site.kind().width(&self.architecture);
+        }
+        self.budget.rows_beside(batch.rows.len(), read.into_iter().max().unwrap_or(0))
+    }
+
+    fn check_batch(&self, batch: &Batch) -> Result<()> {
+        require!(batch.architecture == self.architecture, "this batch was made for a model of another shape");
+        Ok(())
+    }
+
+    pub(super) fn kernels(&self) -> &'static dyn Kernels {
+        if self.portable { &Portable } else { &Cpu }
+    }
+
+    /// The CPU kernels read mapped weights. For the portable ones, a block that is not resident is uploaded for one use.
+    pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
+        let mapped = &self.parts.blocks[layer];
+        let load = || mapped.load(&self.device, self.dtype().into());
+        Ok(match self.resident.get(layer) {
+            _ if !self.portable => Cow::Borrowed(mapped),
+            None => Cow::Owned(load()?),
+            Some(slot) => Cow::Borrowed(match slot.get() {
+                Some(block) => block,
+                None => load().map(|block| slot.get_or_init(|| block))?,
+            }),
+        })
+    }
+
+    pub(super) fn attention<'a>(&self, layer: usize, layout: &'a Layout) -> Attention<'a> {
+        let Architecture { heads, kv_heads, head_dim, ref mixing, .. } = *self.architecture;
+        let (window, scale) = (mixing[layer].window.unwrap_or(usize::MAX), mixing[layer].scale);
+        Attention { layout, heads, kv_heads, head_dim, window, scale, scratch: self.budget.scratch }
+    }
+
+    /// Layer 0 for some (token, position) pairs.
+    pub(super) fn embed(&self, rows: impl ExactSizeIterator<Item = (u32, u32)>) -> Result<Tensor> {
+        let (count, width) = (rows.len(), self.architecture.width);
+        let (mut stream, mut offset) = (vec![0.0; count * width], vec![0.0; width]);
+        for ((token, position), out) in rows.zip(stream.chunks_mut(width)) {
+            self.parts.embedding.read_row(token as usize, out);
+            if let Some(positions) = &self.parts.positions {
+                positions.read_row(position as usize, &mut offset);
+            }
+            out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * self.architecture.embedding_scale + offset);
+        }
+        Ok(Tensor::from_vec(stream, (count, width), &self.device)?.to_dtype(self.dtype().into())?)
+    }
+
+    /// Lets numbers leave the engine only if all are finite.
+    pub(super) fn finite(&self, numbers: Vec<f32>) -> Result<Vec<f32>> {
+        if numbers.iter().fold(true, |all, x| all & x.is_finite()) {
+            return Ok(numbers);
+        }
+        self.check_weights()?;
+        Err(Error::Failure("the activations overflowed to NaN or infinity; an adapter or an edit may be too large".into()))
+    }
+
+    /// Reads every weight, so it is for explaining a number that is not finite.
+    pub(crate) fn check_weights(&self) -> Result<()> {
+        let named = |tensor| Err(input!("{}: the tensor {tensor} holds NaN or infinity", self.id));
+        self.weights.first_not_finite().map_or(Ok(()), named)
+    }
+}

@@ -1,0 +1,117 @@
+//! What to read from a batch's runs, and the results.
+
+use std::any::Any;
+use std::marker::PhantomData;
+
+use candle_core::Tensor;
+
+use super::{Batch, Run, Site};
+use crate::Result;
+use crate::error::{input, require};
+
+/// A claim on one value in a batch's [`Results`].
+#[derive(Debug)]
+pub struct Read<T> {
+    batch: u32,
+    index: usize,
+    value: PhantomData<fn() -> T>,
+}
+
+impl<T> Clone for Read<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Read<T> {}
+
+/// What the model expects after a position.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The log-probability of each token that was asked about.
+    pub logprobs: Vec<f32>,
+    /// The likeliest token of the whole vocabulary.
+    pub top: u32,
+}
+
+pub(super) struct Request {
+    pub site: Site,
+    pub rows: Vec<u32>,
+    pub wanted: Wanted,
+}
+
+pub(super) enum Wanted {
+    Activation,
+    /// Padded to this many keys.
+    Weights(usize),
+    Prediction(Vec<u32>),
+    Logits(Vec<u32>),
+}
+
+impl Batch {
+    /// Asks for an activation, after the run's edits at that site: f32 on the CPU, `[positions, width]`.
+    pub fn record(&mut self, run: Run, site: Site, positions: impl IntoIterator<Item = usize>) -> Result<Read<Tensor>> {
+        self.request(run, site, positions, Wanted::Activation)
+    }
+
+    /// Asks for a block's attention weights from some positions: f32 on the CPU, `[positions, heads, run's length]`.
+    pub fn attention(
+        &mut self,
+        run: Run,
+        block: usize,
+        positions: impl IntoIterator<Item = usize>,
+    ) -> Result<Read<Tensor>> {
+        self.request(run, Site::Head(block), positions, Wanted::Weights(self.length(run)?))
+    }
+
+    /// Asks for the log-probabilities of some tokens after a position, and for the top token.
+    pub fn predict(&mut self, run: Run, position: usize, tokens: &[u32]) -> Result<Read<Prediction>> {
+        self.check_tokens(tokens)?;
+        self.request(run, Site::Resid(self.architecture.layers), [position], Wanted::Prediction(tokens.to_vec()))
+    }
+
+    /// Asks for the logits of some tokens after a position. Their differences are those of the log-probabilities,
+    /// and they cost one row of the output head each, where [`Batch::predict`] costs all of it.
+    pub fn logits(&mut self, run: Run, position: usize, tokens: &[u32]) -> Result<Read<Vec<f32>>> {
+        self.check_tokens(tokens)?;
+        self.request(run, Site::Resid(self.architecture.layers), [position], Wanted::Logits(tokens.to_vec()))
+    }
+
+    fn request<T>(
+        &mut self,
+        run: Run,
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+        wanted: Wanted,
+    ) -> Result<Read<T>> {
+        site.check(&self.architecture)?;
+        let rows = self.rows_at(run, &positions.into_iter().collect::<Vec<_>>())?;
+        require!(!rows.is_empty(), "a read needs at least one position");
+        self.requests.push(Request { site, rows, wanted });
+        Ok(Read { batch: self.id, index: self.requests.len() - 1, value: PhantomData })
+    }
+}
+
+/// The values that a batch asked for.
+pub struct Results {
+    batch: u32,
+    values: Vec<Option<Box<dyn Any + Send + Sync>>>,
+}
+
+impl Results {
+    pub(super) fn new(batch: &Batch) -> Self {
+        Self { batch: batch.id, values: batch.requests.iter().map(|_| None).collect() }
+    }
+
+    pub(super) fn set(&mut self, request: usize, value: impl Any + Send + Sync) {
+        self.values[request] = Some(Box::new(value));
+    }
+
+    /// The value of a read.
+    pub fn get<T: 'static>(&self, read: Read<T>) -> Result<&T> {
+        let value = self.values.get(read.index).filter(|_| read.batch == self.batch);
+        (value.and_then(|value| value.as_ref()?.downcast_ref()))
+            .ok_or_else(|| input!("these results do not hold that read: it is of another batch, or another layer"))
+    }
+}

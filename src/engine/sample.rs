@@ -1,0 +1,102 @@
+//! Sampling text from the frozen model: many sequences at once, a token at a time, with their keys and values kept.
+
+use candle_core::Tensor;
+
+use super::Model;
+use super::kernels::{Qkv, to_host};
+use super::layout::{Layout, Segment};
+use crate::Result;
+use crate::error::require;
+use crate::random::Random;
+
+impl Model {
+    /// How many sequences of a length can be sampled at once.
+    pub(crate) fn sampling_width(&self, length: usize) -> usize {
+        let shape = self.architecture();
+        let cache = 2 * 4 * shape.layers * length * shape.kv_heads * shape.head_dim;
+        self.budget.count_of(cache).min(self.head_rows())
+    }
+
+    /// One sequence for each generator, at temperature 1: `start`, and tokens after it up to `length` in all.
+    pub(crate) fn sample(
+        &self,
+        start: u32,
+        length: usize,
+        generators: &mut [Random],
+        progress: &dyn Fn(f64),
+    ) -> Result<Vec<Vec<u32>>> {
+        let (shape, kernels, count) = (self.architecture(), self.kernels(), generators.len());
+        require!(length <= shape.context, "{length} tokens do not fit the model's context of {}", shape.context);
+        self.batch().check_tokens(&[start])?;
+        // Row `position · count + sequence` of each block's keys and values.
+        let empty = || Tensor::zeros((length * count, shape.kv_heads * shape.head_dim), self.dtype().into(), &self.device);
+        let caches = (0..shape.layers).map(|_| Ok((empty()?, empty()?))).collect::<Result<Vec<_>>>()?;
+        let mut sequences = vec![vec![start]; count];
+        for position in 0..length - 1 {
+            let mut x = self.embed(sequences.iter().map(|sequence| (sequence[position], position as u32)))?;
+            for (layer, (keys, values)) in caches.iter().enumerate() {
+                let layout = step_layout(count, position, shape.mixing[layer].window.unwrap_or(usize::MAX));
+                let (block, attention) = (self.block(layer)?, self.attention(layer, &layout));
+                let Qkv { q, k, v } = block.project(kernels, &x, &attention)?.qkv;
+                keys.slice_set(&k, 0, position * count)?;
+                values.slice_set(&v, 0, position * count)?;
+                let heads = kernels.attend(&Qkv { q, k: keys.clone(), v: values.clone() }, &attention)?;
+                x = block.finish(kernels, &x, heads, &mut |_, x| Ok(x))?.0;
+            }
+            let logprobs = self.finite(to_host(&self.logprobs(&x)?)?)?;
+            for ((sequence, random), row) in sequences.iter_mut().zip(&mut *generators).zip(logprobs.chunks(shape.vocabulary)) {
+                sequence.push(draw(row, random.unit()));
+            }
+            progress((position + 1) as f64 / (length - 1) as f64);
+        }
+        Ok(sequences)
+    }
+}
+
+/// The new token of each sequence as a query, with keys that are rows of the cache.
+fn step_layout(count: usize, position: usize, window: usize) -> Layout {
+    let first_position = (position + 1).saturating_sub(window);
+    let segment = |sequence: usize| Segment {
+        queries: sequence..sequence + 1,
+        keys: (first_position..=position).map(|at| (at * count + sequence) as u32).collect(),
+        first_position,
+    };
+    let (positions, queries) = (vec![position as u32; count], (0..count as u32).collect());
+    Layout { positions, queries, segments: (0..count).map(segment).collect(), cuts: Vec::new() }
+}
+
+/// The token at which the running sum of probabilities passes `unit`, or the likeliest if rounding leaves it short.
+fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
+    let passed = logprobs.iter().position(|logprob| {
+        unit -= f64::from(logprob.exp());
+        unit < 0.0
+    });
+    passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::Checkpoint;
+    use crate::engine::{Device, Options, Site};
+
+    #[test]
+    fn cached_sampling_draws_what_full_forward_passes_would() {
+        for (family, portable) in [("gemma3_text", false), ("gpt2", false), ("olmo3", true)] {
+            let folder = format!("{}/tests/fixtures/{family}", env!("CARGO_MANIFEST_DIR"));
+            let options = Options { device: Device::Cpu, portable, ..Options::default() };
+            let model = Model::load(&Checkpoint::open(&folder).unwrap(), &options).unwrap();
+            let generator = |sequence| Random::new(0, "test", &[sequence]);
+            let sequences = model.sample(0, 20, &mut [generator(0), generator(1), generator(2)], &|_| {}).unwrap();
+            for (index, sequence) in sequences.iter().enumerate() {
+                let mut batch = model.batch();
+                let run = batch.prompt(sequence).unwrap();
+                let stream = batch.record(run, Site::Resid(model.architecture().layers), 0..19).unwrap();
+                let logprobs = model.unembed(model.run(&batch).unwrap().get(stream).unwrap()).unwrap();
+                let mut random = generator(index);
+                let drawn: Vec<u32> = logprobs.to_vec2().unwrap().iter().map(|row| draw(row, random.unit())).collect();
+                assert_eq!(drawn, sequence[1..], "{family}");
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Which is the last layer at which an adapter will work?
+//!
+//! Change one pointer, and restore the stream at that pointer's own token, one layer at a time. At first that undoes the
+//! whole change. Once later tokens have read the pointer, it undoes nothing. The first layer at which the mean effect is
+//! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
+
+use serde::{Deserialize, Serialize};
+
+use super::pairs::{Candidate, Supply, arrives, leaves, settle};
+use super::{Keep, Subject};
+use crate::Result;
+use crate::error::require;
+use crate::programs::{Change, Pair, Programs};
+use crate::stats::{Estimate, bootstrap, mean};
+
+/// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
+const DEPTH_SHARE: f64 = 0.45;
+const VALUE_COPY_LEAD: f64 = 11.5;
+
+/// How to measure the cutoff. The default is the paper's 24 pairs a level at depth 3, with the rule chosen to suit.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The programs' depth.
+    pub depth: usize,
+    /// Pairs for each level.
+    pub n: usize,
+    /// Which pairs count.
+    pub keep: Keep,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { depth: 3, n: 24, keep: Keep::Auto }
+    }
+}
+
+/// The result of [`run`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The predicted last useful layer, with a bootstrap interval over pairs.
+    pub cutoff: Estimate,
+    /// The rule as applied: never `auto`.
+    pub keep: Keep,
+    /// The first weaker rule: 45% of the blocks.
+    pub depth_rule: f64,
+    /// The second weaker rule: the value-copy layer less 11.5.
+    pub value_copy_rule: Option<f64>,
+    /// The first layer at which the last token holds half the effect of value pairs. `None` if no such pair was kept.
+    pub value_copy_layer: Option<usize>,
+    /// Pointer pairs, restored at the changed pointer.
+    pub levels: Vec<Level>,
+    /// Value pairs of depth 1, restored at the last token.
+    pub value_pairs: Level,
+}
+
+/// The pairs whose change is at one level.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Level {
+    /// The level.
+    pub level: usize,
+    /// How many pairs were looked at.
+    pub tried: usize,
+    /// How many count.
+    pub kept: usize,
+    /// The first layer at which `curve` passes one half.
+    pub crossing: Option<usize>,
+    /// Their mean effect at each layer, weighted under `all`.
+    pub curve: Vec<f64>,
+    /// The evidence.
+    pub pairs: Vec<Restoration>,
+}
+
+/// A pair restored at one position.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Restoration {
+    /// The pair.
+    #[serde(flatten)]
+    pub pair: Pair,
+    /// The position that was restored.
+    pub position: usize,
+    /// The clean margin less the corrupt one.
+    pub change: f32,
+    /// The effect at layers 0 to N.
+    pub effect: Vec<f32>,
+}
+
+/// Measures the cutoff. The programs' seed is also that of the bootstrap.
+pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
+    let Settings { depth, n, keep } = *settings;
+    require!(depth >= 2, "the cutoff needs a --depth of at least 2, for there to be a pointer");
+    programs.of_depth(depth).next().transpose()?;
+    let supplies = (2..=depth).map(|level| Supply::new(subject, programs, depth, Change::Pointer(level)));
+    let mut supplies = supplies.collect::<Result<Vec<_>>>()?;
+    let keep = settle(keep, &mut supplies)?;
+
+    let mut levels = Vec::new();
+    for (level, mut supply) in (2..).zip(supplies) {
+        let found = Level::measure(level, &mut supply, keep, n, |pair| pair.contrast.changed[0], leaves)?;
+        supply.require_any(keep, found.kept)?;
+        levels.push(found);
+    }
+    let groups: Vec<&[Restoration]> = levels.iter().map(|level| level.pairs.as_slice()).collect();
+    let layers = subject.shape().layers;
+    let cutoff = bootstrap(&groups, programs.design.seed, |groups| {
+        mean(groups.iter().map(|pairs| leaves(&curve(keep, pairs)).unwrap_or(layers) as f64))
+    });
+
+    let drawn = programs.drawn();
+    let mut supply = Supply::new(subject, &drawn, 1, Change::Value)?;
+    let value_pairs = Level::measure(1, &mut supply, keep, n, |pair| pair.spans.ids.len() - 1, arrives)?;
+    Ok(Outcome {
+        cutoff,
+        keep,
+        depth_rule: DEPTH_SHARE * layers as f64,
+        value_copy_rule: value_pairs.crossing.map(|layer| layer as f64 - VALUE_COPY_LEAD),
+        value_copy_layer: value_pairs.crossing,
+        levels,
+        value_pairs,
+    })
+}
+
+impl Outcome {
+    /// A layer safely before the cutoff: 70% of it, which is where the paper's Qwen3-8B adapter sits.
+    pub fn safe_layer(&self) -> usize {
+        (0.7 * self.cutoff.value) as usize
+    }
+}
+
+impl Level {
+    fn measure(
+        level: usize,
+        supply: &mut Supply,
+        keep: Keep,
+        count: usize,
+        position: fn(&Candidate) -> usize,
+        crossing: fn(&[f64]) -> Option<usize>,
+    ) -> Result<Self> {
+        let restored = supply.restore(keep, count, |candidate| vec![position(candidate)])?;
+        let pairs: Vec<Restoration> = (restored.into_iter())
+            .map(|(candidate, found)| Restoration {
+                position: position(&candidate),
+                pair: candidate.pair,
+                change: found.change,
+                effect: found.effect.concat(),
+            })
+            .collect();
+        let curve = curve(keep, &pairs.iter().collect::<Vec<_>>());
+        Ok(Self { level, tried: supply.tried, kept: pairs.len(), crossing: crossing(&curve), curve, pairs })
+    }
+}
+
+fn curve(keep: Keep, pairs: &[&Restoration]) -> Vec<f64> {
+    let layers = pairs.first().map_or(0, |pair| pair.effect.len());
+    (0..layers).map(|layer| keep.mean(pairs.iter().map(|pair| (pair.change, pair.effect[layer])))).collect()
+}

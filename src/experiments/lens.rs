@@ -1,0 +1,66 @@
+//! What would each layer answer? The logit lens: the final norm and the output head, applied to every layer's stream.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Question, Subject};
+use crate::Result;
+use crate::engine::{Site, Tensor};
+use crate::error::require;
+
+/// The result of [`run`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The prompt.
+    pub prompt: String,
+    /// Its tokens.
+    pub token_ids: Vec<u32>,
+    /// Layers 0 to N, at the last token.
+    pub layers: Vec<Layer>,
+}
+
+/// One layer's likeliest tokens.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The layer.
+    pub layer: usize,
+    /// The likeliest first.
+    pub top: Vec<Guess>,
+}
+
+/// A token and its log-probability.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Guess {
+    /// The token's id.
+    pub id: u32,
+    /// Its text.
+    pub token: String,
+    /// Its log-probability.
+    pub logprob: f32,
+}
+
+/// The `top` likeliest next tokens at each layer.
+pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
+    let (model, shape) = (subject.model, subject.shape());
+    require!((1..=shape.vocabulary).contains(&top), "--top must be from 1 to {}, not {top}", shape.vocabulary);
+    let token_ids = Question::new(subject.tokenizer(), shape, prompt, &[])?.ids;
+    let mut batch = model.batch();
+    let run = subject.prompt(&mut batch, &token_ids)?;
+    let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), [token_ids.len() - 1]));
+    let reads = reads.collect::<Result<Vec<_>>>()?;
+
+    subject.progress.begin("Reading each layer");
+    let results = model.run_with(&batch, &|fraction| subject.progress.advance(fraction))?;
+    let streams = reads.into_iter().map(|read| results.get(read)).collect::<Result<Vec<_>>>()?;
+    let logprobs = model.unembed(&Tensor::cat(&streams, 0)?)?.to_vec2::<f32>()?;
+
+    let layers = logprobs.into_iter().enumerate().map(|(layer, logprobs)| {
+        let mut ranked: Vec<(u32, f32)> = (0..).zip(logprobs).collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let guess = |&(id, logprob): &(u32, f32)| Guess { id, token: subject.tokenizer().token(id), logprob };
+        Layer { layer, top: ranked[..top].iter().map(guess).collect() }
+    });
+    Ok(Outcome { prompt: prompt.to_owned(), token_ids, layers: layers.collect() })
+}

@@ -1,0 +1,40 @@
+//! One module for each question: settings go in and a result comes out. Nothing here prints or touches a file.
+//!
+//! `docs/method.md` defines each measurement, and the results serialise to the fields in `docs/results.md`.
+//!
+//! ```no_run
+//! use chainprobe::engine::Model;
+//! use chainprobe::experiments::{Subject, reach};
+//! use chainprobe::programs::{Design, Programs};
+//!
+//! let model = Model::open("smollm2-135m")?;
+//! let programs = Programs::new(model.tokenizer(), Design::default()).sample(&[1, 2, 3], 50)?;
+//! let result = reach::run(&Subject::new(&model), &programs, reach::Metric::Choice, 0)?;
+//! println!("{:?}", result.curve.reach);
+//! # Ok::<(), chainprobe::Error>(())
+//! ```
+
+pub mod ablate;
+pub mod cutoff;
+pub mod lens;
+mod pairs;
+pub(crate) mod passages;
+pub mod patch;
+pub(crate) mod probe;
+pub(crate) mod published;
+pub mod reach;
+pub(crate) mod record;
+pub mod relay;
+mod restore;
+mod scoring;
+pub mod strides;
+mod subject;
+pub(crate) mod sweep;
+pub mod trace;
+pub mod train;
+
+pub use pairs::Keep;
+pub(crate) use scoring::Question;
+pub use scoring::{Accuracy, Item};
+pub(crate) use subject::Journal;
+pub use subject::Subject;

@@ -1,0 +1,205 @@
+//! Which one-token counterfactuals of programs `trace` and `cutoff` average over, and with what weights.
+
+use serde::{Deserialize, Serialize};
+
+use super::restore::{Contrast, Restored, sweep};
+use super::{Question, Subject};
+use crate::Result;
+use crate::engine::{Results, SiteKind};
+use crate::error::require;
+use crate::programs::{Change, Pair, Program, Programs, Spans, spaced};
+use crate::stats::argmax;
+
+/// The most programs tried for each pair wanted.
+const TRIES: usize = 60;
+/// `auto` looks at this many pairs, and takes the paper's rule if it keeps at least `PILOT_KEPT` of them.
+const PILOT: usize = 48;
+const PILOT_KEPT: usize = 2;
+/// With none kept of this many, the rate is under one in `TRIES` at 95% confidence, and the search is given up.
+const HOPELESS: usize = 192;
+
+/// Which pairs count.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Keep {
+    /// `solved` if that keeps at least 2 of the first 48 pairs at every level, and otherwise `all`
+    #[default]
+    Auto,
+    /// The paper's rule: only pairs whose two prompts the model gets right
+    Solved,
+    /// Every pair, weighted by the square of its change in margin
+    All,
+}
+
+impl Keep {
+    /// The mean of some (change in margin, effect) under this rule.
+    pub(super) fn mean(self, effects: impl IntoIterator<Item = (f32, f32)>) -> f64 {
+        let (mut sum, mut total) = (0.0, 0.0);
+        for (change, effect) in effects {
+            let weight = if self == Self::All { f64::from(change).powi(2) } else { 1.0 };
+            (sum, total) = (sum + weight * f64::from(effect), total + weight);
+        }
+        sum / total
+    }
+}
+
+/// A program with its counterfactual.
+pub(super) struct Candidate {
+    pub program: Program,
+    pub spans: Spans,
+    pub pair: Pair,
+    pub contrast: Contrast,
+    /// The chain that a changed pointer leads into.
+    pub other: Option<usize>,
+}
+
+/// The pairs for one kind of change, drawn as they are needed.
+pub(super) struct Supply<'a> {
+    subject: &'a Subject<'a>,
+    programs: &'a Programs,
+    source: std::iter::Enumerate<Box<dyn Iterator<Item = Result<Program>> + 'a>>,
+    change: Change,
+    /// Drawn and not yet used, each with whether the model solves it, if that is known.
+    waiting: Vec<(Candidate, Option<bool>)>,
+    /// How many pairs have been looked at, to keep or to drop.
+    pub tried: usize,
+}
+
+impl<'a> Supply<'a> {
+    pub fn new(subject: &'a Subject, programs: &'a Programs, depth: usize, change: Change) -> Result<Self> {
+        if let Change::Pointer(level) = change {
+            require!(depth >= 2, "a pointer pair needs a --depth of at least 2");
+            require!((2..=depth).contains(&level), "--level must be from 2 to the depth, {depth}, not {level}");
+        }
+        Ok(Self { subject, programs, source: programs.of_depth(depth).enumerate(), change, waiting: Vec::new(), tried: 0 })
+    }
+
+    pub fn name(&self) -> String {
+        match self.change {
+            Change::Value => "value pairs".into(),
+            Change::Pointer(level) => format!("pointer pairs of level {level}"),
+        }
+    }
+
+    /// Draws until `count` pairs wait, the programs run out, or too many in a row have no one-token change.
+    fn draw(&mut self, count: usize) -> Result<()> {
+        let mut misses = 0;
+        while self.waiting.len() < count && misses < HOPELESS {
+            let Some((index, program)) = self.source.next() else { break };
+            let (program, tokenizer) = (program?, self.subject.tokenizer());
+            Question::of(tokenizer, self.subject.shape(), &program)?;
+            let spans = Spans::new(&program, &self.programs.design.format, tokenizer)?;
+            require!(spans.chains > 1 || self.change == Change::Value, "a pointer pair needs at least 2 chains");
+            misses += 1;
+            if let Some((pair, other)) = self.programs.corrupt(&program, &spans, self.change, index)
+                && let Ok(contrast) = Contrast::new(self.subject, &pair)
+                && contrast.changed.len() == 1
+            {
+                self.waiting.push((Candidate { program, spans, pair, contrast, other }, None));
+                misses = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds out which of the next `count` pairs the model solves: the answer on the clean prompt and the foil on the
+    /// corrupt one, among the roots and the foil. Returns how many.
+    fn screen(&mut self, count: usize) -> Result<usize> {
+        self.draw(count)?;
+        let (subject, task) = (self.subject, format!("Screening {}, {} done", self.name(), self.tried));
+        let mut sides = Vec::new();
+        for (Candidate { program, pair, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
+            let mut words = vec![pair.answer.clone(), pair.foil.clone()];
+            words.extend(program.candidates.iter().map(|root| spaced(root)).filter(|w| *w != pair.answer && *w != pair.foil));
+            for (right, prompt) in [&pair.clean, &pair.corrupt].into_iter().enumerate() {
+                sides.push((Question::new(subject.tokenizer(), subject.shape(), prompt, &words)?, right));
+            }
+        }
+        let right = subject.measure(&task, &sides, |_| 1, |batch, (question, right)| {
+            let run = subject.prompt(batch, &question.ids)?;
+            let asked = question.ask(batch, run)?;
+            Ok(move |results: &Results| Ok(argmax(asked.scores(results)?.logprobs) == *right))
+        })?;
+        for ((_, solved), both) in self.waiting.iter_mut().filter(|(_, solved)| solved.is_none()).zip(right.chunks(2)) {
+            *solved = Some(both[0] && both[1]);
+        }
+        Ok(self.waiting.iter().filter(|(_, solved)| *solved == Some(true)).count())
+    }
+
+    /// Up to `count` further pairs that pass the rule, trying no more than `limit` in all.
+    fn take(&mut self, keep: Keep, count: usize, limit: usize) -> Result<Vec<Candidate>> {
+        let mut taken = Vec::new();
+        while taken.len() < count && self.tried < limit && (self.tried < HOPELESS || !taken.is_empty() || keep == Keep::All) {
+            let room = limit - self.tried;
+            if keep == Keep::All {
+                self.draw((count - taken.len()).min(room))?;
+            } else if self.waiting.first().is_none_or(|(_, solved)| solved.is_none()) {
+                self.screen(PILOT.min(room))?;
+            }
+            if self.waiting.is_empty() {
+                break;
+            }
+            let (candidate, solved) = self.waiting.remove(0);
+            self.tried += 1;
+            taken.extend((keep == Keep::All || solved == Some(true)).then_some(candidate));
+        }
+        Ok(taken)
+    }
+
+    /// Up to `count` pairs under a rule that is not `auto`, with the stream restored at each one's `positions`.
+    pub fn restore(
+        &mut self,
+        keep: Keep,
+        count: usize,
+        positions: impl Fn(&Candidate) -> Vec<usize>,
+    ) -> Result<Vec<(Candidate, Restored)>> {
+        require!(count > 0, "--n must be at least 1");
+        let mut kept = Vec::new();
+        // Pairs whose margins are equal are replaced, for as long as others are to be had.
+        loop {
+            let (before, start) = (kept.len(), self.tried);
+            let candidates = self.take(keep, count - before, count.saturating_mul(TRIES))?;
+            let task = format!("Restoring {}{}", self.name(), if start == 0 { String::new() } else { format!(" after {start}") });
+            let grids: Vec<_> = candidates.iter().map(|candidate| (&candidate.contrast, positions(candidate))).collect();
+            let restored = sweep(self.subject, &task, SiteKind::Resid, &grids)?;
+            kept.extend(candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))));
+            if kept.len() == count || kept.len() == before {
+                return Ok(kept);
+            }
+        }
+    }
+
+    /// Explains why [`Supply::restore`] gave nothing, if it did.
+    pub fn require_any(&self, keep: Keep, kept: usize) -> Result<()> {
+        let (name, tried) = (self.name(), self.tried);
+        require!(tried > 0, "there are no {name}: no program of this depth has such a change of exactly one token");
+        require!(kept > 0 || keep == Keep::All, "the model solves none of {tried} {name}; use --keep all or --keep auto");
+        require!(kept > 0, "the clean and corrupt margins are equal in all {tried} {name}, so no effect is defined");
+        Ok(())
+    }
+}
+
+/// The rule that `keep` comes to for these supplies.
+pub(super) fn settle(keep: Keep, supplies: &mut [Supply]) -> Result<Keep> {
+    if keep != Keep::Auto {
+        return Ok(keep);
+    }
+    // The deepest level is not always the hardest, but any one that fails settles it.
+    for supply in supplies {
+        if supply.screen(PILOT)? < PILOT_KEPT {
+            return Ok(Keep::All);
+        }
+    }
+    Ok(Keep::Solved)
+}
+
+/// The first layer at which a curve is under one half: where an effect has left its token.
+pub(super) fn leaves(curve: &[f64]) -> Option<usize> {
+    curve.iter().position(|&effect| effect < 0.5)
+}
+
+/// The first layer at which a curve is one half or more: where an effect has reached its token.
+pub(super) fn arrives(curve: &[f64]) -> Option<usize> {
+    curve.iter().position(|&effect| effect >= 0.5)
+}

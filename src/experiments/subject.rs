@@ -1,0 +1,130 @@
+//! The model under study, and how an experiment's work is fed to it in resumable pieces.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::checkpoint::{Architecture, Tokenizer};
+use crate::engine::{Adapter, Batch, Edit, Model, Results, Run};
+use crate::{Error, Progress, Result, Silent};
+
+/// Keeps finished pieces of work, so that an interrupted experiment need not repeat them.
+pub(crate) trait Journal {
+    fn get(&self, key: &str) -> Option<Vec<u8>>;
+    fn put(&self, key: &str, value: &[u8]) -> Result<()>;
+}
+
+impl Journal for Silent {
+    fn get(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn put(&self, _: &str, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A model, with an adapter if it is studied with one.
+#[derive(Clone)]
+pub struct Subject<'a> {
+    pub(crate) model: &'a Model,
+    /// The adapter's layer, and the edit that applies it.
+    adapter: Option<(usize, Edit)>,
+    pub(crate) progress: &'a dyn Progress,
+    journal: &'a dyn Journal,
+}
+
+impl<'a> Subject<'a> {
+    /// The frozen model.
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, adapter: None, progress: &Silent, journal: &Silent }
+    }
+
+    /// Measures the model with an adapter in place.
+    pub fn with_adapter(self, adapter: &Adapter) -> Self {
+        Self { adapter: Some((adapter.layer(), Edit::adapt(adapter))), ..self }
+    }
+
+    /// Reports progress as experiments run.
+    pub fn with_progress(self, progress: &'a dyn Progress) -> Self {
+        Self { progress, ..self }
+    }
+
+    pub(crate) fn with_journal(self, journal: &'a dyn Journal) -> Self {
+        Self { journal, ..self }
+    }
+
+    pub(crate) fn frozen(&self) -> Self {
+        Self { adapter: None, ..self.clone() }
+    }
+
+    pub(crate) fn adapter_layer(&self) -> Option<usize> {
+        self.adapter.as_ref().map(|(layer, _)| *layer)
+    }
+
+    pub(crate) fn tokenizer(&self) -> &'a Tokenizer {
+        self.model.tokenizer()
+    }
+
+    pub(crate) fn shape(&self) -> &'a Architecture {
+        self.model.architecture()
+    }
+
+    /// A run on some tokens, with the adapter if there is one.
+    pub(crate) fn prompt(&self, batch: &mut Batch, tokens: &[u32]) -> Result<Run> {
+        let frozen = batch.prompt(tokens)?;
+        self.adapter.as_ref().map_or(Ok(frozen), |(_, edit)| batch.branch(frozen, [edit.clone()]))
+    }
+
+    pub(crate) fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_slice(&self.journal.get(key)?).ok()
+    }
+
+    pub(crate) fn remember(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        self.journal.put(key, &serde_json::to_vec(value).map_err(|e| Error::Failure(e.to_string()))?)
+    }
+
+    /// Measures each item. `ask` adds an item's runs to a batch, and returns what turns their results into its output.
+    ///
+    /// Items share a batch until it fills a pass, and each batch's outputs are journalled under `task`, which must
+    /// therefore differ from the experiment's other tasks. `cost` is an item's relative size, for the progress shown.
+    pub(crate) fn measure<'i, I, O, F>(
+        &self,
+        task: &str,
+        items: &'i [I],
+        cost: impl Fn(&I) -> usize,
+        ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
+    ) -> Result<Vec<O>>
+    where
+        O: Serialize + DeserializeOwned,
+        F: FnOnce(&Results) -> Result<O>,
+    {
+        self.progress.begin(task);
+        let share = |items: &[I]| items.iter().map(&cost).sum::<usize>() as f64;
+        let (total, mut done, mut outputs) = (share(items), 0.0, Vec::new());
+        while outputs.len() < items.len() {
+            let (key, rest) = (format!("{task} from {}", outputs.len()), &items[outputs.len()..]);
+            let recalled = self.recall::<Vec<O>>(&key).filter(|piece| (1..=rest.len()).contains(&piece.len()));
+            let piece = recalled.map_or_else::<Result<_>, _, _>(
+                || {
+                    let (mut batch, mut pending, mut fill) = (self.model.batch(), Vec::new(), 0.0);
+                    for item in rest {
+                        pending.push(ask(&mut batch, item)?);
+                        // Stop if another item half as large again as this one would not fit.
+                        let before = std::mem::replace(&mut fill, self.model.fill(&batch));
+                        if fill + 1.5 * (fill - before) > 1.0 {
+                            break;
+                        }
+                    }
+                    let size = share(&rest[..pending.len()]);
+                    let results = self.model.run_with(&batch, &|f| self.progress.advance((done + f * size) / total))?;
+                    let piece = pending.into_iter().map(|finish| finish(&results)).collect::<Result<Vec<O>>>()?;
+                    self.remember(&key, &piece).map(|()| piece)
+                },
+                Ok,
+            )?;
+            done += share(&rest[..piece.len()]);
+            outputs.extend(piece);
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,182 @@
+//! Drawing programs. Each has a random stream of its own, so it depends on the seed, its depth and its index alone.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Format, Line, Program};
+use crate::Result;
+use crate::checkpoint::Tokenizer;
+use crate::error::{input, require};
+use crate::random::Random;
+
+const ROOTS: &str = include_str!("../../prompts/roots.txt");
+
+/// The order of a program's lines.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Order {
+    /// By level, with the chains shuffled within each level
+    #[default]
+    Level,
+    /// A uniformly random merge that keeps each chain in order
+    Interleaved,
+    /// One chain after another
+    Chain,
+    /// By level from the last, so that every pointer points forward
+    Reverse,
+    /// Any order
+    Shuffled,
+}
+
+/// What programs to draw. Start from `Design::default()`: 3 chains in level order, in Python, without shots.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Design {
+    /// Chains in a program.
+    pub chains: usize,
+    /// The order of the lines.
+    pub order: Order,
+    /// The wording.
+    pub format: Format,
+    /// Solved programs of the same shape to place before each prompt.
+    pub shots: usize,
+    /// The seed of all draws.
+    pub seed: u64,
+}
+
+impl Default for Design {
+    fn default() -> Self {
+        Self { chains: 3, order: Order::Level, format: Format::default(), shots: 0, seed: 0 }
+    }
+}
+
+/// A supply of programs for one tokenizer: drawn without end, or given.
+#[derive(Debug, Clone)]
+pub struct Programs {
+    pub(crate) design: Design,
+    /// Capitals; those and lower case; those and two-capital names.
+    pools: [Vec<String>; 3],
+    pub(super) roots: Vec<String>,
+    given: Option<Vec<Program>>,
+}
+
+impl Programs {
+    /// Draws programs from the names and roots that are single tokens.
+    pub fn new(tokenizer: &Tokenizer, design: Design) -> Self {
+        let usable = |name: &String| tokenizer.is_one_token("\n", name) && tokenizer.is_one_token("=", &format!(" {name}"));
+        let capitals: Vec<String> = ('A'..='Z').map(String::from).filter(usable).collect();
+        let letters = [capitals.clone(), ('a'..='z').map(String::from).filter(usable).collect()].concat();
+        let pairs = ('A'..='Z').flat_map(|a| ('A'..='Z').map(move |b| format!("{a}{b}")));
+        let all = [letters.clone(), pairs.filter(usable).collect()].concat();
+        let roots = ROOTS.lines().filter(|root| tokenizer.is_one_token(":", &format!(" {root}"))).map(String::from);
+        Self { design, pools: [capitals, letters, all], roots: roots.collect(), given: None }
+    }
+
+    /// Supplies these programs instead of drawn ones. The design's format must be theirs, for their lines to be found.
+    pub fn given(self, programs: Vec<Program>) -> Self {
+        Self { given: Some(programs), ..self }
+    }
+
+    /// The first `count` programs of each depth, or all the given ones.
+    pub fn sample(&self, depths: &[usize], count: usize) -> Result<Vec<Program>> {
+        let cells = depths.iter().flat_map(|&depth| (0..count).map(move |index| (depth, index)));
+        self.given.clone().map_or_else(|| cells.map(|(depth, index)| self.draw(depth, index)).collect(), Ok)
+    }
+
+    /// The programs of one depth, in order.
+    pub(crate) fn of_depth(&self, depth: usize) -> Box<dyn Iterator<Item = Result<Program>> + '_> {
+        match &self.given {
+            Some(given) => Box::new(given.iter().filter(move |program| program.depth == Some(depth)).cloned().map(Ok)),
+            None => Box::new((0..).map(move |index| self.draw(depth, index))),
+        }
+    }
+
+    /// The same design, drawn even if programs were given.
+    pub(crate) fn drawn(&self) -> Self {
+        Self { given: None, ..self.clone() }
+    }
+
+    /// A program for training: of a depth up to `max_depth`, from streams that no measurement uses. Given programs are
+    /// taken in order, and again when they run out.
+    pub(crate) fn for_training(&self, max_depth: usize, index: usize) -> Result<Program> {
+        if let Some(given) = &self.given {
+            return given.get(index % given.len().max(1)).cloned().ok_or_else(|| input!("there are no programs"));
+        }
+        let mut random = Random::new(self.design.seed, "training", &[index]);
+        self.write(1 + random.below(max_depth), &self.pools[1..], &mut random)
+    }
+
+    fn draw(&self, depth: usize, index: usize) -> Result<Program> {
+        self.write(depth, &self.pools, &mut Random::new(self.design.seed, "program", &[depth, index]))
+    }
+
+    fn write(&self, depth: usize, pools: &[Vec<String>], random: &mut Random) -> Result<Program> {
+        let Design { chains, shots, .. } = self.design;
+        require!(depth > 0 && chains > 0, "a program needs at least one chain and a depth of at least 1");
+        let with_shots = if shots > 0 { format!(" and {shots} shots") } else { String::new() };
+        let roots_needed = chains.saturating_mul(shots.saturating_add(1));
+        require!(
+            roots_needed <= self.roots.len(),
+            "{chains} chains{with_shots} need {roots_needed} roots, but only {} are single tokens for this model",
+            self.roots.len()
+        );
+        let needed = roots_needed.saturating_mul(depth);
+        let smallest = |count: usize| {
+            pools.iter().find(|pool| pool.len() >= count).cloned().ok_or_else(|| {
+                input!(
+                    "depth {depth} with {chains} chains{with_shots} needs {needed} names, but only {} are single tokens \
+                     for this model; the greatest depth is {}",
+                    self.pools[2].len(),
+                    self.pools[2].len() / roots_needed
+                )
+            })
+        };
+        // The program comes first and from its own pool, so that it is the same with and without shots.
+        let (mut spare_names, mut roots) = (smallest(needed)?, self.roots.clone());
+        let mut program = self.one(depth, &mut smallest(chains * depth)?, &mut roots, random);
+        spare_names.retain(|name| program.lines.iter().all(|line| line.name != *name));
+        let shots = (0..shots).map(|_| self.one(depth, &mut spare_names, &mut roots, random));
+        let solved: String = shots.map(|shot| format!("{} {}\n\n", shot.prompt, shot.answer)).collect();
+        program.prompt.insert_str(0, &solved);
+        Ok(program)
+    }
+
+    /// Takes its names and roots out of the pools.
+    fn one(&self, depth: usize, names: &mut Vec<String>, roots: &mut Vec<String>, random: &mut Random) -> Program {
+        let Design { chains, order, ref format, .. } = self.design;
+        let candidates: Vec<String> = (0..chains).map(|_| random.take(roots)).collect();
+        let mut lines: Vec<Line> = Vec::new();
+        for (chain, root) in candidates.iter().enumerate() {
+            for level in 1..=depth {
+                let value = if level == 1 { root } else { &lines[lines.len() - 1].name }.clone();
+                lines.push(Line { name: random.take(names), value, chain, level });
+            }
+        }
+        let queried = random.below(chains);
+        let query = lines[(queried + 1) * depth - 1].name.clone();
+        let lines = arrange(lines, depth, order, random);
+        let prompt = format.header().to_owned() + &format.body(&lines, &query);
+        Program { prompt, answer: candidates[queried].clone(), candidates, depth: Some(depth), query: Some(query), lines }
+    }
+}
+
+/// Orders lines that come chain by chain.
+fn arrange(by_chain: Vec<Line>, depth: usize, order: Order, random: &mut Random) -> Vec<Line> {
+    let mut lines = by_chain.clone();
+    random.shuffle(&mut lines);
+    match order {
+        Order::Chain => return by_chain,
+        Order::Shuffled => {}
+        Order::Level => lines.sort_by_key(|line| line.level),
+        Order::Reverse => lines.sort_by_key(|line| depth - line.level),
+        Order::Interleaved => {
+            // Each chain keeps the places that the shuffle gave it, and fills them in order.
+            let mut placed = vec![0; by_chain.len() / depth];
+            for line in &mut lines {
+                *line = by_chain[line.chain * depth + placed[line.chain]].clone();
+                placed[line.chain] += 1;
+            }
+        }
+    }
+    lines
+}

@@ -1,0 +1,64 @@
+//! Reference-chain programs: their text, their tokens, their counterfactuals, and users' files of them.
+//!
+//! A program has some chains of equal depth. A chain's level-1 line binds a name to a *root*, and its level-k line
+//! binds a new name to the name of level k − 1. That right-hand side is the line's *pointer*.
+
+mod format;
+mod generate;
+mod pair;
+mod spans;
+pub(crate) mod table;
+mod user;
+
+use serde::{Deserialize, Serialize};
+
+pub use format::Format;
+pub use generate::{Design, Order, Programs};
+pub use pair::{Change, Pair};
+pub(crate) use spans::Spans;
+pub(crate) use user::{read_labelled, read_prompts};
+pub use user::{read_pairs, read_programs};
+
+/// A prompt with its right answer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Program {
+    /// The text that the model reads.
+    pub prompt: String,
+    /// The queried chain's root, without the space that precedes it when it is scored.
+    pub answer: String,
+    /// Each chain's root. A user's program that names none has its answer alone.
+    pub candidates: Vec<String>,
+    /// The number of lines in a chain, if it is known.
+    pub depth: Option<usize>,
+    /// The name that is asked for, if it is known.
+    pub query: Option<String>,
+    /// The lines in the prompt's order, if they are known. Those of shots are left out.
+    pub lines: Vec<Line>,
+}
+
+/// One binding of a program.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Line {
+    /// The name that is bound.
+    pub name: String,
+    /// A root at level 1, and above it the name of the parent line.
+    pub value: String,
+    /// The line's chain, from 0.
+    pub chain: usize,
+    /// The line's level, from 1.
+    pub level: usize,
+}
+
+impl Program {
+    /// The chain whose root is the answer.
+    pub(crate) fn queried_chain(&self) -> usize {
+        self.candidates.iter().position(|candidate| *candidate == self.answer).unwrap_or(0)
+    }
+}
+
+/// An answer as it is scored: a bare one gets its leading space.
+pub(crate) fn spaced(answer: &str) -> String {
+    if answer.starts_with(char::is_whitespace) { answer.to_owned() } else { format!(" {answer}") }
+}

@@ -1,0 +1,116 @@
+//! Where a program's lines are among its tokens. This goes by the tokenizer's offsets and never by counting, since
+//! tokenizers merge `(b` or `)\n`, and may add a first token with no text.
+
+use std::ops::Range;
+
+use super::format::Filled;
+use super::{Format, Program};
+use crate::Result;
+use crate::checkpoint::Tokenizer;
+use crate::error::{input, require};
+
+pub(crate) struct Spans {
+    pub ids: Vec<u32>,
+    pub chains: usize,
+    pub depth: usize,
+    /// Chain by chain.
+    lines: Vec<Span>,
+    /// Every token after the last line.
+    pub query: Span,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Span {
+    /// All its tokens, the line's end included.
+    pub tokens: Range<usize>,
+    /// The last token of the right-hand side.
+    pub pointer: usize,
+    /// The index of the line in [`Program::lines`].
+    pub index: usize,
+    /// The bytes of the right-hand side in the prompt.
+    pub(super) value_bytes: Range<usize>,
+    /// What each of `tokens` is, in terms that hold across programs.
+    pub roles: Vec<Role>,
+}
+
+/// A token's place in its template.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Role {
+    /// Where the token ends, with the name and the value counted as one byte each.
+    pub slot: usize,
+    /// `name`, `value`, or `None` for the template's own text.
+    pub part: Option<&'static str>,
+}
+
+impl Spans {
+    pub fn new(program: &Program, format: &Format, tokenizer: &Tokenizer) -> Result<Self> {
+        let (Some(depth), Some(query), false) = (program.depth, &program.query, program.lines.is_empty()) else {
+            return Err(input!(
+                "this command needs each program's `depth`, `query` and `lines`, as `chainprobe programs` writes them"
+            ));
+        };
+        let body = format.body(&program.lines, query);
+        require!(program.prompt.ends_with(&body), "a program's prompt is not its `lines` in this --format; name its own");
+        let chains = program.candidates.len();
+        check_chains(program, chains, depth)?;
+
+        let encoding = tokenizer.encode(&program.prompt)?;
+        let overlapping = |bytes: Range<usize>| {
+            let overlaps = |span: &Range<usize>| span.start < bytes.end && span.end > bytes.start;
+            let found = encoding.spans.iter().position(overlaps).zip(encoding.spans.iter().rposition(overlaps));
+            found.map(|(first, last)| first..last + 1).ok_or_else(|| input!("the tokenizer drops part of a program"))
+        };
+        let roles = |tokens: Range<usize>, start: usize, filled: &Filled| {
+            encoding.spans[tokens].iter().map(|span| role(span, start, filled)).collect()
+        };
+        let mut lines = vec![Span::default(); chains * depth];
+        let (mut start, mut next_token) = (program.prompt.len() - body.len(), 0);
+        for (index, line) in program.lines.iter().enumerate() {
+            let filled = format.line(line);
+            let tokens = overlapping(start..start + filled.text.len())?;
+            let value_bytes = start + filled.value.start..start + filled.value.end;
+            let (pointer, roles) = (overlapping(value_bytes.clone())?.end - 1, roles(tokens.clone(), start, &filled));
+            (start, next_token) = (start + filled.text.len(), tokens.end);
+            lines[line.chain * depth + line.level - 1] = Span { tokens, pointer, index, value_bytes, roles };
+        }
+        let tokens = next_token..encoding.ids.len();
+        let query = Span { roles: roles(tokens.clone(), start, &format.query(query)), tokens, ..Span::default() };
+        Ok(Self { ids: encoding.ids, chains, depth, lines, query })
+    }
+
+    pub fn line(&self, chain: usize, level: usize) -> &Span {
+        &self.lines[chain * self.depth + level - 1]
+    }
+
+    /// The chain and level of every line that has a parent.
+    pub fn pointers(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let depth = self.depth;
+        (0..self.chains).flat_map(move |chain| (2..=depth).map(move |level| (chain, level)))
+    }
+}
+
+/// A user's `lines` must be whole chains that lead from the query to the answer.
+fn check_chains(program: &Program, chains: usize, depth: usize) -> Result<()> {
+    let line = |chain, level| program.lines.iter().find(|line| (line.chain, line.level) == (chain, level));
+    let is_whole = |chain: usize| {
+        let last = (1..=depth).try_fold(&program.candidates[chain], |value, level| {
+            line(chain, level).filter(|line| line.value == *value).map(|line| &line.name)
+        });
+        last.is_some() && (chain != program.queried_chain() || last == program.query.as_ref())
+    };
+    require!(
+        Some(program.lines.len()) == chains.checked_mul(depth) && (0..chains).all(is_whole),
+        "the `lines` of the program with answer {:?} are not {chains} chains of depth {depth} from its candidates to its query",
+        program.answer
+    );
+    Ok(())
+}
+
+fn role(token: &Range<usize>, start: usize, filled: &Filled) -> Role {
+    let own = token.start.saturating_sub(start)..token.end.saturating_sub(start).min(filled.text.len());
+    let words = [("value", &filled.value), ("name", &filled.name)];
+    let word = words.into_iter().find(|(_, word)| own.start < word.end && own.end > word.start);
+    let end = word.map_or(own.end, |(_, word)| word.end);
+    let before = words.iter().filter(|(_, word)| word.end <= end).map(|(_, word)| word.len().saturating_sub(1));
+    Role { slot: end - before.sum::<usize>(), part: word.map(|(part, _)| part) }
+}

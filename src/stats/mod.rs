@@ -1,0 +1,21 @@
+//! Intervals, reach, and ridge regression.
+
+mod intervals;
+mod reach;
+pub(crate) mod ridge;
+
+pub use intervals::Estimate;
+pub(crate) use intervals::{bootstrap, paired_difference, wilson};
+pub use reach::{Bound, Reach, reach_of};
+
+/// The index of the largest number, the first if several tie.
+pub(crate) fn argmax<T: PartialOrd>(numbers: impl IntoIterator<Item = T>) -> usize {
+    let best = numbers.into_iter().enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best });
+    best.map_or(0, |(index, _)| index)
+}
+
+/// 0 for no numbers.
+pub(crate) fn mean(numbers: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
+    let (sum, count) = numbers.into_iter().fold((0.0, 0u32), |(sum, count), x| (sum + x.into(), count + 1));
+    sum / f64::from(count.max(1))
+}

@@ -1,0 +1,213 @@
+"""Write tests/fixtures: a tiny checkpoint of each family, and what transformers computes with it.
+
+    python tests/reference/fixtures.py
+
+The families differ on purpose in precision, sharding, tensor prefixes and tokenizer, so that each is covered.
+"""
+
+import json
+import shutil
+import string
+import tempfile
+from pathlib import Path
+
+import torch
+from audit import text_divergence
+from checkpoint import FAMILIES, write_small
+from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+SHAPE = dict(hidden_size=40, intermediate_size=56)
+CLEAN = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:"
+CORRUPT = CLEAN.replace("b = K", "b = T")
+EDGES = [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)]
+BAND = range(1, 3)
+# Lets one mark lead a word and newlines follow punctuation, as the tokenizers of Qwen and Llama 3 do.
+MERGING = r"[^\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+"
+
+# family: tokenizer, precision, shard size, config overrides
+CHECKPOINTS = {
+    "gpt2": ("plain", torch.float32, "1GB", dict(n_inner=56, scale_attn_by_inverse_layer_idx=True)),
+    "llama": ("bos", torch.bfloat16, "1GB", dict(attention_bias=True, mlp_bias=True)),
+    "mistral": ("plain", torch.float16, "1GB", {}),
+    "qwen2": ("merging", torch.bfloat16, "70KB", dict(use_sliding_window=True, sliding_window=8, max_window_layers=2)),
+    "qwen3": ("merging", torch.bfloat16, "1GB", {}),
+    "olmo": ("plain", torch.bfloat16, "1GB", {}),
+    "olmo2": ("plain", torch.bfloat16, "1GB", {}),
+    "olmo3": ("merging", torch.bfloat16, "1GB", dict(layer_types=None)),
+    "gemma3_text": ("bos", torch.bfloat16, "1GB", {}),
+}
+
+
+def make_tokenizer(kind):
+    """Whole words where the vocabulary has them, and bytes elsewhere."""
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    header = "Here is a short program. Each line assigns a value to a variable"
+    pairs = [a + b for a in "AB" for b in string.ascii_uppercase[:10]]
+    roots = (ROOT / "prompts" / "roots.txt").read_text().split()[:50]
+    words = ["Here", "print", "Output", " =", *pairs]
+    words += [" " + word for word in [*header.replace(".", "").split(), *string.ascii_letters, *pairs, *roots]]
+    if kind != "plain":
+        words += [")\n", ".\n", ";\n", *("(" + letter for letter in string.ascii_lowercase)]
+    pieces = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *(to_bytes.pre_tokenize_str(w)[0][0] for w in words)]
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoders.ByteLevel()
+    if kind == "plain":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(MERGING), "isolated"), to_bytes])
+    if kind == "bos":
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+        # A reader must turn these off.
+        tokenizer.enable_truncation(12)
+        tokenizer.enable_padding(length=300)
+    return tokenizer
+
+
+def rename_tensors(folder, rename, extra=None):
+    tensors = {rename(name): tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | (extra or {}), folder / "model.safetensors", {"format": "pt"})
+
+
+def old_spelling(config):
+    """The same config as transformers 4 wrote it."""
+    old = {key: value for key, value in config.items() if key not in ("rope_parameters", "dtype")}
+    old["torch_dtype"] = config["dtype"]
+    if config["model_type"] == "gemma3_text":
+        old["sliding_window_pattern"] = 2
+        old["rope_local_base_freq"] = config["rope_parameters"]["sliding_attention"]["rope_theta"]
+    for key in ("layer_types", "_sliding_window_pattern"):
+        old.pop(key, None)
+    if rope := config.get("rope_parameters"):
+        rope = dict(rope.get("full_attention", rope))
+        old["rope_theta"] = int(rope.pop("rope_theta"))
+        if rope["rope_type"] == "linear":
+            rope["type"] = rope["rope_type"]
+        old["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    return old
+
+
+def mass_matched(weights):
+    weights = weights.clone()
+    for query in {query for query, _ in EDGES}:
+        keys = [key for at, key in EDGES if at == query]
+        spared = weights[:, :, query, keys]
+        mass = spared.sum(-1, keepdim=True)
+        weights[:, :, query] *= (1 - mass / (1 - mass)).clamp(min=0)
+        weights[:, :, query, keys] = spared
+    return weights
+
+
+def expectations(folder):
+    """tests/families.rs makes the same reads and edits."""
+    oracle = Oracle(str(folder))
+    clean, corrupt = oracle.ids(CLEAN), oracle.ids(CORRUPT)
+    found = {"ids": torch.tensor(clean), "logprobs": oracle.logprobs(clean, last=3)}
+    for site in ("resid", "attn", "mlp", "head", "pattern"):
+        found[site] = torch.stack([layer[..., -1, :] for layer in oracle.record(CLEAN, site)])
+    for site in ("resid", "attn", "mlp"):
+        found[f"patched {site}"] = oracle.logprobs(corrupt, {(site, 1): overwrite(oracle.record(CLEAN, site)[1], 15)})
+    donor = oracle.record(CLEAN, "head")[1]
+    width = donor.shape[1] // oracle.heads
+    edits = {
+        "patched head": {("head", 1): overwrite(donor, slice(None), slice(2 * width, 3 * width))},
+        "zeroed": {("head", 2): silence_heads([0, 3], oracle.heads)},
+        "renormalized": {("pattern", block): cut_edges(EDGES, True) for block in BAND},
+        "dropped": {("pattern", block): cut_edges(EDGES, False) for block in BAND},
+        "mass-matched": {("pattern", block): mass_matched for block in BAND},
+    }
+    found |= {name: oracle.logprobs(corrupt, edit) for name, edit in edits.items()}
+
+    adapter = oracle.adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
+    weights = [weight.requires_grad_() for weight in (adapter.a, adapter.b, adapter.s)]
+    found["adapted"] = oracle.logprobs(clean)
+
+    def answer_loss():
+        pairs = [(clean, oracle.answer_ids(CLEAN, " bear")[0]), (corrupt, oracle.answer_ids(CORRUPT, " egg")[0])]
+        return -torch.stack([oracle.logprobs(ids)[0, answer] for ids, answer in pairs]).mean()
+
+    def divergence():
+        return text_divergence(oracle, [clean, corrupt[:17]])
+
+    for name, loss in (("answer", answer_loss()), ("divergence", divergence())):
+        found[f"{name} loss"] = loss.reshape(1)
+        found[f"{name} gradient"] = torch.cat([slope.flatten() for slope in torch.autograd.grad(loss, weights)])
+
+    optimizer, log = torch.optim.AdamW(weights, lr=0.01, weight_decay=0), []
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = answer_loss() + 0.5 * text_divergence(oracle, [clean[:17], corrupt[:17]])
+        loss.backward()
+        log.append([loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()])
+        optimizer.step()
+    found |= {"log": torch.tensor(log), "trained": torch.cat([weight.flatten() for weight in weights])}
+    return {name: tensor.detach().float().contiguous().clone() for name, tensor in found.items()}
+
+
+def write_adapters():
+    width = SHAPE["hidden_size"]
+    tensors = {"A.weight": torch.randn(3, width) * 0.2, "B.weight": torch.randn(width, 3) * 0.2, "s": torch.tensor([0.9])}
+    save_file(tensors, FIXTURES / "adapter.safetensors", {"layer": "1"})
+    module = torch.nn.Module()
+    module.A, module.B = torch.nn.Linear(width, 3, bias=False), torch.nn.Linear(3, width, bias=False)
+    module.s = torch.nn.Parameter(torch.ones(1))
+    module.load_state_dict(tensors)
+    torch.save(module.state_dict(), FIXTURES / "adapter.pt")
+
+
+def write_multimodal_gemma():
+    """Gemma 3 as it is published from 4B up: a sparse text config, prefixed tensors, and a vision tower."""
+    text, folder = FIXTURES / "gemma3_text", FIXTURES / "gemma3"
+    shutil.copytree(text, folder, ignore=shutil.ignore_patterns("config.old.json"))
+    old = json.loads((text / "config.old.json").read_text())
+    defaulted = ("rope_theta", "rope_local_base_freq", "rms_norm_eps", "hidden_activation", "tie_word_embeddings")
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32)
+    config = dict(
+        model_type="gemma3",
+        eos_token_id=[0, 1],
+        text_config={key: value for key, value in old.items() if key not in defaulted},
+        vision_config=vision,
+    )
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    tower = {"vision_tower.vision_model.post_layernorm.weight": torch.ones(8)}
+    rename_tensors(folder, lambda name: "language_model." + name, tower)
+    check_same(folder, text)
+
+
+def check_same(folder, original):
+    oracle = Oracle(str(folder))
+    expected = load_file(original / "expected.safetensors")["logprobs"]
+    torch.testing.assert_close(oracle.logprobs(oracle.ids(CLEAN), last=3), expected)
+
+
+def main():
+    FIXTURES.mkdir(exist_ok=True)
+    for family in [*FAMILIES, "gemma3"]:
+        shutil.rmtree(FIXTURES / family, ignore_errors=True)
+    torch.manual_seed(0)
+    write_adapters()
+    for family, (kind, dtype, shard, overrides) in CHECKPOINTS.items():
+        folder = FIXTURES / family
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer, copy = Path(scratch) / "tokenizer.json", Path(scratch) / "old"
+            make_tokenizer(kind).save(str(tokenizer), pretty=False)
+            write_small(family, folder, tokenizer, dtype, shard, **SHAPE, **overrides)
+            (folder / "generation_config.json").unlink()
+            if family == "gpt2":
+                rename_tensors(folder, lambda name: name.removeprefix("transformer."))
+            save_file(expectations(folder), folder / "expected.safetensors")
+            old = json.dumps(old_spelling(json.loads((folder / "config.json").read_text())), indent=2)
+            (folder / "config.old.json").write_text(old)
+            shutil.copytree(folder, copy)
+            (copy / "config.json").write_text(old)
+            check_same(copy, folder)
+    write_multimodal_gemma()
+
+
+if __name__ == "__main__":
+    main()
