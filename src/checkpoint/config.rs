@@ -144,7 +144,15 @@ impl Family {
             Qwen2 => qwen,
             Qwen3 => Defaults { head_dim: Some(128), ..qwen },
             Olmo | Olmo2 | Olmo3 => olmo,
-            Gpt2 => Defaults { layers: 12, width: 768, heads: 12, mlp_width: None, vocabulary: 50257, context: 1024, ..olmo },
+            Gpt2 => Defaults {
+                layers: 12,
+                width: 768,
+                heads: 12,
+                mlp_width: None,
+                vocabulary: 50257,
+                context: 1024,
+                ..olmo
+            },
             Gemma3 => Defaults {
                 layers: 26,
                 width: 2304,
@@ -266,7 +274,9 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
     for key in ["num_experts", "num_local_experts", "n_routed_experts"] {
         require!(!is_set(key), "`{key}` marks a mixture of experts, which is not supported");
     }
-    for key in ["final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention", "add_cross_attention"] {
+    for key in
+        ["final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention", "add_cross_attention"]
+    {
         require!(!is_set(key), "`{key}` is set, which is not supported");
     }
     require!(fields.flag("is_causal")? != Some(false), "`is_causal` is false, which is not supported");

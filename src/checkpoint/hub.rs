@@ -81,7 +81,8 @@ impl Repository {
     pub fn open(id: &str, revision: &str, progress: Arc<dyn Progress>) -> Result<Self> {
         let cached = cached_commit(id, revision);
         let (commit, remote) = if is_offline() {
-            let absent = || input!("{id}@{revision} is not in the cache, and HF_HUB_OFFLINE is set; unset it to download");
+            let absent =
+                || input!("{id}@{revision} is not in the cache, and HF_HUB_OFFLINE is set; unset it to download");
             (cached.ok_or_else(absent)?, Err("HF_HUB_OFFLINE is set".to_owned()))
         } else {
             let remote = Remote::from_environment()?;
@@ -205,7 +206,9 @@ impl Repository {
         let path = loop {
             let request = repository.download_file().filename(name).revision(&self.commit).force_download(again);
             match request.progress(Relay(self.progress.clone())).send() {
-                Err(HFError::CacheLockTimeout { .. }) => self.progress.note("Waiting for another download of this file"),
+                Err(HFError::CacheLockTimeout { .. }) => {
+                    self.progress.note("Waiting for another download of this file")
+                }
                 fetched => break fetched.map_err(failed)?,
             }
         };

@@ -130,6 +130,11 @@ impl Checkpoint {
     }
 }
 
+/// Refuses what is neither a folder, an alias nor a hub id, without asking the hub.
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if is_folder(name) { Ok(()) } else { aliases::resolve(name).map(drop) }
+}
+
 /// A folder wins over an alias of the same name only if it holds a model: `gpt2` may well be a folder of results.
 fn is_folder(name: &str) -> bool {
     let path = Path::new(name);

@@ -194,7 +194,11 @@ impl Weights {
         let precision = Precision::of(info.dtype).ok_or_else(|| {
             input!("the tensor {name} is stored as {:?}; quantised weights are not supported", info.dtype)
         })?;
-        require!(info.shape == shape, "the tensor {name} has shape {:?}, but config.json implies {shape:?}", info.shape);
+        require!(
+            info.shape == shape,
+            "the tensor {name} has shape {:?}, but config.json implies {shape:?}",
+            info.shape
+        );
         let columns = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / columns;
         let start = shard.data_start + info.data_offsets.0;

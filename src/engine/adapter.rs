@@ -61,7 +61,8 @@ impl Adapter {
     /// does not record one, and must agree with it if it does.
     pub fn load(path: &Path, layer: Option<usize>) -> Result<Self> {
         let bytes = files::read(path)?;
-        let unreadable = |error| input!("not an adapter in safetensors or PyTorch form ({})", without_backtrace(&error));
+        let unreadable =
+            |error| input!("not an adapter in safetensors or PyTorch form ({})", without_backtrace(&error));
         let parse = || {
             if bytes.starts_with(b"PK\x03\x04") {
                 let tensors = candle_core::pickle::read_all(path).map_err(unreadable)?;
@@ -84,7 +85,9 @@ impl Adapter {
         let parse = |text: String| text.parse::<usize>().map_err(|_| input!("its `layer`, {text:?}, is not a layer"));
         let layer = match (notes.remove("layer").map(parse).transpose()?, given) {
             (Some(own), Some(given)) if own != given => return Err(input!("it is for layer {own}, not layer {given}")),
-            (own, given) => own.or(given).ok_or_else(|| input!("it records no layer; give one with --adapter-layer"))?,
+            (own, given) => {
+                own.or(given).ok_or_else(|| input!("it records no layer; give one with --adapter-layer"))?
+            }
         };
         let [a, b, s] = NAMES.map(|name| tensors.get(name).ok_or_else(|| input!("the tensor {name} is missing")));
         let (a, b, s) = (a?, b?, s?);
@@ -122,7 +125,11 @@ impl Adapter {
     pub fn check(&self, architecture: &Architecture) -> Result<()> {
         let Architecture { width, layers, .. } = *architecture;
         require!(self.width == width, "the adapter has width {}, but the model has width {width}", self.width);
-        require!(self.layer <= layers, "the adapter's layer {} is out of range: the model has 0 to {layers}", self.layer);
+        require!(
+            self.layer <= layers,
+            "the adapter's layer {} is out of range: the model has 0 to {layers}",
+            self.layer
+        );
         Ok(())
     }
 

@@ -23,6 +23,8 @@ pub struct Batch {
     pub(super) rows: Vec<Row>,
     pub(super) placements: Vec<Placement>,
     pub(super) requests: Vec<Request>,
+    /// The size of all that the requests return.
+    pub(super) read_bytes: usize,
     runs: Vec<Path>,
     known_rows: HashMap<Row, u32>,
     /// By the edit's address and its turn.
@@ -78,6 +80,7 @@ impl Batch {
             rows: Vec::new(),
             placements: Vec::new(),
             requests: Vec::new(),
+            read_bytes: 0,
             runs: Vec::new(),
             known_rows: HashMap::new(),
             known_placements: HashMap::new(),

@@ -107,7 +107,8 @@ impl Block {
             let x = normed(kernels, norm, x)?;
             self.clip_qkv.map_or(Ok(x.clone()), |clip| Ok(x.clamp(-clip, clip)?))
         };
-        let qkv = Qkv { q: prepare(&raw.q, &self.q_norm)?, k: prepare(&raw.k, &self.k_norm)?, v: prepare(&raw.v, &None)? };
+        let qkv =
+            Qkv { q: prepare(&raw.q, &self.q_norm)?, k: prepare(&raw.k, &self.k_norm)?, v: prepare(&raw.v, &None)? };
         let raw = (self.q_norm.is_some() || self.clip_qkv.is_some()).then_some(raw);
         Ok(Projected { qkv: self.turn(kernels, qkv, attention, false)?, raw })
     }
@@ -168,7 +169,8 @@ impl Block {
 
     /// The gradients of [`Block::finish`]'s two inputs.
     fn finish_back(&self, kernels: &dyn Kernels, kept: Finished, dy: &Tensor) -> Result<(Tensor, Tensor)> {
-        let dhidden = self.down_proj.backward(kernels, &normed_back(kernels, &self.after_mlp, kept.mlp.as_ref(), dy)?)?;
+        let dhidden =
+            self.down_proj.backward(kernels, &normed_back(kernels, &self.after_mlp, kept.mlp.as_ref(), dy)?)?;
         let (dgate, dup) = kernels.activate_back(self.activation, &kept.gate, kept.up.as_ref(), &dhidden)?;
         let mut dinput = self.gate_proj.backward(kernels, &dgate)?;
         if let Some((up_proj, dup)) = self.up_proj.as_ref().zip(dup) {

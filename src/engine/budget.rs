@@ -45,7 +45,12 @@ impl Budget {
         let fixed = if on_gpu { 500_000_000 } else { 48_000_000 + 1000 * shape.vocabulary };
         let fixed = fixed + if portable { 2 * block + head.min(200_000_000) } else { 0 };
         let least = (fixed + 128 * peak + 64 * shape.vocabulary) as u64;
-        require!(total >= least, "--memory {} is too little for this model, which needs {}", bytes(total), bytes(least));
+        require!(
+            total >= least,
+            "--memory {} is too little for this model, which needs {}",
+            bytes(total),
+            bytes(least)
+        );
         let mut free = usize::try_from(total).unwrap_or(usize::MAX) - fixed;
 
         let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
@@ -61,7 +66,17 @@ impl Budget {
         // A quarter is left for the allocator's gaps, the plan and the results.
         let working = free / 4 * 3 - scratch;
         let tape = (4 * width + 2 * q + 4 * kv + 2 * mlp) * number;
-        Ok(Self { total, working, scratch, resident_blocks, resident_head, ideal_rows, stream: width * number, peak, tape })
+        Ok(Self {
+            total,
+            working,
+            scratch,
+            resident_blocks,
+            resident_head,
+            ideal_rows,
+            stream: width * number,
+            peak,
+            tape,
+        })
     }
 
     /// Rows in a forward pass.
@@ -70,14 +85,19 @@ impl Budget {
     }
 
     pub fn check_pass(&self, rows: usize) -> Result<()> {
-        self.check(rows * self.peak, rows)
+        self.check_rows(rows * self.peak, rows)
     }
 
     /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
     pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
         let held = held + rows * self.stream;
-        self.check(held + rows.min(FEW_ROWS) * self.peak, rows)?;
+        self.check_rows(held + rows.min(FEW_ROWS) * self.peak, rows)?;
         Ok(((self.working - held) / self.peak).min(self.ideal_rows))
+    }
+
+    /// Refuses to hold more bytes of results than fit.
+    pub fn check_held(&self, held: usize) -> Result<()> {
+        self.check(held, || "all the activations that are read".into())
     }
 
     /// Bytes for each row of a backward pass through some blocks that keeps no tape.
@@ -94,7 +114,7 @@ impl Budget {
     /// How many blocks of a backward pass can keep their tape. The others are run a second time.
     pub fn tapes(&self, rows: usize, blocks: usize) -> Result<usize> {
         let base = rows * self.backward_base(blocks);
-        self.check(base, rows)?;
+        self.check_rows(base, rows)?;
         Ok((self.working - base) / (rows * self.tape))
     }
 
@@ -103,12 +123,17 @@ impl Budget {
         (self.working / (size + self.peak)).max(1)
     }
 
-    fn check(&self, needed: usize, rows: usize) -> Result<()> {
+    fn check_rows(&self, needed: usize, rows: usize) -> Result<()> {
+        self.check(needed, || format!("the {rows} tokens that must run together"))
+    }
+
+    fn check(&self, needed: usize, what: impl Fn() -> String) -> Result<()> {
         let enough = self.total + (needed.saturating_sub(self.working) as u64).div_ceil(5) * 8;
         require!(
             needed <= self.working,
-            "--memory {} cannot hold the {rows} tokens that must run together; give it about {}",
+            "--memory {} cannot hold {}; give it about {}",
             bytes(self.total),
+            what(),
             bytes(enough + enough / 20)
         );
         Ok(())

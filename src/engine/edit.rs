@@ -40,7 +40,10 @@ pub(super) struct Change {
 type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
 
 pub(super) enum Action {
-    Replace { donor: Run, head: Option<usize> },
+    Replace {
+        donor: Run,
+        head: Option<usize>,
+    },
     Add(Vec<f32>),
     ZeroHeads(Vec<usize>),
     /// Each query's keys.

@@ -56,8 +56,11 @@ impl Model {
         let gradient = self.gradient(adapter, &batch, false, examples.len(), |top| {
             let stream = top.adapted.to_dtype(DType::F32)?;
             let logprobs = self.logprobs(&stream)?;
-            let targets: Vec<u32> = top.origins.iter().map(|&(example, place)| examples[example].answer[place]).collect();
-            for ((&(example, _), target), top) in top.origins.iter().zip(&targets).zip(logprobs.argmax(1)?.to_vec1::<u32>()?) {
+            let targets: Vec<u32> =
+                top.origins.iter().map(|&(example, place)| examples[example].answer[place]).collect();
+            for ((&(example, _), target), top) in
+                top.origins.iter().zip(&targets).zip(logprobs.argmax(1)?.to_vec1::<u32>()?)
+            {
                 correct[example] &= top == *target;
             }
             let targets = Tensor::from_vec(targets, (top.origins.len(), 1), &self.device)?;

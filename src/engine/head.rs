@@ -55,7 +55,10 @@ impl Model {
         let vocabulary = self.parts.head.rows as u32;
         let tops = logprobs.argmax(1)?.to_vec1::<u32>()?;
         // Each row's first number is taken too, so that a NaN cannot go unseen.
-        let cells = asked.iter().zip(0..).flat_map(|((_, tokens), row)| [0].iter().chain(*tokens).map(move |t| row * vocabulary + t));
+        let cells = asked
+            .iter()
+            .zip(0..)
+            .flat_map(|((_, tokens), row)| [0].iter().chain(*tokens).map(move |t| row * vocabulary + t));
         let picked = logprobs.flatten_all()?.index_select(&indices(&cells.collect::<Vec<_>>(), logprobs)?, 0)?;
         let mut picked = self.finite(picked.to_vec1()?)?.into_iter();
         let prediction = |((_, tokens), top): (&Asked, u32)| {

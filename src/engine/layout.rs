@@ -62,7 +62,8 @@ impl Layout {
                 let first_position = (positions[part[0] as usize] as usize + 1).saturating_sub(window);
                 let last = part[part.len() - 1];
                 let ancestors = std::iter::successors(Some(last), |&row| parents.get(row as usize).copied());
-                let mut keys: Vec<u32> = ancestors.take(positions[last as usize] as usize + 1 - first_position).collect();
+                let mut keys: Vec<u32> =
+                    ancestors.take(positions[last as usize] as usize + 1 - first_position).collect();
                 keys.reverse();
                 segments.push(Segment { queries: start..start + part.len(), keys, first_position });
                 start += part.len();

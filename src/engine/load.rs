@@ -30,7 +30,8 @@ impl Parts {
         } else {
             (&["model.", "language_model.model.", "model.language_model.", ""], "embed_tokens.weight", "norm")
         };
-        let prefix = prefixes.iter().find(|prefix| weights.has(&format!("{prefix}{embedding}"))).unwrap_or(&prefixes[0]);
+        let prefix =
+            prefixes.iter().find(|prefix| weights.has(&format!("{prefix}{embedding}"))).unwrap_or(&prefixes[0]);
         let embedding = weights.matrix(&format!("{prefix}{embedding}"), shape.vocabulary, shape.width)?;
         // As in transformers, a stored head is used even where the config says that it is tied.
         let head = match ["lm_head.weight", "language_model.lm_head.weight"].iter().find(|name| weights.has(name)) {
@@ -45,7 +46,8 @@ impl Parts {
             true => loader.gpt2_block(&format!("{prefix}h.{layer}")),
             false => loader.block(&format!("{prefix}layers.{layer}"), layer),
         };
-        let positions = shape.gpt2_layout.then(|| weights.matrix(&format!("{prefix}wpe.weight"), shape.context, shape.width));
+        let positions =
+            shape.gpt2_layout.then(|| weights.matrix(&format!("{prefix}wpe.weight"), shape.context, shape.width));
         Ok(Self {
             embedding,
             positions: positions.transpose()?,
@@ -82,7 +84,8 @@ impl Loader<'_> {
             let bias = has_bias.then(|| self.vector(&format!("{prefix}.{name}.bias"), outputs)).transpose()?;
             Ok(Linear { weight, bias })
         };
-        let norm = |name: &str, size: Option<usize>| size.map(|size| self.norm(&format!("{prefix}.{name}"), size)).transpose();
+        let norm =
+            |name: &str, size: Option<usize>| size.map(|size| self.norm(&format!("{prefix}.{name}"), size)).transpose();
         let qk_size = |whole| shape.qk_norm.map(|kind| if kind == QkNorm::PerHead { shape.head_dim } else { whole });
         let (pre, post) = (shape.pre_norm.then_some(width), shape.post_norm.then_some(width));
         // Without post-norms, the checkpoint's "post attention" norm is the one before the MLP.

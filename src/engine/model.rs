@@ -17,6 +17,9 @@ use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
+/// Room for a read, and for its caller's copy of it in f64.
+const READ_COPIES: usize = 3;
+
 /// A frozen model, ready to run.
 pub struct Model {
     id: String,
@@ -141,9 +144,21 @@ impl Model {
     pub(crate) fn rows_by_layer(&self, batch: &Batch) -> Result<usize> {
         let mut read = vec![0; self.architecture.layers + 1];
         for request in &batch.requests {
-            read[request.site.layer()] += 4 * request.rows.len() * request.site.kind().width(&self.architecture);
+            read[request.site.layer()] += request.bytes(&self.architecture);
         }
-        self.budget.rows_beside(batch.rows.len(), read.into_iter().max().unwrap_or(0))
+        let plan = Plan::new(batch, 0..batch.requests.len());
+        let rows = plan.layers.iter().map(|rows| rows.entering.len()).max().unwrap_or(0);
+        self.budget.rows_beside(rows, READ_COPIES * read.into_iter().max().unwrap_or(0))
+    }
+
+    /// Refuses a batch whose reads, all held at once, do not fit the memory budget.
+    pub(crate) fn check_reads(&self, batch: &Batch) -> Result<()> {
+        self.budget.check_held(READ_COPIES * batch.read_bytes)
+    }
+
+    /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.
+    pub(crate) fn fill(&self, batch: &Batch) -> f64 {
+        (batch.rows.len() as f64 / self.budget.rows() as f64).max(batch.read_bytes as f64 / self.budget.scratch as f64)
     }
 
     fn check_batch(&self, batch: &Batch) -> Result<()> {
@@ -195,7 +210,9 @@ impl Model {
             return Ok(numbers);
         }
         self.check_weights()?;
-        Err(Error::Failure("the activations overflowed to NaN or infinity; an adapter or an edit may be too large".into()))
+        Err(Error::Failure(
+            "the activations overflowed to NaN or infinity; an adapter or an edit may be too large".into(),
+        ))
     }
 
     /// Reads every weight, so it is for explaining a number that is not finite.

@@ -98,7 +98,9 @@ impl<'a> Pass<'a> {
             if !head_swaps.is_empty() {
                 let heads = batch.architecture.heads as u32;
                 let slices: Vec<u32> = (head_swaps.iter())
-                    .flat_map(|&(own, donor, head)| (0..heads).map(move |h| if h == head { donor } else { own } * heads + h))
+                    .flat_map(|&(own, donor, head)| {
+                        (0..heads).map(move |h| if h == head { donor } else { own } * heads + h)
+                    })
                     .collect();
                 let swapped = select(&value.reshape(((), batch.architecture.head_dim))?, &slices)?;
                 let targets: Vec<u32> = head_swaps.iter().map(|swap| swap.0).collect();

@@ -85,7 +85,8 @@ impl<'a> Plan<'a> {
                 }
             };
             let read = |at_entrance: bool| {
-                let here = move |r: &&Request| r.site.layer() == layer && (r.site.kind() == SiteKind::Resid) == at_entrance;
+                let here =
+                    move |r: &&Request| r.site.layer() == layer && (r.site.kind() == SiteKind::Resid) == at_entrance;
                 batch.requests[requests.clone()].iter().filter(here).flat_map(|request| request.rows.iter().copied())
             };
             let parent = |id: u32| Some(batch.row(id).parent).filter(|&parent| parent != NONE);

@@ -7,6 +7,7 @@ use candle_core::Tensor;
 
 use super::{Batch, Run, Site};
 use crate::Result;
+use crate::checkpoint::Architecture;
 use crate::error::{input, require};
 
 /// A claim on one value in a batch's [`Results`].
@@ -49,6 +50,17 @@ pub(super) enum Wanted {
     Logits(Vec<u32>),
 }
 
+impl Request {
+    pub fn bytes(&self, architecture: &Architecture) -> usize {
+        let numbers = match &self.wanted {
+            Wanted::Activation => self.site.kind().width(architecture),
+            Wanted::Weights(keys) => architecture.heads * keys,
+            Wanted::Prediction(tokens) | Wanted::Logits(tokens) => tokens.len(),
+        };
+        4 * self.rows.len() * numbers
+    }
+}
+
 impl Batch {
     /// Asks for an activation, after the run's edits at that site: f32 on the CPU, `[positions, width]`.
     pub fn record(&mut self, run: Run, site: Site, positions: impl IntoIterator<Item = usize>) -> Result<Read<Tensor>> {
@@ -88,7 +100,9 @@ impl Batch {
         site.check(&self.architecture)?;
         let rows = self.rows_at(run, &positions.into_iter().collect::<Vec<_>>())?;
         require!(!rows.is_empty(), "a read needs at least one position");
-        self.requests.push(Request { site, rows, wanted });
+        let request = Request { site, rows, wanted };
+        self.read_bytes += request.bytes(&self.architecture);
+        self.requests.push(request);
         Ok(Read { batch: self.id, index: self.requests.len() - 1, value: PhantomData })
     }
 }

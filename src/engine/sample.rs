@@ -29,7 +29,8 @@ impl Model {
         require!(length <= shape.context, "{length} tokens do not fit the model's context of {}", shape.context);
         self.batch().check_tokens(&[start])?;
         // Row `position · count + sequence` of each block's keys and values.
-        let empty = || Tensor::zeros((length * count, shape.kv_heads * shape.head_dim), self.dtype().into(), &self.device);
+        let empty =
+            || Tensor::zeros((length * count, shape.kv_heads * shape.head_dim), self.dtype().into(), &self.device);
         let caches = (0..shape.layers).map(|_| Ok((empty()?, empty()?))).collect::<Result<Vec<_>>>()?;
         let mut sequences = vec![vec![start]; count];
         for position in 0..length - 1 {
@@ -44,7 +45,9 @@ impl Model {
                 x = block.finish(kernels, &x, heads, &mut |_, x| Ok(x))?.0;
             }
             let logprobs = self.finite(to_host(&self.logprobs(&x)?)?)?;
-            for ((sequence, random), row) in sequences.iter_mut().zip(&mut *generators).zip(logprobs.chunks(shape.vocabulary)) {
+            for ((sequence, random), row) in
+                sequences.iter_mut().zip(&mut *generators).zip(logprobs.chunks(shape.vocabulary))
+            {
                 sequence.push(draw(row, random.unit()));
             }
             progress((position + 1) as f64 / (length - 1) as f64);

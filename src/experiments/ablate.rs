@@ -118,22 +118,30 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
     let (ablations, tokenizer) = (ablations(subject, settings)?, subject.tokenizer());
     let mut cases = Vec::new();
     for program in programs {
-        require!(program.candidates.len() > 1, "ablation is scored by choice, which needs at least 2 chains or candidates");
+        require!(
+            program.candidates.len() > 1,
+            "ablation is scored by choice, which needs at least 2 chains or candidates"
+        );
         let spans = (!settings.edges.is_empty()).then(|| Spans::new(program, format, tokenizer));
         cases.push((Question::of(tokenizer, subject.shape(), program)?, spans.transpose()?));
     }
     // Made once, so that programs which begin alike share their zeroed rows.
     let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| zeroing(&ablation.heads)).collect();
 
-    let scores = subject.measure("Ablating", &cases, |(question, _)| question.ids.len(), |batch, (question, spans)| {
-        let (uncut, mut asked) = (subject.prompt(batch, &question.ids)?, Vec::new());
-        for (ablation, zeroing) in ablations.iter().zip(&zeroings) {
-            let cut = spans.as_ref().and_then(|spans| ablation.cut(spans));
-            let run = batch.branch(uncut, zeroing.iter().cloned().chain(cut))?;
-            asked.push(question.ask(batch, run)?);
-        }
-        Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
-    })?;
+    let scores = subject.measure(
+        "Ablating",
+        &cases,
+        |(question, _)| question.ids.len(),
+        |batch, (question, spans)| {
+            let (uncut, mut asked) = (subject.prompt(batch, &question.ids)?, Vec::new());
+            for (ablation, zeroing) in ablations.iter().zip(&zeroings) {
+                let cut = spans.as_ref().and_then(|spans| ablation.cut(spans));
+                let run = batch.branch(uncut, zeroing.iter().cloned().chain(cut))?;
+                asked.push(question.ask(batch, run)?);
+            }
+            Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
+        },
+    )?;
 
     let items_under = |index: usize| -> Vec<Item> {
         let evidence = programs.iter().zip(&cases).zip(&scores);
@@ -169,7 +177,8 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     let width = settings.scan.unwrap_or(whole.len());
     require!((1..=whole.len()).contains(&width), "--scan must be from 1 to {} blocks, not {width}", whole.len());
 
-    let uncut = Ablation { edges: Edges::None, band: 0..0, renormalize: settings.renormalize, heads: vec![], random: false };
+    let uncut =
+        Ablation { edges: Edges::None, band: 0..0, renormalize: settings.renormalize, heads: vec![], random: false };
     let mut all = vec![uncut.clone()];
     for &edges in &settings.edges {
         let renormalize = settings.renormalize && edges != Edges::MassMatched;
@@ -179,7 +188,11 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     let chosen: BTreeSet<(usize, usize)> = settings.heads.iter().copied().collect();
     for &(block, head) in &chosen {
         Site::Head(block).check(shape).map_err(|e| e.at(format_args!("--heads {block}.{head}")))?;
-        require!(head < shape.heads, "--heads {block}.{head}: head {head} is out of range: a block has 0 to {}", shape.heads - 1);
+        require!(
+            head < shape.heads,
+            "--heads {block}.{head}: head {head} is out of range: a block has 0 to {}",
+            shape.heads - 1
+        );
     }
     if !chosen.is_empty() {
         let chosen: Vec<_> = chosen.into_iter().collect();
@@ -224,7 +237,9 @@ impl Ablation {
                 Edges::Parent | Edges::MassMatched => edges.extend(to_parent_in(chain)),
                 Edges::Control => edges.extend(to_parent_in((chain + 1) % spans.chains)),
                 Edges::Query => {
-                    edges.extend(spans.query.tokens.clone().flat_map(|query| line.tokens.clone().map(move |key| (query, key))));
+                    edges.extend(
+                        spans.query.tokens.clone().flat_map(|query| line.tokens.clone().map(move |key| (query, key))),
+                    );
                 }
             }
         }

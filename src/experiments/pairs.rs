@@ -64,6 +64,8 @@ pub(super) struct Supply<'a> {
     waiting: Vec<(Candidate, Option<bool>)>,
     /// How many pairs have been looked at, to keep or to drop.
     pub tried: usize,
+    /// How many of those passed the rule.
+    passed: usize,
 }
 
 impl<'a> Supply<'a> {
@@ -72,7 +74,15 @@ impl<'a> Supply<'a> {
             require!(depth >= 2, "a pointer pair needs a --depth of at least 2");
             require!((2..=depth).contains(&level), "--level must be from 2 to the depth, {depth}, not {level}");
         }
-        Ok(Self { subject, programs, source: programs.of_depth(depth).enumerate(), change, waiting: Vec::new(), tried: 0 })
+        Ok(Self {
+            subject,
+            programs,
+            source: programs.of_depth(depth).enumerate(),
+            change,
+            waiting: Vec::new(),
+            tried: 0,
+            passed: 0,
+        })
     }
 
     pub fn name(&self) -> String {
@@ -111,16 +121,23 @@ impl<'a> Supply<'a> {
         let mut sides = Vec::new();
         for (Candidate { program, pair, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
             let mut words = vec![pair.answer.clone(), pair.foil.clone()];
-            words.extend(program.candidates.iter().map(|root| spaced(root)).filter(|w| *w != pair.answer && *w != pair.foil));
+            words.extend(
+                program.candidates.iter().map(|root| spaced(root)).filter(|w| *w != pair.answer && *w != pair.foil),
+            );
             for (right, prompt) in [&pair.clean, &pair.corrupt].into_iter().enumerate() {
                 sides.push((Question::new(subject.tokenizer(), subject.shape(), prompt, &words)?, right));
             }
         }
-        let right = subject.measure(&task, &sides, |_| 1, |batch, (question, right)| {
-            let run = subject.prompt(batch, &question.ids)?;
-            let asked = question.ask(batch, run)?;
-            Ok(move |results: &Results| Ok(argmax(asked.scores(results)?.logprobs) == *right))
-        })?;
+        let right = subject.measure(
+            &task,
+            &sides,
+            |_| 1,
+            |batch, (question, right)| {
+                let run = subject.prompt(batch, &question.ids)?;
+                let asked = question.ask(batch, run)?;
+                Ok(move |results: &Results| Ok(argmax(asked.scores(results)?.logprobs) == *right))
+            },
+        )?;
         for ((_, solved), both) in self.waiting.iter_mut().filter(|(_, solved)| solved.is_none()).zip(right.chunks(2)) {
             *solved = Some(both[0] && both[1]);
         }
@@ -130,7 +147,7 @@ impl<'a> Supply<'a> {
     /// Up to `count` further pairs that pass the rule, trying no more than `limit` in all.
     fn take(&mut self, keep: Keep, count: usize, limit: usize) -> Result<Vec<Candidate>> {
         let mut taken = Vec::new();
-        while taken.len() < count && self.tried < limit && (self.tried < HOPELESS || !taken.is_empty() || keep == Keep::All) {
+        while taken.len() < count && self.tried < limit && (self.tried < HOPELESS || self.passed > 0) {
             let room = limit - self.tried;
             if keep == Keep::All {
                 self.draw((count - taken.len()).min(room))?;
@@ -142,7 +159,10 @@ impl<'a> Supply<'a> {
             }
             let (candidate, solved) = self.waiting.remove(0);
             self.tried += 1;
-            taken.extend((keep == Keep::All || solved == Some(true)).then_some(candidate));
+            if keep == Keep::All || solved == Some(true) {
+                self.passed += 1;
+                taken.push(candidate);
+            }
         }
         Ok(taken)
     }
@@ -160,10 +180,17 @@ impl<'a> Supply<'a> {
         loop {
             let (before, start) = (kept.len(), self.tried);
             let candidates = self.take(keep, count - before, count.saturating_mul(TRIES))?;
-            let task = format!("Restoring {}{}", self.name(), if start == 0 { String::new() } else { format!(" after {start}") });
-            let grids: Vec<_> = candidates.iter().map(|candidate| (&candidate.contrast, positions(candidate))).collect();
+            let task = format!(
+                "Restoring {}{}",
+                self.name(),
+                if start == 0 { String::new() } else { format!(" after {start}") }
+            );
+            let grids: Vec<_> =
+                candidates.iter().map(|candidate| (&candidate.contrast, positions(candidate))).collect();
             let restored = sweep(self.subject, &task, SiteKind::Resid, &grids)?;
-            kept.extend(candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))));
+            kept.extend(
+                candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))),
+            );
             if kept.len() == count || kept.len() == before {
                 return Ok(kept);
             }
@@ -174,7 +201,10 @@ impl<'a> Supply<'a> {
     pub fn require_any(&self, keep: Keep, kept: usize) -> Result<()> {
         let (name, tried) = (self.name(), self.tried);
         require!(tried > 0, "there are no {name}: no program of this depth has such a change of exactly one token");
-        require!(kept > 0 || keep == Keep::All, "the model solves none of {tried} {name}; use --keep all or --keep auto");
+        require!(
+            kept > 0 || keep == Keep::All,
+            "the model solves none of {tried} {name}; use --keep all or --keep auto"
+        );
         require!(kept > 0, "the clean and corrupt margins are equal in all {tried} {name}, so no effect is defined");
         Ok(())
     }
@@ -185,7 +215,6 @@ pub(super) fn settle(keep: Keep, supplies: &mut [Supply]) -> Result<Keep> {
     if keep != Keep::Auto {
         return Ok(keep);
     }
-    // The deepest level is not always the hardest, but any one that fails settles it.
     for supply in supplies {
         if supply.screen(PILOT)? < PILOT_KEPT {
             return Ok(Keep::All);

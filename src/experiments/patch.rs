@@ -46,10 +46,15 @@ pub struct Patched {
 /// Restores one kind of site at every layer and position, or every head at all of the prompt's positions.
 pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome> {
     require!(!pairs.is_empty(), "there are no pairs to patch");
-    let named = |index: usize, error: crate::Error| if pairs.len() > 1 { error.at(format!("pair {}", index + 1)) } else { error };
+    let named = |index: usize, error: crate::Error| {
+        if pairs.len() > 1 { error.at(format!("pair {}", index + 1)) } else { error }
+    };
     let contrast = |pair: &Pair| {
         let contrast = Contrast::new(subject, pair)?;
-        require!(!contrast.changed.is_empty(), "the clean and corrupt prompts are the same, so their margins are equal");
+        require!(
+            !contrast.changed.is_empty(),
+            "the clean and corrupt prompts are the same, so their margins are equal"
+        );
         require!(pair.answer != pair.foil, "the answer and the foil are the same, so the margins are equal");
         Ok(contrast)
     };
@@ -60,8 +65,10 @@ pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome>
 
     let (tokenizer, mut patched) = (subject.tokenizer(), Vec::new());
     for (index, restored) in sweep(subject, "Patching", site, &grids)?.into_iter().enumerate() {
-        let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; change what the model reads");
-        let (restored, Contrast { clean, corrupt, .. }) = (restored.ok_or_else(|| named(index, equal()))?, &contrasts[index]);
+        let equal =
+            || input!("the clean and corrupt margins are equal, so no effect is defined; change what the model reads");
+        let (restored, Contrast { clean, corrupt, .. }) =
+            (restored.ok_or_else(|| named(index, equal()))?, &contrasts[index]);
         patched.push(Patched {
             pair: pairs[index].clone(),
             tokens: tokenizer.tokens(&clean.ids),

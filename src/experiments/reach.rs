@@ -84,18 +84,24 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
     let questions = programs.iter().map(question).collect::<Result<Vec<_>>>()?;
 
     let frozen = subject.adapter_layer().map(|_| subject.frozen());
-    let scores = subject.measure("Scoring programs", &questions, |question| question.ids.len(), |batch, question| {
-        let mut asked = Vec::new();
-        for subject in [subject].into_iter().chain(&frozen) {
-            let run = subject.prompt(batch, &question.ids)?;
-            asked.push(question.ask(batch, run)?);
-        }
-        Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
-    })?;
+    let scores = subject.measure(
+        "Scoring programs",
+        &questions,
+        |question| question.ids.len(),
+        |batch, question| {
+            let mut asked = Vec::new();
+            for subject in [subject].into_iter().chain(&frozen) {
+                let run = subject.prompt(batch, &question.ids)?;
+                asked.push(question.ask(batch, run)?);
+            }
+            Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
+        },
+    )?;
 
     let curve = |side: usize| {
         let evidence = programs.iter().zip(&questions).zip(&scores);
-        let items = evidence.map(|((program, question), both)| question.item(subject.tokenizer(), program, both[side].clone()));
+        let items =
+            evidence.map(|((program, question), both)| question.item(subject.tokenizer(), program, both[side].clone()));
         Curve::new(subject, items.collect(), &questions, metric, seed)
     };
     let chance = has_choice.then(|| mean(programs.iter().map(|program| 1.0 / program.candidates.len() as f64)));

@@ -93,20 +93,27 @@ pub(super) fn sweep(
 ) -> Result<Vec<Option<Restored>>> {
     let layers = kind.layers(subject.shape());
     let rows: Vec<_> = pairs.iter().flat_map(|pair| (0..layers).map(move |layer| (pair, layer))).collect();
-    let rows = subject.measure(task, &rows, |&(_, layer)| layers - layer, |batch, &((pair, columns), layer)| {
-        let (clean, corrupt) = (subject.prompt(batch, &pair.clean.ids)?, subject.prompt(batch, &pair.corrupt.ids)?);
-        let ends = [Margin::ask(batch, clean, &pair.clean)?, Margin::ask(batch, corrupt, &pair.corrupt)?];
-        let mut cells = Vec::new();
-        for &column in columns {
-            let restored = pair.edit(kind, layer, column, clean).map(|edit| batch.branch(corrupt, [edit])).transpose()?;
-            cells.push(restored.map(|run| Margin::ask(batch, run, &pair.corrupt)).transpose()?);
-        }
-        Ok(move |results: &Results| {
-            let (clean, corrupt) = (ends[0].get(results)?, ends[1].get(results)?);
-            let gain = |cell: &Option<Margin>| cell.as_ref().map_or(Ok(0.0), |cell| Ok(cell.get(results)? - corrupt));
-            Ok((clean - corrupt, cells.iter().map(gain).collect::<Result<Vec<f32>>>()?))
-        })
-    })?;
+    let rows = subject.measure(
+        task,
+        &rows,
+        |&(_, layer)| layers - layer,
+        |batch, &((pair, columns), layer)| {
+            let (clean, corrupt) = (subject.prompt(batch, &pair.clean.ids)?, subject.prompt(batch, &pair.corrupt.ids)?);
+            let ends = [Margin::ask(batch, clean, &pair.clean)?, Margin::ask(batch, corrupt, &pair.corrupt)?];
+            let mut cells = Vec::new();
+            for &column in columns {
+                let restored =
+                    pair.edit(kind, layer, column, clean).map(|edit| batch.branch(corrupt, [edit])).transpose()?;
+                cells.push(restored.map(|run| Margin::ask(batch, run, &pair.corrupt)).transpose()?);
+            }
+            Ok(move |results: &Results| {
+                let (clean, corrupt) = (ends[0].get(results)?, ends[1].get(results)?);
+                let gain =
+                    |cell: &Option<Margin>| cell.as_ref().map_or(Ok(0.0), |cell| Ok(cell.get(results)? - corrupt));
+                Ok((clean - corrupt, cells.iter().map(gain).collect::<Result<Vec<f32>>>()?))
+            })
+        },
+    )?;
     let restored = rows.chunks(layers).map(|rows| {
         let change = rows[0].0;
         // Adding 0 turns −0 into 0.

@@ -101,10 +101,15 @@ impl Question {
     /// The answers are scored exactly as given.
     pub fn new(tokenizer: &Tokenizer, shape: &Architecture, prompt: &str, answers: &[String]) -> Result<Self> {
         // No tokenizer packs this much into a token, so a huge prompt is refused before it is tokenised.
-        require!(prompt.len() / 256 <= shape.context, "a prompt is far beyond the model's context of {}", shape.context);
+        require!(
+            prompt.len() / 256 <= shape.context,
+            "a prompt is far beyond the model's context of {}",
+            shape.context
+        );
         let ids = tokenizer.ids(prompt)?;
         require!(!ids.is_empty(), "a prompt has no tokens");
-        let answers = answers.iter().map(|answer| tokenizer.continuation(prompt, &ids, answer)).collect::<Result<Vec<_>>>()?;
+        let answers =
+            answers.iter().map(|answer| tokenizer.continuation(prompt, &ids, answer)).collect::<Result<Vec<_>>>()?;
         let length = ids.len() + answers.iter().map(|answer| answer.len() - 1).max().unwrap_or(0);
         require!(length <= shape.context, "{length} tokens do not fit the model's context of {}", shape.context);
         Ok(Self { ids, answers })

@@ -83,6 +83,15 @@ impl<'a> Subject<'a> {
         self.journal.put(key, &serde_json::to_vec(value).map_err(|e| Error::Failure(e.to_string()))?)
     }
 
+    /// Does a piece of work, unless the journal has its output.
+    pub(crate) fn once<T: Serialize + DeserializeOwned>(
+        &self,
+        key: &str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.recall(key).map_or_else(|| work().and_then(|output| self.remember(key, &output).map(|()| output)), Ok)
+    }
+
     /// Measures each item. `ask` adds an item's runs to a batch, and returns what turns their results into its output.
     ///
     /// Items share a batch until it fills a pass, and each batch's outputs are journalled under `task`, which must
@@ -103,25 +112,20 @@ impl<'a> Subject<'a> {
         let (total, mut done, mut outputs) = (share(items), 0.0, Vec::new());
         while outputs.len() < items.len() {
             let (key, rest) = (format!("{task} from {}", outputs.len()), &items[outputs.len()..]);
-            let recalled = self.recall::<Vec<O>>(&key).filter(|piece| (1..=rest.len()).contains(&piece.len()));
-            let piece = recalled.map_or_else::<Result<_>, _, _>(
-                || {
-                    let (mut batch, mut pending, mut fill) = (self.model.batch(), Vec::new(), 0.0);
-                    for item in rest {
-                        pending.push(ask(&mut batch, item)?);
-                        // Stop if another item half as large again as this one would not fit.
-                        let before = std::mem::replace(&mut fill, self.model.fill(&batch));
-                        if fill + 1.5 * (fill - before) > 1.0 {
-                            break;
-                        }
+            let piece: Vec<O> = self.once(&key, || {
+                let (mut batch, mut pending, mut fill) = (self.model.batch(), Vec::new(), 0.0);
+                for item in rest {
+                    pending.push(ask(&mut batch, item)?);
+                    // Stop if another item half as large again as this one would not fit.
+                    let before = std::mem::replace(&mut fill, self.model.fill(&batch));
+                    if fill + 1.5 * (fill - before) > 1.0 {
+                        break;
                     }
-                    let size = share(&rest[..pending.len()]);
-                    let results = self.model.run_with(&batch, &|f| self.progress.advance((done + f * size) / total))?;
-                    let piece = pending.into_iter().map(|finish| finish(&results)).collect::<Result<Vec<O>>>()?;
-                    self.remember(&key, &piece).map(|()| piece)
-                },
-                Ok,
-            )?;
+                }
+                let size = share(&rest[..pending.len()]);
+                let results = self.model.run_with(&batch, &|f| self.progress.advance((done + f * size) / total))?;
+                pending.into_iter().map(|finish| finish(&results)).collect()
+            })?;
             done += share(&rest[..piece.len()]);
             outputs.extend(piece);
         }

@@ -104,10 +104,19 @@ type Key = (usize, Part, usize);
 fn cast(candidate: &Candidate) -> Vec<(usize, Key, Option<&'static str>)> {
     let Candidate { program, spans, other, .. } = candidate;
     let chains = [(Part::Queried, program.queried_chain())].into_iter().chain(other.map(|chain| (Part::Other, chain)));
-    let lines = chains.flat_map(|(part, chain)| (1..=spans.depth).map(move |level| (level, part, spans.line(chain, level))));
+    let lines =
+        chains.flat_map(|(part, chain)| (1..=spans.depth).map(move |level| (level, part, spans.line(chain, level))));
     let tokens = lines.chain([(usize::MAX, Part::Query, &spans.query)]).flat_map(|(level, part, span)| {
         span.tokens.clone().zip(&span.roles).map(move |(position, role)| {
-            let word = role.part.map(|word| if word == "name" { word } else if level == 1 { "root" } else { "pointer" });
+            let word = role.part.map(|word| {
+                if word == "name" {
+                    word
+                } else if level == 1 {
+                    "root"
+                } else {
+                    "pointer"
+                }
+            });
             (position, (level, part, role.slot), word)
         })
     });
@@ -119,7 +128,8 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     let mut supply = [Supply::new(subject, programs, settings.depth, settings.change)?];
     let keep = settle(settings.keep, &mut supply)?;
     let [mut supply] = supply;
-    let restored = supply.restore(keep, settings.n, |candidate| cast(candidate).iter().map(|token| token.0).collect())?;
+    let restored =
+        supply.restore(keep, settings.n, |candidate| cast(candidate).iter().map(|token| token.0).collect())?;
     supply.require_any(keep, restored.len())?;
 
     let mut pairs = Vec::new();
@@ -132,7 +142,12 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
             let label = || word.map_or_else(|| subject.tokenizer().token(candidate.spans.ids[position]), String::from);
             members.entry(key).or_insert_with(|| (label(), BTreeMap::new())).1.insert(index, position);
         }
-        pairs.push(Traced { position: candidate.contrast.changed[0], pair: candidate.pair, change: found.change, effect });
+        pairs.push(Traced {
+            position: candidate.contrast.changed[0],
+            pair: candidate.pair,
+            change: found.change,
+            effect,
+        });
     }
 
     let curve = |members: &BTreeMap<usize, usize>| -> Vec<f64> {
@@ -152,6 +167,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     });
     let roles = roles.collect();
     let of_each = |position: fn(&Traced) -> usize| curve(&pairs.iter().map(position).enumerate().collect());
-    let (leaves, arrives) = (leaves(&of_each(|pair| pair.position)), arrives(&of_each(|pair| pair.effect[0].len() - 1)));
+    let (leaves, arrives) =
+        (leaves(&of_each(|pair| pair.position)), arrives(&of_each(|pair| pair.effect[0].len() - 1)));
     Ok(Outcome { keep, tried: supply.tried, leaves, arrives, roles, pairs })
 }

@@ -74,6 +74,11 @@ impl Format {
         fill(if line.level == 1 { &self.0.root } else { &self.0.pointer }, &line.name, &line.value)
     }
 
+    /// A line as it is written.
+    pub(crate) fn text_of(&self, line: &Line) -> String {
+        self.line(line).text
+    }
+
     pub(super) fn query(&self, name: &str) -> Filled {
         fill(&self.0.query, name, "")
     }

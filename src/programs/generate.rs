@@ -63,7 +63,8 @@ pub struct Programs {
 impl Programs {
     /// Draws programs from the names and roots that are single tokens.
     pub fn new(tokenizer: &Tokenizer, design: Design) -> Self {
-        let usable = |name: &String| tokenizer.is_one_token("\n", name) && tokenizer.is_one_token("=", &format!(" {name}"));
+        let usable =
+            |name: &String| tokenizer.is_one_token("\n", name) && tokenizer.is_one_token("=", &format!(" {name}"));
         let capitals: Vec<String> = ('A'..='Z').map(String::from).filter(usable).collect();
         let letters = [capitals.clone(), ('a'..='z').map(String::from).filter(usable).collect()].concat();
         let pairs = ('A'..='Z').flat_map(|a| ('A'..='Z').map(move |b| format!("{a}{b}")));
@@ -104,6 +105,13 @@ impl Programs {
         }
         let mut random = Random::new(self.design.seed, "training", &[index]);
         self.write(1 + random.below(max_depth), &self.pools[1..], &mut random)
+    }
+
+    /// The programs most likely to be too long for training: some of the greatest depth, or all the given ones.
+    pub(crate) fn longest_for_training(&self, max_depth: usize) -> Result<Vec<Program>> {
+        let draw =
+            |index| self.write(max_depth, &self.pools[1..], &mut Random::new(self.design.seed, "trial", &[index]));
+        self.given.clone().map_or_else(|| (0..8).map(draw).collect(), Ok)
     }
 
     fn draw(&self, depth: usize, index: usize) -> Result<Program> {
@@ -156,7 +164,14 @@ impl Programs {
         let query = lines[(queried + 1) * depth - 1].name.clone();
         let lines = arrange(lines, depth, order, random);
         let prompt = format.header().to_owned() + &format.body(&lines, &query);
-        Program { prompt, answer: candidates[queried].clone(), candidates, depth: Some(depth), query: Some(query), lines }
+        Program {
+            prompt,
+            answer: candidates[queried].clone(),
+            candidates,
+            depth: Some(depth),
+            query: Some(query),
+            lines,
+        }
     }
 }
 

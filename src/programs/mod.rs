@@ -16,7 +16,7 @@ pub use format::Format;
 pub use generate::{Design, Order, Programs};
 pub use pair::{Change, Pair};
 pub(crate) use spans::Spans;
-pub(crate) use user::{read_labelled, read_prompts};
+pub(crate) use user::{Labelled, read_labelled, read_prompts};
 pub use user::{read_pairs, read_programs};
 
 /// A prompt with its right answer.

@@ -61,11 +61,16 @@ impl Programs {
         let mut options: Vec<(&String, &String, Option<usize>)> = match change {
             Change::Value => {
                 let words: Vec<&str> = program.prompt.split(|c: char| !c.is_alphabetic()).collect();
-                self.roots.iter().filter(|root| !words.contains(&root.as_str())).map(|root| (root, root, None)).collect()
+                self.roots
+                    .iter()
+                    .filter(|root| !words.contains(&root.as_str()))
+                    .map(|root| (root, root, None))
+                    .collect()
             }
             Change::Pointer(_) => {
                 let parent = |chain| spans.line(chain, level - 1).index;
-                let fits = |&chain: &usize| chain != queried && (parent(chain) < line.index || parent(queried) > line.index);
+                let fits =
+                    |&chain: &usize| chain != queried && (parent(chain) < line.index || parent(queried) > line.index);
                 let option = |chain| (&program.lines[parent(chain)].name, &program.candidates[chain], Some(chain));
                 (0..spans.chains).filter(fits).map(option).collect()
             }

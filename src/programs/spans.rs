@@ -50,7 +50,10 @@ impl Spans {
             ));
         };
         let body = format.body(&program.lines, query);
-        require!(program.prompt.ends_with(&body), "a program's prompt is not its `lines` in this --format; name its own");
+        require!(
+            program.prompt.ends_with(&body),
+            "a program's prompt is not its `lines` in this --format; name its own"
+        );
         let chains = program.candidates.len();
         check_chains(program, chains, depth)?;
 

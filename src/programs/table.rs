@@ -66,7 +66,8 @@ fn parse(text: &str, known: &[&str], required: usize) -> Result<Vec<Record>> {
         return parse_json(text, is_array, known);
     }
     require!(!start.is_empty(), "it is empty");
-    let found = [b',', b'\t', b';', b'|'].into_iter().filter_map(|d| Some((find_header(text, d, &known[..required])?, d)));
+    let found =
+        [b',', b'\t', b';', b'|'].into_iter().filter_map(|d| Some((find_header(text, d, &known[..required])?, d)));
     // Under a wrong delimiter, one required column can still stand alone; the right one finds the most columns.
     let best = found.min_by_key(|((_, line, columns), _)| (*line, usize::MAX - columns.len()));
     let ((start, line, columns), delimiter) = best.ok_or_else(|| {
@@ -94,7 +95,11 @@ fn parse_json(text: &str, is_array: bool, known: &[&str]) -> Result<Vec<Record>>
         let Value::Object(object) = value else { return Err(input!("{place}: not a JSON object")) };
         let names: Vec<String> = object.keys().map(|key| column_name(key)).collect();
         check_columns(names.iter(), known).map_err(|e| e.at(&place))?;
-        Ok(Record { place, delimiter: None, fields: names.into_iter().zip(object.into_iter().map(|(_, v)| v)).collect() })
+        Ok(Record {
+            place,
+            delimiter: None,
+            fields: names.into_iter().zip(object.into_iter().map(|(_, v)| v)).collect(),
+        })
     };
     if is_array {
         let items: Vec<Value> = serde_json::from_str(text).map_err(invalid)?;

@@ -39,7 +39,8 @@ fn program(record: &Record) -> Result<Program> {
         number.map(|n| n as usize).ok_or_else(|| input!("`depth` must be a whole number from 1, not {text:?}"))
     });
     let lines = record.get("lines").filter(|lines| lines.is_array()).map(|lines| {
-        serde_json::from_value(lines.clone()).map_err(|e| input!("`lines` is not as `chainprobe programs` writes it: {e}"))
+        serde_json::from_value(lines.clone())
+            .map_err(|e| input!("`lines` is not as `chainprobe programs` writes it: {e}"))
     });
     Ok(Program {
         prompt,
@@ -73,12 +74,21 @@ pub(crate) fn read_prompts(path: &Path) -> Result<Vec<String>> {
     table::read(path, &["prompt"], 1, |record| record.text("prompt"))
 }
 
-/// Prompts with their labels, and each label's value if it is a number. With `as_text`, none is read as a number.
-pub(crate) fn read_labelled(path: &Path, as_text: bool) -> Result<Vec<(String, String, Option<f64>)>> {
+/// A prompt with its label.
+#[derive(serde::Serialize)]
+pub(crate) struct Labelled {
+    pub prompt: String,
+    pub label: String,
+    /// The label as a number, if it is one.
+    pub value: Option<f64>,
+}
+
+/// With `as_text`, no label is read as a number.
+pub(crate) fn read_labelled(path: &Path, as_text: bool) -> Result<Vec<Labelled>> {
     table::read(path, &["prompt", "label"], 2, |record| {
         let label = word(&record.text("label")?, "label")?;
         let value = if as_text { None } else { number(&label, record)? };
-        Ok((record.text("prompt")?, label, value))
+        Ok(Labelled { prompt: record.text("prompt")?, label, value })
     })
 }
 
@@ -88,7 +98,8 @@ fn number(text: &str, record: &Record) -> Result<Option<f64>> {
     let Some(value) = text.replacen(',', ".", 1).parse::<f64>().ok().filter(|value| value.is_finite()) else {
         return Ok(None);
     };
-    let grouped = text.split_once(',').is_some_and(|(whole, rest)| rest.len() == 3 && value.abs() >= 1.0 && whole.len() <= 4);
+    let grouped =
+        text.split_once(',').is_some_and(|(whole, rest)| rest.len() == 3 && value.abs() >= 1.0 && whole.len() <= 4);
     require!(
         !grouped || record.delimiter == Some(b';'),
         "{text:?} could be {value} or {}; write it with a decimal point and no grouping",

@@ -67,7 +67,8 @@ impl Ridge {
         let count = classes.iter().max().map_or(1, |last| last + 1);
         let one_hot = Array2::from_shape_fn((self.train, count), |(row, class)| f64::from(classes[row] == class));
         let fit = self.fit(one_hot.view())?;
-        let right = fit.held_out.rows().into_iter().zip(&classes[self.train..]).map(|(row, &class)| argmax(row) == class);
+        let right =
+            fit.held_out.rows().into_iter().zip(&classes[self.train..]).map(|(row, &class)| argmax(row) == class);
         let right = right.collect();
         Ok((fit, right))
     }
@@ -124,7 +125,8 @@ mod tests {
             let expected = direct(x.slice(s![..train, ..]), y.view());
             let (weights, bias) = (expected.slice(s![..width, ..]), expected.row(width));
             let predictions = x.slice(s![train.., ..]).dot(&weights) + bias;
-            let gaps = [&fit.weights - &weights, &fit.held_out - &predictions, (&fit.bias - &bias).insert_axis(Axis(0))];
+            let gaps =
+                [&fit.weights - &weights, &fit.held_out - &predictions, (&fit.bias - &bias).insert_axis(Axis(0))];
             assert!(gaps.iter().flatten().all(|gap| gap.abs() < 1e-9), "{train} rows of {width}");
         }
     }

@@ -79,7 +79,8 @@ impl Kernels for Portable {
     fn rotate(&self, x: &Tensor, rope: &Rope, positions: &[u32], reverse: bool) -> Result<Tensor> {
         let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
         let rows: Vec<u32> = positions.iter().map(|position| position - angles.first).collect();
-        let table = |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / half, half), x.device())?, &rows);
+        let table =
+            |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / half, half), x.device())?, &rows);
         let heads = wide(x)?.reshape((1, rows.len(), (), 2 * half))?;
         let turned = candle_nn::rotary_emb::rope_thd(&heads, &table(&angles.cos)?, &table(&angles.sin)?)?;
         Ok(turned.reshape(x.shape())?.to_dtype(x.dtype())?)
@@ -161,7 +162,8 @@ pub(crate) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usi
     let mut found = vec![Vec::new(); queries.len()];
     for group in Group::all(attention, layout.segments.iter().filter(wanted).collect(), qkv.q.device())? {
         let weights = super::to_host(&group.weights(&group.queries_of(&qkv.q)?, &group.keys_of(&qkv.k)?)?)?;
-        for (segment, weights) in group.segments.iter().zip(weights.chunks(attention.heads * group.height * group.span)) {
+        for (segment, weights) in group.segments.iter().zip(weights.chunks(attention.heads * group.height * group.span))
+        {
             for (&query, out) in queries.iter().zip(&mut found).filter(|(query, _)| segment.queries.contains(query)) {
                 let seen = segment.visible(query, attention.window).end;
                 for head in weights.chunks(group.height * group.span) {
@@ -296,7 +298,8 @@ impl<'a> Group<'a> {
 /// Joins the groups' padded rows and puts them back in the layout's order.
 fn in_query_order(groups: &[Group], parts: Vec<Tensor>) -> Result<Tensor> {
     let slots = groups.iter().flat_map(Group::slots).zip(0..);
-    let mut order: Vec<(usize, u32)> = slots.filter_map(|((_, query, own), slot)| own.then_some((query, slot))).collect();
+    let mut order: Vec<(usize, u32)> =
+        slots.filter_map(|((_, query, own), slot)| own.then_some((query, slot))).collect();
     order.sort_unstable();
     select(&Tensor::cat(&parts, 0)?, &order.into_iter().map(|(_, slot)| slot).collect::<Vec<_>>())
 }

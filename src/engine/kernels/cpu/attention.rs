@@ -69,7 +69,8 @@ impl<'a> Inputs<'a> {
 
     /// The gradients of `q`, `k` and `v`. Segments share keys, so theirs are added up afterwards, in a fixed order.
     pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
-        let (mut dq, mut dk, mut dv) = (super::zeros(self.q.len()), super::zeros(self.k.len()), super::zeros(self.v.len()));
+        let (mut dq, mut dk, mut dv) =
+            (super::zeros(self.q.len()), super::zeros(self.k.len()), super::zeros(self.v.len()));
         for wave in self.share_out(&mut dq).chunks_mut(WAVE) {
             let parts: Vec<Vec<_>> = (wave.par_iter_mut())
                 .map(|(segment, dq)| self.tasks(segment).map(|task| (task.backward(dy, dq), task)).collect())
@@ -96,7 +97,8 @@ impl<'a> Task<'a> {
     fn stack(&self, x: &[f32], scale: f32) -> Vec<f32> {
         let mut stacked = Vec::with_capacity(self.segment.queries.len() * self.query_columns.len());
         for query in self.segment.queries.clone() {
-            stacked.extend(x[query * self.inputs.query_width()..][self.query_columns.clone()].iter().map(|x| x * scale));
+            stacked
+                .extend(x[query * self.inputs.query_width()..][self.query_columns.clone()].iter().map(|x| x * scale));
         }
         stacked
     }

@@ -34,7 +34,13 @@ impl<'a> Left<'a> {
     }
 
     pub fn t(self) -> Self {
-        Self { rows: self.depth, depth: self.rows, row_stride: self.depth_stride, depth_stride: self.row_stride, ..self }
+        Self {
+            rows: self.depth,
+            depth: self.rows,
+            row_stride: self.depth_stride,
+            depth_stride: self.row_stride,
+            ..self
+        }
     }
 }
 
@@ -67,7 +73,12 @@ impl<'a> Right<'a> {
 
     /// Some columns of some rows of `data`, which is `width` wide.
     pub fn gathered(data: &'a [f32], width: usize, rows: &'a [u32], columns: Range<usize>) -> Self {
-        Self { stride: width, chosen: Some(rows), depth: rows.len(), ..Self::new(&data[columns.start..], columns.len()) }
+        Self {
+            stride: width,
+            chosen: Some(rows),
+            depth: rows.len(),
+            ..Self::new(&data[columns.start..], columns.len())
+        }
     }
 
     pub fn t(self) -> Self {

@@ -203,7 +203,10 @@ impl Kernels for Cpu {
     }
 
     fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor> {
-        shaped_like(with_numbers([&qkv.q, &qkv.k, &qkv.v], |[q, k, v]| Inputs { q, k, v, attention }.forward())?, &qkv.q)
+        shaped_like(
+            with_numbers([&qkv.q, &qkv.k, &qkv.v], |[q, k, v]| Inputs { q, k, v, attention }.forward())?,
+            &qkv.q,
+        )
     }
 
     fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {

@@ -1,0 +1,179 @@
+//! A result's folder: one writer at a time, unfinished work in `.progress`, and files that appear whole.
+//!
+//! A finished result is first written whole under `.progress/ready`, and then moved into place with `result.json` last.
+//! If that is cut short, the next run in the folder completes the move.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::process::uninterrupted;
+use crate::error::{input, require};
+use crate::experiments::Journal;
+use crate::report::{self, PAGE, RESULT, Saved};
+use crate::{Error, Progress, Result, files};
+
+const PROGRESS: &str = ".progress";
+/// Files that are costly to lose, and so are not replaced unless a result in the folder owns them.
+const PRECIOUS: [&str; 4] = [PAGE, "adapter.safetensors", "directions.safetensors", "activations.safetensors"];
+
+/// A journal that keeps each entry as a file in a folder.
+pub(super) struct Store(pub PathBuf);
+
+impl Journal for Store {
+    fn get(&self, key: &str) -> Option<Vec<u8>> {
+        fs::read(self.0.join(&files::digest(key)[..24])).ok()
+    }
+
+    fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        files::write_whole(&self.0.join(&files::digest(key)[..24]), value).map_err(|e| Error::writing(&self.0, e))
+    }
+}
+
+/// The result of these settings in a folder, if there is one. Any other result there is an error.
+pub(super) fn finished(path: &Path, digest: &str) -> Result<Option<Saved>> {
+    if !path.join(RESULT).exists() {
+        return Ok(None);
+    }
+    let saved =
+        Saved::load(&path.join(RESULT)).map_err(|e| input!("{e}; choose another --out, or replace it with --force"))?;
+    require!(
+        saved.run.digest == digest,
+        "{} holds a `{}` result of other settings; choose another --out, or replace it with --force",
+        path.display(),
+        saved.kind
+    );
+    Ok(Some(saved))
+}
+
+/// A folder that this process may write to.
+pub(super) struct Folder {
+    pub path: PathBuf,
+    pub journal: Store,
+    /// The folders that did not exist before, deepest first.
+    created: Vec<PathBuf>,
+    _lock: File,
+}
+
+impl Folder {
+    /// Waits for any other run in the folder, and proves that it can be written.
+    pub fn claim(path: &Path, digest: &str, progress: &dyn Progress) -> Result<Self> {
+        let unusable = |error: std::io::Error| match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Error::writing(path, error),
+            _ => input!("the output folder {} cannot be written ({error}); choose another with --out", path.display()),
+        };
+        let created = path.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
+        let (created, journal) =
+            (created.map(Path::to_owned).collect(), Store(path.join(PROGRESS).join(&digest[..16])));
+        let lock =
+            lock(&path.join(PROGRESS), || progress.note(&format!("Waiting for another run in {}.", path.display())));
+        let folder = Self { path: path.to_owned(), journal, created, _lock: lock.map_err(unusable)? };
+        let probe = path.join(format!("{}probe", files::PARTIAL));
+        let written = fs::write(&probe, [0; 4096]);
+        written.and(fs::remove_file(&probe)).map_err(unusable)?;
+        folder.move_into_place().map_err(|e| Error::writing(path, e))?;
+        Ok(folder)
+    }
+
+    /// Refuses a folder with files of the user's that a result would replace.
+    pub fn check_unowned(&self) -> Result<()> {
+        for name in PRECIOUS.iter().filter(|_| !self.path.join(RESULT).exists()) {
+            let file = self.path.join(name);
+            require!(
+                !file.exists(),
+                "{} exists; choose another --out, or allow replacing it with --force",
+                file.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Replaces the folder's result.
+    pub fn publish(&self, saved: &Saved, files: &[report::File]) -> Result<()> {
+        let (stage, json) = (self.path.join(PROGRESS).join("stage"), saved.to_json()?);
+        let _ = fs::remove_dir_all(&stage);
+        for (name, bytes) in
+            files.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice())).chain([(RESULT, json.as_bytes())])
+        {
+            if let Err(error) = files::write_whole(&stage.join(name), bytes) {
+                let _ = fs::remove_dir_all(&stage);
+                return Err(Error::writing(&self.path.join(name), error));
+            }
+        }
+        let moved = fs::rename(&stage, self.path.join(PROGRESS).join("ready")).and_then(|()| self.move_into_place());
+        moved.map_err(|e| Error::writing(&self.path, e))?;
+        let _ = fs::remove_dir_all(&self.journal.0);
+        Ok(())
+    }
+
+    fn move_into_place(&self) -> std::io::Result<()> {
+        let (ready, _busy) = (self.path.join(PROGRESS).join("ready"), uninterrupted());
+        if ready.join(RESULT).exists() {
+            // The old result goes first, so that it never stands beside the new one's files.
+            let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
+            let _ = fs::remove_file(self.path.join(RESULT));
+            // Its figures and tables would mislead. Its adapter or other data is kept, unless the new result has its own.
+            for (name, _) in
+                old.iter().filter(|(name, sum)| sum.is_none() && Path::new(name).file_name() == Some(name.as_ref()))
+            {
+                let _ = fs::remove_file(self.path.join(name));
+            }
+            let mut names =
+                ready.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+            names.sort_by_key(|name| name == RESULT);
+            names.iter().try_for_each(|name| fs::rename(ready.join(name), self.path.join(name)))?;
+        }
+        let _ = fs::remove_dir(ready);
+        Ok(())
+    }
+}
+
+impl Drop for Folder {
+    /// Leaves nothing behind but results and unfinished work.
+    fn drop(&mut self) {
+        let progress = self.path.join(PROGRESS);
+        let _ = fs::remove_file(progress.join("lock"));
+        for folder in [&self.journal.0, &progress].into_iter().chain(&self.created) {
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+/// The holder removes the file when it is done, so a lock counts only if its file is still the one in the folder.
+fn lock(folder: &Path, mut on_wait: impl FnMut()) -> std::io::Result<File> {
+    let (path, mut misses) = (folder.join("lock"), 0);
+    loop {
+        let file = match fs::create_dir_all(folder).and_then(|()| File::options().append(true).create(true).open(&path))
+        {
+            // Another run has just removed the empty folder.
+            Err(error) if error.kind() == ErrorKind::NotFound && misses < 10 => {
+                misses += 1;
+                continue;
+            }
+            opened => opened?,
+        };
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                on_wait();
+                file.lock()?;
+            }
+            // Some cluster file systems have no locks. Files still appear whole there.
+            Err(TryLockError::Error(_)) => return Ok(file),
+        }
+        if path.metadata().is_ok_and(|named| file.metadata().is_ok_and(|held| is_same_file(&named, &held))) {
+            return Ok(file);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+#[cfg(not(unix))]
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    a.created().ok() == b.created().ok()
+}

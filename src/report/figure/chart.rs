@@ -1,0 +1,191 @@
+//! Line charts with intervals, and rules that mark a value on either axis.
+
+use super::canvas::{Anchor, Canvas, LINE_HEIGHT, MARGIN, Stroke, text_width};
+use super::color::{self, FAINT, GREY, INK};
+use super::{Key, ticks};
+use crate::report::text::brief;
+
+const SIZE: (f64, f64) = (560.0, 300.0);
+/// A series with more points than this has no markers.
+const MARKED: usize = 70;
+
+/// The x axis is always of whole numbers: depths, layers or steps.
+#[derive(Default)]
+pub(crate) struct Chart {
+    pub x_label: String,
+    pub y_label: String,
+    /// Values that the y axis spans, whatever the data.
+    pub y_span: Vec<f64>,
+    pub series: Vec<Series>,
+    pub rules: Vec<(Rule, String)>,
+}
+
+pub(crate) struct Series {
+    label: String,
+    /// The number of its colour and its marker.
+    look: usize,
+    style: Style,
+    points: Vec<Point>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Style {
+    Solid,
+    Dashed,
+    /// Markers that are not joined.
+    Scatter,
+}
+
+pub(crate) struct Point {
+    x: f64,
+    y: f64,
+    interval: Option<[f64; 2]>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Rule {
+    Horizontal(f64),
+    /// With the number of its colour.
+    Vertical(f64, usize),
+    /// A shaded range of x.
+    Band(f64, f64),
+}
+
+impl Point {
+    pub fn new(x: f64, y: f64) -> Self {
+        Self { x, y, interval: None }
+    }
+
+    pub fn within(self, interval: Option<[f64; 2]>) -> Self {
+        Self { interval, ..self }
+    }
+}
+
+impl Series {
+    pub fn new(label: impl Into<String>, look: usize, style: Style, points: impl IntoIterator<Item = Point>) -> Self {
+        Self { label: label.into(), look, style, points: points.into_iter().collect() }
+    }
+
+    /// One value for each layer, from 0.
+    pub fn by_layer(
+        label: impl Into<String>,
+        look: usize,
+        style: Style,
+        values: impl IntoIterator<Item = f64>,
+    ) -> Self {
+        Self::new(label, look, style, (0..).zip(values).map(|(layer, value)| Point::new(f64::from(layer), value)))
+    }
+}
+
+/// The range of some values, with a little room at each end.
+fn span(values: impl Iterator<Item = f64>) -> (f64, f64) {
+    let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+    let (low, high) = if low <= high { (low.max(-1e300), high.min(1e300)) } else { (0.0, 1.0) };
+    let room = if high - low > 1e-9 * high.abs() { 0.04 * (high - low) } else { 0.5_f64.max(0.04 * high.abs()) };
+    (low - room, high + room)
+}
+
+impl Chart {
+    pub fn new(x_label: &str, y_label: &str) -> Self {
+        Self { x_label: x_label.into(), y_label: y_label.into(), ..Self::default() }
+    }
+
+    /// With a y axis from 0 to 1.
+    pub fn of_shares(x_label: &str, y_label: &str) -> Self {
+        Self { y_span: vec![0.0, 1.0], ..Self::new(x_label, y_label) }
+    }
+
+    fn spans(&self) -> [(f64, f64); 2] {
+        let (mut xs, mut ys) = (Vec::new(), self.y_span.clone());
+        for point in self.series.iter().flat_map(|series| &series.points) {
+            xs.push(point.x);
+            ys.extend(point.interval.into_iter().flatten().chain([point.y]));
+        }
+        for (rule, _) in &self.rules {
+            match *rule {
+                Rule::Horizontal(y) => ys.push(y),
+                Rule::Vertical(x, _) => xs.push(x),
+                Rule::Band(from, to) => xs.extend([from, to]),
+            }
+        }
+        [span(xs.into_iter()), span(ys.into_iter())]
+    }
+
+    pub(super) fn draw(&self, canvas: &mut Canvas, top: f64) -> Vec<(Key, String)> {
+        let [(x_low, x_high), (y_low, y_high)] = self.spans();
+        let y_ticks = ticks(y_low, y_high, 7.0, false);
+        let left =
+            MARGIN + LINE_HEIGHT + 14.0 + y_ticks.iter().map(|(_, label)| text_width(label, 11.0)).fold(0.0, f64::max);
+        let (right, bottom) = (left + SIZE.0, top + SIZE.1);
+        let to_x = |x: f64| (left + SIZE.0 * (x - x_low) / (x_high - x_low)).clamp(left, right);
+        let to_y = |y: f64| (bottom - SIZE.1 * (y - y_low) / (y_high - y_low)).clamp(top, bottom);
+
+        for (rule, label) in &self.rules {
+            if let Rule::Band(from, to) = *rule {
+                canvas.rect((to_x(from), top), ((to_x(to) - to_x(from)).max(2.0), SIZE.1), FAINT, Some(label.clone()));
+            }
+        }
+        for (y, label) in &y_ticks {
+            canvas.line(vec![(left, to_y(*y)), (right, to_y(*y))], Stroke::solid(FAINT, 0.7));
+            canvas.text((left - 6.0, to_y(*y)), label, 11.0, Anchor::End, INK);
+        }
+        for (x, label) in ticks(x_low, x_high, 10.0, true) {
+            canvas.line(vec![(to_x(x), bottom), (to_x(x), bottom + 4.0)], Stroke::solid(INK, 1.0));
+            canvas.text((to_x(x), bottom + 14.0), &label, 11.0, Anchor::Middle, INK);
+        }
+        canvas.line(vec![(left, top), (left, bottom), (right, bottom)], Stroke::solid(INK, 1.0));
+        canvas.text(((left + right) / 2.0, bottom + 34.0), &self.x_label, 12.0, Anchor::Middle, INK);
+        canvas.text((MARGIN + 6.0, (top + bottom) / 2.0), &self.y_label, 12.0, Anchor::Upright, INK);
+
+        let (mut rule_keys, mut patterns) = (Vec::new(), [(6.0, 4.0), (2.0, 3.0), (12.0, 4.0)].into_iter().cycle());
+        for (rule, label) in &self.rules {
+            let (ends, color) = match *rule {
+                Rule::Horizontal(y) => (vec![(left, to_y(y)), (right, to_y(y))], GREY),
+                Rule::Vertical(x, look) => (vec![(to_x(x), top), (to_x(x), bottom)], color::series(look)),
+                Rule::Band(..) => {
+                    rule_keys.push((Key::Patch(FAINT), label.clone()));
+                    continue;
+                }
+            };
+            let stroke = Stroke { color, width: 1.3, dashes: patterns.next() };
+            canvas.line(ends, stroke);
+            rule_keys.push((Key::Line(stroke), label.clone()));
+        }
+
+        // Series with intervals stand a little apart, so that their bars do not hide each other.
+        let has_bars = |series: &&Series| series.points.iter().any(|point| point.interval.is_some());
+        let barred = self.series.iter().filter(has_bars).count() as f64;
+        let mut shifts = (0..).map(|i| (f64::from(i) - (barred - 1.0) / 2.0) * (24.0 / barred).min(4.0));
+        let mut keys = Vec::new();
+        for series in &self.series {
+            let shift = if has_bars(&series) { shifts.next().unwrap_or(0.0) } else { 0.0 };
+            keys.push((series.draw(canvas, self, &|x, y| (to_x(x) + shift, to_y(y))), series.label.clone()));
+        }
+        keys.into_iter().chain(rule_keys).filter(|(_, label)| !label.is_empty()).collect()
+    }
+}
+
+impl Series {
+    fn draw(&self, canvas: &mut Canvas, chart: &Chart, place: &dyn Fn(f64, f64) -> (f64, f64)) -> Key {
+        let color = color::series(self.look);
+        let solid = Stroke::solid(color, 1.8);
+        let stroke = if self.style == Style::Dashed { solid.dashed(6.0, 4.0) } else { solid };
+        if self.style != Style::Scatter {
+            canvas.line(self.points.iter().map(|point| place(point.x, point.y)).collect(), stroke);
+        }
+        let marked = self.points.len() <= MARKED || self.style == Style::Scatter;
+        for &Point { x, y, interval } in self.points.iter().filter(|_| marked) {
+            let mut tip = format!("{}; {} {}: {y:.3}", self.label, chart.x_label, brief(x));
+            if let Some([low, high]) = interval {
+                canvas.line(vec![place(x, low), place(x, high)], Stroke::solid(color, 1.0));
+                tip += &format!(" ({low:.3} to {high:.3})");
+            }
+            canvas.marker(place(x, y), color, self.look, Some(tip));
+        }
+        if self.style == Style::Scatter || (marked && chart.series.len() > 7) {
+            Key::Marker(color, self.look)
+        } else {
+            Key::Line(stroke)
+        }
+    }
+}

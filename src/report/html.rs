@@ -1,0 +1,74 @@
+//! The web page: one file, with its style, script and figures inside. The template escapes every value but the figures,
+//! which escape their own text, and the script takes its data from attributes.
+
+use minijinja::{Environment, Value, context};
+use serde::Serialize;
+
+use super::text::plain;
+use super::{Page, Shown, Table};
+use crate::{Error, Result};
+
+/// A longer table is cut, and is whole in its CSV file.
+const MOST_ROWS: usize = 200;
+
+/// A program whose lines light up as a slider moves through the layers.
+#[derive(Serialize)]
+pub(crate) struct Explorer {
+    pub layers: usize,
+    /// Where the slider starts.
+    pub start: usize,
+    pub threshold: f64,
+    pub sides: Vec<Side>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Side {
+    pub title: String,
+    pub lines: Vec<Line>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Line {
+    pub text: String,
+    /// Whether it is in the queried chain.
+    pub queried: bool,
+    /// The probe's accuracy at each layer, for a line that has one.
+    pub accuracy: Vec<f64>,
+}
+
+fn table(table: &Table) -> Value {
+    let columns = table.columns();
+    let cells = |text: &dyn Fn(usize) -> String| {
+        columns.iter().map(|&(column, numeric)| (text(column), numeric)).collect::<Vec<_>>()
+    };
+    let rows = table.rows.iter().take(MOST_ROWS);
+    context! {
+        name => table.name,
+        open => table.shown == Shown::Everywhere,
+        header => cells(&|column| table.header[column].replace('_', " ")),
+        rows => rows.map(|row| cells(&|column| row.get(column).map(|cell| cell.shown()).unwrap_or_default())).collect::<Vec<_>>(),
+        total => table.rows.len(),
+    }
+}
+
+pub(super) fn render(pages: &[Page]) -> Result<String> {
+    let page = |page: &Page| {
+        let figures = page.figures.iter().map(|figure| {
+            context! { svg => Value::from_safe_string(figure.draw().svg(true)), caption => plain(&figure.caption) }
+        });
+        context! {
+            title => plain(&page.title),
+            answer => plain(&page.answer),
+            notes => page.notes.iter().map(|note| plain(note)).collect::<Vec<_>>(),
+            figures => figures.collect::<Vec<_>>(),
+            tables => page.tables.iter().filter(|table| !table.rows.is_empty()).map(table).collect::<Vec<_>>(),
+            explorer => page.explorer,
+            next => page.next,
+            origin => page.origin,
+        }
+    };
+    let (style, script) = (include_str!("report.css"), include_str!("report.js"));
+    let values = context! { pages => pages.iter().map(page).collect::<Vec<_>>(), style, script };
+    let html = Environment::new().render_named_str("report.html", include_str!("report.html"), values);
+    html.map_err(|e| Error::Failure(format!("cannot make the web page: {e}")))
+}

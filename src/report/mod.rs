@@ -1,0 +1,79 @@
+//! From a saved result to what people read: a sentence, tables, figures and a web page. Nothing here sees a model.
+//!
+//! Each kind of result becomes a [`Page`], and the terminal, CSV, SVG, PNG and HTML are all drawn from that.
+
+mod figure;
+mod html;
+mod pages;
+mod saved;
+mod table;
+mod text;
+
+pub(crate) use html::Explorer;
+pub(crate) use saved::{AdapterUsed, Comparison, ModelUsed, RESULT, Run, Saved, Study, Task};
+pub(crate) use table::{Cell, Shown, Table, row};
+pub(crate) use text::{plain, shell_word};
+
+use crate::Result;
+use figure::Figure;
+
+/// The name of a result's web page.
+pub(crate) const PAGE: &str = "report.html";
+
+/// A file's name and content.
+pub(crate) type File = (String, Vec<u8>);
+
+/// All that is shown of one result.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub title: String,
+    /// The answer to the command's question, in a sentence.
+    pub answer: String,
+    pub notes: Vec<String>,
+    /// Commands to run next.
+    pub next: Vec<String>,
+    pub figures: Vec<Figure>,
+    pub tables: Vec<Table>,
+    pub explorer: Option<Explorer>,
+    /// The command that made the result, and where it ran.
+    pub origin: Option<(String, String)>,
+}
+
+impl Page {
+    pub fn of(saved: &Saved) -> Result<Self> {
+        let Run { command, model, device, dtype, seconds, version, .. } = &saved.run;
+        let revision = model.revision.as_ref().map_or(String::new(), |commit| format!(" at revision {commit}"));
+        let facts = format!("{}{revision}; {device}, {dtype}; {seconds:.1} s; chainprobe {version}", model.id);
+        Ok(Self { origin: Some((command.clone(), facts)), ..pages::of(saved)? })
+    }
+
+    /// An overview with the comparable results overlaid, and then each result's own page.
+    pub fn of_many(study: Option<&Study>, results: &[Saved]) -> Result<Vec<Self>> {
+        [pages::overview(study, results)].into_iter().chain(results.iter().map(Self::of)).collect()
+    }
+
+    /// The short tables and the answer.
+    pub fn text(&self) -> String {
+        let tables =
+            self.tables.iter().filter(|table| table.shown == Shown::Everywhere).map(|table| table.text() + "\n");
+        let sentences = [&self.answer].into_iter().chain(&self.notes).map(|sentence| plain(sentence) + "\n");
+        let next = self.next.iter().map(|command| format!("  {}\n", plain(command)));
+        tables.chain(sentences).chain((!self.next.is_empty()).then(|| "Next:\n".into())).chain(next).collect()
+    }
+}
+
+/// One web page for all the pages, and the first one's tables and figures.
+pub(crate) fn files(pages: &[Page]) -> Result<Vec<File>> {
+    let mut files = vec![(PAGE.to_owned(), html::render(pages)?.into_bytes())];
+    for page in pages.iter().take(1) {
+        for table in &page.tables {
+            files.push((format!("{}.csv", table.name), table.csv()?));
+        }
+        for figure in &page.figures {
+            let canvas = figure.draw();
+            files.push((format!("{}.svg", figure.name), canvas.svg(false).into_bytes()));
+            files.push((format!("{}.png", figure.name), canvas.png()?));
+        }
+    }
+    Ok(files)
+}

@@ -1,0 +1,82 @@
+//! What each kind of result says and shows. A result may come from any file, so nothing here trusts its shapes.
+
+mod ablate;
+mod cutoff;
+mod overview;
+mod patch;
+mod reach;
+mod readout;
+mod relay;
+mod train;
+
+pub(super) use overview::page as overview;
+
+use super::{Page, Saved, shell_word};
+use crate::Result;
+use crate::error::input;
+use crate::experiments::Keep;
+
+pub(super) fn of(saved: &Saved) -> Result<Page> {
+    let (name, mut page) = match saved.kind.as_str() {
+        "reach" => ("Reach", reach::page(saved, &saved.outcome()?)),
+        "lens" => ("Logit lens", readout::lens(saved, &saved.outcome()?)),
+        "patch" => ("Patching", patch::patch(saved, &saved.outcome()?)),
+        "trace" => ("Restoration trace", patch::trace(saved, &saved.outcome()?)),
+        "cutoff" => ("Pointer cutoff", cutoff::page(saved, &saved.outcome()?)),
+        "ablate" => ("Ablation", ablate::page(saved, &saved.outcome()?)),
+        "relay" => ("Relay", relay::relay(saved, &saved.outcome()?)),
+        "strides" => ("Strides", relay::strides(saved, &saved.outcome()?)),
+        "probe" => ("Probe", readout::probe(saved, &saved.outcome()?)),
+        "record" => ("Recorded activations", readout::record(saved, &saved.outcome()?)),
+        "train" => ("Adapter training", train::train(saved, &saved.outcome()?)),
+        "sweep" => ("Placement sweep", train::sweep(saved, &saved.outcome()?)),
+        other => return Err(input!("a result of kind {other:?} is unknown to this chainprobe; upgrade chainprobe")),
+    };
+    page.title = format!("{name}: {}", saved.subject());
+    if let Some(other) = saved.run.adapter.as_ref().and_then(|adapter| adapter.other_model.as_ref()) {
+        page.notes.push(format!("The adapter was trained on {other}, not on this model."));
+    }
+    Ok(page)
+}
+
+/// A command on the same model, without its adapter.
+fn command(saved: &Saved, name: &str, flags: &str) -> String {
+    let model = saved.setting::<String>("model").unwrap_or_else(|| saved.run.model.id.clone());
+    format!("chainprobe {name} --model {} {flags}", shell_word(&model))
+}
+
+/// Says which pairs were averaged, and why.
+fn keep_note(saved: &Saved, keep: Keep) -> String {
+    let weighted = "every pair counts, weighted by the square of its change in margin (--keep all)";
+    match keep {
+        Keep::All if saved.setting("keep") == Some(Keep::Auto) => {
+            format!("The model solves too few pairs for the paper's rule, so {weighted}.")
+        }
+        Keep::All => format!("Here {weighted}."),
+        _ => {
+            "Only pairs whose two prompts the model gets right count, which is the paper's rule (--keep solved).".into()
+        }
+    }
+}
+
+/// Swaps rows and columns.
+fn transposed(rows: &[Vec<f64>]) -> Vec<Vec<Option<f64>>> {
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    (0..columns).map(|column| rows.iter().map(|row| row.get(column).copied()).collect()).collect()
+}
+
+fn filled(row: &[f64]) -> Vec<Option<f64>> {
+    row.iter().copied().map(Some).collect()
+}
+
+/// Each cell of a grid, with its row and column.
+fn cells<T>(grid: &[Vec<T>]) -> impl Iterator<Item = (usize, usize, &T)> {
+    grid.iter()
+        .enumerate()
+        .flat_map(|(row, cells)| cells.iter().enumerate().map(move |(column, cell)| (row, column, cell)))
+}
+
+/// The labels `first`, `first + 1` and so on.
+fn numbered(first: usize, count: usize) -> Vec<String> {
+    (first..first + count).map(|number| number.to_string()).collect()
+}

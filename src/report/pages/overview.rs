@@ -1,0 +1,188 @@
+//! The first page of a report on many results: those that can be compared, overlaid.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::de::DeserializeOwned;
+
+use super::reach::{self, metric_name};
+use crate::Result;
+use crate::experiments::reach::Outcome as Reach;
+use crate::experiments::{cutoff, sweep, train};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
+use crate::report::text::{brief, counted, listed};
+use crate::report::{Cell, Page, Saved, Shown, Study, Table, row};
+use crate::stats::mean;
+
+/// The settings that may tell two results on one model apart.
+const TELLING: [&str; 7] = ["chains", "order", "format", "shots", "seed", "programs", "n"];
+
+fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<Vec<(&'a Saved, T)>> {
+    results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
+}
+
+/// A result's subject, with the settings in which it differs from some others.
+fn label<T>(saved: &Saved, all: &[&(&Saved, T)]) -> String {
+    let differs = |name: &&str| all.iter().any(|(other, _)| other.settings.get(*name) != saved.settings.get(*name));
+    let shown = |name: &str| {
+        Some(format!(", {name} {}", saved.settings.get(name).filter(|value| !value.is_null())?).replace('"', ""))
+    };
+    saved.subject() + &TELLING.into_iter().filter(differs).filter_map(shown).collect::<String>()
+}
+
+pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Result<Page> {
+    let models: BTreeSet<&str> = results.iter().map(Saved::model_name).collect();
+    let on = if (1..=3).contains(&models.len()) {
+        listed(models.iter().map(|&name| name.into()))
+    } else {
+        counted(models.len(), "model")
+    };
+    let mut page = Page {
+        title: study.map_or("chainprobe report".into(), |study| study.title.clone()),
+        answer: format!("{} on {on}.", counted(results.len(), "result")),
+        ..Page::default()
+    };
+    // With one adapter or one sweep, its outcome is the headline.
+    let headline = ["sweep", "train"].into_iter().find_map(|kind| {
+        let found: Vec<&Saved> = results.iter().filter(|saved| saved.kind == kind).collect();
+        (found.len() == 1).then(|| found[0])
+    });
+    if let Some(saved) = headline {
+        page.notes.push(std::mem::replace(&mut page.answer, super::of(saved)?.answer));
+    }
+    reaches(&mut page, &of_kind(results, "reach")?);
+    let cutoffs = of_kind(results, "cutoff")?;
+    brackets(&mut page, &cutoffs, &of_kind(results, "sweep")?);
+    placements(&mut page, &cutoffs, &of_kind(results, "train")?);
+    if let Some(study) = study {
+        tasks(&mut page, study);
+    }
+    Ok(page)
+}
+
+fn tasks(page: &mut Page, Study { tasks, published, .. }: &Study) {
+    let failed = tasks.iter().filter(|task| task.error.is_some()).count();
+    if failed > 0 {
+        page.notes.insert(
+            0,
+            format!("{failed} of {} failed. Run the study again to try them again.", counted(tasks.len(), "task")),
+        );
+    }
+    let rows = tasks.iter().map(|task| row![&*task.name, &*task.kind, task.error.as_deref().unwrap_or("done")]);
+    page.tables.push(Table::new("tasks", Shown::Everywhere, "task, command, outcome", rows));
+    if !published.is_empty() {
+        let rows = published
+            .iter()
+            .map(|c| row![&*c.task, &*c.figure, c.measured, c.published, c.measured.map(|ours| ours - c.published)]);
+        page.tables.insert(
+            0,
+            Table::new("published", Shown::Everywhere, "task, figure, measured, published, difference", rows),
+        );
+    }
+}
+
+/// One figure for each metric that several results share.
+fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
+    let (mut by_metric, mut rows) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    for result in results.iter().filter(|(_, outcome)| outcome.curve.reach.is_some()) {
+        by_metric.entry(metric_name(result.1.metric)).or_default().push(result);
+    }
+    for (metric, results) in by_metric {
+        let chance = results[0].1.chance.filter(|&chance| {
+            results.iter().all(|(_, outcome)| outcome.chance.is_some_and(|c| (c - chance).abs() < 1e-9))
+        });
+        let mut chart = reach::chart(&format!("{metric} accuracy"), chance);
+        for (look, (saved, outcome)) in results.iter().enumerate() {
+            let name = label(saved, &results);
+            chart.series.push(reach::series(&name, look, Style::Solid, &outcome.curve.depths, outcome.metric));
+            let published = outcome.published.as_ref().map(|published| Cell::Number(published.reach, 2));
+            rows.push(row![name, metric, outcome.curve.reach.as_ref().map(reach::lines), published]);
+        }
+        if results.len() > 1 {
+            let caption = "Bars are 95% Wilson intervals. Reach is where a curve first falls under 80%.";
+            page.figures.push(Figure::new(
+                &format!("reach-{metric}"),
+                &format!("Reach by {metric} accuracy"),
+                caption,
+                chart,
+            ));
+        }
+    }
+    page.tables.extend(
+        (!rows.is_empty()).then(|| Table::new("reach", Shown::Everywhere, "model, accuracy, reach, published", rows)),
+    );
+}
+
+/// Each cutoff against the bracket that a sweep measured on its model.
+fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&Saved, sweep::Outcome)]) {
+    let all: Vec<_> = cutoffs.iter().collect();
+    let bracket_of = |saved: &Saved| {
+        sweeps.iter().find(|(other, _)| other.run.model == saved.run.model && saved.run.adapter.is_none())?.1.bracket
+    };
+    let mut found: Vec<_> = cutoffs
+        .iter()
+        .map(|(saved, outcome)| (label(saved, &all), *saved, outcome.cutoff, bracket_of(saved)))
+        .collect();
+    let unpaired =
+        sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| other.run.model != saved.run.model));
+    found.extend(unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.bracket)));
+
+    let (mut chart, mut rows, mut ends) = (Chart::new("pointer cutoff", "measured bracket"), Vec::new(), vec![0.0]);
+    for (look, (name, saved, cutoff, bracket)) in found.into_iter().enumerate() {
+        let [value, low, high] = [cutoff.value, cutoff.low, cutoff.high].map(|layer| Cell::Number(layer, 1));
+        let (last, failing) =
+            (bracket.map(|bracket| bracket.last_working), bracket.and_then(|bracket| bracket.first_failing));
+        rows.push(row![
+            &*name,
+            saved.run.model.layers,
+            value,
+            low,
+            high,
+            last,
+            failing,
+            bracket.and_then(|b| b.passes(cutoff.value))
+        ]);
+        if let Some(last) = last {
+            let point =
+                Point::new(cutoff.value, last as f64).within(failing.map(|failing| [last as f64, failing as f64]));
+            chart.series.push(Series::new(name, look, Style::Scatter, [point]));
+            ends.push(saved.run.model.layers as f64);
+        }
+    }
+    if !chart.series.is_empty() {
+        let top = ends.into_iter().fold(0.0, f64::max);
+        chart.series.push(Series::new(
+            "a perfect prediction",
+            6,
+            Style::Dashed,
+            [Point::new(0.0, 0.0), Point::new(top, top)],
+        ));
+        let caption = "Each marker is the last working layer, and its bar runs up to the first failing one.";
+        page.figures.push(Figure::new("bracket", "The cutoff against the measured bracket", caption, chart));
+    }
+    let header = "model, blocks, cutoff, low, high, last_working, first_failing, passes";
+    page.tables.extend((!rows.is_empty()).then(|| Table::new("cutoff", Shown::Everywhere, header, rows)));
+}
+
+/// Adapters that were trained one by one, at several layers of a model.
+fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
+    let mut reaches = BTreeMap::<&str, BTreeMap<usize, Vec<f64>>>::new();
+    for (saved, outcome) in trained {
+        let reach = outcome.evaluation.as_ref().map(|evaluation| sweep::reach(&evaluation.curve.depths).0);
+        reach.into_iter().for_each(|reach| {
+            reaches.entry(saved.model_name()).or_default().entry(outcome.layer).or_default().push(reach)
+        });
+    }
+    let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
+    for (look, (model, layers)) in reaches.into_iter().filter(|(_, layers)| layers.len() > 1).enumerate() {
+        let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
+        chart.series.push(Series::new(model, look, Style::Solid, points));
+        let cutoff =
+            cutoffs.iter().find(|(saved, _)| saved.subject() == model).map(|(_, outcome)| outcome.cutoff.value);
+        chart.rules.extend(
+            cutoff.map(|cutoff| (Rule::Vertical(cutoff, look), format!("cutoff of {model}, {}", brief(cutoff)))),
+        );
+    }
+    let caption = "Reach by exact accuracy with depth 1's taken as 1, averaged over the adapters trained at a layer.";
+    page.figures
+        .extend((!chart.series.is_empty()).then(|| Figure::new("placement", "Adapter placement", caption, chart)));
+}

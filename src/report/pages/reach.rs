@@ -1,0 +1,160 @@
+//! The page of `reach`, whose parts `train` and the overview use too.
+
+use crate::experiments::Accuracy;
+use crate::experiments::reach::{Curve, Metric, Outcome};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
+use crate::report::text::{brief, counted, percent, visible};
+use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::stats::{Bound, Reach, mean};
+
+pub(super) fn metric_name(metric: Metric) -> &'static str {
+    if metric == Metric::Exact { "exact" } else { "choice" }
+}
+
+pub(super) fn series(label: &str, look: usize, style: Style, depths: &[Accuracy], metric: Metric) -> Series {
+    let point = |row: &Accuracy| {
+        let (value, interval) = match metric {
+            Metric::Exact => (row.exact, Some(row.exact_interval)),
+            Metric::Choice => (row.choice?, row.choice_interval),
+        };
+        Some(Point::new(row.depth.unwrap_or(0) as f64, value).within(interval))
+    };
+    Series::new(label, look, style, depths.iter().filter_map(point))
+}
+
+/// `2.4 lines (95% interval 2.1 to 2.7)`, or a bound.
+pub(super) fn lines(reach: &Reach) -> String {
+    let Reach { value, low, high, bound } = *reach;
+    let lines = format!("{} line{}", brief(value), if brief(value) == "1" { "" } else { "s" });
+    match bound {
+        Some(Bound::Lower) => format!("at least {lines}"),
+        Some(Bound::Upper) => format!("fewer than {lines}"),
+        None => format!("{lines} (95% interval {} to {})", brief(low), brief(high)),
+    }
+}
+
+fn verdict(curve: &Curve, metric: Metric) -> String {
+    let right =
+        |item: &crate::experiments::Item| if metric == Metric::Exact { item.exact } else { item.chose_answer() };
+    match &curve.reach {
+        Some(reach) => format!("follows {}", lines(reach)),
+        None => format!(
+            "gets {} of {} right",
+            percent(mean(curve.items.iter().map(right))),
+            counted(curve.items.len(), "program")
+        ),
+    }
+}
+
+pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
+    let mut page = parts(&saved.subject(), outcome);
+    let items = outcome.curve.items.iter().map(|item| {
+        let (program, logprob) = (&item.program, item.logprobs.get(item.program.queried_chain()).copied());
+        let chose = (item.logprobs.len() > 1).then(|| item.chose_answer());
+        row![program.depth, &*program.prompt, Cell::Token(item.answer_tokens.join("|")), logprob, chose, item.exact]
+    });
+    page.tables.push(Table::new("items", Shown::OnPage, "depth, prompt, answer_tokens, logprob, choice, exact", items));
+    if saved.setting::<String>("programs").is_some() {
+        let tokens = outcome
+            .curve
+            .items
+            .first()
+            .map_or(Vec::new(), |item| item.answer_tokens.iter().map(|t| visible(t)).collect());
+        page.notes
+            .push(format!("The first answer was scored as the tokens [{}]; items.csv has the rest.", tokens.join(" ")));
+    }
+    page
+}
+
+/// The answer, the notes, the table and the figure.
+pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
+    let Outcome { metric, curve, frozen, published, .. } = outcome;
+    let beside = frozen.as_ref().map_or(String::new(), |frozen| format!("; frozen, it {}", verdict(frozen, *metric)));
+    let answer = format!("By {} accuracy, {subject} {}{beside}.", metric_name(*metric), verdict(curve, *metric));
+    let mut notes = Vec::new();
+    match curve.reach {
+        Some(Reach { value: 0.0, .. }) => notes.push("Reach is 0 because depth 1 is already under 80%.".into()),
+        Some(Reach { bound: Some(_), .. }) => {
+            notes.push("That is a bound: give other --depths to find the reach.".into())
+        }
+        None => notes.push("The programs have no `depth`, so there is no reach.".into()),
+        _ => {}
+    }
+    let sides = [(if frozen.is_some() { "adapted " } else { "" }, curve)]
+        .into_iter()
+        .chain(frozen.iter().map(|frozen| ("frozen ", frozen)));
+    for (side, curve) in sides {
+        if let Some(other) = curve.other_top.as_ref().filter(|other| other.share >= 0.1) {
+            let token = if other.token == "\n" { "a newline".into() } else { format!("\"{}\"", visible(&other.token)) };
+            let gap = if outcome.chance.is_some() {
+                "Exact accuracy is under choice accuracy"
+            } else {
+                "Exact accuracy is low"
+            };
+            notes.push(format!(
+                "{gap} because the {side}model's top token is {token} on {} of programs.",
+                percent(other.share)
+            ));
+        }
+    }
+    notes.extend(published.iter().map(|published| format!("The published reach is {:.2}.", published.reach)));
+    let figures = curve.reach.map(|_| figure(subject, outcome)).into_iter().collect();
+    Page { answer, notes, figures, tables: vec![table(outcome)], ..Page::default() }
+}
+
+fn table(Outcome { curve, frozen, published, chance, .. }: &Outcome) -> Table {
+    let rows = curve.depths.iter().enumerate().map(|(index, own)| {
+        let frozen = frozen.as_ref().and_then(|frozen| frozen.depths.get(index));
+        let published =
+            published.as_ref().and_then(|published| published.choice.get(own.depth?.checked_sub(1)?).copied());
+        let ([exact_low, exact_high], choice) = (own.exact_interval, own.choice_interval);
+        row![
+            own.depth,
+            own.n,
+            own.choice,
+            choice.map(|ends| ends[0]),
+            choice.map(|ends| ends[1]),
+            own.exact,
+            exact_low,
+            exact_high,
+            *chance,
+            frozen.and_then(|frozen| frozen.choice),
+            frozen.map(|frozen| frozen.exact),
+            published,
+        ]
+    });
+    let header = "depth, n, choice, choice_low, choice_high, exact, exact_low, exact_high, chance, frozen_choice, frozen_exact, published";
+    Table::new("reach", Shown::Everywhere, header, rows)
+}
+
+/// An empty chart of accuracy against depth.
+pub(super) fn chart(y_label: &str, chance: Option<f64>) -> Chart {
+    let mut rules = vec![(Rule::Horizontal(Reach::THRESHOLD), "80%".into())];
+    rules.extend(chance.map(|chance| (Rule::Horizontal(chance), "chance".into())));
+    Chart { rules, ..Chart::of_shares("depth", y_label) }
+}
+
+fn figure(subject: &str, outcome: &Outcome) -> Figure {
+    let mut chart = chart("accuracy", outcome.chance);
+    let sides = [(if outcome.frozen.is_some() { "adapted, " } else { "" }, &outcome.curve)];
+    for (look, (side, curve)) in
+        sides.into_iter().chain(outcome.frozen.iter().map(|frozen| ("frozen, ", frozen))).enumerate()
+    {
+        for metric in
+            [Metric::Choice, Metric::Exact].into_iter().filter(|&m| m == Metric::Exact || outcome.chance.is_some())
+        {
+            let style = if metric == outcome.metric { Style::Solid } else { Style::Dashed };
+            chart.series.push(series(&format!("{side}{}", metric_name(metric)), look, style, &curve.depths, metric));
+        }
+    }
+    if let Some(published) = &outcome.published {
+        let points = (1..).zip(&published.choice).map(|(depth, &accuracy)| Point::new(f64::from(depth), accuracy));
+        chart.series.push(Series::new("published, choice", 2, Style::Solid, points));
+    }
+    if let Some(Reach { value, bound: None, .. }) = outcome.curve.reach.filter(|reach| reach.value > 0.0) {
+        chart.rules.push((Rule::Vertical(value, 6), format!("reach, {}", brief(value))));
+    }
+    let caption = "Choice accuracy: the right root is the likeliest of the roots. Exact accuracy: it is the likeliest of all \
+                   tokens. Bars are 95% Wilson intervals. Reach is where the solid curve first falls under 80%.";
+    Figure::new("reach", &format!("Reach of {subject}"), caption, chart)
+}

@@ -1,0 +1,126 @@
+//! The stored form of a result: `result.json`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::engine::Dtype;
+use crate::error::input;
+use crate::{Error, Result, files};
+
+/// The name of a result's file.
+pub(crate) const RESULT: &str = "result.json";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub format: u64,
+    pub kind: String,
+    pub run: Run,
+    pub settings: Map<String, Value>,
+    /// Those of its kind.
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub version: String,
+    pub command: String,
+    pub seed: u64,
+    pub device: String,
+    pub dtype: Dtype,
+    pub seconds: f64,
+    pub model: ModelUsed,
+    pub adapter: Option<AdapterUsed>,
+    /// Of all that changes the result.
+    pub digest: String,
+    /// The other files of the result's folder. Those that cannot be drawn again from this one have their SHA-256.
+    pub files: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ModelUsed {
+    pub id: String,
+    pub revision: Option<String>,
+    pub layers: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct AdapterUsed {
+    pub path: String,
+    pub layer: usize,
+    /// The model that it was trained on, if that is known to be another.
+    pub other_model: Option<String>,
+}
+
+/// The fields of a study's result.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Study {
+    pub title: String,
+    pub tasks: Vec<Task>,
+    pub published: Vec<Comparison>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Task {
+    /// Also its folder's, within the study's.
+    pub name: String,
+    pub kind: String,
+    /// Why it has no result, if it has none.
+    pub error: Option<String>,
+}
+
+/// A published figure beside ours.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Comparison {
+    pub task: String,
+    pub figure: String,
+    pub published: f64,
+    pub measured: Option<f64>,
+}
+
+impl Saved {
+    /// Reads a `result.json`, or the one in a folder.
+    pub fn load(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { path.join(RESULT) } else { path.to_owned() };
+        let bytes = std::fs::read(&path).map_err(|e| Error::in_file(&path, e))?;
+        let parse = || {
+            let foreign = |error| input!("not a chainprobe result ({error})");
+            let value: Value =
+                serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).map_err(foreign)?;
+            files::check_format(value["format"].as_u64().unwrap_or(0))?;
+            serde_json::from_value(value).map_err(foreign)
+        };
+        parse().map_err(|e| e.at(path.display()))
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        serde_json::to_string(self).map(|text| text + "\n").map_err(|e| Error::Failure(e.to_string()))
+    }
+
+    /// The fields of its kind, typed.
+    pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.fields).map_err(|e| input!("not a whole `{}` result ({e})", self.kind))
+    }
+
+    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        T::deserialize(self.settings.get(name)?).ok()
+    }
+
+    /// The model's name without its owner or its parent folders.
+    pub fn model_name(&self) -> &str {
+        let id = self.run.model.id.as_str();
+        Path::new(id).file_name().and_then(|name| name.to_str()).unwrap_or(id)
+    }
+
+    /// The model, with its adapter if it has one.
+    pub fn subject(&self) -> String {
+        match &self.run.adapter {
+            Some(adapter) => format!("{} with the adapter at layer {}", self.model_name(), adapter.layer),
+            None => self.model_name().to_owned(),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Tables, as aligned text and as CSV.
+
+use unicode_width::UnicodeWidthStr;
+
+use super::text::{plain, shortened, visible};
+use crate::{Error, Result};
+
+/// Where a table appears. Each also has its CSV file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shown {
+    /// On the terminal and the web page.
+    Everywhere,
+    /// On the web page, folded.
+    OnPage,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Cell {
+    Empty,
+    Text(String),
+    /// Shown with its white space visible.
+    Token(String),
+    Count(usize),
+    /// Shown with this many decimals, and whole in CSV.
+    Number(f64, usize),
+}
+
+pub(crate) struct Table {
+    /// The stem of its file's name.
+    pub name: &'static str,
+    pub shown: Shown,
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+/// A table's row, from anything that becomes a [`Cell`].
+macro_rules! row {
+    ($($cell:expr),* $(,)?) => { vec![$($crate::report::Cell::from($cell)),*] };
+}
+pub(crate) use row;
+
+impl From<usize> for Cell {
+    fn from(count: usize) -> Self {
+        Self::Count(count)
+    }
+}
+
+impl From<f64> for Cell {
+    fn from(number: f64) -> Self {
+        Self::Number(number, 3)
+    }
+}
+
+impl From<f32> for Cell {
+    /// By its shortest decimal form, which is what `result.json` holds.
+    fn from(number: f32) -> Self {
+        number.to_string().parse::<f64>().ok().into()
+    }
+}
+
+impl From<bool> for Cell {
+    fn from(holds: bool) -> Self {
+        if holds { "yes" } else { "no" }.into()
+    }
+}
+
+impl From<String> for Cell {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl<T: Into<Cell>> From<Option<T>> for Cell {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Empty, Into::into)
+    }
+}
+
+impl Cell {
+    pub(super) fn shown(&self) -> String {
+        match self {
+            Self::Empty => String::new(),
+            Self::Text(text) => plain(&shortened(text, 400).replace('\n', "↵")),
+            Self::Token(token) => visible(token),
+            Self::Count(count) => count.to_string(),
+            Self::Number(number, decimals) => format!("{number:.decimals$}"),
+        }
+    }
+
+    pub(super) fn is_number(&self) -> bool {
+        matches!(self, Self::Count(_) | Self::Number(..))
+    }
+
+    fn stored(&self) -> String {
+        match self {
+            Self::Text(text) | Self::Token(text) => defused(text),
+            Self::Number(number, _) => number.to_string(),
+            _ => self.shown(),
+        }
+    }
+}
+
+/// Text that a spreadsheet would take for a formula gets an apostrophe before it.
+fn defused(text: &str) -> String {
+    let is_formula =
+        text.trim_start_matches(|c: char| c == '\'' || c.is_whitespace()).starts_with(['=', '+', '-', '@']);
+    if is_formula { format!("'{text}") } else { text.to_owned() }
+}
+
+impl Table {
+    /// `header` has the columns' names with commas between them.
+    pub fn new(name: &'static str, shown: Shown, header: &str, rows: impl IntoIterator<Item = Vec<Cell>>) -> Self {
+        Self {
+            name,
+            shown,
+            header: header.split(',').map(|name| name.trim().into()).collect(),
+            rows: rows.into_iter().collect(),
+        }
+    }
+
+    /// The columns that are not empty throughout, each with whether it holds numbers.
+    pub(super) fn columns(&self) -> Vec<(usize, bool)> {
+        let any =
+            |column: usize, holds: fn(&Cell) -> bool| self.rows.iter().filter_map(|row| row.get(column)).any(holds);
+        let filled = (0..self.header.len()).filter(|&column| any(column, |cell| *cell != Cell::Empty));
+        filled.map(|column| (column, any(column, Cell::is_number))).collect()
+    }
+
+    pub fn text(&self) -> String {
+        let mut lines = vec![String::new(); self.rows.len() + 1];
+        for (column, numeric) in self.columns() {
+            let body = self.rows.iter().map(|row| row.get(column).map(Cell::shown).unwrap_or_default());
+            let cells: Vec<String> = [self.header[column].replace('_', " ")].into_iter().chain(body).collect();
+            let width = cells.iter().map(|cell| cell.width()).max().unwrap_or(0);
+            for (line, cell) in lines.iter_mut().zip(cells) {
+                let gap = " ".repeat(width - cell.width());
+                *line += &if numeric { format!("{gap}{cell}  ") } else { format!("{cell}{gap}  ") };
+            }
+        }
+        lines.iter().map(|line| line.trim_end().to_owned() + "\n").collect()
+    }
+
+    pub(super) fn csv(&self) -> Result<Vec<u8>> {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        let rows = self.rows.iter().map(|row| row.iter().map(Cell::stored).collect());
+        let failed = |cause: String| Error::Failure(format!("cannot make {}.csv: {cause}", self.name));
+        for row in [self.header.clone()].into_iter().chain(rows) {
+            writer.write_record(row).map_err(|e| failed(e.to_string()))?;
+        }
+        writer.into_inner().map_err(|e| failed(e.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_become_a_formula_and_numbers_stay_numbers() {
+        let tokens = [" =", "\t@x", "-", "'=", "'s"].map(|token| row![Cell::Token(token.into()), -0.1f32]);
+        let csv = Table::new("t", Shown::OnPage, "token, effect", tokens).csv().unwrap();
+        assert_eq!(String::from_utf8(csv).unwrap(), "token,effect\n' =,-0.1\n'\t@x,-0.1\n'-,-0.1\n''=,-0.1\n's,-0.1\n");
+    }
+}

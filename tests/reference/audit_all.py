@@ -1,0 +1,98 @@
+"""Run every command on some models, and recompute each result with transformers.
+
+    python tests/reference/audit_all.py                      random-weight checkpoints of every family
+    python tests/reference/audit_all.py smollm2-135m gpt2    these models
+    python tests/reference/audit_all.py --flags='--device cuda --dtype f32'
+
+Prints a line for each audit, and exits 1 if any disagrees.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from audit import audit
+from checkpoint import FAMILIES, TOKENIZER, write_small
+from transformers.utils import cached_file, logging
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+PAIR = "--clean 'K = lion; print(K)' --corrupt 'K = egg; print(K)' --answer 'lion cub' --foil egg"
+TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
+
+
+def checkpoints(folder: Path) -> Iterator[str]:
+    """Each family, and some again with a tokenizer that merges `(b` and `)\\n`, or one that adds a BOS."""
+    plain = Path(cached_file(TOKENIZER, "tokenizer.json"))
+    merging, with_bos = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
+    cases = [(family, family, plain) for family in FAMILIES]
+    for family in ("qwen3", "olmo3", "gemma3_text", "gpt2"):
+        cases += [(f"{family}-merging", family, merging), (f"{family}-bos", family, with_bos)]
+    for name, family, tokenizer in cases:
+        torch.manual_seed(0)
+        write_small(family, folder / name, tokenizer)
+        yield str(folder / name)
+
+
+def commands(folder: Path) -> list[str]:
+    """The first makes the adapter, with a B that is not zero, that the others use."""
+    adapter = folder / "0" / "adapter.safetensors"
+    recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval"
+    return [
+        "train --layer 1 --max-depth 3 --steps 3 --batch 2 --lr 0.003 --kl 0 --no-eval",
+        "reach --n 2 --depths 1,3,9",
+        f"reach --n 2 --depths 2,14 --adapter {adapter}",
+        "lens --prompt 'The capital of France is'",
+        *(f"patch {PAIR} --site {site}" for site in ("resid", "attn", "mlp", "head")),
+        "trace --change value --depth 1 --chains 2 --n 1 --keep all",
+        f"trace --change pointer --depth 2 --chains 2 --n 1 --keep all --adapter {adapter}",
+        "cutoff --n 2 --keep all",
+        "ablate --n 1 --depths 2,14 --edges parent,control,query --layers 1:3 --heads 1.0,2.3 --controls 1",
+        f"ablate --n 1 --depths 3 --edges parent,query --layers 0:4 --scan 2 --no-renormalize --adapter {adapter}",
+        f"relay --n 40 --depth 3 --adapter {adapter}",
+        f"train {recipe} --kl 0",
+        f"train {recipe} --text {folder}/text.txt --text-batch 2 --text-tokens 8",
+    ]
+
+
+def audits(binary: str, model: str, flags: str, folder: Path) -> Iterator[tuple[bool, str]]:
+    def run(command: str) -> str:
+        done = subprocess.run([binary, *shlex.split(command), "--model", model], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{command} on {model}: {done.stderr}")
+        return done.stdout
+
+    (folder / "text.txt").write_text(TEXT)
+    (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
+    for number, command in enumerate(commands(folder)):
+        result = json.loads(run(f"{command} {flags} --json --out {folder}/{number}"))
+        if number:
+            yield audit(result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--binary", default=str(ROOT / "target" / "release" / "chainprobe"))
+    parser.add_argument("--flags", default="", help="added to every command")
+    arguments = parser.parse_args()
+    logging.disable_progress_bar()
+    failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in arguments.models or checkpoints(Path(scratch)):
+            for holds, line in audits(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch))):
+                print(f"{Path(model).name}: {line}", flush=True)
+                failures += not holds
+    sys.exit(f"{failures} audits disagree" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
