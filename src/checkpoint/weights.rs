@@ -170,6 +170,10 @@ impl Weights {
         Self(shards)
     }
 
+    pub fn has_prefix(&self, prefix: &str) -> bool {
+        self.0.iter().any(|shard| shard.header.tensors().keys().any(|name| name.starts_with(prefix)))
+    }
+
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
         self.0.iter().find_map(|shard| Some((shard, shard.header.info(name)?)))
     }

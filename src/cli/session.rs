@@ -277,13 +277,11 @@ impl Job<'_> {
             fields: product.fields,
         };
         name_data(&mut saved, &folder.path);
-        let seconds =
-            || self.started.0.elapsed().saturating_sub(checkpoint.download_time() - self.started.1).as_secs_f64();
-        saved.run.seconds = seconds();
         let pages = [Page::of(&saved)?];
         let drawn = report::files(&pages)?;
         saved.run.files.extend(drawn.iter().map(|(name, _)| (name.clone(), None)));
-        saved.run.seconds = seconds();
+        let downloading = checkpoint.download_time() - self.started.1;
+        saved.run.seconds = self.started.0.elapsed().saturating_sub(downloading).as_secs_f64();
         folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>())?;
         let [page] = pages;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false, failure: None })

@@ -41,6 +41,12 @@ impl Parts {
                 embedding.clone()
             }
         };
+        let beyond = format!("{prefix}{}.{}.", if shape.gpt2_layout { "h" } else { "layers" }, shape.layers);
+        require!(
+            !weights.has_prefix(&beyond),
+            "the weights have {beyond}*, but config.json has {} blocks",
+            shape.layers
+        );
         let loader = Loader { weights, shape, device };
         let block = |layer| match shape.gpt2_layout {
             true => loader.gpt2_block(&format!("{prefix}h.{layer}")),

@@ -41,9 +41,9 @@ pub(crate) struct Page {
 
 impl Page {
     pub fn of(saved: &Saved) -> Result<Self> {
-        let Run { command, model, device, dtype, seconds, version, .. } = &saved.run;
+        let Run { command, model, device, dtype, version, .. } = &saved.run;
         let revision = model.revision.as_ref().map_or(String::new(), |commit| format!(" at revision {commit}"));
-        let facts = format!("{}{revision}; {device}, {dtype}; {seconds:.1} s; chainprobe {version}", model.id);
+        let facts = format!("{}{revision}; {device}, {dtype}; chainprobe {version}", model.id);
         Ok(Self { origin: Some((command.clone(), facts)), ..pages::of(saved)? })
     }
 

@@ -25,7 +25,7 @@ from transformers.utils import cached_file, logging
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-PAIR = "--clean 'K = lion; print(K)' --corrupt 'K = egg; print(K)' --answer 'lion cub' --foil egg"
+PAIR = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer 'bear cub' --foil egg"
 TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
 
 

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from audit import text_divergence
+from audit import line_tokens, text_divergence
 from checkpoint import FAMILIES, write_small
 from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
 from safetensors.torch import load_file, save_file
@@ -103,8 +103,34 @@ def mass_matched(weights):
     return weights
 
 
+def stride_programs():
+    """Two programs of depth 4. In the second, a chain runs ahead of the other, whose pointers then come later."""
+    names, roots = ["KbMc", "TdQe"], ["bear", "egg"]
+    for order in ([0, 1, 1, 0, 0, 1, 1, 0], [1, 1, 1, 0, 0, 1, 0, 0]):
+        lines = []
+        for place, chain in enumerate(order):
+            level = order[: place + 1].count(chain)
+            value = roots[chain] if level == 1 else names[chain][level - 2]
+            lines.append(dict(name=names[chain][level - 1], value=value, chain=chain, level=level))
+        prompt = "Go.\n" + "".join(f"{line['name']} = {line['value']}\n" for line in lines) + "print(c)\nOutput:"
+        yield dict(prompt=prompt, answer="bear", candidates=roots, depth=4, query="c", lines=lines)
+
+
+def strides(oracle, program):
+    """[block, head, stride - 1]"""
+    weights = torch.stack(oracle.record(program["prompt"], "pattern"))
+    at = {line: pointer for line, (_, pointer) in line_tokens(oracle, program).items()}
+
+    def score(j):
+        lines = [(chain, level) for chain, level in at if level > j]
+        gaps = [weights[..., at[c, k], at[c, k - j]] - weights[..., at[c, k], at[1 - c, k - j]] for c, k in lines]
+        return torch.stack(gaps).mean(0)
+
+    return torch.stack([score(j) for j in (1, 2, 3)], -1)
+
+
 def expectations(folder):
-    """tests/families.rs makes the same reads and edits."""
+    """tests/suite/families.rs makes the same reads and edits."""
     oracle = Oracle(str(folder))
     clean, corrupt = oracle.ids(CLEAN), oracle.ids(CORRUPT)
     found = {"ids": torch.tensor(clean), "logprobs": oracle.logprobs(clean, last=3)}
@@ -122,6 +148,7 @@ def expectations(folder):
         "mass-matched": {("pattern", block): mass_matched for block in BAND},
     }
     found |= {name: oracle.logprobs(corrupt, edit) for name, edit in edits.items()}
+    found["strides"] = torch.stack([strides(oracle, program) for program in stride_programs()])
 
     adapter = oracle.adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
     weights = [weight.requires_grad_() for weight in (adapter.a, adapter.b, adapter.s)]
@@ -191,6 +218,7 @@ def main():
         shutil.rmtree(FIXTURES / family, ignore_errors=True)
     torch.manual_seed(0)
     write_adapters()
+    (FIXTURES / "strides.jsonl").write_text("".join(json.dumps(program) + "\n" for program in stride_programs()))
     for family, (kind, dtype, shard, overrides) in CHECKPOINTS.items():
         folder = FIXTURES / family
         with tempfile.TemporaryDirectory() as scratch:

@@ -116,6 +116,7 @@ impl Study {
             folder.check_unowned()?;
         }
         if self.cluster.slurm {
+            drop(folder);
             return slurm::submit(&self, &plan, &out).map(|()| None);
         }
         let (results, reused) = runner.run_all(self.task.is_some());

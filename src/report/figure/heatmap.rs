@@ -120,6 +120,9 @@ impl Heatmap {
     fn draw_panel(&self, canvas: &mut Canvas, panel: &Panel, grid: &Grid, labels: &[String]) {
         let ((low, high), (right, bottom)) = (self.range(), grid.corner(grid.rows, grid.columns));
         for (row, (cells, label)) in panel.cells.iter().zip(labels).enumerate() {
+            // A label that is a bare number needs its axis's name.
+            let label =
+                if label.parse::<usize>().is_ok() { format!("{} {label}", self.y_label) } else { label.clone() };
             for (column, value) in cells.iter().enumerate() {
                 let color = value.map_or(BLANK, |value| self.color((value - low) / (high - low)));
                 let tip =

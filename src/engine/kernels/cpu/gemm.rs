@@ -16,7 +16,7 @@ const TILE_ROWS: usize = 6;
 /// The widest panel, that of AVX-512.
 const MAX_PANEL: usize = 64;
 const BLOCK_DEPTH: usize = 512;
-const BLOCK_COLUMNS: usize = 128;
+const BLOCK_COLUMNS: usize = 3 * MAX_PANEL;
 
 /// The left operand, `[rows, depth]`.
 #[derive(Clone, Copy)]
@@ -219,6 +219,7 @@ impl Product<'_> {
                         panel: scratch.panels[index * panel_size..].as_ptr(),
                         depth: depths.len(),
                         resume: depths.start > 0,
+                        ahead: first.as_ptr().wrapping_add((TILE_ROWS + index % TILE_ROWS) * left.row_stride),
                     };
                     unsafe {
                         let out = self.out.add(rows.start * stride + columns.start);
@@ -300,6 +301,8 @@ struct Tile {
     depth: usize,
     /// Whether the output holds the sums of earlier depths.
     resume: bool,
+    /// One of the next tile's rows, to be fetched meanwhile.
+    ahead: *const f32,
 }
 
 impl Tile {
@@ -317,6 +320,7 @@ impl Tile {
             // With a stride known to be 1, four steps share one update of the addresses.
             let unrolled = if self.depth_stride == 1 { self.depth / 4 } else { 0 };
             for group in 0..unrolled {
+                prefetch(self.ahead.wrapping_add(4 * group));
                 for step in 0..4 {
                     self.step(&mut sums, 4 * group + step, 1);
                 }

@@ -96,8 +96,19 @@ fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> 
         tensors[0].dim(1)?,
         #[inline(always)]
         |_, inputs, out| {
-            let inputs = inputs.map(|input| &input[..out.len()]);
-            for (i, out) in out.iter_mut().enumerate() {
+            // Groups of a fixed size, copied out first, are what the compiler reliably vectorises.
+            let (groups, rest) = out.as_chunks_mut::<16>();
+            for (group, out) in groups.iter_mut().enumerate() {
+                let (mut given, mut mapped) = ([[0.0; 16]; N], [0.0; 16]);
+                for (given, input) in given.iter_mut().zip(inputs) {
+                    given.copy_from_slice(&input[16 * group..][..16]);
+                }
+                for i in 0..16 {
+                    mapped[i] = map(std::array::from_fn(|which| given[which][i]));
+                }
+                *out = mapped;
+            }
+            for (out, i) in rest.iter_mut().zip(16 * groups.len()..) {
                 *out = map(std::array::from_fn(|which| inputs[which][i]));
             }
         },

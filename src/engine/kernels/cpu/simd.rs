@@ -211,7 +211,8 @@ pub(super) fn exp(x: f32) -> f32 {
     let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
     let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
     let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -80.0 { 0.0 } else { series * scale }
+    // A mask, since the compiler turns an `if` into a branch here and then does not vectorise.
+    f32::from_bits((series * scale).to_bits() & u32::from(x < -80.0).wrapping_sub(1))
 }
 
 /// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.

@@ -1,0 +1,71 @@
+"""Time chainprobe beside the same work in transformers, and print the table of docs/performance.md.
+
+    python benches/compare.py                 every case, once
+    python benches/compare.py reach --runs 3  the median of three
+
+chainprobe's time is its whole process. The baseline's leaves out Python's start and the model's loading. The two take
+turns, so run this on a machine that is doing nothing else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).resolve().parent
+CASES = {
+    "reach": "reach --model smollm2-360m --n 16",
+    "trace": "trace --model smollm2-135m --change pointer --depth 3 --level 2 --keep all --n 2",
+    "cutoff": "cutoff --model smollm2-135m --keep all --n 6",
+    "scan": "ablate --model smollm2-135m --edges parent --scan 4 --depths 3 --n 16",
+    "relay": "relay --model smollm2-135m --n 200",
+    "train": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
+}
+
+
+def output(command: list[str], folder: str, given: str = "") -> str:
+    done = subprocess.run(command, cwd=folder, input=given, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{shlex.join(command)}\n{done.stderr}")
+    return done.stdout
+
+
+def time_both(command: list[str], folder: str) -> tuple[float, float]:
+    start = time.perf_counter()
+    result = output([*command, "--json", "--force"], folder)
+    own = time.perf_counter() - start
+    baseline = json.loads(output([sys.executable, str(HERE / "baseline.py"), "-"], folder, result))
+    return own, float(baseline["baseline_seconds"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--binary", type=Path, default=HERE.parent / "target" / "release" / "chainprobe")
+    parser.add_argument("--model", help="in place of each case's own")
+    arguments = parser.parse_args()
+    binary = str(arguments.binary.resolve())
+    print("| Command | chainprobe | Baseline | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.cases or CASES:
+            words = shlex.split(CASES[name])
+            words[2] = arguments.model or words[2]
+            # Downloads the model if need be, and draws programs of depths 1 to 20 for `train`.
+            output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
+            programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)
+            Path(folder, "programs.jsonl").write_text(programs)
+            times = [time_both([binary, *words], folder) for _ in range(arguments.runs)]
+            own, baseline = (median(side) for side in zip(*times, strict=True))
+            print(f"| `{shlex.join(words)}` | {own:.1f} s | {baseline:.1f} s | {baseline / own:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+//! Reusing work must change nothing: a branch equals a full recomputation, in any batch and under any budget.
+
+use chainprobe::engine::{Batch, CutMode, Device, Edit, Model, Run, Site, SiteKind, Tensor};
+use proptest::prelude::*;
+
+use crate::common::*;
+
+const LENGTH: usize = 14;
+const KINDS: [SiteKind; 4] = [SiteKind::Resid, SiteKind::Attn, SiteKind::Mlp, SiteKind::Head];
+
+/// What an edit does, at which kind of site, layer and positions.
+type Recipe = (usize, usize, usize, Vec<usize>);
+
+fn recipes(most: usize) -> impl Strategy<Value = Vec<Recipe>> {
+    prop::collection::vec((0..7usize, 0..4usize, 0..4usize, prop::collection::vec(1..LENGTH, 1..4)), 1..=most)
+}
+
+/// Prompts over three tokens, so that they often begin alike.
+fn prompt() -> impl Strategy<Value = Vec<u32>> {
+    prop::collection::vec(5..8u32, LENGTH)
+}
+
+fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run, mode: CutMode) -> Edit {
+    let (site, at) = (KINDS[*kind].at(*layer), positions.clone());
+    match action {
+        0 => Edit::replace(site, at, donor),
+        1 => Edit::replace_head(*layer, *kind, at, donor),
+        2 => Edit::add(site, at, (0..site.kind().width(model.architecture())).map(|i| (i as f32).sin()).collect()),
+        3 => Edit::zero_heads(*layer, [*kind]),
+        4 => Edit::cut(
+            *layer..4.min(layer + 1 + kind),
+            at.iter().map(|&query| (query, query - 1 - kind.min(&(query - 1)))),
+            mode,
+        ),
+        5 => Edit::adapt(&adapter()),
+        _ => Edit::map(site, at, |x| x.broadcast_add(&x.mean_keepdim(0)?)? * 0.7),
+    }
+}
+
+/// Every site of a run at some positions.
+fn read_all(model: &Model, batch: &mut Batch, run: Run, positions: &[usize]) -> Vec<chainprobe::engine::Read<Tensor>> {
+    let sites = KINDS.iter().flat_map(|kind| (0..kind.layers(model.architecture())).map(|layer| kind.at(layer)));
+    sites.map(|site| batch.record(run, site, positions.iter().copied()).unwrap()).collect()
+}
+
+/// An edit that changes nothing, but gives every token a row of its own from layer 0.
+fn unshared(batch: &mut Batch, tokens: &[u32], edits: Vec<Edit>) -> Run {
+    let run = batch.prompt(tokens).unwrap();
+    batch.branch(run, [Edit::map(Site::Resid(0), 0..tokens.len(), |x| Ok(x.clone()))].into_iter().chain(edits)).unwrap()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_branch_equals_a_full_recomputation(
+        family in prop::sample::select(&["gpt2", "qwen3", "olmo3", "gemma3_text"][..]),
+        options in prop::sample::select(engines()),
+        mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
+        (tokens, others) in (prompt(), prompt()),
+        (own, donors) in (recipes(4), recipes(1)),
+        position in 0..LENGTH,
+    ) {
+        // Branch upon branch, among other runs, with one position read and one token added late.
+        let model = load(&fixture(family), &options);
+        let mut batch = model.batch();
+        let (mut run, donor) = (batch.prompt(&tokens).unwrap(), batch.prompt(&others).unwrap());
+        let donor = batch.branch(donor, [edit(&model, &donors[0], run, mode)]).unwrap();
+        for recipe in &own {
+            read_all(&model, &mut batch, run, &[3]);
+            run = batch.branch(run, [edit(&model, recipe, donor, mode)]).unwrap();
+        }
+        let run = batch.extend(run, &[9]).unwrap();
+        let reads = read_all(&model, &mut batch, run, &[position, LENGTH]);
+        let shared = model.run(&batch).unwrap();
+
+        // Every row of every layer computed afresh, on the tuned kernels.
+        let model = crate::common::model(family);
+        let mut batch = model.batch();
+        let plain = unshared(&mut batch, &tokens, vec![]);
+        let donor = unshared(&mut batch, &others, vec![edit(&model, &donors[0], plain, mode)]);
+        let run = unshared(&mut batch, &[&tokens[..], &[9]].concat(), own.iter().map(|recipe| edit(&model, recipe, donor, mode)).collect());
+        let full_reads = read_all(&model, &mut batch, run, &(0..=LENGTH).collect::<Vec<_>>());
+        let full = model.run(&batch).unwrap();
+
+        for (read, full_read) in reads.into_iter().zip(full_reads) {
+            let rows = [position, LENGTH].map(|row| numbers(&full.get(full_read).unwrap().get(row).unwrap()));
+            assert_close(&numbers(shared.get(read).unwrap()), &rows.concat(), 5e-5, family);
+        }
+    }
+
+    #[test]
+    fn patching_a_run_into_itself_changes_nothing(tokens in prompt(), own in recipes(3)) {
+        let model = model("olmo3");
+        let mut batch = model.batch();
+        let run = batch.prompt(&tokens).unwrap();
+        let edits = own.into_iter().map(|(action, kind, layer, at)| edit(&model, &(action % 2, kind, layer, at), run, CutMode::Drop));
+        let patched = batch.branch(run, edits).unwrap();
+        let reads = [run, patched].map(|run| batch.predict(run, LENGTH - 1, &[5, 6, 7]).unwrap());
+        let results = model.run(&batch).unwrap();
+        assert_close(&results.get(reads[1]).unwrap().logprobs, &results.get(reads[0]).unwrap().logprobs, 1e-6, "patched");
+    }
+
+    #[test]
+    fn restoring_the_changed_token_at_layer_0_gives_the_clean_run(tokens in prompt(), changed in 0..LENGTH) {
+        let (model, mut others) = (model("gemma3_text"), tokens.clone());
+        others[changed] = 20;
+        let mut batch = model.batch();
+        let [clean, corrupt] = [&tokens, &others].map(|tokens| batch.prompt(tokens).unwrap());
+        let restored = batch.branch(corrupt, [Edit::replace(Site::Resid(0), [changed], clean)]).unwrap();
+        let reads = [clean, restored].map(|run| batch.logits(run, LENGTH - 1, &[5, 6]).unwrap());
+        let results = model.run(&batch).unwrap();
+        assert_close(results.get(reads[1]).unwrap(), results.get(reads[0]).unwrap(), 1e-6, "restored");
+    }
+}
+
+#[test]
+fn a_small_budget_splits_the_batch_and_changes_no_number() {
+    for portable in [false, true] {
+        let scores = |memory: u64| {
+            let mut options = options(Device::Cpu, portable);
+            options.memory = Some(memory);
+            let model = load(&fixture("qwen3"), &options);
+            let (mut batch, mut reads) = (model.batch(), Vec::new());
+            for index in 0..60 {
+                let run = batch.prompt(&(0..30).map(|at| 1 + (at * index) % 97).collect::<Vec<_>>()).unwrap();
+                let run = batch.branch(run, [Edit::zero_heads(1, [0])]).unwrap();
+                reads.push(batch.predict(run, 29, &[1, 2]).unwrap());
+            }
+            let results = model.run(&batch).unwrap();
+            (
+                model.rows_per_pass(),
+                reads.into_iter().flat_map(|read| results.get(read).unwrap().logprobs.clone()).collect::<Vec<_>>(),
+            )
+        };
+        let ((few, split), (many, whole)) = (scores(49_500_000), scores(2_000_000_000));
+        assert!(few < 600 && many > 3600, "{few} and {many} rows");
+        assert_close(&split, &whole, if portable { 1e-6 } else { 0.0 }, "split");
+    }
+}
+
+#[test]
+fn misuse_of_the_engine_is_an_error() {
+    let model = model("qwen3");
+    let (mut batch, mut other) = (model.batch(), model.batch());
+    let run = batch.prompt(&[1, 2, 3]).unwrap();
+    assert!(batch.prompt(&[]).is_err() && batch.prompt(&[442]).is_err() && other.predict(run, 0, &[]).is_err());
+    assert!(batch.record(run, Site::Mlp(4), [0]).is_err() && batch.record(run, Site::Resid(4), [3]).is_err());
+    for edit in
+        [Edit::zero_heads(0, [4]), Edit::add(Site::Resid(0), [0], vec![1.0]), Edit::cut(0..1, [(0, 1)], CutMode::Drop)]
+    {
+        assert!(batch.branch(run, [edit]).is_err());
+    }
+    let reshaped = batch.branch(run, [Edit::map(Site::Resid(1), [0], |x| x.t())]).unwrap();
+    batch.predict(reshaped, 2, &[]).unwrap();
+    assert!(model.run(&batch).err().unwrap().to_string().contains("returned shape"));
+}

@@ -1,0 +1,211 @@
+//! Fixtures, engines, and running the binary in a scratch folder.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use chainprobe::checkpoint::Checkpoint;
+use chainprobe::engine::{Adapter, Device, Dtype, Model, Options, Tensor};
+use serde_json::Value;
+
+pub const FAMILIES: [&str; 10] =
+    ["gpt2", "llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "olmo3", "gemma3_text", "gemma3"];
+pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
+pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
+
+pub fn fixture(name: &str) -> String {
+    format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn adapter() -> Adapter {
+    Adapter::load(Path::new(&fixture("adapter.safetensors")), None).unwrap()
+}
+
+pub fn options(device: Device, portable: bool) -> Options {
+    let mut options = Options::default();
+    (options.device, options.dtype, options.portable) = (device, Some(Dtype::F32), portable);
+    options
+}
+
+/// Both kernel sets on the CPU, and in a CUDA build the GPU too; all in f32.
+pub fn engines() -> Vec<Options> {
+    let gpu = cfg!(feature = "cuda").then(|| options(Device::Cuda(0), true));
+    [options(Device::Cpu, false), options(Device::Cpu, true)].into_iter().chain(gpu).collect()
+}
+
+pub fn load(folder: &str, options: &Options) -> Model {
+    Model::load(&Checkpoint::open(folder).unwrap(), options).unwrap()
+}
+
+pub fn model(family: &str) -> Model {
+    load(&fixture(family), &options(Device::Cpu, false))
+}
+
+pub fn numbers(tensor: &Tensor) -> Vec<f32> {
+    tensor.flatten_all().unwrap().to_vec1().unwrap()
+}
+
+pub fn tensors(path: impl AsRef<Path>) -> HashMap<String, Tensor> {
+    candle_core::safetensors::load(path, &candle_core::Device::Cpu).unwrap()
+}
+
+/// What transformers computed with a family's fixture.
+pub fn expected(family: &str) -> HashMap<String, Vec<f32>> {
+    tensors(fixture(family) + "/expected.safetensors")
+        .into_iter()
+        .map(|(name, tensor)| (name, numbers(&tensor)))
+        .collect()
+}
+
+/// The largest gap must be within `tolerance` of the largest expected number, or of 1 if that is more.
+#[track_caller]
+pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
+    assert!(!found.is_empty() && found.iter().all(|x| x.is_finite()), "{what}");
+    let scale = expected.iter().fold(1.0, |scale, x| x.abs().max(scale));
+    let gap = found.iter().zip(expected).fold(0.0, |gap, (a, b)| (a - b).abs().max(gap));
+    assert!(gap <= tolerance * scale, "{what}: off by {gap} at a scale of {scale}");
+}
+
+/// Every number in a JSON value, in order.
+pub fn flat(value: &Value) -> Vec<f32> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(flat).collect(),
+        other => other.as_f64().map(|number| number as f32).into_iter().collect(),
+    }
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not text"))
+}
+
+/// A result without what differs from run to run.
+pub fn figures(mut result: Value) -> Value {
+    ["run", "settings", "adapter", "directions"]
+        .iter()
+        .for_each(|field| drop(result.as_object_mut().unwrap().remove(*field)));
+    result
+}
+
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A scratch folder to run the binary in. Its hub is offline and its caches are its own.
+pub struct Desk {
+    folder: tempfile::TempDir,
+    pub variables: Vec<(&'static str, String)>,
+}
+
+impl Desk {
+    pub fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), variables: vec![("HF_HUB_OFFLINE", "1".into())] }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap_or_else(|e| panic!("{name}: {e}"))
+    }
+
+    pub fn read_text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    pub fn result(&self, folder: &str) -> Value {
+        serde_json::from_slice(&self.read(&format!("{folder}/result.json"))).unwrap()
+    }
+
+    /// The sorted names in a folder; none if it does not exist.
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let entries = self.path(folder).read_dir().into_iter().flatten().flatten();
+        let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// Copies a fixture here, to be damaged.
+    pub fn copy(&self, family: &str, to: &str) {
+        for entry in std::fs::read_dir(fixture(family)).unwrap().flatten() {
+            self.write(&format!("{to}/{}", entry.file_name().display()), std::fs::read(entry.path()).unwrap());
+        }
+    }
+
+    /// Words are split at spaces outside single quotes, and `@name` is a fixture.
+    pub fn words(line: &str) -> Vec<String> {
+        let parts = line.split('\'').enumerate();
+        let words = parts.flat_map(|(i, part)| if i % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+        words.map(|word| word.strip_prefix('@').map_or(word.into(), fixture)).collect()
+    }
+
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGING")) {
+            command.env_remove(name);
+        }
+        command
+            .current_dir(self.path(""))
+            .env("HF_HOME", self.path(".hub"))
+            .env("CHAINPROBE_CACHE", self.path(".cache"));
+        // These tests compare numbers in f32, which is the CPU's default.
+        command.env("CUDA_VISIBLE_DEVICES", "").env("NO_PROXY", "127.0.0.1").envs(self.variables.clone());
+        command
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = self.program(env!("CARGO_BIN_EXE_chainprobe"));
+        command.args(Self::words(line));
+        command
+    }
+
+    pub fn spawn(&self, line: &str) -> Child {
+        self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// Stdout and stderr of a command that must end with this code.
+    #[track_caller]
+    pub fn expect(&self, code: i32, line: &str) -> (String, String) {
+        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(status.code(), Some(code), "{line}\n{stderr}");
+        assert!(!stderr.contains("internal error"), "{line}\n{stderr}");
+        (stdout, stderr)
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.expect(0, line).0
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json"))).unwrap()
+    }
+
+    /// The command must print nothing but an error that has all these parts, and exit with 2.
+    #[track_caller]
+    pub fn refuses(&self, line: &str, parts: &[&str]) {
+        let (stdout, stderr) = self.expect(2, line);
+        let error = stderr.split_once("error: ").map_or("", |(_, error)| error);
+        assert!(
+            stdout.is_empty() && parts.iter().all(|part| error.contains(part)),
+            "{line}\nshould name {parts:?}, and said\n{stderr}"
+        );
+    }
+}

@@ -1,0 +1,119 @@
+//! Every family, on every engine, against what transformers computed. `tests/reference/fixtures.py` makes the same reads.
+
+use chainprobe::engine::{CutMode, Device, Dtype, Edit, Model, Site, SiteKind};
+
+use crate::common::*;
+
+const EDGES: [(usize, usize); 9] =
+    [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
+const TOLERANCE: f32 = 1e-5;
+
+fn last_logprobs(model: &Model, count: usize) -> Vec<f32> {
+    let (mut batch, ids) = (model.batch(), model.tokenizer().ids(CLEAN).unwrap());
+    let (run, all) = (batch.prompt(&ids).unwrap(), (0..model.architecture().vocabulary as u32).collect::<Vec<_>>());
+    let reads: Vec<_> =
+        (ids.len() - count..ids.len()).map(|position| batch.predict(run, position, &all).unwrap()).collect();
+    let results = model.run(&batch).unwrap();
+    reads.into_iter().flat_map(|read| results.get(read).unwrap().logprobs.clone()).collect()
+}
+
+#[test]
+fn tokens_log_probabilities_and_every_site_match_transformers() {
+    for (family, options) in
+        FAMILIES.iter().flat_map(|family| engines().into_iter().map(move |options| (family, options)))
+    {
+        let (model, expected) = (load(&fixture(family), &options), expected(family));
+        let check = |name: &str, found: &[f32]| {
+            assert_close(found, &expected[name], TOLERANCE, &format!("{family} {name} {options:?}"))
+        };
+        let ids = model.tokenizer().ids(CLEAN).unwrap();
+        check("ids", &ids.iter().map(|&id| id as f32).collect::<Vec<_>>());
+        check("logprobs", &last_logprobs(&model, 3));
+
+        let mut batch = model.batch();
+        let (run, last) = (batch.prompt(&ids).unwrap(), [ids.len() - 1]);
+        let mut reads = vec![(
+            "pattern".to_owned(),
+            (0..4).map(|block| batch.attention(run, block, last).unwrap()).collect::<Vec<_>>(),
+        )];
+        for kind in [SiteKind::Resid, SiteKind::Attn, SiteKind::Mlp, SiteKind::Head] {
+            let layers = 0..kind.layers(model.architecture());
+            reads.push((
+                kind.to_string(),
+                layers.map(|layer| batch.record(run, kind.at(layer), last).unwrap()).collect(),
+            ));
+        }
+        let results = model.run(&batch).unwrap();
+        for (name, reads) in reads {
+            check(&name, &reads.into_iter().flat_map(|read| numbers(results.get(read).unwrap())).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn every_edit_matches_transformers() {
+    for (family, options) in
+        FAMILIES.iter().flat_map(|family| engines().into_iter().map(move |options| (family, options)))
+    {
+        let (model, expected) = (load(&fixture(family), &options), expected(family));
+        let mut batch = model.batch();
+        let [clean, corrupt] =
+            [CLEAN, CORRUPT].map(|text| batch.prompt(&model.tokenizer().ids(text).unwrap()).unwrap());
+        let (length, all) =
+            (batch.length(clean).unwrap(), (0..model.architecture().vocabulary as u32).collect::<Vec<_>>());
+        let cases = [
+            ("patched resid", corrupt, Edit::replace(Site::Resid(1), [15], clean)),
+            ("patched attn", corrupt, Edit::replace(Site::Attn(1), [15], clean)),
+            ("patched mlp", corrupt, Edit::replace(Site::Mlp(1), [15], clean)),
+            ("patched head", corrupt, Edit::replace_head(1, 2, 0..length, clean)),
+            ("zeroed", corrupt, Edit::zero_heads(2, [0, 3])),
+            ("renormalized", corrupt, Edit::cut(1..3, EDGES, CutMode::Renormalize)),
+            ("dropped", corrupt, Edit::cut(1..3, EDGES, CutMode::Drop)),
+            ("mass-matched", corrupt, Edit::cut(1..3, EDGES, CutMode::MassMatched)),
+            ("adapted", clean, Edit::adapt(&adapter())),
+        ];
+        let reads = cases.map(|(name, base, edit)| {
+            let run = batch.branch(base, [edit]).unwrap();
+            (name, batch.predict(run, length - 1, &all).unwrap())
+        });
+        let results = model.run(&batch).unwrap();
+        for (name, read) in reads {
+            assert_close(
+                &results.get(read).unwrap().logprobs,
+                &expected[name],
+                TOLERANCE,
+                &format!("{family} {name} {options:?}"),
+            );
+        }
+    }
+}
+
+#[test]
+fn configs_in_the_old_spelling_give_the_same_model() {
+    for family in FAMILIES.iter().filter(|&&family| family != "gemma3") {
+        let desk = Desk::new();
+        desk.copy(family, "old");
+        desk.write("old/config.json", desk.read("old/config.old.json"));
+        let model = load(desk.path("old").to_str().unwrap(), &options(Device::Cpu, false));
+        assert_close(&last_logprobs(&model, 3), &expected(family)["logprobs"], TOLERANCE, family);
+    }
+}
+
+#[test]
+fn bf16_arithmetic_stays_near_f32() {
+    for (family, mut options) in
+        FAMILIES.iter().flat_map(|family| engines().into_iter().skip(1).map(move |options| (family, options)))
+    {
+        options.dtype = Some(Dtype::Bf16);
+        assert_close(&last_logprobs(&load(&fixture(family), &options), 3), &expected(family)["logprobs"], 0.03, family);
+    }
+}
+
+#[test]
+fn sites_print_and_parse_under_transformer_lens_names() {
+    assert_eq!(Site::Resid(3).to_string(), "blocks.3.hook_resid_pre");
+    assert_eq!("blocks.3.hook_resid_post".parse::<Site>().unwrap(), Site::Resid(4));
+    for site in [Site::Resid(0), Site::Head(1), Site::Attn(2), Site::Mlp(30)] {
+        assert_eq!(site.to_string().parse::<Site>().unwrap(), site);
+    }
+}

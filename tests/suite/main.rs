@@ -1,0 +1,18 @@
+//! The integration tests, as one program so that they link once.
+
+mod branches;
+mod browser;
+mod checkpoints;
+mod common;
+mod families;
+mod faults;
+mod files;
+mod gradients;
+mod hub;
+mod instruments;
+mod programs;
+mod real_models;
+mod stored;
+mod study;
+mod training;
+mod usage;

@@ -1,0 +1,44 @@
+//! Real weights, from the hub or its cache.
+
+use chainprobe::checkpoint::Checkpoint;
+use chainprobe::engine::Model;
+
+use crate::common::*;
+
+/// The expected values are from transformers 5.27 in f32.
+#[test]
+fn smollm2_135m_gives_transformers_log_probabilities() {
+    let prompt = "Here is a short program. Each line assigns a value to a variable.\nK = lion\nT = egg\nM = T\nB = K\nprint(B)\nOutput:";
+    let checkpoint = Checkpoint::open("smollm2-135m").unwrap();
+    for options in engines() {
+        let model = Model::load(&checkpoint, &options).unwrap();
+        let (mut batch, ids) = (model.batch(), model.tokenizer().ids(prompt).unwrap());
+        let answers = [" lion", " egg"].map(|answer| model.tokenizer().answer_ids(prompt, answer).unwrap()[0]);
+        let run = batch.prompt(&ids).unwrap();
+        let read = batch.predict(run, ids.len() - 1, &answers).unwrap();
+        let prediction = model.run(&batch).unwrap().get(read).unwrap().clone();
+        assert_close(&prediction.logprobs, &[-2.98724, -8.06626], 2e-5, "logprobs");
+        assert_eq!(model.tokenizer().token(prediction.top), "\n");
+    }
+}
+
+#[test]
+#[ignore = "downloads GPT-2; CI runs it"]
+fn head_patching_finds_the_indirect_object_circuit_in_gpt2() {
+    let desk = Desk::new();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_chainprobe"));
+    assert!(
+        command
+            .args(["study", "ioi", "--dtype", "f32", "--quiet", "--out"])
+            .arg(desk.path("s"))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let mut ranked: Vec<(usize, f32)> = flat(&desk.result("s/heads")["mean"]).into_iter().enumerate().collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let heads: Vec<(usize, usize)> = ranked.iter().map(|(index, _)| (index / 12, index % 12)).collect();
+    assert_eq!(heads[142..], [(11, 10), (10, 7)]);
+    assert!([(7, 3), (7, 9), (8, 6), (8, 10)].iter().all(|head| heads[..10].contains(head)), "{:?}", &heads[..10]);
+}

@@ -1,0 +1,192 @@
+//! Studies: every recipe scaled down, matrices, failures, resumption, and what is handed to Slurm.
+
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+const TRAINING: &str = "--set steps=2 --set batch=2 --set max_depth=2 --set text_tokens=8 --set text_batch=1";
+const MATRIX: &str = r#"
+[defaults]
+n = 2
+
+[matrix]
+seed = [0, 1]
+
+[[step]]
+command = "train"
+matrix = { layer = [1, 2] }
+steps = 2
+max_depth = 2
+kl = 0
+no_eval = true
+
+[[step]]
+command = "reach"
+adapter = { from = "train" }
+depths = [1, 2]
+"#;
+
+fn names(study: &Value) -> Vec<&str> {
+    list(&study["tasks"]).iter().map(|task| text(&task["name"])).collect()
+}
+
+#[test]
+fn every_recipe_runs_on_a_small_checkpoint() {
+    let recipes = [
+        ("quick", format!("{TRAINING} --set n=12 --set scan=2")),
+        ("new-model", "--set n=2 --set relay.n=12".into()),
+        ("placement", format!("{TRAINING} --set n=2")),
+        ("ioi", "--set stream.clean=K= --set stream.corrupt=T= --set heads.pairs=pairs.csv".into()),
+        ("paper-panel", "--set n=2".into()),
+        (
+            "paper-adapter",
+            format!(
+                "{TRAINING} --set n=12 --set layer=1 --set cut-middle.layers=1:3 --set cut-late.layers=3 --set heads.heads=1.0"
+            ),
+        ),
+        ("paper-placement", format!("{TRAINING} --set n=2 --set layers=1")),
+    ];
+    assert_eq!(recipes.len(), std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/probes")).unwrap().count());
+    for (recipe, flags) in recipes {
+        let desk = Desk::new();
+        desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");
+        let study = desk.json(&format!("study {recipe} --model @llama --out s {flags}"));
+        let page = desk.read_text("s/report.html");
+        assert_eq!(page.matches("<section").count(), names(&study).len() + 1, "{recipe}");
+        for task in list(&study["tasks"]) {
+            assert_eq!(desk.result(&format!("s/{}", text(&task["name"])))["kind"], task["kind"]);
+        }
+    }
+}
+
+#[test]
+fn published_figures_stand_beside_the_measured_ones() {
+    let desk = Desk::new();
+    let (folder, commit) = (".hub/hub/models--Qwen--Qwen3-8B-Base", "a".repeat(40));
+    desk.write(&format!("{folder}/refs/main"), &commit);
+    desk.copy("qwen3", &format!("{folder}/snapshots/{commit}"));
+    let flags = format!(
+        "{TRAINING} --set n=12 --set layer=1 --set cut-middle.layers=1:3 --set cut-late.layers=3 --set heads.heads=1.0 --set train.depths=24"
+    );
+    let study = desk.json(&format!("study paper-adapter --out s {flags}"));
+    // The fixture has no layers 17 to 23, and every other figure is found.
+    assert!(
+        list(&study["published"])
+            .iter()
+            .all(|row| row["measured"].is_null() == text(&row["figure"]).starts_with("front"))
+    );
+    let row = list(&study["published"]).iter().find(|row| row["task"] == "cut-middle").unwrap();
+    assert_eq!(
+        (&row["published"], &row["measured"]),
+        (&json!(0.53), &desk.result("s/cut-middle")["conditions"][1]["depths"][0]["choice"])
+    );
+    assert!(desk.read_text("s/report.html").contains("with settings changed"));
+}
+
+#[test]
+fn a_matrix_expands_and_each_task_takes_from_its_own_parent() {
+    let desk = Desk::new();
+    desk.write("r.toml", MATRIX);
+    let plan = desk.json("study r.toml --model @qwen3 --model @gpt2 --dry-run");
+    assert!(
+        names(&plan).len() == 16
+            && list(&plan["tasks"]).iter().all(|task| task["seconds"].is_number() && task["memory_bytes"].is_number())
+    );
+    assert_eq!(desk.names(""), ["r.toml"]);
+    let study = desk.json("study r.toml --model @qwen3 --out s");
+    assert_eq!(names(&study)[..2], ["train-layer-1-seed-0", "train-layer-1-seed-1"]);
+    let reach = desk.result("s/reach-layer-2-seed-1");
+    assert_eq!(
+        (&reach["run"]["seed"], text(&reach["run"]["adapter"]["path"])),
+        (&json!(1), "s/train-layer-2-seed-1/adapter.safetensors")
+    );
+    assert_eq!(desk.expect(0, "study r.toml --model @qwen3 --out s").1.matches("Already done").count(), 8);
+    desk.refuses("study r.toml --model @qwen3 --out s --set n=3", &["other settings"]);
+}
+
+#[test]
+fn a_failed_task_loses_only_those_that_need_it() {
+    let desk = Desk::new();
+    desk.write("r.toml", MATRIX.replace("[1, 2] }", "[9, 2] }"));
+    let (_, errors) = desk.expect(2, "study r.toml --model @qwen3 --seed 0 --out s");
+    assert!(errors.contains("2 of 4 tasks failed") && errors.contains("layer 9 is out of range"), "{errors}");
+    let errors: Vec<bool> = list(&desk.result("s")["tasks"]).iter().map(|task| task["error"].is_string()).collect();
+    assert_eq!(errors, [true, false, true, false]);
+    assert!(desk.read_text("s/report.html").contains("it needs train-layer-9"));
+}
+
+#[test]
+fn a_recipe_is_checked_whole_with_the_line_of_each_error() {
+    let cases = [
+        ("depths = [1, 2]", "dephts = 2", "line 19: \"reach\" has no setting `dephts`; did you mean `depths`?"),
+        ("depths = [1, 2]", "depths = \"6-1\"", "line 19: invalid value '6-1'"),
+        ("depths = [1, 2]", "programs = \"absent.csv\"", "line 19: the file absent.csv"),
+        ("depths = [1, 2]", "model = \"gtp2\"", "line 19: unknown model"),
+        ("depths = [1, 2]", "depths = [1, 2", "line 19"),
+        ("\"train\" }", "\"trian\" }", "line 18: no earlier step"),
+        ("\"reach\"", "\"raech\"", "line 17"),
+        ("kl = 0", "kl = nan", "line 13"),
+        ("n = 2", "m = 2", "line 3"),
+        ("[0, 1]", "0", "line 6"),
+    ];
+    for (from, to, message) in cases {
+        let desk = Desk::new();
+        desk.write("r.toml", MATRIX.replace(from, to));
+        desk.refuses("study r.toml", &[&format!("r.toml: {message}")]);
+        assert_eq!(desk.names(""), ["r.toml"]);
+    }
+}
+
+#[test]
+fn a_study_killed_in_training_ends_as_an_unbroken_one() {
+    let desk = Desk::new();
+    let study = "study quick --model @llama --set n=12 --set scan=2 --set steps=600 --set batch=4 --set text_tokens=8";
+    let whole = desk.json(&format!("{study} --out whole"));
+    let mut child = desk.spawn(&format!("{study} --out broken"));
+    let saved =
+        |name: &String| desk.names(&format!("broken/train/.progress/{name}")).iter().any(|file| !file.starts_with('.'));
+    wait_until("training has saved its state", || desk.names("broken/train/.progress").iter().any(saved));
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(desk.expect(0, &format!("{study} --out broken")).1.contains("Resuming after step"));
+    for name in names(&whole) {
+        assert_eq!(
+            figures(desk.result(&format!("broken/{name}"))),
+            figures(desk.result(&format!("whole/{name}"))),
+            "{name}"
+        );
+    }
+}
+
+/// `tests/slurm.sh` does this on a real Slurm. Here `sbatch` is a script that runs each array at once, and twice.
+#[cfg(unix)]
+#[test]
+fn slurm_jobs_give_a_local_runs_results_whatever_the_names_hold() {
+    use std::os::unix::fs::PermissionsExt;
+    let sbatch = r#"#!/bin/sh
+        echo "$*" >> submitted
+        for word; do case $word in --array=*) last=${word#*-*-*-};; esac; script=$word; done
+        for task in $(seq 0 "$last") $(seq 0 "$last"); do SLURM_ARRAY_TASK_ID=$task sh "$script" >&2 || exit 1; done
+        wc -l < submitted"#;
+    let (mut desk, out) = (Desk::new(), "a $(touch x) \"b\" %j");
+    desk.write("bin/sbatch", sbatch);
+    std::fs::set_permissions(desk.path("bin/sbatch"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    desk.variables.push(("PATH", format!("{}:{}", desk.path("bin").display(), std::env::var("PATH").unwrap())));
+    desk.write("r.toml", MATRIX);
+    let local = desk.json("study r.toml --model @qwen3 --out local");
+    desk.run(&format!("study r.toml --model @qwen3 --out '{out}' --slurm --partition big --gpus 1 --time 5"));
+    let submitted = desk.read_text("submitted");
+    let jobs: Vec<&str> = submitted.lines().collect();
+    assert!(
+        jobs.len() == 3
+            && jobs.iter().all(|job| job.contains("--partition=big --gpus=1 --time=5") && job.contains("%%j/slurm"))
+    );
+    assert!(
+        jobs[1].contains("--array=0-3") && jobs[1].contains("afterany:1 ") && jobs[2].contains("afterany:2:1 "),
+        "{submitted}"
+    );
+    assert_eq!(desk.result(out)["tasks"], local["tasks"]);
+    for name in names(&local) {
+        assert_eq!(figures(desk.result(&format!("{out}/{name}"))), figures(desk.result(&format!("local/{name}"))));
+    }
+    assert!(!desk.path("x").exists());
+}
