@@ -106,14 +106,27 @@ impl<'a> Right<'a> {
     }
 }
 
+impl Isa {
+    /// A whole number of its panels.
+    fn panel(self) -> usize {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => MAX_PANEL,
+            _ => 16,
+        }
+    }
+}
+
 /// The product, `[rows, columns]`, on all threads.
 pub(super) fn multiply_parallel(left: Left, right: Right) -> Vec<f32> {
     let threads = rayon::current_num_threads();
     // Column blocks share no work, so rows are split only when there are too few of those.
-    let blocks = right.columns.div_ceil(BLOCK_COLUMNS);
+    let even = right.columns.div_ceil(right.columns.div_ceil(BLOCK_COLUMNS).next_multiple_of(threads));
+    let column_step = even.next_multiple_of(Isa::best().panel()).max(MAX_PANEL);
+    let blocks = right.columns.div_ceil(column_step);
     let row_parts = (6 * threads).div_ceil(blocks).min(left.rows.div_ceil(384)).max(1);
     let row_step = left.rows.div_ceil(row_parts).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
-    let parts: Vec<_> = steps(0..right.columns, BLOCK_COLUMNS)
+    let parts: Vec<_> = steps(0..right.columns, column_step)
         .flat_map(|columns| steps(0..left.rows, row_step).map(move |rows| (rows, columns.clone())))
         .collect();
     filled(left, right, |product| {
