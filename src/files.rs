@@ -54,7 +54,8 @@ fn decode(bytes: &[u8]) -> Result<String> {
         (guess, 0)
     });
     let (text, damaged) = encoding.decode_without_bom_handling(&bytes[mark..]);
-    let text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
+    let unify = |text: String, end: &str| if text.contains(end) { text.replace(end, "\n") } else { text };
+    let text = ["\r\r\n", "\r\n", "\r"].into_iter().fold(text.into_owned(), unify);
     let flaw = text.find(|c| c == '\0' || (damaged && c == char::REPLACEMENT_CHARACTER));
     let line = flaw.map_or(0, |at| 1 + text[..at].matches('\n').count());
     require!(flaw.is_none(), "line {line} is not {} text; save the file as UTF-8", encoding.name());

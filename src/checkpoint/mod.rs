@@ -30,8 +30,8 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub struct Checkpoint {
     id: String,
     files: Files,
-    architecture: Arc<Architecture>,
-    tokenizer: Arc<Tokenizer>,
+    pub(crate) architecture: Arc<Architecture>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
 }
 
 enum Files {
@@ -74,12 +74,12 @@ impl Checkpoint {
     }
 
     /// The model's shape.
-    pub fn architecture(&self) -> &Arc<Architecture> {
+    pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
 
     /// The model's tokenizer.
-    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+    pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 

@@ -41,6 +41,21 @@ impl Tokenizer {
         Ok(self.encode(text)?.ids)
     }
 
+    /// The tokens of a text, and whether they are all of them. Of a text that has far more than `wanted`, only a start is
+    /// read: enough for its first `wanted` tokens to be right.
+    pub(crate) fn leading_ids(&self, text: &str, wanted: usize) -> Result<(Vec<u32>, bool)> {
+        // Cutting a text changes only its last few tokens.
+        let enough = wanted.saturating_add(256);
+        let mut bytes = enough.saturating_mul(2);
+        loop {
+            let ids = self.ids(&text[..text.floor_char_boundary(bytes)])?;
+            if bytes >= text.len() || ids.len() > enough {
+                return Ok((ids, bytes >= text.len()));
+            }
+            bytes = bytes.saturating_mul(2);
+        }
+    }
+
     /// The tokens that `answer` adds when it is written directly after `prompt`.
     pub fn answer_ids(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
         self.continuation(prompt, &self.ids(prompt)?, answer)

@@ -1,6 +1,6 @@
 //! Flags that many commands share. A command fills in its defaults, and the filled flags are its result's `settings`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use clap::{Args, ValueEnum};
@@ -13,11 +13,12 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::{Device, Dtype};
 use crate::error::require;
 use crate::experiments::Question;
+use crate::programs::table::MAX_ROWS;
 use crate::programs::{Design, Format, Order, Program, Programs, read_programs};
 
 pub(super) const DEFAULT_MODEL: &str = "smollm2-360m";
 /// The most programs in a run.
-pub(super) const MOST_PROGRAMS: usize = 100_000;
+const MOST_PROGRAMS: usize = MAX_ROWS;
 
 /// The flags of every command that runs a model.
 #[derive(Args, Serialize, Clone)]
@@ -200,12 +201,24 @@ impl Supply {
         };
         let kept: Vec<Program> = given.iter().filter(is_wanted).cloned().collect();
         require!(!kept.is_empty(), "no program of --programs has the depth that is asked for");
-        require!(
-            kept.len() <= MOST_PROGRAMS,
-            "--programs has more than the limit of {MOST_PROGRAMS} programs; keep fewer with --n"
-        );
         kept.iter().max_by_key(|program| program.prompt.len()).map(fits).transpose()?;
         Ok(kept)
+    }
+
+    /// `n` drawn programs at each depth, passing over any that is among the given ones.
+    pub fn unseen(&self, checkpoint: &Checkpoint, depths: &[usize], n: usize) -> Result<Vec<Program>> {
+        let drawn = Self { programs: self.programs.drawn(), given: None };
+        let seen: HashSet<&str> = self.given.iter().flatten().map(|program| program.prompt.as_str()).collect();
+        let first = drawn.sample(checkpoint, Some(depths), Some(n))?;
+        if first.iter().all(|program| !seen.contains(&*program.prompt)) {
+            return Ok(first);
+        }
+        let is_new =
+            |program: &Result<Program>| program.as_ref().map_or(true, |program| !seen.contains(&*program.prompt));
+        depths
+            .iter()
+            .flat_map(|&depth| drawn.programs.of_depth(depth).take(n + 2 * seen.len()).filter(is_new).take(n))
+            .collect()
     }
 
     /// A default that holds for drawn programs alone.

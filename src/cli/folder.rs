@@ -7,15 +7,15 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Map, Value};
+
 use super::process::uninterrupted;
 use crate::error::{input, require};
 use crate::experiments::Journal;
-use crate::report::{self, PAGE, RESULT, Saved};
+use crate::report::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
-/// Files that are costly to lose, and so are not replaced unless a result in the folder owns them.
-const PRECIOUS: [&str; 4] = [PAGE, "adapter.safetensors", "directions.safetensors", "activations.safetensors"];
 
 /// A journal that keeps each entry as a file in a folder.
 pub(super) struct Store(pub PathBuf);
@@ -44,6 +44,11 @@ pub(super) fn finished(path: &Path, digest: &str) -> Result<Option<Saved>> {
         saved.kind
     );
     Ok(Some(saved))
+}
+
+/// Whether a result's file has its checksum, if it was given one.
+pub(super) fn is_intact(file: &Path, sum: &Option<String>) -> bool {
+    sum.as_ref().is_none_or(|sum| fs::read(file).is_ok_and(|bytes| files::digest(bytes) == *sum))
 }
 
 /// A folder that this process may write to.
@@ -75,12 +80,24 @@ impl Folder {
         Ok(folder)
     }
 
-    /// Refuses a folder with files of the user's that a result would replace.
-    pub fn check_unowned(&self) -> Result<()> {
-        for name in PRECIOUS.iter().filter(|_| !self.path.join(RESULT).exists()) {
-            let file = self.path.join(name);
+    /// Refuses to replace a file that the folder's result did not write, unless forced, and an input file even then.
+    /// An adapter to start from is no such input: training may continue in its own folder.
+    pub fn check_replaceable<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+        settings: &Map<String, Value>,
+    ) -> Result<()> {
+        let owned = Saved::load(&self.path).map(|old| old.run.files).unwrap_or_default();
+        let inputs =
+            ["programs", "pairs", "data", "text", "format", "adapter"].map(|flag| settings.get(flag)?.as_str());
+        let inputs: Vec<PathBuf> = inputs.into_iter().filter_map(|path| fs::canonicalize(path?).ok()).collect();
+        for (name, file) in names.into_iter().map(|name| (name, self.path.join(name))).filter(|(_, file)| file.exists())
+        {
+            let is_input = file.canonicalize().is_ok_and(|file| inputs.contains(&file));
+            require!(!is_input, "the result would replace its own input, {}; choose another --out", file.display());
             require!(
-                !file.exists(),
+                settings.get("force") == Some(&Value::Bool(true))
+                    || owned.get(name).is_some_and(|sum| is_intact(&file, sum)),
                 "{} exists; choose another --out, or allow replacing it with --force",
                 file.display()
             );
@@ -90,6 +107,7 @@ impl Folder {
 
     /// Replaces the folder's result.
     pub fn publish(&self, saved: &Saved, files: &[report::File]) -> Result<()> {
+        self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), &saved.settings)?;
         let (stage, json) = (self.path.join(PROGRESS).join("stage"), saved.to_json()?);
         let _ = fs::remove_dir_all(&stage);
         for (name, bytes) in

@@ -10,13 +10,13 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::flags::{Common, Kernels, Measuring, Supply};
-use super::folder::{Folder, Store, finished};
+use super::folder::{Folder, Store, finished, is_intact};
 use super::{Context, Done};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Adapter, Device, Dtype, Model, Options};
 use crate::error::input;
 use crate::experiments::Subject;
-use crate::report::{self, AdapterUsed, ModelUsed, Page, Run, Saved};
+use crate::report::{self, AdapterUsed, ModelUsed, PAGE, Page, Run, Saved};
 use crate::{Error, Progress, Result, files};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -238,9 +238,11 @@ impl Job<'_> {
             }
             return self.reuse(saved, path);
         }
-        if !force {
-            folder.check_unowned()?;
-        }
+        // The other files' names are known only when the work is done, and are checked then.
+        folder.check_replaceable(
+            [PAGE].into_iter().chain((self.kind == "train").then_some("adapter.safetensors")),
+            &self.settings,
+        )?;
         if folder.journal.0.exists() {
             session.context.terminal.note(&format!("Resuming the unfinished work in {}.", path.display()));
         }
@@ -308,7 +310,5 @@ fn name_data(saved: &mut Saved, folder: &Path) {
 
 /// Whether the files that cannot be drawn again are as they were written.
 fn has_data(saved: &Saved, folder: &Path) -> bool {
-    let holds =
-        |name: &String, sum: &String| std::fs::read(folder.join(name)).is_ok_and(|bytes| files::digest(bytes) == *sum);
-    saved.run.files.iter().all(|(name, sum)| sum.as_ref().is_none_or(|sum| holds(name, sum)))
+    saved.run.files.iter().all(|(name, sum)| is_intact(&folder.join(name), sum))
 }

@@ -44,7 +44,7 @@ impl Model {
 
     /// Maps a checkpoint's weights, downloading them first if need be.
     pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        let (chosen, architecture) = (options.resolve()?, checkpoint.architecture().clone());
+        let (chosen, architecture) = (options.resolve()?, checkpoint.architecture.clone());
         let (device, dtype) = (chosen.0.open()?, DType::from(chosen.1));
         let portable = options.portable || chosen != (Device::Cpu, Dtype::F32);
         let memory = options.memory.map_or_else(|| super::device::default_memory(&device), Ok)?;
@@ -54,7 +54,7 @@ impl Model {
         let head = Weight::Mapped(parts.head.clone());
         Ok(Self {
             id: checkpoint.id().to_owned(),
-            tokenizer: checkpoint.tokenizer().clone(),
+            tokenizer: checkpoint.tokenizer.clone(),
             resident: vec![OnceLock::new(); budget.resident_blocks],
             head: if budget.resident_head { head.load(&device, dtype)? } else { head },
             architecture,

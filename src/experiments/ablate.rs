@@ -125,6 +125,13 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         let spans = (!settings.edges.is_empty()).then(|| Spans::new(program, format, tokenizer));
         cases.push((Question::of(tokenizer, subject.shape(), program)?, spans.transpose()?));
     }
+    for ablation in ablations.iter().skip(1).filter(|ablation| ablation.heads.is_empty()) {
+        require!(
+            cases.iter().any(|(_, spans)| spans.as_ref().is_some_and(|spans| ablation.cut(spans).is_some())),
+            "these programs have no `{}` edge to cut; that takes a depth of at least 2, and a line that comes before its reader",
+            ablation.edges.name()
+        );
+    }
     // Made once, so that programs which begin alike share their zeroed rows.
     let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| zeroing(&ablation.heads)).collect();
 
@@ -156,6 +163,18 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         Condition { edges, layers: [band.start, band.end], renormalize, heads, random, overall, depths, items }
     });
     Ok(Outcome { conditions: conditions.collect() })
+}
+
+impl Edges {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Parent => "parent",
+            Self::Control => "control",
+            Self::MassMatched => "mass-matched",
+            Self::Query => "query",
+        }
+    }
 }
 
 impl Change {

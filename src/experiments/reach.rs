@@ -38,7 +38,7 @@ pub struct Outcome {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub frozen: Option<Curve>,
     /// The published result, if there is one for this model and these settings.
-    pub published: Option<Published>,
+    pub(crate) published: Option<Published>,
 }
 
 /// Accuracy against depth.
@@ -67,8 +67,7 @@ pub struct OtherTop {
 
 /// A result of Jin, Deng and Wang.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Published {
+pub(crate) struct Published {
     /// Choice accuracy from depth 1 up.
     pub choice: Vec<f64>,
     /// The reach.

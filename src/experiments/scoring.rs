@@ -100,13 +100,8 @@ pub(super) struct Asked<'a> {
 impl Question {
     /// The answers are scored exactly as given.
     pub fn new(tokenizer: &Tokenizer, shape: &Architecture, prompt: &str, answers: &[String]) -> Result<Self> {
-        // No tokenizer packs this much into a token, so a huge prompt is refused before it is tokenised.
-        require!(
-            prompt.len() / 256 <= shape.context,
-            "a prompt is far beyond the model's context of {}",
-            shape.context
-        );
-        let ids = tokenizer.ids(prompt)?;
+        let (ids, is_whole) = tokenizer.leading_ids(prompt, shape.context)?;
+        require!(is_whole, "a prompt of {} bytes does not fit the model's context of {}", prompt.len(), shape.context);
         require!(!ids.is_empty(), "a prompt has no tokens");
         let answers =
             answers.iter().map(|answer| tokenizer.continuation(prompt, &ids, answer)).collect::<Result<Vec<_>>>()?;
@@ -117,6 +112,11 @@ impl Question {
 
     /// A program with its candidates.
     pub fn of(tokenizer: &Tokenizer, shape: &Architecture, program: &Program) -> Result<Self> {
+        require!(
+            program.candidates.contains(&program.answer),
+            "the answer {:?} is not among its program's candidates",
+            program.answer
+        );
         let answers: Vec<String> = program.candidates.iter().map(|candidate| spaced(candidate)).collect();
         Self::new(tokenizer, shape, &program.prompt, &answers).map_err(|error| match program.depth {
             Some(depth) => error.at(format_args!("a program of depth {depth}")),

@@ -52,6 +52,12 @@ pub struct Line {
 }
 
 impl Program {
+    /// A prompt of your own. The answer must be one of the candidates, and each is scored with a leading space.
+    pub fn new(prompt: &str, answer: &str, candidates: &[&str]) -> Self {
+        let candidates = candidates.iter().map(|&candidate| candidate.into()).collect();
+        Self { prompt: prompt.into(), answer: answer.into(), candidates, depth: None, query: None, lines: Vec::new() }
+    }
+
     /// The chain whose root is the answer.
     pub(crate) fn queried_chain(&self) -> usize {
         self.candidates.iter().position(|candidate| *candidate == self.answer).unwrap_or(0)

@@ -11,7 +11,7 @@ use crate::error::{input, require};
 use crate::{Result, files};
 
 /// The most rows in a file.
-pub(crate) const MAX_ROWS: usize = 1_000_000;
+pub(crate) const MAX_ROWS: usize = 100_000;
 /// The header must be among this many first rows.
 const HEADER_ROWS: usize = 50;
 
@@ -102,8 +102,10 @@ fn parse_json(text: &str, is_array: bool, known: &[&str]) -> Result<Vec<Record>>
         })
     };
     if is_array {
+        // Counting holds nothing, so a huge array is refused before it is built.
+        let count = serde_json::from_str::<Vec<serde::de::IgnoredAny>>(text).map_err(invalid)?.len();
+        require!(count <= MAX_ROWS, "it has more than the limit of {MAX_ROWS} rows");
         let items: Vec<Value> = serde_json::from_str(text).map_err(invalid)?;
-        require!(items.len() <= MAX_ROWS, "it has more than the limit of {MAX_ROWS} rows");
         return items.into_iter().zip(1..).map(|(item, number)| record(format!("item {number}"), item)).collect();
     }
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();

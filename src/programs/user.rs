@@ -85,11 +85,29 @@ pub(crate) struct Labelled {
 
 /// With `as_text`, no label is read as a number.
 pub(crate) fn read_labelled(path: &Path, as_text: bool) -> Result<Vec<Labelled>> {
-    table::read(path, &["prompt", "label"], 2, |record| {
+    let rows = table::read(path, &["prompt", "label"], 2, |record| {
         let label = word(&record.text("label")?, "label")?;
         let value = if as_text { None } else { number(&label, record)? };
-        Ok(Labelled { prompt: record.text("prompt")?, label, value })
-    })
+        let has_point = value.is_some() && record.delimiter == Some(b';') && label.contains('.');
+        Ok((has_point.then(|| record.place.clone()), Labelled { prompt: record.text("prompt")?, label, value }))
+    })?;
+    // Beside semicolons a point may group thousands, unless some label shows that it is the decimal mark.
+    let mut pointed = rows.iter().filter_map(|(place, row)| Some((place.as_ref()?, &row.label)));
+    if let Some((place, label)) =
+        pointed.clone().next().filter(|_| pointed.all(|(_, label)| may_be_grouped(label, '.')))
+    {
+        let whole = label.replace('.', "");
+        return Err(input!(
+            "{}: {place}: {label:?} could be {label} or {whole}; use a decimal comma and no grouping",
+            path.display()
+        ));
+    }
+    Ok(rows.into_iter().map(|(_, row)| row).collect())
+}
+
+fn may_be_grouped(text: &str, mark: char) -> bool {
+    let parts = text.trim_start_matches(['-', '+', '−']).split_once(mark);
+    parts.is_some_and(|(whole, rest)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0'))
 }
 
 /// A number with a decimal point or a decimal comma. One that could as well be in grouped thousands is an error.
@@ -98,10 +116,8 @@ fn number(text: &str, record: &Record) -> Result<Option<f64>> {
     let Some(value) = text.replacen(',', ".", 1).parse::<f64>().ok().filter(|value| value.is_finite()) else {
         return Ok(None);
     };
-    let grouped =
-        text.split_once(',').is_some_and(|(whole, rest)| rest.len() == 3 && value.abs() >= 1.0 && whole.len() <= 4);
     require!(
-        !grouped || record.delimiter == Some(b';'),
+        !may_be_grouped(&text, ',') || record.delimiter == Some(b';'),
         "{text:?} could be {value} or {}; write it with a decimal point and no grouping",
         text.replace(',', "")
     );

@@ -19,9 +19,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from transformers.utils import cached_file, logging
+
 from audit import audit
 from checkpoint import FAMILIES, TOKENIZER, write_small
-from transformers.utils import cached_file, logging
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -12,11 +12,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
 from audit import line_tokens, text_divergence
 from checkpoint import FAMILIES, write_small
 from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
-from safetensors.torch import load_file, save_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -178,7 +179,11 @@ def expectations(folder):
 
 def write_adapters():
     width = SHAPE["hidden_size"]
-    tensors = {"A.weight": torch.randn(3, width) * 0.2, "B.weight": torch.randn(width, 3) * 0.2, "s": torch.tensor([0.9])}
+    tensors = {
+        "A.weight": torch.randn(3, width) * 0.2,
+        "B.weight": torch.randn(width, 3) * 0.2,
+        "s": torch.tensor([0.9]),
+    }
     save_file(tensors, FIXTURES / "adapter.safetensors", {"layer": "1"})
     module = torch.nn.Module()
     module.A, module.B = torch.nn.Linear(width, 3, bias=False), torch.nn.Linear(3, width, bias=False)

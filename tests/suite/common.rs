@@ -147,6 +147,13 @@ impl Desk {
         }
     }
 
+    /// Puts a fixture in the hub's cache under an id.
+    pub fn cache(&self, family: &str, id: &str) {
+        let (folder, commit) = (format!(".hub/hub/models--{}", id.replace('/', "--")), "a".repeat(40));
+        self.write(&format!("{folder}/refs/main"), &commit);
+        self.copy(family, &format!("{folder}/snapshots/{commit}"));
+    }
+
     /// Words are split at spaces outside single quotes, and `@name` is a fixture.
     pub fn words(line: &str) -> Vec<String> {
         let parts = line.split('\'').enumerate();

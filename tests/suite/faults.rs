@@ -55,12 +55,20 @@ fn the_digest_follows_the_content_of_files_and_not_their_names() {
 
 #[test]
 fn files_of_the_users_own_are_not_replaced() {
-    for name in ["result.json", "report.html", "adapter.safetensors"] {
+    for name in ["result.json", "report.html", "items.csv"] {
         let desk = Desk::new();
         desk.write(&format!("r/{name}"), "mine");
         desk.refuses(REACH, &[name, "--force"]);
         assert_eq!(snapshot(&desk, "r"), [(b"mine".to_vec(), name.to_owned())]);
     }
+}
+
+#[test]
+fn an_input_file_is_not_replaced_even_with_force() {
+    let (desk, programs) = (Desk::new(), "prompt,answer\nK =,bear\n");
+    desk.write("items.csv", programs);
+    desk.refuses("reach --model @qwen3 --programs items.csv --out . --force", &["its own input", "items.csv"]);
+    assert_eq!(desk.read_text("items.csv"), programs);
 }
 
 #[test]

@@ -111,6 +111,9 @@ fn decimal_commas_are_numbers_and_grouped_thousands_are_an_error() {
     assert_eq!(layers("prompt,label", &|i| format!("p{i},\"{i},25\"")), clean);
     desk.write("data.csv", "prompt,label\na,\"1,250\"\n");
     desk.refuses("probe --model @gpt2 --data data.csv", &["line 2", "1.25 or 1250"]);
+    assert_eq!(layers("Label;Prompt", &|i| format!("{i}.250;p{i}")), clean);
+    desk.write("data.csv", "prompt;label\na;950\nb;1.200\nc;12,5\n");
+    desk.refuses("probe --model @gpt2 --data data.csv", &["line 3", "1.200 or 1200"]);
 }
 
 #[test]

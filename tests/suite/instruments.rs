@@ -136,6 +136,7 @@ fn patching_refuses_what_has_no_effect_to_measure() {
     );
     desk.refuses("ablate --model @qwen3 --layers 2:5", &["--layers 2:5", "0 to 3"]);
     desk.refuses("ablate --model @qwen3 --heads 1.4", &["1.4", "0 to 3"]);
+    desk.refuses("ablate --model @qwen3 --order reverse", &["no `parent` edge"]);
     desk.refuses("trace --model @qwen3 --level 4", &["--level", "not 4"]);
 }
 
@@ -313,6 +314,18 @@ fn a_probes_saved_directions_give_its_scores_on_recorded_activations() {
     let right =
         (45..60).filter(|&row| result["classes"][guesses[row] as usize] == result["examples"][row]["label"]).count();
     assert_eq!((&result["train"], &result["layers"][2]["score"]), (&json!(45), &json!(right as f64 / 15.0)));
+}
+
+#[test]
+fn a_repeated_prompt_stays_on_one_side_of_a_probes_split() {
+    let desk = Desk::new();
+    desk.write(
+        "data.csv",
+        (0..60).fold("prompt,label\n".to_owned(), |text, i| format!("{text}p{},{}\n", i % 20, i % 2)),
+    );
+    let result = desk.json("probe --model @gpt2 --data data.csv");
+    let (fitted, held_out) = list(&result["examples"]).split_at(45);
+    assert!(result["train"] == 45 && held_out.iter().all(|example| !fitted.contains(example)));
 }
 
 #[test]

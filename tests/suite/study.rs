@@ -50,7 +50,8 @@ fn every_recipe_runs_on_a_small_checkpoint() {
     for (recipe, flags) in recipes {
         let desk = Desk::new();
         desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");
-        let study = desk.json(&format!("study {recipe} --model @llama --out s {flags}"));
+        desk.cache("llama", "Qwen/Qwen3-8B-Base");
+        let study = desk.json(&format!("study {recipe} --model qwen3-8b --out s {flags}"));
         let page = desk.read_text("s/report.html");
         assert_eq!(page.matches("<section").count(), names(&study).len() + 1, "{recipe}");
         for task in list(&study["tasks"]) {
@@ -62,9 +63,7 @@ fn every_recipe_runs_on_a_small_checkpoint() {
 #[test]
 fn published_figures_stand_beside_the_measured_ones() {
     let desk = Desk::new();
-    let (folder, commit) = (".hub/hub/models--Qwen--Qwen3-8B-Base", "a".repeat(40));
-    desk.write(&format!("{folder}/refs/main"), &commit);
-    desk.copy("qwen3", &format!("{folder}/snapshots/{commit}"));
+    desk.cache("qwen3", "Qwen/Qwen3-8B-Base");
     let flags = format!(
         "{TRAINING} --set n=12 --set layer=1 --set cut-middle.layers=1:3 --set cut-late.layers=3 --set heads.heads=1.0 --set train.depths=24"
     );
@@ -101,6 +100,7 @@ fn a_matrix_expands_and_each_task_takes_from_its_own_parent() {
         (&json!(1), "s/train-layer-2-seed-1/adapter.safetensors")
     );
     assert_eq!(desk.expect(0, "study r.toml --model @qwen3 --out s").1.matches("Already done").count(), 8);
+    desk.run("study r.toml --model @qwen3 --out s --device cpu --memory 1GB");
     desk.refuses("study r.toml --model @qwen3 --out s --set n=3", &["other settings"]);
 }
 

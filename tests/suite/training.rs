@@ -60,6 +60,15 @@ fn training_without_a_layer_picks_one_and_ends_with_reach_and_perplexity() {
 }
 
 #[test]
+fn the_final_test_passes_over_programs_that_were_trained_on() {
+    let desk = Desk::new();
+    desk.write("p.jsonl", desk.run("programs --model @qwen3 --chains 2 --depths 1,2 --n 3"));
+    let result = desk.json(&format!("train --model @qwen3 --layer 1 --steps 1 --kl 0 --programs p.jsonl {SMALL}"));
+    let (items, seen) = (list(&result["evaluation"]["items"]), desk.read_text("p.jsonl"));
+    assert!(items.len() == 12 && items.iter().all(|item| !seen.contains(&item["prompt"].to_string())));
+}
+
+#[test]
 fn a_killed_run_resumes_to_the_adapter_of_an_unbroken_one() {
     let (desk, train) = (Desk::new(), format!("train --model @qwen3 --layer 1 --steps 600 {SMALL}"));
     let unbroken = desk.json(&format!("{train} --out whole"));

@@ -27,9 +27,7 @@ fn every_help_has_an_example_whose_flags_exist() {
 #[test]
 fn models_lists_the_aliases_and_what_is_cached() {
     let desk = Desk::new();
-    let (folder, commit) = (".hub/hub/models--openai-community--gpt2", "a".repeat(40));
-    desk.write(&format!("{folder}/refs/main"), &commit);
-    desk.copy("gpt2", &format!("{folder}/snapshots/{commit}"));
+    desk.cache("gpt2", "openai-community/gpt2");
     let models = desk.json("models");
     let cached: Vec<&str> =
         list(&models).iter().filter(|model| model["cached"] == true).map(|model| text(&model["alias"])).collect();
@@ -40,9 +38,7 @@ fn models_lists_the_aliases_and_what_is_cached() {
 #[test]
 fn the_published_curve_is_shown_only_at_the_papers_settings() {
     let desk = Desk::new();
-    let (folder, commit) = (".hub/hub/models--Qwen--Qwen3-8B-Base", "a".repeat(40));
-    desk.write(&format!("{folder}/refs/main"), &commit);
-    desk.copy("qwen3", &format!("{folder}/snapshots/{commit}"));
+    desk.cache("qwen3", "Qwen/Qwen3-8B-Base");
     assert!(desk.run("reach --model qwen3-8b --n 2 --out r").contains("The published reach is 3.12."));
     assert!(desk.read_text("r/reach.svg").contains("published"));
     assert!(desk.json("reach --model qwen3-8b --n 2 --chains 2")["published"].is_null());

@@ -55,7 +55,6 @@ impl Report {
         let folder = Folder::claim(&out, &digest, &*context.terminal)?;
         if !self.output.force {
             finished(&out, &digest)?;
-            folder.check_unowned()?;
         }
         let study = studies.first().filter(|_| studies.len() == 1);
         let pages = if results.len() == 1 && study.is_none() {

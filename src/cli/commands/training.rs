@@ -96,11 +96,9 @@ impl Recipe {
         let deepest = supply.given.iter().flatten().filter_map(|program| program.depth).max().unwrap_or(max_depth);
         let within = ADAPTED_DEPTHS.iter().filter(|&&depth| depth <= deepest).count();
         let depths = self.depths.get_or_insert(List(ADAPTED_DEPTHS.into_iter().take(within + 1).collect()));
-        let (drawn, n) =
-            (Supply { programs: supply.programs.drawn(), given: None }, *self.source.n.get_or_insert(ADAPTED_COUNT));
-        let test = with_test.then(|| {
-            drawn.sample(checkpoint, Some(&depths.0), Some(n)).map_err(|e| e.at("the final test (see --depths)"))
-        });
+        let n = *self.source.n.get_or_insert(ADAPTED_COUNT);
+        let test = with_test
+            .then(|| supply.unseen(checkpoint, &depths.0, n).map_err(|e| e.at("the final test (see --depths)")));
 
         let (length, context) = (self.text_tokens, shape.context);
         require!(
@@ -280,8 +278,8 @@ pub(in crate::cli) struct Sweep {
 impl Sweep {
     pub fn run(mut self, context: &Context) -> Result<Done> {
         let session = Session::open(context, &mut self.recipe.common)?;
-        let (shape, rank) = (session.checkpoint.architecture().clone(), *self.recipe.rank.get_or_insert(8));
-        Adapter::new(&shape, self.layers.as_ref().and_then(|layers| layers.0.last().copied()).unwrap_or(0), rank, 0)?;
+        let (shape, rank) = (session.checkpoint.architecture(), *self.recipe.rank.get_or_insert(8));
+        Adapter::new(shape, self.layers.as_ref().and_then(|layers| layers.0.last().copied()).unwrap_or(0), rank, 0)?;
         let seeds = self.seeds.get_or_insert(List(vec![self.recipe.common.seed as usize])).0.clone();
         let count = seeds.len() * self.layers.as_ref().map_or(5, |layers| layers.0.len());
         require!(count <= MOST_RUNS, "--layers and --seeds make {count} adapters, over the limit of {MOST_RUNS}");

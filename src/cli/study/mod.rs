@@ -19,12 +19,12 @@ use super::commands::report::{publish, summary_run};
 use super::flags::{Output, words};
 use super::folder::{Folder, finished};
 use super::process::without_panics;
-use super::session::{VERSION, object, slug};
+use super::session::{object, slug};
 use super::values::count;
 use super::{Cli, Context, Done, command_line};
 use crate::error::{input, require};
 use crate::experiments::{cutoff, strides};
-use crate::report::{self, Comparison, Page, Saved};
+use crate::report::{self, Comparison, PAGE, Page, Saved};
 use crate::{Error, Progress, Result, files};
 use plan::{Plan, Task};
 use recipe::Recipe;
@@ -89,7 +89,7 @@ impl Study {
         let shared = shared.into_iter().chain([("seed", self.seed.map(|seed| seed.to_string()))]);
         let overrides = shared.filter_map(|(name, value)| Some(format!("{name}={}", value?))).chain(self.set.clone());
         let plan = Plan::new(&recipe, &self.model, &overrides.collect::<Vec<_>>())?;
-        let digest = plan.digest();
+        let digest = plan.digest()?;
         let place = plan.only_model().map_or("studies".into(), slug);
         let name = slug(self.recipe.trim_end_matches(".toml"));
         let out = PathBuf::from(
@@ -112,12 +112,10 @@ impl Study {
             return runner.run(index, false, &|parent| runner.recall(parent)).map(Some);
         }
         let folder = Folder::claim(&out, &digest, &*context.terminal)?;
-        if !self.output.force {
-            folder.check_unowned()?;
-        }
+        folder.check_replaceable([PAGE], &object(&self)?)?;
         if self.cluster.slurm {
             drop(folder);
-            return slurm::submit(&self, &plan, &out).map(|()| None);
+            return slurm::submit(&self, &plan, &digest, &out).map(|()| None);
         }
         let (results, reused) = runner.run_all(self.task.is_some());
         let failures: Vec<(&Task, &Error)> =
@@ -238,16 +236,4 @@ fn summary(plan: &Plan, results: &[Result<Saved>]) -> report::Study {
         plan.title.clone()
     };
     report::Study { title, tasks, published }
-}
-
-impl Plan {
-    fn digest(&self) -> String {
-        let task = |task: &Task| {
-            let mut settings = task.settings.clone();
-            settings.remove("memory");
-            settings.sort_keys();
-            json!([task.name, task.command, settings, task.links, task.rows])
-        };
-        files::digest(json!([VERSION, self.tasks.iter().map(task).collect::<Vec<_>>()]).to_string())
-    }
 }

@@ -10,13 +10,14 @@ use clap::{CommandFactory, Parser};
 use serde_json::{Map, Value, json};
 
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-use crate::Result;
-use crate::checkpoint::{aliases, check_name};
+
+use crate::checkpoint::{Checkpoint, aliases, check_name};
 use crate::cli::Cli;
 use crate::cli::flags::{DEFAULT_MODEL, words};
-use crate::cli::session::slug;
+use crate::cli::session::{VERSION, slug};
 use crate::error::{input, require};
 use crate::programs::Format;
+use crate::{Result, files};
 
 /// Slurm's usual limit on an array is 1,001.
 const MOST_TASKS: usize = 1000;
@@ -51,6 +52,22 @@ pub(super) struct Task {
 }
 
 type Axes = BTreeMap<String, Value>;
+
+/// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
+fn content(name: &str, value: &str) -> Result<String> {
+    Ok(match name {
+        "model" if Path::new(value).join("config.json").exists() => {
+            Checkpoint::open(value).and_then(|checkpoint| checkpoint.fingerprint()).unwrap_or_else(|_| value.into())
+        }
+        "model" => hub_id(value),
+        "format" => json!(Format::open(value)?).to_string(),
+        _ => files::digest(files::read(Path::new(value))?),
+    })
+}
+
+fn hub_id(name: &str) -> String {
+    aliases::find(name).map_or(name, |alias| alias.id).to_lowercase()
+}
 
 /// clap's message without its usage.
 pub(super) fn first_paragraph(error: &clap::Error) -> String {
@@ -133,7 +150,32 @@ impl Plan {
             }
             plan.add_step(step, &entries, &matrix)?;
         }
+        require!(!plan.tasks.is_empty(), "{}: every step is `only_for` another model", recipe.steps[0].command.place);
         Ok(plan)
+    }
+
+    /// Of what changes the tasks' results: files count by their content, and the commonest defaults as not given.
+    pub fn digest(&self) -> Result<String> {
+        let mut known = BTreeMap::<(&str, &str), String>::new();
+        let mut tasks = Vec::new();
+        for task in &self.tasks {
+            let mut settings = task.settings.clone();
+            let named =
+                FILES.into_iter().chain(["format"]).filter_map(|name| Some((name, task.settings.get(name)?.as_str()?)));
+            for (name, value) in named.chain([("model", task.model())]) {
+                let found = known.get(&(name, value)).cloned().map_or_else(|| content(name, value), Ok)?;
+                settings.insert(name.into(), json!(found));
+                known.insert((name, value), found);
+            }
+            settings.sort_keys();
+            let mut words = words(&settings);
+            words.retain(|word| {
+                !word.starts_with("--memory=")
+                    && !["--seed=0", "--device=auto", "--device=cpu"].contains(&word.as_str())
+            });
+            tasks.push(json!([task.name, task.command, words, task.links, task.rows]));
+        }
+        Ok(files::digest(json!([VERSION, tasks]).to_string()))
     }
 
     pub fn only_model(&self) -> Option<&str> {
@@ -182,6 +224,12 @@ impl Plan {
             }
             require!(!joined.is_empty(), "{}: no task of that step agrees with this step's matrix", entry.place);
             cells = joined;
+        }
+        if let Some(wanted) = &step.only_for {
+            let model = |axes: &Axes| {
+                axes.get("model").or(entries.get("model").map(|entry| &entry.value)).and_then(Value::as_str).map(hub_id)
+            };
+            cells.retain(|(axes, _)| model(axes).unwrap_or_else(|| hub_id(DEFAULT_MODEL)) == hub_id(wanted));
         }
         check_count(cells.len())?;
 
@@ -303,8 +351,9 @@ fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(St
         return Err(input!("{}: {}", entries.get(&name).unwrap_or(&step.command).place, first_paragraph(&error)));
     }
     let mut task = Task { name, step: step.name.clone(), command, settings, links, rows, published: Vec::new(), axes };
-    let id = |name: &str| aliases::find(name).map_or(name, |alias| alias.id).to_lowercase();
-    task.published = step.published.iter().filter(|figure| id(&figure.model) == id(task.model())).cloned().collect();
+
+    task.published =
+        step.published.iter().filter(|figure| hub_id(&figure.model) == hub_id(task.model())).cloned().collect();
     Ok(task)
 }
 

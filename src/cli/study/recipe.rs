@@ -59,6 +59,8 @@ pub(super) struct Step {
     pub settings: Entries,
     pub matrix: Entries,
     pub published: Vec<Published>,
+    /// The one model of the study that the step runs on.
+    pub only_for: Option<String>,
 }
 
 /// A published figure, and where ours is in the step's result.
@@ -150,7 +152,11 @@ impl Step {
         let figures =
             |Entry { value, place }| serde_json::from_value(value).map_err(|e| input!("{place}: in `published`, {e}"));
         let published = settings.remove("published").map(figures).transpose()?.unwrap_or_default();
-        Ok(Self { name: name.into(), command, settings, matrix, published })
+        let model = |Entry { value, place }| {
+            value.as_str().map(String::from).ok_or_else(|| input!("{place}: `only_for` takes a model's name"))
+        };
+        let only_for = settings.remove("only_for").map(model).transpose()?;
+        Ok(Self { name: name.into(), command, settings, matrix, published, only_for })
     }
 }
 

@@ -41,7 +41,7 @@ pub(super) struct Cluster {
 }
 
 /// The shell command that runs this study again, short of the number of a task.
-fn command(study: &Study, plan: &Plan) -> Result<String> {
+fn command(study: &Study, digest: &str) -> Result<String> {
     let unknown = |what: &str, error| Error::Failure(format!("cannot find {what}: {error}"));
     let program = std::env::current_exe().map_err(|e| unknown("this program's path", e))?;
     let folder = std::env::current_dir().map_err(|e| unknown("the current folder", e))?;
@@ -54,14 +54,14 @@ fn command(study: &Study, plan: &Plan) -> Result<String> {
         .map(|model| format!("--model={model}"))
         .chain(study.set.iter().map(|set| format!("--set={set}")));
     let recipe = if study.recipe.starts_with('-') { format!("./{}", study.recipe) } else { study.recipe.clone() };
-    let start = [program.display().to_string(), "study".into(), recipe, format!("--plan={}", plan.digest())];
+    let start = [program.display().to_string(), "study".into(), recipe, format!("--plan={digest}")];
     let line: Vec<String> =
         start.into_iter().chain(repeated).chain(words(&settings)).map(|word| shell_word(&word)).collect();
     Ok(format!("cd {} && exec {}", shell_word(&folder.display().to_string()), line.join(" ")))
 }
 
-pub(super) fn submit(study: &Study, plan: &Plan, out: &Path) -> Result<()> {
-    let (command, folder, cluster) = (command(study, plan)?, out.join("slurm"), &study.cluster);
+pub(super) fn submit(study: &Study, plan: &Plan, digest: &str, out: &Path) -> Result<()> {
+    let (command, folder, cluster) = (command(study, digest)?, out.join("slurm"), &study.cluster);
     let passed = [("partition", &cluster.partition), ("gpus", &cluster.gpus), ("time", &cluster.time)];
     let mut options: Vec<String> =
         passed.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect();

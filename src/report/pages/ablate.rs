@@ -3,20 +3,11 @@
 use super::reach::series;
 use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
 use crate::experiments::reach::Metric;
+use crate::programs::Order;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{counted, percent, shortened};
 use crate::report::{Cell, Page, Saved, Shown, Table, row};
 use crate::stats::{Estimate, mean};
-
-fn kind(edges: Edges) -> &'static str {
-    match edges {
-        Edges::None => "uncut",
-        Edges::Parent => "parent",
-        Edges::Control => "control",
-        Edges::MassMatched => "mass-matched",
-        Edges::Query => "query",
-    }
-}
 
 fn name(condition: &Condition) -> String {
     let heads: Vec<String> = condition.heads.iter().map(|(block, head)| format!("{block}.{head}")).collect();
@@ -25,8 +16,12 @@ fn name(condition: &Condition) -> String {
         Edges::None => {
             format!("{}heads {}", if condition.random { "random " } else { "" }, shortened(&heads.join(","), 36))
         }
-        edges => format!("{} in {}:{}", kind(edges), condition.layers[0], condition.layers[1]),
+        edges => format!("{} in {}:{}", edges.name(), condition.layers[0], condition.layers[1]),
     }
+}
+
+fn verb(condition: &Condition) -> &'static str {
+    if condition.heads.is_empty() { "Cutting" } else { "Zeroing" }
 }
 
 fn accuracy(condition: &Condition) -> f64 {
@@ -54,7 +49,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         .unwrap_or(uncut);
     let answer = format!(
         "{} {} takes {} from {} to {} choice accuracy ({}){}.",
-        if worst.heads.is_empty() { "Cutting" } else { "Zeroing" },
+        verb(worst),
         name(worst),
         saved.subject(),
         percent(accuracy(uncut)),
@@ -62,16 +57,21 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         points(worst.overall.difference),
         if worst.overall.difference.high < 0.0 { "" } else { ", which is no clear loss" },
     );
-    let mut notes: Vec<String> = (others.iter().filter(is_control).filter(|control| control.layers == worst.layers))
-        .map(|control| {
-            format!(
-                "The control, {}, leaves {} ({}).",
-                name(control),
-                percent(accuracy(control)),
-                points(control.overall.difference)
-            )
+    let beside =
+        others.iter().filter(|other| *other != worst && (other.layers == worst.layers || !other.heads.is_empty()));
+    let mut notes: Vec<String> = beside
+        .map(|other| {
+            let role = if other.edges == Edges::None || !is_control(&other) { "" } else { ", a control for `parent`," };
+            let (verb, left) = (verb(other), percent(accuracy(other)));
+            format!("{verb} {}{role} leaves {left} ({}).", name(other), points(other.overall.difference))
         })
         .collect();
+    let in_levels = saved.setting::<Order>("order").is_none_or(|order| order == Order::Level);
+    if !in_levels && others.iter().any(|other| other.edges == Edges::Control) {
+        notes.push(
+            "In this order some lines that `control` aims at come later, so it cuts fewer edges than `parent`.".into(),
+        );
+    }
     notes.push(format!("Every condition saw the same {}.", counted(uncut.items.len(), "program")));
     if uncut.overall.accuracy.choice_interval.is_some_and(|[low, _]| low <= chance) {
         notes.push(format!(
@@ -134,7 +134,7 @@ fn scan(saved: &Saved, conditions: &[Condition]) -> Figure {
             let Estimate { value, low, high } = band.overall.difference;
             Point::new(band.layers[0] as f64, value).within(Some([low, high]))
         };
-        chart.series.push(Series::new(kind(bands[0].edges), look, Style::Solid, bands.iter().map(point)));
+        chart.series.push(Series::new(bands[0].edges.name(), look, Style::Solid, bands.iter().map(point)));
     }
     let width = conditions.first().map_or(0, |band| band.layers[1].saturating_sub(band.layers[0]));
     let title = format!("Cutting {} at a time in {}", counted(width, "block"), saved.subject());

@@ -27,6 +27,12 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
                 .into(),
         );
     }
+    if saved.run.adapter.is_some() {
+        notes.push(
+            "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
+                .into(),
+        );
+    }
     let wanted = saved.setting::<usize>("n").unwrap_or(0);
     for level in &outcome.levels {
         if level.kept < wanted {

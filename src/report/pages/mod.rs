@@ -39,10 +39,12 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
     Ok(page)
 }
 
-/// A command on the same model, without its adapter.
+/// A command on the same model and in the same format, without the adapter.
 fn command(saved: &Saved, name: &str, flags: &str) -> String {
     let model = saved.setting::<String>("model").unwrap_or_else(|| saved.run.model.id.clone());
-    format!("chainprobe {name} --model {} {flags}", shell_word(&model))
+    let format = saved.setting::<String>("format").filter(|format| format != "python");
+    let format = format.map_or(String::new(), |format| format!(" --format {}", shell_word(&format)));
+    format!("chainprobe {name} --model {}{format} {flags}", shell_word(&model))
 }
 
 /// Says which pairs were averaged, and why.

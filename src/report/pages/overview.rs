@@ -20,13 +20,24 @@ fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<
     results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
 }
 
+/// Whether a cutoff is the prediction for an adapter or a sweep: frozen, on the same model and in the same format.
+fn predicts(cutoff: &Saved, other: &Saved) -> bool {
+    cutoff.run.adapter.is_none()
+        && cutoff.run.model == other.run.model
+        && cutoff.settings.get("format") == other.settings.get("format")
+}
+
 /// A result's subject, with the settings in which it differs from some others.
 fn label<T>(saved: &Saved, all: &[&(&Saved, T)]) -> String {
     let differs = |name: &&str| all.iter().any(|(other, _)| other.settings.get(*name) != saved.settings.get(*name));
     let shown = |name: &str| {
         Some(format!(", {name} {}", saved.settings.get(name).filter(|value| !value.is_null())?).replace('"', ""))
     };
-    saved.subject() + &TELLING.into_iter().filter(differs).filter_map(shown).collect::<String>()
+    // Two folders may end in the same name.
+    let is_namesake =
+        |(other, _): &&(&Saved, T)| other.model_name() == saved.model_name() && other.run.model != saved.run.model;
+    let model = all.iter().any(is_namesake).then_some("model").and_then(shown).unwrap_or_default();
+    saved.subject() + &model + &TELLING.into_iter().filter(differs).filter_map(shown).collect::<String>()
 }
 
 pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Result<Page> {
@@ -115,15 +126,12 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
 /// Each cutoff against the bracket that a sweep measured on its model.
 fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&Saved, sweep::Outcome)]) {
     let all: Vec<_> = cutoffs.iter().collect();
-    let bracket_of = |saved: &Saved| {
-        sweeps.iter().find(|(other, _)| other.run.model == saved.run.model && saved.run.adapter.is_none())?.1.bracket
-    };
+    let bracket_of = |saved: &Saved| sweeps.iter().find(|(other, _)| predicts(saved, other))?.1.bracket;
     let mut found: Vec<_> = cutoffs
         .iter()
         .map(|(saved, outcome)| (label(saved, &all), *saved, outcome.cutoff, bracket_of(saved)))
         .collect();
-    let unpaired =
-        sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| other.run.model != saved.run.model));
+    let unpaired = sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| !predicts(other, saved)));
     found.extend(unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.bracket)));
 
     let (mut chart, mut rows, mut ends) = (Chart::new("pointer cutoff", "measured bracket"), Vec::new(), vec![0.0]);
@@ -165,19 +173,36 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
 
 /// Adapters that were trained one by one, at several layers of a model.
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
-    let mut reaches = BTreeMap::<&str, BTreeMap<usize, Vec<f64>>>::new();
+    // Only adapters of one model and one recipe make a curve.
+    let recipe = [
+        "rank",
+        "steps",
+        "batch",
+        "lr",
+        "max_depth",
+        "kl",
+        "text",
+        "programs",
+        "init",
+        "chains",
+        "order",
+        "format",
+        "shots",
+        "depths",
+    ];
+    let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {
-        let reach = outcome.evaluation.as_ref().map(|evaluation| sweep::reach(&evaluation.curve.depths).0);
-        reach.into_iter().for_each(|reach| {
-            reaches.entry(saved.model_name()).or_default().entry(outcome.layer).or_default().push(reach)
-        });
+        let Some(evaluation) = &outcome.evaluation else { continue };
+        let key = format!("{:?} {:?}", saved.run.model, recipe.map(|name| saved.settings.get(name)));
+        let (_, layers) = groups.entry(key).or_insert((saved, BTreeMap::new()));
+        layers.entry(outcome.layer).or_default().push(sweep::reach(&evaluation.curve.depths).0);
     }
     let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
-    for (look, (model, layers)) in reaches.into_iter().filter(|(_, layers)| layers.len() > 1).enumerate() {
+    for (look, (saved, layers)) in groups.into_values().filter(|(_, layers)| layers.len() > 1).enumerate() {
+        let (model, steps) = (saved.model_name(), counted(saved.setting("steps").unwrap_or(0), "step"));
         let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
-        chart.series.push(Series::new(model, look, Style::Solid, points));
-        let cutoff =
-            cutoffs.iter().find(|(saved, _)| saved.subject() == model).map(|(_, outcome)| outcome.cutoff.value);
+        chart.series.push(Series::new(format!("{model}, {steps}"), look, Style::Solid, points));
+        let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved)).map(|(_, outcome)| outcome.cutoff.value);
         chart.rules.extend(
             cutoff.map(|cutoff| (Rule::Vertical(cutoff, look), format!("cutoff of {model}, {}", brief(cutoff)))),
         );

@@ -123,8 +123,11 @@ fn strongest_tokens(site: SiteKind, mean: &[Vec<f64>], pairs: &[&Patched]) -> (S
         .filter_map(|(position, curve)| {
             let curve: Vec<f64> = curve.into_iter().flatten().collect();
             let layer = crate::stats::argmax(curve.iter().map(|effect| effect.abs()));
-            let held =
-                curve.iter().position(|&effect| effect >= 0.5).zip(curve.iter().rposition(|&effect| effect >= 0.5));
+            let held: Vec<usize> = (0..curve.len()).filter(|&layer| curve[layer] >= 0.5).collect();
+            let run = |run: &[usize]| {
+                if run.len() > 1 { format!("{}-{}", run[0], run[run.len() - 1]) } else { run[0].to_string() }
+            };
+            let held = held.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",");
             Some((position, layer, *curve.get(layer)?, held))
         })
         .collect();
@@ -136,11 +139,9 @@ fn strongest_tokens(site: SiteKind, mean: &[Vec<f64>], pairs: &[&Patched]) -> (S
     });
     peaks.retain(|peak| peak.2 != 0.0);
     peaks.sort_by_key(|peak| peak.0);
-    let holders: Vec<String> = (peaks.iter().filter(|_| site == SiteKind::Resid))
-        .filter_map(|&(position, _, _, held)| {
-            held.map(|(from, to)| format!("{} in layers {from} to {to}", at(position)))
-        })
-        .collect();
+    let holders = peaks.iter().filter(|(.., held)| site == SiteKind::Resid && !held.is_empty());
+    let holders: Vec<String> =
+        holders.map(|(position, .., held)| format!("{} in layers {held}", at(*position))).collect();
     if (1..=4).contains(&holders.len()) {
         answer = format!("half the effect or more is held at {}", listed(holders));
     }

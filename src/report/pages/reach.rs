@@ -86,15 +86,10 @@ pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
     for (side, curve) in sides {
         if let Some(other) = curve.other_top.as_ref().filter(|other| other.share >= 0.1) {
             let token = if other.token == "\n" { "a newline".into() } else { format!("\"{}\"", visible(&other.token)) };
-            let gap = if outcome.chance.is_some() {
-                "Exact accuracy is under choice accuracy"
-            } else {
-                "Exact accuracy is low"
-            };
-            notes.push(format!(
-                "{gap} because the {side}model's top token is {token} on {} of programs.",
-                percent(other.share)
-            ));
+            let lost =
+                mean(curve.items.iter().map(|item| item.logprobs.len() > 1 && item.chose_answer() && !item.exact));
+            let lead = if lost > 0.0 { "Exact accuracy is under choice accuracy because the" } else { "The" };
+            notes.push(format!("{lead} {side}model's top token is {token} on {} of programs.", percent(other.share)));
         }
     }
     notes.extend(published.iter().map(|published| format!("The published reach is {:.2}.", published.reach)));
