@@ -83,13 +83,18 @@ impl Checkpoint {
         &self.tokenizer
     }
 
+    /// `config.json` as it is written.
+    pub(crate) fn config(&self) -> Result<serde_json::Value> {
+        self.files.read("config.json", fields::read_json)
+    }
+
     /// Text that changes whenever the model does: its commit, or a folder's config and its files' sizes and times.
     pub(crate) fn fingerprint(&self) -> Result<String> {
         let folder = match &self.files {
             Files::Hub(repository) => return Ok(repository.commit().to_owned()),
             Files::Folder(folder) => folder,
         };
-        let mut text = self.files.read("config.json", fields::read_json)?.to_string();
+        let mut text = self.config()?.to_string();
         for name in self.shard_names()?.iter().map(String::as_str).chain(["tokenizer.json"]) {
             // A missing shard is reported when the weights are opened.
             if let Ok(file) = folder.join(name).metadata() {

@@ -29,6 +29,15 @@ impl Tokenizer {
         Ok(Self(inner))
     }
 
+    /// From the text of a `tokenizer.json` of our own.
+    pub(crate) fn parse(json: &str) -> Result<Self> {
+        json.parse().map(Self).map_err(|e| Error::Failure(format!("cannot make a tokenizer: {e}")))
+    }
+
+    pub(crate) fn to_json(&self) -> Result<String> {
+        self.0.to_string(false).map_err(|e| Error::Failure(format!("cannot write a tokenizer: {e}")))
+    }
+
     /// The tokens of a whole prompt, with their spans.
     pub fn encode(&self, text: &str) -> Result<Encoding> {
         let encoding = self.0.encode(text, true).map_err(|e| input!("cannot tokenise {}: {e}", excerpt(text)))?;

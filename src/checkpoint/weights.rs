@@ -65,6 +65,8 @@ impl Precision {
 pub(crate) struct Matrix {
     map: Arc<Mmap>,
     start: usize,
+    /// The number of its first element, if all of its file were of this precision.
+    pub place: usize,
     pub precision: Precision,
     pub rows: usize,
     pub columns: usize,
@@ -86,7 +88,13 @@ impl Matrix {
 
     pub fn narrow(&self, rows: Range<usize>) -> Self {
         let step = if self.transposed { 1 } else { self.stride };
-        Self { start: self.start + rows.start * step * self.precision.bytes(), rows: rows.len(), ..self.clone() }
+        let skipped = rows.start * step;
+        Self {
+            start: self.start + skipped * self.precision.bytes(),
+            place: self.place + skipped,
+            rows: rows.len(),
+            ..self.clone()
+        }
     }
 
     /// Widens one row of a view that is not transposed.
@@ -170,6 +178,20 @@ impl Weights {
         Self(shards)
     }
 
+    /// From the bytes of a safetensors file.
+    pub fn in_memory(bytes: &[u8]) -> Result<Self> {
+        let failed =
+            |cause: &dyn std::fmt::Display| Error::Failure(format!("cannot hold the weights in memory: {cause}"));
+        let mut map = memmap2::MmapMut::map_anon(bytes.len()).map_err(|e| failed(&e))?;
+        map.copy_from_slice(bytes);
+        let (header_size, header) = SafeTensors::read_metadata(bytes).map_err(|e| failed(&e))?;
+        Ok(Self(vec![Shard {
+            map: Arc::new(map.make_read_only().map_err(|e| failed(&e))?),
+            data_start: 8 + header_size,
+            header,
+        }]))
+    }
+
     pub fn has_prefix(&self, prefix: &str) -> bool {
         self.0.iter().any(|shard| shard.header.tensors().keys().any(|name| name.starts_with(prefix)))
     }
@@ -186,11 +208,16 @@ impl Weights {
         self.view(name, &[rows, columns])
     }
 
-    pub fn vector(&self, name: &str, length: usize) -> Result<Vec<f32>> {
-        let view = self.view(name, &[length])?;
-        let mut values = vec![0.0; length];
-        view.read_row(0, &mut values);
+    /// All of a tensor, widened.
+    pub fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let (view, mut values) = (self.view(name, shape)?, vec![0.0; shape.iter().product()]);
+        view.precision.widen(view.bytes(), &mut values);
         Ok(values)
+    }
+
+    /// As [`Matrix::place`].
+    pub fn place(&self, name: &str, length: usize) -> Result<usize> {
+        Ok(self.view(name, &[length])?.place)
     }
 
     fn view(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
@@ -206,7 +233,17 @@ impl Weights {
         let columns = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / columns;
         let start = shard.data_start + info.data_offsets.0;
-        Ok(Matrix { map: shard.map.clone(), start, precision, rows, columns, stride: columns, transposed: false })
+        let place = info.data_offsets.0 / precision.bytes();
+        Ok(Matrix {
+            map: shard.map.clone(),
+            start,
+            place,
+            precision,
+            rows,
+            columns,
+            stride: columns,
+            transposed: false,
+        })
     }
 
     /// The first tensor that holds a NaN or an infinity. This reads every weight.

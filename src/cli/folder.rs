@@ -54,6 +54,8 @@ pub(super) fn is_intact(file: &Path, sum: &Option<String>) -> bool {
 /// A folder that this process may write to.
 pub(super) struct Folder {
     pub path: PathBuf,
+    /// Of the settings that it was claimed for.
+    pub digest: String,
     pub journal: Store,
     /// The folders that did not exist before, deepest first.
     created: Vec<PathBuf>,
@@ -72,7 +74,8 @@ impl Folder {
             (created.map(Path::to_owned).collect(), Store(path.join(PROGRESS).join(&digest[..16])));
         let lock =
             lock(&path.join(PROGRESS), || progress.note(&format!("Waiting for another run in {}.", path.display())));
-        let folder = Self { path: path.to_owned(), journal, created, _lock: lock.map_err(unusable)? };
+        let folder =
+            Self { path: path.to_owned(), digest: digest.into(), journal, created, _lock: lock.map_err(unusable)? };
         let probe = path.join(format!("{}probe", files::PARTIAL));
         let written = fs::write(&probe, [0; 4096]);
         written.and(fs::remove_file(&probe)).map_err(unusable)?;

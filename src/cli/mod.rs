@@ -3,6 +3,7 @@
 mod commands;
 mod flags;
 mod folder;
+mod job;
 mod process;
 mod session;
 mod study;
@@ -17,7 +18,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::report::{PAGE, Page, Saved, plain, shell_word};
 use crate::{Error, Progress, Result};
-use commands::{causal, listing, measure, readout, training};
+use commands::{causal, lab, listing, measure, readout, training};
 use terminal::{Terminal, print};
 
 /// Measures how far a language model follows a reference chain, and where inside it that happens.
@@ -63,6 +64,8 @@ enum Command {
     Programs(listing::Programs),
     /// List the aliases, their sizes, and which are cached
     Models(listing::Models),
+    /// Train small models from scratch, graft them, and inspect their weights
+    Lab(lab::Lab),
     /// Print a shell's completion script
     Completions(listing::Completions),
 }
@@ -105,6 +108,7 @@ impl Command {
             Self::Sweep(flags) => flags.run(context).map(Some),
             Self::Report(flags) => flags.run(context).map(Some),
             Self::Study(flags) => flags.run(context),
+            Self::Lab(flags) => flags.run(context),
             Self::Programs(flags) => flags.run(context).map(|()| None),
             Self::Models(flags) => flags.run().map(|()| None),
             Self::Completions(flags) => flags.run().map(|()| None),
@@ -143,7 +147,7 @@ fn run(matches: &clap::ArgMatches, terminal: Arc<Terminal>, json: bool) -> Resul
 /// The whole program.
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    let own = matches.subcommand().map_or(&matches, |(_, own)| own);
+    let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches);
     let is_set = |flag: &str| matches!(own.try_get_one::<bool>(flag), Ok(Some(true)));
     process::prepare(own.try_get_one::<usize>("threads").ok().flatten().copied());
     let terminal = Arc::new(Terminal::new(is_set("quiet")));

@@ -7,22 +7,32 @@ use candle_core::{DType, Device, Tensor};
 use super::SiteKind;
 use super::kernels::{Kernels, Norm, Qkv, Weight, select, select_back};
 use super::layout::Attention;
+use super::slopes::Slopes;
 use crate::Result;
 use crate::checkpoint::{Activation, Rope};
 
 #[derive(Clone)]
 pub(super) struct Linear {
     pub weight: Weight,
-    pub bias: Option<Tensor>,
+    /// With its place in its file.
+    pub bias: Option<(Tensor, usize)>,
 }
 
 impl Linear {
     fn forward(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
         let y = kernels.product(x, &self.weight)?;
-        self.bias.as_ref().map_or(Ok(y.clone()), |bias| kernels.add(&y, bias))
+        self.bias.as_ref().map_or(Ok(y.clone()), |(bias, _)| kernels.add(&y, bias))
     }
 
-    fn backward(&self, kernels: &dyn Kernels, dy: &Tensor) -> Result<Tensor> {
+    /// `x` gives the input, which only the weights' own gradient needs.
+    fn backward(
+        &self,
+        kernels: &dyn Kernels,
+        x: impl FnOnce() -> Result<Tensor>,
+        dy: &Tensor,
+        slopes: &mut Slopes,
+    ) -> Result<Tensor> {
+        slopes.of_product(kernels, (&self.weight, self.bias.as_ref().map(|(_, place)| *place)), x, dy)?;
         kernels.product(dy, &self.weight.t()?)
     }
 }
@@ -65,14 +75,23 @@ pub(super) struct Finished {
     up: Option<Tensor>,
 }
 
-pub(super) struct Tape(Projected, Finished);
+/// With the heads' outputs between the halves.
+pub(super) struct Tape(Projected, Tensor, Finished);
 
 fn normed(kernels: &dyn Kernels, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
     norm.as_ref().map_or(Ok(x.clone()), |norm| kernels.norm(x, norm))
 }
 
-fn normed_back(kernels: &dyn Kernels, norm: &Option<Norm>, x: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
-    norm.as_ref().zip(x).map_or(Ok(dy.clone()), |(norm, x)| kernels.norm_back(x, norm, dy))
+fn normed_back(
+    kernels: &dyn Kernels,
+    norm: &Option<Norm>,
+    x: Option<&Tensor>,
+    dy: &Tensor,
+    slopes: &mut Slopes,
+) -> Result<Tensor> {
+    let Some((norm, x)) = norm.as_ref().zip(x) else { return Ok(dy.clone()) };
+    slopes.of_norm(kernels, norm, x, dy)?;
+    kernels.norm_back(x, norm, dy)
 }
 
 impl Block {
@@ -138,8 +157,9 @@ impl Block {
     pub fn forward(&self, kernels: &dyn Kernels, x: &Tensor, attention: &Attention) -> Result<(Tensor, Tape)> {
         let projected = self.project(kernels, x, attention)?;
         let heads = kernels.attend(&projected.qkv, attention)?;
-        let (y, finished) = self.finish(kernels, &select(x, &attention.layout.queries)?, heads, &mut |_, x| Ok(x))?;
-        Ok((y, Tape(projected, finished)))
+        let (y, finished) =
+            self.finish(kernels, &select(x, &attention.layout.queries)?, heads.clone(), &mut |_, x| Ok(x))?;
+        Ok((y, Tape(projected, heads, finished)))
     }
 
     /// From the gradient of [`Block::forward`]'s output to that of its input `x`.
@@ -148,36 +168,51 @@ impl Block {
         kernels: &dyn Kernels,
         x: &Tensor,
         attention: &Attention,
-        Tape(Projected { qkv, raw }, finished): Tape,
+        Tape(Projected { qkv, raw }, heads, finished): Tape,
         dy: &Tensor,
+        slopes: &mut Slopes,
     ) -> Result<Tensor> {
-        let (dmiddle, dheads) = self.finish_back(kernels, finished, dy)?;
+        let (dmiddle, dheads) = self.finish_back(kernels, heads, finished, dy, slopes)?;
         let d = self.turn(kernels, kernels.attend_back(&qkv, attention, &dheads)?, attention, true)?;
-        // No family has both a clip and a norm here, so either one's input is the raw projection.
-        let prepare_back = |raw: Option<&Tensor>, norm: &Option<Norm>, dy: &Tensor| match self.clip_qkv.zip(raw) {
-            Some((clip, raw)) => Ok((raw.abs()?.le(clip)?.to_dtype(dy.dtype())? * dy)?),
-            None => normed_back(kernels, norm, raw, dy),
-        };
-        let raw = raw.as_ref();
-        let dq = self.q_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.q), &self.q_norm, &d.q)?)?;
-        let dk = self.k_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.k), &self.k_norm, &d.k)?)?;
-        let dv = self.v_proj.backward(kernels, &prepare_back(raw.map(|raw| &raw.v), &None, &d.v)?)?;
-        let spread = |dy: &Tensor| select_back(dy, &attention.layout.queries, x.dim(0)?); // [rows, width]
+        let (raw, queries) = (raw.as_ref(), &attention.layout.queries);
+        let input = if slopes.0.is_some() { normed(kernels, &self.before_attn, x)? } else { x.clone() };
+        let mut project_back =
+            |linear: &Linear, input: &dyn Fn() -> Result<Tensor>, raw: Option<&Tensor>, norm, dy: &Tensor| {
+                // No family has both a clip and a norm here, so either one's input is the raw projection.
+                let draw = match self.clip_qkv.zip(raw) {
+                    Some((clip, raw)) => (raw.abs()?.le(clip)?.to_dtype(dy.dtype())? * dy)?,
+                    None => normed_back(kernels, norm, raw, dy, slopes)?,
+                };
+                linear.backward(kernels, input, &draw, slopes)
+            };
+        let dq = project_back(&self.q_proj, &|| select(&input, queries), raw.map(|raw| &raw.q), &self.q_norm, &d.q)?;
+        let dk = project_back(&self.k_proj, &|| Ok(input.clone()), raw.map(|raw| &raw.k), &self.k_norm, &d.k)?;
+        let dv = project_back(&self.v_proj, &|| Ok(input.clone()), raw.map(|raw| &raw.v), &None, &d.v)?;
+        let spread = |dy: &Tensor| select_back(dy, queries, x.dim(0)?); // [rows, width]
         let dinput = kernels.add(&kernels.add(&dk, &dv)?, &spread(&dq)?)?;
-        kernels.add(&normed_back(kernels, &self.before_attn, Some(x), &dinput)?, &spread(&dmiddle)?)
+        kernels.add(&normed_back(kernels, &self.before_attn, Some(x), &dinput, slopes)?, &spread(&dmiddle)?)
     }
 
     /// The gradients of [`Block::finish`]'s two inputs.
-    fn finish_back(&self, kernels: &dyn Kernels, kept: Finished, dy: &Tensor) -> Result<(Tensor, Tensor)> {
-        let dhidden =
-            self.down_proj.backward(kernels, &normed_back(kernels, &self.after_mlp, kept.mlp.as_ref(), dy)?)?;
+    fn finish_back(
+        &self,
+        kernels: &dyn Kernels,
+        heads: Tensor,
+        kept: Finished,
+        dy: &Tensor,
+        slopes: &mut Slopes,
+    ) -> Result<(Tensor, Tensor)> {
+        let dmlp = normed_back(kernels, &self.after_mlp, kept.mlp.as_ref(), dy, slopes)?;
+        let hidden = || kernels.activate(self.activation, &kept.gate, kept.up.as_ref());
+        let dhidden = self.down_proj.backward(kernels, hidden, &dmlp, slopes)?;
         let (dgate, dup) = kernels.activate_back(self.activation, &kept.gate, kept.up.as_ref(), &dhidden)?;
-        let mut dinput = self.gate_proj.backward(kernels, &dgate)?;
+        let input = || normed(kernels, &self.before_mlp, &kept.middle);
+        let mut dinput = self.gate_proj.backward(kernels, input, &dgate, slopes)?;
         if let Some((up_proj, dup)) = self.up_proj.as_ref().zip(dup) {
-            dinput = kernels.add(&dinput, &up_proj.backward(kernels, &dup)?)?;
+            dinput = kernels.add(&dinput, &up_proj.backward(kernels, input, &dup, slopes)?)?;
         }
-        let dmiddle = kernels.add(dy, &normed_back(kernels, &self.before_mlp, Some(&kept.middle), &dinput)?)?;
-        let dattn = normed_back(kernels, &self.after_attn, kept.attn.as_ref(), &dmiddle)?;
-        Ok((dmiddle, self.o_proj.backward(kernels, &dattn)?))
+        let dmiddle = kernels.add(dy, &normed_back(kernels, &self.before_mlp, Some(&kept.middle), &dinput, slopes)?)?;
+        let dattn = normed_back(kernels, &self.after_attn, kept.attn.as_ref(), &dmiddle, slopes)?;
+        Ok((dmiddle, self.o_proj.backward(kernels, || Ok(heads), &dattn, slopes)?))
     }
 }

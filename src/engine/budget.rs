@@ -65,7 +65,7 @@ impl Budget {
         let scratch = (free / 8).min(if on_gpu { 2 << 30 } else { 512 << 20 });
         // A quarter is left for the allocator's gaps, the plan and the results.
         let working = free / 4 * 3 - scratch;
-        let tape = (4 * width + 2 * q + 4 * kv + 2 * mlp) * number;
+        let tape = (4 * width + 3 * q + 4 * kv + 2 * mlp) * number;
         Ok(Self {
             total,
             working,

@@ -8,6 +8,7 @@ use candle_core::{DType, Tensor};
 use super::kernels::{select, select_back};
 use super::layout::Layout;
 use super::plan::{Plan, split};
+use super::slopes::Slopes;
 use super::{Adapter, Batch, Model, Site};
 use crate::Result;
 use crate::error::require;
@@ -43,8 +44,8 @@ struct Top<'a> {
 }
 
 impl Model {
-    /// The answers' cross-entropy over the whole vocabulary: summed over an answer's tokens, averaged over examples.
-    pub fn answer_gradient(&self, adapter: &Adapter, examples: &[Example]) -> Result<Gradient> {
+    /// A batch that reads layer N before each token of each answer.
+    pub(super) fn answer_batch(&self, examples: &[Example]) -> Result<Batch> {
         let mut batch = self.batch();
         for Example { prompt, answer } in examples {
             require!(!prompt.is_empty() && !answer.is_empty(), "an example needs a prompt and an answer");
@@ -52,21 +53,18 @@ impl Model {
             let run = batch.prompt(&[prompt, &answer[..answer.len() - 1]].concat())?;
             batch.record(run, Site::Resid(self.architecture().layers), prompt.len() - 1..batch.length(run)?)?;
         }
+        Ok(batch)
+    }
+
+    /// The answers' cross-entropy over the whole vocabulary: summed over an answer's tokens, averaged over examples.
+    pub fn answer_gradient(&self, adapter: &Adapter, examples: &[Example]) -> Result<Gradient> {
         let mut correct = vec![true; examples.len()];
-        let gradient = self.gradient(adapter, &batch, false, examples.len(), |top| {
+        let gradient = self.gradient(adapter, &self.answer_batch(examples)?, false, examples.len(), |top| {
             let stream = top.adapted.to_dtype(DType::F32)?;
-            let logprobs = self.logprobs(&stream)?;
-            let targets: Vec<u32> =
-                top.origins.iter().map(|&(example, place)| examples[example].answer[place]).collect();
-            for ((&(example, _), target), top) in
-                top.origins.iter().zip(&targets).zip(logprobs.argmax(1)?.to_vec1::<u32>()?)
-            {
-                correct[example] &= top == *target;
-            }
-            let targets = Tensor::from_vec(targets, (top.origins.len(), 1), &self.device)?;
-            let loss = -logprobs.gather(&targets, 1)?.sum_all()?.to_scalar::<f32>()?;
-            let minus_one = Tensor::full(-1f32, targets.shape(), &self.device)?.contiguous()?;
-            Ok((f64::from(loss), self.logits_back(&stream, &logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?)?))
+            let targets = top.origins.iter().map(|&(example, place)| examples[example].answer[place]).collect();
+            let (loss, right, dlogits) = self.cross_entropy(&stream, targets)?;
+            top.origins.iter().zip(right).for_each(|(&(example, _), right)| correct[example] &= right);
+            Ok((loss, self.logits_back(&stream, &dlogits, &mut Slopes(None))?))
         })?;
         Ok(Gradient { correct, ..gradient })
     }
@@ -81,7 +79,7 @@ impl Model {
         self.gradient(adapter, &batch, true, passages.iter().map(Vec::len).sum(), |top| {
             let frozen = top.frozen.as_ref().unwrap_or(&top.adapted);
             let (loss, dlogits) = self.kernels().divergence(&self.logits(frozen)?, &self.logits(&top.adapted)?)?;
-            Ok((loss, self.logits_back(&top.adapted, &dlogits)?))
+            Ok((loss, self.logits_back(&top.adapted, &dlogits, &mut Slopes(None))?))
         })
     }
 
@@ -134,7 +132,7 @@ impl Model {
             while let Some((layer, x, tape)) = kept.pop() {
                 let (block, attention) = (self.block(layer)?, self.attention(layer, &layouts[layer]));
                 let tape = tape.map_or_else(|| block.forward(kernels, &x, &attention).map(|(_, tape)| tape), Ok)?;
-                dx = block.backward(kernels, &x, &attention, tape, &dx)?;
+                dx = block.backward(kernels, &x, &attention, tape, &dx, &mut Slopes(None))?;
             }
             for (total, part) in total.parameters.iter_mut().zip(adapter.gradient(&entering, &dx)?) {
                 *total += part / count as f32;

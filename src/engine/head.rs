@@ -4,6 +4,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::kernels::{indices, select, to_host};
+use super::slopes::Slopes;
 use super::{Model, Prediction};
 use crate::Result;
 use crate::error::require;
@@ -27,9 +28,23 @@ impl Model {
     }
 
     /// The backward pass of [`Model::logits`].
-    pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor) -> Result<Tensor> {
-        let dnormed = self.kernels().product(dlogits, &self.head.t()?)?;
-        self.kernels().norm_back(stream, &self.parts.final_norm, &dnormed)
+    pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, slopes: &mut Slopes) -> Result<Tensor> {
+        let (kernels, norm) = (self.kernels(), &self.parts.final_norm);
+        slopes.of_product(kernels, (&self.head, None), || kernels.norm(stream, norm), dlogits)?;
+        let dnormed = kernels.product(dlogits, &self.head.t()?)?;
+        slopes.of_norm(kernels, norm, stream, &dnormed)?;
+        kernels.norm_back(stream, norm, &dnormed)
+    }
+
+    /// With a target for each row: their summed cross-entropy, whether each is the top token, and the logits' gradient.
+    pub(super) fn cross_entropy(&self, stream: &Tensor, targets: Vec<u32>) -> Result<(f64, Vec<bool>, Tensor)> {
+        let logprobs = self.logprobs(stream)?;
+        let right =
+            logprobs.argmax(1)?.to_vec1::<u32>()?.iter().zip(&targets).map(|(top, target)| top == target).collect();
+        let targets = Tensor::from_vec(targets, (stream.dim(0)?, 1), &self.device)?;
+        let loss = -to_host(&logprobs.gather(&targets, 1)?)?.into_iter().map(f64::from).sum::<f64>();
+        let minus_one = Tensor::full(-1f32, targets.shape(), &self.device)?.contiguous()?;
+        Ok((loss, right, logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?))
     }
 
     pub(super) fn logprobs(&self, stream: &Tensor) -> Result<Tensor> {

@@ -66,7 +66,7 @@ impl Parts {
 
 impl Loader<'_> {
     fn vector(&self, name: &str, length: usize) -> Result<Tensor> {
-        Ok(Tensor::from_vec(self.weights.vector(name, length)?, length, self.device)?)
+        Ok(Tensor::from_vec(self.weights.numbers(name, &[length])?, length, self.device)?)
     }
 
     fn norm(&self, name: &str, size: usize) -> Result<Norm> {
@@ -79,7 +79,8 @@ impl Loader<'_> {
         };
         let bias = (kind == NormKind::Layer).then(|| self.vector(&format!("{name}.bias"), size)).transpose()?;
         let centred = matches!(kind, NormKind::Layer | NormKind::LayerWithoutWeights);
-        Ok(Norm { size, centred, eps: self.shape.eps, weight, bias })
+        let places = ["weight", "bias"].map(|part| self.weights.place(&format!("{name}.{part}"), size).ok());
+        Ok(Norm { size, centred, eps: self.shape.eps, weight, bias, places })
     }
 
     fn block(&self, prefix: &str, layer: usize) -> Result<Block> {
@@ -87,8 +88,10 @@ impl Loader<'_> {
         let (width, q_width, kv_width) = (shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         let linear = |name: &str, outputs, inputs, has_bias: bool| -> Result<Linear> {
             let weight = Weight::Mapped(self.weights.matrix(&format!("{prefix}.{name}.weight"), outputs, inputs)?);
-            let bias = has_bias.then(|| self.vector(&format!("{prefix}.{name}.bias"), outputs)).transpose()?;
-            Ok(Linear { weight, bias })
+            let name = format!("{prefix}.{name}.bias");
+            let bias =
+                has_bias.then(|| Result::<_>::Ok((self.vector(&name, outputs)?, self.weights.place(&name, outputs)?)));
+            Ok(Linear { weight, bias: bias.transpose()? })
         };
         let norm =
             |name: &str, size: Option<usize>| size.map(|size| self.norm(&format!("{prefix}.{name}"), size)).transpose();
@@ -121,9 +124,10 @@ impl Loader<'_> {
         // One of `parts` equal projections that are stored side by side, as `[inputs, outputs]`.
         let linear = |name: &str, outputs: usize, inputs, part: usize, parts: usize| -> Result<Linear> {
             let stored = self.weights.matrix(&format!("{prefix}.{name}.weight"), inputs, parts * outputs)?;
-            let bias = self.weights.vector(&format!("{prefix}.{name}.bias"), parts * outputs)?;
+            let (name, length) = (format!("{prefix}.{name}.bias"), parts * outputs);
+            let (bias, place) = (self.weights.numbers(&name, &[length])?, self.weights.place(&name, length)?);
             let own = part * outputs..(part + 1) * outputs;
-            let bias = Some(Tensor::new(&bias[own.clone()], self.device)?);
+            let bias = Some((Tensor::new(&bias[own.clone()], self.device)?, place + own.start));
             Ok(Linear { weight: Weight::Mapped(stored.t().narrow(own)), bias })
         };
         Ok(Block {

@@ -29,11 +29,13 @@ mod kernels;
 mod layout;
 mod load;
 mod model;
+pub(crate) mod optimizer;
 mod pass;
 mod plan;
 mod read;
 mod sample;
 mod site;
+mod slopes;
 
 pub use adapter::Adapter;
 pub use batch::{Batch, Run};

@@ -44,17 +44,40 @@ impl Model {
 
     /// Maps a checkpoint's weights, downloading them first if need be.
     pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        let (chosen, architecture) = (options.resolve()?, checkpoint.architecture.clone());
+        Self::assemble(checkpoint.id(), checkpoint.architecture.clone(), checkpoint.tokenizer.clone(), options, || {
+            checkpoint.weights()
+        })
+    }
+
+    /// A model on the CPU whose caller decides how much runs at once.
+    pub(crate) fn in_memory(
+        architecture: Arc<Architecture>,
+        tokenizer: Arc<Tokenizer>,
+        weights: Weights,
+    ) -> Result<Self> {
+        let options = Options { device: Device::Cpu, memory: Some(1 << 40), ..Options::default() };
+        Self::assemble("the model", architecture, tokenizer, &options, || Ok(weights))
+    }
+
+    /// The weights are asked for only if the budget can run them.
+    fn assemble(
+        id: &str,
+        architecture: Arc<Architecture>,
+        tokenizer: Arc<Tokenizer>,
+        options: &Options,
+        weights: impl FnOnce() -> Result<Weights>,
+    ) -> Result<Self> {
+        let chosen = options.resolve()?;
         let (device, dtype) = (chosen.0.open()?, DType::from(chosen.1));
         let portable = options.portable || chosen != (Device::Cpu, Dtype::F32);
         let memory = options.memory.map_or_else(|| super::device::default_memory(&device), Ok)?;
         let budget = Budget::new(&architecture, memory, dtype.size_in_bytes(), portable, !device.is_cpu())?;
-        let weights = checkpoint.weights()?;
-        let parts = Parts::new(&weights, &architecture, &device).map_err(|e| e.at(checkpoint.id()))?;
+        let weights = weights()?;
+        let parts = Parts::new(&weights, &architecture, &device).map_err(|e| e.at(id))?;
         let head = Weight::Mapped(parts.head.clone());
         Ok(Self {
-            id: checkpoint.id().to_owned(),
-            tokenizer: checkpoint.tokenizer.clone(),
+            id: id.to_owned(),
+            tokenizer,
             resident: vec![OnceLock::new(); budget.resident_blocks],
             head: if budget.resident_head { head.load(&device, dtype)? } else { head },
             architecture,

@@ -83,6 +83,12 @@ impl Format {
         fill(&self.0.query, name, "")
     }
 
+    /// All of its own text.
+    pub(crate) fn wording(&self) -> String {
+        let Templates { header, root, pointer, query } = &self.0;
+        [header, root, pointer, query].map(|template| fill(template, "", "").text).join(" ")
+    }
+
     pub(super) fn header(&self) -> &str {
         &self.0.header
     }

@@ -8,7 +8,7 @@ use crate::checkpoint::Tokenizer;
 use crate::error::{input, require};
 use crate::random::Random;
 
-const ROOTS: &str = include_str!("../../prompts/roots.txt");
+pub(crate) const ROOTS: &str = include_str!("../../prompts/roots.txt");
 
 /// The order of a program's lines.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -104,13 +104,17 @@ impl Programs {
             return given.get(index % given.len().max(1)).cloned().ok_or_else(|| input!("there are no programs"));
         }
         let mut random = Random::new(self.design.seed, "training", &[index]);
-        self.write(1 + random.below(max_depth), &self.pools[1..], &mut random)
+        self.with_letters(1 + random.below(max_depth), &mut random)
+    }
+
+    /// A program whose names are capitals and lower case alike, as in training.
+    pub(crate) fn with_letters(&self, depth: usize, random: &mut Random) -> Result<Program> {
+        self.write(depth, &self.pools[1..], random)
     }
 
     /// The programs most likely to be too long for training: some of the greatest depth, or all the given ones.
     pub(crate) fn longest_for_training(&self, max_depth: usize) -> Result<Vec<Program>> {
-        let draw =
-            |index| self.write(max_depth, &self.pools[1..], &mut Random::new(self.design.seed, "trial", &[index]));
+        let draw = |index| self.with_letters(max_depth, &mut Random::new(self.design.seed, "trial", &[index]));
         self.given.clone().map_or_else(|| (0..8).map(draw).collect(), Ok)
     }
 

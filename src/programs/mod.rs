@@ -13,6 +13,7 @@ mod user;
 use serde::{Deserialize, Serialize};
 
 pub use format::Format;
+pub(crate) use generate::ROOTS;
 pub use generate::{Design, Order, Programs};
 pub use pair::{Change, Pair};
 pub(crate) use spans::Spans;

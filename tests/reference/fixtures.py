@@ -177,6 +177,27 @@ def expectations(folder):
     return {name: tensor.detach().float().contiguous().clone() for name, tensor in found.items()}
 
 
+def whole_training(folder):
+    """Four steps on every weight, for src/lab/train.rs. A tensor's projection on a fixed wave stands for it."""
+    oracle = Oracle(str(folder))
+    rows, model = [oracle.ids(CLEAN), oracle.ids(CORRUPT)[:12]], oracle.model.requires_grad_(True)
+    optimizer, found = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.5), {"rows": rows, "losses": []}
+
+    def projection(tensor):
+        return (tensor.flatten().double() * (1.7 * torch.arange(tensor.numel()).double()).cos()).sum().item()
+
+    for _ in range(4):
+        logits = torch.cat([model(torch.tensor([row])).logits[0, 4:-1] for row in rows])
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor([token for row in rows for token in row[5:]]))
+        optimizer.zero_grad()
+        loss.backward()
+        found["losses"].append(loss.item())
+        found.setdefault("gradient", {name: projection(weight.grad) for name, weight in model.named_parameters()})
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    return found | {"weights": {name: projection(weight) for name, weight in model.named_parameters()}}
+
+
 def write_adapters():
     width = SHAPE["hidden_size"]
     tensors = {
@@ -234,6 +255,8 @@ def main():
             if family == "gpt2":
                 rename_tensors(folder, lambda name: name.removeprefix("transformer."))
             save_file(expectations(folder), folder / "expected.safetensors")
+            if family in ("gpt2", "llama"):
+                (folder / "training.json").write_text(json.dumps(whole_training(folder)))
             old = json.dumps(old_spelling(json.loads((folder / "config.json").read_text())), indent=2)
             (folder / "config.old.json").write_text(old)
             shutil.copytree(folder, copy)

@@ -140,6 +140,13 @@ impl Desk {
         names
     }
 
+    /// Whether a run has saved some unfinished work in a folder.
+    pub fn has_progress(&self, folder: &str) -> bool {
+        let saved =
+            |name: &String| self.names(&format!("{folder}/.progress/{name}")).iter().any(|file| !file.starts_with('.'));
+        self.names(&format!("{folder}/.progress")).iter().any(saved)
+    }
+
     /// Copies a fixture here, to be damaged.
     pub fn copy(&self, family: &str, to: &str) {
         for entry in std::fs::read_dir(fixture(family)).unwrap().flatten() {

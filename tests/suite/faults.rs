@@ -16,12 +16,6 @@ fn snapshot(desk: &Desk, folder: &str) -> Vec<(Vec<u8>, String)> {
         .collect()
 }
 
-fn has_progress(desk: &Desk, folder: &str) -> bool {
-    let saved =
-        |name: &String| desk.names(&format!("{folder}/.progress/{name}")).iter().any(|file| !file.starts_with('.'));
-    desk.names(&format!("{folder}/.progress")).iter().any(saved)
-}
-
 #[test]
 fn a_finished_result_is_reused_and_another_needs_force() {
     let desk = Desk::new();
@@ -87,7 +81,7 @@ fn ctrl_c_and_sigkill_keep_the_earlier_result_and_the_run_resumes() {
     for (signal, code) in [(libc::SIGINT, Some(130)), (libc::SIGKILL, None)] {
         desk.run(&format!("{REACH} --force"));
         let (earlier, mut child) = (snapshot(&desk, "r"), desk.spawn(&format!("{LONG} --out r --force")));
-        wait_until("some work is saved", || has_progress(&desk, "r"));
+        wait_until("some work is saved", || desk.has_progress("r"));
         // SAFETY: the child has not been waited for, so its id is still its own.
         unsafe { libc::kill(child.id() as i32, signal) };
         assert_eq!((child.wait().unwrap().code(), snapshot(&desk, "r")), (code, earlier));
@@ -137,7 +131,7 @@ fn closed_pipes_lose_nothing_and_print_nothing() {
 fn of_two_runs_into_one_folder_the_second_waits_and_then_reuses_or_is_refused() {
     let desk = Desk::new();
     let first = desk.spawn(&format!("{LONG} --out r"));
-    wait_until("the first run is at work", || has_progress(&desk, "r"));
+    wait_until("the first run is at work", || desk.has_progress("r"));
     let (same, other) = (desk.spawn(&format!("{LONG} --out r")), desk.spawn(REACH));
     let [first, same, other] = [first, same, other].map(|child| child.wait_with_output().unwrap());
     assert_eq!([&first, &same, &other].map(|output| output.status.code()), [Some(0), Some(0), Some(2)]);

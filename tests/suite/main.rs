@@ -10,6 +10,7 @@ mod files;
 mod gradients;
 mod hub;
 mod instruments;
+mod lab;
 mod programs;
 mod real_models;
 mod stored;

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use crate::common::*;
 
 /// Follows a Python program's last `print` to its root, and counts the lines on the way.
-fn interpret(text: &str) -> (String, usize) {
+pub fn interpret(text: &str) -> (String, usize) {
     let bound: HashMap<&str, &str> = text.lines().filter_map(|line| line.split_once(" = ")).collect();
     let query = text.rsplit_once("print(").unwrap().1.split_once(')').unwrap().0;
     let path: Vec<&str> = std::iter::successors(Some(query), |name| bound.get(name).copied()).collect();

@@ -143,9 +143,7 @@ fn a_study_killed_in_training_ends_as_an_unbroken_one() {
     let study = "study quick --model @llama --set n=12 --set scan=2 --set steps=600 --set batch=4 --set text_tokens=8";
     let whole = desk.json(&format!("{study} --out whole"));
     let mut child = desk.spawn(&format!("{study} --out broken"));
-    let saved =
-        |name: &String| desk.names(&format!("broken/train/.progress/{name}")).iter().any(|file| !file.starts_with('.'));
-    wait_until("training has saved its state", || desk.names("broken/train/.progress").iter().any(saved));
+    wait_until("training has saved its state", || desk.has_progress("broken/train"));
     child.kill().and_then(|()| child.wait()).unwrap();
     assert!(desk.expect(0, &format!("{study} --out broken")).1.contains("Resuming after step"));
     for name in names(&whole) {

@@ -73,9 +73,7 @@ fn a_killed_run_resumes_to_the_adapter_of_an_unbroken_one() {
     let (desk, train) = (Desk::new(), format!("train --model @qwen3 --layer 1 --steps 600 {SMALL}"));
     let unbroken = desk.json(&format!("{train} --out whole"));
     let mut child = desk.spawn(&format!("{train} --out broken"));
-    let saved =
-        |name: &String| desk.names(&format!("broken/.progress/{name}")).iter().any(|file| !file.starts_with('.'));
-    wait_until("the state is saved", || desk.names("broken/.progress").iter().any(saved));
+    wait_until("the state is saved", || desk.has_progress("broken"));
     child.kill().and_then(|()| child.wait()).unwrap();
     assert_eq!(desk.names("broken"), [".progress"]);
     assert!(desk.expect(0, &format!("{train} --out broken")).1.contains("Resuming after step"));

@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::cli::flags::{Measuring, ProgramFlags, Supply};
-use crate::cli::session::{Product, Session};
+use crate::cli::job::Product;
+use crate::cli::session::Session;
 use crate::cli::values::{List, distinct};
 use crate::cli::{Context, Done};
 use crate::experiments::reach::{Metric, Published};

@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::cli::flags::{Measuring, ProgramFlags};
-use crate::cli::session::{Product, Session};
+use crate::cli::job::Product;
+use crate::cli::session::Session;
 use crate::cli::values::{List, count, distinct};
 use crate::cli::{Context, Done};
 use crate::engine::{Site, SiteKind};

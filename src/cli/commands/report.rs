@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::cli::flags::Output;
 use crate::cli::folder::{Folder, finished};
-use crate::cli::session::{VERSION, object};
+use crate::cli::job::{VERSION, object};
 use crate::cli::{Context, Done};
 use crate::engine::Dtype;
 use crate::error::require;

@@ -10,7 +10,8 @@ use super::causal::Cutoff;
 use super::measure::{ADAPTED_COUNT, ADAPTED_DEPTHS};
 use crate::cli::flags::{Common, Measuring, ProgramFlags, Supply};
 use crate::cli::folder::Folder;
-use crate::cli::session::{Job, Product, Session, object};
+use crate::cli::job::{Job, Product, object};
+use crate::cli::session::Session;
 use crate::cli::values::{List, count, not_negative, positive};
 use crate::cli::{Context, Done};
 use crate::engine::Adapter;
@@ -119,7 +120,7 @@ impl Recipe {
 }
 
 impl Inputs {
-    fn digested<'a>(&self, job: Job<'a>) -> Result<Job<'a>> {
+    fn digested<'a>(&self, job: Job<'a, Session>) -> Result<Job<'a, Session>> {
         job.using(&self.supply)?.depends("text", &self.text)
     }
 }
@@ -172,7 +173,7 @@ impl Train {
         let job =
             inputs.digested(session.job("train", &self)?)?.depends("init", &init.as_ref().map(Adapter::parameters))?;
         let job = if as_part { job.into_part() } else { job };
-        job.run(|subject, folder| {
+        job.writing(&["adapter.safetensors"]).run(|subject, folder| {
             let cutoff = self.layer.is_none().then(|| choose_layer(session, subject, &inputs)).transpose()?;
             let layer = self.layer.or(cutoff.as_ref().map(cutoff::Outcome::safe_layer)).unwrap_or(0);
             let mut adapter = init.clone().map_or_else(|| fresh(layer), Ok)?;

@@ -14,14 +14,14 @@ use super::recipe::{Entries, Entry, Published, Recipe, Step};
 use crate::checkpoint::{Checkpoint, aliases, check_name};
 use crate::cli::Cli;
 use crate::cli::flags::{DEFAULT_MODEL, words};
-use crate::cli::session::{VERSION, slug};
+use crate::cli::job::{VERSION, slug};
 use crate::error::{input, require};
 use crate::programs::Format;
 use crate::{Result, files};
 
 /// Slurm's usual limit on an array is 1,001.
 const MOST_TASKS: usize = 1000;
-const NOT_STEPS: [&str; 5] = ["study", "report", "programs", "models", "completions"];
+const NOT_STEPS: [&str; 6] = ["study", "lab", "report", "programs", "models", "completions"];
 /// Flags that the study itself sets.
 const RESERVED: [&str; 5] = ["out", "json", "quiet", "force", "threads"];
 const FILES: [&str; 6] = ["programs", "pairs", "data", "text", "init", "adapter"];

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::Study;
 use super::plan::Plan;
 use crate::cli::flags::words;
-use crate::cli::session::object;
+use crate::cli::job::object;
 use crate::cli::terminal::print;
 use crate::error::input;
 use crate::report::{PAGE, plain, shell_word};

@@ -1,6 +1,6 @@
 //! The arithmetic of a block, behind one interface with two implementations that must agree.
 //!
-//! Every tensor here is `[rows, width]`, one row for each token. Backward kernels give input gradients only. candle's
+//! Every tensor here is `[rows, width]`, one row for each token. Backward kernels give inputs' gradients. candle's
 //! autograd is not used: its fused operations drop gradients, and its matmul keeps one for frozen weights too.
 
 mod cpu;
@@ -18,6 +18,9 @@ use crate::checkpoint::{Activation, Matrix, Rope};
 pub(crate) trait Kernels: Send + Sync {
     /// `x · weightᵀ`, in the type of `x`.
     fn product(&self, x: &Tensor, weight: &Weight) -> Result<Tensor>;
+
+    /// `aᵀ · b`: a weight's gradient, from its output's gradient and its input.
+    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
 
     /// `x + y`, where `y` has the shape of `x` or is a single row.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
@@ -94,6 +97,8 @@ pub(crate) struct Norm {
     pub eps: f32,
     pub weight: Tensor,
     pub bias: Option<Tensor>,
+    /// Where those two are in their file, if they are stored.
+    pub places: [Option<usize>; 2],
 }
 
 /// Cosines and sines `[position - first, head_dim / 2]` for the span of some positions.

@@ -50,6 +50,10 @@ impl Kernels for Portable {
         Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?.contiguous()?)
     }
 
+    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        Ok(a.t()?.matmul(b)?)
+    }
+
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
         Ok(x.broadcast_add(&y.to_dtype(x.dtype())?)?)
     }

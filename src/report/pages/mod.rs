@@ -2,6 +2,7 @@
 
 mod ablate;
 mod cutoff;
+mod lab;
 mod overview;
 mod patch;
 mod reach;
@@ -30,6 +31,9 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "record" => ("Recorded activations", readout::record(saved, &saved.outcome()?)),
         "train" => ("Adapter training", train::train(saved, &saved.outcome()?)),
         "sweep" => ("Placement sweep", train::sweep(saved, &saved.outcome()?)),
+        "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
+        "lab-graft" => ("Graft", lab::graft(saved, &saved.outcome()?)),
+        "lab-inspect" => ("Weight statistics", lab::inspect(&saved.outcome()?)),
         other => return Err(input!("a result of kind {other:?} is unknown to this chainprobe; upgrade chainprobe")),
     };
     page.title = format!("{name}: {}", saved.subject());

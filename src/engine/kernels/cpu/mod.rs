@@ -154,6 +154,13 @@ impl Kernels for Cpu {
         Ok(Tensor::from_vec(numbers, (count, matrix.rows), &Device::Cpu)?)
     }
 
+    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let shape = (a.dim(1)?, b.dim(1)?);
+        let numbers =
+            with_numbers([a, b], |[a, b]| gemm::multiply_parallel(Left::new(a, shape.0).t(), Right::new(b, shape.1)))?;
+        Ok(Tensor::from_vec(numbers, shape, &Device::Cpu)?)
+    }
+
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
         let width = x.dim(1)?;
         with_numbers([y], |[y]| {

@@ -1,0 +1,97 @@
+//! Moving weights between models: onto a new vocabulary, or part by part from several donors.
+
+use serde::{Deserialize, Serialize};
+
+use super::net::{Net, Part};
+use crate::Result;
+use crate::error::{input, require};
+use crate::random::Random;
+use crate::stats::mean;
+
+/// What becomes of a model's embeddings when its vocabulary changes.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Embeddings {
+    /// Every row becomes the mean of the old ones
+    Mean,
+    /// Row for row, as far as there are old ones
+    Keep,
+    /// They start afresh
+    Random,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub tensors: Vec<Source>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Source {
+    pub name: String,
+    /// `None` for a fresh tensor.
+    pub donor: Option<String>,
+}
+
+/// Gives `fresh` the blocks and norms of `old`, which it must match in all but vocabulary and context.
+pub(crate) fn transfer(old: &Net, mut fresh: Net, embeddings: Embeddings) -> Net {
+    for (slot, (_, numbers)) in fresh.slots.iter().filter_map(|slot| Some((slot, old.tensor(&slot.name)?))) {
+        let (own, width) = (&mut fresh.numbers[slot.range.clone()], fresh.architecture.width);
+        match if slot.part == Part::Embeddings { embeddings } else { Embeddings::Keep } {
+            Embeddings::Keep => own.iter_mut().zip(numbers).for_each(|(own, old)| *own = *old),
+            Embeddings::Random => {}
+            Embeddings::Mean => {
+                let means: Vec<f32> =
+                    (0..width).map(|column| mean(numbers[column..].iter().step_by(width).copied()) as f32).collect();
+                own.chunks_mut(width).for_each(|row| row.copy_from_slice(&means));
+            }
+        }
+    }
+    fresh
+}
+
+/// Copies each part from its donor into `net`. The copies then get Gaussian noise, or have their entries shuffled.
+pub(crate) fn graft(
+    net: &mut Net,
+    donors: &[(Part, &str, &Net)],
+    noise: f64,
+    shuffle: bool,
+    seed: u64,
+) -> Result<Outcome> {
+    for &(part, name, donor) in donors.iter().filter(|(part, ..)| *part != Part::Embeddings) {
+        let extra = donor.slots.iter().find(|slot| slot.part == part && net.tensor(&slot.name).is_none());
+        extra.map_or(Ok(()), |slot| {
+            Err(input!("{name} does not fit: the graft has no place for its tensor {}", slot.name))
+        })?;
+        let (theirs, ours) = (donor.architecture.heads, net.architecture.heads);
+        require!(part != Part::Attention || theirs == ours, "{name} does not fit: it has {theirs} heads, not {ours}");
+    }
+    let mut tensors = Vec::new();
+    for slot in &net.slots {
+        let donor = donors.iter().find(|(part, ..)| *part == slot.part);
+        tensors.push(Source { name: slot.name.clone(), donor: donor.map(|&(_, name, _)| name.into()) });
+        let Some(&(_, name, donor)) = donor else { continue };
+        let (theirs, numbers) =
+            donor.tensor(&slot.name).ok_or_else(|| input!("{name} does not fit: it has no tensor {}", slot.name))?;
+        require!(
+            theirs.shape == slot.shape,
+            "{name} does not fit: its tensor {} has shape {:?}, not {:?}",
+            slot.name,
+            theirs.shape,
+            slot.shape
+        );
+        let (own, mut random) =
+            (&mut net.numbers[slot.range.clone()], Random::new(seed, &format!("graft {}", slot.name), &[]));
+        own.copy_from_slice(numbers);
+        if shuffle {
+            random.shuffle(own);
+        }
+        if noise > 0.0 {
+            own.iter_mut().for_each(|number| *number += (noise * random.normal()) as f32);
+        }
+    }
+    require!(
+        net.numbers.iter().all(|number| number.is_finite()),
+        "the graft holds NaN or infinity; check the donors and --noise"
+    );
+    Ok(Outcome { tensors })
+}

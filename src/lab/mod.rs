@@ -1,0 +1,10 @@
+//! The lab: small models trained from scratch, saved as ordinary Hugging Face checkpoints. `docs/lab.md` has the protocols.
+//!
+//! It runs on the one decoder, on the CPU. Nothing but the command line and the reports depends on it.
+
+pub(crate) mod graft;
+pub(crate) mod inspect;
+pub(crate) mod net;
+pub(crate) mod tasks;
+pub(crate) mod train;
+pub(crate) mod vocabulary;

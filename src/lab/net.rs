@@ -1,0 +1,233 @@
+//! A small model's weights as one list of numbers, under the names that transformers gives them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
+use crate::engine::Model;
+use crate::error::require;
+use crate::random::Random;
+use crate::{Result, files};
+
+/// The most weights in a model of the lab's.
+const MOST_WEIGHTS: usize = 200_000_000;
+/// The deviation of a fresh matrix, unless an initialisation rate is given.
+const DEVIATION: f64 = 0.02;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Family {
+    /// Learned positions, LayerNorm, biases, and a tied output head
+    Gpt2,
+    /// Rotary positions, RMS norm, a gated MLP, and an output head of its own
+    Llama,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Part {
+    /// The attention's projections and their biases
+    Attention,
+    /// The MLP's projections and their biases
+    Mlp,
+    /// Token and position embeddings, and the output head
+    Embeddings,
+    /// All the norms
+    Norms,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Shape {
+    pub family: Family,
+    pub blocks: usize,
+    pub heads: usize,
+    pub width: usize,
+    pub mlp: usize,
+}
+
+/// One tensor of a checkpoint.
+#[derive(Debug, Clone)]
+pub(crate) struct Slot {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub part: Part,
+    pub block: Option<usize>,
+    /// GPT-2 stores a block's matrices as `[inputs, outputs]`.
+    pub transposed: bool,
+    /// Its numbers among all of the model's.
+    pub range: Range<usize>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Net {
+    pub config: Value,
+    pub architecture: Arc<Architecture>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub slots: Vec<Slot>,
+    pub numbers: Vec<f32>,
+}
+
+impl Shape {
+    pub fn config(self, vocabulary: usize, context: usize) -> Value {
+        let Self { family, blocks, heads, width, mlp } = self;
+        let mut config = match family {
+            Family::Gpt2 => json!({
+                "architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": blocks, "n_head": heads, "n_embd": width,
+                "n_inner": mlp, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "tie_word_embeddings": true,
+            }),
+            Family::Llama => json!({
+                "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": blocks,
+                "num_attention_heads": heads, "num_key_value_heads": heads, "hidden_size": width, "intermediate_size": mlp,
+                "rope_theta": 10000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+            }),
+        };
+        resize(&mut config, vocabulary, context);
+        config
+    }
+}
+
+/// Fits a config to another vocabulary and context.
+pub(crate) fn resize(config: &mut Value, vocabulary: usize, context: usize) {
+    let key = if config["model_type"] == "gpt2" { "n_positions" } else { "max_position_embeddings" };
+    (config["vocab_size"], config[key]) = (json!(vocabulary), json!(context));
+    (config["bos_token_id"], config["eos_token_id"], config["pad_token_id"]) = (json!(0), json!(0), Value::Null);
+}
+
+/// Every matrix of any family, and every other tensor of a `gpt2` or a `llama`.
+pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
+    let Architecture { width, mlp_width, vocabulary, gpt2_layout, .. } = *shape;
+    let (q, kv) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+    let mut slots: Vec<Slot> = Vec::new();
+    // A module with its outputs, its inputs if it is a matrix, and whether it has a bias.
+    let mut add =
+        |name: String, part: Part, block: Option<usize>, (outputs, inputs, has_bias): (usize, Option<usize>, bool)| {
+            let transposed = gpt2_layout && block.is_some() && inputs.is_some();
+            let dims = if transposed { [inputs, Some(outputs)] } else { [Some(outputs), inputs] };
+            let weight = ("weight", dims.into_iter().flatten().collect::<Vec<_>>());
+            for (suffix, shape) in [weight].into_iter().chain(has_bias.then(|| ("bias", vec![outputs]))) {
+                let start = slots.last().map_or(0, |slot| slot.range.end);
+                let range = start..start + shape.iter().product::<usize>();
+                slots.push(Slot { name: format!("{name}.{suffix}"), shape, part, block, transposed, range });
+            }
+        };
+    let (norm, table) = ((width, None, gpt2_layout), |rows| (rows, Some(width), false));
+    let (embedding, blocks, last_norm, modules) = if gpt2_layout {
+        add("transformer.wpe".into(), Part::Embeddings, None, table(shape.context));
+        let modules = vec![
+            ("ln_1", Part::Norms, norm),
+            ("attn.c_attn", Part::Attention, (3 * width, Some(width), true)),
+            ("attn.c_proj", Part::Attention, (width, Some(width), true)),
+            ("ln_2", Part::Norms, norm),
+            ("mlp.c_fc", Part::Mlp, (mlp_width, Some(width), true)),
+            ("mlp.c_proj", Part::Mlp, (width, Some(mlp_width), true)),
+        ];
+        ("transformer.wte", "transformer.h", "transformer.ln_f", modules)
+    } else {
+        let modules = vec![
+            ("input_layernorm", Part::Norms, norm),
+            ("self_attn.q_proj", Part::Attention, (q, Some(width), shape.qkv_bias)),
+            ("self_attn.k_proj", Part::Attention, (kv, Some(width), shape.qkv_bias)),
+            ("self_attn.v_proj", Part::Attention, (kv, Some(width), shape.qkv_bias)),
+            ("self_attn.o_proj", Part::Attention, (width, Some(q), shape.output_bias)),
+            ("post_attention_layernorm", Part::Norms, norm),
+            ("mlp.gate_proj", Part::Mlp, (mlp_width, Some(width), shape.mlp_bias)),
+            ("mlp.up_proj", Part::Mlp, (mlp_width, Some(width), shape.mlp_bias)),
+            ("mlp.down_proj", Part::Mlp, (width, Some(mlp_width), shape.mlp_bias)),
+        ];
+        ("model.embed_tokens", "model.layers", "model.norm", modules)
+    };
+    add(embedding.into(), Part::Embeddings, None, table(vocabulary));
+    for block in 0..shape.layers {
+        modules
+            .iter()
+            .for_each(|&(name, part, sizes)| add(format!("{blocks}.{block}.{name}"), part, Some(block), sizes));
+    }
+    add(last_norm.into(), Part::Norms, None, norm);
+    if !shape.tied {
+        add("lm_head".into(), Part::Embeddings, None, table(vocabulary));
+    }
+    slots
+}
+
+impl Slot {
+    /// Its numbers in a checkpoint, under whichever prefix that uses.
+    pub fn read(&self, weights: &Weights) -> Result<Vec<f32>> {
+        let bare = self.name.trim_start_matches("transformer.").trim_start_matches("model.");
+        let names = ["", "language_model.model.", "model.language_model.", "language_model."]
+            .map(|prefix| format!("{prefix}{bare}"));
+        let other = names.iter().find(|name| !weights.has(&self.name) && weights.has(name));
+        weights.numbers(other.unwrap_or(&self.name), &self.shape)
+    }
+}
+
+impl Net {
+    /// Matrices are normal, with deviation fan_in^(−rate) if a rate is given. Norms are 1 and biases 0.
+    pub fn fresh(config: Value, tokenizer: Arc<Tokenizer>, rate: Option<f64>, seed: u64) -> Result<Self> {
+        let architecture = Arc::new(Architecture::from_config(&config)?);
+        let (family, slots) = (&architecture.family, slots(&architecture));
+        require!(family == "gpt2" || family == "llama", "the lab trains gpt2 and llama models, not {family}");
+        let count = slots.last().map_or(0, |slot| slot.range.end);
+        require!(count <= MOST_WEIGHTS, "the model has {count} weights, and the lab's limit is {MOST_WEIGHTS}");
+        let mut numbers = Vec::with_capacity(count);
+        for slot in &slots {
+            let mut random = Random::new(seed, &slot.name, &[]);
+            let deviation = |inputs: usize| rate.map_or(DEVIATION, |rate| (inputs as f64).powf(-rate));
+            match slot.shape[..] {
+                [rows, columns] => {
+                    let deviation = deviation(if slot.transposed { rows } else { columns });
+                    numbers.extend(slot.range.clone().map(|_| (deviation * random.normal()) as f32));
+                }
+                _ => numbers.resize(slot.range.end, f32::from(slot.name.ends_with("weight"))),
+            }
+        }
+        Ok(Self { config, architecture, tokenizer, slots, numbers })
+    }
+
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        let load = || {
+            let mut net = Self::fresh(checkpoint.config()?, checkpoint.tokenizer.clone(), None, 0)?;
+            let weights = checkpoint.weights()?;
+            for slot in &net.slots {
+                net.numbers[slot.range.clone()].copy_from_slice(&slot.read(&weights)?);
+            }
+            Ok(net)
+        };
+        load().map_err(|e: crate::Error| e.at(checkpoint.id()))
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<(&Slot, &[f32])> {
+        self.slots.iter().find(|slot| slot.name == name).map(|slot| (slot, &self.numbers[slot.range.clone()]))
+    }
+
+    fn safetensors(&self) -> Vec<u8> {
+        let tensors: Vec<_> = self
+            .slots
+            .iter()
+            .map(|slot| (&*slot.name, slot.shape.clone(), &self.numbers[slot.range.clone()]))
+            .collect();
+        files::safetensors(&tensors, &BTreeMap::from([("format".into(), "pt".into())]))
+    }
+
+    /// The decoder on these weights as they are now. Its gradients line up with `numbers`.
+    pub fn model(&self) -> Result<Model> {
+        Model::in_memory(self.architecture.clone(), self.tokenizer.clone(), Weights::in_memory(&self.safetensors())?)
+    }
+
+    /// The files of its checkpoint.
+    pub fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        let mut config = self.config.clone();
+        config.as_object_mut().map(|fields| fields.shift_remove("torch_dtype"));
+        config["dtype"] = json!("float32");
+        let tokenizer_config = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
+        Ok(vec![
+            ("model.safetensors".into(), self.safetensors()),
+            ("tokenizer.json".into(), self.tokenizer.to_json()?.into_bytes()),
+            ("tokenizer_config.json".into(), tokenizer_config.to_string().into_bytes()),
+            ("config.json".into(), format!("{config:#}\n").into_bytes()),
+        ])
+    }
+}

@@ -1,0 +1,92 @@
+//! The Random Hierarchy Model: at each level every symbol has a few rules, each a pair of symbols of the level below that
+//! no other rule has. A row is strings of one grammar with `SEP` between them, and its last token is scored.
+
+use super::Sample;
+use super::procedural::{SEP, symbol};
+use crate::random::Random;
+
+const RULES: usize = 3;
+pub(super) const DEMONSTRATIONS: usize = 40;
+pub(super) const CONDITIONS: [&str; 4] = ["training strings", "held-out strings", "new grammars", "deeper grammars"];
+
+/// `[level from the top][symbol · RULES + rule]`.
+struct Grammar(Vec<Vec<[usize; 2]>>);
+
+pub(super) struct Hierarchy {
+    grammar: Grammar,
+    symbols: usize,
+}
+
+impl Grammar {
+    fn new(levels: usize, symbols: usize, random: &mut Random) -> Self {
+        let level = |_| {
+            let mut pairs: Vec<usize> = (0..symbols * symbols).collect();
+            (0..symbols * RULES).map(|_| random.take(&mut pairs)).map(|pair| [pair / symbols, pair % symbols]).collect()
+        };
+        Self((0..levels).map(level).collect())
+    }
+
+    fn string(&self, random: &mut Random) -> Vec<usize> {
+        self.0.iter().fold(vec![random.below(self.0[0].len() / RULES)], |above, rules| {
+            above.into_iter().flat_map(|symbol| rules[symbol * RULES + random.below(RULES)]).collect()
+        })
+    }
+}
+
+/// A fifth of a grammar's strings are never trained on.
+fn is_held_out(string: &[usize]) -> bool {
+    Random::new(0, "held out", string).below(5) == 0
+}
+
+impl Hierarchy {
+    pub fn new(levels: usize, symbols: usize, seed: u64) -> Self {
+        Self { grammar: Grammar::new(levels, symbols, &mut Random::new(seed, "grammar", &[])), symbols }
+    }
+
+    /// `condition` is an index into [`CONDITIONS`].
+    pub fn draw(&self, condition: usize, random: &mut Random) -> Sample {
+        let new =
+            condition.checked_sub(2).map(|deeper| Grammar::new(self.grammar.0.len() + deeper, self.symbols, random));
+        let (mut ids, demonstrations) = (Vec::new(), 1 + random.below(DEMONSTRATIONS));
+        for number in 0..=demonstrations {
+            let is_wanted = |string: &Vec<usize>| {
+                new.is_some() || is_held_out(string) == (condition == 1 && number == demonstrations)
+            };
+            let mut strings = std::iter::repeat_with(|| new.as_ref().unwrap_or(&self.grammar).string(random));
+            ids.extend(strings.find(is_wanted).into_iter().flatten().map(symbol).chain([SEP]));
+        }
+        ids.pop();
+        Sample { unscored: ids.len() - 2, ..Sample::from(ids, 1) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    /// Parses from the leaves up. No two rules share a pair, so there is at most one parse.
+    fn parses(grammar: &Grammar, string: &[u32]) -> bool {
+        let leaves: Vec<usize> = string.iter().map(|&id| (id - symbol(0)) as usize).collect();
+        let root: Option<Vec<usize>> = grammar.0.iter().rev().try_fold(leaves, |below: Vec<usize>, rules| {
+            below.chunks(2).map(|pair| rules.iter().position(|rule| rule == pair).map(|rule| rule / RULES)).collect()
+        });
+        root.is_some_and(|root| root.len() == 1)
+    }
+
+    #[test]
+    fn strings_parse_under_their_own_grammar_and_held_out_ones_are_never_trained_on() {
+        let hierarchy = Hierarchy::new(2, 8, 0);
+        assert!(hierarchy.grammar.0.iter().all(|rules| rules.iter().collect::<HashSet<_>>().len() == 8 * RULES));
+        let [training, held_out, new, deeper] = [0, 1, 2, 3].map(|condition| {
+            let rows = (0..200).map(|index| hierarchy.draw(condition, &mut Random::new(0, "test", &[index])).ids());
+            rows.map(|row| row.split(|&id| id == SEP).map(<[u32]>::to_vec).collect::<Vec<_>>()).collect::<Vec<_>>()
+        });
+        let seen: HashSet<_> = training.iter().flatten().collect();
+        assert!(training.iter().chain(&held_out).flatten().all(|string| parses(&hierarchy.grammar, string)));
+        assert!(held_out.iter().all(|row| (2..=41).contains(&row.len()) && !seen.contains(&row[row.len() - 1])));
+        assert!(new.iter().filter(|row| parses(&hierarchy.grammar, &row[0])).count() < 30);
+        assert!(deeper.iter().flatten().all(|string| string.len() == 8));
+    }
+}

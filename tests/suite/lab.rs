@@ -1,0 +1,235 @@
+//! The lab: every generator against a checker that reads its text, and training, grafting and inspecting end to end.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+
+use crate::common::*;
+
+/// Checks 300 samples of a task, for each of two seeds.
+fn each(task: &str, holds: impl Fn(&[&str]) -> bool) {
+    for seed in 0..2 {
+        let printed = Desk::new().run(&format!("lab data {task} --n 300 --seed {seed}"));
+        assert!(printed.lines().collect::<std::collections::HashSet<_>>().len() > 200, "{task} repeats itself");
+        printed.lines().for_each(|line| assert!(holds(&line.split(' ').collect::<Vec<_>>()), "{task}: {line}"));
+    }
+}
+
+fn halves<'a>(words: &'a [&'a str], mark: &str) -> (&'a [&'a str], &'a [&'a str]) {
+    let at = words.iter().position(|word| *word == mark).unwrap();
+    (&words[..at], &words[at + 1..])
+}
+
+#[test]
+fn the_list_tasks_answer_as_their_definitions_say() {
+    each("identity", |words| words.len() == 41 && words[..20] == words[21..]);
+    each("copy --length 12", |words| words.len() == 12 && words[..6] == words[6..]);
+    each("random --symbols 2", |words| words.len() == 128 && words.iter().all(|word| ["0", "1"].contains(word)));
+    each("set", |words| {
+        let ((input, output), mut seen) = (halves(words, "SEP"), std::collections::HashSet::new());
+        input.iter().filter(|word| seen.insert(**word)).eq(output)
+    });
+    each("sorting", |words| {
+        let (mut input, output) = (words[..10].to_vec(), &words[11..]);
+        input.sort_by_key(|word| word.parse::<u8>().unwrap());
+        input == output
+    });
+    for task in ["stack", "stack --symbols 4"] {
+        each(task, |words| {
+            let ((input, output), mut stack) = (halves(words, "SEP"), Vec::new());
+            for &word in input {
+                assert!(if word == "POP" { stack.len() > 1 } else { !stack.contains(&word) });
+                if word == "POP" { stack.truncate(stack.len() - 1) } else { stack.push(word) }
+            }
+            input.len() == 20 && stack.iter().rev().eq(output)
+        });
+    }
+    each("haystack", |words| {
+        let (pairs, query) = words.split_at(words.len() - 2);
+        let values: HashMap<&str, &str> = pairs.chunks(2).map(|pair| (pair[0], pair[1])).collect();
+        2 * values.len() == pairs.len() && values.len() <= 30 && values[&*query[0].replace("ask", "key")] == query[1]
+    });
+}
+
+#[test]
+fn arithmetic_is_right() {
+    for (task, mark, digits) in [("addition", "+", 5), ("reversed-addition", "+", 10), ("multiplication", "*", 5)] {
+        each(task, |words| {
+            let number = |digits: &[&str]| {
+                let text =
+                    if task.starts_with("reversed") { digits.iter().rev().copied().collect() } else { digits.concat() };
+                text.parse::<u64>().unwrap()
+            };
+            let ((question, result), (a, _)) = (halves(words, "="), halves(words, mark));
+            let b = &question[digits + 1..];
+            a.len() == digits
+                && b.len() == digits
+                && number(result) == if mark == "*" { number(a) * number(b) } else { number(a) + number(b) }
+        });
+    }
+}
+
+#[test]
+fn brackets_nest_or_cross_as_they_should() {
+    each("dyck --symbols 3", |words| {
+        let mut open = Vec::new();
+        for word in words {
+            match word.strip_prefix("open") {
+                Some(kind) => open.push(kind),
+                None => assert_eq!(open.pop(), word.strip_prefix("close")),
+            }
+        }
+        words.len() == 128 && open.is_empty()
+    });
+    each("shuffle-dyck", |words| {
+        let (mut open, mut crosses) = (Vec::new(), false);
+        for word in words {
+            if let Some(kind) = word.strip_prefix("close") {
+                crosses |= open.last() != Some(&kind);
+                open.remove(open.iter().rposition(|other| *other == kind).unwrap());
+            }
+            open.extend(word.strip_prefix("open"));
+            assert!(open.len() <= 16);
+        }
+        words.len() == 128 && crosses
+    });
+}
+
+#[test]
+fn the_automaton_follows_rule_110() {
+    each("eca", |words| {
+        let rows: Vec<&[&str]> = words.chunks(20).collect();
+        let lives = |row: &[&str], at: usize| {
+            ["110", "101", "011", "010", "001"].contains(&&*[row[(at + 19) % 20], row[at], row[(at + 1) % 20]].concat())
+        };
+        rows.len() == 6 && rows.windows(2).all(|pair| (0..20).all(|at| (pair[1][at] == "1") == lives(pair[0], at)))
+    });
+}
+
+#[test]
+fn chains_run_to_their_answers_and_text_is_cut_from_the_files_first_nine_tenths() {
+    let desk = Desk::new();
+    for program in desk.run("lab data chains --n 100").trim().split("\n\n") {
+        let (code, answer) = program.split_once("Output : ").unwrap();
+        assert_eq!(
+            crate::programs::interpret(&code.replace("print ( ", "print(").replace(" )", ")")),
+            (answer.to_owned(), 6)
+        );
+    }
+    let words: Vec<String> = (0..200).map(|number| format!("w{number}")).collect();
+    desk.write("corpus.txt", words.join("\n"));
+    let training = words[..180].join(" ");
+    assert!(
+        desk.run("lab data text --text corpus.txt --length 8 --n 200")
+            .lines()
+            .all(|line| line.split(' ').count() == 8 && training.contains(line))
+    );
+}
+
+#[test]
+fn every_task_trains_to_a_checkpoint_that_reads_its_samples() {
+    let desk = Desk::new();
+    desk.write("corpus.txt", "It rained, and the café closed.\n".repeat(400));
+    let tasks = "chains identity set stack dyck shuffle-dyck copy random eca haystack addition reversed-addition multiplication sorting rhm text";
+    for task in tasks.split(' ') {
+        let flags = if task == "text" { "text --text corpus.txt" } else { task };
+        let result = desk.json(&format!(
+            "lab train {flags} --steps 2 --batch 3 --n 20 --blocks 1 --width 16 --heads 2 --out {task}"
+        ));
+        let sample = desk.run(&format!("lab data {flags} --n 1"));
+        let ids = flat(&desk.json(&format!("lens --model {task} --prompt '{}'", sample.trim()))["token_ids"]);
+        assert!(
+            ids.len() == sample.trim().replace('\n', " newline ").split(' ').count() && !ids.contains(&0.0),
+            "{task}"
+        );
+        assert_eq!(
+            (&result["run"]["model"]["id"], list(&result["tests"]).len()),
+            (&json!(task), if task == "rhm" { 8 } else { 2 })
+        );
+    }
+    assert_eq!(list(&desk.json("relay --model chains --depth 3 --n 12")["programs"]).len(), 12);
+}
+
+#[test]
+fn a_model_learns_its_curriculum_grows_and_a_killed_run_ends_the_same() {
+    let (desk, train) =
+        (Desk::new(), "lab train identity --length 4 --steps 900 --batch 32 --lr 0.01 --n 100 --save-every 450");
+    let whole = desk.json(&format!("{train} --out whole"));
+    assert_eq!((&whole["log"][0]["length"], &whole["log"][899]["length"]), (&json!(2), &json!(4)));
+    assert!(whole["tests"][19]["answer_accuracy"].as_f64().unwrap() > 0.95);
+    assert_eq!(
+        desk.read(&format!("{}/model.safetensors", text(&whole["checkpoints"][1]))),
+        desk.read("whole/model.safetensors")
+    );
+    let mut child = desk.spawn(&format!("{train} --out broken --threads 1"));
+    wait_until("the state is saved", || desk.has_progress("broken"));
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(desk.expect(0, &format!("{train} --out broken")).1.contains("Resuming after step"));
+    assert_eq!(
+        (desk.read("broken/model.safetensors"), &desk.result("broken")["log"]),
+        (desk.read("whole/model.safetensors"), &whole["log"])
+    );
+}
+
+fn weights(desk: &Desk, folder: &str) -> HashMap<String, Vec<f32>> {
+    tensors(desk.path(&format!("{folder}/model.safetensors")))
+        .into_iter()
+        .map(|(name, tensor)| (name, numbers(&tensor)))
+        .collect()
+}
+
+#[test]
+fn a_graft_is_its_donors_in_the_chosen_tensors_and_fresh_in_the_others() {
+    let (desk, quick) = (Desk::new(), "--steps 3 --batch 4 --n 2");
+    desk.run(&format!("lab train set {quick} --seed 1 --out a"));
+    desk.run(&format!("lab train eca {quick} --seed 2 --out b"));
+    desk.run(&format!("lab train haystack {quick} --freeze attention,mlp,embeddings,norms --out fresh"));
+    desk.run("lab graft --attention a --mlp b --task haystack --out g");
+    desk.run("lab graft --attention a --task haystack --shuffle --out s");
+    let [a, b, fresh, graft, shuffled] = ["a", "b", "fresh", "g", "s"].map(|folder| weights(&desk, folder));
+    for (name, found) in &graft {
+        assert_eq!(
+            found,
+            &if name.contains(".attn.") {
+                &a
+            } else if name.contains(".mlp.") {
+                &b
+            } else {
+                &fresh
+            }[name],
+            "{name}"
+        );
+    }
+    let (name, sorted) = ("transformer.h.0.attn.c_attn.weight", |numbers: &Vec<f32>| {
+        numbers.iter().map(|x| x.to_bits()).collect::<std::collections::BTreeSet<_>>()
+    });
+    assert!(shuffled[name] != a[name] && sorted(&shuffled[name]) == sorted(&a[name]));
+
+    desk.run(&format!("lab train haystack {quick} --from g --freeze attention --out t"));
+    assert!(weights(&desk, "t").iter().all(|(name, found)| (*found == graft[name]) == name.contains(".attn.")));
+    desk.run(&format!("lab train sorting {quick} --from a --freeze embeddings --out m"));
+    let (old, new) = (&a["transformer.wte.weight"], &weights(&desk, "m")["transformer.wte.weight"]);
+    let means: Vec<f32> =
+        (0..16).map(|column| old[column..].iter().step_by(16).sum::<f32>() / (old.len() / 16) as f32).collect();
+    assert_close(new, &means.repeat(105), 1e-7, "the mean embedding");
+
+    desk.run(&format!("lab train set {quick} --mlp 32 --blocks 3 --out c"));
+    desk.refuses("lab graft --attention c --mlp a", &["a does not fit", "transformer.h.0.mlp.c_fc.weight", "[16, 64]"]);
+    desk.refuses("lab graft --attention a --mlp c", &["c does not fit", "transformer.h.2.mlp.c_fc.weight"]);
+    desk.refuses("lab train set --from @qwen3", &["not qwen3"]);
+}
+
+#[test]
+fn the_initialisation_rate_sets_each_matrixs_scale_and_every_family_can_be_inspected() {
+    let desk = Desk::new();
+    desk.run("lab train set --steps 1 --n 1 --width 64 --init-rate 1 --freeze attention,mlp --out m");
+    let result = desk.json(&format!("lab inspect m {}", FAMILIES.map(|family| format!("@{family}")).join(" ")));
+    for matrix in list(&result["models"][0]["matrices"]).iter().filter(|matrix| matrix["block"] == 0) {
+        let inputs = if text(&matrix["name"]).ends_with("mlp.c_proj.weight") { 256.0 } else { 64.0 };
+        assert!((matrix["rms"].as_f64().unwrap() * inputs - 1.0).abs() < 0.05, "{matrix}");
+    }
+    assert_eq!(
+        result["models"][9]["matrices"], result["models"][10]["matrices"],
+        "Gemma 3 alone and beside a vision tower"
+    );
+}
