@@ -44,7 +44,6 @@ SlurmdPidFile=$desk/slurmd.pid
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
 PartitionName=small Nodes=localhost State=UP
 END
-echo CgroupPlugin=disabled >cgroup.conf
 (umask 077 && head -c 128 /dev/urandom >munge.key)
 munged --force --key-file="$desk/munge.key" --socket="$desk/munge.socket" --pid-file="$desk/munge.pid" \
   --log-file="$desk/munge.log" --seed-file="$desk/munge.seed"

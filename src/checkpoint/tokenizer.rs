@@ -81,6 +81,13 @@ impl Tokenizer {
             ));
         };
         require!(!added.is_empty(), "the answer {answer:?} has no tokens");
+        if let tokenizers::ModelWrapper::WordLevel(words) = self.0.get_model() {
+            let unknown = self.0.token_to_id(&words.unk_token);
+            require!(
+                added.iter().all(|&id| Some(id) != unknown),
+                "the answer {answer:?} is not in this model's vocabulary"
+            );
+        }
         Ok(added.to_vec())
     }
 

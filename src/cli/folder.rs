@@ -16,6 +16,9 @@ use crate::report::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
+/// The settings that name an input file, or the folder of a checkpoint that the lab starts from.
+const INPUTS: [&str; 10] =
+    ["programs", "pairs", "data", "text", "format", "adapter", "from", "attention", "mlp", "embeddings"];
 
 /// A journal that keeps each entry as a file in a folder.
 pub(super) struct Store(pub PathBuf);
@@ -91,12 +94,12 @@ impl Folder {
         settings: &Map<String, Value>,
     ) -> Result<()> {
         let owned = Saved::load(&self.path).map(|old| old.run.files).unwrap_or_default();
-        let inputs =
-            ["programs", "pairs", "data", "text", "format", "adapter"].map(|flag| settings.get(flag)?.as_str());
+        let inputs = INPUTS.map(|flag| settings.get(flag)?.as_str());
         let inputs: Vec<PathBuf> = inputs.into_iter().filter_map(|path| fs::canonicalize(path?).ok()).collect();
         for (name, file) in names.into_iter().map(|name| (name, self.path.join(name))).filter(|(_, file)| file.exists())
         {
-            let is_input = file.canonicalize().is_ok_and(|file| inputs.contains(&file));
+            let is_input =
+                [&file, &self.path].iter().any(|path| path.canonicalize().is_ok_and(|path| inputs.contains(&path)));
             require!(!is_input, "the result would replace its own input, {}; choose another --out", file.display());
             require!(
                 settings.get("force") == Some(&Value::Bool(true))

@@ -60,6 +60,7 @@ impl Adapter {
     /// Reads a safetensors adapter, or a PyTorch file with the same three tensors. `layer` must be given if the file
     /// does not record one, and must agree with it if it does.
     pub fn load(path: &Path, layer: Option<usize>) -> Result<Self> {
+        require!(!path.is_dir(), "{} is a folder; name the adapter.safetensors in it", path.display());
         let bytes = files::read(path)?;
         let unreadable =
             |error| input!("not an adapter in safetensors or PyTorch form ({})", without_backtrace(&error));
@@ -82,6 +83,8 @@ impl Adapter {
         given: Option<usize>,
     ) -> Result<Self> {
         files::check_format(notes.remove("chainprobe_format").and_then(|text| text.parse().ok()).unwrap_or(FORMAT))?;
+        let [a, b, s] = NAMES.map(|name| tensors.get(name).ok_or_else(|| input!("the tensor {name} is missing")));
+        let (a, b, s) = (a?, b?, s?);
         let parse = |text: String| text.parse::<usize>().map_err(|_| input!("its `layer`, {text:?}, is not a layer"));
         let layer = match (notes.remove("layer").map(parse).transpose()?, given) {
             (Some(own), Some(given)) if own != given => return Err(input!("it is for layer {own}, not layer {given}")),
@@ -89,8 +92,6 @@ impl Adapter {
                 own.or(given).ok_or_else(|| input!("it records no layer; give one with --adapter-layer"))?
             }
         };
-        let [a, b, s] = NAMES.map(|name| tensors.get(name).ok_or_else(|| input!("the tensor {name} is missing")));
-        let (a, b, s) = (a?, b?, s?);
         let (rank, width) = a.dims2().unwrap_or_default();
         require!(
             rank * width > 0 && b.dims() == [width, rank] && s.elem_count() == 1,

@@ -75,7 +75,24 @@ fn parse(text: &str, known: &[&str], required: usize) -> Result<Vec<Record>> {
         input!("no header row names the columns {}; the file starts with {first:?}", known[..required].join(", "))
     })?;
     check_columns(columns.iter(), known).map_err(|e| e.at(format_args!("line {line}")))?;
-    parse_delimited(&text[start..], line, &columns, delimiter)
+    let records = parse_delimited(&text[start..], line, &columns, delimiter)?;
+    // Spaces in a prompt are data, unless the file puts one after every separator, in its header too.
+    let (header, spaced) =
+        (text[..start].trim_end().lines().last().unwrap_or_default(), format!("{} ", char::from(delimiter)));
+    if header.matches(char::from(delimiter)).count() == header.matches(&spaced).count() {
+        for name in columns
+            .iter()
+            .skip(1)
+            .filter(|name| ["prompt", "clean", "corrupt"].contains(&name.as_str()) && known.contains(&name.as_str()))
+        {
+            require!(
+                records.is_empty()
+                    || !records.iter().all(|record| record.text(name).is_ok_and(|cell| cell.starts_with(' '))),
+                "line {line}: a space follows every separator, and would become part of each `{name}`; remove those spaces"
+            );
+        }
+    }
+    Ok(records)
 }
 
 fn column_name(cell: &str) -> String {
@@ -85,6 +102,16 @@ fn column_name(cell: &str) -> String {
 fn check_columns<'a>(columns: impl Iterator<Item = &'a String> + Clone, known: &[&str]) -> Result<()> {
     for name in known {
         require!(columns.clone().filter(|column| column == name).count() < 2, "there are two columns `{name}`");
+    }
+    // Without one of these a file is still read, so a slip in its name would pass unseen.
+    for name in known
+        .iter()
+        .filter(|name| ["candidates", "depth"].contains(name) && columns.clone().all(|column| column != *name))
+    {
+        let slip = columns.clone().find(|column| strsim::damerau_levenshtein(column, name) == 1);
+        slip.map_or(Ok(()), |slip| {
+            Err(input!("the column `{slip}` looks like `{name}`; correct its name, or give it another"))
+        })?;
     }
     Ok(())
 }

@@ -9,11 +9,16 @@ pub(crate) fn plain(text: &str) -> String {
 
 /// A token with its white space visible.
 pub(super) fn visible(token: &str) -> String {
-    if token.is_empty() {
-        "∅".into()
-    } else {
-        plain(&token.replace(' ', "␣").replace('\n', "↵").replace('\t', "⇥"))
-    }
+    let shown = |c: char| match c {
+        ' ' => "␣".into(),
+        '\n' => "↵".into(),
+        '\t' => "⇥".into(),
+        _ if c.is_whitespace() || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{feff}') => {
+            c.escape_default().to_string()
+        }
+        _ => c.to_string(),
+    };
+    if token.is_empty() { "∅".into() } else { plain(&token.chars().map(shown).collect::<String>()) }
 }
 
 /// At most `limit` characters, with the middle left out.

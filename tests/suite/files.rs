@@ -57,7 +57,9 @@ fn every_form_of_a_file_of_programs_gives_the_same_programs() {
 
 #[test]
 fn an_ambiguous_file_names_its_line_and_the_cause() {
-    let cases: [(&[u8], &str); 11] = [
+    let cases: [(&[u8], &str); 13] = [
+        (b"prompt,answer,candiates\na,b,b|c\n", "line 1: the column `candiates` looks like `candidates`"),
+        (b"answer, prompt\nb, a\n", "line 1: a space follows every separator"),
         (b"", "empty"),
         (b"question,reply\na,b\n", "no header row names the columns prompt, answer"),
         (b"prompt,answer\na,b\nc,d,e\n", "line 3: it has more cells"),

@@ -216,6 +216,10 @@ fn a_graft_is_its_donors_in_the_chosen_tensors_and_fresh_in_the_others() {
     desk.run(&format!("lab train set {quick} --mlp 32 --blocks 3 --out c"));
     desk.refuses("lab graft --attention c --mlp a", &["a does not fit", "transformer.h.0.mlp.c_fc.weight", "[16, 64]"]);
     desk.refuses("lab graft --attention a --mlp c", &["c does not fit", "transformer.h.2.mlp.c_fc.weight"]);
+    desk.refuses(&format!("lab train set {quick} --from a --out a --force"), &["its own input"]);
+    desk.refuses("lab graft --attention a --out ./a --force", &["its own input"]);
+    assert_eq!(weights(&desk, "a"), a);
+    desk.refuses("patch --model a --clean 1 --corrupt 2 --answer 1 --foil zebra", &["zebra", "vocabulary"]);
     desk.refuses("lab train set --from @qwen3", &["not qwen3"]);
 }
 

@@ -7,8 +7,23 @@ use serde_json::{Value, json};
 
 use crate::common::*;
 
-const KINDS: [&str; 12] =
-    ["ablate", "cutoff", "lens", "patch", "probe", "reach", "record", "relay", "strides", "sweep", "trace", "train"];
+const KINDS: [&str; 15] = [
+    "ablate",
+    "cutoff",
+    "lens",
+    "patch",
+    "probe",
+    "reach",
+    "record",
+    "relay",
+    "strides",
+    "sweep",
+    "trace",
+    "train",
+    "lab-train",
+    "lab-graft",
+    "lab-inspect",
+];
 
 fn stored(kind: &str) -> Value {
     serde_json::from_slice(&std::fs::read(fixture(&format!("stored/format-1/{kind}/result.json"))).unwrap()).unwrap()

@@ -71,6 +71,9 @@ fn what_is_past_a_limit_is_refused() {
         ("train --kl -1", "--kl"),
         ("train --max-depth 1000", "--max-depth"),
         ("sweep --seeds 0-5000", "limit"),
+        ("sweep --depths 1", "--depths"),
+        ("record --prompt K --site resid.1 --layers 3", "--layers"),
+        ("ablate --controls 7", "--heads"),
         ("cutoff --depth 1", "--depth"),
         ("ablate --scan 0", "--scan"),
     ];

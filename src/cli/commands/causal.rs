@@ -165,7 +165,7 @@ pub(in crate::cli) struct Ablate {
     #[arg(long)]
     heads: Option<Heads>,
     /// How many random sets of other heads to zero beside them
-    #[arg(long, default_value_t = 3, value_parser = count::<0, 100>)]
+    #[arg(long, default_value_t = 3, requires = "heads", value_parser = count::<0, 100>)]
     controls: usize,
     /// The depths to test [default: 2-4]
     #[arg(long, value_name = "LIST", alias = "depth")]

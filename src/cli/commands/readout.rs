@@ -12,7 +12,7 @@ use crate::cli::session::Session;
 use crate::cli::values::{List, count, distinct};
 use crate::cli::{Context, Done};
 use crate::engine::{Site, SiteKind};
-use crate::error::input;
+use crate::error::{input, require};
 use crate::experiments::probe::{Data, Labels};
 use crate::experiments::record::Positions;
 use crate::experiments::{lens, probe, record};
@@ -134,6 +134,11 @@ impl Record {
             }
             sites.iter().try_for_each(|site: &Site| site.check(shape))?;
         }
+        let is_kind = |name: &String| name.trim().parse::<Site>().is_err();
+        require!(
+            self.layers.is_none() || self.site.iter().any(is_kind),
+            "--layers is for kinds of site, and each --site has its layer"
+        );
         Ok(distinct(&sites))
     }
 

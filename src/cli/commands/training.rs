@@ -178,7 +178,7 @@ impl Train {
             let layer = self.layer.or(cutoff.as_ref().map(cutoff::Outcome::safe_layer)).unwrap_or(0);
             let mut adapter = init.clone().map_or_else(|| fresh(layer), Ok)?;
             let mut recipe = object(&self.recipe)?;
-            recipe.retain(|name, _| RECORDED.contains(&name.as_str()));
+            recipe.retain(|name, _| name == "seed" || train::RECIPE.contains(&name.as_str()));
             adapter.notes =
                 session.provenance().into_iter().chain([("settings".into(), json!(recipe).to_string())]).collect();
             let outcome = self.fit(session, subject, folder, &inputs, &mut adapter)?;
@@ -226,23 +226,6 @@ impl Train {
     }
 }
 
-/// The settings that an adapter's file records.
-const RECORDED: [&str; 13] = [
-    "rank",
-    "steps",
-    "batch",
-    "lr",
-    "max_depth",
-    "kl",
-    "text_batch",
-    "text_tokens",
-    "chains",
-    "order",
-    "format",
-    "shots",
-    "seed",
-];
-
 /// The cutoff as `chainprobe cutoff` measures it, in the training's format.
 fn choose_layer(session: &Session, subject: &Subject, inputs: &Inputs) -> Result<cutoff::Outcome> {
     let terminal = &session.context.terminal;
@@ -285,6 +268,11 @@ impl Sweep {
         let count = seeds.len() * self.layers.as_ref().map_or(5, |layers| layers.0.len());
         require!(count <= MOST_RUNS, "--layers and --seeds make {count} adapters, over the limit of {MOST_RUNS}");
         let inputs = self.recipe.resolve(&session, true)?;
+        let is_deep = |program: &Program| program.depth > Some(1);
+        require!(
+            inputs.test.iter().flatten().any(is_deep),
+            "a sweep takes depth 1 as passed, so --depths needs a greater one"
+        );
 
         inputs.digested(session.job("sweep", &self)?)?.run(|_, _| {
             let found: cutoff::Outcome = self.cutoff().run_in(&session, true)?.saved.outcome()?;

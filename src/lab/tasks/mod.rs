@@ -141,6 +141,7 @@ impl Task {
     ) -> Result<Self> {
         let [length, symbols] = [(0, "length", length), (1, "symbols", symbols)].map(|(which, flag, given)| {
             let [default, least, most] = kind.sizes()[which];
+            require!(least < most || given.is_none_or(|given| given == default), "this task takes no --{flag}");
             require!(
                 (least..=most).contains(&given.unwrap_or(default)),
                 "--{flag} must be from {least} to {most} for this task"

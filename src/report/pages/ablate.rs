@@ -57,8 +57,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         points(worst.overall.difference),
         if worst.overall.difference.high < 0.0 { "" } else { ", which is no clear loss" },
     );
-    let beside =
-        others.iter().filter(|other| *other != worst && (other.layers == worst.layers || !other.heads.is_empty()));
+    let beside = others
+        .iter()
+        .filter(|other| !std::ptr::eq(*other, worst) && (other.layers == worst.layers || !other.heads.is_empty()));
     let mut notes: Vec<String> = beside
         .map(|other| {
             let role = if other.edges == Edges::None || !is_control(&other) { "" } else { ", a control for `parent`," };
@@ -87,15 +88,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     }
 
     let line = |condition: &Condition, Change { accuracy, difference }: &Change| {
-        row![
-            name(condition),
-            accuracy.depth,
-            accuracy.n,
-            accuracy.choice,
-            difference.value,
-            difference.low,
-            difference.high
-        ]
+        let ends = [difference.value, difference.low, difference.high]
+            .map(|end| (!std::ptr::eq(condition, uncut)).then_some(end));
+        row![name(condition), accuracy.depth, accuracy.n, accuracy.choice, ends[0], ends[1], ends[2]]
     };
     let header = "condition, depth, n, choice, difference, low, high";
     let overall = outcome.conditions.iter().map(|condition| line(condition, &condition.overall));

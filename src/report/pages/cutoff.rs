@@ -1,6 +1,6 @@
 //! The page of `cutoff`.
 
-use super::{command, keep_note};
+use super::{FEW, command, keep_note};
 use crate::experiments::cutoff::Outcome;
 use crate::experiments::{Keep, sweep};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
@@ -32,6 +32,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
             "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
                 .into(),
         );
+    }
+    if outcome.levels.iter().any(|level| level.kept < FEW) {
+        notes.push(format!("With fewer than {FEW} pairs at a level, the interval is too narrow to trust."));
     }
     let wanted = saved.setting::<usize>("n").unwrap_or(0);
     for level in &outcome.levels {

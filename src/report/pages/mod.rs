@@ -17,6 +17,9 @@ use crate::Result;
 use crate::error::input;
 use crate::experiments::Keep;
 
+/// A bootstrap of fewer things than this is misleading.
+const FEW: usize = 10;
+
 pub(super) fn of(saved: &Saved) -> Result<Page> {
     let (name, mut page) = match saved.kind.as_str() {
         "reach" => ("Reach", reach::page(saved, &saved.outcome()?)),

@@ -14,7 +14,7 @@ use crate::report::{Cell, Page, Saved, Shown, Study, Table, row};
 use crate::stats::mean;
 
 /// The settings that may tell two results on one model apart.
-const TELLING: [&str; 7] = ["chains", "order", "format", "shots", "seed", "programs", "n"];
+const TELLING: [&str; 9] = ["chains", "order", "format", "shots", "seed", "programs", "n", "dtype", "depths"];
 
 fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<Vec<(&'a Saved, T)>> {
     results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
@@ -174,26 +174,15 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
 /// Adapters that were trained one by one, at several layers of a model.
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
     // Only adapters of one model and one recipe make a curve.
-    let recipe = [
-        "rank",
-        "steps",
-        "batch",
-        "lr",
-        "max_depth",
-        "kl",
-        "text",
-        "programs",
-        "init",
-        "chains",
-        "order",
-        "format",
-        "shots",
-        "depths",
-    ];
+    let recipe = [&train::RECIPE[..], &["text", "programs", "init", "depths"]].concat();
     let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {
         let Some(evaluation) = &outcome.evaluation else { continue };
-        let key = format!("{:?} {:?}", saved.run.model, recipe.map(|name| saved.settings.get(name)));
+        let key = format!(
+            "{:?} {:?}",
+            saved.run.model,
+            recipe.iter().map(|name| saved.settings.get(*name)).collect::<Vec<_>>()
+        );
         let (_, layers) = groups.entry(key).or_insert((saved, BTreeMap::new()));
         layers.entry(outcome.layer).or_default().push(sweep::reach(&evaluation.curve.depths).0);
     }

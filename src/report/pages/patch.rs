@@ -140,8 +140,11 @@ fn strongest_tokens(site: SiteKind, mean: &[Vec<f64>], pairs: &[&Patched]) -> (S
     peaks.retain(|peak| peak.2 != 0.0);
     peaks.sort_by_key(|peak| peak.0);
     let holders = peaks.iter().filter(|(.., held)| site == SiteKind::Resid && !held.is_empty());
-    let holders: Vec<String> =
-        holders.map(|(position, .., held)| format!("{} in layers {held}", at(*position))).collect();
+    let holders: Vec<String> = holders
+        .map(|(position, .., held)| {
+            format!("{} in layer{} {held}", at(*position), if held.contains([',', '-']) { "s" } else { "" })
+        })
+        .collect();
     if (1..=4).contains(&holders.len()) {
         answer = format!("half the effect or more is held at {}", listed(holders));
     }

@@ -1,5 +1,6 @@
 //! The page of `reach`, whose parts `train` and the overview use too.
 
+use super::FEW;
 use crate::experiments::Accuracy;
 use crate::experiments::reach::{Curve, Metric, Outcome};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
@@ -54,6 +55,10 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         row![program.depth, &*program.prompt, Cell::Token(item.answer_tokens.join("|")), logprob, chose, item.exact]
     });
     page.tables.push(Table::new("items", Shown::OnPage, "depth, prompt, answer_tokens, logprob, choice, exact", items));
+    if outcome.curve.items.iter().any(|item| item.program.prompt.ends_with(' ')) {
+        page.notes
+            .push("Some prompts end with a space, and their answers were scored with a second one before them.".into());
+    }
     if saved.setting::<String>("programs").is_some() {
         let tokens = outcome
             .curve
@@ -79,6 +84,9 @@ pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
         }
         None => notes.push("The programs have no `depth`, so there is no reach.".into()),
         _ => {}
+    }
+    if curve.reach.is_some() && curve.depths.iter().any(|row| row.n < FEW) {
+        notes.push(format!("With fewer than {FEW} programs at a depth, the interval on reach is too narrow to trust."));
     }
     let sides = [(if frozen.is_some() { "adapted " } else { "" }, curve)]
         .into_iter()

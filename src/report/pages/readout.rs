@@ -66,9 +66,14 @@ pub(super) fn probe(saved: &Saved, outcome: &probe::Outcome) -> Page {
     let best = layers.get(crate::stats::argmax(layers.iter().map(|layer| layer.score)));
     let answer = best.map_or(String::new(), |probe::Layer { layer, score: value, control, .. }| {
         let subject = saved.subject();
-        format!("In {subject} the label reads best at layer {layer}: held-out {score} {value:.2}, against {control:.2} with shuffled labels.")
+let guess = majority.map_or(String::new(), |share| format!(" and {share:.2} for guessing the commonest class"));
+        format!("In {subject} the label reads best at layer {layer}: held-out {score} {value:.2}, against {control:.2} with shuffled labels{guess}.")
     });
-    let taken = if classes.is_empty() { "numbers".into() } else { format!("{} classes", classes.len()) };
+    let taken = if classes.is_empty() {
+        "numbers".into()
+    } else {
+        format!("{} classes, {}", classes.len(), shortened(&format!("{classes:?}"), 200))
+    };
     let held_out = examples.len().saturating_sub(*train);
     let notes = vec![
         format!(
@@ -110,7 +115,7 @@ pub(super) fn record(saved: &Saved, outcome: &record::Outcome) -> Page {
         .enumerate()
         .map(|(row, t)| row![row, t.prompt, t.position, t.id as usize, Cell::Token(t.token.clone())]);
     Page {
-        answer: format!("Recorded {count} of {}, each with a row for {rows} of {prompts}.", saved.subject()),
+        answer: format!("Recorded {count} of {}, on {rows} of {prompts}.", saved.subject()),
         notes: vec!["They are in activations.safetensors, and tokens.csv says which token each row is.".into()],
         tables: vec![
             Table::new(
