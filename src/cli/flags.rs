@@ -25,7 +25,6 @@ const MOST_PROGRAMS: usize = MAX_ROWS;
 pub(super) struct Common {
     /// An alias (see `chainprobe models`), a hub id owner/name[@revision], or a folder
     #[arg(long, default_value = DEFAULT_MODEL, help_heading = "Model")]
-    #[expect(rustdoc::broken_intra_doc_links, reason = "this is the flag's help")]
     pub model: String,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto", help_heading = "Model")]
