@@ -89,6 +89,8 @@ pub(crate) fn safetensors(tensors: &[(&str, Vec<usize>, &[f32])], metadata: &BTr
     header.resize(header.len().next_multiple_of(8), b' ');
     let mut bytes = Vec::with_capacity(8 + header.len() + end);
     bytes.extend((header.len() as u64).to_le_bytes().into_iter().chain(header));
-    bytes.extend(tensors.iter().flat_map(|(_, _, numbers)| *numbers).flat_map(|x| x.to_le_bytes()));
+    for (_, _, numbers) in tensors {
+        bytes.extend(numbers.iter().flat_map(|x| x.to_le_bytes()));
+    }
     bytes
 }

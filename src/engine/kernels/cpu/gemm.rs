@@ -199,7 +199,16 @@ impl Product<'_> {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx2,fma")]
     unsafe fn part_avx512(&self, rows: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
-        unsafe { self.part_with::<std::arch::x86_64::__m512, 4>(rows, columns, scratch) }
+        use std::arch::x86_64::__m512;
+        // A narrow product would leave most of a whole panel empty.
+        unsafe {
+            match columns.len() {
+                ..=16 => self.part_with::<__m512, 1>(rows, columns, scratch),
+                17..=32 => self.part_with::<__m512, 2>(rows, columns, scratch),
+                33..=48 => self.part_with::<__m512, 3>(rows, columns, scratch),
+                _ => self.part_with::<__m512, 4>(rows, columns, scratch),
+            }
+        }
     }
 
     #[cfg(target_arch = "x86_64")]

@@ -172,10 +172,12 @@ fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join
             lanes[i] = join(lanes[i], term(a[i], b[i]));
         }
     }
-    let mut total = start;
-    for lane in lanes {
-        total = join(total, lane);
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = join(lanes[i], lanes[i + half]);
+        }
     }
+    let mut total = lanes[0];
     for (&a, &b) in a_rest.iter().zip(b_rest) {
         total = join(total, term(a, b));
     }
@@ -219,9 +221,17 @@ pub(super) fn exp(x: f32) -> f32 {
 #[inline(always)]
 pub(super) fn softmax(x: &mut [f32]) -> f32 {
     let top = max(x);
-    for x in x.iter_mut() {
+    // The last numbers fill a group too: in a short row, one at a time, they would take longer than all the others.
+    let (groups, rest) = x.as_chunks_mut::<16>();
+    let mut last = [0.0; 16];
+    last[..rest.len()].copy_from_slice(rest);
+    for x in groups.as_flattened_mut() {
         *x = exp(*x - top);
     }
+    for x in &mut last {
+        *x = exp(*x - top);
+    }
+    rest.copy_from_slice(&last[..rest.len()]);
     // Summed in parts, so that a whole vocabulary loses no precision.
     let mut total = 0.0;
     for part in x.chunks(2048) {
