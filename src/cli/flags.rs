@@ -17,6 +17,9 @@ use crate::programs::table::MAX_ROWS;
 use crate::programs::{Design, Format, Order, Program, Programs, read_programs};
 
 pub(super) const DEFAULT_MODEL: &str = "smollm2-360m";
+/// Settings that can name a checkpoint's folder. All but the first are the lab's.
+pub(super) const CHECKPOINTS: [&str; 8] =
+    ["model", "models", "from", "attention", "mlp", "embeddings", "checkpoint", "descendant"];
 /// The most programs in a run.
 const MOST_PROGRAMS: usize = MAX_ROWS;
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::flags::CHECKPOINTS;
 use super::process::uninterrupted;
 use crate::error::{input, require};
 use crate::experiments::Journal;
@@ -16,9 +17,8 @@ use crate::report::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
-/// The settings that name an input file, or the folder of a checkpoint that the lab starts from.
-const INPUTS: [&str; 10] =
-    ["programs", "pairs", "data", "text", "format", "adapter", "from", "attention", "mlp", "embeddings"];
+/// The settings that name an input file.
+const INPUTS: [&str; 6] = ["programs", "pairs", "data", "text", "format", "adapter"];
 
 /// A journal that keeps each entry as a file in a folder.
 pub(super) struct Store(pub PathBuf);
@@ -94,8 +94,9 @@ impl Folder {
         settings: &Map<String, Value>,
     ) -> Result<()> {
         let owned = Saved::load(&self.path).map(|old| old.run.files).unwrap_or_default();
-        let inputs = INPUTS.map(|flag| settings.get(flag)?.as_str());
-        let inputs: Vec<PathBuf> = inputs.into_iter().filter_map(|path| fs::canonicalize(path?).ok()).collect();
+        let inputs = INPUTS.iter().chain(&CHECKPOINTS[1..]).filter_map(|&flag| settings.get(flag));
+        let inputs = inputs.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let inputs: Vec<PathBuf> = inputs.filter_map(|path| fs::canonicalize(path.as_str()?).ok()).collect();
         for (name, file) in names.into_iter().map(|name| (name, self.path.join(name))).filter(|(_, file)| file.exists())
         {
             let is_input =

@@ -64,7 +64,7 @@ enum Command {
     Programs(listing::Programs),
     /// List the aliases, their sizes, and which are cached
     Models(listing::Models),
-    /// Train small models from scratch, graft them, and inspect their weights
+    /// Train small models from scratch, and graft, inspect and prune them
     Lab(lab::Lab),
     /// Print a shell's completion script
     Completions(listing::Completions),

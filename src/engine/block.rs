@@ -168,11 +168,24 @@ impl Block {
         kernels: &dyn Kernels,
         x: &Tensor,
         attention: &Attention,
-        Tape(Projected { qkv, raw }, heads, finished): Tape,
+        Tape(projected, heads, finished): Tape,
         dy: &Tensor,
         slopes: &mut Slopes,
     ) -> Result<Tensor> {
-        let (dmiddle, dheads) = self.finish_back(kernels, heads, finished, dy, slopes)?;
+        let halfway = self.finish_back(kernels, heads, finished, dy, slopes)?;
+        self.attend_back(kernels, x, attention, projected, halfway, slopes)
+    }
+
+    /// From the gradients that [`Block::finish_back`] gives to that of the block's input `x`.
+    pub fn attend_back(
+        &self,
+        kernels: &dyn Kernels,
+        x: &Tensor,
+        attention: &Attention,
+        Projected { qkv, raw }: Projected,
+        (dmiddle, dheads): (Tensor, Tensor),
+        slopes: &mut Slopes,
+    ) -> Result<Tensor> {
         let d = self.turn(kernels, kernels.attend_back(&qkv, attention, &dheads)?, attention, true)?;
         let (raw, queries) = (raw.as_ref(), &attention.layout.queries);
         let input = if slopes.0.is_some() { normed(kernels, &self.before_attn, x)? } else { x.clone() };
@@ -194,7 +207,7 @@ impl Block {
     }
 
     /// The gradients of [`Block::finish`]'s two inputs.
-    fn finish_back(
+    pub fn finish_back(
         &self,
         kernels: &dyn Kernels,
         heads: Tensor,

@@ -62,7 +62,7 @@ impl Slopes<'_> {
     }
 }
 
-fn column_sums(kernels: &dyn Kernels, x: &Tensor) -> Result<Vec<f32>> {
+pub(super) fn column_sums(kernels: &dyn Kernels, x: &Tensor) -> Result<Vec<f32>> {
     to_host(&kernels.outer(&Tensor::ones((x.dim(0)?, 1), x.dtype(), x.device())?, x)?)
 }
 

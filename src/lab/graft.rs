@@ -49,12 +49,19 @@ pub(crate) fn transfer(old: &Net, mut fresh: Net, embeddings: Embeddings) -> Net
     fresh
 }
 
-/// Copies each part from its donor into `net`. The copies then get Gaussian noise, or have their entries shuffled.
+/// What is done to a graft's copies, in this order.
+pub(crate) struct Damage<'a> {
+    /// Parts that keep nothing of their donor but each tensor's root mean square.
+    pub redraw: &'a [Part],
+    pub shuffle: bool,
+    pub noise: f64,
+}
+
+/// Copies each part from its donor into `net`.
 pub(crate) fn graft(
     net: &mut Net,
     donors: &[(Part, &str, &Net)],
-    noise: f64,
-    shuffle: bool,
+    Damage { redraw, shuffle, noise }: Damage,
     seed: u64,
 ) -> Result<Outcome> {
     for &(part, name, donor) in donors.iter().filter(|(part, ..)| *part != Part::Embeddings) {
@@ -82,6 +89,10 @@ pub(crate) fn graft(
         let (own, mut random) =
             (&mut net.numbers[slot.range.clone()], Random::new(seed, &format!("graft {}", slot.name), &[]));
         own.copy_from_slice(numbers);
+        if redraw.contains(&slot.part) {
+            let scale = mean(numbers.iter().map(|&number| f64::from(number).powi(2))).sqrt();
+            own.iter_mut().for_each(|number| *number = (scale * random.normal()) as f32);
+        }
         if shuffle {
             random.shuffle(own);
         }

@@ -4,14 +4,18 @@ use linfa_linalg::eigh::EigValshInto;
 use ndarray::{Array2, ArrayView2, Axis, s};
 use serde::{Deserialize, Serialize};
 
+use super::attention;
 use super::net::{Slot, slots};
-use crate::checkpoint::Checkpoint;
+use super::vocabulary::UNKNOWN;
+use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::error::require;
 use crate::random::Random;
 use crate::{Error, Progress, Result};
 
 /// Cosines are taken among at most this many rows, and a spectrum only of a matrix whose shorter side is within it.
 const LARGEST: usize = 1024;
+/// Frequent tokens, for a model whose vocabulary is not the lab's.
+const FREQUENT: &str = "the of and to a in is that for it as was with be by on not he this are or at from but";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome {
@@ -22,6 +26,18 @@ pub(crate) struct Outcome {
 pub(crate) struct Inspected {
     pub model: String,
     pub matrices: Vec<Statistics>,
+    pub embeddings: Option<Embeddings>,
+    /// On the task that it was trained on, if that is known.
+    pub attention: Option<attention::Outcome>,
+}
+
+/// How alike the input embeddings of some frequent tokens are.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Embeddings {
+    pub tokens: Vec<String>,
+    pub cosines: Vec<Vec<f64>>,
+    /// The mean of those off the diagonal.
+    pub similarity: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,7 +54,7 @@ pub(crate) struct Statistics {
 }
 
 pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<Inspected> {
-    let (weights, mut matrices) = (checkpoint.weights()?, Vec::new());
+    let (weights, mut matrices, mut embeddings) = (checkpoint.weights()?, Vec::new(), None);
     let slots: Vec<Slot> = slots(checkpoint.architecture()).into_iter().filter(|slot| slot.shape.len() == 2).collect();
     progress.begin(&format!("Inspecting {}", checkpoint.id()));
     for slot in &slots {
@@ -56,19 +72,48 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
             slot.block,
             if slot.transposed { stored.t() } else { stored.view() },
         )?);
+        if ["wte.weight", "embed_tokens.weight"].iter().any(|name| slot.name.ends_with(name)) {
+            embeddings = likeness(stored, checkpoint.tokenizer());
+        }
         progress.advance(matrices.len() as f64 / slots.len() as f64);
     }
-    Ok(Inspected { model: checkpoint.id().into(), matrices })
+    Ok(Inspected { model: checkpoint.id().into(), matrices, embeddings, attention: None })
+}
+
+/// A vocabulary of the lab's has its commonest words first.
+fn likeness(table: ArrayView2<f32>, tokenizer: &Tokenizer) -> Option<Embeddings> {
+    let (words, is_ours) = (FREQUENT.split(' '), tokenizer.token(UNKNOWN) == "UNK");
+    let ids =
+        words.zip(1..).filter_map(|(word, first)| match tokenizer.answer_ids(":", &format!(" {word}")).as_deref() {
+            _ if is_ours => Some(first),
+            Ok(&[id]) => Some(id),
+            _ => None,
+        });
+    let ids: Vec<u32> = ids.filter(|&id| (id as usize) < table.nrows()).collect();
+    let cosines = cosines(table.select(Axis(0), &ids.iter().map(|&id| id as usize).collect::<Vec<_>>()).view());
+    (ids.len() > 1).then(|| Embeddings {
+        tokens: tokenizer.tokens(&ids),
+        similarity: off_diagonal(&cosines),
+        cosines: cosines.rows().into_iter().map(|row| row.to_vec()).collect(),
+    })
+}
+
+fn cosines(rows: ArrayView2<f32>) -> Array2<f64> {
+    let mut rows = rows.mapv(f64::from);
+    for mut row in rows.rows_mut() {
+        row /= row.dot(&row).sqrt().max(f64::MIN_POSITIVE);
+    }
+    rows.dot(&rows.t())
+}
+
+/// The mean of a square's numbers off its diagonal.
+fn off_diagonal(square: &Array2<f64>) -> f64 {
+    (square.sum() - square.diag().sum()) / (square.len() - square.nrows()).max(1) as f64
 }
 
 fn statistics(name: String, block: Option<usize>, matrix: ArrayView2<f32>) -> Result<Statistics> {
     let squares = matrix.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>();
-    let mut rows = matrix.slice(s![..;matrix.nrows().div_ceil(LARGEST), ..]).mapv(f64::from);
-    for mut row in rows.rows_mut() {
-        row /= row.dot(&row).sqrt().max(f64::MIN_POSITIVE);
-    }
-    let (cosines, count) = (rows.dot(&rows.t()).mapv(f64::abs), rows.nrows() as f64);
-    let condensation = (cosines.sum() - cosines.diag().sum()) / (count * (count - 1.0)).max(1.0);
+    let condensation = off_diagonal(&cosines(matrix.slice(s![..;matrix.nrows().div_ceil(LARGEST), ..])).mapv(f64::abs));
 
     let tall = if matrix.nrows() < matrix.ncols() { matrix.t() } else { matrix.view() };
     let (top, sum) = if tall.ncols() <= LARGEST { spectrum(tall)? } else { (largest_singular_value(tall), None) };

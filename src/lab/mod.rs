@@ -2,9 +2,13 @@
 //!
 //! It runs on the one decoder, on the CPU. Nothing but the command line and the reports depends on it.
 
+pub(crate) mod attention;
+pub(crate) mod corpus;
 pub(crate) mod graft;
 pub(crate) mod inspect;
 pub(crate) mod net;
+pub(crate) mod prune;
 pub(crate) mod tasks;
 pub(crate) mod train;
 pub(crate) mod vocabulary;
+pub(crate) mod warm_up;

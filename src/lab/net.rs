@@ -7,9 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::tasks::Origin;
 use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
 use crate::engine::Model;
-use crate::error::require;
+use crate::error::{input, require};
 use crate::random::Random;
 use crate::{Result, files};
 
@@ -17,6 +18,8 @@ use crate::{Result, files};
 const MOST_WEIGHTS: usize = 200_000_000;
 /// The deviation of a fresh matrix, unless an initialisation rate is given.
 const DEVIATION: f64 = 0.02;
+/// The key of `config.json` that holds a checkpoint's [`Origin`].
+const ORIGIN: &str = "chainprobe";
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -47,6 +50,8 @@ pub(crate) struct Shape {
     pub heads: usize,
     pub width: usize,
     pub mlp: usize,
+    /// Of a `llama`'s rotary positions.
+    pub rope_base: f64,
 }
 
 /// One tensor of a checkpoint.
@@ -73,7 +78,7 @@ pub(crate) struct Net {
 
 impl Shape {
     pub fn config(self, vocabulary: usize, context: usize) -> Value {
-        let Self { family, blocks, heads, width, mlp } = self;
+        let Self { family, blocks, heads, width, mlp, rope_base } = self;
         let mut config = match family {
             Family::Gpt2 => json!({
                 "architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": blocks, "n_head": heads, "n_embd": width,
@@ -82,12 +87,18 @@ impl Shape {
             Family::Llama => json!({
                 "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": blocks,
                 "num_attention_heads": heads, "num_key_value_heads": heads, "hidden_size": width, "intermediate_size": mlp,
-                "rope_theta": 10000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+                "rope_theta": rope_base, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
             }),
         };
         resize(&mut config, vocabulary, context);
         config
     }
+}
+
+/// What a checkpoint records of its task, if it is the lab's.
+pub(crate) fn origin(checkpoint: &Checkpoint) -> Result<Option<Origin>> {
+    let unreadable = |e| input!("{}: `{ORIGIN}` in config.json is not the record of a task ({e})", checkpoint.id());
+    checkpoint.config()?.get(ORIGIN).map(|record| Origin::deserialize(record).map_err(unreadable)).transpose()
 }
 
 /// Fits a config to another vocabulary and context.
@@ -203,7 +214,7 @@ impl Net {
         self.slots.iter().find(|slot| slot.name == name).map(|slot| (slot, &self.numbers[slot.range.clone()]))
     }
 
-    fn safetensors(&self) -> Vec<u8> {
+    pub fn safetensors(&self) -> Vec<u8> {
         let tensors: Vec<_> = self
             .slots
             .iter()
@@ -218,9 +229,12 @@ impl Net {
     }
 
     /// The files of its checkpoint.
-    pub fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+    pub fn files(&self, origin: Option<Origin>) -> Result<Vec<(String, Vec<u8>)>> {
         let mut config = self.config.clone();
-        config.as_object_mut().map(|fields| fields.shift_remove("torch_dtype"));
+        if let Some(fields) = config.as_object_mut() {
+            fields.retain(|key, _| key != "torch_dtype" && key != ORIGIN);
+            fields.extend(origin.map(|origin| (ORIGIN.into(), json!(origin))));
+        }
         config["dtype"] = json!("float32");
         let tokenizer_config = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
         Ok(vec![

@@ -4,13 +4,14 @@
 //! core's cache, each thread takes whole chunks, and their gradients are added in a fixed order.
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::net::{Net, Part};
-use super::tasks::{Sample, Task};
+use super::tasks::{Curriculum, Sample, Stage, Task};
 use crate::engine::Model;
 use crate::engine::optimizer::{AdamW, norm};
 use crate::experiments::Journal;
@@ -44,6 +45,9 @@ pub(crate) struct Settings {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Outcome {
     pub weights: usize,
+    /// The SHA-256 of the weights' file that it started from, and of its text.
+    pub parent_digest: Option<String>,
+    pub text_digest: Option<String>,
     /// The folders of the periodic checkpoints.
     pub checkpoints: Vec<String>,
     pub tests: Vec<Test>,
@@ -53,8 +57,8 @@ pub(crate) struct Outcome {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Step {
     pub step: usize,
-    /// The curriculum's length or depth.
-    pub length: usize,
+    #[serde(flatten)]
+    pub stage: Stage,
     pub grad_norm: f64,
     #[serde(flatten)]
     pub score: Score,
@@ -88,18 +92,19 @@ impl Settings {
     }
 }
 
+pub(super) fn chunks(samples: &[Sample]) -> Vec<&[Sample]> {
+    let tokens: usize = samples.iter().map(Sample::tokens).sum();
+    samples.chunks(samples.len().div_ceil(tokens.div_ceil(CHUNK).next_multiple_of(2))).collect()
+}
+
 /// The score of some samples, and the gradient of its loss if `weights` is not 0.
 pub(super) fn measure(model: &Model, samples: &[Sample], weights: usize) -> Result<(Score, Vec<f32>)> {
-    let tokens: usize = samples.iter().map(Sample::tokens).sum();
-    let chunks: Vec<&[Sample]> =
-        samples.chunks(samples.len().div_ceil(tokens.div_ceil(CHUNK).next_multiple_of(2))).collect();
     let (mut gradient, mut loss, mut trained) = (vec![0.0; weights], 0.0, 0);
     let (mut tokens, mut answers) = ([0.0; 2], [0.0; 2]);
-    for wave in chunks.chunks(WAVE.min(1 + 200_000_000 / weights.max(1))) {
+    for wave in chunks(samples).chunks(WAVE.min(1 + 200_000_000 / weights.max(1))) {
         let mark = |samples: &&[Sample]| {
-            let (examples, mut part): (Vec<_>, _) =
-                (samples.iter().flat_map(|sample| sample.examples.clone()).collect(), vec![0.0; weights]);
-            Ok((model.mark(&examples, (weights > 0).then_some(&mut part))?, part))
+            let mut part = vec![0.0; weights];
+            Ok((model.mark(&Sample::examples_of(samples), (weights > 0).then_some(&mut part))?, part))
         };
         for (samples, (marks, part)) in wave.iter().zip(wave.par_iter().map(mark).collect::<Result<Vec<_>>>()?) {
             gradient.iter_mut().zip(part).for_each(|(total, x)| *total += x);
@@ -125,18 +130,12 @@ pub(super) fn measure(model: &Model, samples: &[Sample], weights: usize) -> Resu
     ))
 }
 
-fn draw(indices: Range<usize>, sample: impl Fn(usize) -> Result<Sample> + Sync + Send) -> Result<Vec<Sample>> {
-    indices.into_par_iter().map(sample).collect()
-}
-
-/// The length of the next step.
-fn next_length(task: &Task, settings: &Settings, log: &[Step]) -> usize {
-    let Some(curriculum) = task.curriculum().filter(|_| settings.curriculum) else { return task.length };
-    let Some(last) = log.last() else { return curriculum.start.min(task.length) };
-    let window = &log[log.len().saturating_sub(WINDOW)..];
-    let accuracy =
-        window.iter().filter(|step| step.length == last.length).map(|step| step.score.token_accuracy).sum::<f64>();
-    (last.length + if accuracy / WINDOW as f64 >= curriculum.accuracy { curriculum.step } else { 0 }).min(task.length)
+fn next_stage(Curriculum { stages, accuracy }: &Curriculum, log: &[Step]) -> Stage {
+    let Some(last) = log.last() else { return stages[0] };
+    let window = log[log.len().saturating_sub(WINDOW)..].iter().filter(|step| step.stage == last.stage);
+    let is_learnt = window.map(|step| step.score.token_accuracy).sum::<f64>() / WINDOW as f64 >= *accuracy;
+    let next = stages.iter().skip_while(|&&stage| stage != last.stage).nth(1);
+    *next.filter(|_| is_learnt).unwrap_or(&last.stage)
 }
 
 /// Weights and moments as raw numbers, and then the rest as JSON.
@@ -152,6 +151,11 @@ fn restore(bytes: &[u8], net: &mut Net, optimizer: &mut AdamW) -> Option<Outcome
     places.zip(numbers.as_chunks().0).for_each(|(number, bytes)| *number = f32::from_le_bytes(*bytes));
     optimizer.steps = outcome.log.len();
     Some(outcome)
+}
+
+/// Where a run with this digest keeps its checkpoint of a step.
+pub(crate) fn periodic(folder: &Path, digest: &str, step: usize) -> PathBuf {
+    folder.join(format!("steps-{digest:.10}/{step:07}"))
 }
 
 /// `save` writes a periodic checkpoint, and gives its folder.
@@ -170,11 +174,12 @@ pub(crate) fn run(
         .unwrap_or_default();
     let frozen: Vec<Range<usize>> =
         net.slots.iter().filter(|slot| settings.freeze.contains(&slot.part)).map(|slot| slot.range.clone()).collect();
-    let mut saved = Instant::now();
+    let (curriculum, mut saved) = (task.curriculum(), Instant::now());
     progress.begin(STATE);
     for index in outcome.log.len()..settings.steps {
-        let (step, length) = (index + 1, next_length(task, settings, &outcome.log));
-        let samples = draw(index * settings.batch..step * settings.batch, |index| task.training(length, index))?;
+        let (step, stage) =
+            (index + 1, if settings.curriculum { next_stage(&curriculum, &outcome.log) } else { task.whole() });
+        let samples = task.trainings(stage, index * settings.batch..step * settings.batch)?;
         let (score, mut gradient) = measure(&net.model()?, &samples, weights)?;
         frozen.iter().for_each(|range| gradient[range.clone()].fill(0.0));
         let diverged = || Error::Failure(format!("the loss stopped being finite at step {step}; try a lower --lr"));
@@ -184,12 +189,13 @@ pub(crate) fn run(
             return Err(diverged());
         }
         frozen.iter().for_each(|range| net.numbers[range.clone()].copy_from_slice(&start.numbers[range.clone()]));
-        outcome.log.push(Step { step, length, grad_norm: norm(&gradient), score });
+        outcome.log.push(Step { step, stage, grad_norm: norm(&gradient), score });
 
         if step % settings.test_every == 0 || step == settings.steps {
-            let (model, mut news) = (net.model()?, format!("step {step:>6}  length {length}  loss {:.3}", score.loss));
+            let (model, mut news) =
+                (net.model()?, format!("step {step:>6}  length {}  loss {:.3}", stage.length, score.loss));
             for (number, condition) in task.conditions().iter().enumerate() {
-                let score = measure(&model, &draw(0..settings.test_samples, |index| task.test(number, index))?, 0)?.0;
+                let score = measure(&model, &task.tests(number, settings.test_samples)?, 0)?.0;
                 score.loss.is_finite().then_some(()).ok_or_else(diverged)?;
                 news += &format!("  {condition}: {:.1}%", 100.0 * score.token_accuracy);
                 outcome.tests.push(Test { step, condition: (*condition).into(), score });
@@ -206,6 +212,7 @@ pub(crate) fn run(
         }
         progress.advance(step as f64 / settings.steps as f64);
     }
+
     Ok(Outcome { weights, ..outcome })
 }
 
@@ -286,9 +293,12 @@ mod tests {
                 }
                 assert!(optimizer.step(&mut net.numbers, &gradient, 1e-3, 0.5));
             }
-            // A key's bias has no gradient but rounding, which Adam scales up to a whole step.
+            // A key's bias has no gradient but rounding, which Adam scales up to a whole step. With rotary positions,
+            // that holds of its slowest pairs.
             for slot in net.slots.iter().filter(|slot| !slot.name.ends_with("c_attn.bias")) {
-                check(projection(&net.numbers[slot.range.clone()]), &expected["weights"][&slot.name], 2e-4, &slot.name);
+                let tolerance = if slot.name.ends_with("k_proj.bias") { 1e-3 } else { 2e-4 };
+                let found = projection(&net.numbers[slot.range.clone()]);
+                check(found, &expected["weights"][&slot.name], tolerance, &slot.name);
             }
         }
     }

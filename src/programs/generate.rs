@@ -112,6 +112,13 @@ impl Programs {
         self.write(depth, &self.pools[1..], random)
     }
 
+    /// Some number of chains, of only the first few names and roots.
+    pub(crate) fn narrowed(&self, words: usize, chains: usize) -> Self {
+        let first = |pool: &Vec<String>| pool.iter().take(words).cloned().collect();
+        let design = Design { chains, ..self.design.clone() };
+        Self { design, pools: self.pools.each_ref().map(first), roots: first(&self.roots), given: None }
+    }
+
     /// The programs most likely to be too long for training: some of the greatest depth, or all the given ones.
     pub(crate) fn longest_for_training(&self, max_depth: usize) -> Result<Vec<Program>> {
         let draw = |index| self.with_letters(max_depth, &mut Random::new(self.design.seed, "trial", &[index]));

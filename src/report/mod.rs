@@ -20,6 +20,9 @@ use figure::Figure;
 /// The name of a result's web page.
 pub(crate) const PAGE: &str = "report.html";
 
+/// More results than this are too many to list on the terminal, or for the lab's to be shown one by one.
+const CROWD: usize = 24;
+
 /// A file's name and content.
 pub(crate) type File = (String, Vec<u8>);
 
@@ -47,9 +50,14 @@ impl Page {
         Ok(Self { origin: Some((command.clone(), facts)), ..pages::of(saved)? })
     }
 
-    /// An overview with the comparable results overlaid, and then each result's own page.
+    /// An overview with the comparable results overlaid, and then each result's own page, but for a crowd of the lab's.
     pub fn of_many(study: Option<&Study>, results: &[Saved]) -> Result<Vec<Self>> {
-        [pages::overview(study, results)].into_iter().chain(results.iter().map(Self::of)).collect()
+        let is_lab = |saved: &Saved| saved.kind.starts_with("lab-");
+        let (mut overview, is_crowd) =
+            (pages::overview(study, results)?, results.iter().filter(|saved| is_lab(saved)).count() > CROWD);
+        overview.notes.extend(is_crowd.then(|| "Each of the lab's results has its own page, in its folder.".into()));
+        let shown = results.iter().filter(|saved| !(is_crowd && is_lab(saved)));
+        [Ok(overview)].into_iter().chain(shown.map(Self::of)).collect()
     }
 
     /// The short tables and the answer.

@@ -71,10 +71,17 @@ pub(crate) struct Task {
     pub kind: String,
     /// Why it has no result, if it has none.
     pub error: Option<String>,
+    /// That of its result.
+    pub digest: Option<String>,
+    /// Its recipe's step, and its place in the matrices.
+    #[serde(default)]
+    pub step: String,
+    #[serde(default)]
+    pub axes: BTreeMap<String, Value>,
 }
 
 /// A published figure beside ours.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Comparison {
     pub task: String,
     pub figure: String,

@@ -1,5 +1,6 @@
-//! Intervals, reach, and ridge regression.
+//! Intervals, reach, ridge regression, and clusters.
 
+pub(crate) mod clusters;
 mod intervals;
 mod reach;
 pub(crate) mod ridge;
@@ -18,4 +19,11 @@ pub(crate) fn argmax<T: PartialOrd>(numbers: impl IntoIterator<Item = T>) -> usi
 pub(crate) fn mean(numbers: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
     let (sum, count) = numbers.into_iter().fold((0.0, 0u32), |(sum, count), x| (sum + x.into(), count + 1));
     sum / f64::from(count.max(1))
+}
+
+/// The sample's standard deviation, which needs two numbers.
+pub(crate) fn deviation(numbers: &[f64]) -> Option<f64> {
+    let centre = mean(numbers.iter().copied());
+    let squares = numbers.iter().map(|x| (x - centre).powi(2)).sum::<f64>();
+    (numbers.len() > 1).then(|| (squares / (numbers.len() - 1) as f64).sqrt())
 }

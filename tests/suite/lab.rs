@@ -237,3 +237,84 @@ fn the_initialisation_rate_sets_each_matrixs_scale_and_every_family_can_be_inspe
         "Gemma 3 alone and beside a vision tower"
     );
 }
+
+#[test]
+fn a_redrawn_part_keeps_only_its_scale() {
+    let desk = Desk::new();
+    desk.run("lab train set --steps 1 --n 1 --width 64 --init-rate 0.3 --out a");
+    desk.run("lab graft --attention a --mlp a --redraw mlp --seed 1 --out g");
+    let (a, graft) = (weights(&desk, "a"), weights(&desk, "g"));
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    for name in ["transformer.h.0.mlp.c_fc.weight", "transformer.h.1.mlp.c_proj.weight"] {
+        let (old, new) = (&a[name], &graft[name]);
+        assert!((dot(new, new) / dot(old, old) - 1.0).abs() < 0.05 && (dot(new, old) / dot(old, old)).abs() < 0.05);
+    }
+    assert!(graft.iter().all(|(name, found)| !name.contains(".attn.") || *found == a[name]));
+    desk.refuses("lab graft --attention a --redraw mlp", &["--redraw", "donor"]);
+}
+
+#[test]
+fn a_model_is_inspected_over_training_on_its_own_grammar() {
+    let desk = Desk::new();
+    let trained = desk.json(
+        "lab train rhm --length 2 --blocks 2 --heads 2 --width 8 --steps 4 --batch 2 --save-every 2 --test-every 2 --n 6 --seed 7 --out m",
+    );
+    let result =
+        desk.json(&format!("lab inspect {} m --n 6 --seed 7 --clusters 2 --out i", text(&trained["checkpoints"][0])));
+    let [first, last] = [0, 1].map(|model| &result["models"][model]["attention"]);
+    assert_eq!([list(&first["tests"]), list(&last["tests"])].concat(), list(&trained["tests"]));
+    assert_eq!(
+        [&last["heads"], &last["specialisation"], &last["states"], &last["states"][2]["points"]]
+            .map(|all| list(all).len()),
+        [4, 2, 3, 24]
+    );
+    assert!(
+        ["specialisation", "conditions", "heads-by-cluster", "states-2", "embeddings"]
+            .iter()
+            .all(|name| desk.path(&format!("i/{name}.png")).exists())
+    );
+
+    let table = &weights(&desk, "m")["model.embed_tokens.weight"];
+    let dot = |a: usize, b: usize| (0..8).map(|at| table[8 * a + at] * table[8 * b + at]).sum::<f32>();
+    let cosines: Vec<f32> =
+        (1..25).flat_map(|a| (1..25).map(move |b| dot(a, b) / (dot(a, a) * dot(b, b)).sqrt())).collect();
+    assert_close(&flat(&result["models"][1]["embeddings"]["cosines"]), &cosines, 1e-5, "cosines");
+
+    desk.run("lab train rhm --length 2 --blocks 2 --heads 2 --width 8 --steps 9 --batch 1 --n 1 --test-every 9 --seed 7 --out other");
+    assert!(!desk.run("lab inspect m other --n 2 --out unrelated").contains("least like"), "two blocks always tie");
+    assert!(!desk.path("unrelated/specialisation.png").exists());
+    assert!(desk.json("lab inspect m --no-attention")["models"][0]["attention"].is_null());
+
+    // Without the config's record, the task is that of the result beside it.
+    let mut config: serde_json::Value = serde_json::from_slice(&desk.read("m/config.json")).unwrap();
+    config.as_object_mut().unwrap().remove("chainprobe").unwrap();
+    desk.write("m/config.json", config.to_string());
+    assert_eq!(&desk.json("lab inspect m --n 6 --seed 7 --clusters 2")["models"][0]["attention"], last);
+}
+
+#[test]
+fn heads_are_tested_in_a_descendant_on_its_own_text() {
+    let (desk, small) = (Desk::new(), "--length 8 --steps 3 --batch 2 --n 5");
+    let words: Vec<String> = (0..400).map(|number| format!("w{}", number * number % 31)).collect();
+    desk.write("corpus.txt", words.join(" "));
+    desk.write("other.txt", words.join(" and "));
+    let formal = desk.json(&format!("lab train dyck {small} --out a"));
+    let later = desk.json(&format!("lab train text --text corpus.txt {small} --from a --words 50 --out b"));
+    let result = desk.json("lab prune a --descendant b --text corpus.txt --steps 3 --n 5 --sets 2");
+    for (test, trained) in list(&result["tests"]).iter().zip([&formal, &later]) {
+        assert_close(&flat(&test["whole"]), &flat(&trained["tests"][2]["loss"]), 1e-5, "the whole model's loss");
+        assert_eq!((&test["task"], list(&test["random"]).len()), (&trained["settings"]["task"], 2));
+    }
+    assert_eq!(list(&result["heads"]).iter().filter(|head| head["kept"] == true).count(), 4);
+
+    desk.refuses("lab prune a --descendant b", &["b: ", "--text"]);
+    desk.refuses("lab prune a --descendant b --text other.txt", &["b: ", "another file"]);
+    desk.refuses("lab prune a --text corpus.txt", &["--text", "none of these"]);
+    desk.refuses("lab prune a --keep 8", &["8 heads", "--keep"]);
+    desk.refuses("lab prune @llama", &["records no task"]);
+    desk.refuses("lab prune a --descendant @llama", &["cannot descend"]);
+    desk.refuses("lab prune a --out a --force", &["its own input"]);
+    desk.refuses("lab inspect b a --out a --force", &["its own input"]);
+    desk.refuses(&format!("lab train text --text corpus.txt {small} --words 361"), &["--words", "360"]);
+    assert!(desk.json("lab inspect b")["models"][0]["attention"].is_null());
+}

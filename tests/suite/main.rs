@@ -11,6 +11,7 @@ mod gradients;
 mod hub;
 mod instruments;
 mod lab;
+mod lab_studies;
 mod programs;
 mod real_models;
 mod stored;

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::common::*;
 
-const KINDS: [&str; 15] = [
+/// Each is a folder's name. What follows a dot tells two results of one kind apart.
+const KINDS: [&str; 18] = [
     "ablate",
     "cutoff",
     "lens",
@@ -23,6 +24,9 @@ const KINDS: [&str; 15] = [
     "lab-train",
     "lab-graft",
     "lab-inspect",
+    "lab-inspect.attention",
+    "lab-prune",
+    "lab-corpus",
 ];
 
 fn stored(kind: &str) -> Value {
@@ -33,7 +37,7 @@ fn stored(kind: &str) -> Value {
 fn a_result_of_each_kind_opens_without_its_model() {
     let desk = Desk::new();
     for kind in KINDS {
-        assert_eq!(stored(kind)["kind"], kind);
+        assert_eq!(stored(kind)["kind"], kind.split('.').next().unwrap());
         desk.run(&format!("report @stored/format-1/{kind} --out {kind}"));
         let drawn =
             stored(kind)["run"]["files"].as_object().unwrap().clone().into_iter().filter(|(_, sum)| sum.is_null());

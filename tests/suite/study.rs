@@ -46,7 +46,10 @@ fn every_recipe_runs_on_a_small_checkpoint() {
         ),
         ("paper-placement", format!("{TRAINING} --set n=2 --set layers=1")),
     ];
-    assert_eq!(recipes.len(), std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/probes")).unwrap().count());
+    assert_eq!(
+        recipes.len() + crate::lab_studies::RECIPES.len(),
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/probes")).unwrap().count()
+    );
     for (recipe, flags) in recipes {
         let desk = Desk::new();
         desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");

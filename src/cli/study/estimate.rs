@@ -3,16 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use clap::ValueEnum;
 use serde_json::{Value, json};
 
+use super::commands::typed;
 use super::plan::{Plan, Task};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, aliases, hub};
 use crate::cli::Context;
 use crate::cli::commands::measure::{ADAPTED_COUNT, ADAPTED_DEPTHS};
+use crate::cli::flags::CHECKPOINTS;
 use crate::cli::terminal::{duration, print};
 use crate::cli::values::List;
 use crate::engine::{Device, Options};
+use crate::lab::net::Shape;
+use crate::lab::tasks::Kind;
 use crate::progress::bytes;
 use crate::report::{RESULT, Shown, Table, plain, row};
 
@@ -46,10 +51,56 @@ fn size(model: &str, context: &Context) -> Option<Size> {
     })
 }
 
+fn text(task: &Task, name: &str) -> Option<String> {
+    task.settings.get(name).map(|value| value.to_string().replace(['"', '[', ']'], ""))
+}
+
+fn number(task: &Task, name: &str, default: f64) -> f64 {
+    text(task, name).and_then(|text| text.parse().ok()).unwrap_or(default)
+}
+
+/// The training that a task of the lab's does or is about, and the one that gave its model its shape.
+fn trainings<'a>(plan: &'a Plan, task: &'a Task) -> Option<[&'a Task; 2]> {
+    let parent = |task: &&Task| Some(&plan.tasks[CHECKPOINTS.iter().find_map(|&name| task.parent(name))?]);
+    let line: Vec<&Task> = std::iter::successors(Some(task), parent).collect();
+    let is_fresh = |task: &&Task| task.command == "lab-train" && !task.settings.contains_key("from");
+    Some([line.iter().find(|task| task.command == "lab-train")?, line.last().copied().filter(is_fresh)?])
+}
+
+/// The seconds and the memory of a task on a model of the lab's.
+fn lab_cost(plan: &Plan, task: &Task) -> Option<(f64, f64)> {
+    let [training, first] = trainings(plan, task)?;
+    let kind_of = |task: &Task| Kind::from_str(&text(task, "task")?, false).ok();
+    let (kind, Shape { blocks, heads, width, .. }) = (kind_of(training)?, kind_of(first)?.shape());
+    let [blocks, heads, width] = [("blocks", blocks), ("heads", heads), ("width", width)]
+        .map(|(name, default)| number(first, name, default as f64));
+    let [length, symbols] =
+        [("length", 0), ("symbols", 1)].map(|(name, which)| number(training, name, kind.sizes()[which][0] as f64));
+    let (tokens, weights) = (kind.typical_tokens(length, symbols), width * (11.0 * blocks * width + symbols));
+    // Small models are far from the rate of large ones, and pay for every row and every pair of rows besides.
+    let sample = tokens * (6.0 * weights / THREAD_RATE + 3e-8 * blocks * width + 4e-9 * blocks * heads * tokens);
+    let samples = match task.command.as_str() {
+        "lab-train" => {
+            number(task, "steps", 10_000.0) * number(task, "batch", kind.optimizer().0 as f64)
+                + 6.0 * number(task, "n", 500.0)
+        }
+        "lab-prune" => {
+            number(task, "steps", 300.0) * number(task, "batch", 16.0)
+                + number(task, "sets", 20.0) * number(task, "n", 100.0)
+        }
+        "lab-inspect" => {
+            3.0 * number(task, "n", 100.0)
+                * (number(training, "steps", 10_000.0) / number(training, "save_every", f64::MAX)).max(1.0)
+        }
+        "lab-graft" => 0.0,
+        _ => self::tokens(task, blocks) / tokens / 3.0,
+    };
+    Some((0.2 + samples * sample / rayon::current_num_threads() as f64, 1e8 + 200.0 * weights))
+}
+
 /// A task's work, in tokens taken through the whole model.
 fn tokens(task: &Task, blocks: f64) -> f64 {
-    let text = |name: &str| task.settings.get(name).map(|value| value.to_string().replace(['"', '[', ']'], ""));
-    let number = |name: &str, default: f64| text(name).and_then(|text| text.parse().ok()).unwrap_or(default);
+    let (text, number) = (|name: &str| text(task, name), |name: &str, default: f64| number(task, name, default));
     let list = |name: &str, default: &[usize]| {
         text(name).and_then(|text| text.parse().ok()).map_or(default.to_vec(), |List(list)| list)
     };
@@ -91,6 +142,7 @@ fn tokens(task: &Task, blocks: f64) -> f64 {
         "train" => training(),
         "sweep" => cutoff(24.0, 3.0) + training() * (list("layers", &[0; 5]).len() * list("seeds", &[0]).len()) as f64,
         "patch" => 50.0 * blocks * task.rows.first().map_or(1, |(_, rows)| rows.len()) as f64,
+        "lab-corpus" => 1.5 * number("n", 1024.0) * number("tokens", 96.0),
         _ => 2000.0,
     }
 }
@@ -101,7 +153,8 @@ pub(super) fn print_plan(plan: &Plan, out: &Path, as_json: bool, context: &Conte
     let has_gpu = Options::default().resolve().is_ok_and(|(device, _)| device != Device::Cpu);
     for task in &plan.tasks {
         let is_first = !sizes.contains_key(task.model());
-        let size = *sizes.entry(task.model()).or_insert_with(|| size(task.model(), context));
+        let model = (!task.is_in_lab()).then(|| task.model());
+        let size = model.and_then(|model| *sizes.entry(model).or_insert_with(|| size(model, context)));
         let device = task
             .settings
             .get("device")
@@ -114,6 +167,7 @@ pub(super) fn print_plan(plan: &Plan, out: &Path, as_json: bool, context: &Conte
         // A weight is two bytes, and costs two operations for each token; the embeddings cost none.
         let seconds = size.map(|size| 1.0 + 0.8 * size.bytes * tokens(task, size.blocks) / rate);
         let memory = size.map(|size| 1.15 * size.bytes + 5e8);
+        let (seconds, memory) = if task.is_in_lab() { lab_cost(plan, task).unzip() } else { (seconds, memory) };
         let has_result = out.join(&task.name).join(RESULT).exists();
         total_seconds += seconds.filter(|_| !has_result).unwrap_or(0.0);
         total_download += download.unwrap_or(0.0);
@@ -126,8 +180,8 @@ pub(super) fn print_plan(plan: &Plan, out: &Path, as_json: bool, context: &Conte
         let [download, memory] = [download, memory].map(|size| size.map(|size| bytes(size as u64)));
         rows.push(row![
             &*task.name,
-            &*task.command,
-            task.model(),
+            typed(&task.command),
+            model,
             (!needs.is_empty()).then(|| needs.join(", ")),
             download,
             memory,

@@ -3,6 +3,7 @@
 //! A study keeps no state. A task is done if its folder holds the result of its settings, so running anything twice is
 //! harmless, and tasks on different machines need to share only the file system.
 
+mod commands;
 mod estimate;
 mod plan;
 mod recipe;
@@ -16,15 +17,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::commands::report::{publish, summary_run};
-use super::flags::{Output, words};
+use super::flags::Output;
 use super::folder::{Folder, finished};
 use super::job::{object, slug};
 use super::process::without_panics;
 use super::values::count;
 use super::{Cli, Context, Done, command_line};
 use crate::error::{input, require};
-use crate::experiments::{cutoff, strides};
+
 use crate::report::{self, Comparison, PAGE, Page, Saved};
+use crate::stats::mean;
 use crate::{Error, Progress, Result, files};
 use plan::{Plan, Task};
 use recipe::Recipe;
@@ -90,7 +92,7 @@ impl Study {
         let overrides = shared.filter_map(|(name, value)| Some(format!("{name}={}", value?))).chain(self.set.clone());
         let plan = Plan::new(&recipe, &self.model, &overrides.collect::<Vec<_>>())?;
         let digest = plan.digest()?;
-        let place = plan.only_model().map_or("studies".into(), slug);
+        let place = slug(plan.subject());
         let name = slug(self.recipe.trim_end_matches(".toml"));
         let out = PathBuf::from(
             self.output.out.get_or_insert(format!("reports/{place}/study-{name}-{}", &digest[..10])).clone(),
@@ -179,7 +181,8 @@ impl Runner<'_> {
         let task = &self.plan.tasks[index];
         let mut settings = task.settings.clone();
         for (flag, parent) in &task.links {
-            let value = result_of(*parent).and_then(|saved| taken_from(&saved));
+            let folder = self.out.join(&self.plan.tasks[*parent].name);
+            let value = result_of(*parent).and_then(|saved| commands::taken_from(&saved, &folder, flag));
             settings.insert(
                 flag.clone(),
                 value.map_err(|e| e.at(format_args!("it needs {}", self.plan.tasks[*parent].name)))?,
@@ -192,7 +195,7 @@ impl Runner<'_> {
             settings.insert(flag.clone(), json!(path.display().to_string()));
         }
         settings.insert("out".into(), json!(self.out.join(&task.name).display().to_string()));
-        let arguments = [vec![task.command.clone()], words(&settings)].concat();
+        let arguments = commands::arguments(&task.command, settings);
         let context = Context { line: command_line(&arguments), only_reuse, ..self.context.clone() };
         let force = (self.force && !only_reuse).then(|| "--force".to_owned());
         let cli = Cli::try_parse_from(["chainprobe".to_owned()].into_iter().chain(arguments).chain(force));
@@ -201,35 +204,36 @@ impl Runner<'_> {
     }
 }
 
-/// What a later step takes from a result.
-fn taken_from(saved: &Saved) -> Result<Value> {
-    Ok(match saved.kind.as_str() {
-        "cutoff" => saved.outcome::<cutoff::Outcome>()?.safe_layer().into(),
-        "strides" => {
-            let heads = saved.outcome::<strides::Outcome>()?.heads_flag();
-            require!(!heads.is_empty(), "that found no parent-reading head");
-            heads.into()
-        }
-        _ => saved.fields.get("adapter").cloned().ok_or_else(|| input!("that has no adapter"))?,
-    })
-}
-
 fn summary(plan: &Plan, results: &[Result<Saved>]) -> report::Study {
-    let (mut tasks, mut published) = (Vec::new(), Vec::new());
+    let (mut tasks, mut published) = (Vec::new(), Vec::<(Comparison, Vec<Option<f64>>)>::new());
     for (task, result) in plan.tasks.iter().zip(results) {
         tasks.push(report::Task {
             name: task.name.clone(),
             kind: task.command.clone(),
             error: result.as_ref().err().map(Error::to_string),
+            digest: result.as_ref().ok().map(|saved| saved.run.digest.clone()),
+            step: task.step.clone(),
+            axes: task.axes.clone(),
         });
         let fields = result.as_ref().map_or(Value::Null, |saved| json!(saved.fields));
-        published.extend(task.published.iter().map(|figure| Comparison {
-            task: task.name.clone(),
-            figure: figure.figure.clone(),
-            published: figure.value,
-            measured: figure.find(&fields),
-        }));
+        for figure in &task.published {
+            let seed = task.axes.get("seed").filter(|_| figure.model.is_none()).map(|seed| format!("-seed-{seed}"));
+            let task = task.name.replacen(&seed.unwrap_or_default().replace('"', ""), "", 1);
+            let (found, row) = (
+                figure.find(&fields),
+                Comparison { task, figure: figure.figure.clone(), published: figure.value, measured: None },
+            );
+            match published.iter_mut().find(|(other, _)| *other == row) {
+                Some((_, seeds)) => seeds.push(found),
+                None => published.push((row, vec![found])),
+            }
+        }
     }
+    let averaged = |(row, seeds): (Comparison, Vec<Option<f64>>)| Comparison {
+        measured: seeds.into_iter().collect::<Option<Vec<f64>>>().map(mean),
+        ..row
+    };
+    let published: Vec<Comparison> = published.into_iter().map(averaged).collect();
     let title = if plan.altered && !published.is_empty() {
         format!("{} (with settings changed from the published ones)", plan.title)
     } else {

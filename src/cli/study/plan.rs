@@ -5,15 +5,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use clap::Parser;
 use clap::error::ContextKind;
-use clap::{CommandFactory, Parser};
 use serde_json::{Map, Value, json};
 
+use super::commands::{RESERVED, arguments, flags_of, inherits, link, typed};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-
 use crate::checkpoint::{Checkpoint, aliases, check_name};
 use crate::cli::Cli;
-use crate::cli::flags::{DEFAULT_MODEL, words};
+use crate::cli::flags::{CHECKPOINTS, DEFAULT_MODEL, words};
 use crate::cli::job::{VERSION, slug};
 use crate::error::{input, require};
 use crate::programs::Format;
@@ -21,13 +21,7 @@ use crate::{Result, files};
 
 /// Slurm's usual limit on an array is 1,001.
 const MOST_TASKS: usize = 1000;
-const NOT_STEPS: [&str; 6] = ["study", "lab", "report", "programs", "models", "completions"];
-/// Flags that the study itself sets.
-const RESERVED: [&str; 5] = ["out", "json", "quiet", "force", "threads"];
 const FILES: [&str; 6] = ["programs", "pairs", "data", "text", "init", "adapter"];
-/// A setting that can come from an earlier step, that step's command, and a value that stands in while checking.
-const LINKS: [(&str, &str, &str); 4] =
-    [("layer", "cutoff", "0"), ("adapter", "train", "a"), ("init", "train", "a"), ("heads", "strides", "0.0")];
 
 pub(super) struct Plan {
     pub title: String,
@@ -40,6 +34,7 @@ pub(super) struct Plan {
 pub(super) struct Task {
     pub name: String,
     pub step: String,
+    /// The kind of its result.
     pub command: String,
     pub settings: Map<String, Value>,
     /// Settings that come from the results of other tasks.
@@ -48,18 +43,19 @@ pub(super) struct Task {
     pub rows: Vec<(String, Vec<Value>)>,
     pub published: Vec<Published>,
     /// Its place in the matrices, its own and those of the tasks that it needs.
-    axes: Axes,
+    pub axes: Axes,
 }
 
-type Axes = BTreeMap<String, Value>;
+pub(super) type Axes = BTreeMap<String, Value>;
 
 /// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
 fn content(name: &str, value: &str) -> Result<String> {
     Ok(match name {
-        "model" if Path::new(value).join("config.json").exists() => {
+        _ if CHECKPOINTS.contains(&name) && Path::new(value).join("config.json").exists() => {
             Checkpoint::open(value).and_then(|checkpoint| checkpoint.fingerprint()).unwrap_or_else(|_| value.into())
         }
         "model" => hub_id(value),
+        _ if CHECKPOINTS.contains(&name) => value.into(),
         "format" => json!(Format::open(value)?).to_string(),
         _ => files::digest(files::read(Path::new(value))?),
     })
@@ -85,22 +81,23 @@ fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> &'a s
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).map_or("", String::as_str)
 }
 
-/// The settings that a step's command has.
-fn flags_of(step: &Step) -> Result<BTreeSet<String>> {
-    let (cli, Entry { value, place }) = (Cli::command(), &step.command);
-    let commands = || cli.get_subcommands().filter(|command| !NOT_STEPS.contains(&command.get_name()));
-    let known = || commands().map(clap::Command::get_name).collect::<Vec<_>>().join(", ");
-    let command = commands()
-        .find(|command| value == command.get_name())
-        .ok_or_else(|| input!("{place}: {value} is not one of {}", known()))?;
-    Ok(command
-        .get_arguments()
-        .map(|flag| flag.get_id().to_string())
-        .filter(|flag| !RESERVED.contains(&flag.as_str()))
-        .collect())
+/// The settings that one of a matrix's axes sets: its own, and any others in its tables.
+fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) -> Vec<(String, &'a String)> {
+    let tables = value.as_array().into_iter().flatten().filter_map(Value::as_object);
+    [axis].into_iter().chain(tables.flat_map(Map::keys)).map(|name| (name.replace('-', "_"), place)).collect()
 }
 
 impl Task {
+    /// The earlier task that a setting comes from.
+    pub fn parent(&self, setting: &str) -> Option<usize> {
+        self.links.iter().find(|(linked, _)| linked == setting).map(|&(_, parent)| parent)
+    }
+
+    /// Whether it makes or runs a model of the lab's, and so has none to download.
+    pub fn is_in_lab(&self) -> bool {
+        (self.command.starts_with("lab-") && self.command != "lab-corpus") || self.parent("model").is_some()
+    }
+
     pub fn model(&self) -> &str {
         self.settings.get("model").and_then(Value::as_str).unwrap_or(DEFAULT_MODEL)
     }
@@ -118,7 +115,9 @@ impl Plan {
             let (step, name) = key.split_once('.').map_or((None, key), |(step, name)| (Some(step), name));
             let (name, value) = (name.replace('-', "_"), value.parse::<bool>().map_or(json!(value), Value::Bool));
             let applies = |&index: &usize| {
-                step.is_none_or(|step| step == recipe.steps[index].name) && flags[index].contains(&name)
+                let own = &recipe.steps[index];
+                flags[index].contains(&name)
+                    && step.map_or_else(|| inherits(recipe, own, &name), |step| step == own.name)
             };
             let steps: Vec<usize> = (0..flags.len()).filter(applies).collect();
             require!(
@@ -131,13 +130,27 @@ impl Plan {
                 forced[index].insert(name.clone(), Entry { value: value.clone(), place: place.clone() });
             }
         }
-        for (name, Entry { place, .. }) in recipe.defaults.iter().chain(&recipe.matrix) {
-            let hint = nearest(name, flags.iter().flatten());
+        for (name, place) in recipe
+            .defaults
+            .iter()
+            .map(|(name, entry)| (name.clone(), &entry.place))
+            .chain(recipe.matrix.iter().flat_map(names))
+        {
+            let hint = nearest(&name, flags.iter().flatten());
             require!(hint == name, "{place}: no step has the setting `{name}`; did you mean `{hint}`?");
         }
 
         let mut plan = Self { title: recipe.title.clone(), tasks: Vec::new(), altered };
-        for ((step, flags), forced) in recipe.steps.iter().zip(&flags).zip(forced) {
+        let takes_model =
+            |step: &Step, flags: &BTreeSet<String>| flags.contains("model") && inherits(recipe, step, "model");
+        require!(
+            models.is_empty() || recipe.steps.iter().zip(&flags).any(|(step, flags)| takes_model(step, flags)),
+            "--model: no step of this recipe runs a given model"
+        );
+        // With a text of the user's for every step, none needs to be sampled.
+        let has_text = overrides.iter().any(|text| text.starts_with("text="));
+        let steps = recipe.steps.iter().zip(&flags).zip(forced);
+        for ((step, flags), forced) in steps.filter(|((step, _), _)| !(has_text && step.kind() == "lab-corpus")) {
             let place = &step.command.place;
             require!(
                 plan.tasks.iter().all(|task| task.step != step.name),
@@ -145,7 +158,7 @@ impl Plan {
                 step.name
             );
             let (entries, mut matrix) = merged(recipe, step, flags, forced)?;
-            if !models.is_empty() {
+            if !models.is_empty() && takes_model(step, flags) {
                 matrix.insert("model".into(), Entry { value: json!(models), place: "--model".into() });
             }
             plan.add_step(step, &entries, &matrix)?;
@@ -160,8 +173,11 @@ impl Plan {
         let mut tasks = Vec::new();
         for task in &self.tasks {
             let mut settings = task.settings.clone();
-            let named =
-                FILES.into_iter().chain(["format"]).filter_map(|name| Some((name, task.settings.get(name)?.as_str()?)));
+            let named = FILES
+                .into_iter()
+                .chain(["format"])
+                .chain(CHECKPOINTS)
+                .filter_map(|name| Some((name, task.settings.get(name)?.as_str()?)));
             for (name, value) in named.chain([("model", task.model())]) {
                 let found = known.get(&(name, value)).cloned().map_or_else(|| content(name, value), Ok)?;
                 settings.insert(name.into(), json!(found));
@@ -178,8 +194,13 @@ impl Plan {
         Ok(files::digest(json!([VERSION, tasks]).to_string()))
     }
 
-    pub fn only_model(&self) -> Option<&str> {
-        Some(self.tasks.first()?.model()).filter(|&model| self.tasks.iter().all(|task| task.model() == model))
+    /// What it is about, for its folder's name.
+    pub fn subject(&self) -> &str {
+        match self.tasks.first().map(Task::model) {
+            _ if self.tasks.iter().any(Task::is_in_lab) => "lab",
+            Some(model) if self.tasks.iter().all(|task| task.model() == model) => model,
+            _ => "studies",
+        }
     }
 
     fn add_step(&mut self, step: &Step, entries: &Entries, matrix: &Entries) -> Result<()> {
@@ -198,8 +219,14 @@ impl Plan {
                 .filter(|values| !values.is_empty())
                 .ok_or_else(|| input!("{place}: a matrix takes a list for `{name}`"))?;
             check_count(cells.len() * values.len())?;
-            let with =
-                |axes: &Axes, value: &Value| axes.clone().into_iter().chain([(name.clone(), value.clone())]).collect();
+            let is_named = |value: &Value| !value.is_object() || !value[name].is_null();
+            require!(
+                values.iter().all(is_named),
+                "{place}: each table in the matrix's `{name}` needs a `{name}` of its own"
+            );
+            let with = |axes: &Axes, value: &Value| {
+                axes.clone().into_iter().chain([(name.clone(), value.get(name).unwrap_or(value).clone())]).collect()
+            };
             cells = cells
                 .iter()
                 .flat_map(|(axes, _)| values.iter().map(move |value| (with(axes, value), Vec::new())))
@@ -245,36 +272,47 @@ impl Plan {
                 "{}: two tasks would be called `{name}`",
                 step.command.place
             );
-            let mut entries = entries.clone();
+            let (mut entries, mut links) = (entries.clone(), links.clone());
             // A task runs on the model of the one that it takes from, unless its step names another.
-            if let Some((link, parent)) = links.first().filter(|_| !step.settings.contains_key("model")) {
-                entries.insert(
-                    "model".into(),
-                    Entry { value: json!(self.tasks[*parent].model()), place: entries[link].place.clone() },
+            let leader = links.iter().find(|(_, parent)| !self.tasks[*parent].command.starts_with("lab-")).cloned();
+            if let Some((link, parent)) = leader.filter(|_| !step.settings.contains_key("model")) {
+                let (parent, place) = (&self.tasks[parent], entries[&link].place.clone());
+                entries.insert("model".into(), Entry { value: json!(parent.model()), place });
+                links.extend(parent.parent("model").map(|trained| ("model".into(), trained)));
+            }
+            // A model of the lab's goes on with the seed that it began with, unless it is given another.
+            if let Some(seed) = axes.get("seed").filter(|_| step.kind().starts_with("lab-")) {
+                entries
+                    .entry("seed".into())
+                    .or_insert(Entry { value: seed.clone(), place: step.command.place.clone() });
+            }
+            for (axis, Entry { value, place }) in matrix {
+                let table = value.as_array().into_iter().flatten().find(|table| table[axis] == axes[axis]);
+                let settings = table.and_then(Value::as_object).into_iter().flatten().chain([(axis, &axes[axis])]);
+                entries.extend(
+                    settings.map(|(name, value)| (name.clone(), Entry { value: value.clone(), place: place.clone() })),
                 );
             }
-            entries.extend(
-                matrix.iter().map(|(axis, entry)| {
-                    (axis.clone(), Entry { value: axes[axis].clone(), place: entry.place.clone() })
-                }),
-            );
-            self.tasks.push(task(step, name, &entries, axes.clone(), links.clone())?);
+            self.tasks.push(task(step, name, &entries, axes.clone(), links)?);
         }
         Ok(())
     }
 
     /// The tasks of the step that a setting such as `layer = { from = "cutoff" }` names.
     fn parents(&self, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
-        let link = LINKS.iter().find(|link| link.0 == name);
-        let (_, command, _) = link
-            .ok_or_else(|| input!("{place}: only `layer`, `adapter`, `init` and `heads` can come from another step"))?;
+        let (kinds, _) = link(name).ok_or_else(|| {
+            input!(
+                "{place}: only `layer`, `adapter`, `init`, `heads`, `text` and checkpoints can come from another step"
+            )
+        })?;
         let from = value["from"].as_str().filter(|_| value.as_object().is_some_and(|table| table.len() == 1));
         let from = from.ok_or_else(|| input!("{place}: write {name} = {{ from = \"STEP\" }}"))?;
         let parents: Vec<usize> = (0..self.tasks.len()).filter(|&index| self.tasks[index].step == from).collect();
         require!(!parents.is_empty(), "{place}: no earlier step is called `{from}`");
         require!(
-            self.tasks[parents[0]].command == *command,
-            "{place}: `{name}` comes from a `{command}` step, and `{from}` is not one"
+            kinds.contains(&self.tasks[parents[0]].command.as_str()),
+            "{place}: `{name}` comes from a `{}` step, and `{from}` is not one",
+            typed(&kinds.join("` or `"))
         );
         Ok(parents)
     }
@@ -282,37 +320,62 @@ impl Plan {
 
 /// A step's settings and its matrix. The recipe's paths become relative to where the command runs.
 fn merged(recipe: &Recipe, step: &Step, flags: &BTreeSet<String>, forced: Entries) -> Result<(Entries, Entries)> {
-    for (name, Entry { place, .. }) in step.settings.iter().chain(&step.matrix) {
+    let own = step.settings.iter().map(|(name, entry)| (name.clone(), &entry.place));
+    for (name, place) in own.chain(step.matrix.iter().flat_map(names)) {
         require!(
             !RESERVED.contains(&name.as_str()),
             "{place}: `{name}` is for the whole study; give it on the command line"
         );
         require!(
-            flags.contains(name),
+            flags.contains(&name),
             "{place}: {} has no setting `{name}`; did you mean `{}`?",
             step.command.value,
-            nearest(name, flags)
+            nearest(&name, flags)
         );
     }
     fn relocate(folder: &Path, name: &str, value: &mut Value) {
         match value {
             Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, name, value)),
             Value::String(path)
-                if FILES.contains(&name) || (["model", "format"].contains(&name) && folder.join(&path).exists()) =>
+                if FILES.contains(&name)
+                    || ((CHECKPOINTS.contains(&name) || name == "format") && folder.join(&path).exists()) =>
             {
                 *path = folder.join(&path).display().to_string();
             }
             _ => {}
         }
     }
-    let accepted =
-        |entries: &Entries| entries.clone().into_iter().filter(|(name, _)| flags.contains(name)).collect::<Entries>();
+    let accepted = |entries: &Entries| {
+        entries
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| flags.contains(name) && inherits(recipe, step, name))
+            .collect::<Entries>()
+    };
     let (mut entries, mut matrix) = (accepted(&recipe.defaults), accepted(&recipe.matrix));
     matrix.retain(|name, _| !step.settings.contains_key(name));
     entries.extend(step.settings.clone());
     matrix.extend(step.matrix.clone());
     entries.iter_mut().chain(&mut matrix).for_each(|(name, entry)| relocate(&recipe.folder, name, &mut entry.value));
-    matrix.retain(|name, _| !forced.contains_key(name));
+    // A forced value ends its axis, but keeps the table that it has there.
+    matrix.retain(|axis, Entry { value, .. }| {
+        let Some(forced) = forced.get(axis) else { return true };
+        let table = value.as_array().into_iter().flatten().find(|table| table[axis] == forced.value).cloned();
+        table.map(|table| *value = json!([table])).is_some()
+    });
+    let axes: BTreeSet<String> = matrix.keys().cloned().collect();
+    for (axis, Entry { value, .. }) in &mut matrix {
+        let is_free = |name: &String| !forced.contains_key(name) && !axes.contains(name);
+        let reaches = |name: &String| {
+            step.matrix.contains_key(axis) || (!step.settings.contains_key(name) && inherits(recipe, step, name))
+        };
+        let applies = |name: &String| name == axis || (flags.contains(name) && is_free(name) && reaches(name));
+        for table in value.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
+            let settings = std::mem::take(table).into_iter().map(|(name, value)| (name.replace('-', "_"), value));
+            *table = settings.filter(|(name, _)| applies(name)).collect();
+            table.iter_mut().for_each(|(name, value)| relocate(&recipe.folder, name, value));
+        }
+    }
     entries.extend(forced);
     Ok((entries, matrix))
 }
@@ -322,8 +385,7 @@ fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(St
     let (mut settings, mut stand_ins, mut rows) = (Map::new(), Map::new(), Vec::new());
     let is_plain = |value: &Value| value.is_string() || value.is_number();
     for (name, Entry { value, place }) in entries {
-        let link = LINKS.iter().find(|link| link.0 == name && links.iter().any(|(linked, _)| linked == name));
-        match (value, link) {
+        match (value, link(name).filter(|_| links.iter().any(|(linked, _)| linked == name))) {
             (_, Some((.., stand_in))) => drop(stand_ins.insert(name.clone(), json!(stand_in))),
             (Value::Array(items), _)
                 if FILES[..3].contains(&name.as_str()) && !items.is_empty() && items.iter().all(Value::is_object) =>
@@ -337,33 +399,36 @@ fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(St
                     is_plain(value) || value.is_boolean() || is_list,
                     "{place}: `{name}` must be text, a finite number or a list of them"
                 );
-                check_value(name, value).map_err(|e| e.at(place))?;
+                check_value(&step.kind(), name, value).map_err(|e| e.at(place))?;
                 settings.insert(name.clone(), value.clone());
             }
         }
     }
-    let command = step.command.value.as_str().unwrap_or_default().to_owned();
-    let arguments =
-        ["chainprobe".to_owned(), command.clone()].into_iter().chain(words(&settings)).chain(words(&stand_ins));
-    if let Err(error) = Cli::try_parse_from(arguments) {
+    let (command, all) = (step.kind(), settings.clone().into_iter().chain(stand_ins).collect());
+    if let Err(error) = Cli::try_parse_from(["chainprobe".to_owned()].into_iter().chain(arguments(&command, all))) {
         let flag = error.get(ContextKind::InvalidArg).map(|flag| flag.to_string()).unwrap_or_default();
-        let name = flag.trim_start_matches('-').split(' ').next().unwrap_or_default().replace('-', "_");
+        let name =
+            flag.trim_matches(['-', '<', '>']).split(' ').next().unwrap_or_default().replace('-', "_").to_lowercase();
         return Err(input!("{}: {}", entries.get(&name).unwrap_or(&step.command).place, first_paragraph(&error)));
     }
     let mut task = Task { name, step: step.name.clone(), command, settings, links, rows, published: Vec::new(), axes };
-
-    task.published =
-        step.published.iter().filter(|figure| hub_id(&figure.model) == hub_id(task.model())).cloned().collect();
+    let is_for = |figure: &&Published| {
+        figure.model.as_ref().is_none_or(|model| hub_id(model) == hub_id(task.model()))
+            && figure.task.as_deref().is_none_or(|wanted| task.settings.get("task").is_some_and(|own| own == wanted))
+    };
+    task.published = step.published.iter().filter(is_for).cloned().collect();
     Ok(task)
 }
 
 /// What the command line's parser cannot see.
-fn check_value(name: &str, value: &Value) -> Result<()> {
+fn check_value(kind: &str, name: &str, value: &Value) -> Result<()> {
     let is_text = FILES.contains(&name) || ["model", "format", "prompt", "clean", "corrupt"].contains(&name);
     require!(value.is_string() || !is_text, "`{name}` must be text in quotes; for several, use a matrix");
     // As numbers, the heads 10.1 and 10.10 would be the same.
     require!(
-        name != "heads" || value.as_array().map_or(value.is_string(), |heads| heads.iter().all(Value::is_string)),
+        name != "heads"
+            || kind == "lab-train"
+            || value.as_array().map_or(value.is_string(), |heads| heads.iter().all(Value::is_string)),
         "write `heads` in quotes"
     );
     match (name, value.as_str().unwrap_or_default()) {

@@ -13,8 +13,24 @@ use crate::{Result, files};
 macro_rules! built_in {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../probes/", $name, ".toml")))),*] };
 }
-const BUILT_IN: &[(&str, &str)] =
-    built_in!("quick", "new-model", "placement", "ioi", "paper-panel", "paper-adapter", "paper-placement");
+const BUILT_IN: &[(&str, &str)] = built_in!(
+    "quick",
+    "new-model",
+    "placement",
+    "ioi",
+    "paper-panel",
+    "paper-adapter",
+    "paper-placement",
+    "lab-chains",
+    "lab-transfer",
+    "lab-transfer-quick",
+    "lab-specialisation",
+    "lab-specialisation-quick",
+    "lab-complexity",
+    "lab-complexity-quick",
+    "lab-warm-up",
+    "lab-warm-up-quick"
+);
 
 /// The largest recipe, in bytes.
 const LARGEST: usize = 1_000_000;
@@ -67,9 +83,13 @@ pub(super) struct Step {
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Published {
-    pub model: String,
+    /// Without a model, it is compared with the mean over the seeds.
+    pub model: Option<String>,
+    /// The one task of the lab's that it is for.
+    pub task: Option<String>,
     pub figure: String,
-    /// Keys and indices with slashes between them. `depth=24` picks the element of a list that has that value.
+    /// Keys and indices with slashes between them. `depth=24` picks the element of a list that has that value,
+    /// and `last` its last.
     field: String,
     pub value: f64,
 }
@@ -80,6 +100,7 @@ impl Published {
             (Value::Array(items), Some((key, wanted))) => {
                 items.iter().find(|item| item[key].to_string().trim_matches('"') == wanted)
             }
+            (Value::Array(items), None) if part == "last" => items.last(),
             (Value::Array(items), None) => items.get(part.parse::<usize>().ok()?),
             _ => value.get(part),
         });
@@ -131,9 +152,15 @@ impl Recipe {
 }
 
 impl Step {
+    /// That of its result.
+    pub fn kind(&self) -> String {
+        self.command.value.as_str().unwrap_or_default().replace(' ', "-")
+    }
+
     fn new(place: &str, mut settings: Entries) -> Result<Self> {
         let command = settings.remove("command").ok_or_else(|| input!("{place}: this step has no `command`"))?;
-        let Entry { value: name, place } = settings.remove("name").unwrap_or(command.clone());
+        let kind = command.value.as_str().map_or(command.value.clone(), |command| command.replace(' ', "-").into());
+        let Entry { value: name, place } = settings.remove("name").unwrap_or(Entry { value: kind, ..command.clone() });
         let is_plain = |name: &&str| {
             (1..=60).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         };
@@ -184,7 +211,7 @@ mod tests {
         let result =
             json!({"grids": [{"condition": "frozen", "front": [1, 2]}, {"condition": "adapted", "front": [1, 5]}]});
         let find = |field: &str| {
-            Published { model: "m".into(), figure: "f".into(), field: field.into(), value: 0.0 }.find(&result)
+            Published { model: None, task: None, figure: "f".into(), field: field.into(), value: 0.0 }.find(&result)
         };
         assert_eq!(
             [find("grids/condition=adapted/front/1"), find("grids/0/front/1"), find("grids/2/front")],

@@ -1,23 +1,27 @@
 //! The tasks. A sample depends only on the seed, its stream and its number, so a resumed run sees what an unbroken one does.
 
+mod chains;
+mod defaults;
 mod hierarchy;
 mod procedural;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use serde::Serialize;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::vocabulary::Vocabulary;
 use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::engine::Example;
-use crate::error::require;
-use crate::programs::{Design, Format, Programs, spaced};
+use crate::error::{input, require};
+use crate::programs::{Design, Order, Programs};
 use crate::random::Random;
 use hierarchy::Hierarchy;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
     /// Reference chains, in the python format
@@ -62,17 +66,40 @@ pub(crate) struct Sample {
     pub unscored: usize,
 }
 
-pub(crate) struct Curriculum {
-    pub start: usize,
+/// The task that a checkpoint was last trained on, and for how long.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub task: Kind,
+    pub length: usize,
+    pub symbols: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+    pub seed: u64,
+    /// The digest of the run that wrote it.
+    pub run: Option<String>,
     pub step: usize,
-    /// The length grows at this accuracy.
+}
+
+/// What is trained on at one point of a curriculum.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stage {
+    pub length: usize,
+    /// For `chains`: only this many of the names, and as many of the roots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub words: Option<usize>,
+}
+
+pub(crate) struct Curriculum {
+    pub stages: Vec<Stage>,
+    /// The next stage begins at this accuracy.
     pub accuracy: f64,
 }
 
 enum Source {
     Procedural,
     Chains(Box<Programs>),
-    Text(Vec<u32>),
+    /// The part to train on, and the held-out part.
+    Text([Vec<u32>; 2]),
     Hierarchy(Hierarchy),
 }
 
@@ -87,25 +114,6 @@ pub(crate) struct Task {
     source: Source,
 }
 
-impl Kind {
-    /// The length and the symbols: each as its default, its least and its most.
-    fn sizes(self) -> [[usize; 3]; 2] {
-        match self {
-            Self::Chains => [[6, 1, 26], [2, 2, 8]],
-            Self::Identity | Self::Set | Self::Stack => [[20, 2, 1000], [10, 2, 10_000]],
-            Self::Dyck | Self::ShuffleDyck => [[128, 2, 4096], [64, 1, 5000]],
-            Self::Copy | Self::Random => [[128, 2, 4096], [64, 2, 10_000]],
-            Self::Eca => [[20, 3, 500], [2, 2, 2]],
-            Self::Haystack => [[30, 1, 1000], [127, 2, 10_000]],
-            Self::Addition | Self::Multiplication => [[5, 1, 18], [10, 10, 10]],
-            Self::ReversedAddition => [[10, 1, 18], [10, 10, 10]],
-            Self::Sorting => [[10, 2, 1000], [100, 2, 10_000]],
-            Self::Text => [[128, 2, 4096], [4000, 2, 100_000]],
-            Self::Rhm => [[3, 2, 5], [32, 8, 256]],
-        }
-    }
-}
-
 impl Sample {
     /// Trained on and scored from position `start`.
     fn from(ids: Vec<u32>, start: usize) -> Self {
@@ -116,9 +124,13 @@ impl Sample {
         [&self.examples[0].prompt[..], &self.examples[0].answer].concat()
     }
 
+    pub fn examples_of(samples: &[Self]) -> Vec<Example> {
+        samples.iter().flat_map(|sample| sample.examples.clone()).collect()
+    }
+
     /// About how many tokens the model runs.
     pub fn tokens(&self) -> usize {
-        self.examples[0].prompt.len() + self.examples[0].answer.len() + 4 * (self.examples.len() - 1)
+        self.examples[0].prompt.len() + self.examples[0].answer.len() + self.examples.len() - 1
     }
 }
 
@@ -157,17 +169,7 @@ impl Task {
         );
         let text = text.map(|text| text.replace('\n', " ")).unwrap_or_default();
         let vocabulary = Vocabulary::new(match kind {
-            Kind::Chains => {
-                let letters: String = ('A'..='Z').chain('a'..='z').flat_map(|letter| [letter, ' ']).collect();
-                commonest(
-                    &Vocabulary::split(&format!(
-                        "{} {letters} {}",
-                        Format::default().wording(),
-                        crate::programs::ROOTS
-                    ))?,
-                    usize::MAX,
-                )
-            }
+            Kind::Chains => commonest(&Vocabulary::split(&chains::text())?, usize::MAX),
             Kind::Text => commonest(&Vocabulary::split(&text)?, symbols),
             _ => procedural::words(kind, length, symbols),
         });
@@ -185,12 +187,58 @@ impl Task {
                     ids.len(),
                     20 * length
                 );
-                Source::Text(ids)
+                let (training, held_out) = ids.split_at(ids.len() / 10 * 9);
+                Source::Text([training.to_vec(), held_out.to_vec()])
             }
             Kind::Rhm => Source::Hierarchy(Hierarchy::new(length, symbols, seed)),
             _ => Source::Procedural,
         };
         Ok(Self { kind, length, symbols, vocabulary, tokenizer, seed, source })
+    }
+
+    /// Trains on only the first words of its text. The vocabulary and the held-out part stay, so losses can be compared.
+    pub fn keep_words(&mut self, count: usize) -> Result<()> {
+        let Source::Text([training, _]) = &mut self.source else {
+            return Err(input!("--words is for the task `text`"));
+        };
+        let (least, most) = (self.length, training.len());
+        require!(
+            (least..=most).contains(&count),
+            "--words must be from {least} to the {most} words that are not held out"
+        );
+        training.truncate(count);
+        Ok(())
+    }
+
+    /// With its programs' lines in another order, if one is given.
+    pub fn in_order(mut self, order: Option<Order>) -> Result<Self> {
+        match (&mut self.source, order) {
+            (_, None) => {}
+            (Source::Chains(programs), Some(order)) => programs.design.order = order,
+            _ => return Err(input!("--order is for the task `chains`")),
+        }
+        Ok(self)
+    }
+
+    /// The same task, with the same grammar if it has one, and other samples.
+    pub fn reseeded(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// What a checkpoint records of it.
+    pub fn origin(&self, run: &str, step: usize) -> Origin {
+        let Self { kind: task, length, symbols, seed, .. } = *self;
+        let order = if let Source::Chains(programs) = &self.source { Some(programs.design.order) } else { None };
+        Origin { task, length, symbols, order, seed, run: Some(run.into()), step }
+    }
+
+    pub fn is_read_by(&self, tokenizer: &Tokenizer) -> Result<bool> {
+        Ok(self.tokenizer.to_json()? == tokenizer.to_json()?)
+    }
+
+    /// The token between a sample's pieces.
+    pub fn separator(&self) -> Option<u32> {
+        self.vocabulary.0.iter().position(|word| word == "SEP").filter(|_| self.kind != Kind::Text).map(|id| id as u32)
     }
 
     /// At least the longest sample.
@@ -204,53 +252,58 @@ impl Task {
         }
     }
 
-    pub fn curriculum(&self) -> Option<Curriculum> {
-        match self.kind {
-            Kind::Chains => Some(Curriculum { start: 1, step: 1, accuracy: 0.9 }),
-            Kind::Identity | Kind::Set | Kind::Stack => Some(Curriculum { start: 2, step: 2, accuracy: 0.99 }),
-            _ => None,
-        }
+    /// The task itself, where every curriculum ends.
+    pub fn whole(&self) -> Stage {
+        Stage { length: self.length, words: None }
+    }
+
+    pub fn curriculum(&self) -> Curriculum {
+        let (mut stages, accuracy) = match self.kind {
+            Kind::Chains => (chains::stages(self.length), 0.9),
+            Kind::Identity | Kind::Set | Kind::Stack => {
+                ((2..self.length).step_by(2).map(|length| Stage { length, words: None }).collect(), 0.99)
+            }
+            _ => (Vec::new(), 1.0),
+        };
+        stages.push(self.whole());
+        stages.dedup();
+        Curriculum { stages, accuracy }
     }
 
     pub fn conditions(&self) -> &'static [&'static str] {
         if self.kind == Kind::Rhm { &hierarchy::CONDITIONS } else { &["test"] }
     }
 
-    pub fn training(&self, length: usize, index: usize) -> Result<Sample> {
-        self.draw(None, length, Random::new(self.seed, "lab training", &[index]))
+    pub fn training(&self, stage: Stage, index: usize) -> Result<Sample> {
+        self.draw(None, stage, Random::new(self.seed, "lab training", &[index]))
     }
 
-    pub fn test(&self, condition: usize, index: usize) -> Result<Sample> {
-        self.draw(Some(condition), self.length, Random::new(self.seed, "lab test", &[condition, index]))
+    /// A step's samples. Some programs are shallower than the stage, so that lesser depths are not forgotten.
+    pub fn trainings(&self, stage: Stage, indices: Range<usize>) -> Result<Vec<Sample>> {
+        let length = |index: usize| match self.kind {
+            Kind::Chains if index.is_multiple_of(4) => 1 + index / 4 % stage.length,
+            _ => stage.length,
+        };
+        indices.into_par_iter().map(|index| self.training(Stage { length: length(index), ..stage }, index)).collect()
     }
 
-    fn draw(&self, condition: Option<usize>, length: usize, mut random: Random) -> Result<Sample> {
+    pub fn tests(&self, condition: usize, count: usize) -> Result<Vec<Sample>> {
+        let test =
+            |index| self.draw(Some(condition), self.whole(), Random::new(self.seed, "lab test", &[condition, index]));
+        (0..count).into_par_iter().map(test).collect()
+    }
+
+    fn draw(&self, condition: Option<usize>, stage: Stage, mut random: Random) -> Result<Sample> {
+        let length = stage.length;
         Ok(match &self.source {
             Source::Procedural => procedural::draw(self.kind, length, self.symbols, &mut random),
             Source::Hierarchy(hierarchy) => hierarchy.draw(condition.unwrap_or(0), &mut random),
-            Source::Text(ids) => {
-                let (training, held_out) = ids.split_at(ids.len() / 10 * 9);
-                let part = if condition.is_some() { held_out } else { training };
+            Source::Text(parts) => {
+                let part = &parts[usize::from(condition.is_some())];
                 Sample::from(part[random.below(part.len() - length + 1)..][..length].to_vec(), 1)
             }
-            // One answer for a whole program teaches too little, so training asks for every name in it.
             Source::Chains(programs) => {
-                let program = programs.with_letters(length, &mut random)?;
-                let others = program
-                    .lines
-                    .iter()
-                    .filter(|line| condition.is_none() && Some(&line.name) != program.query.as_ref());
-                let (mut ids, asked) =
-                    (self.tokenizer.ids(&program.prompt)?, program.query.clone().unwrap_or_default());
-                let word = |word: &str| self.tokenizer.ids(&spaced(word));
-                let (mut examples, name) =
-                    (vec![Example { prompt: ids.clone(), answer: word(&program.answer)? }], word(&asked)?);
-                let place = ids.iter().rposition(|id| name.contains(id)).unwrap_or(0);
-                for line in others {
-                    ids[place] = word(&line.name)?[0];
-                    examples.push(Example { prompt: ids.clone(), answer: word(&program.candidates[line.chain])? });
-                }
-                Sample { examples, unscored: 0 }
+                chains::draw(programs, &self.tokenizer, stage, condition.is_some(), &mut random)?
             }
         })
     }

@@ -9,15 +9,25 @@ const SIZE: (f64, f64) = (560.0, 300.0);
 /// A series with more points than this has no markers.
 const MARKED: usize = 70;
 
-/// The x axis is always of whole numbers: depths, layers or steps.
 #[derive(Default)]
 pub(crate) struct Chart {
     pub x_label: String,
+    pub x_ticks: Ticks,
     pub y_label: String,
     /// Values that the y axis spans, whatever the data.
     pub y_span: Vec<f64>,
     pub series: Vec<Series>,
     pub rules: Vec<(Rule, String)>,
+}
+
+#[derive(Default, PartialEq)]
+pub(crate) enum Ticks {
+    /// Depths, layers or steps.
+    #[default]
+    Whole,
+    Any,
+    /// A few short names, at 0, 1 and so on.
+    Named(&'static [&'static str]),
 }
 
 pub(crate) struct Series {
@@ -101,6 +111,9 @@ impl Chart {
             xs.push(point.x);
             ys.extend(point.interval.into_iter().flatten().chain([point.y]));
         }
+        if let Ticks::Named(names) = self.x_ticks {
+            xs.extend([-0.3, names.len() as f64 - 0.7]);
+        }
         for (rule, _) in &self.rules {
             match *rule {
                 Rule::Horizontal(y) => ys.push(y),
@@ -129,7 +142,11 @@ impl Chart {
             canvas.line(vec![(left, to_y(*y)), (right, to_y(*y))], Stroke::solid(FAINT, 0.7));
             canvas.text((left - 6.0, to_y(*y)), label, 11.0, Anchor::End, INK);
         }
-        for (x, label) in ticks(x_low, x_high, 10.0, true) {
+        let x_ticks = match self.x_ticks {
+            Ticks::Named(names) => (0..).zip(names).map(|(x, &name)| (f64::from(x), name.into())).collect(),
+            _ => ticks(x_low, x_high, 10.0, self.x_ticks == Ticks::Whole),
+        };
+        for (x, label) in x_ticks {
             canvas.line(vec![(to_x(x), bottom), (to_x(x), bottom + 4.0)], Stroke::solid(INK, 1.0));
             canvas.text((to_x(x), bottom + 14.0), &label, 11.0, Anchor::Middle, INK);
         }

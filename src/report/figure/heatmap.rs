@@ -13,6 +13,8 @@ pub(crate) struct Heatmap {
     pub y_label: String,
     /// The number of the first column.
     pub first_column: usize,
+    /// The columns' labels, if they are not numbered.
+    pub columns: Vec<String>,
     /// The rows' labels, from the top.
     pub rows: Vec<String>,
     pub panels: Vec<Panel>,
@@ -63,6 +65,7 @@ impl Heatmap {
             x_label: "layer".into(),
             y_label: y_label.into(),
             first_column: 0,
+            columns: Vec::new(),
             rows,
             panels,
             scale,
@@ -91,7 +94,7 @@ impl Heatmap {
         let columns = self.panels.iter().flat_map(|panel| &panel.cells).map(Vec::len).max().unwrap_or(0).max(1);
         let (rows, count) = (labels.len().max(1) as f64, self.panels.len().max(1) as f64);
         // Cells grow until the panels are large enough for the text in and around them.
-        let texts = self.panels.iter().flat_map(|panel| panel.texts.iter().flatten());
+        let texts = self.panels.iter().flat_map(|panel| panel.texts.iter().flatten()).chain(&self.columns);
         let titles = self.panels.iter().map(|panel| &panel.title).chain([&self.x_label]);
         let least_width = (widest(titles, 12.0) / columns as f64).max(widest(texts, 11.0) + 8.0);
         let least_height = (widest([&self.y_label, &self.bar_label], 12.0).max(120.0) / rows).max(14.0);
@@ -125,8 +128,9 @@ impl Heatmap {
                 if label.parse::<usize>().is_ok() { format!("{} {label}", self.y_label) } else { label.clone() };
             for (column, value) in cells.iter().enumerate() {
                 let color = value.map_or(BLANK, |value| self.color((value - low) / (high - low)));
-                let tip =
-                    value.map(|value| format!("{label}; {} {}: {value:.3}", self.x_label, self.first_column + column));
+                let name =
+                    self.columns.get(column).cloned().unwrap_or_else(|| (self.first_column + column).to_string());
+                let tip = value.map(|value| format!("{label}; {} {name}: {value:.3}", self.x_label));
                 let (x, y) = grid.corner(row, column);
                 canvas.rect((x, y), (grid.width, grid.height), color, tip);
                 if let Some(text) = panel.texts.get(row).and_then(|texts| texts.get(column)) {
@@ -143,7 +147,10 @@ impl Heatmap {
         canvas.outline((grid.left, grid.top), (right - grid.left, bottom - grid.top), Stroke::solid(GREY, 0.7));
         let (first, last) = (self.first_column as f64, (self.first_column + grid.columns - 1) as f64);
         let room = (right - grid.left) / (text_width(&last.to_string(), 11.0) + 8.0);
-        for (number, label) in ticks(first - 0.4, last + 0.4, room.max(1.0), true) {
+        let named = (self.first_column..).zip(&self.columns).map(|(number, name)| (number as f64, name.clone()));
+        let numbered =
+            ticks(first - 0.4, last + 0.4, room.max(1.0), true).into_iter().filter(|_| self.columns.is_empty());
+        for (number, label) in named.chain(numbered) {
             let x = grid.left + (number - first + 0.5) * grid.width;
             canvas.line(vec![(x, bottom), (x, bottom + 4.0)], Stroke::solid(INK, 1.0));
             canvas.text((x, bottom + 14.0), &label, 11.0, Anchor::Middle, INK);

@@ -9,7 +9,7 @@ mod color;
 mod heatmap;
 mod raster;
 
-pub(super) use chart::{Chart, Point, Rule, Series, Style};
+pub(super) use chart::{Chart, Point, Rule, Series, Style, Ticks};
 pub(super) use heatmap::{Heatmap, Mark, Panel, Scale};
 
 use canvas::{Anchor, Canvas, LINE_HEIGHT, MARGIN, Stroke, text_width};

@@ -36,7 +36,9 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "sweep" => ("Placement sweep", train::sweep(saved, &saved.outcome()?)),
         "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
         "lab-graft" => ("Graft", lab::graft(saved, &saved.outcome()?)),
-        "lab-inspect" => ("Weight statistics", lab::inspect(&saved.outcome()?)),
+        "lab-inspect" => ("Inspection", lab::inspect(&saved.outcome()?)),
+        "lab-prune" => ("Pruning", lab::prune(&saved.outcome()?)),
+        "lab-corpus" => ("Sampled text", lab::corpus(saved, &saved.outcome()?)),
         other => return Err(input!("a result of kind {other:?} is unknown to this chainprobe; upgrade chainprobe")),
     };
     page.title = format!("{name}: {}", saved.subject());

@@ -10,7 +10,7 @@ use crate::experiments::reach::Outcome as Reach;
 use crate::experiments::{cutoff, sweep, train};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, listed};
-use crate::report::{Cell, Page, Saved, Shown, Study, Table, row};
+use crate::report::{CROWD, Cell, Page, Saved, Shown, Study, Table, row};
 use crate::stats::mean;
 
 /// The settings that may tell two results on one model apart.
@@ -64,6 +64,7 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Resul
     let cutoffs = of_kind(results, "cutoff")?;
     brackets(&mut page, &cutoffs, &of_kind(results, "sweep")?);
     placements(&mut page, &cutoffs, &of_kind(results, "train")?);
+    super::lab::compare(&mut page, study, results)?;
     if let Some(study) = study {
         tasks(&mut page, study);
     }
@@ -79,7 +80,12 @@ fn tasks(page: &mut Page, Study { tasks, published, .. }: &Study) {
         );
     }
     let rows = tasks.iter().map(|task| row![&*task.name, &*task.kind, task.error.as_deref().unwrap_or("done")]);
-    page.tables.push(Table::new("tasks", Shown::Everywhere, "task, command, outcome", rows));
+    page.tables.push(Table::new(
+        "tasks",
+        if tasks.len() > CROWD && failed == 0 { Shown::OnPage } else { Shown::Everywhere },
+        "task, command, outcome",
+        rows,
+    ));
     if !published.is_empty() {
         let rows = published
             .iter()

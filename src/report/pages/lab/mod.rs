@@ -1,15 +1,26 @@
 //! The pages of the lab's commands.
 
-use std::collections::BTreeMap;
+mod arms;
+mod attention;
+mod compare;
+mod inspect;
+mod prune;
+mod warm_up;
 
-use crate::lab::inspect::{self, Statistics};
-use crate::lab::{graft, train};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub(super) use compare::compare;
+pub(super) use inspect::page as inspect;
+pub(super) use prune::page as prune;
+
+use crate::lab::{corpus, graft, train};
 use crate::report::figure::{Chart, Figure, Point, Series, Style};
 use crate::report::text::{counted, listed};
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Page, Saved, Shown, Table, row, shell_word};
 use crate::stats::mean;
 
-pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpoints }: &train::Outcome) -> Page {
+pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpoints, .. }: &train::Outcome) -> Page {
     let task = saved.setting::<String>("task").unwrap_or_default();
     let last: Vec<&train::Test> = tests.iter().filter(|test| test.step == log.len()).collect();
     let answer = last.first().map_or(String::new(), |test| {
@@ -24,7 +35,7 @@ pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpo
     let mut notes = vec![format!("It has {weights} weights, and --model {} opens it.", saved.run.model.id)];
     if let Some((reached, full)) = log
         .last()
-        .map(|step| step.length)
+        .map(|step| step.stage.length)
         .zip(saved.setting::<usize>("length"))
         .filter(|(reached, full)| reached < full)
     {
@@ -40,8 +51,9 @@ pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpo
         row![test.step, &*test.condition, test.score.loss, test.score.token_accuracy, test.score.answer_accuracy]
     };
     let header = "step, condition, loss, token_accuracy, answer_accuracy";
-    let steps =
-        log.iter().map(|step| row![step.step, step.length, step.score.loss, step.score.token_accuracy, step.grad_norm]);
+    let steps = log
+        .iter()
+        .map(|step| row![step.step, step.stage.length, step.score.loss, step.score.token_accuracy, step.grad_norm]);
     let tables = vec![
         Table::new("final", Shown::Everywhere, header, last.iter().map(|test| line(test))),
         Table::new("tests", Shown::OnPage, header, tests.iter().map(line)),
@@ -94,47 +106,12 @@ pub(super) fn graft(saved: &Saved, outcome: &graft::Outcome) -> Page {
     }
 }
 
-type Measure = fn(&Statistics) -> f64;
-
-pub(super) fn inspect(inspect::Outcome { models }: &inspect::Outcome) -> Page {
-    let measures: [(&str, &str, Measure); 2] =
-        [("condensation", "condensation", |m| m.condensation), ("rank", "stable rank", |m| m.stable_rank)];
-    let attention = |model: &inspect::Inspected, block: Option<usize>, value: Measure| {
-        let chosen = model
-            .matrices
-            .iter()
-            .filter(|m| m.name.contains("attn") && block.is_none_or(|block| m.block == Some(block)));
-        mean(chosen.map(value))
-    };
-    let summary = models
-        .iter()
-        .map(|model| row![&*model.model, attention(model, None, measures[0].2), attention(model, None, measures[1].2)]);
-    let all = models.iter().flat_map(|model| {
-        model.matrices.iter().map(|m| {
-            row![&*model.model, &*m.name, m.block, Cell::Number(m.rms, 4), m.condensation, m.stable_rank, m.top_share]
-        })
-    });
-    let tables = vec![
-        Table::new("attention", Shown::Everywhere, "model, condensation, stable_rank", summary),
-        Table::new("matrices", Shown::OnPage, "model, tensor, block, rms, condensation, stable_rank, top_share", all),
-    ];
-    let figures = measures.map(|(name, label, value)| {
-        let mut chart = Chart { y_span: vec![0.0], ..Chart::new("block", label) };
-        for (look, model) in models.iter().enumerate() {
-            let blocks: std::collections::BTreeSet<usize> = model.matrices.iter().filter_map(|m| m.block).collect();
-            let points = blocks.into_iter().map(|block| Point::new(block as f64, attention(model, Some(block), value)));
-            chart.series.push(Series::new(&*model.model, look, Style::Solid, points));
-        }
-        Figure::new(
-            name,
-            &format!("The attention matrices' {label}"),
-            "The mean over each block's attention matrices.",
-            chart,
-        )
-    });
-    let answer = models.last().map_or(String::new(), |model| {
-        let [condensation, rank] = measures.map(|(.., value)| attention(model, None, value));
-        format!("The attention matrices of {} have a mean condensation of {condensation:.3} and a mean stable rank of {rank:.1}.", model.model)
-    });
-    Page { answer, tables, figures: figures.into(), ..Page::default() }
+pub(super) fn corpus(saved: &Saved, outcome: &corpus::Outcome) -> Page {
+    let (passages, words) = (counted(outcome.passages, "passage"), counted(outcome.words, "word"));
+    let file = Path::new(&saved.setting::<String>("out").unwrap_or_default()).join(corpus::FILE).display().to_string();
+    Page {
+        answer: format!("{file} has {words}, in {passages} sampled from {}.", saved.model_name()),
+        next: vec![format!("chainprobe lab train text --text {} --steps 200", shell_word(&file))],
+        ..Page::default()
+    }
 }

@@ -1,0 +1,31 @@
+//! A stand-in for a corpus: passages that a pretrained model writes.
+
+use serde::{Deserialize, Serialize};
+
+use super::vocabulary::Vocabulary;
+use crate::Result;
+use crate::experiments::{Journal, Subject, passages};
+
+/// The text's file, in its result's folder.
+pub(crate) const FILE: &str = "corpus.txt";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub passages: usize,
+    /// As the task `text` counts them.
+    pub words: usize,
+}
+
+/// The text has a passage on each line.
+pub(crate) fn run(subject: &Subject, cache: &dyn Journal, count: usize, length: usize) -> Result<(Outcome, String)> {
+    let line = |ids: &Vec<u32>| {
+        let documents = ids.split(|&id| Some(id) == subject.shape().document_start);
+        let text = documents.map(|ids| subject.model.tokenizer().decode(ids)).collect::<Vec<_>>().join(" ");
+        text.split(|c: char| c.is_whitespace() || c.is_control())
+            .filter(|word| !word.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let lines: Vec<String> = passages::sampled(subject, cache, "corpus", count, length)?.iter().map(line).collect();
+    Ok((Outcome { passages: count, words: Vocabulary::split(&lines.join(" "))?.len() }, lines.join("\n") + "\n"))
+}

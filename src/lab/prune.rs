@@ -1,0 +1,242 @@
+//! Finding the heads that a task needs, by training a hard-concrete gate on each, and testing them by mean ablation.
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::tasks::{Kind, Sample, Task};
+use super::train::chunks;
+use crate::engine::optimizer::AdamW;
+use crate::engine::{Example, Gates, Model, Site};
+use crate::error::require;
+use crate::random::Random;
+use crate::{Error, Progress, Result};
+
+const TEMPERATURE: f64 = 2.0 / 3.0;
+/// A gate is stretched to this range, and then clipped to 0..1.
+const STRETCH: (f64, f64) = (-0.1, 1.1);
+const RATE: f64 = 0.1;
+/// The log-odds that every gate starts from: almost always open.
+const START: f32 = 3.0;
+
+pub(crate) struct Settings {
+    /// How many heads to keep.
+    pub kept: usize,
+    pub steps: usize,
+    pub batch: usize,
+    /// Samples for the means, and as many for each test.
+    pub samples: usize,
+    pub random_sets: usize,
+    pub seed: u64,
+}
+
+/// A model, and the task that it was trained on.
+pub(crate) struct Trained<'a> {
+    pub model: &'a Model,
+    pub task: &'a Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub heads: Vec<Head>,
+    pub log: Vec<Step>,
+    /// In the model itself, and then in its descendant if it has one.
+    pub tests: Vec<Test>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Head {
+    pub block: usize,
+    pub head: usize,
+    /// The chance that its gate is not shut.
+    pub open: f64,
+    pub kept: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub step: usize,
+    /// From the whole model, for each token.
+    pub divergence: f64,
+    /// The expected share of gates that are not shut.
+    pub open: f64,
+}
+
+/// Losses for each token, with every head outside a set replaced by its mean.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Test {
+    pub model: String,
+    pub task: Kind,
+    pub whole: f64,
+    pub found: f64,
+    pub complement: f64,
+    /// Sets as large as the found one.
+    pub random: Vec<f64>,
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// A gate's opening for a uniform draw, and its slope in the log-odds.
+fn opening(odds: f32, unit: f64) -> (f64, f64) {
+    let (soft, span) = (sigmoid(((unit / (1.0 - unit)).ln() + f64::from(odds)) / TEMPERATURE), STRETCH.1 - STRETCH.0);
+    let stretched = STRETCH.0 + span * soft;
+    (stretched.clamp(0.0, 1.0), f64::from((0.0..1.0).contains(&stretched)) * span * soft * (1.0 - soft) / TEMPERATURE)
+}
+
+fn chance_open(odds: f32) -> f64 {
+    sigmoid(f64::from(odds) - TEMPERATURE * (-STRETCH.0 / STRETCH.1).ln())
+}
+
+/// Something of each chunk of the samples, and how many tokens are trained on in all.
+fn by_chunk<T: Send>(samples: &[Sample], of: impl Fn(&[Example]) -> Result<T> + Sync) -> Result<(Vec<T>, f64)> {
+    let parts = chunks(samples).into_par_iter().map(|chunk| of(&Sample::examples_of(chunk)));
+    let tokens: usize = samples.iter().flat_map(|sample| &sample.examples).map(|example| example.answer.len()).sum();
+    Ok((parts.collect::<Result<_>>()?, tokens as f64))
+}
+
+impl Trained<'_> {
+    /// Each block's mean output of its heads, over every position of some training samples.
+    fn means(&self, count: usize) -> Result<Vec<Vec<f32>>> {
+        let shape = self.model.architecture();
+        let (mut totals, mut positions) = (vec![vec![0.0; shape.heads * shape.head_dim]; shape.layers], 0.0);
+        for sample in self.task.trainings(self.task.whole(), 0..count)? {
+            let (ids, mut batch) = (sample.ids(), self.model.batch());
+            let run = batch.prompt(&ids[..ids.len() - 1])?;
+            let reads = (0..shape.layers).map(|block| batch.record(run, Site::Head(block), 0..ids.len() - 1));
+            let reads = reads.collect::<Result<Vec<_>>>()?;
+            let results = self.model.run(&batch)?;
+            for (totals, read) in totals.iter_mut().zip(reads) {
+                let sums = results.get(read)?.sum(0)?.to_vec1::<f32>()?;
+                totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += f64::from(sum));
+            }
+            positions += (ids.len() - 1) as f64;
+        }
+        Ok(totals.iter().map(|totals| totals.iter().map(|total| (total / positions) as f32).collect()).collect())
+    }
+
+    /// Each gate's log-odds. The share that is open is drawn to a target, which falls over the first half of the steps.
+    fn fit(&self, settings: &Settings, progress: &dyn Progress) -> Result<(Vec<f32>, Vec<Step>)> {
+        let (shape, means) = (self.model.architecture(), self.means(settings.samples)?);
+        let count = shape.layers * shape.heads;
+        let (mut odds, mut multipliers, mut log) = (vec![START; count], [0.0f32; 2], Vec::new());
+        let mut optimizers = [AdamW::new(count), AdamW::new(2)];
+        progress.begin("Training the gates");
+        for step in 1..=settings.steps {
+            let mut random = Random::new(settings.seed, "gates", &[step]);
+            let drawn: Vec<(f64, f64)> = odds.iter().map(|&odds| opening(odds, random.unit())).collect();
+            let openings: Vec<f32> = drawn.iter().map(|&(opening, _)| opening as f32).collect();
+            let samples = self.task.trainings(self.task.whole(), (step - 1) * settings.batch..step * settings.batch)?;
+            let gates = Gates { openings: &openings, means: &means };
+            let (parts, tokens) = by_chunk(&samples, |examples| self.model.gate_gradient(examples, gates))?;
+
+            let open = crate::stats::mean(odds.iter().map(|&odds| chance_open(odds)));
+            let fallen = (2.0 * step as f64 / settings.steps as f64).min(1.0);
+            let (first, last) = (chance_open(START), settings.kept as f64 / count as f64);
+            let excess = open - (first + fallen * (last - first));
+            // The Lagrangian is λ₁ · excess + λ₂ · excess², which the gates lower and the multipliers raise.
+            let pull = (f64::from(multipliers[0]) + 2.0 * f64::from(multipliers[1]) * excess) / count as f64;
+            let slope = |gate: usize| {
+                let divergence = parts.iter().map(|(_, slopes)| f64::from(slopes[gate])).sum::<f64>() / tokens;
+                (divergence * drawn[gate].1 + pull * chance_open(odds[gate]) * (1.0 - chance_open(odds[gate]))) as f32
+            };
+            let slopes: Vec<f32> = (0..count).map(slope).collect();
+            let is_finite = optimizers[0].step(&mut odds, &slopes, RATE, 0.0)
+                && optimizers[1].step(&mut multipliers, &[-excess as f32, -(excess * excess) as f32], RATE, 0.0);
+            is_finite
+                .then_some(())
+                .ok_or_else(|| Error::Failure(format!("the gates stopped being finite at step {step}")))?;
+            log.push(Step { step, divergence: parts.iter().map(|(sum, _)| sum).sum::<f64>() / tokens, open });
+            progress.advance(step as f64 / settings.steps as f64);
+        }
+        Ok((odds, log))
+    }
+
+    /// Every model is given the same random sets.
+    fn test(&self, kept: &[bool], settings: &Settings, progress: &dyn Progress) -> Result<Test> {
+        progress.begin(&format!("Testing the heads in {}", self.model.id()));
+        let (means, samples) = (self.means(settings.samples)?, self.task.tests(0, settings.samples)?);
+        let loss = |kept: &[bool]| {
+            let openings: Vec<f32> = kept.iter().copied().map(f32::from).collect();
+            let gates = Gates { openings: &openings, means: &means };
+            let (sums, tokens) = by_chunk(&samples, |examples| self.model.gated_loss(examples, gates))?;
+            let loss = sums.iter().sum::<f64>() / tokens;
+            require!(loss.is_finite(), "{} gives a loss that is not finite", self.model.id());
+            Ok(loss)
+        };
+        let random = |set: usize| {
+            let mut chosen: Vec<bool> = (0..kept.len()).map(|head| head < settings.kept).collect();
+            Random::new(settings.seed, "random heads", &[set]).shuffle(&mut chosen);
+            progress.advance(set as f64 / settings.random_sets as f64);
+            loss(&chosen)
+        };
+        Ok(Test {
+            model: self.model.id().into(),
+            task: self.task.kind,
+            whole: loss(&vec![true; kept.len()])?,
+            found: loss(kept)?,
+            complement: loss(&kept.iter().map(|kept| !kept).collect::<Vec<_>>())?,
+            random: (0..settings.random_sets).map(random).collect::<Result<_>>()?,
+        })
+    }
+}
+
+/// The descendant must have the model's blocks and heads.
+pub(crate) fn run(
+    trained: &Trained,
+    descendant: Option<&Trained>,
+    settings: &Settings,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
+    let ((odds, log), heads) = (trained.fit(settings, progress)?, trained.model.architecture().heads);
+    let mut ranked: Vec<usize> = (0..odds.len()).collect();
+    ranked.sort_by(|&a, &b| odds[b].total_cmp(&odds[a]));
+    let kept: Vec<bool> = (0..odds.len()).map(|gate| ranked[..settings.kept].contains(&gate)).collect();
+    let head =
+        |gate: usize| Head { block: gate / heads, head: gate % heads, open: chance_open(odds[gate]), kept: kept[gate] };
+    let tests = [trained].into_iter().chain(descendant).map(|trained| trained.test(&kept, settings, progress));
+    Ok(Outcome { heads: (0..odds.len()).map(head).collect(), log, tests: tests.collect::<Result<_>>()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lab::net::Net;
+
+    #[test]
+    fn the_only_heads_that_write_anything_are_found() {
+        let task = Task::new(Kind::Identity, Some(4), None, None, 0).unwrap();
+        let config = task.kind.shape().config(task.vocabulary.0.len(), 9);
+        let mut net = Net::fresh(config, task.tokenizer.clone(), Some(0.4), 0).unwrap();
+        let live = [false, true, false, false, true, false, false, true];
+        for slot in net.slots.iter().filter(|slot| slot.name.ends_with("attn.c_proj.weight")) {
+            let heads = net.numbers[slot.range.clone()].chunks_mut(4 * 16).zip(&live[4 * slot.block.unwrap()..]);
+            heads.filter(|(_, live)| !**live).for_each(|(rows, _)| rows.fill(0.0));
+        }
+        let (model, settings) =
+            (net.model().unwrap(), Settings { kept: 3, steps: 200, batch: 4, samples: 20, random_sets: 3, seed: 0 });
+        let Outcome { heads, tests, log } =
+            run(&Trained { model: &model, task: &task }, None, &settings, &crate::Silent).unwrap();
+        assert!(heads.iter().zip(live).all(|(head, live)| head.kept == live && (head.open > 0.5) == live));
+        assert!((log[199].open - 3.0 / 8.0).abs() < 0.05, "{}", log[199].open);
+        let whole = crate::lab::train::measure(&model, &task.tests(0, 20).unwrap(), 0).unwrap().0.loss;
+        assert!([tests[0].whole, tests[0].found].iter().all(|loss| (loss - whole).abs() < 1e-5));
+        assert!((tests[0].complement - whole).abs() > 1e-3);
+    }
+
+    #[test]
+    fn a_gate_is_open_as_often_as_its_formula_says_and_has_the_slope_of_its_differences() {
+        let units = || (0..10_000).map(|index| (f64::from(index) + 0.5) / 10_000.0);
+        for odds in [-3.0, -0.5, 2.0] {
+            let open = crate::stats::mean(units().map(|unit| opening(odds, unit).0 > 0.0));
+            let [slope, difference] = [
+                crate::stats::mean(units().map(|unit| opening(odds, unit).1)),
+                crate::stats::mean(
+                    units().map(|unit| (opening(odds + 0.01, unit).0 - opening(odds - 0.01, unit).0) / 0.02),
+                ),
+            ];
+            assert!((open - chance_open(odds)).abs() < 1e-3 && (slope - difference).abs() < 1e-3, "at {odds}");
+        }
+        assert_eq!(opening(0.0, 0.0), (0.0, 0.0));
+    }
+}

@@ -1,0 +1,45 @@
+//! Reference chains, as a model can learn them from scratch.
+//!
+//! One answer for a whole program teaches too little. So a training sample also asks for every name in it, with the
+//! answer right after the name: that costs one row, and needs no attention that brings the name to the query's end.
+
+use super::{Sample, Stage};
+use crate::Result;
+use crate::checkpoint::Tokenizer;
+use crate::engine::Example;
+use crate::programs::{Format, Programs, ROOTS, spaced};
+use crate::random::Random;
+
+/// All the words that programs are made of.
+pub(super) fn text() -> String {
+    let letters: String = ('A'..='Z').chain('a'..='z').flat_map(|letter| [letter, ' ']).collect();
+    format!("{} {letters} {ROOTS}", Format::default().wording())
+}
+
+/// Looking a name up is learnt at depth 1 among a few words, with 2 to 4 chains, and then carries over to all of them.
+pub(super) fn stages(depth: usize) -> Vec<Stage> {
+    let narrow = [6, 16, ROOTS.lines().count()].map(|words| Stage { length: 1, words: Some(words) });
+    narrow.into_iter().chain((2..=depth).map(|length| Stage { length, words: None })).collect()
+}
+
+pub(super) fn draw(
+    programs: &Programs,
+    tokenizer: &Tokenizer,
+    stage: Stage,
+    is_test: bool,
+    random: &mut Random,
+) -> Result<Sample> {
+    let program = match stage.words {
+        Some(words) => programs.narrowed(words, 2 + random.below(3)).with_letters(stage.length, random)?,
+        None => programs.with_letters(stage.length, random)?,
+    };
+    let (ids, word) = (tokenizer.ids(&program.prompt)?, |word: &str| tokenizer.ids(&spaced(word)));
+    let asked = word(program.query.as_deref().unwrap_or_default())?;
+    let opening = &ids[..ids.iter().rposition(|id| asked.contains(id)).unwrap_or(0)];
+    let mut examples = vec![Example { prompt: ids.clone(), answer: word(&program.answer)? }];
+    for line in program.lines.iter().filter(|_| !is_test) {
+        let prompt = [opening, &word(&line.name)?].concat();
+        examples.push(Example { prompt, answer: word(&program.candidates[line.chain])? });
+    }
+    Ok(Sample { examples, unscored: 0 })
+}

@@ -1,0 +1,157 @@
+//! The lab's part of an overview: its results as arms, and each figure that those arms allow.
+
+use super::arms::{Arm, Spread, arms, distinct, table, text};
+use super::inspect::{STATISTICS, embeddings, of_attention};
+use super::{attention, prune, warm_up};
+use crate::Result;
+use crate::lab::inspect::Outcome as Inspection;
+use crate::lab::tasks::Kind;
+use crate::lab::train::{Outcome, Score};
+use crate::report::figure::{Chart, Figure, Heatmap, Panel, Scale, Series, Style};
+use crate::report::text::shortened;
+use crate::report::{Page, Saved, Shown, Study, Table, row};
+
+const CELLS: &str = "Each cell has the mean and the standard deviation of the seeds.";
+const GRID: [&str; 2] = ["init_rate", "weight_decay"];
+/// The places in it that the paper calls high and low complexity.
+const COMPLEXITIES: [[f64; 2]; 2] = [[0.5, 0.1], [1.0, 1.0]];
+
+/// A panel's title, a row's label and a column's, and what stands there.
+type Entry = ([String; 3], Spread);
+
+pub(in crate::report::pages) fn compare(page: &mut Page, study: Option<&Study>, results: &[Saved]) -> Result<()> {
+    for saved in results.iter().filter(|saved| saved.kind == "lab-corpus") {
+        page.notes.push(format!("The text is no real corpus: it is passages sampled from {}.", saved.model_name()));
+    }
+    let (trained, inspected) =
+        (arms::<Outcome>(study, results, "lab-train")?, arms::<Inspection>(study, results, "lab-inspect")?);
+    transfer(page, &trained);
+    page.figures.extend(grid("loss", "Loss", &trained, &|outcome| last(outcome, 0).map(|score| score.loss)));
+    page.figures.extend(
+        [("width", "the model's width"), ("words", "words to train on")]
+            .into_iter()
+            .filter_map(|axis| scaling(axis, &trained)),
+    );
+    weights(page, &inspected);
+    attention::add_arms(page, &inspected);
+    warm_up::add_arms(page, &trained);
+    prune::add_arms(page, &arms(study, results, "lab-prune")?);
+
+    let rows = trained.iter().flat_map(|arm| {
+        let conditions = distinct(arm.runs[0].1.tests.iter().map(|test| &test.condition));
+        conditions.into_iter().enumerate().flat_map(move |(index, condition)| {
+            SCORES.map(|(name, figure)| {
+                (arm.label(&[]), format!("{condition}: {name}"), arm.spread(|outcome| last(outcome, index).map(figure)))
+            })
+        })
+    });
+    page.tables.extend(table("scores", rows));
+    Ok(())
+}
+
+type Part = fn(Score) -> f64;
+const SCORES: [(&str, Part); 3] = [
+    ("loss", |score| score.loss),
+    ("token accuracy", |score| score.token_accuracy),
+    ("answer accuracy", |score| score.answer_accuracy),
+];
+
+/// A condition's score after the last step.
+fn last(outcome: &Outcome, condition: usize) -> Option<Score> {
+    outcome.tests.iter().filter(|test| test.step == outcome.log.len()).nth(condition).map(|test| test.score)
+}
+
+/// Labels keep the order in which they come. Without a `range`, the scale is that of the means.
+fn heatmap(
+    entries: &[Entry],
+    [y_label, x_label, bar]: [&str; 3],
+    range: Option<(f64, f64)>,
+    decimals: usize,
+) -> Option<Heatmap> {
+    let [panels, rows, columns] = [0, 1, 2].map(|axis| distinct(entries.iter().map(|(place, _)| place[axis].clone())));
+    let means = || entries.iter().filter_map(|(_, spread)| spread.mean());
+    let (low, high) = range.or(means().reduce(f64::min).zip(means().reduce(f64::max)))?;
+    let panel = |title: &String| {
+        let find =
+            |row: &String, column: &String| entries.iter().find(|(place, _)| place.iter().eq([title, row, column]));
+        let spreads =
+            || rows.iter().map(|row| columns.iter().map(move |column| find(row, column).map(|(_, spread)| spread)));
+        Panel {
+            texts: spreads()
+                .map(|row| row.map(|cell| cell.map_or(String::new(), |spread| spread.text(decimals))).collect())
+                .collect(),
+            ..Panel::new(&shortened(title, 60), spreads().map(|row| row.map(|cell| cell?.mean()).collect()).collect())
+        }
+    };
+    let (panels, scale) = (panels.iter().map(panel).collect(), Scale::Sequential(low, high.max(low + 1e-6)));
+    (entries.len() > 1).then(|| Heatmap {
+        x_label: x_label.into(),
+        columns,
+        ..Heatmap::by_layer(y_label, rows, panels, scale, bar)
+    })
+}
+
+fn transfer(page: &mut Page, arms: &[Arm<Outcome>]) {
+    let entry = |arm: &Arm<Outcome>| {
+        let task = arm.setting::<Kind>("task").filter(|task| task.is_diagnostic())?;
+        let accuracy = arm.spread(|outcome| Some(100.0 * last(outcome, 0)?.token_accuracy));
+        // An arm may have the axis `task` from its donor.
+        let is_own = arm.axes.get("task").is_some_and(|axis| text(axis) == task.to_string());
+        Some(([String::new(), arm.label(if is_own { &["task"] } else { &[] }), task.to_string()], accuracy))
+    };
+    let entries: Vec<Entry> = arms.iter().filter_map(entry).collect();
+    let Some(heatmap) = heatmap(&entries, ["arm", "task", "tokens right, %"], Some((0.0, 100.0)), 1) else { return };
+    let rows = heatmap.rows.iter().zip(&heatmap.panels[0].texts);
+    let rows = rows
+        .map(|(arm, texts)| row![&**arm].into_iter().chain(texts.iter().map(|text| text.as_str().into())).collect());
+    page.tables.push(Table::new("transfer", Shown::Everywhere, &format!("arm, {}", heatmap.columns.join(",")), rows));
+    page.figures.push(Figure::new("transfer", "Accuracy after transfer", CELLS, heatmap));
+}
+
+fn in_grid<T>(arm: &&Arm<T>) -> bool {
+    GRID.iter().all(|axis| arm.axes.contains_key(*axis))
+}
+
+fn grid<T>(name: &str, title: &str, arms: &[Arm<T>], figure: &dyn Fn(&T) -> Option<f64>) -> Option<Figure> {
+    let entry =
+        |arm: &Arm<T>| ([arm.label(&GRID), text(&arm.axes[GRID[0]]), text(&arm.axes[GRID[1]])], arm.spread(figure));
+    let entries: Vec<Entry> = arms.iter().filter(in_grid).map(entry).collect();
+    let heatmap = heatmap(&entries, ["initialisation rate γ", "weight decay λ", &title.to_lowercase()], None, 3)?;
+    Some(Figure::new(&format!("grid-{name}"), &format!("{title} over γ and λ"), CELLS, heatmap))
+}
+
+fn scaling((axis, label): (&str, &str), arms: &[Arm<Outcome>]) -> Option<Figure> {
+    let size = |arm: &Arm<Outcome>| arm.axes.get(axis)?.as_f64();
+    let mut arms: Vec<(f64, &Arm<Outcome>)> = arms.iter().filter_map(|arm| Some((size(arm)?, arm))).collect();
+    arms.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut chart = Chart::new(label, "loss");
+    for (look, name) in distinct(arms.iter().map(|(_, arm)| arm.label(&[axis]))).into_iter().enumerate() {
+        let own = arms.iter().filter(|(_, arm)| arm.label(&[axis]) == name);
+        let points = own.filter_map(|(size, arm)| arm.spread(|outcome| Some(last(outcome, 0)?.loss)).at(*size));
+        chart.series.push(Series::new(&*name, look, Style::Solid, points));
+    }
+    let caption = "A marker is the mean of the seeds, and a bar their range.";
+    (arms.len() > 1).then(|| Figure::new(&format!("loss-by-{axis}"), &format!("Loss against {label}"), caption, chart))
+}
+
+/// Of the last model in each inspection.
+fn weights(page: &mut Page, arms: &[Arm<Inspection>]) {
+    let mut rows = Vec::new();
+    let mut add = |name: &str, title: &str, figure: &dyn Fn(&Inspection) -> Option<f64>| {
+        rows.extend(arms.iter().map(|arm| (arm.label(&[]), title.to_lowercase(), arm.spread(figure))));
+        page.figures.extend(grid(name, title, arms, figure));
+    };
+    for (name, label, statistic) in STATISTICS {
+        add(name, &format!("Attention's {label}"), &|outcome| of_attention(outcome.models.last()?, None, statistic));
+    }
+    add("embeddings", "Embedding similarity", &|outcome| Some(outcome.models.last()?.embeddings.as_ref()?.similarity));
+    page.tables.extend(table("weights", rows));
+    let place = |arm: &Arm<Inspection>| GRID.map(|axis| arm.axes.get(axis).and_then(|value| value.as_f64()));
+    let named: Option<Vec<_>> =
+        COMPLEXITIES.iter().map(|pair| arms.iter().find(|arm| place(arm) == pair.map(Some))).collect();
+    let corners = named.unwrap_or_else(|| arms.iter().filter(in_grid).collect()).into_iter().filter_map(|arm| {
+        let [rate, decay] = GRID.map(|axis| text(&arm.axes[axis]));
+        Some((format!("γ {rate}, λ {decay}, seed {}", arm.runs[0].0.run.seed), arm.runs[0].1.models.last()?))
+    });
+    page.figures.extend(embeddings(corners));
+}
