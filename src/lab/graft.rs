@@ -9,7 +9,7 @@ use crate::random::Random;
 use crate::stats::mean;
 
 /// What becomes of a model's embeddings when its vocabulary changes.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Embeddings {
     /// Every row becomes the mean of the old ones
@@ -65,9 +65,11 @@ pub(crate) fn graft(
     seed: u64,
 ) -> Result<Outcome> {
     for &(part, name, donor) in donors.iter().filter(|(part, ..)| *part != Part::Embeddings) {
+        let (theirs, ours) = (&donor.architecture.family, &net.architecture.family);
+        let why = if theirs == ours { String::new() } else { format!("it is a {theirs}, and the graft a {ours}; ") };
         let extra = donor.slots.iter().find(|slot| slot.part == part && net.tensor(&slot.name).is_none());
         extra.map_or(Ok(()), |slot| {
-            Err(input!("{name} does not fit: the graft has no place for its tensor {}", slot.name))
+            Err(input!("{name} does not fit: {why}the graft has no place for its tensor {}", slot.name))
         })?;
         let (theirs, ours) = (donor.architecture.heads, net.architecture.heads);
         require!(part != Part::Attention || theirs == ours, "{name} does not fit: it has {theirs} heads, not {ours}");

@@ -48,6 +48,8 @@ pub(crate) struct Outcome {
     /// The SHA-256 of the weights' file that it started from, and of its text.
     pub parent_digest: Option<String>,
     pub text_digest: Option<String>,
+    /// Whether the model that it started from had another vocabulary.
+    pub new_vocabulary: Option<bool>,
     /// The folders of the periodic checkpoints.
     pub checkpoints: Vec<String>,
     pub tests: Vec<Test>,

@@ -116,6 +116,16 @@ fn chains_run_to_their_answers_and_text_is_cut_from_the_files_first_nine_tenths(
             (answer.to_owned(), 6)
         );
     }
+    let shuffled = desk.run("lab data chains --n 20 --order interleaved");
+    for program in shuffled.trim().split("\n\n") {
+        let (code, answer) = program.split_once("Output : ").unwrap();
+        assert_eq!(
+            crate::programs::interpret(&code.replace("print ( ", "print(").replace(" )", ")")),
+            (answer.to_owned(), 6)
+        );
+    }
+    assert_ne!(shuffled, desk.run("lab data chains --n 20"));
+    desk.refuses("lab data set --order chain", &["--order", "chains"]);
     let words: Vec<String> = (0..200).map(|number| format!("w{number}")).collect();
     desk.write("corpus.txt", words.join("\n"));
     let training = words[..180].join(" ");
@@ -207,7 +217,9 @@ fn a_graft_is_its_donors_in_the_chosen_tensors_and_fresh_in_the_others() {
 
     desk.run(&format!("lab train haystack {quick} --from g --freeze attention --out t"));
     assert!(weights(&desk, "t").iter().all(|(name, found)| (*found == graft[name]) == name.contains(".attn.")));
-    desk.run(&format!("lab train sorting {quick} --from a --freeze embeddings --out m"));
+    let summary = desk.run(&format!("lab train sorting {quick} --from a --freeze embeddings --out m"));
+    assert!(summary.contains("cannot tell tokens apart"));
+    assert!(desk.run(&format!("lab train set {quick} --from a --embeddings random")).contains("were kept"));
     let (old, new) = (&a["transformer.wte.weight"], &weights(&desk, "m")["transformer.wte.weight"]);
     let means: Vec<f32> =
         (0..16).map(|column| old[column..].iter().step_by(16).sum::<f32>() / (old.len() / 16) as f32).collect();
@@ -242,7 +254,7 @@ fn the_initialisation_rate_sets_each_matrixs_scale_and_every_family_can_be_inspe
 fn a_redrawn_part_keeps_only_its_scale() {
     let desk = Desk::new();
     desk.run("lab train set --steps 1 --n 1 --width 64 --init-rate 0.3 --out a");
-    desk.run("lab graft --attention a --mlp a --redraw mlp --seed 1 --out g");
+    assert!(desk.run("lab graft --attention a --mlp a --redraw mlp --seed 1 --out g").contains("Of the mlp, only"));
     let (a, graft) = (weights(&desk, "a"), weights(&desk, "g"));
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     for name in ["transformer.h.0.mlp.c_fc.weight", "transformer.h.1.mlp.c_proj.weight"] {
@@ -283,6 +295,12 @@ fn a_model_is_inspected_over_training_on_its_own_grammar() {
     desk.run("lab train rhm --length 2 --blocks 2 --heads 2 --width 8 --steps 9 --batch 1 --n 1 --test-every 9 --seed 7 --out other");
     assert!(!desk.run("lab inspect m other --n 2 --out unrelated").contains("least like"), "two blocks always tie");
     assert!(!desk.path("unrelated/specialisation.png").exists());
+    desk.run(&format!(
+        "lab inspect {} m --n 2 --out all",
+        list(&trained["checkpoints"]).iter().map(text).collect::<Vec<_>>().join(" ")
+    ));
+    assert!(desk.path("all/specialisation.png").exists());
+
     assert!(desk.json("lab inspect m --no-attention")["models"][0]["attention"].is_null());
 
     // Without the config's record, the task is that of the result beside it.
@@ -297,7 +315,7 @@ fn heads_are_tested_in_a_descendant_on_its_own_text() {
     let (desk, small) = (Desk::new(), "--length 8 --steps 3 --batch 2 --n 5");
     let words: Vec<String> = (0..400).map(|number| format!("w{}", number * number % 31)).collect();
     desk.write("corpus.txt", words.join(" "));
-    desk.write("other.txt", words.join(" and "));
+    desk.write("other.txt", words.iter().rev().cloned().collect::<Vec<_>>().join(" "));
     let formal = desk.json(&format!("lab train dyck {small} --out a"));
     let later = desk.json(&format!("lab train text --text corpus.txt {small} --from a --words 50 --out b"));
     let result = desk.json("lab prune a --descendant b --text corpus.txt --steps 3 --n 5 --sets 2");
@@ -307,6 +325,10 @@ fn heads_are_tested_in_a_descendant_on_its_own_text() {
     }
     assert_eq!(list(&result["heads"]).iter().filter(|head| head["kept"] == true).count(), 4);
 
+    for (pair, is_unrelated) in [("a --descendant b", false), ("b --descendant a", true)] {
+        let notes = desk.expect(0, &format!("lab prune {pair} --text corpus.txt --steps 1 --n 2 --sets 1")).1;
+        assert_eq!(notes.contains("not trained directly from"), is_unrelated);
+    }
     desk.refuses("lab prune a --descendant b", &["b: ", "--text"]);
     desk.refuses("lab prune a --descendant b --text other.txt", &["b: ", "another file"]);
     desk.refuses("lab prune a --text corpus.txt", &["--text", "none of these"]);

@@ -77,8 +77,8 @@ fn lab_cost(plan: &Plan, task: &Task) -> Option<(f64, f64)> {
     let [length, symbols] =
         [("length", 0), ("symbols", 1)].map(|(name, which)| number(training, name, kind.sizes()[which][0] as f64));
     let (tokens, weights) = (kind.typical_tokens(length, symbols), width * (11.0 * blocks * width + symbols));
-    // Small models are far from the rate of large ones, and pay for every row and every pair of rows besides.
-    let sample = tokens * (6.0 * weights / THREAD_RATE + 3e-8 * blocks * width + 4e-9 * blocks * heads * tokens);
+    // Small models are far from the rate of large ones, and pay for every step, row and pair of rows besides.
+    let sample = tokens * (6.0 * weights / THREAD_RATE + 3e-6 + 3e-8 * blocks * width + 1e-8 * blocks * heads * tokens);
     let samples = match task.command.as_str() {
         "lab-train" => {
             number(task, "steps", 10_000.0) * number(task, "batch", kind.optimizer().0 as f64)
@@ -95,7 +95,8 @@ fn lab_cost(plan: &Plan, task: &Task) -> Option<(f64, f64)> {
         "lab-graft" => 0.0,
         _ => self::tokens(task, blocks) / tokens / 3.0,
     };
-    Some((0.2 + samples * sample / rayon::current_num_threads() as f64, 1e8 + 200.0 * weights))
+    let steps = if task.command == "lab-train" { number(task, "steps", 10_000.0) } else { 0.0 };
+    Some((0.2 + 2e-3 * steps + samples * sample / rayon::current_num_threads() as f64, 1e8 + 200.0 * weights))
 }
 
 /// A task's work, in tokens taken through the whole model.

@@ -7,6 +7,7 @@ mod commands;
 mod estimate;
 mod plan;
 mod recipe;
+mod settings;
 mod slurm;
 
 use std::path::{Path, PathBuf};

@@ -1,6 +1,4 @@
-//! From a recipe to its tasks: matrices expanded, settings merged and checked, and each task tied to those it needs.
-//!
-//! Later sources of a setting win: the recipe's defaults, its matrix, the step, the step's matrix, the command line.
+//! From a recipe to its tasks: matrices expanded, and each task tied to those it needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -9,9 +7,10 @@ use clap::Parser;
 use clap::error::ContextKind;
 use serde_json::{Map, Value, json};
 
-use super::commands::{RESERVED, arguments, flags_of, inherits, link, typed};
+use super::commands::{arguments, flags_of, inherits, link, typed};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-use crate::checkpoint::{Checkpoint, aliases, check_name};
+use super::settings::{FILES, check_value, merged, names, nearest};
+use crate::checkpoint::{Checkpoint, aliases};
 use crate::cli::Cli;
 use crate::cli::flags::{CHECKPOINTS, DEFAULT_MODEL, words};
 use crate::cli::job::{VERSION, slug};
@@ -21,7 +20,6 @@ use crate::{Result, files};
 
 /// Slurm's usual limit on an array is 1,001.
 const MOST_TASKS: usize = 1000;
-const FILES: [&str; 6] = ["programs", "pairs", "data", "text", "init", "adapter"];
 
 pub(super) struct Plan {
     pub title: String,
@@ -75,16 +73,6 @@ pub(super) fn first_paragraph(error: &clap::Error) -> String {
         .split_whitespace()
         .collect::<Vec<_>>()
         .join(" ")
-}
-
-fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> &'a str {
-    known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).map_or("", String::as_str)
-}
-
-/// The settings that one of a matrix's axes sets: its own, and any others in its tables.
-fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) -> Vec<(String, &'a String)> {
-    let tables = value.as_array().into_iter().flatten().filter_map(Value::as_object);
-    [axis].into_iter().chain(tables.flat_map(Map::keys)).map(|name| (name.replace('-', "_"), place)).collect()
 }
 
 impl Task {
@@ -318,68 +306,6 @@ impl Plan {
     }
 }
 
-/// A step's settings and its matrix. The recipe's paths become relative to where the command runs.
-fn merged(recipe: &Recipe, step: &Step, flags: &BTreeSet<String>, forced: Entries) -> Result<(Entries, Entries)> {
-    let own = step.settings.iter().map(|(name, entry)| (name.clone(), &entry.place));
-    for (name, place) in own.chain(step.matrix.iter().flat_map(names)) {
-        require!(
-            !RESERVED.contains(&name.as_str()),
-            "{place}: `{name}` is for the whole study; give it on the command line"
-        );
-        require!(
-            flags.contains(&name),
-            "{place}: {} has no setting `{name}`; did you mean `{}`?",
-            step.command.value,
-            nearest(&name, flags)
-        );
-    }
-    fn relocate(folder: &Path, name: &str, value: &mut Value) {
-        match value {
-            Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, name, value)),
-            Value::String(path)
-                if FILES.contains(&name)
-                    || ((CHECKPOINTS.contains(&name) || name == "format") && folder.join(&path).exists()) =>
-            {
-                *path = folder.join(&path).display().to_string();
-            }
-            _ => {}
-        }
-    }
-    let accepted = |entries: &Entries| {
-        entries
-            .clone()
-            .into_iter()
-            .filter(|(name, _)| flags.contains(name) && inherits(recipe, step, name))
-            .collect::<Entries>()
-    };
-    let (mut entries, mut matrix) = (accepted(&recipe.defaults), accepted(&recipe.matrix));
-    matrix.retain(|name, _| !step.settings.contains_key(name));
-    entries.extend(step.settings.clone());
-    matrix.extend(step.matrix.clone());
-    entries.iter_mut().chain(&mut matrix).for_each(|(name, entry)| relocate(&recipe.folder, name, &mut entry.value));
-    // A forced value ends its axis, but keeps the table that it has there.
-    matrix.retain(|axis, Entry { value, .. }| {
-        let Some(forced) = forced.get(axis) else { return true };
-        let table = value.as_array().into_iter().flatten().find(|table| table[axis] == forced.value).cloned();
-        table.map(|table| *value = json!([table])).is_some()
-    });
-    let axes: BTreeSet<String> = matrix.keys().cloned().collect();
-    for (axis, Entry { value, .. }) in &mut matrix {
-        let is_free = |name: &String| !forced.contains_key(name) && !axes.contains(name);
-        let reaches = |name: &String| {
-            step.matrix.contains_key(axis) || (!step.settings.contains_key(name) && inherits(recipe, step, name))
-        };
-        let applies = |name: &String| name == axis || (flags.contains(name) && is_free(name) && reaches(name));
-        for table in value.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
-            let settings = std::mem::take(table).into_iter().map(|(name, value)| (name.replace('-', "_"), value));
-            *table = settings.filter(|(name, _)| applies(name)).collect();
-            table.iter_mut().for_each(|(name, value)| relocate(&recipe.folder, name, value));
-        }
-    }
-    entries.extend(forced);
-    Ok((entries, matrix))
-}
-
 /// Checks a task's settings as the command line would, and blames the line that gave a bad one.
 fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(String, usize)>) -> Result<Task> {
     let (mut settings, mut stand_ins, mut rows) = (Map::new(), Map::new(), Vec::new());
@@ -418,25 +344,4 @@ fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(St
     };
     task.published = step.published.iter().filter(is_for).cloned().collect();
     Ok(task)
-}
-
-/// What the command line's parser cannot see.
-fn check_value(kind: &str, name: &str, value: &Value) -> Result<()> {
-    let is_text = FILES.contains(&name) || ["model", "format", "prompt", "clean", "corrupt"].contains(&name);
-    require!(value.is_string() || !is_text, "`{name}` must be text in quotes; for several, use a matrix");
-    // As numbers, the heads 10.1 and 10.10 would be the same.
-    require!(
-        name != "heads"
-            || kind == "lab-train"
-            || value.as_array().map_or(value.is_string(), |heads| heads.iter().all(Value::is_string)),
-        "write `heads` in quotes"
-    );
-    match (name, value.as_str().unwrap_or_default()) {
-        ("model", model) => check_name(model),
-        ("format", format) => Format::open(format).map(drop),
-        (_, path) if FILES.contains(&name) && !Path::new(path).is_file() => {
-            Err(input!("the file {path} does not exist"))
-        }
-        _ => Ok(()),
-    }
 }

@@ -43,3 +43,29 @@ pub(super) fn draw(
     }
     Ok(Sample { examples, unscored: 0 })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::lab::tasks::{Kind, Task};
+
+    #[test]
+    fn every_question_of_every_stage_has_the_answer_that_running_the_program_gives() {
+        let task = Task::new(Kind::Chains, Some(4), None, None, 0).unwrap();
+        for stage in task.curriculum().stages {
+            let mut names = std::collections::HashSet::new();
+            for sample in task.trainings(stage, 0..40).unwrap() {
+                for example in &sample.examples {
+                    let text = task.vocabulary.text(&example.prompt);
+                    let (code, query) = text.split_once("print ( ").unwrap();
+                    let lines: Vec<_> = code.lines().filter_map(|line| line.trim().split_once(" = ")).collect();
+                    let value = |name: &&str| lines.iter().find(|line| line.0 == *name).map(|line| line.1);
+                    let root = std::iter::successors(query.split(' ').next(), value).last();
+                    assert_eq!(root, Some(&*task.vocabulary.text(&example.answer)), "{text}");
+                    assert_eq!(sample.examples.len(), lines.len() + 1);
+                    names.extend(lines.iter().map(|line| line.0.to_owned()));
+                }
+            }
+            assert!(names.len() <= stage.words.unwrap_or(52));
+        }
+    }
+}

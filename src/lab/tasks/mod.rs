@@ -75,6 +75,9 @@ pub(crate) struct Origin {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<Order>,
     pub seed: u64,
+    /// The SHA-256 of its text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
     /// The digest of the run that wrote it.
     pub run: Option<String>,
     pub step: usize,
@@ -110,6 +113,7 @@ pub(crate) struct Task {
     pub symbols: usize,
     pub vocabulary: Vocabulary,
     pub tokenizer: Arc<Tokenizer>,
+    pub text_digest: Option<String>,
     seed: u64,
     source: Source,
 }
@@ -167,6 +171,7 @@ impl Task {
             kind != Kind::Chains || length * symbols <= 52,
             "{symbols} chains of depth {length} need more than the 52 names"
         );
+        let text_digest = text.map(crate::files::digest);
         let text = text.map(|text| text.replace('\n', " ")).unwrap_or_default();
         let vocabulary = Vocabulary::new(match kind {
             Kind::Chains => commonest(&Vocabulary::split(&chains::text())?, usize::MAX),
@@ -193,7 +198,7 @@ impl Task {
             Kind::Rhm => Source::Hierarchy(Hierarchy::new(length, symbols, seed)),
             _ => Source::Procedural,
         };
-        Ok(Self { kind, length, symbols, vocabulary, tokenizer, seed, source })
+        Ok(Self { kind, length, symbols, vocabulary, tokenizer, text_digest, seed, source })
     }
 
     /// Trains on only the first words of its text. The vocabulary and the held-out part stay, so losses can be compared.
@@ -229,7 +234,7 @@ impl Task {
     pub fn origin(&self, run: &str, step: usize) -> Origin {
         let Self { kind: task, length, symbols, seed, .. } = *self;
         let order = if let Source::Chains(programs) = &self.source { Some(programs.design.order) } else { None };
-        Origin { task, length, symbols, order, seed, run: Some(run.into()), step }
+        Origin { task, length, symbols, order, seed, text: self.text_digest.clone(), run: Some(run.into()), step }
     }
 
     pub fn is_read_by(&self, tokenizer: &Tokenizer) -> Result<bool> {

@@ -4,7 +4,6 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{Bench, TaskFlags, open, reshaped};
-use crate::Result;
 use crate::cli::flags::Output;
 use crate::cli::job::{Job, Product};
 use crate::cli::values::not_negative;
@@ -13,6 +12,7 @@ use crate::error::{input, require};
 use crate::lab::graft::{self, Damage};
 use crate::lab::net::{Net, Part, resize};
 use crate::lab::tasks::Kind;
+use crate::{Progress, Result};
 
 #[derive(Args, Serialize)]
 #[command(after_help = "Each part comes from a checkpoint, or is `random`. Norms are always fresh.\n\n\
@@ -54,7 +54,12 @@ impl Graft {
             self.task.is_none() || self.embeddings == "random",
             "--task is for random embeddings; those of a donor bring their vocabulary"
         );
-        let (task, text) = self.task.map(|kind| self.flags.open(kind)).transpose()?.unzip();
+        let TaskFlags { length, symbols, order, text, .. } = &self.flags;
+        if self.task.is_none() && (length.or(*symbols).is_some() || order.is_some() || text.is_some()) {
+            context.terminal.note("Note: without --task, the flags that describe a task have no effect.");
+        }
+        let task = self.task.map(|kind| self.flags.open(kind)).transpose()?;
+        let text = task.as_ref().and_then(|task| task.text_digest.clone());
         let named = [(Part::Attention, &self.attention), (Part::Mlp, &self.mlp), (Part::Embeddings, &self.embeddings)];
         let opened = named
             .into_iter()

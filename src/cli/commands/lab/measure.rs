@@ -49,7 +49,14 @@ fn trained_on(folder: &str) -> Option<Origin> {
     let saved = Saved::load(Path::new(folder)).ok().filter(|saved| saved.kind == "lab-train")?;
     let (task, length, symbols) = (saved.setting("task")?, saved.setting("length")?, saved.setting("symbols")?);
     let (order, step) = (saved.setting("order"), saved.setting("steps")?);
-    Some(Origin { task, length, symbols, order, seed: saved.run.seed, run: Some(saved.run.digest), step })
+    Some(Origin { task, length, symbols, order, text: None, seed: saved.run.seed, run: Some(saved.run.digest), step })
+}
+
+/// Whether the result in a folder shows that its training did not start from these weights.
+fn is_unrelated(folder: &str, parent: &str) -> bool {
+    let recorded = Saved::load(Path::new(folder)).ok().and_then(|saved| saved.fields.get("parent_digest").cloned());
+    let weights = std::fs::read(Path::new(parent).join("model.safetensors")).ok();
+    recorded.zip(weights).is_some_and(|(recorded, weights)| recorded != files::digest(weights))
 }
 
 impl Shelf {
@@ -93,9 +100,13 @@ impl Shelf {
             require!(origin.task != Kind::Text || text.is_some(), "it was trained on a text; give that with --text");
             let task = Task::new(origin.task, Some(origin.length), Some(origin.symbols), text, origin.seed)?;
             require!(
-                task.is_read_by(checkpoint.tokenizer())?,
-                "its vocabulary is not that of {}",
-                if text.is_some() { "--text, so it was trained on another file" } else { "the task that it records" }
+                task.is_read_by(checkpoint.tokenizer())? && (origin.text.is_none() || origin.text == task.text_digest),
+                "{}",
+                if text.is_some() {
+                    "it was trained on another file than --text"
+                } else {
+                    "its vocabulary is not that of the task that it records"
+                }
             );
             task.reseeded(self.seed).in_order(origin.order)
         };
@@ -206,6 +217,11 @@ impl Prune {
         }
         let (count, tasks) =
             (blocks * heads, shelf.models.iter().map(|model| shelf.task(model)).collect::<Result<Vec<_>>>()?);
+        if let Some(descendant) =
+            self.descendant.as_ref().filter(|descendant| is_unrelated(descendant, &self.checkpoint))
+        {
+            context.terminal.note(&format!("Note: {descendant} was not trained directly from {}.", self.checkpoint));
+        }
         let kept = *self.keep.get_or_insert(count.div_ceil(2));
         require!(kept < count, "keeping {kept} of the model's {count} heads prunes none; lower --keep");
         let (Self { steps, batch, sets, .. }, SampleFlags { n, seed, .. }) = (&self, &self.samples);

@@ -109,12 +109,11 @@ struct TaskFlags {
 }
 
 impl TaskFlags {
-    /// The task, and the digest of its text.
-    fn open(&mut self, kind: Kind) -> Result<(Task, Option<String>)> {
+    fn open(&mut self, kind: Kind) -> Result<Task> {
         let text = self.text.as_ref().map(|path| files::read_text(Path::new(path))).transpose()?;
         let task = Task::new(kind, self.length, self.symbols, text.as_deref(), self.seed)?.in_order(self.order)?;
         (self.length, self.symbols) = (Some(task.length), Some(task.symbols));
-        Ok((task, text.map(files::digest)))
+        Ok(task)
     }
 }
 
@@ -135,7 +134,7 @@ struct Data {
 
 impl Data {
     fn run(mut self) -> Result<()> {
-        let (task, end) = (self.flags.open(self.task)?.0, if self.task == Kind::Chains { "\n\n" } else { "\n" });
+        let (task, end) = (self.flags.open(self.task)?, if self.task == Kind::Chains { "\n\n" } else { "\n" });
         (0..self.n).try_for_each(|index| {
             print(task.vocabulary.text(&task.training(task.whole(), index)?.ids()).replace(" \n ", "\n") + end)
         })

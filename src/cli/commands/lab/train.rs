@@ -2,7 +2,6 @@
 
 use clap::Args;
 use serde::Serialize;
-use serde_json::json;
 
 use super::{Bench, TaskFlags, open, reshaped};
 use crate::cli::flags::Output;
@@ -14,7 +13,7 @@ use crate::lab::graft::{self, Embeddings};
 use crate::lab::net::{Family, Net, Part, Shape};
 use crate::lab::tasks::Kind;
 use crate::lab::train;
-use crate::{Error, Progress, Result, files};
+use crate::{Error, Result, files};
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "A fresh model")]
@@ -119,7 +118,7 @@ pub(super) struct Train {
 
 impl Train {
     pub fn run(mut self, context: &Context) -> Result<Done> {
-        let ((mut task, text), settings) = (self.flags.open(self.task)?, self.settings());
+        let (mut task, settings) = (self.flags.open(self.task)?, self.settings());
         self.words.map_or(Ok(()), |words| task.keep_words(words))?;
         let (old, seed) = (self.from.as_ref().map(|name| open(name, context)).transpose()?, self.flags.seed);
         let is_same = old.as_ref().map_or(Ok(true), |(old, _)| task.is_read_by(&old.tokenizer))?;
@@ -135,17 +134,12 @@ impl Train {
         };
         let bench = Bench { context, id: None, layers: net.architecture.layers };
         let fingerprint = old.as_ref().map(|(_, fingerprint)| fingerprint);
-        let mut job = Job::new(&bench, "lab-train", &self)?.depends("text", &text)?.depends("from", &fingerprint)?;
+        let mut job =
+            Job::new(&bench, "lab-train", &self)?.depends("text", &task.text_digest)?.depends("from", &fingerprint)?;
         if self.task == Kind::Chains {
             job = job.depends("curriculum", &task.curriculum().stages)?;
         }
         job.writing(&["config.json", "model.safetensors", "tokenizer.json"]).compute(|folder| {
-            if !is_same {
-                let rule = json!(self.embeddings);
-                context
-                    .terminal
-                    .note(&format!("Note: the task has another vocabulary, so --embeddings {rule} applies."));
-            }
             let files = |net: &Net, step: usize| net.files(Some(task.origin(&folder.digest, step)));
             let save = |net: &Net, step: usize| {
                 let path = train::periodic(&folder.path, &folder.digest, step);
@@ -156,7 +150,8 @@ impl Train {
             };
             let outcome = train::run(&mut net, &task, &settings, (&*context.terminal, &folder.journal), &save)?;
             let parent_digest = old.as_ref().map(|(old, _)| files::digest(old.safetensors()));
-            let outcome = train::Outcome { parent_digest, text_digest: text.clone(), ..outcome };
+            let (text_digest, new_vocabulary) = (task.text_digest.clone(), old.as_ref().map(|_| !is_same));
+            let outcome = train::Outcome { parent_digest, text_digest, new_vocabulary, ..outcome };
             Ok(Product::of(&outcome)?.with_files(files(&net, self.steps)?))
         })
     }

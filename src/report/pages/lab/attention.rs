@@ -13,7 +13,9 @@ const BARS: &str = "With several seeds, a marker is their mean and a bar their r
 
 /// The models as stages of one training, if they are that and are in order.
 fn stages(models: &[Inspected]) -> Option<Vec<&Attention>> {
-    let stages: Vec<&Attention> = models.iter().map(|model| model.attention.as_ref()).collect::<Option<_>>()?;
+    let mut stages: Vec<&Attention> = models.iter().map(|model| model.attention.as_ref()).collect::<Option<_>>()?;
+    // The last periodic checkpoint may be the model itself.
+    stages.dedup_by_key(|stage| (stage.origin.run.clone(), stage.origin.step));
     let follows = |a: &&Attention, b: &&Attention| a.origin.run == b.origin.run && a.origin.step < b.origin.step;
     (stages.len() > 1 && stages.is_sorted_by(follows)).then_some(stages)
 }
@@ -93,8 +95,8 @@ pub(super) fn add_one(page: &mut Page, models: &[Inspected]) {
     let Some((model, last)) = measured().next_back() else { return };
     page.notes.extend(most_specialised(&last.specialisation).map(|block| {
         format!(
-            "On `{}`, the block of {model} whose attention is least like the others' is block {block}.",
-            last.origin.task
+            "On `{}`, the block of {model} whose attention is least like the others' is block {block}, with a specialisation of {:.3}.",
+last.origin.task, last.specialisation[block]
         )
     }));
     page.figures.extend(stages(models).and_then(|stages| over_training(&[(0, stages)])).into_iter().flatten());

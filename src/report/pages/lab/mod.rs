@@ -14,13 +14,35 @@ pub(super) use compare::compare;
 pub(super) use inspect::page as inspect;
 pub(super) use prune::page as prune;
 
+use crate::lab::graft::Embeddings;
+use crate::lab::net::Part;
 use crate::lab::{corpus, graft, train};
 use crate::report::figure::{Chart, Figure, Point, Series, Style};
 use crate::report::text::{counted, listed};
 use crate::report::{Page, Saved, Shown, Table, row, shell_word};
 use crate::stats::mean;
 
-pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpoints, .. }: &train::Outcome) -> Page {
+/// What became of the embeddings of the model that a run started from, where that may surprise.
+fn embeddings_note(saved: &Saved, is_new_vocabulary: bool) -> Option<&'static str> {
+    let is_frozen = saved.setting::<Vec<Part>>("freeze").is_some_and(|parts| parts.contains(&Part::Embeddings));
+    match (is_new_vocabulary, saved.setting("embeddings")?) {
+        (true, Embeddings::Mean) if is_frozen => {
+            Some("Its embeddings all became the old mean and were frozen, so it cannot tell tokens apart.")
+        }
+        (true, Embeddings::Mean) => {
+            Some("The vocabulary is not that of --from, so every embedding started as the old mean.")
+        }
+        (false, Embeddings::Random) => {
+            Some("The vocabulary is that of --from, so its embeddings were kept; `lab graft` makes fresh ones.")
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn train(
+    saved: &Saved,
+    train::Outcome { tests, log, weights, checkpoints, new_vocabulary, .. }: &train::Outcome,
+) -> Page {
     let task = saved.setting::<String>("task").unwrap_or_default();
     let last: Vec<&train::Test> = tests.iter().filter(|test| test.step == log.len()).collect();
     let answer = last.first().map_or(String::new(), |test| {
@@ -33,6 +55,7 @@ pub(super) fn train(saved: &Saved, train::Outcome { tests, log, weights, checkpo
         )
     });
     let mut notes = vec![format!("It has {weights} weights, and --model {} opens it.", saved.run.model.id)];
+    notes.extend(new_vocabulary.and_then(|is_new| embeddings_note(saved, is_new)).map(String::from));
     if let Some((reached, full)) = log
         .last()
         .map(|step| step.stage.length)
@@ -93,6 +116,16 @@ pub(super) fn graft(saved: &Saved, outcome: &graft::Outcome) -> Page {
     let source = |(donor, count): (Option<&String>, usize)| {
         donor.map_or(format!("{count} fresh"), |donor| format!("{count} from {donor}"))
     };
+    let damage = [
+        saved
+            .setting::<Vec<String>>("redraw")
+            .map(|parts| format!("Of the {}, only each tensor's scale was kept.", listed(parts))),
+        saved.setting("shuffle").filter(|&is_set| is_set).map(|_: bool| "Each copied tensor was shuffled.".into()),
+        saved
+            .setting("noise")
+            .filter(|&noise| noise > 0.0)
+            .map(|noise: f64| format!("Each copied tensor got noise of {noise}.")),
+    ];
     let rows = outcome.tensors.iter().map(|tensor| row![&*tensor.name, tensor.donor.as_deref().unwrap_or("fresh")]);
     Page {
         answer: format!(
@@ -101,6 +134,7 @@ pub(super) fn graft(saved: &Saved, outcome: &graft::Outcome) -> Page {
             outcome.tensors.len(),
             listed(counts.into_iter().rev().map(source))
         ),
+        notes: damage.into_iter().flatten().collect(),
         tables: vec![Table::new("tensors", Shown::OnPage, "tensor, source", rows)],
         ..Page::default()
     }

@@ -122,9 +122,8 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
                 series.push(Series::new(&*label, look, Style::Scatter, rises));
                 let holds = of(&|[_, found, random, other]| f64::from(found < random && random < other)).0;
                 let (count, seeds) = (holds.iter().map(|&(_, holds)| holds).sum::<f64>(), counted(holds.len(), "seed"));
-                page.notes.push(format!(
-                    "In {label}, found heads beat random ones, and those the others, in {count} of {seeds}."
-                ));
+                let lead = of(&|[_, found, random, _]| random - found).text(3);
+                page.notes.push(format!("In {label}, the losses rank found < random < other heads in {count} of {seeds}; the found ones lead the random by {lead}."));
             }
         }
     }
