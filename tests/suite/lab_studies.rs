@@ -9,7 +9,7 @@ const TEXT: &str = "--model @llama --set corpus.n=40 --set tokens=24 --set lengt
 
 /// Each with its flags, and some of the figures that it must give.
 pub const RECIPES: [(&str, &str, &str); 9] = [
-    ("chains", "--set relay.n=12 --set blocks=2", "scores"),
+    ("chains", "--set relay.n=12 --set blocks=7", "scores"),
     ("transfer", "--set length=4", "transfer published"),
     ("transfer-quick", "--set length=4", "transfer published"),
     ("specialisation", "--set save_every=1", "specialisation heads-by-cluster states-1"),
