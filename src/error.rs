@@ -15,7 +15,21 @@ pub enum Error {
     Failure(String),
     /// A tensor operation failed.
     #[error("a tensor operation failed: {}", without_backtrace(.0))]
-    Tensor(#[from] candle_core::Error),
+    Tensor(#[source] candle_core::Error),
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        let cause = without_backtrace(&error);
+        if !["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| cause.contains(code)) {
+            return Self::Tensor(error);
+        }
+        Self::Failure(
+            "the GPU ran out of memory. Give a --memory below what `nvidia-smi` shows as free, or take another card with \
+             --device cuda:N; finished work is kept"
+                .into(),
+        )
+    }
 }
 
 /// A result whose error is [`Error`].

@@ -1,5 +1,6 @@
 //! Safetensors files, mapped and left in their stored precision.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
@@ -7,7 +8,6 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
 use half::slice::HalfFloatSliceExt;
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -16,7 +16,8 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+/// From the coarsest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Precision {
     Bf16,
     F16,
@@ -103,25 +104,15 @@ impl Matrix {
         self.precision.widen(&self.bytes()[row * self.stride * self.precision.bytes()..], out);
     }
 
-    /// Copies the view to a device, where it is converted.
-    pub fn upload(&self, device: &Device, dtype: DType) -> Result<Tensor> {
-        if self.transposed {
-            return Ok(self.t().upload(device, dtype)?.t()?);
+    /// The numbers of a view that is not transposed, row after row, as they are stored.
+    pub fn packed(&self) -> Cow<'_, [u8]> {
+        debug_assert!(!self.transposed);
+        let size = self.precision.bytes();
+        if self.stride == self.columns {
+            return Cow::Borrowed(&self.bytes()[..self.rows * self.columns * size]);
         }
-        let (stored, size) = match self.precision {
-            Precision::Bf16 => (DType::BF16, 2),
-            Precision::F16 => (DType::F16, 2),
-            Precision::F32 => (DType::F32, 4),
-        };
-        let shape = [self.rows, self.columns];
-        let tensor = if self.stride == self.columns {
-            Tensor::from_raw_buffer(&self.bytes()[..self.rows * self.columns * size], stored, &shape, device)?
-        } else {
-            let lines = self.bytes().chunks(self.stride * size).take(self.rows);
-            let packed = lines.map(|line| &line[..self.columns * size]).collect::<Vec<_>>().concat();
-            Tensor::from_raw_buffer(&packed, stored, &shape, device)?
-        };
-        Ok(tensor.to_dtype(dtype)?)
+        let lines = self.bytes().chunks(self.stride * size).take(self.rows);
+        Cow::Owned(lines.map(|line| &line[..self.columns * size]).collect::<Vec<_>>().concat())
     }
 }
 
@@ -194,6 +185,13 @@ impl Weights {
 
     pub fn has_prefix(&self, prefix: &str) -> bool {
         self.0.iter().any(|shard| shard.header.tensors().keys().any(|name| name.starts_with(prefix)))
+    }
+
+    /// Among the matrices.
+    pub fn finest_precision(&self) -> Precision {
+        let tensors = self.0.iter().flat_map(|shard| shard.header.tensors().into_values());
+        let matrices = tensors.filter(|info| info.shape.len() == 2);
+        matrices.filter_map(|info| Precision::of(info.dtype)).max().unwrap_or(Precision::F32)
     }
 
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {

@@ -3,14 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::values::{count, size};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Device, Dtype};
+use crate::engine::{Device, Dtype, Kernels};
 use crate::error::require;
 use crate::experiments::Question;
 use crate::programs::table::MAX_ROWS;
@@ -33,7 +33,7 @@ pub(super) struct Common {
     #[arg(long, default_value = "auto", help_heading = "Model")]
     #[serde(serialize_with = "as_text")]
     pub device: Device,
-    /// The precision of the arithmetic [default: f32 on the CPU, bf16 on CUDA]
+    /// The precision of the arithmetic [default: f32 on the CPU, and on CUDA bf16, or split for patch, trace and cutoff]
     #[arg(long, help_heading = "Model")]
     pub dtype: Option<Dtype>,
     /// CPU threads [default: all]
@@ -51,15 +51,6 @@ pub(super) struct Common {
     #[command(flatten)]
     #[serde(flatten)]
     pub output: Output,
-}
-
-#[derive(ValueEnum, Serialize, Clone, Copy, PartialEq)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Kernels {
-    /// The tuned ones on the CPU in f32, and otherwise the portable ones
-    Auto,
-    /// Those that CUDA runs
-    Portable,
 }
 
 #[derive(Args, Serialize, Clone)]

@@ -2,31 +2,32 @@
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::flags::{Common, Kernels, Measuring, Supply};
+use super::flags::{Common, Measuring, Supply};
 use super::folder::{Folder, Store};
 use super::job::{Host, Job, Product, Used};
 use super::{Context, Done};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Adapter, Device, Dtype, Model, Options};
+use crate::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Runtime};
 use crate::experiments::Subject;
 use crate::report::{AdapterUsed, ModelUsed};
 use crate::{Progress, Result, files};
 
 /// A model whose weights are loaded when a result first needs them.
 pub(super) struct Session {
-    pub checkpoint: Checkpoint,
+    pub checkpoint: Rc<Checkpoint>,
     /// The `--seed` of the whole command.
     pub seed: u64,
     pub context: Context,
     /// Changes whenever the model's files do.
     fingerprint: String,
-    options: Options,
-    dtype: Dtype,
+    runtime: Runtime,
+    kernels: Kernels,
     model: OnceCell<Model>,
     adapter: Option<(Adapter, AdapterUsed)>,
     started: Instant,
@@ -35,18 +36,21 @@ pub(super) struct Session {
 impl Session {
     /// Reads the config and the tokenizer, and fills in the defaults of `common`.
     pub fn open(context: &Context, common: &mut Common) -> Result<Self> {
-        let (started, portable) = (Instant::now(), common.kernels == Kernels::Portable);
-        let options = Options { device: common.device, dtype: common.dtype, memory: common.memory, portable };
-        let (device, dtype) = options.resolve()?;
-        (common.dtype, common.threads) = (Some(dtype), Some(rayon::current_num_threads()));
+        let started = Instant::now();
+        let Common { device, dtype, memory, kernels, .. } = *common;
+        let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
+        if let Some(note) = &runtime.note {
+            context.terminal.note(note);
+        }
+        (common.dtype, common.threads) = (Some(runtime.dtype), Some(rayon::current_num_threads()));
         let checkpoint = Checkpoint::open_with(&common.model, context.terminal.clone())?;
         Ok(Self {
             fingerprint: files::digest(checkpoint.fingerprint()?),
-            checkpoint,
+            checkpoint: Rc::new(checkpoint),
             seed: common.seed,
             context: context.clone(),
-            options: Options { device, ..options },
-            dtype,
+            runtime,
+            kernels,
             model: OnceCell::new(),
             adapter: None,
             started,
@@ -58,6 +62,35 @@ impl Session {
         let session = Self::open(context, &mut flags.common)?;
         let adapter = flags.adapter.as_ref().map(|path| session.load_adapter(path, flags.adapter_layer)).transpose()?;
         Ok(Self { adapter, ..session })
+    }
+
+    /// As [`Session::measuring`], for a command that divides one small difference by another.
+    pub fn patching(context: &Context, flags: &mut Measuring) -> Result<Self> {
+        let is_chosen = flags.common.dtype.is_some();
+        let mut session = Self::measuring(context, flags)?;
+        if !is_chosen {
+            session.runtime = session.runtime.for_patching();
+            flags.common.dtype = Some(session.dtype());
+        }
+        Ok(session)
+    }
+
+    /// The same model in a precision that is fine enough for a cutoff, if this one is not. It loads weights of its own.
+    pub fn finer(&self) -> Option<Self> {
+        let runtime = self.runtime.for_patching();
+        (runtime.dtype != self.dtype()).then(|| Self {
+            checkpoint: self.checkpoint.clone(),
+            context: self.context.clone(),
+            fingerprint: self.fingerprint.clone(),
+            runtime,
+            model: OnceCell::new(),
+            adapter: self.adapter.clone(),
+            ..*self
+        })
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.runtime.dtype
     }
 
     pub fn load_adapter(&self, path: &str, layer: Option<usize>) -> Result<(Adapter, AdapterUsed)> {
@@ -84,7 +117,10 @@ impl Session {
 
     /// The model and its arithmetic. Which GPU does the arithmetic changes nothing.
     fn identity(&self) -> Value {
-        json!([self.fingerprint, self.options.device == Device::Cpu, self.dtype, self.options.portable])
+        let is_cpu = self.runtime.device == Device::Cpu;
+        let kernels =
+            if self.runtime.is_emulated() { json!("emulated") } else { json!(self.kernels == Kernels::Portable) };
+        json!([self.fingerprint, is_cpu, self.dtype(), kernels])
     }
 
     /// Where passages sampled from this model are kept.
@@ -104,9 +140,16 @@ impl Session {
             return Ok(model);
         }
         let (id, shape) = (self.checkpoint.id(), self.checkpoint.architecture());
-        let (family, blocks, device, dtype) = (&shape.family, shape.layers, self.options.device, self.dtype);
-        self.context.terminal.note(&format!("{id}: {family}, {blocks} blocks, on {device} in {dtype}"));
-        Model::load(&self.checkpoint, &self.options).map(|model| self.model.get_or_init(|| model))
+        let (family, blocks, device, dtype) = (&shape.family, shape.layers, self.runtime.device, self.dtype());
+        let emulated = if self.runtime.is_emulated() { ", with the CUDA kernels emulated" } else { "" };
+        self.context.terminal.note(&format!("{id}: {family}, {blocks} blocks, on {device} in {dtype}{emulated}"));
+        Model::load_on(&self.checkpoint, self.runtime.clone()).map(|model| self.model.get_or_init(|| model))
+    }
+
+    /// The model with its adapter, keeping its unfinished work in a result's folder.
+    pub fn subject<'a>(&'a self, folder: &'a Folder) -> Result<Subject<'a>> {
+        let subject = Subject::new(self.model()?).with_progress(&*self.context.terminal).with_journal(&folder.journal);
+        Ok(self.adapter.iter().fold(subject, |subject, (adapter, _)| subject.with_adapter(adapter)))
     }
 
     /// `flags` has its defaults filled in.
@@ -132,8 +175,8 @@ impl Host for Session {
         let (id, revision) = (self.checkpoint.id().into(), self.checkpoint.revision().map(String::from));
         let model = ModelUsed { id, revision, layers: self.checkpoint.architecture().layers };
         Used {
-            device: self.options.device,
-            dtype: self.dtype,
+            device: self.runtime.device,
+            dtype: self.dtype(),
             model,
             adapter: self.adapter.as_ref().map(|(_, used)| used.clone()),
         }
@@ -152,13 +195,6 @@ impl Job<'_, Session> {
     /// As [`Job::compute`], with the model loaded if there is work to do.
     pub fn run(self, experiment: impl FnOnce(&Subject, &Folder) -> Result<Product>) -> Result<Done> {
         let session = self.host;
-        self.compute(|folder| {
-            let subject =
-                Subject::new(session.model()?).with_progress(&*session.context.terminal).with_journal(&folder.journal);
-            experiment(
-                &session.adapter.iter().fold(subject, |subject, (adapter, _)| subject.with_adapter(adapter)),
-                folder,
-            )
-        })
+        self.compute(|folder| experiment(&session.subject(folder)?, folder))
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::kernels::to_host;
+use super::backend::{sum_in_f64, to_host};
 use crate::checkpoint::Architecture;
 use crate::error::{input, require, without_backtrace};
 use crate::files::{self, FORMAT};
@@ -153,7 +153,7 @@ impl Adapter {
         let (h, dy) = (stream.to_dtype(DType::F32)?, dy.to_dtype(DType::F32)?);
         let da = dy.matmul(&b)?.t()?.matmul(&h)?; // [rank, width]
         let db = dy.t()?.matmul(&h.matmul(&a.t()?)?)?; // [width, rank]
-        let ds = to_host(&(h * dy)?.sum(1)?)?.into_iter().map(f64::from).sum::<f64>();
+        let ds = sum_in_f64(&(h * dy)?.sum(1)?)?;
         Ok([to_host(&da)?, to_host(&db)?, vec![ds as f32]].concat())
     }
 }

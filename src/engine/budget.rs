@@ -2,8 +2,12 @@
 //!
 //! The sizes here are upper bounds on what `block.rs` and `gradient.rs` hold, counted in numbers for each row.
 
+use candle_core::DType;
+
+use super::Device;
+use super::runtime::{KernelSet, Runtime};
 use crate::Result;
-use crate::checkpoint::Architecture;
+use crate::checkpoint::{Architecture, Precision};
 use crate::error::require;
 use crate::progress::bytes;
 
@@ -19,7 +23,7 @@ pub(super) struct Budget {
     total: u64,
     /// Bytes for activations.
     working: usize,
-    /// Bytes for logits, or for the portable attention kernel.
+    /// Bytes for logits, or for the temporaries of an attention kernel.
     pub scratch: usize,
     /// How many blocks stay on the device.
     pub resident_blocks: usize,
@@ -32,18 +36,29 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// `number` is the size of one number in the arithmetic's precision.
-    pub fn new(shape: &Architecture, total: u64, number: usize, portable: bool, on_gpu: bool) -> Result<Self> {
+    /// `stored` is the precision of the checkpoint's matrices.
+    pub fn new(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
+        let on_gpu = runtime.device != Device::Cpu;
+        // Only the CPU kernels read weights from their files.
+        let loads_weights = runtime.kernels != KernelSet::Cpu;
+        // Bytes in one number of an activation, and of a weight.
+        let number = DType::from(runtime.dtype).size_in_bytes();
+        let weight = runtime.dtype.of_weights(stored).size_in_bytes();
         let (width, mlp) = (shape.width, shape.mlp_width);
         let (q, kv) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        // The portable kernels make f32 temporaries where the fused ones make none.
-        let peak = (6 * width + 3 * mlp).max(3 * width + 4 * q + 6 * kv) * if portable { 8 } else { 4 };
-        let block = (2 * width * (q + kv) + 3 * width * mlp) * number;
-        let head = shape.vocabulary * width * number;
+        let with_temporaries = match runtime.kernels {
+            KernelSet::Cpu => 4,
+            // A split product's two halves, or an edit's copy in f32.
+            KernelSet::Cuda => 6,
+            KernelSet::Portable => 8,
+        };
+        let peak = (6 * width + 3 * mlp).max(3 * width + 4 * q + 6 * kv) * with_temporaries;
+        let block = (2 * width * (q + kv) + 3 * width * mlp) * weight;
+        let head = shape.vocabulary * width * weight;
 
         // The program and its tokenizer, or the CUDA context; and a block and a slab of the head on their way in.
         let fixed = if on_gpu { 500_000_000 } else { 48_000_000 + 1000 * shape.vocabulary };
-        let fixed = fixed + if portable { 2 * block + head.min(200_000_000) } else { 0 };
+        let fixed = fixed + if loads_weights { 2 * block + head.min(200_000_000) } else { 0 };
         let least = (fixed + 128 * peak + 64 * shape.vocabulary) as u64;
         require!(
             total >= least,
@@ -55,7 +70,7 @@ impl Budget {
 
         let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
         let (mut resident_blocks, mut resident_head) = (0, false);
-        if portable {
+        if loads_weights {
             let mut spare = free - (free / 2).min(2 * ideal_rows * peak).min(free / 8 + 4096 * peak);
             resident_head = head <= spare;
             spare -= usize::from(resident_head) * head;

@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{input, without_backtrace};
+use crate::checkpoint::Precision;
+use crate::error::input;
 use crate::{Error, Result};
 
 /// How to run a model. Start from `Options::default()`, which chooses everything.
@@ -14,13 +16,30 @@ use crate::{Error, Result};
 pub struct Options {
     /// Where to run.
     pub device: Device,
-    /// The precision of the arithmetic. By default f32 on the CPU and bf16 on CUDA.
+    /// The precision of the arithmetic. By default f32 on the CPU and bf16 on CUDA, or f32 on a card that has no bf16.
+    /// For patching on CUDA, choose [`Dtype::Split`].
     pub dtype: Option<Dtype>,
     /// Bytes of memory to use on the device, mapped weights not counted. By default half of the machine's, or on CUDA
     /// nine tenths of what the card has free.
     pub memory: Option<u64>,
-    /// Use the portable kernels on the CPU too. CUDA, and any precision but f32, always use them.
+    /// Which kernels do the arithmetic.
+    pub kernels: Kernels,
+    /// The same as [`Kernels::Portable`].
     pub portable: bool,
+}
+
+/// A set of kernels. All give the same numbers, up to rounding.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kernels {
+    /// Those tuned for the device; for bf16 on the CPU, the portable ones
+    #[default]
+    Auto,
+    /// Plain tensor operations, on any device
+    Portable,
+    /// Those tuned for CUDA; on the CPU they need the feature emulate-cuda, and are slow
+    Cuda,
 }
 
 /// A processor. It parses from and prints as `auto`, `cpu`, `cuda` or `cuda:N`.
@@ -36,7 +55,7 @@ pub enum Device {
     Cuda(usize),
 }
 
-/// The precision of a model's arithmetic. An adapter, norms and softmax are f32 in either.
+/// The precision of a model's arithmetic. An adapter, norms and softmax are f32 in each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -47,54 +66,25 @@ pub enum Dtype {
     /// 16-bit brain floats
     #[value(alias = "bfloat16")]
     Bf16,
+    /// 32-bit activations against weights that stay in bf16, on tensor cores
+    Split,
 }
 
-impl Options {
-    /// These options with the device and the precision chosen.
-    pub(crate) fn resolve(&self) -> Result<(Device, Dtype)> {
-        let device = match self.device {
-            Device::Auto if Device::Cuda(0).open().is_ok() => Device::Cuda(0),
-            Device::Auto => Device::Cpu,
-            chosen => chosen.open().map(|_| chosen)?,
-        };
-        Ok((device, self.dtype.unwrap_or(if device == Device::Cpu { Dtype::F32 } else { Dtype::Bf16 })))
-    }
-}
-
-impl Device {
-    pub(super) fn open(self) -> Result<candle_core::Device> {
-        match self {
-            Self::Auto | Self::Cpu => Ok(candle_core::Device::Cpu),
-            Self::Cuda(_) if !cfg!(feature = "cuda") => Err(input!(
-                "--device {self}: this build has no CUDA; install the CUDA toolkit and build with \
-                 `cargo build --release --features cuda`"
-            )),
-            Self::Cuda(number) => candle_core::Device::new_cuda(number)
-                .map_err(|e| input!("--device {self} cannot be opened: {}", without_backtrace(&e))),
+impl Dtype {
+    /// The type in which a matrix stays on the device. `split` never rounds a weight.
+    pub(super) fn of_weights(self, stored: Precision) -> DType {
+        match (self, stored) {
+            (Self::Bf16, _) | (Self::Split, Precision::Bf16) => DType::BF16,
+            _ => DType::F32,
         }
     }
 }
 
-/// The default budget. On the CPU it does not depend on what else is running, so that runs repeat exactly.
-pub(super) fn default_memory(device: &candle_core::Device) -> Result<u64> {
-    #[cfg(feature = "cuda")]
-    if let candle_core::Device::Cuda(card) = device {
-        let unknown = |e| Error::Failure(format!("cannot ask the GPU for its free memory: {e}"));
-        card.cuda_stream().context().bind_to_thread().map_err(unknown)?;
-        let (free, _) = candle_core::cuda::cudarc::driver::result::mem_get_info().map_err(unknown)?;
-        return Ok(free as u64 / 10 * 9);
-    }
-    debug_assert!(device.is_cpu());
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    Ok((system.total_memory().min(limit) / 2).max(500_000_000))
-}
-
-impl From<Dtype> for candle_core::DType {
+/// The type of the activations.
+impl From<Dtype> for DType {
     fn from(dtype: Dtype) -> Self {
         match dtype {
-            Dtype::F32 => Self::F32,
+            Dtype::F32 | Dtype::Split => Self::F32,
             Dtype::Bf16 => Self::BF16,
         }
     }
@@ -102,7 +92,11 @@ impl From<Dtype> for candle_core::DType {
 
 impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(candle_core::DType::from(*self).as_str())
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Split => "split",
+        })
     }
 }
 

@@ -3,11 +3,10 @@
 use candle_core::Tensor;
 
 use super::block::{Finished, Projected};
-use super::kernels::{select, select_back};
-use super::layout::Layout;
 use super::plan::Plan;
+use super::route::Route;
 use super::slopes::{Slopes, column_sums};
-use super::{Batch, Example, Model, Site};
+use super::{Example, Model};
 use crate::Result;
 
 #[derive(Clone, Copy)]
@@ -16,13 +15,6 @@ pub(crate) struct Gates<'a> {
     pub openings: &'a [f32],
     /// For each block, the heads' mean outputs side by side.
     pub means: &'a [Vec<f32>],
-}
-
-/// The rows of some examples, and those of layer N that predict their answers.
-struct Route<'a> {
-    plan: Plan<'a>,
-    layouts: Vec<Layout>,
-    scored: Vec<u32>,
 }
 
 /// What a gated block keeps for its backward pass.
@@ -35,31 +27,27 @@ struct Kept {
     finished: Finished,
 }
 
-impl<'a> Route<'a> {
-    fn new(batch: &'a Batch) -> Result<Self> {
-        let (plan, layers) = (Plan::new(batch, 0..batch.requests.len()), batch.architecture.layers);
-        let layouts = (0..layers).map(|layer| plan.layout(layer)).collect::<Result<_>>()?;
-        let scored = plan.requests_at(Site::Resid(layers)).flat_map(|(_, r)| plan.locate(r.site, &r.rows)).collect();
-        Ok(Self { plan, layouts, scored })
-    }
-}
-
 impl Model {
+    fn answer_route(&self, examples: &[Example]) -> Result<Route> {
+        Route::new(self, &Plan::new(&self.answer_batch(examples)?, 0..examples.len()))
+    }
+
     /// The stream at layer N.
-    fn gated(&self, Route { plan, layouts, .. }: &Route, gates: Gates) -> Result<(Tensor, Vec<Kept>)> {
-        let (kernels, shape, mut kept) = (self.kernels(), self.architecture(), Vec::new());
-        let rows = plan.layers[0].entering.iter().map(|&id| plan.batch.row(id));
-        let mut input = self.embed(rows.map(|row| (row.token, row.position)))?;
-        for (layer, (layout, openings)) in layouts.iter().zip(gates.openings.chunks(shape.heads)).enumerate() {
-            let (block, attention) = (self.block(layer)?, self.attention(layer, layout));
+    fn gated(&self, route: &Route, gates: Gates) -> Result<(Tensor, Vec<Kept>)> {
+        let (backend, shape, mut kept) = (self.backend(), self.architecture(), Vec::new());
+        let mut input = self.embed(&route.tokens)?;
+        for (layer, (attention, openings)) in
+            route.attentions.iter().zip(gates.openings.chunks(shape.heads)).enumerate()
+        {
+            let block = self.block(layer)?;
             let openings = openings.iter().flat_map(|&opening| std::iter::repeat_n(opening, shape.head_dim));
             let (openings, mean) =
-                (Tensor::from_iter(openings, &self.device)?, Tensor::new(&*gates.means[layer], &self.device)?);
-            let projected = block.project(kernels, &input, &attention)?;
-            let centred = kernels.attend(&projected.qkv, &attention)?.broadcast_sub(&mean)?;
-            let heads = kernels.add(&centred.broadcast_mul(&openings)?, &mean)?;
+                (Tensor::from_iter(openings, backend.device())?, Tensor::new(&*gates.means[layer], backend.device())?);
+            let projected = block.project(backend, &input, attention)?;
+            let centred = backend.attend(&projected.qkv, attention)?.broadcast_sub(&mean)?;
+            let heads = backend.add(&centred.broadcast_mul(&openings)?, &mean)?;
             let (output, finished) =
-                block.finish(kernels, &select(&input, &layout.queries)?, heads, &mut |_, x| Ok(x))?;
+                block.finish(backend, &backend.queries(&input, attention)?, heads, &mut |_, x| Ok(x))?;
             kept.push(Kept { input: std::mem::replace(&mut input, output), projected, centred, openings, finished });
         }
         Ok((input, kept))
@@ -67,32 +55,33 @@ impl Model {
 
     /// The cross-entropy under the gates, summed over every answer's tokens.
     pub(crate) fn gated_loss(&self, examples: &[Example], gates: Gates) -> Result<f64> {
-        let batch = self.answer_batch(examples)?;
-        let (route, targets) = (Route::new(&batch)?, examples.iter().flat_map(|example| example.answer.clone()));
-        Ok(self.cross_entropy(&select(&self.gated(&route, gates)?.0, &route.scored)?, targets.collect())?.0)
+        let route = self.answer_route(examples)?;
+        let targets: Vec<u32> = examples.iter().flat_map(|example| example.answer.clone()).collect();
+        let top = self.backend().select(&self.gated(&route, gates)?.0, &route.scored)?;
+        Ok(self.backend().cross_entropy(&self.logits(&top)?, &targets)?.loss)
     }
 
     /// KL(whole model ‖ gated model), summed over every answer's tokens, and its derivative in each gate.
     pub(crate) fn gate_gradient(&self, examples: &[Example], gates: Gates) -> Result<(f64, Vec<f32>)> {
-        let (kernels, shape, batch) = (self.kernels(), self.architecture(), self.answer_batch(examples)?);
-        let (route, open) = (Route::new(&batch)?, vec![1.0; gates.openings.len()]);
-        let whole = select(&self.gated(&route, Gates { openings: &open, ..gates })?.0, &route.scored)?;
+        let (backend, shape) = (self.backend(), self.architecture());
+        let (route, open) = (self.answer_route(examples)?, vec![1.0; gates.openings.len()]);
+        let whole = backend.select(&self.gated(&route, Gates { openings: &open, ..gates })?.0, &route.scored)?;
         let (stream, kept) = self.gated(&route, gates)?;
-        let top = select(&stream, &route.scored)?;
-        let (divergence, dlogits) = kernels.divergence(&self.logits(&whole)?, &self.logits(&top)?)?;
+        let top = backend.select(&stream, &route.scored)?;
+        let (divergence, dlogits) = backend.divergence(&self.logits(&whole)?, &self.logits(&top)?)?;
 
         let (frozen, mut gradient) = (&mut Slopes(None), vec![0.0; open.len()]);
-        let mut dx = select_back(&self.logits_back(&top, &dlogits, frozen)?, &route.scored, stream.dim(0)?)?;
+        let mut dx = backend.select_back(&self.logits_back(&top, &dlogits, frozen)?, &route.scored, stream.dim(0)?)?;
         for (layer, Kept { input, projected, centred, openings, finished }) in kept.into_iter().enumerate().rev() {
-            let (block, attention) = (self.block(layer)?, self.attention(layer, &route.layouts[layer]));
+            let (block, attention) = (self.block(layer)?, &route.attentions[layer]);
             // Its input `heads` serves only the weights' gradient, which nobody wants here.
-            let (dmiddle, dheads) = block.finish_back(kernels, centred.clone(), finished, &dx, frozen)?;
-            let columns = column_sums(kernels, &(&dheads * centred)?)?;
+            let (dmiddle, dheads) = block.finish_back(backend, centred.clone(), finished, &dx, frozen)?;
+            let columns = column_sums(backend, &(&dheads * centred)?)?;
             for (slope, head) in gradient[layer * shape.heads..].iter_mut().zip(columns.chunks(shape.head_dim)) {
                 *slope = head.iter().sum();
             }
             let halfway = (dmiddle, dheads.broadcast_mul(&openings)?);
-            dx = block.attend_back(kernels, &input, &attention, projected, halfway, frozen)?;
+            dx = block.attend_back(backend, &input, attention, projected, halfway, frozen)?;
         }
         Ok((divergence, gradient))
     }
@@ -102,7 +91,7 @@ impl Model {
 mod tests {
     use super::*;
     use crate::checkpoint::Checkpoint;
-    use crate::engine::{Device, Edit, Options};
+    use crate::engine::{Device, Edit, Options, Site};
     use crate::random::Random;
 
     #[test]

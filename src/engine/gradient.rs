@@ -3,13 +3,15 @@
 //! Blocks under the adapter run forward once and keep nothing. Blocks above it keep their tape if the budget allows,
 //! and otherwise only their input, from which they are run again. No weight gradient is ever formed.
 
+use std::ops::Range;
+
 use candle_core::{DType, Tensor};
 
-use super::kernels::{select, select_back};
-use super::layout::Layout;
-use super::plan::{Plan, split};
+use super::block::Tape;
+use super::loss::{Group, Loss, MicroBatch, Target};
+use super::route::Route;
 use super::slopes::Slopes;
-use super::{Adapter, Batch, Model, Site};
+use super::{Adapter, Model};
 use crate::Result;
 use crate::error::require;
 
@@ -34,110 +36,142 @@ pub struct Gradient {
     pub correct: Vec<bool>,
 }
 
-/// The rows of layer N that a pass scores.
-struct Top<'a> {
-    adapted: Tensor,
-    /// The same rows without the adapter, if they were asked for.
-    frozen: Option<Tensor>,
-    /// For each row, its request and its place in that request.
-    origins: &'a [(usize, usize)],
+/// The two terms of a [`Loss`], each before its weight, and the gradient of their weighted sum.
+pub(crate) struct Terms {
+    pub cross_entropy: f64,
+    pub divergence: f64,
+    pub gradient: Vec<f32>,
+    /// As [`Gradient::correct`].
+    pub correct: Vec<bool>,
+}
+
+/// What a block above the adapter keeps for its backward pass.
+struct Kept {
+    layer: usize,
+    input: Tensor,
+    tape: Option<Tape>,
 }
 
 impl Model {
-    /// A batch that reads layer N before each token of each answer.
-    pub(super) fn answer_batch(&self, examples: &[Example]) -> Result<Batch> {
-        let mut batch = self.batch();
-        for Example { prompt, answer } in examples {
-            require!(!prompt.is_empty() && !answer.is_empty(), "an example needs a prompt and an answer");
-            batch.check_tokens(answer)?;
-            let run = batch.prompt(&[prompt, &answer[..answer.len() - 1]].concat())?;
-            batch.record(run, Site::Resid(self.architecture().layers), prompt.len() - 1..batch.length(run)?)?;
-        }
-        Ok(batch)
-    }
-
     /// The answers' cross-entropy over the whole vocabulary: summed over an answer's tokens, averaged over examples.
     pub fn answer_gradient(&self, adapter: &Adapter, examples: &[Example]) -> Result<Gradient> {
-        let mut correct = vec![true; examples.len()];
-        let gradient = self.gradient(adapter, &self.answer_batch(examples)?, false, examples.len(), |top| {
-            let stream = top.adapted.to_dtype(DType::F32)?;
-            let targets = top.origins.iter().map(|&(example, place)| examples[example].answer[place]).collect();
-            let (loss, right, dlogits) = self.cross_entropy(&stream, targets)?;
-            top.origins.iter().zip(right).for_each(|(&(example, _), right)| correct[example] &= right);
-            Ok((loss, self.logits_back(&stream, &dlogits, &mut Slopes(None))?))
-        })?;
-        Ok(Gradient { correct, ..gradient })
+        let terms = self.loss_gradient(adapter, &self.plan_loss(adapter, examples, &[], 0.0)?)?;
+        Ok(Gradient { loss: terms.cross_entropy, parameters: terms.gradient, correct: terms.correct })
     }
 
     /// KL(frozen ‖ adapted) of the next-token distributions, averaged over every token of the passages.
     pub fn divergence_gradient(&self, adapter: &Adapter, passages: &[Vec<u32>]) -> Result<Gradient> {
-        let mut batch = self.batch();
-        for passage in passages {
-            let run = batch.prompt(passage)?;
-            batch.record(run, Site::Resid(self.architecture().layers), 0..passage.len())?;
-        }
-        self.gradient(adapter, &batch, true, passages.iter().map(Vec::len).sum(), |top| {
-            let frozen = top.frozen.as_ref().unwrap_or(&top.adapted);
-            let (loss, dlogits) = self.kernels().divergence(&self.logits(frozen)?, &self.logits(&top.adapted)?)?;
-            Ok((loss, self.logits_back(&top.adapted, &dlogits, &mut Slopes(None))?))
-        })
+        let terms = self.loss_gradient(adapter, &self.plan_loss(adapter, &[], passages, 1.0)?)?;
+        Ok(Gradient { loss: terms.divergence, parameters: terms.gradient, correct: terms.correct })
     }
 
-    /// `score` gives the summed loss of a few rows and its gradient in them. The total is divided by `count`.
-    fn gradient(
+    pub(crate) fn loss_gradient(&self, adapter: &Adapter, loss: &Loss) -> Result<Terms> {
+        adapter.check(self.architecture())?;
+        require!(adapter.layer() == loss.layer, "this loss was planned for an adapter at layer {}", loss.layer);
+        let zeros = vec![0.0; adapter.parameters().len()];
+        let correct = vec![true; loss.examples];
+        let mut terms = Terms { cross_entropy: 0.0, divergence: 0.0, gradient: zeros.clone(), correct };
+        for group in &loss.groups {
+            let mut mean = zeros.clone();
+            for micro_batch in &group.micro_batches {
+                let sum = self.micro_batch_gradient(adapter, loss, group, micro_batch, &mut terms)?;
+                mean.iter_mut().zip(sum).for_each(|(mean, sum)| *mean += sum / group.count as f32);
+            }
+            terms.gradient.iter_mut().zip(mean).for_each(|(total, mean)| *total += group.weight as f32 * mean);
+        }
+        Ok(terms)
+    }
+
+    /// The gradient of the summed losses of a micro-batch's rows. The losses themselves are added to `terms`.
+    fn micro_batch_gradient(
         &self,
         adapter: &Adapter,
-        batch: &Batch,
-        with_frozen: bool,
-        count: usize,
-        mut score: impl FnMut(Top) -> Result<(f64, Tensor)>,
-    ) -> Result<Gradient> {
-        adapter.check(self.architecture())?;
-        require!(count > 0, "a gradient needs at least one example");
-        let (kernels, layers) = (self.kernels(), self.architecture().layers);
+        loss: &Loss,
+        group: &Group,
+        micro_batch: &MicroBatch,
+        terms: &mut Terms,
+    ) -> Result<Vec<f32>> {
+        let backend = self.backend();
+        let MicroBatch { route, targets, frozen, tapes } = micro_batch;
+        let layers = self.architecture().layers;
         let above = adapter.layer()..layers;
-        let mut total = Gradient { loss: 0.0, parameters: vec![0.0; adapter.parameters().len()], correct: Vec::new() };
-        for share in split(batch, self.budget.backward_rows(above.len())) {
-            let tapes = self.budget.tapes(share.rows, above.len())?;
-            // The batch has no branches, so the rows that leave a block are those that enter the next.
-            let plan = Plan::new(batch, share.requests);
-            let layouts = (0..layers).map(|layer| plan.layout(layer)).collect::<Result<Vec<Layout>>>()?;
-            let forward = |x: &Tensor, layer: usize| {
-                self.block(layer)?.forward(kernels, x, &self.attention(layer, &layouts[layer]))
-            };
-            let tokens = plan.layers[0].entering.iter().map(|&id| (batch.row(id).token, batch.row(id).position));
-            let plain = |x: Tensor, layer| forward(&x, layer).map(|(y, _)| y);
-            let entering = (0..above.start).try_fold(self.embed(tokens)?, plain)?;
-            let frozen = with_frozen.then(|| above.clone().try_fold(entering.clone(), plain)).transpose()?;
 
-            let (mut x, mut kept) = (adapter.apply(&entering)?, Vec::new());
-            for layer in above.clone() {
-                let (y, tape) = forward(&x, layer)?;
-                kept.push((layer, std::mem::replace(&mut x, y), (layers - layer <= tapes).then_some(tape)));
-            }
+        let entering = self.forward_untaped(self.embed(&route.tokens)?, route, 0..above.start)?;
+        let mut frozen_top = None;
+        if let Some(frozen) = frozen {
+            let stream =
+                self.forward_untaped(backend.select(&entering, &frozen.rows)?, &frozen.route, above.clone())?;
+            frozen_top = Some((stream, &frozen.route.scored));
+        }
 
-            let (mut rows, mut origins, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
-            for (index, request) in plan.requests_at(Site::Resid(layers)) {
-                rows.extend(plan.locate(request.site, &request.rows));
-                origins.extend((0..request.rows.len()).map(|place| (index, place)));
-            }
-            for (rows, origins) in rows.chunks(self.head_rows()).zip(origins.chunks(self.head_rows())) {
-                let frozen = frozen.as_ref().map(|frozen| select(frozen, rows)).transpose()?;
-                let (loss, slope) = score(Top { adapted: select(&x, rows)?, frozen, origins })?;
-                total.loss += loss / count as f64;
-                slopes.push(slope.to_dtype(x.dtype())?);
-            }
+        let mut x = adapter.apply(&entering)?;
+        let mut kept = Vec::new();
+        for layer in above {
+            let (output, tape) = self.block(layer)?.forward(backend, &x, &route.attentions[layer])?;
+            let has_room = layers - layer <= *tapes;
+            kept.push(Kept { layer, input: x, tape: has_room.then_some(tape) });
+            x = output;
+        }
 
-            let mut dx = select_back(&Tensor::cat(&slopes, 0)?, &rows, x.dim(0)?)?;
-            while let Some((layer, x, tape)) = kept.pop() {
-                let (block, attention) = (self.block(layer)?, self.attention(layer, &layouts[layer]));
-                let tape = tape.map_or_else(|| block.forward(kernels, &x, &attention).map(|(_, tape)| tape), Ok)?;
-                dx = block.backward(kernels, &x, &attention, tape, &dx, &mut Slopes(None))?;
-            }
-            for (total, part) in total.parameters.iter_mut().zip(adapter.gradient(&entering, &dx)?) {
-                *total += part / count as f32;
+        let (answer_rows, passage_rows) = route.scored.split_at(targets.len());
+        let mut dscored = Vec::new();
+        for (rows, targets) in answer_rows.chunks(self.head_rows()).zip(targets.chunks(self.head_rows())) {
+            dscored.push(self.score_answers(&backend.select(&x, rows)?, targets, loss, terms)?);
+        }
+        if let Some((frozen, frozen_rows)) = frozen_top {
+            for (rows, frozen_rows) in passage_rows.chunks(self.head_rows()).zip(frozen_rows.chunks(self.head_rows())) {
+                let frozen = backend.select(&frozen, frozen_rows)?;
+                dscored.push(self.score_passages(&backend.select(&x, rows)?, &frozen, loss, group, terms)?);
             }
         }
-        Ok(total)
+
+        let mut dx = backend.select_back(&Tensor::cat(&dscored, 0)?, &route.scored, x.dim(0)?)?;
+        while let Some(Kept { layer, input, tape }) = kept.pop() {
+            let block = self.block(layer)?;
+            let attention = &route.attentions[layer];
+            let tape = match tape {
+                Some(tape) => tape,
+                None => block.forward(backend, &input, attention)?.1,
+            };
+            dx = block.backward(backend, &input, attention, tape, &dx, &mut Slopes(None))?;
+        }
+        adapter.gradient(&entering, &dx)
+    }
+
+    fn forward_untaped(&self, mut x: Tensor, route: &Route, layers: Range<usize>) -> Result<Tensor> {
+        for layer in layers {
+            x = self.block(layer)?.forward(self.backend(), &x, &route.attentions[layer])?.0;
+        }
+        Ok(x)
+    }
+
+    /// The gradient of the cross-entropy in some rows of layer N.
+    fn score_answers(&self, stream: &Tensor, targets: &[Target], loss: &Loss, terms: &mut Terms) -> Result<Tensor> {
+        let backend = self.backend();
+        let wide = backend.convert(stream, DType::F32)?;
+        let tokens: Vec<u32> = targets.iter().map(|target| target.token).collect();
+        let found = backend.cross_entropy(&self.logits(&wide)?, &tokens)?;
+        terms.cross_entropy += found.loss / loss.examples as f64;
+        for (target, top) in targets.iter().zip(found.tops) {
+            terms.correct[target.example] &= top == target.token;
+        }
+        backend.convert(&self.logits_back(&wide, &found.dlogits, &mut Slopes(None))?, stream.dtype())
+    }
+
+    /// The gradient of the KL in some rows of layer N. `frozen` has the same rows without the adapter.
+    fn score_passages(
+        &self,
+        stream: &Tensor,
+        frozen: &Tensor,
+        loss: &Loss,
+        group: &Group,
+        terms: &mut Terms,
+    ) -> Result<Tensor> {
+        let backend = self.backend();
+        let (divergence, dlogits) = backend.divergence(&self.logits(frozen)?, &self.logits(stream)?)?;
+        terms.divergence += divergence / loss.passage_tokens as f64;
+        let dstream = self.logits_back(stream, &dlogits, &mut Slopes(None))?;
+        // In bf16 the factor itself would be rounded.
+        backend.convert(&(backend.convert(&dstream, DType::F32)? * group.passage_factor)?, stream.dtype())
     }
 }

@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::kernels::{indices, select, to_host};
+use super::backend::to_host;
 use super::slopes::Slopes;
 use super::{Model, Prediction};
 use crate::Result;
@@ -19,36 +19,26 @@ impl Model {
         let Self { parts, .. } = self;
         let fits = matches!(*stream.dims(), [rows, width] if rows > 0 && width == parts.head.columns);
         require!(fits, "a stream has shape [rows, {}], not {:?}", parts.head.columns, stream.dims());
-        let logprobs = self.logprobs(&stream.contiguous()?.to_device(&self.device)?)?;
+        let logprobs = self.logprobs(&stream.contiguous()?.to_device(self.backend().device())?)?;
         Ok(Tensor::from_vec(self.finite(to_host(&logprobs)?)?, logprobs.shape(), &Device::Cpu)?)
     }
 
+    /// In f32. The norm's output is of the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.kernels().product(&self.kernels().norm(stream, &self.parts.final_norm)?, &self.head)
+        self.backend().linear_in_f32(&self.backend().norm(stream, &self.parts.final_norm)?, self.head()?)
     }
 
-    /// The backward pass of [`Model::logits`].
+    /// The backward pass of [`Model::logits`], in the stream's type.
     pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, slopes: &mut Slopes) -> Result<Tensor> {
-        let (kernels, norm) = (self.kernels(), &self.parts.final_norm);
-        slopes.of_product(kernels, (&self.head, None), || kernels.norm(stream, norm), dlogits)?;
-        let dnormed = kernels.product(dlogits, &self.head.t()?)?;
-        slopes.of_norm(kernels, norm, stream, &dnormed)?;
-        kernels.norm_back(stream, norm, &dnormed)
-    }
-
-    /// With a target for each row: their summed cross-entropy, whether each is the top token, and the logits' gradient.
-    pub(super) fn cross_entropy(&self, stream: &Tensor, targets: Vec<u32>) -> Result<(f64, Vec<bool>, Tensor)> {
-        let logprobs = self.logprobs(stream)?;
-        let right =
-            logprobs.argmax(1)?.to_vec1::<u32>()?.iter().zip(&targets).map(|(top, target)| top == target).collect();
-        let targets = Tensor::from_vec(targets, (stream.dim(0)?, 1), &self.device)?;
-        let loss = -to_host(&logprobs.gather(&targets, 1)?)?.into_iter().map(f64::from).sum::<f64>();
-        let minus_one = Tensor::full(-1f32, targets.shape(), &self.device)?.contiguous()?;
-        Ok((loss, right, logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?))
+        let (backend, norm) = (self.backend(), &self.parts.final_norm);
+        slopes.of_product(backend, (self.head()?, None), || backend.norm(stream, norm), dlogits)?;
+        let dnormed = backend.linear(&backend.convert(dlogits, stream.dtype())?, &self.head()?.t()?)?;
+        slopes.of_norm(backend, norm, stream, &dnormed)?;
+        backend.norm_back(stream, norm, &dnormed)
     }
 
     pub(super) fn logprobs(&self, stream: &Tensor) -> Result<Tensor> {
-        self.kernels().log_softmax(&self.logits(&stream.to_dtype(DType::F32)?)?)
+        self.backend().log_softmax(&self.logits(&self.backend().convert(stream, DType::F32)?)?)
     }
 
     /// How many rows' logits may exist at once, with a few temporaries of their size.
@@ -56,39 +46,33 @@ impl Model {
         (self.budget.scratch / (4 * 6 * self.parts.head.rows)).max(1)
     }
 
+    /// The rows that are asked about, in f32.
+    fn asked_rows(&self, stream: &Tensor, asked: &[Asked]) -> Result<Tensor> {
+        let rows: Vec<u32> = asked.iter().map(|&(row, _)| row).collect();
+        self.backend().convert(&self.backend().select(stream, &rows)?, DType::F32)
+    }
+
     pub(super) fn predictions(&self, stream: &Tensor, asked: &[Asked]) -> Result<Vec<Prediction>> {
         let mut predictions = Vec::new();
         for asked in asked.chunks(self.head_rows()) {
-            let logprobs = self.logprobs(&select(stream, &asked.iter().map(|one| one.0).collect::<Vec<_>>())?)?;
-            predictions.extend(self.pick(&logprobs, asked)?);
+            let logits = self.logits(&self.asked_rows(stream, asked)?)?;
+            // Token 0 is asked about too, so that a NaN cannot go unseen.
+            let tokens: Vec<Vec<u32>> = asked.iter().map(|&(_, tokens)| [tokens, &[0]].concat()).collect();
+            for Prediction { logprobs, top } in self.backend().predict(&logits, &tokens)? {
+                let mut logprobs = self.finite(logprobs)?;
+                logprobs.pop();
+                predictions.push(Prediction { logprobs, top });
+            }
         }
         Ok(predictions)
-    }
-
-    /// Copies out of `logprobs`, which has a row for each of `asked`, only what was asked.
-    pub(super) fn pick(&self, logprobs: &Tensor, asked: &[Asked]) -> Result<Vec<Prediction>> {
-        let vocabulary = self.parts.head.rows as u32;
-        let tops = logprobs.argmax(1)?.to_vec1::<u32>()?;
-        // Each row's first number is taken too, so that a NaN cannot go unseen.
-        let cells = asked
-            .iter()
-            .zip(0..)
-            .flat_map(|((_, tokens), row)| [0].iter().chain(*tokens).map(move |t| row * vocabulary + t));
-        let picked = logprobs.flatten_all()?.index_select(&indices(&cells.collect::<Vec<_>>(), logprobs)?, 0)?;
-        let mut picked = self.finite(picked.to_vec1()?)?.into_iter();
-        let prediction = |((_, tokens), top): (&Asked, u32)| {
-            picked.next();
-            Prediction { logprobs: picked.by_ref().take(tokens.len()).collect(), top }
-        };
-        Ok(asked.iter().zip(tops).map(prediction).collect())
     }
 
     pub(super) fn chosen_logits(&self, stream: &Tensor, asked: &[Asked]) -> Result<Vec<Vec<f32>>> {
         if asked.is_empty() {
             return Ok(Vec::new());
         }
-        let rows = select(stream, &asked.iter().map(|one| one.0).collect::<Vec<_>>())?.to_dtype(DType::F32)?;
-        let normed = to_host(&self.kernels().norm(&rows, &self.parts.final_norm)?)?;
+        let rows = self.asked_rows(stream, asked)?;
+        let normed = to_host(&self.backend().norm(&rows, &self.parts.final_norm)?)?;
         let mut weights = vec![0.0; self.parts.head.columns];
         let logits = asked.iter().zip(normed.chunks(weights.len())).map(|((_, tokens), normed)| {
             let logit = |&token: &u32| {

@@ -1,14 +1,17 @@
 //! Who attends to whom in one block: the tree of rows, in the form that the kernels take.
 
+use std::any::Any;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use super::edit::CutMode;
+use crate::checkpoint::{Architecture, Rope};
 
 /// Marks the absence of a row.
 pub(crate) const NONE: u32 = u32::MAX;
 
 /// The most queries in a segment. Longer segments waste more on masked scores, and shorter ones gather keys more often.
-const SEGMENT: usize = 32;
+pub(super) const SEGMENT: usize = 32;
 
 /// The rows entering a block, which are numbered from 0 here.
 pub(crate) struct Layout {
@@ -33,6 +36,7 @@ pub(crate) struct Segment {
 }
 
 /// The edges cut from one query.
+#[derive(PartialEq)]
 pub(crate) struct Cut {
     /// An index into [`Layout::queries`].
     pub query: usize,
@@ -41,16 +45,40 @@ pub(crate) struct Cut {
     pub mode: CutMode,
 }
 
-/// All that the attention kernels need besides the tensors.
-pub(crate) struct Attention<'a> {
-    pub layout: &'a Layout,
+/// All that the attention kernels need besides the tensors. It serves one backend.
+pub(crate) struct Attention {
+    pub layout: Layout,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     pub window: usize,
     pub scale: f32,
+    pub rope: Option<Rope>,
     /// Bytes that a kernel may use for temporaries.
     pub scratch: usize,
+    /// The backend's own form of all this.
+    #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(dead_code))]
+    pub prepared: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Attention {
+    pub fn new(shape: &Architecture, layer: usize, layout: Layout, scratch: usize) -> Self {
+        let Architecture { heads, kv_heads, head_dim, .. } = *shape;
+        let mixing = &shape.mixing[layer];
+        let window = mixing.window.unwrap_or(usize::MAX);
+        let rope = mixing.rope.clone();
+        Self {
+            layout,
+            heads,
+            kv_heads,
+            head_dim,
+            window,
+            scale: mixing.scale,
+            rope,
+            scratch,
+            prepared: OnceLock::new(),
+        }
+    }
 }
 
 impl Layout {
@@ -86,6 +114,17 @@ impl Segment {
     pub fn visible(&self, query: usize, window: usize) -> Range<usize> {
         let end = self.keys.len() - (self.queries.end - query) + 1;
         end.saturating_sub(window)..end
+    }
+
+    /// From each head's weights on `keys` to its weights on positions 0 to the query's, one head after another.
+    pub fn by_position<'a>(&self, query: usize, heads: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
+        let seen = self.visible(query, usize::MAX).end;
+        let mut weights = Vec::new();
+        for head in heads {
+            weights.extend(std::iter::repeat_n(0.0, self.first_position));
+            weights.extend(&head[..seen]);
+        }
+        weights
     }
 
     /// The indices into `keys` that a cut removes, of those that its query sees.

@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Device, Tensor};
 
+use super::backend::{Norm, Weight};
 use super::block::{Block, Linear};
-use super::kernels::{Norm, Weight};
 use crate::Result;
 use crate::checkpoint::{Architecture, Matrix, NormKind, QkNorm, Weights};
 use crate::error::require;
@@ -50,7 +50,7 @@ impl Parts {
         let loader = Loader { weights, shape, device };
         let block = |layer| match shape.gpt2_layout {
             true => loader.gpt2_block(&format!("{prefix}h.{layer}")),
-            false => loader.block(&format!("{prefix}layers.{layer}"), layer),
+            false => loader.block(&format!("{prefix}layers.{layer}")),
         };
         let positions =
             shape.gpt2_layout.then(|| weights.matrix(&format!("{prefix}wpe.weight"), shape.context, shape.width));
@@ -83,7 +83,7 @@ impl Loader<'_> {
         Ok(Norm { size, centred, eps: self.shape.eps, weight, bias, places })
     }
 
-    fn block(&self, prefix: &str, layer: usize) -> Result<Block> {
+    fn block(&self, prefix: &str) -> Result<Block> {
         let shape = self.shape;
         let (width, q_width, kv_width) = (shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         let linear = |name: &str, outputs, inputs, has_bias: bool| -> Result<Linear> {
@@ -107,7 +107,6 @@ impl Loader<'_> {
             q_norm: norm("self_attn.q_norm", qk_size(q_width))?,
             k_norm: norm("self_attn.k_norm", qk_size(kv_width))?,
             clip_qkv: shape.clip_qkv,
-            rope: shape.mixing[layer].rope.clone(),
             o_proj: linear("self_attn.o_proj", width, q_width, shape.output_bias)?,
             after_attn: norm("post_attention_layernorm", post)?,
             before_mlp: norm(before_mlp, pre)?,
@@ -138,7 +137,6 @@ impl Loader<'_> {
             q_norm: None,
             k_norm: None,
             clip_qkv: None,
-            rope: None,
             o_proj: linear("attn.c_proj", width, width, 0, 1)?,
             after_attn: None,
             before_mlp: Some(self.norm(&format!("{prefix}.ln_2"), width)?),

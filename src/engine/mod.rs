@@ -18,6 +18,7 @@
 //! ```
 
 mod adapter;
+mod backend;
 mod batch;
 mod block;
 mod budget;
@@ -25,15 +26,18 @@ mod device;
 mod edit;
 mod gates;
 mod gradient;
+mod gram;
 mod head;
-mod kernels;
 mod layout;
 mod load;
+mod loss;
 mod model;
 pub(crate) mod optimizer;
 mod pass;
 mod plan;
 mod read;
+mod route;
+mod runtime;
 mod sample;
 mod site;
 mod slopes;
@@ -42,10 +46,13 @@ pub use adapter::Adapter;
 pub use batch::{Batch, Run};
 /// The tensor type of recorded activations and of edits, from `candle-core`.
 pub use candle_core::Tensor;
-pub use device::{Device, Dtype, Options};
+pub use device::{Device, Dtype, Kernels, Options};
 pub use edit::{CutMode, Edit};
 pub(crate) use gates::Gates;
 pub use gradient::{Example, Gradient};
+pub(crate) use loss::Loss;
 pub use model::Model;
+pub(crate) use read::Held;
 pub use read::{Prediction, Read, Results};
+pub(crate) use runtime::Runtime;
 pub use site::{Site, SiteKind};

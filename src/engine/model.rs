@@ -1,19 +1,21 @@
 //! A loaded model, and running a batch through it.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Tensor};
 
+use super::backend::{Backend, Weight};
 use super::block::Block;
 use super::budget::Budget;
-use super::kernels::{Cpu, Kernels, Portable, Weight};
 use super::layout::{Attention, Layout};
 use super::load::Parts;
 use super::pass::Pass;
 use super::plan::{Plan, split};
+use super::runtime::{KernelSet, Runtime};
 use super::{Batch, Device, Dtype, Options, Results};
-use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
+use crate::checkpoint::{Architecture, Checkpoint, Precision, Tokenizer, Weights};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
@@ -26,14 +28,14 @@ pub struct Model {
     architecture: Arc<Architecture>,
     tokenizer: Arc<Tokenizer>,
     weights: Weights,
-    chosen: (Device, Dtype),
-    portable: bool,
-    /// The blocks that stay on the device, each uploaded when first used.
+    runtime: Runtime,
+    /// The blocks that stay on the device, each uploaded when first used, and likewise the head.
     resident: Vec<OnceLock<Block>>,
+    head: OnceLock<Weight>,
     pub(super) parts: Parts,
-    pub(super) head: Weight,
-    pub(super) device: candle_core::Device,
     pub(super) budget: Budget,
+    /// Last, so that it is dropped after the tensors, and can give their memory back.
+    backend: Box<dyn Backend>,
 }
 
 impl Model {
@@ -44,7 +46,11 @@ impl Model {
 
     /// Maps a checkpoint's weights, downloading them first if need be.
     pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        Self::assemble(checkpoint.id(), checkpoint.architecture.clone(), checkpoint.tokenizer.clone(), options, || {
+        Self::load_on(checkpoint, Runtime::new(options)?)
+    }
+
+    pub(crate) fn load_on(checkpoint: &Checkpoint, runtime: Runtime) -> Result<Self> {
+        Self::assemble(checkpoint.id(), checkpoint.architecture.clone(), checkpoint.tokenizer.clone(), runtime, || {
             checkpoint.weights()
         })
     }
@@ -56,7 +62,7 @@ impl Model {
         weights: Weights,
     ) -> Result<Self> {
         let options = Options { device: Device::Cpu, memory: Some(1 << 40), ..Options::default() };
-        Self::assemble("the model", architecture, tokenizer, &options, || Ok(weights))
+        Self::assemble("the model", architecture, tokenizer, Runtime::new(&options)?, || Ok(weights))
     }
 
     /// The weights are asked for only if the budget can run them.
@@ -64,29 +70,26 @@ impl Model {
         id: &str,
         architecture: Arc<Architecture>,
         tokenizer: Arc<Tokenizer>,
-        options: &Options,
+        runtime: Runtime,
         weights: impl FnOnce() -> Result<Weights>,
     ) -> Result<Self> {
-        let chosen = options.resolve()?;
-        let (device, dtype) = (chosen.0.open()?, DType::from(chosen.1));
-        let portable = options.portable || chosen != (Device::Cpu, Dtype::F32);
-        let memory = options.memory.map_or_else(|| super::device::default_memory(&device), Ok)?;
-        let budget = Budget::new(&architecture, memory, dtype.size_in_bytes(), portable, !device.is_cpu())?;
+        let backend = runtime.backend()?;
+        let memory = runtime.memory()?;
+        Budget::new(&architecture, memory, &runtime, Precision::Bf16)?;
         let weights = weights()?;
-        let parts = Parts::new(&weights, &architecture, &device).map_err(|e| e.at(id))?;
-        let head = Weight::Mapped(parts.head.clone());
+        let budget = Budget::new(&architecture, memory, &runtime, weights.finest_precision())?;
+        let parts = Parts::new(&weights, &architecture, backend.device()).map_err(|e| e.at(id))?;
         Ok(Self {
             id: id.to_owned(),
-            tokenizer,
-            resident: vec![OnceLock::new(); budget.resident_blocks],
-            head: if budget.resident_head { head.load(&device, dtype)? } else { head },
             architecture,
+            tokenizer,
             weights,
-            chosen,
-            portable,
+            runtime,
+            resident: vec![OnceLock::new(); budget.resident_blocks],
+            head: OnceLock::new(),
             parts,
-            device,
             budget,
+            backend,
         })
     }
 
@@ -107,12 +110,17 @@ impl Model {
 
     /// Where the model runs; never [`Device::Auto`].
     pub fn device(&self) -> Device {
-        self.chosen.0
+        self.runtime.device
     }
 
     /// The precision of its arithmetic.
     pub fn dtype(&self) -> Dtype {
-        self.chosen.1
+        self.runtime.dtype
+    }
+
+    /// Whether work should be arranged for a GPU, which is fast but far from the host.
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.runtime.is_on_gpu()
     }
 
     /// How many token rows run at once. A larger batch is split, and a much smaller one runs slower for each row.
@@ -189,48 +197,89 @@ impl Model {
         Ok(())
     }
 
-    pub(super) fn kernels(&self) -> &'static dyn Kernels {
-        if self.portable { &Portable } else { &Cpu }
+    #[cfg(all(test, feature = "emulate-cuda"))]
+    pub(super) fn with_backend(self, backend: Box<dyn Backend>) -> Self {
+        Self { backend, ..self }
     }
 
-    /// The CPU kernels read mapped weights. For the portable ones, a block that is not resident is uploaded for one use.
+    pub(super) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// The CPU kernels read mapped weights. For the others, a block that is not resident is uploaded for one use.
     pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
         let mapped = &self.parts.blocks[layer];
-        let load = || mapped.load(&self.device, self.dtype().into());
+        let load = || mapped.load(self.backend(), self.dtype());
         Ok(match self.resident.get(layer) {
-            _ if !self.portable => Cow::Borrowed(mapped),
+            _ if self.runtime.kernels == KernelSet::Cpu => Cow::Borrowed(mapped),
             None => Cow::Owned(load()?),
-            Some(slot) => Cow::Borrowed(match slot.get() {
-                Some(block) => block,
-                None => load().map(|block| slot.get_or_init(|| block))?,
-            }),
+            Some(slot) => Cow::Borrowed(loaded_once(slot, load)?),
         })
     }
 
-    pub(super) fn attention<'a>(&self, layer: usize, layout: &'a Layout) -> Attention<'a> {
-        let Architecture { heads, kv_heads, head_dim, ref mixing, .. } = *self.architecture;
-        let (window, scale) = (mixing[layer].window.unwrap_or(usize::MAX), mixing[layer].scale);
-        Attention { layout, heads, kv_heads, head_dim, window, scale, scratch: self.budget.scratch }
+    /// A head that is not resident stays mapped.
+    pub(super) fn head(&self) -> Result<&Weight> {
+        loaded_once(&self.head, || {
+            let mapped = Weight::Mapped(self.parts.head.clone());
+            if self.budget.resident_head { mapped.load(self.backend(), self.dtype()) } else { Ok(mapped) }
+        })
     }
 
-    /// Layer 0 for some (token, position) pairs.
-    pub(super) fn embed(&self, rows: impl ExactSizeIterator<Item = (u32, u32)>) -> Result<Tensor> {
-        let (count, width) = (rows.len(), self.architecture.width);
-        let (mut stream, mut offset) = (vec![0.0; count * width], vec![0.0; width]);
-        for ((token, position), out) in rows.zip(stream.chunks_mut(width)) {
+    /// A block's attention. If that is the same as the block's `below`, the two share it, and it is prepared only once.
+    pub(super) fn planned_attention(
+        &self,
+        plan: &Plan,
+        layer: usize,
+        below: Option<&Arc<Attention>>,
+    ) -> Result<Arc<Attention>> {
+        let mixing = &self.architecture.mixing;
+        let cuts = plan.cuts(layer)?;
+        if let Some(below) = below
+            && plan.layers[layer] == plan.layers[layer - 1]
+            && mixing[layer] == mixing[layer - 1]
+            && cuts == below.layout.cuts
+        {
+            return Ok(below.clone());
+        }
+        let layout = Layout { cuts, ..plan.layout(layer) };
+        Ok(Arc::new(Attention::new(&self.architecture, layer, layout, self.budget.scratch)))
+    }
+
+    /// Layer 0 for some (token, position) pairs. The host makes each distinct row once, and the device repeats it.
+    pub(super) fn embed(&self, tokens: &[(u32, u32)]) -> Result<Tensor> {
+        let Architecture { width, embedding_scale, .. } = *self.architecture;
+        let mut distinct = Vec::new();
+        let mut known = HashMap::new();
+        let mut row_of = |&(token, position): &(u32, u32)| {
+            let key = (token, self.parts.positions.as_ref().map(|_| position));
+            *known.entry(key).or_insert_with(|| {
+                distinct.push((token, position));
+                distinct.len() as u32 - 1
+            })
+        };
+        let rows: Vec<u32> = tokens.iter().map(&mut row_of).collect();
+
+        let mut table = vec![0.0; distinct.len() * width];
+        let mut offset = vec![0.0; width];
+        for (&(token, position), out) in distinct.iter().zip(table.chunks_mut(width)) {
             self.parts.embedding.read_row(token as usize, out);
             if let Some(positions) = &self.parts.positions {
                 positions.read_row(position as usize, &mut offset);
             }
-            out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * self.architecture.embedding_scale + offset);
+            out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * embedding_scale + offset);
         }
-        Ok(Tensor::from_vec(stream, (count, width), &self.device)?.to_dtype(self.dtype().into())?)
+        let table = self.backend.upload(bytemuck::cast_slice(&table), DType::F32, &[distinct.len(), width])?;
+        self.backend.select(&self.backend.convert(&table, self.dtype().into())?, &rows)
     }
 
     /// Lets numbers leave the engine only if all are finite.
     pub(super) fn finite(&self, numbers: Vec<f32>) -> Result<Vec<f32>> {
-        if numbers.iter().fold(true, |all, x| all & x.is_finite()) {
-            return Ok(numbers);
+        self.require_finite(numbers.iter().fold(true, |all, x| all & x.is_finite())).map(|()| numbers)
+    }
+
+    pub(super) fn require_finite(&self, are_finite: bool) -> Result<()> {
+        if are_finite {
+            return Ok(());
         }
         self.check_weights()?;
         Err(Error::Failure(
@@ -242,5 +291,12 @@ impl Model {
     pub(crate) fn check_weights(&self) -> Result<()> {
         let named = |tensor| Err(input!("{}: the tensor {tensor} holds NaN or infinity", self.id));
         self.weights.first_not_finite().map_or(Ok(()), named)
+    }
+}
+
+fn loaded_once<T>(slot: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match slot.get() {
+        Some(loaded) => Ok(loaded),
+        None => load().map(|loaded| slot.get_or_init(|| loaded)),
     }
 }

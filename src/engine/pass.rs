@@ -1,14 +1,15 @@
 //! One share of a batch on its way up the model, a layer at a time, with its edits applied and its reads taken.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
+use super::backend::{Qkv, to_host};
 use super::edit::Action;
-use super::kernels::{Qkv, attention_weights, select, to_host};
 use super::layout::Attention;
 use super::plan::Plan;
-use super::read::Wanted;
+use super::read::{Held, Wanted};
 use super::{Model, Results, Site, SiteKind};
 use crate::Result;
 use crate::error::{input, require, without_backtrace};
@@ -18,37 +19,43 @@ pub(super) struct Pass<'a> {
     pub plan: Plan<'a>,
     /// What left the block below.
     stream: Option<Tensor>,
+    /// That of the block below.
+    attention: Option<Arc<Attention>>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Model, plan: Plan<'a>) -> Self {
-        Self { model, plan, stream: None }
+        Self { model, plan, stream: None, attention: None }
     }
 
     /// Computes a layer. Layers must come in order, from 0.
     pub fn step(&mut self, layer: usize, results: &mut Results) -> Result<()> {
-        let (model, batch, rows) = (self.model, self.plan.batch, &self.plan.layers[layer]);
+        let model = self.model;
+        let backend = model.backend();
+        let rows = &self.plan.layers[layer];
         let below = self.stream.take();
         if rows.entering.is_empty() {
             return Ok(());
         }
         let x = match below {
-            Some(below) => select(&below, &self.plan.locate(Site::Mlp(layer - 1), &rows.entering))?,
-            None => model.embed(rows.entering.iter().map(|&id| (batch.row(id).token, batch.row(id).position)))?,
+            Some(below) if self.plan.layers[layer - 1].passing == rows.entering => below,
+            Some(below) => backend.select(&below, &self.plan.locate(Site::Mlp(layer - 1), &rows.entering))?,
+            None => model.embed(&self.plan.tokens())?,
         };
         let x = self.visit(Site::Resid(layer), x, results)?;
         if rows.passing.is_empty() {
             return Ok(());
         }
-        let (block, layout) = (model.block(layer)?, self.plan.layout(layer)?);
-        let attention = model.attention(layer, &layout);
-        let qkv = block.project(model.kernels(), &x, &attention)?.qkv;
+        let block = model.block(layer)?;
+        let attention = model.planned_attention(&self.plan, layer, self.attention.as_ref())?;
+        let qkv = block.project(backend, &x, &attention)?.qkv;
         self.read_weights(layer, &qkv, &attention, results)?;
-        let heads = model.kernels().attend(&qkv, &attention)?;
+        let heads = backend.attend(&qkv, &attention)?;
         drop(qkv);
-        let x = select(&x, &layout.queries)?;
+        let x = backend.queries(&x, &attention)?;
         let mut visit = |kind: SiteKind, value| self.visit(kind.at(layer), value, results);
-        self.stream = Some(block.finish(model.kernels(), &x, heads, &mut visit)?.0);
+        self.stream = Some(block.finish(backend, &x, heads, &mut visit)?.0);
+        self.attention = Some(attention);
         Ok(())
     }
 
@@ -59,6 +66,7 @@ impl<'a> Pass<'a> {
     }
 
     fn edit(&self, site: Site, mut value: Tensor) -> Result<Tensor> {
+        let backend = self.model.backend();
         let (batch, rows) = (self.plan.batch, self.plan.rows_at(site));
         // By turn and then by placement, the rows of `value` to edit.
         let mut turns = BTreeMap::<u32, BTreeMap<u32, Vec<u32>>>::new();
@@ -92,7 +100,11 @@ impl<'a> Pass<'a> {
                             }
                         }
                     }
-                    action => append(&mut origins, &targets, self.transform(site, action, &select(&value, &targets)?)?),
+                    action => append(
+                        &mut origins,
+                        &targets,
+                        self.transform(site, action, &backend.select(&value, &targets)?)?,
+                    ),
                 }
             }
             if !head_swaps.is_empty() {
@@ -102,11 +114,11 @@ impl<'a> Pass<'a> {
                         (0..heads).map(move |h| if h == head { donor } else { own } * heads + h)
                     })
                     .collect();
-                let swapped = select(&value.reshape(((), batch.architecture.head_dim))?, &slices)?;
+                let swapped = backend.select(&value.reshape(((), batch.architecture.head_dim))?, &slices)?;
                 let targets: Vec<u32> = head_swaps.iter().map(|swap| swap.0).collect();
                 append(&mut origins, &targets, swapped.reshape((targets.len(), ()))?);
             }
-            value = select(&Tensor::cat(&parts, 0)?, &origins)?;
+            value = backend.select(&Tensor::cat(&parts, 0)?, &origins)?;
         }
         Ok(value)
     }
@@ -133,19 +145,29 @@ impl<'a> Pass<'a> {
     }
 
     fn read(&self, site: Site, value: &Tensor, results: &mut Results) -> Result<()> {
+        let backend = self.model.backend();
         let (mut activations, mut predictions, mut logits) = (Vec::new(), Vec::new(), Vec::new());
+        let held_before = results.held.iter().map(|held| held.dims()[0]).sum::<usize>();
+        let mut held = Vec::new();
         for (index, request) in self.plan.requests_at(site) {
             let rows = self.plan.locate(site, &request.rows);
             match &request.wanted {
                 Wanted::Activation => activations.push((index, rows)),
+                Wanted::Held => {
+                    results.set(index, Held { first_row: (held_before + held.len()) as u32 });
+                    held.extend(rows);
+                }
                 Wanted::Prediction(tokens) => predictions.push((index, (rows[0], tokens.as_slice()))),
                 Wanted::Logits(tokens) => logits.push((index, (rows[0], tokens.as_slice()))),
                 Wanted::Weights(_) => {}
             }
         }
+        if !held.is_empty() {
+            results.held.push(backend.select(value, &held)?);
+        }
         if !activations.is_empty() {
             let rows: Vec<u32> = activations.iter().flat_map(|(_, rows)| rows).copied().collect();
-            let (numbers, width) = (self.model.finite(to_host(&select(value, &rows)?)?)?, value.dim(1)?);
+            let (numbers, width) = (self.model.finite(to_host(&backend.select(value, &rows)?)?)?, value.dim(1)?);
             let mut rest = numbers.as_slice();
             for (index, rows) in activations {
                 let own;
@@ -168,8 +190,11 @@ impl<'a> Pass<'a> {
                 _ => None,
             })
             .collect();
+        if asked.is_empty() {
+            return Ok(());
+        }
         let queries: Vec<usize> = asked.iter().flat_map(|(_, _, rows)| rows).map(|&row| row as usize).collect();
-        let mut found = attention_weights(qkv, attention, &queries)?.into_iter();
+        let mut found = self.model.backend().attention_weights(qkv, attention, &queries)?.into_iter();
         for (index, length, rows) in asked {
             let mut padded = Vec::new();
             for weights in found.by_ref().take(rows.len()) {

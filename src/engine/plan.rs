@@ -48,7 +48,7 @@ pub(super) fn split(batch: &Batch, limit: usize) -> Vec<Share> {
 }
 
 /// The rows of one layer, each list sorted.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(super) struct Rows {
     /// Those whose stream entering the block is needed.
     pub entering: Vec<u32>,
@@ -111,6 +111,11 @@ impl<'a> Plan<'a> {
         Self { batch, requests, layers }
     }
 
+    /// The token and the position of each row of layer 0.
+    pub fn tokens(&self) -> Vec<(u32, u32)> {
+        self.layers[0].entering.iter().map(|&id| self.batch.row(id)).map(|row| (row.token, row.position)).collect()
+    }
+
     /// The requests at a site, with their indices in the batch.
     pub fn requests_at(&self, site: Site) -> impl Iterator<Item = (usize, &'a Request)> + use<'a> {
         let batch = self.batch;
@@ -128,23 +133,29 @@ impl<'a> Plan<'a> {
         ids.iter().map(|&id| index_of(self.rows_at(site), self.batch.stand_in(id, site.layer()))).collect()
     }
 
-    pub fn layout(&self, layer: usize) -> Result<Layout> {
+    /// Without its cuts.
+    pub fn layout(&self, layer: usize) -> Layout {
         let (batch, Rows { entering, passing }) = (self.batch, &self.layers[layer]);
         let parent = |&id: &u32| match batch.row(id).parent {
             NONE => NONE,
             parent => index_of(entering, batch.stand_in(parent, layer)),
         };
         let window = batch.architecture.mixing[layer].window.unwrap_or(usize::MAX);
-        let mut layout = Layout::new(
+        Layout::new(
             entering.iter().map(|&id| batch.row(id).position).collect(),
             &entering.iter().map(parent).collect::<Vec<_>>(),
             passing.iter().map(|&id| index_of(entering, id)).collect(),
             window,
-        );
-        for (query, &id) in passing.iter().enumerate() {
-            layout.cuts.extend(self.cut(id, layer, window)?.map(|(keys, mode)| Cut { query, keys, mode }));
+        )
+    }
+
+    pub fn cuts(&self, layer: usize) -> Result<Vec<Cut>> {
+        let window = self.batch.architecture.mixing[layer].window.unwrap_or(usize::MAX);
+        let mut cuts = Vec::new();
+        for (query, &id) in self.layers[layer].passing.iter().enumerate() {
+            cuts.extend(self.cut(id, layer, window)?.map(|(keys, mode)| Cut { query, keys, mode }));
         }
-        Ok(layout)
+        Ok(cuts)
     }
 
     /// The keys cut from a row in a block, by all its edits together.

@@ -36,6 +36,12 @@ pub struct Prediction {
     pub top: u32,
 }
 
+/// An activation that stays on the device.
+pub(crate) struct Held {
+    /// The number of its first row among all that its [`Results`] hold.
+    pub first_row: u32,
+}
+
 pub(super) struct Request {
     pub site: Site,
     pub rows: Vec<u32>,
@@ -44,6 +50,7 @@ pub(super) struct Request {
 
 pub(super) enum Wanted {
     Activation,
+    Held,
     /// Padded to this many keys.
     Weights(usize),
     Prediction(Vec<u32>),
@@ -53,7 +60,7 @@ pub(super) enum Wanted {
 impl Request {
     pub fn bytes(&self, architecture: &Architecture) -> usize {
         let numbers = match &self.wanted {
-            Wanted::Activation => self.site.kind().width(architecture),
+            Wanted::Activation | Wanted::Held => self.site.kind().width(architecture),
             Wanted::Weights(keys) => architecture.heads * keys,
             Wanted::Prediction(tokens) | Wanted::Logits(tokens) => tokens.len(),
         };
@@ -65,6 +72,16 @@ impl Batch {
     /// Asks for an activation, after the run's edits at that site: f32 on the CPU, `[positions, width]`.
     pub fn record(&mut self, run: Run, site: Site, positions: impl IntoIterator<Item = usize>) -> Result<Read<Tensor>> {
         self.request(run, site, positions, Wanted::Activation)
+    }
+
+    /// As [`Batch::record`], but the activation stays on the device, for [`Model::held_grams`](super::Model::held_grams).
+    pub(crate) fn hold(
+        &mut self,
+        run: Run,
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+    ) -> Result<Read<Held>> {
+        self.request(run, site, positions, Wanted::Held)
     }
 
     /// Asks for a block's attention weights from some positions: f32 on the CPU, `[positions, heads, run's length]`.
@@ -111,11 +128,13 @@ impl Batch {
 pub struct Results {
     batch: u32,
     values: Vec<Option<Box<dyn Any + Send + Sync>>>,
+    /// The rows of every [`Held`], in order.
+    pub(super) held: Vec<Tensor>,
 }
 
 impl Results {
     pub(super) fn new(batch: &Batch) -> Self {
-        Self { batch: batch.id, values: batch.requests.iter().map(|_| None).collect() }
+        Self { batch: batch.id, values: batch.requests.iter().map(|_| None).collect(), held: Vec::new() }
     }
 
     pub(super) fn set(&mut self, request: usize, value: impl Any + Send + Sync) {

@@ -3,8 +3,8 @@
 use candle_core::Tensor;
 
 use super::Model;
-use super::kernels::{Qkv, to_host};
-use super::layout::{Layout, Segment};
+use super::backend::{Qkv, to_host};
+use super::layout::{Attention, Layout, Segment};
 use crate::Result;
 use crate::error::require;
 use crate::random::Random;
@@ -25,24 +25,27 @@ impl Model {
         generators: &mut [Random],
         progress: &dyn Fn(f64),
     ) -> Result<Vec<Vec<u32>>> {
-        let (shape, kernels, count) = (self.architecture(), self.kernels(), generators.len());
+        let (shape, backend, count) = (self.architecture(), self.backend(), generators.len());
         require!(length <= shape.context, "{length} tokens do not fit the model's context of {}", shape.context);
         self.batch().check_tokens(&[start])?;
         // Row `position · count + sequence` of each block's keys and values.
         let empty =
-            || Tensor::zeros((length * count, shape.kv_heads * shape.head_dim), self.dtype().into(), &self.device);
+            || Tensor::zeros((length * count, shape.kv_heads * shape.head_dim), self.dtype().into(), backend.device());
         let caches = (0..shape.layers).map(|_| Ok((empty()?, empty()?))).collect::<Result<Vec<_>>>()?;
         let mut sequences = vec![vec![start]; count];
         for position in 0..length - 1 {
-            let mut x = self.embed(sequences.iter().map(|sequence| (sequence[position], position as u32)))?;
+            let tokens: Vec<(u32, u32)> =
+                sequences.iter().map(|sequence| (sequence[position], position as u32)).collect();
+            let mut x = self.embed(&tokens)?;
             for (layer, (keys, values)) in caches.iter().enumerate() {
                 let layout = step_layout(count, position, shape.mixing[layer].window.unwrap_or(usize::MAX));
-                let (block, attention) = (self.block(layer)?, self.attention(layer, &layout));
-                let Qkv { q, k, v } = block.project(kernels, &x, &attention)?.qkv;
+                let (block, attention) =
+                    (self.block(layer)?, Attention::new(shape, layer, layout, self.budget.scratch));
+                let Qkv { q, k, v } = block.project(backend, &x, &attention)?.qkv;
                 keys.slice_set(&k, 0, position * count)?;
                 values.slice_set(&v, 0, position * count)?;
-                let heads = kernels.attend(&Qkv { q, k: keys.clone(), v: values.clone() }, &attention)?;
-                x = block.finish(kernels, &x, heads, &mut |_, x| Ok(x))?.0;
+                let heads = backend.attend(&Qkv { q, k: keys.clone(), v: values.clone() }, &attention)?;
+                x = block.finish(backend, &x, heads, &mut |_, x| Ok(x))?.0;
             }
             let logprobs = self.finite(to_host(&self.logprobs(&x)?)?)?;
             for ((sequence, random), row) in
@@ -81,14 +84,15 @@ fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
 mod tests {
     use super::*;
     use crate::checkpoint::Checkpoint;
-    use crate::engine::{Device, Options, Site};
+    use crate::engine::Site;
+    use crate::engine::backend::parity::{engines, fixture};
 
     #[test]
     fn cached_sampling_draws_what_full_forward_passes_would() {
-        for (family, portable) in [("gemma3_text", false), ("gpt2", false), ("olmo3", true)] {
-            let folder = format!("{}/tests/fixtures/{family}", env!("CARGO_MANIFEST_DIR"));
-            let options = Options { device: Device::Cpu, portable, ..Options::default() };
-            let model = Model::load(&Checkpoint::open(&folder).unwrap(), &options).unwrap();
+        let families = ["gemma3_text", "gpt2", "olmo3"];
+        for (family, options) in families.into_iter().flat_map(|family| engines().into_iter().map(move |o| (family, o)))
+        {
+            let model = Model::load(&Checkpoint::open(&fixture(family)).unwrap(), &options).unwrap();
             let generator = |sequence| Random::new(0, "test", &[sequence]);
             let sequences = model.sample(0, 20, &mut [generator(0), generator(1), generator(2)], &|_| {}).unwrap();
             for (index, sequence) in sequences.iter().enumerate() {

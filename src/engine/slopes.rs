@@ -5,10 +5,10 @@
 
 use candle_core::Tensor;
 
-use super::kernels::{Kernels, Norm, Weight, select, select_back, to_host};
-use super::layout::Layout;
+use super::backend::{Backend, CrossEntropy, Norm, Weight, to_host};
 use super::plan::Plan;
-use super::{Example, Model, Site};
+use super::route::Route;
+use super::{Example, Model};
 use crate::checkpoint::Matrix;
 use crate::{Error, Result};
 
@@ -31,7 +31,7 @@ impl Slopes<'_> {
     /// For `y = x · weightᵀ + bias`. `x` is computed only if it is needed.
     pub fn of_product(
         &mut self,
-        kernels: &dyn Kernels,
+        backend: &dyn Backend,
         (weight, bias): (&Weight, Option<usize>),
         x: impl FnOnce() -> Result<Tensor>,
         dy: &Tensor,
@@ -40,68 +40,59 @@ impl Slopes<'_> {
         let Weight::Mapped(matrix) = weight else {
             return Err(Error::Failure("only mapped weights can be trained".into()));
         };
-        let stored = if matrix.transposed { kernels.outer(&x()?, dy)? } else { kernels.outer(dy, &x()?)? };
+        let stored = if matrix.transposed { backend.outer(&x()?, dy)? } else { backend.outer(dy, &x()?)? };
         for (line, part) in to_host(&stored)?.chunks(stored.dim(1)?).enumerate() {
             add(&mut total[matrix.place + line * matrix.stride..], part);
         }
-        self.of_bias(kernels, bias, dy)
+        self.of_bias(backend, bias, dy)
     }
 
-    pub fn of_norm(&mut self, kernels: &dyn Kernels, norm: &Norm, x: &Tensor, dy: &Tensor) -> Result<()> {
+    pub fn of_norm(&mut self, backend: &dyn Backend, norm: &Norm, x: &Tensor, dy: &Tensor) -> Result<()> {
         let Some((total, place)) = self.0.as_mut().zip(norm.places[0]) else { return Ok(()) };
-        let plain = kernels.norm(x, &Norm { weight: norm.weight.ones_like()?, bias: None, ..norm.clone() })?;
-        add(&mut total[place..], &column_sums(kernels, &(plain * dy)?.reshape(((), norm.size))?)?);
-        self.of_bias(kernels, norm.places[1], dy)
+        let plain = backend.norm(x, &Norm { weight: norm.weight.ones_like()?, bias: None, ..norm.clone() })?;
+        add(&mut total[place..], &column_sums(backend, &(plain * dy)?.reshape(((), norm.size))?)?);
+        self.of_bias(backend, norm.places[1], dy)
     }
 
-    fn of_bias(&mut self, kernels: &dyn Kernels, place: Option<usize>, dy: &Tensor) -> Result<()> {
+    fn of_bias(&mut self, backend: &dyn Backend, place: Option<usize>, dy: &Tensor) -> Result<()> {
         if let Some((total, place)) = self.0.as_mut().zip(place) {
-            add(&mut total[place..], &column_sums(kernels, dy)?);
+            add(&mut total[place..], &column_sums(backend, dy)?);
         }
         Ok(())
     }
 }
 
-pub(super) fn column_sums(kernels: &dyn Kernels, x: &Tensor) -> Result<Vec<f32>> {
-    to_host(&kernels.outer(&Tensor::ones((x.dim(0)?, 1), x.dtype(), x.device())?, x)?)
+pub(super) fn column_sums(backend: &dyn Backend, x: &Tensor) -> Result<Vec<f32>> {
+    to_host(&backend.outer(&Tensor::ones((x.dim(0)?, 1), x.dtype(), x.device())?, x)?)
 }
 
 impl Model {
     /// Scores the examples in one pass, and adds the gradient of their summed loss to `gradient` if there is one.
     pub(crate) fn mark(&self, examples: &[Example], gradient: Option<&mut [f32]>) -> Result<Marks> {
-        let (kernels, layers, batch) = (self.kernels(), self.architecture().layers, self.answer_batch(examples)?);
-        let plan = Plan::new(&batch, 0..examples.len());
-        let layouts = (0..layers).map(|layer| plan.layout(layer)).collect::<Result<Vec<Layout>>>()?;
-        let tokens = || plan.layers[0].entering.iter().map(|&id| (batch.row(id).token, batch.row(id).position));
-        let (mut x, mut kept) = (self.embed(tokens())?, Vec::new());
-        for (layer, layout) in layouts.iter().enumerate() {
-            let (y, tape) = self.block(layer)?.forward(kernels, &x, &self.attention(layer, layout))?;
+        let backend = self.backend();
+        let batch = self.answer_batch(examples)?;
+        let Route { tokens, attentions, scored } = Route::new(self, &Plan::new(&batch, 0..examples.len()))?;
+        let (mut x, mut kept) = (self.embed(&tokens)?, Vec::new());
+        for (layer, attention) in attentions.iter().enumerate() {
+            let (y, tape) = self.block(layer)?.forward(backend, &x, attention)?;
             kept.extend(gradient.is_some().then_some((layer, x, tape)));
             x = y;
         }
 
-        let rows: Vec<u32> =
-            plan.requests_at(Site::Resid(layers)).flat_map(|(_, r)| plan.locate(r.site, &r.rows)).collect();
-        let (top, targets) = (select(&x, &rows)?, examples.iter().flat_map(|example| example.answer.clone()).collect());
-        let (loss, right, dlogits) = self.cross_entropy(&top, targets)?;
-        let mut right = right.into_iter();
+        let top = backend.select(&x, &scored)?;
+        let targets: Vec<u32> = examples.iter().flat_map(|example| example.answer.clone()).collect();
+        let CrossEntropy { loss, tops, dlogits } = backend.cross_entropy(&self.logits(&top)?, &targets)?;
+        let mut right = tops.iter().zip(&targets).map(|(top, target)| top == target);
         let right = examples.iter().map(|example| right.by_ref().take(example.answer.len()).collect()).collect();
         let Some(gradient) = gradient else { return Ok(Marks { loss, right }) };
 
         let mut slopes = Slopes(Some(gradient));
-        let mut dx = select_back(&self.logits_back(&top, &dlogits, &mut slopes)?, &rows, x.dim(0)?)?;
+        let mut dx = backend.select_back(&self.logits_back(&top, &dlogits, &mut slopes)?, &scored, x.dim(0)?)?;
         while let Some((layer, x, tape)) = kept.pop() {
-            dx = self.block(layer)?.backward(
-                kernels,
-                &x,
-                &self.attention(layer, &layouts[layer]),
-                tape,
-                &dx,
-                &mut slopes,
-            )?;
+            dx = self.block(layer)?.backward(backend, &x, &attentions[layer], tape, &dx, &mut slopes)?;
         }
         let (shape, total) = (self.architecture(), slopes.0.unwrap_or_default());
-        for ((token, position), slope) in tokens().zip(to_host(&dx)?.chunks(shape.width)) {
+        for ((token, position), slope) in tokens.into_iter().zip(to_host(&dx)?.chunks(shape.width)) {
             let mut add_row = |matrix: &Matrix, row: u32, scale: f32| {
                 total[matrix.place + row as usize * shape.width..]
                     .iter_mut()

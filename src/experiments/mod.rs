@@ -38,3 +38,12 @@ pub(crate) use scoring::Question;
 pub use scoring::{Accuracy, Item};
 pub(crate) use subject::Journal;
 pub use subject::Subject;
+
+/// Maps items in parallel, as for tokenising them. An error is that of the first item that has one.
+fn on_all_threads<I: Sync, O: Send>(
+    items: &[I],
+    map: impl Fn(&I) -> crate::Result<O> + Send + Sync,
+) -> crate::Result<Vec<O>> {
+    use rayon::prelude::*;
+    items.par_iter().map(map).collect::<Vec<_>>().into_iter().collect()
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::scoring::by_depth;
-use super::{Accuracy, Item, Question, Subject};
+use super::{Accuracy, Item, Question, Subject, on_all_threads};
 use crate::Result;
 use crate::engine::Results;
 use crate::error::require;
@@ -79,8 +79,8 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
     require!(!programs.is_empty(), "there are no programs to score");
     let has_choice = programs.iter().all(|program| program.candidates.len() > 1);
     require!(has_choice || metric == Metric::Exact, "choice accuracy needs at least two candidates in each program");
-    let question = |program| Question::of(subject.tokenizer(), subject.shape(), program);
-    let questions = programs.iter().map(question).collect::<Result<Vec<_>>>()?;
+    let (tokenizer, shape) = (subject.tokenizer(), subject.shape());
+    let questions = on_all_threads(programs, |program| Question::of(tokenizer, shape, program))?;
 
     let frozen = subject.adapter_layer().map(|_| subject.frozen());
     let scores = subject.measure(

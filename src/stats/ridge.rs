@@ -36,17 +36,42 @@ fn column_means(rows: ArrayView2<f64>) -> Array1<f64> {
     rows.sum_axis(Axis(0)) / rows.nrows() as f64
 }
 
+/// The lower Cholesky factor of a Gram matrix of `train` rows with the penalty added, unless the matrix is zero.
+fn penalised_factor(mut gram: Array2<f64>, train: usize) -> Result<Option<Array2<f64>>> {
+    let penalty = 0.1 * gram.diag().sum() / train as f64;
+    gram.diag_mut().mapv_inplace(|entry| entry + penalty);
+    (penalty > 0.0).then(|| gram.cholesky_into()).transpose().map_err(failed)
+}
+
+/// `[training rows, classes]`.
+fn one_hot(classes: &[usize], train: usize) -> Array2<f64> {
+    let count = classes.iter().max().map_or(1, |last| last + 1);
+    Array2::from_shape_fn((train, count), |(row, class)| f64::from(classes[row] == class))
+}
+
+/// Whether each row's largest output is its class.
+fn are_right(outputs: &Array2<f64>, classes: &[usize]) -> Vec<bool> {
+    outputs.rows().into_iter().zip(classes).map(|(row, &class)| argmax(row) == class).collect()
+}
+
+/// Whether the dual form is the smaller one.
+pub(crate) fn is_dual(train: usize, features: usize) -> bool {
+    train < features
+}
+
 impl Ridge {
     /// `train` must leave at least one row on each side.
-    pub fn new(mut features: Array2<f64>, train: usize) -> Result<Self> {
+    pub fn new(features: Array2<f64>, train: usize) -> Result<Self> {
+        Self::with_gram(features, train, None)
+    }
+
+    /// `gram`, if it is known, has the dot products of the centred training rows, and the form must be the dual one.
+    pub fn with_gram(mut features: Array2<f64>, train: usize, gram: Option<Array2<f64>>) -> Result<Self> {
         let means = column_means(features.slice(s![..train, ..]));
         features -= &means;
         let x = features.slice(s![..train, ..]);
-        let mut gram = if train < x.ncols() { x.dot(&x.t()) } else { x.t().dot(&x) };
-        let penalty = 0.1 * gram.diag().sum() / train as f64;
-        gram.diag_mut().mapv_inplace(|entry| entry + penalty);
-        let factor = (penalty > 0.0).then(|| gram.cholesky_into()).transpose().map_err(failed)?;
-        Ok(Self { centred: features, means, train, factor })
+        let gram = gram.unwrap_or_else(|| if is_dual(train, x.ncols()) { x.dot(&x.t()) } else { x.t().dot(&x) });
+        Ok(Self { centred: features, means, train, factor: penalised_factor(gram, train)? })
     }
 
     /// Fits targets `[training rows, outputs]`.
@@ -55,7 +80,7 @@ impl Ridge {
         let y = &targets - &target_means;
         let weights = match &self.factor {
             None => Array2::zeros((x.ncols(), y.ncols())),
-            Some(factor) if self.train < x.ncols() => x.t().dot(&solve(factor, y)?),
+            Some(factor) if is_dual(self.train, x.ncols()) => x.t().dot(&solve(factor, y)?),
             Some(factor) => solve(factor, x.t().dot(&y))?,
         };
         let held_out = self.centred.slice(s![self.train.., ..]).dot(&weights) + &target_means;
@@ -64,12 +89,8 @@ impl Ridge {
 
     /// Fits one-hot targets to the classes of all rows, and says of each held-out row whether its largest output is right.
     pub fn classify(&self, classes: &[usize]) -> Result<(Fit, Vec<bool>)> {
-        let count = classes.iter().max().map_or(1, |last| last + 1);
-        let one_hot = Array2::from_shape_fn((self.train, count), |(row, class)| f64::from(classes[row] == class));
-        let fit = self.fit(one_hot.view())?;
-        let right =
-            fit.held_out.rows().into_iter().zip(&classes[self.train..]).map(|(row, &class)| argmax(row) == class);
-        let right = right.collect();
+        let fit = self.fit(one_hot(classes, self.train).view())?;
+        let right = are_right(&fit.held_out, &classes[self.train..]);
         Ok((fit, right))
     }
 
@@ -80,6 +101,37 @@ impl Ridge {
         let centre = super::mean(test.iter().copied());
         let residual: f64 = fit.held_out.iter().zip(test).map(|(predicted, value)| (predicted - value).powi(2)).sum();
         Ok((fit, 1.0 - residual / test.iter().map(|value| (value - centre).powi(2)).sum::<f64>()))
+    }
+}
+
+/// The dual form from dot products alone. It predicts what [`Ridge`] does, and has no weights to give.
+pub(crate) struct DualRidge<'a> {
+    /// `[held-out rows, training rows]`.
+    held_out: ArrayView2<'a, f64>,
+    factor: Option<Array2<f64>>,
+}
+
+impl<'a> DualRidge<'a> {
+    /// `gram` has the dot products of every centred row with the training rows, which come first.
+    pub fn new(gram: &'a Array2<f64>) -> Result<Self> {
+        let train = gram.ncols();
+        let (training, held_out) = gram.view().split_at(Axis(0), train);
+        Ok(Self { held_out, factor: penalised_factor(training.to_owned(), train)? })
+    }
+
+    fn predict(&self, targets: ArrayView2<f64>) -> Result<Array2<f64>> {
+        let means = column_means(targets);
+        let coefficients = match &self.factor {
+            None => Array2::zeros(targets.dim()),
+            Some(factor) => solve(factor, &targets - &means)?,
+        };
+        Ok(self.held_out.dot(&coefficients) + means)
+    }
+
+    /// As [`Ridge::classify`].
+    pub fn classify(&self, classes: &[usize]) -> Result<Vec<bool>> {
+        let train = self.held_out.ncols();
+        Ok(are_right(&self.predict(one_hot(classes, train).view())?, &classes[train..]))
     }
 }
 
@@ -128,6 +180,11 @@ mod tests {
             let gaps =
                 [&fit.weights - &weights, &fit.held_out - &predictions, (&fit.bias - &bias).insert_axis(Axis(0))];
             assert!(gaps.iter().flatten().all(|gap| gap.abs() < 1e-9), "{train} rows of {width}");
+
+            let centred = &x - &x.slice(s![..train, ..]).mean_axis(Axis(0)).unwrap();
+            let gram = centred.dot(&centred.slice(s![..train, ..]).t());
+            let gaps = DualRidge::new(&gram).unwrap().predict(y.view()).unwrap() - predictions;
+            assert!(gaps.iter().all(|gap| gap.abs() < 1e-9), "{train} rows of {width}, from their dot products");
         }
     }
 
@@ -151,5 +208,7 @@ mod tests {
             let ridge = Ridge::new(Array2::from_elem((8, width), f64::from(0.1f32)), 6).unwrap();
             assert_eq!(ridge.classify(&[1, 0, 1, 1, 0, 1, 1, 0]).unwrap().1, [true, false]);
         }
+        let gram = Array2::zeros((8, 6));
+        assert_eq!(DualRidge::new(&gram).unwrap().classify(&[1, 0, 1, 1, 0, 1, 1, 0]).unwrap(), [true, false]);
     }
 }

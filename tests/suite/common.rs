@@ -6,13 +6,14 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use chainprobe::checkpoint::Checkpoint;
-use chainprobe::engine::{Adapter, Device, Dtype, Model, Options, Tensor};
+use chainprobe::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Tensor};
 use serde_json::Value;
 
 pub const FAMILIES: [&str; 10] =
     ["gpt2", "llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "olmo3", "gemma3_text", "gemma3"];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
+pub const PAIR_FLAGS: &str = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer bear --foil egg";
 
 pub fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
@@ -28,10 +29,52 @@ pub fn options(device: Device, portable: bool) -> Options {
     options
 }
 
-/// Both kernel sets on the CPU, and in a CUDA build the GPU too; all in f32.
+/// The CUDA kernels in f32, wherever this build can run them: under emulation, and on the GPU.
+pub fn cuda_engines() -> Vec<Options> {
+    let emulated = cfg!(feature = "emulate-cuda").then_some(Device::Cpu);
+    let gpu = cfg!(feature = "cuda").then_some(Device::Cuda(0));
+    let with_cuda_kernels = |device: Device| {
+        let mut options = options(device, false);
+        options.kernels = Kernels::Cuda;
+        options
+    };
+    emulated.into_iter().chain(gpu).map(with_cuda_kernels).collect()
+}
+
+/// Every kernel set on every device of this build, in f32.
 pub fn engines() -> Vec<Options> {
     let gpu = cfg!(feature = "cuda").then(|| options(Device::Cuda(0), true));
-    [options(Device::Cpu, false), options(Device::Cpu, true)].into_iter().chain(gpu).collect()
+    [options(Device::Cpu, false), options(Device::Cpu, true)].into_iter().chain(gpu).chain(cuda_engines()).collect()
+}
+
+/// Each family on each of [`engines`], and in `split` and bf16 on the CUDA kernels.
+pub fn families_in_every_precision() -> Vec<(&'static str, Options)> {
+    let mut all = engines();
+    for (mut options, dtype) in cuda_engines().iter().flat_map(|o| [Dtype::Split, Dtype::Bf16].map(|d| (o.clone(), d)))
+    {
+        options.dtype = Some(dtype);
+        all.push(options);
+    }
+    FAMILIES.iter().flat_map(|&family| all.iter().map(move |options| (family, options.clone()))).collect()
+}
+
+/// Tolerances for [`assert_close`]. Those of `split` and bf16 are about twice the largest gap under emulation.
+pub struct Tolerance {
+    pub f32: f32,
+    pub split: f32,
+    pub bf16: f32,
+}
+
+impl Tolerance {
+    pub fn of(&self, family: &str, options: &Options) -> f32 {
+        // Gemma's fixtures magnify rounding, in f32 as much as in bf16.
+        let magnified = if family.starts_with("gemma") { 5.0 } else { 1.0 };
+        match options.dtype {
+            Some(Dtype::Split) => magnified * self.split,
+            Some(Dtype::Bf16) => magnified * self.bf16,
+            _ => self.f32,
+        }
+    }
 }
 
 pub fn load(folder: &str, options: &Options) -> Model {

@@ -6,7 +6,8 @@ use crate::common::*;
 
 const EDGES: [(usize, usize); 9] =
     [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
-const TOLERANCE: f32 = 1e-5;
+const LOGPROBS: Tolerance = Tolerance { f32: 1e-5, split: 1.2e-5, bf16: 0.01 };
+const ACTIVATIONS: Tolerance = Tolerance { f32: 1e-5, split: 2e-5, bf16: 0.03 };
 
 fn last_logprobs(model: &Model, count: usize) -> Vec<f32> {
     let (mut batch, ids) = (model.batch(), model.tokenizer().ids(CLEAN).unwrap());
@@ -19,12 +20,11 @@ fn last_logprobs(model: &Model, count: usize) -> Vec<f32> {
 
 #[test]
 fn tokens_log_probabilities_and_every_site_match_transformers() {
-    for (family, options) in
-        FAMILIES.iter().flat_map(|family| engines().into_iter().map(move |options| (family, options)))
-    {
+    for (family, options) in families_in_every_precision() {
         let (model, expected) = (load(&fixture(family), &options), expected(family));
         let check = |name: &str, found: &[f32]| {
-            assert_close(found, &expected[name], TOLERANCE, &format!("{family} {name} {options:?}"))
+            let tolerance = if name == "logprobs" { LOGPROBS } else { ACTIVATIONS }.of(family, &options);
+            assert_close(found, &expected[name], tolerance, &format!("{family} {name} {options:?}"))
         };
         let ids = model.tokenizer().ids(CLEAN).unwrap();
         check("ids", &ids.iter().map(|&id| id as f32).collect::<Vec<_>>());
@@ -52,9 +52,7 @@ fn tokens_log_probabilities_and_every_site_match_transformers() {
 
 #[test]
 fn every_edit_matches_transformers() {
-    for (family, options) in
-        FAMILIES.iter().flat_map(|family| engines().into_iter().map(move |options| (family, options)))
-    {
+    for (family, options) in families_in_every_precision() {
         let (model, expected) = (load(&fixture(family), &options), expected(family));
         let mut batch = model.batch();
         let [clean, corrupt] =
@@ -81,7 +79,7 @@ fn every_edit_matches_transformers() {
             assert_close(
                 &results.get(read).unwrap().logprobs,
                 &expected[name],
-                TOLERANCE,
+                LOGPROBS.of(family, &options),
                 &format!("{family} {name} {options:?}"),
             );
         }
@@ -95,7 +93,7 @@ fn configs_in_the_old_spelling_give_the_same_model() {
         desk.copy(family, "old");
         desk.write("old/config.json", desk.read("old/config.old.json"));
         let model = load(desk.path("old").to_str().unwrap(), &options(Device::Cpu, false));
-        assert_close(&last_logprobs(&model, 3), &expected(family)["logprobs"], TOLERANCE, family);
+        assert_close(&last_logprobs(&model, 3), &expected(family)["logprobs"], LOGPROBS.f32, family);
     }
 }
 
@@ -106,6 +104,16 @@ fn bf16_arithmetic_stays_near_f32() {
     {
         options.dtype = Some(Dtype::Bf16);
         assert_close(&last_logprobs(&load(&fixture(family), &options), 3), &expected(family)["logprobs"], 0.03, family);
+    }
+}
+
+#[test]
+fn split_is_f32_where_there_are_no_tensor_cores() {
+    for (family, portable) in [("qwen3", false), ("qwen3", true), ("mistral", true)] {
+        let mut options = options(Device::Cpu, portable);
+        options.dtype = Some(Dtype::Split);
+        let model = load(&fixture(family), &options);
+        assert_close(&last_logprobs(&model, 3), &expected(family)["logprobs"], LOGPROBS.f32, family);
     }
 }
 

@@ -4,6 +4,9 @@ use chainprobe::engine::{Adapter, Device, Example, Gradient, Model};
 
 use crate::common::*;
 
+const LOSS: Tolerance = Tolerance { f32: 1e-5, split: 1e-5, bf16: 0.005 };
+const GRADIENT: Tolerance = Tolerance { f32: 2e-5, split: 4e-5, bf16: 0.035 };
+
 fn gradients(model: &Model, adapter: &Adapter) -> [(&'static str, Gradient); 2] {
     let tokenizer = model.tokenizer();
     let example = |(prompt, answer)| Example {
@@ -19,14 +22,22 @@ fn gradients(model: &Model, adapter: &Adapter) -> [(&'static str, Gradient); 2] 
 
 #[test]
 fn both_losses_and_their_gradients_match_pytorch() {
-    for (family, options) in
-        FAMILIES.iter().flat_map(|family| engines().into_iter().map(move |options| (family, options)))
-    {
+    for (family, options) in families_in_every_precision() {
         let expected = expected(family);
         for (name, gradient) in gradients(&load(&fixture(family), &options), &adapter()) {
             let what = format!("{family} {name} {options:?}");
-            assert_close(&[gradient.loss as f32], &expected[&format!("{name} loss")], 1e-5, &what);
-            assert_close(&gradient.parameters, &expected[&format!("{name} gradient")], 2e-5, &what);
+            assert_close(
+                &[gradient.loss as f32],
+                &expected[&format!("{name} loss")],
+                LOSS.of(family, &options),
+                &format!("{what}, loss"),
+            );
+            assert_close(
+                &gradient.parameters,
+                &expected[&format!("{name} gradient")],
+                GRADIENT.of(family, &options),
+                &what,
+            );
         }
     }
 }

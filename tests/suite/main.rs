@@ -4,6 +4,9 @@ mod branches;
 mod browser;
 mod checkpoints;
 mod common;
+#[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
+mod cuda;
+mod devices;
 mod families;
 mod faults;
 mod files;

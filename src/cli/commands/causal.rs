@@ -37,7 +37,7 @@ pub(in crate::cli) struct Cutoff {
 
 impl Cutoff {
     pub fn run(mut self, context: &Context) -> Result<Done> {
-        let session = Session::measuring(context, &mut self.measuring)?;
+        let session = Session::patching(context, &mut self.measuring)?;
         self.run_in(&session, false)
     }
 
@@ -83,7 +83,7 @@ pub(in crate::cli) struct Trace {
 
 impl Trace {
     pub fn run(mut self, context: &Context) -> Result<Done> {
-        let session = Session::measuring(context, &mut self.pairs.measuring)?;
+        let session = Session::patching(context, &mut self.pairs.measuring)?;
         let (supply, cutoff::Settings { depth, n, keep }) = self.pairs.resolve(&session)?;
         let change = match self.change {
             Changed::Value => Change::Value,
@@ -139,7 +139,7 @@ impl Patch {
             .pairs
             .as_ref()
             .map_or_else(|| Ok(vec![Pair::new(clean, corrupt, answer, foil)]), |path| read_pairs(Path::new(path)))?;
-        let session = Session::measuring(context, &mut self.measuring)?;
+        let session = Session::patching(context, &mut self.measuring)?;
         let job = session.job("patch", &self)?.depends("pairs", &pairs)?.unseeded()?;
         job.run(|subject, _| Product::of(&patch::run(subject, &pairs, self.site)?))
     }

@@ -173,15 +173,15 @@ impl Train {
         let job =
             inputs.digested(session.job("train", &self)?)?.depends("init", &init.as_ref().map(Adapter::parameters))?;
         let job = if as_part { job.into_part() } else { job };
-        job.writing(&["adapter.safetensors"]).run(|subject, folder| {
-            let cutoff = self.layer.is_none().then(|| choose_layer(session, subject, &inputs)).transpose()?;
+        job.writing(&["adapter.safetensors"]).compute(|folder| {
+            let cutoff = self.layer.is_none().then(|| choose_layer(session, folder, &inputs)).transpose()?;
             let layer = self.layer.or(cutoff.as_ref().map(cutoff::Outcome::safe_layer)).unwrap_or(0);
             let mut adapter = init.clone().map_or_else(|| fresh(layer), Ok)?;
             let mut recipe = object(&self.recipe)?;
             recipe.retain(|name, _| name == "seed" || train::RECIPE.contains(&name.as_str()));
             adapter.notes =
                 session.provenance().into_iter().chain([("settings".into(), json!(recipe).to_string())]).collect();
-            let outcome = self.fit(session, subject, folder, &inputs, &mut adapter)?;
+            let outcome = self.fit(session, &session.subject(folder)?, folder, &inputs, &mut adapter)?;
             let product = Product::of(&train::Outcome { cutoff: cutoff.map(|found| found.cutoff), ..outcome })?;
             Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
         })
@@ -227,7 +227,9 @@ impl Train {
 }
 
 /// The cutoff as `chainprobe cutoff` measures it, in the training's format.
-fn choose_layer(session: &Session, subject: &Subject, inputs: &Inputs) -> Result<cutoff::Outcome> {
+fn choose_layer(session: &Session, folder: &Folder, inputs: &Inputs) -> Result<cutoff::Outcome> {
+    let finer = session.finer();
+    let subject = &finer.as_ref().unwrap_or(session).subject(folder)?;
     let terminal = &session.context.terminal;
     terminal.note("No --layer was given, so the cutoff is measured first.");
     let Design { format, seed, .. } = inputs.supply.programs.design.clone();
@@ -274,8 +276,8 @@ impl Sweep {
             "a sweep takes depth 1 as passed, so --depths needs a greater one"
         );
 
-        inputs.digested(session.job("sweep", &self)?)?.run(|_, _| {
-            let found: cutoff::Outcome = self.cutoff().run_in(&session, true)?.saved.outcome()?;
+        inputs.digested(session.job("sweep", &self)?)?.compute(|_| {
+            let found = self.cutoff(&session)?;
             let layers = self.layers.clone().map_or_else(|| sweep::layers_around(&found, shape.layers), |list| list.0);
             let at = |&layer: &usize| {
                 Ok((layer, seeds.iter().map(|&seed| self.train(&session, layer, seed as u64)).collect::<Result<_>>()?))
@@ -292,7 +294,9 @@ impl Sweep {
         common
     }
 
-    fn cutoff(&self) -> Cutoff {
+    fn cutoff(&self, session: &Session) -> Result<cutoff::Outcome> {
+        let finer = session.finer();
+        let session = finer.as_ref().unwrap_or(session);
         let source = ProgramFlags {
             chains: None,
             n: None,
@@ -301,8 +305,9 @@ impl Sweep {
             shots: None,
             programs: None,
         };
-        let measuring = Measuring { adapter: None, adapter_layer: None, common: self.part("cutoff") };
-        Cutoff { depth: None, keep: Keep::Auto, source, measuring }
+        let common = Common { dtype: Some(session.dtype()), ..self.part("cutoff") };
+        let measuring = Measuring { adapter: None, adapter_layer: None, common };
+        Cutoff { depth: None, keep: Keep::Auto, source, measuring }.run_in(session, true)?.saved.outcome()
     }
 
     fn train(&self, session: &Session, layer: usize, seed: u64) -> Result<sweep::Trained> {

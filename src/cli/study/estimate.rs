@@ -15,7 +15,7 @@ use crate::cli::commands::measure::{ADAPTED_COUNT, ADAPTED_DEPTHS};
 use crate::cli::flags::CHECKPOINTS;
 use crate::cli::terminal::{duration, print};
 use crate::cli::values::List;
-use crate::engine::{Device, Options};
+use crate::engine::{Device, Options, Runtime};
 use crate::lab::net::Shape;
 use crate::lab::tasks::Kind;
 use crate::progress::bytes;
@@ -151,7 +151,7 @@ fn tokens(task: &Task, blocks: f64) -> f64 {
 pub(super) fn print_plan(plan: &Plan, out: &Path, as_json: bool, context: &Context) -> Result<()> {
     let (mut sizes, mut rows, mut entries) = (BTreeMap::new(), Vec::new(), Vec::new());
     let (mut total_seconds, mut total_download) = (0.0, 0.0);
-    let has_gpu = Options::default().resolve().is_ok_and(|(device, _)| device != Device::Cpu);
+    let has_gpu = Runtime::new(&Options::default()).is_ok_and(|runtime| runtime.device != Device::Cpu);
     for task in &plan.tasks {
         let is_first = !sizes.contains_key(task.model());
         let model = (!task.is_in_lab()).then(|| task.model());

@@ -46,7 +46,7 @@ pub(super) struct Study {
     /// For every task: auto, cpu, cuda or cuda:N
     #[arg(long)]
     device: Option<String>,
-    /// For every task: f32 or bf16
+    /// For every task: f32, bf16 or split
     #[arg(long)]
     dtype: Option<String>,
     /// For every task: the memory to use, such as 4GB

@@ -1,6 +1,6 @@
 //! The page of `cutoff`.
 
-use super::{FEW, command, keep_note};
+use super::{FEW, command, keep_note, rounding_note};
 use crate::experiments::cutoff::Outcome;
 use crate::experiments::{Keep, sweep};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
@@ -21,6 +21,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         keep_note(saved, outcome.keep),
         "Trust it to a few layers: in the paper it was within one layer of the measured bracket on three of four held-out models.".into(),
     ];
+    notes.extend(rounding_note(saved, outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change)));
     if outcome.keep == Keep::All {
         notes.push(
             "The weighted cutoff is our extension of the paper's, and has been checked on one model, SmolLM2-135M."

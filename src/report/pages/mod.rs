@@ -14,11 +14,14 @@ pub(super) use overview::page as overview;
 
 use super::{Page, Saved, shell_word};
 use crate::Result;
+use crate::engine::Dtype;
 use crate::error::input;
 use crate::experiments::Keep;
 
 /// A bootstrap of fewer things than this is misleading.
 const FEW: usize = 10;
+/// About how far bf16 moves a change in margin: the root mean square over SmolLM2-135M's pointer pairs.
+const BF16_NOISE: f64 = 0.16;
 
 pub(super) fn of(saved: &Saved) -> Result<Page> {
     let (name, mut page) = match saved.kind.as_str() {
@@ -68,6 +71,17 @@ fn keep_note(saved: &Saved, keep: Keep) -> String {
             "Only pairs whose two prompts the model gets right count, which is the paper's rule (--keep solved).".into()
         }
     }
+}
+
+/// Warns of a result in bf16 whose changes in margin are within ten times its noise.
+fn rounding_note(saved: &Saved, changes: impl Iterator<Item = f32>) -> Option<String> {
+    let size = crate::stats::mean(changes.map(|change| change * change)).sqrt();
+    (saved.run.dtype == Dtype::Bf16 && size < 10.0 * BF16_NOISE).then(|| {
+        format!(
+            "The margins change by only {size:.2} (root mean square), and on SmolLM2-135M bf16's rounding alone moves such \
+             a change by {BF16_NOISE}. These effects may be partly noise: run again with --dtype split."
+        )
+    })
 }
 
 /// Swaps rows and columns.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{cells, filled, keep_note, numbered, transposed};
+use super::{cells, filled, keep_note, numbered, rounding_note, transposed};
 use crate::engine::SiteKind;
 use crate::experiments::patch::{self, Patched, mean_effect};
 use crate::experiments::trace::{self, Part, Role};
@@ -61,6 +61,7 @@ pub(super) fn patch(saved: &Saved, outcome: &patch::Outcome) -> Page {
             counted(slight, "pair")
         ));
     }
+    page.notes.extend(rounding_note(saved, outcome.pairs.iter().map(|pair| pair.change)));
     for (mean, pairs) in groups.iter().take(MOST_FIGURES) {
         let cells = transposed(mean);
         let name = if groups.len() > 1 { format!("patch-{}-tokens", cells.len()) } else { "patch".into() };
@@ -176,7 +177,9 @@ pub(super) fn trace(saved: &Saved, outcome: &trace::Outcome) -> Page {
         when(leaves),
         when(arrives)
     );
-    let notes = vec![format!("{} kept of {tried} tried. {}", counted(pairs.len(), "pair"), keep_note(saved, *keep))];
+    let mut notes =
+        vec![format!("{} kept of {tried} tried. {}", counted(pairs.len(), "pair"), keep_note(saved, *keep))];
+    notes.extend(rounding_note(saved, pairs.iter().map(|pair| pair.change)));
 
     let labels = roles
         .iter()

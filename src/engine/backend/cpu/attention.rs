@@ -18,7 +18,7 @@ pub(super) struct Inputs<'a> {
     pub q: &'a [f32],
     pub k: &'a [f32],
     pub v: &'a [f32],
-    pub attention: &'a Attention<'a>,
+    pub attention: &'a Attention,
 }
 
 /// One segment and one key-value head.
@@ -60,7 +60,8 @@ impl<'a> Inputs<'a> {
         let mut out = super::zeros(self.q.len());
         self.share_out(&mut out).into_par_iter().for_each(|(segment, out)| {
             for task in self.tasks(segment) {
-                let weights = task.weights(&task.stack(self.q, self.attention.scale));
+                let mut weights = task.probabilities(&task.stack(self.q, self.attention.scale));
+                task.cut(&mut weights);
                 task.unstack(&multiply(Left::new(&weights, segment.keys.len()), task.keys(self.v)), out);
             }
         });
@@ -109,8 +110,9 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// `[queries · sharing heads, keys]`, from the stacked and scaled queries.
-    fn weights(&self, q: &[f32]) -> Vec<f32> {
+    /// The softmax `[queries · sharing heads, keys]` of the stacked and scaled queries. It leaves out the edges that are
+    /// cut with renormalising.
+    fn probabilities(&self, q: &[f32]) -> Vec<f32> {
         let (Attention { layout, window, head_dim, .. }, segment) = (self.inputs.attention, self.segment);
         let mut weights = multiply(Left::new(q, *head_dim), self.keys(self.inputs.k).t());
         let per_query = weights.len() / segment.queries.len();
@@ -128,11 +130,6 @@ impl<'a> Task<'a> {
                         softmax(&mut row[visible.clone()]);
                         row[..visible.start].fill(0.0);
                         row[visible.end..].fill(0.0);
-                        match mode {
-                            Some(CutMode::Drop) => severed.iter().for_each(|&key| row[key] = 0.0),
-                            Some(CutMode::MassMatched) => take_from_others(row, &severed),
-                            _ => {}
-                        }
                     }
                 }
             },
@@ -140,13 +137,46 @@ impl<'a> Task<'a> {
         weights
     }
 
+    /// Shows `visit` each head of each query that has a cut: the mode, the keys that are cut, and its row of the weights.
+    fn for_each_cut(&self, mut visit: impl FnMut(CutMode, &[usize], Range<usize>)) {
+        let Attention { layout, window, heads, kv_heads, .. } = self.inputs.attention;
+        let span = self.segment.keys.len();
+        let sharing = heads / kv_heads;
+        for (slot, query) in self.segment.queries.clone().enumerate() {
+            let Some(cut) = layout.cut(query) else { continue };
+            let severed: Vec<usize> = self.segment.severed(cut, *window).collect();
+            for row in slot * sharing..(slot + 1) * sharing {
+                visit(cut.mode, &severed, row * span..(row + 1) * span);
+            }
+        }
+    }
+
+    /// From probabilities to weights, by the cuts of the other two modes.
+    fn cut(&self, weights: &mut [f32]) {
+        self.for_each_cut(|mode, severed, row| match mode {
+            CutMode::Renormalize => {}
+            CutMode::Drop => severed.iter().for_each(|&key| weights[row.start + key] = 0.0),
+            CutMode::MassMatched => take_from_others(&mut weights[row], severed),
+        });
+    }
+
+    /// From the weights' gradient to the probabilities'.
+    fn cut_back(&self, probabilities: &[f32], gradient: &mut [f32]) {
+        self.for_each_cut(|mode, severed, row| match mode {
+            CutMode::Renormalize => {}
+            CutMode::Drop => severed.iter().for_each(|&key| gradient[row.start + key] = 0.0),
+            CutMode::MassMatched => take_from_others_back(&probabilities[row.clone()], severed, &mut gradient[row]),
+        });
+    }
+
     /// Writes this task's part of `dq`, and returns the gradients of its keys and values, `[keys, head_dim]`.
     fn backward(&self, dy: &[f32], dq: &mut [f32]) -> [Vec<f32>; 2] {
         let Attention { head_dim, scale, .. } = *self.inputs.attention;
         let span = self.segment.keys.len();
         let (q, dy) = (self.stack(self.inputs.q, scale), self.stack(dy, 1.0));
-        let weights = self.weights(&q);
+        let mut weights = self.probabilities(&q);
         let mut dscores = multiply(Left::new(&dy, head_dim), self.keys(self.inputs.v).t());
+        self.cut_back(&weights, &mut dscores);
         vectorised(
             #[inline(always)]
             || {
@@ -158,6 +188,7 @@ impl<'a> Task<'a> {
                 }
             },
         );
+        self.cut(&mut weights);
         let mut stacked = multiply(Left::new(&dscores, span), self.keys(self.inputs.k));
         stacked.iter_mut().for_each(|x| *x *= scale);
         self.unstack(&stacked, dq);
@@ -174,4 +205,14 @@ fn take_from_others(weights: &mut [f32], spared: &[usize]) {
     let mass = kept.iter().sum::<f32>().min(0.5);
     weights.iter_mut().for_each(|weight| *weight *= 1.0 - mass / (1.0 - mass));
     spared.iter().zip(kept).for_each(|(&key, weight)| weights[key] = weight);
+}
+
+/// The others' factor is 1 − m / (1 − m) up to a spared mass m of one half, so its slope in m is −1 / (1 − m)².
+fn take_from_others_back(probabilities: &[f32], spared: &[usize], gradient: &mut [f32]) {
+    let mass = spared.iter().map(|&key| probabilities[key]).sum::<f32>().min(0.5);
+    let slope = if mass < 0.5 { -(1.0 - mass).powi(-2) } else { 0.0 };
+    let of_spared: Vec<f32> = spared.iter().map(|&key| std::mem::take(&mut gradient[key])).collect();
+    let through_mass = slope * dot(gradient, probabilities);
+    gradient.iter_mut().for_each(|x| *x *= 1.0 - mass / (1.0 - mass));
+    spared.iter().zip(of_spared).for_each(|(&key, own)| gradient[key] = own + through_mass);
 }

@@ -9,8 +9,8 @@ use std::mem::MaybeUninit;
 use candle_core::{CpuStorage, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Angles, Kernels, Norm, Portable, Qkv, Weight};
-use crate::checkpoint::{Activation, Rope};
+use super::{Angles, Backend, Norm, Portable, Qkv, Weight, rope_by};
+use crate::checkpoint::Activation;
 use crate::engine::layout::Attention;
 use crate::{Error, Result};
 use attention::Inputs;
@@ -146,9 +146,13 @@ macro_rules! inlined {
     };
 }
 
-impl Kernels for Cpu {
-    fn product(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        let Weight::Mapped(matrix) = weight else { return Portable.product(x, weight) };
+impl Backend for Cpu {
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        let Weight::Mapped(matrix) = weight else { return Portable::new(Device::Cpu).linear(x, weight) };
         let (count, depth) = x.dims2()?;
         let numbers = with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), Right::stored(matrix).t()))?;
         Ok(Tensor::from_vec(numbers, (count, matrix.rows), &Device::Cpu)?)
@@ -204,20 +208,22 @@ impl Kernels for Cpu {
         })?
     }
 
-    fn rotate(&self, x: &Tensor, rope: &Rope, positions: &[u32], reverse: bool) -> Result<Tensor> {
-        let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
-        let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
-            let start = (positions[row] - angles.first) as usize * half;
-            let (cos, sin) = (&angles.cos[start..][..half], &angles.sin[start..][..half]);
-            for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
-                let ((a, b), (out_a, out_b)) = (x.split_at(half), out.split_at_mut(half));
-                for i in 0..half {
-                    out_a[i] = a[i] * cos[i] - b[i] * sin[i];
-                    out_b[i] = b[i] * cos[i] + a[i] * sin[i];
+    fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
+        rope_by(qkv, attention, |x, rope, positions| {
+            let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
+            let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                let start = (positions[row] - angles.first) as usize * half;
+                let (cos, sin) = (&angles.cos[start..][..half], &angles.sin[start..][..half]);
+                for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
+                    let ((a, b), (out_a, out_b)) = (x.split_at(half), out.split_at_mut(half));
+                    for i in 0..half {
+                        out_a[i] = a[i] * cos[i] - b[i] * sin[i];
+                        out_b[i] = b[i] * cos[i] + a[i] * sin[i];
+                    }
                 }
-            }
-        });
-        map_runs([x], x.dim(1)?, fill)
+            });
+            map_runs([x], x.dim(1)?, fill)
+        })
     }
 
     fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Kernels made of candle's tensor operations alone. CUDA runs these, and the tests run them on the CPU.
+//! Kernels made of candle's tensor operations alone, for any device.
 //!
 //! Attention pads the segments into a few rectangular groups, so the number of launches does not grow with the batch
 //! until a group outgrows the scratch memory. Norms, softmax and all backward arithmetic but products are done in f32.
@@ -6,16 +6,24 @@
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
-use super::{Angles, Kernels, Norm, Qkv, Weight, indices, select};
+use super::{Angles, Backend, Norm, Qkv, Weight, indices, rope_by, select, sum_in_f64, upload};
 use crate::Result;
-use crate::checkpoint::{Activation, Rope};
+use crate::checkpoint::Activation;
 use crate::engine::edit::CutMode;
 use crate::engine::layout::{Attention, Segment};
 
 /// A weight that must be converted is converted this many numbers at a time.
 const SLAB: usize = 1 << 24;
 
-pub(crate) struct Portable;
+pub(crate) struct Portable {
+    device: Device,
+}
+
+impl Portable {
+    pub fn new(device: Device) -> Self {
+        Self { device }
+    }
+}
 
 fn wide(x: &Tensor) -> Result<Tensor> {
     Ok(x.to_dtype(DType::F32)?)
@@ -31,8 +39,12 @@ fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
     Ok((runs.broadcast_div(&spread)?, spread))
 }
 
-impl Kernels for Portable {
-    fn product(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+impl Backend for Portable {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
         let (outputs, inputs) = match weight {
             Weight::Loaded(tensor) if tensor.dtype() == x.dtype() => return Ok(x.matmul(&tensor.t()?)?),
             Weight::Loaded(tensor) => tensor.dims2()?,
@@ -43,15 +55,11 @@ impl Kernels for Portable {
             let count = step.min(outputs - start);
             let slab = match weight {
                 Weight::Loaded(tensor) => tensor.narrow(0, start, count)?.to_dtype(x.dtype())?,
-                Weight::Mapped(matrix) => matrix.narrow(start..start + count).upload(x.device(), x.dtype())?,
+                Weight::Mapped(matrix) => upload(self, &matrix.narrow(start..start + count), x.dtype())?,
             };
             Ok(x.matmul(&slab.t()?)?)
         });
         Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?.contiguous()?)
-    }
-
-    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        Ok(a.t()?.matmul(b)?)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
@@ -80,14 +88,16 @@ impl Kernels for Portable {
         Ok(dx.broadcast_div(&spread)?.reshape(x.shape())?.to_dtype(x.dtype())?)
     }
 
-    fn rotate(&self, x: &Tensor, rope: &Rope, positions: &[u32], reverse: bool) -> Result<Tensor> {
-        let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
-        let rows: Vec<u32> = positions.iter().map(|position| position - angles.first).collect();
-        let table =
-            |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / half, half), x.device())?, &rows);
-        let heads = wide(x)?.reshape((1, rows.len(), (), 2 * half))?;
-        let turned = candle_nn::rotary_emb::rope_thd(&heads, &table(&angles.cos)?, &table(&angles.sin)?)?;
-        Ok(turned.reshape(x.shape())?.to_dtype(x.dtype())?)
+    fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
+        rope_by(qkv, attention, |x, rope, positions| {
+            let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
+            let rows: Vec<u32> = positions.iter().map(|position| position - angles.first).collect();
+            let table =
+                |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / half, half), x.device())?, &rows);
+            let heads = wide(x)?.reshape((1, rows.len(), (), 2 * half))?;
+            let turned = candle_nn::rotary_emb::rope_thd(&heads, &table(&angles.cos)?, &table(&angles.sin)?)?;
+            Ok(turned.reshape(x.shape())?.to_dtype(x.dtype())?)
+        })
     }
 
     fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor> {
@@ -105,10 +115,12 @@ impl Kernels for Portable {
         let (mut dq, mut dk, mut dv) = (Vec::new(), wide(&qkv.k)?.zeros_like()?, wide(&qkv.v)?.zeros_like()?);
         for group in &groups {
             let (q, k, v) = (group.queries_of(&qkv.q)?, group.keys_of(&qkv.k)?, group.keys_of(&qkv.v)?);
-            let (weights, dy) = (group.weights(&q, &k)?, group.without_padding(&group.queries_of(dy)?)?);
-            let dweights = wide(&dy.matmul(&v.t()?)?)?;
-            let centred = dweights.broadcast_sub(&(&dweights * &weights)?.sum_keepdim(D::Minus1)?)?;
-            let dscores = ((centred * &weights)? * f64::from(attention.scale))?.to_dtype(dtype)?;
+            let dy = group.without_padding(&group.queries_of(dy)?)?;
+            let probabilities = group.probabilities(&q, &k)?;
+            let weights = group.cut(&probabilities)?;
+            let dprobabilities = group.cut_back(&probabilities, &wide(&dy.matmul(&v.t()?)?)?)?;
+            let centred = dprobabilities.broadcast_sub(&(&dprobabilities * &probabilities)?.sum_keepdim(D::Minus1)?)?;
+            let dscores = ((centred * &probabilities)? * f64::from(attention.scale))?.to_dtype(dtype)?;
             dq.push(group.query_rows(&dscores.matmul(&k)?)?);
             dk = group.add_to_keys(&dk, &dscores.t()?.matmul(&q)?)?;
             dv = group.add_to_keys(&dv, &weights.to_dtype(dtype)?.t()?.matmul(&dy)?)?;
@@ -148,20 +160,20 @@ impl Kernels for Portable {
     }
 
     fn log_softmax(&self, logits: &Tensor) -> Result<Tensor> {
-        Ok(candle_nn::ops::log_softmax(&wide(logits)?, 1)?)
+        Ok(candle_nn::ops::log_softmax(logits, 1)?)
     }
 
     fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
         let (target, own) = (self.log_softmax(target)?, self.log_softmax(logits)?);
         let probabilities = target.exp()?;
-        let rows = ((target - &own)? * &probabilities)?.sum(1)?.to_vec1::<f32>()?;
-        Ok((rows.into_iter().map(f64::from).sum(), (own.exp()? - probabilities)?.to_dtype(logits.dtype())?))
+        let by_row = ((target - &own)? * &probabilities)?.sum(1)?;
+        Ok((sum_in_f64(&by_row)?, (own.exp()? - probabilities)?))
     }
 }
 
-/// The weights `[heads, position + 1]` of each of the given queries, on the host. Both kernel sets read them this way.
-pub(crate) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
-    let layout = attention.layout;
+/// See [`Backend::attention_weights`].
+pub(super) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
+    let layout = &attention.layout;
     let wanted = |segment: &&Segment| queries.iter().any(|query| segment.queries.contains(query));
     let mut found = vec![Vec::new(); queries.len()];
     for group in Group::all(attention, layout.segments.iter().filter(wanted).collect(), qkv.q.device())? {
@@ -169,11 +181,9 @@ pub(crate) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usi
         for (segment, weights) in group.segments.iter().zip(weights.chunks(attention.heads * group.height * group.span))
         {
             for (&query, out) in queries.iter().zip(&mut found).filter(|(query, _)| segment.queries.contains(query)) {
-                let seen = segment.visible(query, attention.window).end;
-                for head in weights.chunks(group.height * group.span) {
-                    out.extend(std::iter::repeat_n(0.0, segment.first_position));
-                    out.extend(&head[(query - segment.queries.start) * group.span..][..seen]);
-                }
+                let heads = weights.chunks(group.height * group.span);
+                *out =
+                    segment.by_position(query, heads.map(|head| &head[(query - segment.queries.start) * group.span..]));
             }
         }
     }
@@ -182,7 +192,7 @@ pub(crate) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usi
 
 /// Segments of about one size, padded to `height` queries and `span` keys by repeating their last.
 struct Group<'a> {
-    attention: &'a Attention<'a>,
+    attention: &'a Attention,
     segments: Vec<&'a Segment>,
     height: usize,
     span: usize,
@@ -190,7 +200,7 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn all(attention: &'a Attention<'a>, mut segments: Vec<&'a Segment>, device: &'a Device) -> Result<Vec<Self>> {
+    fn all(attention: &'a Attention, mut segments: Vec<&'a Segment>, device: &'a Device) -> Result<Vec<Self>> {
         let class = |segment: &Segment| (segment.queries.len().ilog2() / 2, segment.keys.len().max(32).ilog2());
         segments.sort_by_key(|segment| class(segment));
         let mut groups = Vec::new();
@@ -274,6 +284,16 @@ impl<'a> Group<'a> {
 
     /// The attention weights in f32, `[segments, kv_heads, heads / kv_heads · height, span]`.
     fn weights(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
+        self.cut(&self.probabilities(q, k)?)
+    }
+
+    /// From the shape of the weights to `[segments, heads, height, span]`.
+    fn by_head(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(x.reshape(((), self.attention.heads, self.height, self.span))?)
+    }
+
+    /// The softmax, which leaves out the edges that are cut with renormalising.
+    fn probabilities(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
         let window = self.attention.window;
         let keys = Tensor::arange(0f32, self.span as f32, self.device)?;
         let from = self.per_slot(|segment, query, _| segment.visible(query, window).start as f32)?;
@@ -283,20 +303,46 @@ impl<'a> Group<'a> {
             open = (open - cut)?;
         }
         let scores = wide(&q.matmul(&k.t()?)?)?;
-        let by_head = scores.reshape(((), self.attention.heads, self.height, self.span))?;
-        let masked = (by_head * f64::from(self.attention.scale))?.broadcast_add(&open.log()?)?;
-        let mut weights = softmax_last_dim(&masked)?;
+        let masked = (self.by_head(&scores)? * f64::from(self.attention.scale))?.broadcast_add(&open.log()?)?;
+        Ok(softmax_last_dim(&masked)?.reshape(scores.shape())?)
+    }
+
+    /// From probabilities to weights, by the cuts of the other two modes.
+    fn cut(&self, probabilities: &Tensor) -> Result<Tensor> {
+        let mut weights = self.by_head(probabilities)?;
         if let Some(cut) = self.severed(CutMode::Drop)? {
             weights = weights.broadcast_mul(&cut.affine(-1.0, 1.0)?)?;
         }
         if let Some(spared) = self.severed(CutMode::MassMatched)? {
-            let others = spared.affine(-1.0, 1.0)?;
-            let mass = weights.broadcast_mul(&spared)?.sum_keepdim(3)?.minimum(0.5)?;
-            let factor = (mass.affine(-2.0, 1.0)? / mass.affine(-1.0, 1.0)?)?;
-            weights = (weights * factor.broadcast_mul(&others)?.broadcast_add(&spared)?)?;
+            let mass = weights.broadcast_mul(&spared)?.sum_keepdim(3)?;
+            weights = (weights * matching_factors(&spared, &mass)?)?;
         }
-        Ok(weights.reshape(scores.shape())?)
+        Ok(weights.reshape(probabilities.shape())?)
     }
+
+    /// The backward pass of [`Group::cut`]. A query has one mode, so the order of the two does not matter.
+    fn cut_back(&self, probabilities: &Tensor, dweights: &Tensor) -> Result<Tensor> {
+        let mut gradient = self.by_head(dweights)?;
+        if let Some(cut) = self.severed(CutMode::Drop)? {
+            gradient = gradient.broadcast_mul(&cut.affine(-1.0, 1.0)?)?;
+        }
+        if let Some(spared) = self.severed(CutMode::MassMatched)? {
+            let probabilities = self.by_head(probabilities)?;
+            let mass = probabilities.broadcast_mul(&spared)?.sum_keepdim(3)?;
+            let others = (probabilities * &gradient)?.broadcast_mul(&spared.affine(-1.0, 1.0)?)?.sum_keepdim(3)?;
+            let slope = (wide(&mass.lt(0.5)?)?.neg()? / mass.minimum(0.5)?.affine(-1.0, 1.0)?.sqr()?)?;
+            let through_mass = (others * slope)?.broadcast_mul(&spared)?;
+            gradient = ((gradient * matching_factors(&spared, &mass)?)? + through_mass)?;
+        }
+        Ok(gradient.reshape(dweights.shape())?)
+    }
+}
+
+/// What [`CutMode::MassMatched`] multiplies each weight by, where the spared edges hold `mass`.
+fn matching_factors(spared: &Tensor, mass: &Tensor) -> Result<Tensor> {
+    let mass = mass.minimum(0.5)?;
+    let of_others = (mass.affine(-2.0, 1.0)? / mass.affine(-1.0, 1.0)?)?;
+    Ok(of_others.broadcast_mul(&spared.affine(-1.0, 1.0)?)?.broadcast_add(spared)?)
 }
 
 /// Joins the groups' padded rows and puts them back in the layout's order.

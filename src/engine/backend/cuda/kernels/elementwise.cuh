@@ -1,0 +1,112 @@
+// Kernels in which each output number comes from the inputs' numbers at the same place.
+#pragma once
+#include "common.cuh"
+
+template <class From, class To> struct Convert {
+    const From *x;
+    To *out;
+    u64 count;
+};
+template <class From, class To> DEVICE void convert(const Convert<From, To> &a) {
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) { store(a.out + i, load(size, a.x + i)); });
+}
+
+// x = high + low, to 16 bits of its 24.
+struct Split {
+    const float *x;
+    bf16 *high, *low;
+    u64 count;
+};
+DEVICE void split(const Split &a) {
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) {
+        auto x = load(size, a.x + i);
+        store(a.high + i, x);
+        store(a.low + i, map([](float x) { return x - widen(round_to<bf16>(x)); }, x));
+    });
+}
+
+template <class T> struct Add {
+    const T *x, *y;
+    T *out;
+    u64 count;
+};
+template <class T> DEVICE void add(const Add<T> &a) {
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) {
+        store(a.out + i, map(Sum{}, load(size, a.x + i), load(size, a.y + i)));
+    });
+}
+
+template <class T> struct AddBias {
+    const T *x;
+    const float *bias;
+    T *out;
+    u64 count, width;
+};
+template <class T> DEVICE void add_bias(const AddBias<T> &a) {
+    for_each_pack(a.count, a.width, [&](auto size, u64 i) {
+        store(a.out + i, map(Sum{}, load(size, a.x + i), load(size, a.bias + i % a.width)));
+    });
+}
+
+// Holds x within ±limit. With `dy`, `out` gets the gradient of x instead.
+template <class T> struct Clip {
+    const T *x, *dy;
+    T *out;
+    u64 count;
+    Real limit;
+};
+template <class T> DEVICE void clip(const Clip<T> &a) {
+    float limit = a.limit.value;
+    auto clipped = [&](float x) { return fabsf(x) > limit ? copysignf(limit, x) : x; };
+    auto gradient = [&](float x, float dy) { return fabsf(x) > limit ? 0.f : dy; };
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) {
+        auto x = load(size, a.x + i);
+        store(a.out + i, a.dy ? map(gradient, x, load(size, a.dy + i)) : map(clipped, x));
+    });
+}
+
+// x · sigmoid(linear · x + cubic · x³), which is SiLU or the tanh GELU.
+struct Activation {
+    Real linear, cubic;
+
+    DEVICE float gate(float x) const { return 1 / (1 + expf(-x * (linear.value + cubic.value * x * x))); }
+    DEVICE float operator()(float x) const { return x * gate(x); }
+    DEVICE float slope(float x) const {
+        float open = gate(x);
+        return open + x * open * (1 - open) * (linear.value + 3 * cubic.value * x * x);
+    }
+};
+
+// `up` is null in an MLP that has no gate.
+template <class T> struct Activate {
+    const T *x, *up;
+    T *out;
+    u64 count;
+    Activation activation;
+};
+template <class T> DEVICE void activate(const Activate<T> &a) {
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) {
+        auto y = map(a.activation, load(size, a.x + i));
+        if (a.up) y = map(Product{}, y, load(size, a.up + i));
+        store(a.out + i, y);
+    });
+}
+
+template <class T> struct ActivateBack {
+    const T *x, *up, *dy;
+    T *dx, *dup;
+    u64 count;
+    Activation activation;
+};
+template <class T> DEVICE void activate_back(const ActivateBack<T> &a) {
+    for_each_pack(a.count, a.count, [&](auto size, u64 i) {
+        auto x = load(size, a.x + i);
+        auto dy = load(size, a.dy + i);
+        auto dx = map([&](float x, float dy) { return a.activation.slope(x) * dy; }, x, dy);
+        if (a.up) {
+            dx = map(Product{}, dx, load(size, a.up + i));
+            store(a.dup + i, map(Product{}, map(a.activation, x), dy));
+        }
+        store(a.dx + i, dx);
+    });
+}

@@ -1,0 +1,41 @@
+// The kernels by name. nvcc compiles this file for a GPU, and a C++ compiler compiles it for the emulator.
+//
+// Every sum is taken in a fixed order, without atomics, so a run repeats exactly.
+#include "attention.cuh"
+#include "elementwise.cuh"
+#include "norm.cuh"
+#include "rope.cuh"
+#include "rows.cuh"
+#include "vocabulary.cuh"
+
+// The threads of a block, where a kernel has no number of its own.
+constexpr int THREADS = 128;
+
+#define KERNELS_IN(T, type)                                                \
+    KERNEL(add_##type, THREADS, add, Add<T>)                               \
+    KERNEL(add_bias_##type, THREADS, add_bias, AddBias<T>)                 \
+    KERNEL(clip_##type, THREADS, clip, Clip<T>)                            \
+    KERNEL(activate_##type, THREADS, activate, Activate<T>)                \
+    KERNEL(activate_back_##type, THREADS, activate_back, ActivateBack<T>)  \
+    KERNEL(gather_##type, THREADS, gather, Gather<T>)                      \
+    KERNEL(sum_rows_##type, THREADS, sum_rows, SumRows<T, T>)              \
+    KERNEL(centre_##type, THREADS, centre, Centre<T>)                      \
+    KERNEL(norm_##type, THREADS, norm<false>, Norm<T>)                     \
+    KERNEL(norm_back_##type, THREADS, norm<true>, Norm<T>)                 \
+    KERNEL(rope_##type, THREADS, rope, Rope<T>)                            \
+    KERNEL(attend_##type, TILE_THREADS, attend, Attend<T>)                 \
+    KERNEL(attend_back_##type, TILE_THREADS, attend_back, AttendBack<T>)   \
+    KERNEL(read_weights_##type, TILE_THREADS, read_weights, ReadWeights<T>)
+
+KERNELS_IN(float, f32)
+KERNEL(widen_bf16, THREADS, convert, Convert<bf16, float>)
+KERNEL(log_softmax_f32, ROW_THREADS, log_softmax, LogSoftmax)
+KERNEL(cross_entropy_f32, ROW_THREADS, cross_entropy, CrossEntropy)
+KERNEL(divergence_f32, ROW_THREADS, divergence, Divergence)
+
+#if HAS_BF16
+KERNELS_IN(bf16, bf16)
+KERNEL(round_f32, THREADS, convert, Convert<float, bf16>)
+KERNEL(split_f32, THREADS, split, Split)
+KERNEL(sum_rows_and_round_f32, THREADS, sum_rows, SumRows<float, bf16>)
+#endif

@@ -1,0 +1,199 @@
+//! From [`Options`] to an open device, a precision and a kernel set. All of it is settled before any download.
+
+#[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
+use super::backend::cuda;
+use super::backend::{Backend, Cpu, Portable};
+use super::{Device, Dtype, Kernels, Options};
+use crate::error::{input, require, without_backtrace};
+use crate::{Error, Result};
+
+/// Tensor cores take bf16 from this compute capability on.
+pub(super) const BF16_CAPABILITY: (i32, i32) = (8, 0);
+
+#[derive(Clone)]
+pub(super) struct Gpu {
+    pub device: candle_core::Device,
+    pub capability: (i32, i32),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum KernelSet {
+    Cpu,
+    Portable,
+    Cuda,
+}
+
+#[derive(Clone)]
+pub(crate) struct Runtime {
+    /// Never [`Device::Auto`].
+    pub device: Device,
+    pub dtype: Dtype,
+    /// Why a default is not the usual one, for the user.
+    pub note: Option<String>,
+    pub(super) kernels: KernelSet,
+    memory: Option<u64>,
+    gpu: Option<Gpu>,
+}
+
+impl Runtime {
+    pub fn new(options: &Options) -> Result<Self> {
+        Self::choose(options, cfg!(feature = "cuda").then_some(open_gpu))
+    }
+
+    /// `open` is `None` in a build without CUDA.
+    fn choose(options: &Options, open: Option<fn(usize) -> Result<Gpu>>) -> Result<Self> {
+        let mut note = None;
+        let (device, gpu) = match (options.device, open) {
+            (Device::Cpu, _) | (Device::Auto, None) => (Device::Cpu, None),
+            (Device::Auto, Some(open)) => match open(0) {
+                Ok(gpu) => (Device::Cuda(0), Some(gpu)),
+                Err(error) => {
+                    note = Some(format!("No GPU can be opened, so this runs on the CPU: {}", cause(error)));
+                    (Device::Cpu, None)
+                }
+            },
+            (device @ Device::Cuda(number), Some(open)) => {
+                let gpu =
+                    open(number).map_err(|error| input!("--device {device} cannot be opened: {}", cause(error)))?;
+                (device, Some(gpu))
+            }
+            (device @ Device::Cuda(_), None) => {
+                return Err(input!(
+                    "--device {device}: this build has no CUDA; install the CUDA toolkit and build with \
+                     `cargo build --release --features cuda`"
+                ));
+            }
+        };
+
+        let old_card = gpu.as_ref().map(|gpu| gpu.capability).filter(|&capability| capability < BF16_CAPABILITY);
+        let dtype = options.dtype.unwrap_or(if gpu.is_some() && old_card.is_none() { Dtype::Bf16 } else { Dtype::F32 });
+        if let Some((major, minor)) = old_card {
+            let lack = format!("{device} has compute capability {major}.{minor}, and bf16 needs 8.0");
+            require!(dtype == Dtype::F32, "--dtype {dtype}: {lack}; use --dtype f32");
+            note = options.dtype.is_none().then(|| format!("{lack}, so this runs in f32."));
+        }
+
+        require!(!options.portable || options.kernels != Kernels::Cuda, "`portable` contradicts `Kernels::Cuda`");
+        let kernels = match options.kernels {
+            _ if options.portable => KernelSet::Portable,
+            Kernels::Portable => KernelSet::Portable,
+            Kernels::Cuda => KernelSet::Cuda,
+            Kernels::Auto if gpu.is_some() => KernelSet::Cuda,
+            Kernels::Auto if dtype == Dtype::Bf16 => KernelSet::Portable,
+            Kernels::Auto => KernelSet::Cpu,
+        };
+        require!(
+            kernels != KernelSet::Cuda || gpu.is_some() || cfg!(feature = "emulate-cuda"),
+            "--kernels cuda needs a GPU (--device cuda), or a build with `--features emulate-cuda` to run them on the CPU"
+        );
+        Ok(Self { device, dtype, note, kernels, memory: options.memory, gpu })
+    }
+
+    /// Whether the CUDA kernels run on the CPU.
+    pub fn is_emulated(&self) -> bool {
+        self.kernels == KernelSet::Cuda && self.gpu.is_none()
+    }
+
+    /// Whether the work is arranged for a GPU, real or emulated.
+    pub fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some() || self.is_emulated()
+    }
+
+    /// For dividing one small difference by another, which a GPU's bf16 is too coarse for.
+    pub fn for_patching(&self) -> Self {
+        let dtype = if self.is_on_gpu() && self.dtype == Dtype::Bf16 { Dtype::Split } else { self.dtype };
+        Self { dtype, ..self.clone() }
+    }
+
+    pub(super) fn backend(&self) -> Result<Box<dyn Backend>> {
+        Ok(match (self.kernels, &self.gpu) {
+            (KernelSet::Cpu, _) => Box::new(Cpu),
+            #[cfg(feature = "cuda")]
+            (KernelSet::Cuda, Some(gpu)) => Box::new(cuda::Cuda::new(cuda::card::Card::new(gpu)?)),
+            #[cfg(feature = "emulate-cuda")]
+            (KernelSet::Cuda, None) => Box::new(cuda::Cuda::new(cuda::emulator::Emulator::default())),
+            (_, Some(gpu)) => Box::new(Portable::new(gpu.device.clone())),
+            (_, None) => Box::new(Portable::new(candle_core::Device::Cpu)),
+        })
+    }
+
+    /// The budget. On the CPU the default does not depend on what else is running, so that runs repeat exactly.
+    pub(super) fn memory(&self) -> Result<u64> {
+        if let Some(memory) = self.memory {
+            return Ok(memory);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9);
+        }
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+        Ok((system.total_memory().min(limit) / 2).max(500_000_000))
+    }
+}
+
+#[cfg(feature = "cuda")]
+use cuda::card::open as open_gpu;
+
+#[cfg(not(feature = "cuda"))]
+fn open_gpu(_: usize) -> Result<Gpu> {
+    Err(candle_core::Error::NotCompiledWithCudaSupport.into())
+}
+
+fn cause(error: Error) -> String {
+    match error {
+        Error::Tensor(error) => without_backtrace(&error),
+        other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card<const MAJOR: i32>(_: usize) -> Result<Gpu> {
+        Ok(Gpu { device: candle_core::Device::Cpu, capability: (MAJOR, 5) })
+    }
+
+    fn broken(_: usize) -> Result<Gpu> {
+        Err(candle_core::Error::Msg("CUDA_ERROR_NO_DEVICE".into()).into())
+    }
+
+    fn refusal(options: &Options, open: fn(usize) -> Result<Gpu>) -> String {
+        let Err(Error::Input(message)) = Runtime::choose(options, Some(open)) else { panic!("it was not refused") };
+        message
+    }
+
+    #[test]
+    fn a_gpu_gets_the_cuda_kernels_and_bf16_and_patches_in_split() {
+        let runtime = Runtime::choose(&Options::default(), Some(card::<8>)).unwrap();
+        assert_eq!((runtime.device, runtime.dtype, runtime.kernels), (Device::Cuda(0), Dtype::Bf16, KernelSet::Cuda));
+        assert_eq!((runtime.for_patching().dtype, runtime.note), (Dtype::Split, None));
+        for portable in [
+            Options { portable: true, ..Options::default() },
+            Options { kernels: Kernels::Portable, ..Options::default() },
+        ] {
+            assert_eq!(Runtime::choose(&portable, Some(card::<8>)).unwrap().kernels, KernelSet::Portable);
+        }
+    }
+
+    #[test]
+    fn an_old_card_gets_f32_and_refuses_bf16() {
+        let runtime = Runtime::choose(&Options::default(), Some(card::<7>)).unwrap();
+        assert_eq!((runtime.dtype, runtime.for_patching().dtype), (Dtype::F32, Dtype::F32));
+        assert!(runtime.note.unwrap().contains("compute capability 7.5"));
+        for dtype in [Dtype::Bf16, Dtype::Split] {
+            assert!(refusal(&Options { dtype: Some(dtype), ..Options::default() }, card::<7>).contains("--dtype f32"));
+        }
+    }
+
+    #[test]
+    fn auto_says_why_it_runs_on_the_cpu_but_only_in_a_cuda_build() {
+        let runtime = Runtime::choose(&Options::default(), Some(broken)).unwrap();
+        assert_eq!((runtime.device, runtime.dtype, runtime.kernels), (Device::Cpu, Dtype::F32, KernelSet::Cpu));
+        assert!(runtime.note.unwrap().ends_with("on the CPU: CUDA_ERROR_NO_DEVICE"));
+        assert_eq!(Runtime::choose(&Options::default(), None).unwrap().note, None);
+        assert!(refusal(&Options { device: Device::Cuda(1), ..Options::default() }, broken).contains("NO_DEVICE"));
+    }
+}

@@ -1,0 +1,111 @@
+//! Whole commands on the CUDA kernels, under emulation and on a GPU, beside the same commands on the CPU's kernels.
+
+use chainprobe::engine::Device;
+use serde_json::Value;
+
+use crate::common::*;
+
+/// For each place where the CUDA kernels can run, a desk and the flags that choose it.
+fn desks() -> impl Iterator<Item = (Desk, String)> {
+    cuda_engines().into_iter().map(|options| {
+        let mut desk = Desk::new();
+        if options.device != Device::Cpu {
+            desk.variables.push(("CUDA_VISIBLE_DEVICES", std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0".into())));
+        }
+        (desk, format!("--device {} --kernels cuda", options.device))
+    })
+}
+
+/// Two results must be the same but for the last digits of their numbers.
+#[track_caller]
+fn assert_agree(found: &Value, expected: &Value, tolerance: f64, path: &str) {
+    match (found, expected) {
+        (Value::Number(found), Value::Number(expected)) => {
+            let (found, expected) = (found.as_f64().unwrap(), expected.as_f64().unwrap());
+            assert!((found - expected).abs() <= tolerance * expected.abs().max(1.0), "{path}: {found} for {expected}");
+        }
+        (Value::Array(found), Value::Array(expected)) if found.len() == expected.len() => {
+            found.iter().zip(expected).for_each(|(found, expected)| assert_agree(found, expected, tolerance, path));
+        }
+        (Value::Object(found), Value::Object(expected)) if found.len() == expected.len() => {
+            for (key, expected) in expected {
+                assert_agree(&found[key], expected, tolerance, &format!("{path}.{key}"));
+            }
+        }
+        _ => assert_eq!(found, expected, "{path}"),
+    }
+}
+
+#[test]
+fn commands_give_the_cpus_results() {
+    for (desk, cuda) in desks() {
+        let labels = (0..24).map(|i| format!("K = {} {i},{}\n", ["bear", "egg"][i % 2], i % 2));
+        desk.write("labels.csv", labels.fold("prompt,label\n".to_owned(), |text, line| text + &line));
+        for command in [
+            "reach --model @qwen3 --n 3 --depths 1,6",
+            "ablate --model @gemma3_text --n 2 --depths 5 --edges parent,query --layers 1:3 --no-renormalize",
+            "strides --model @olmo3 --n 2 --depth 5",
+            &format!("patch --model @llama {PAIR_FLAGS} --site head"),
+            // 30 programs are fitted on, which is fewer than the width: so the Gram matrices are the device's.
+            "relay --model @qwen3 --n 40 --depth 3 --token pointer,last --adapter @adapter.safetensors",
+            "probe --model @gpt2 --data labels.csv",
+            "train --model @olmo --layer 1 --steps 3 --max-depth 3 --batch 3 --text-batch 2 --text-tokens 12 --no-eval",
+        ] {
+            let expected = figures(desk.json(&format!("{command} --device cpu")));
+            assert_agree(&figures(desk.json(&format!("{command} {cuda} --dtype f32"))), &expected, 2e-4, command);
+        }
+    }
+}
+
+#[test]
+fn a_relay_in_several_passes_finds_the_same() {
+    for (desk, cuda) in desks() {
+        let command = "relay --model @qwen3 --n 48 --depth 4";
+        let memory = if cuda.contains("cpu") { "52MB" } else { "503MB" };
+        let found = desk.json(&format!("{command} {cuda} --dtype f32 --memory {memory}"));
+        assert_eq!(found["grids"], desk.json(&format!("{command} --device cpu"))["grids"]);
+    }
+}
+
+#[test]
+fn a_killed_training_resumes_to_the_same_adapter() {
+    for (desk, cuda) in desks() {
+        let steps = if cuda.contains("cpu") { 80 } else { 800 };
+        let command = format!(
+            "train --model @qwen3 {cuda} --dtype bf16 --layer 3 --steps {steps} --max-depth 2 --batch 2 --text-batch 1 \
+             --text-tokens 8 --text text.txt --no-eval"
+        );
+        desk.write("text.txt", "The tide went out before dawn.\nNobody had told the miller.\n");
+        desk.run(&format!("{command} --out whole"));
+        let mut child = desk.spawn(&format!("{command} --out broken"));
+        wait_until("some steps are saved", || desk.has_progress("broken"));
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(desk.expect(0, &format!("{command} --out broken")).1.contains("Resuming after step"));
+        assert_eq!(desk.read("broken/adapter.safetensors"), desk.read("whole/adapter.safetensors"));
+    }
+}
+
+#[test]
+fn a_sweep_in_bf16_measures_its_cutoff_in_split() {
+    for (desk, cuda) in desks() {
+        let recipe = "--layers 1 --steps 1 --kl 0 --max-depth 2 --batch 2 --n 2 --text-tokens 4";
+        desk.run(&format!("sweep --model @llama {cuda} --dtype bf16 {recipe} --out s"));
+        for (part, dtype) in [("s", "bf16"), ("s/cutoff", "split"), ("s/layer-1-seed-0", "bf16")] {
+            let result = desk.result(part);
+            assert_eq!([&result["run"]["dtype"], &result["settings"]["dtype"]], [dtype; 2], "{part}");
+        }
+        let in_f32 = desk.json("cutoff --model @llama --device cpu");
+        assert_eq!(desk.result("s/cutoff")["cutoff"], in_f32["cutoff"]);
+    }
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+fn a_gpu_patches_in_split_and_scores_in_bf16_unless_told() {
+    for (desk, _) in desks().filter(|(_, cuda)| !cuda.contains("cpu")) {
+        let dtype = |command: &str| desk.json(&format!("{command} --model @qwen3"))["run"]["dtype"].clone();
+        assert_eq!(dtype("reach --n 1"), "bf16");
+        assert_eq!(dtype(&format!("patch {PAIR_FLAGS}")), "split");
+        assert_eq!(dtype(&format!("patch {PAIR_FLAGS} --dtype bf16")), "bf16");
+    }
+}
