@@ -13,7 +13,7 @@ use super::folder::{Folder, Store};
 use super::job::{Host, Job, Product, Used};
 use super::{Context, Done};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Runtime};
+use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
 use crate::experiments::Subject;
 use crate::report::{AdapterUsed, ModelUsed};
 use crate::{Progress, Result, files};
@@ -118,8 +118,8 @@ impl Session {
     /// The model and its arithmetic. Which GPU does the arithmetic changes nothing.
     fn identity(&self) -> Value {
         let is_cpu = self.runtime.device == Device::Cpu;
-        let kernels =
-            if self.runtime.is_emulated() { json!("emulated") } else { json!(self.kernels == Kernels::Portable) };
+        let is_portable = self.kernels == Kernels::Portable;
+        let kernels = if self.runtime.kernels == KernelSet::Cuda { json!("cuda") } else { json!(is_portable) };
         json!([self.fingerprint, is_cpu, self.dtype(), kernels])
     }
 

@@ -92,11 +92,12 @@ impl Model {
         terms: &mut Terms,
     ) -> Result<Vec<f32>> {
         let backend = self.backend();
-        let MicroBatch { route, targets, frozen, tapes } = micro_batch;
+        let MicroBatch { route, targets, embedded, frozen, tapes } = micro_batch;
         let layers = self.architecture().layers;
         let above = adapter.layer()..layers;
 
-        let entering = self.forward_untaped(self.embed(&route.tokens)?, route, 0..above.start)?;
+        let layer_0 = embedded.as_ref().map_or_else(|| self.embed(&route.tokens), |ahead| self.send_embedded(ahead))?;
+        let entering = self.forward_untaped(layer_0, route, 0..above.start)?;
         let mut frozen_top = None;
         if let Some(frozen) = frozen {
             let stream =

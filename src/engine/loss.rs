@@ -8,6 +8,7 @@
 
 use std::ops::Range;
 
+use super::embed::Embedded;
 use super::plan::{Plan, split};
 use super::route::Route;
 use super::{Adapter, Batch, Example, Model, Site};
@@ -35,6 +36,8 @@ pub(super) struct MicroBatch {
     /// Its scored rows are one for each of `targets`, and then the passages'.
     pub route: Route,
     pub targets: Vec<Target>,
+    /// Made ahead for the first micro-batch on a GPU, which would otherwise wait for it.
+    pub embedded: Option<Embedded>,
     /// If it has passages.
     pub frozen: Option<Frozen>,
     /// How many blocks can keep their tape.
@@ -134,7 +137,8 @@ impl Model {
                 let rows = plan.locate(Site::Resid(layer), &alone.layers[layer].entering);
                 frozen = Some(Frozen { route: Route::new(self, &alone)?, rows });
             }
-            micro_batches.push(MicroBatch { route, targets, frozen, tapes });
+            let embedded = (self.is_on_gpu() && micro_batches.is_empty()).then(|| self.look_up(&route.tokens));
+            micro_batches.push(MicroBatch { route, targets, embedded, frozen, tapes });
         }
         Ok(micro_batches)
     }

@@ -1,10 +1,7 @@
 //! A loaded model, and running a batch through it.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
-
-use candle_core::{DType, Tensor};
 
 use super::backend::{Backend, Weight};
 use super::block::Block;
@@ -243,33 +240,6 @@ impl Model {
         }
         let layout = Layout { cuts, ..plan.layout(layer) };
         Ok(Arc::new(Attention::new(&self.architecture, layer, layout, self.budget.scratch)))
-    }
-
-    /// Layer 0 for some (token, position) pairs. The host makes each distinct row once, and the device repeats it.
-    pub(super) fn embed(&self, tokens: &[(u32, u32)]) -> Result<Tensor> {
-        let Architecture { width, embedding_scale, .. } = *self.architecture;
-        let mut distinct = Vec::new();
-        let mut known = HashMap::new();
-        let mut row_of = |&(token, position): &(u32, u32)| {
-            let key = (token, self.parts.positions.as_ref().map(|_| position));
-            *known.entry(key).or_insert_with(|| {
-                distinct.push((token, position));
-                distinct.len() as u32 - 1
-            })
-        };
-        let rows: Vec<u32> = tokens.iter().map(&mut row_of).collect();
-
-        let mut table = vec![0.0; distinct.len() * width];
-        let mut offset = vec![0.0; width];
-        for (&(token, position), out) in distinct.iter().zip(table.chunks_mut(width)) {
-            self.parts.embedding.read_row(token as usize, out);
-            if let Some(positions) = &self.parts.positions {
-                positions.read_row(position as usize, &mut offset);
-            }
-            out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * embedding_scale + offset);
-        }
-        let table = self.backend.upload(bytemuck::cast_slice(&table), DType::F32, &[distinct.len(), width])?;
-        self.backend.select(&self.backend.convert(&table, self.dtype().into())?, &rows)
     }
 
     /// Lets numbers leave the engine only if all are finite.

@@ -4,8 +4,8 @@
 use super::backend::cuda;
 use super::backend::{Backend, Cpu, Portable};
 use super::{Device, Dtype, Kernels, Options};
+use crate::Result;
 use crate::error::{input, require, without_backtrace};
-use crate::{Error, Result};
 
 /// Tensor cores take bf16 from this compute capability on.
 pub(super) const BF16_CAPABILITY: (i32, i32) = (8, 0);
@@ -16,8 +16,11 @@ pub(super) struct Gpu {
     pub capability: (i32, i32),
 }
 
+/// Opens a GPU by its number.
+type Open = fn(usize) -> candle_core::Result<Gpu>;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum KernelSet {
+pub(crate) enum KernelSet {
     Cpu,
     Portable,
     Cuda,
@@ -30,7 +33,7 @@ pub(crate) struct Runtime {
     pub dtype: Dtype,
     /// Why a default is not the usual one, for the user.
     pub note: Option<String>,
-    pub(super) kernels: KernelSet,
+    pub kernels: KernelSet,
     memory: Option<u64>,
     gpu: Option<Gpu>,
 }
@@ -41,20 +44,21 @@ impl Runtime {
     }
 
     /// `open` is `None` in a build without CUDA.
-    fn choose(options: &Options, open: Option<fn(usize) -> Result<Gpu>>) -> Result<Self> {
+    fn choose(options: &Options, open: Option<Open>) -> Result<Self> {
         let mut note = None;
         let (device, gpu) = match (options.device, open) {
             (Device::Cpu, _) | (Device::Auto, None) => (Device::Cpu, None),
             (Device::Auto, Some(open)) => match open(0) {
                 Ok(gpu) => (Device::Cuda(0), Some(gpu)),
                 Err(error) => {
-                    note = Some(format!("No GPU can be opened, so this runs on the CPU: {}", cause(error)));
+                    note =
+                        Some(format!("No GPU can be opened, so this runs on the CPU: {}", without_backtrace(&error)));
                     (Device::Cpu, None)
                 }
             },
             (device @ Device::Cuda(number), Some(open)) => {
-                let gpu =
-                    open(number).map_err(|error| input!("--device {device} cannot be opened: {}", cause(error)))?;
+                let gpu = open(number)
+                    .map_err(|error| input!("--device {device} cannot be opened: {}", without_backtrace(&error)))?;
                 (device, Some(gpu))
             }
             (device @ Device::Cuda(_), None) => {
@@ -124,7 +128,9 @@ impl Runtime {
         }
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &self.gpu {
-            return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9);
+            // In coarse steps, so that a resumed run divides its work as the first one did.
+            const STEP: u64 = 500_000_000;
+            return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9 / STEP * STEP);
         }
         let mut system = sysinfo::System::new();
         system.refresh_memory();
@@ -137,30 +143,24 @@ impl Runtime {
 use cuda::card::open as open_gpu;
 
 #[cfg(not(feature = "cuda"))]
-fn open_gpu(_: usize) -> Result<Gpu> {
-    Err(candle_core::Error::NotCompiledWithCudaSupport.into())
-}
-
-fn cause(error: Error) -> String {
-    match error {
-        Error::Tensor(error) => without_backtrace(&error),
-        other => other.to_string(),
-    }
+fn open_gpu(_: usize) -> candle_core::Result<Gpu> {
+    Err(candle_core::Error::NotCompiledWithCudaSupport)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Error;
 
-    fn card<const MAJOR: i32>(_: usize) -> Result<Gpu> {
+    fn card<const MAJOR: i32>(_: usize) -> candle_core::Result<Gpu> {
         Ok(Gpu { device: candle_core::Device::Cpu, capability: (MAJOR, 5) })
     }
 
-    fn broken(_: usize) -> Result<Gpu> {
-        Err(candle_core::Error::Msg("CUDA_ERROR_NO_DEVICE".into()).into())
+    fn broken(_: usize) -> candle_core::Result<Gpu> {
+        Err(candle_core::Error::Msg("CUDA_ERROR_NO_DEVICE".into()))
     }
 
-    fn refusal(options: &Options, open: fn(usize) -> Result<Gpu>) -> String {
+    fn refusal(options: &Options, open: Open) -> String {
         let Err(Error::Input(message)) = Runtime::choose(options, Some(open)) else { panic!("it was not refused") };
         message
     }

@@ -1,9 +1,9 @@
 //! Sampling text from the frozen model: many sequences at once, a token at a time, with their keys and values kept.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::Model;
-use super::backend::{Qkv, to_host};
+use super::backend::Qkv;
 use super::layout::{Attention, Layout, Segment};
 use crate::Result;
 use crate::error::require;
@@ -37,22 +37,26 @@ impl Model {
             let tokens: Vec<(u32, u32)> =
                 sequences.iter().map(|sequence| (sequence[position], position as u32)).collect();
             let mut x = self.embed(&tokens)?;
-            for (layer, (keys, values)) in caches.iter().enumerate() {
+            let attention_at = |layer: usize| {
                 let layout = step_layout(count, position, shape.mixing[layer].window.unwrap_or(usize::MAX));
-                let (block, attention) =
-                    (self.block(layer)?, Attention::new(shape, layer, layout, self.budget.scratch));
+                Attention::new(shape, layer, layout, self.budget.scratch)
+            };
+            let mut attention = attention_at(0);
+            for (layer, (keys, values)) in caches.iter().enumerate() {
+                if layer > 0 && shape.mixing[layer] != shape.mixing[layer - 1] {
+                    attention = attention_at(layer);
+                }
+                let block = self.block(layer)?;
                 let Qkv { q, k, v } = block.project(backend, &x, &attention)?.qkv;
                 keys.slice_set(&k, 0, position * count)?;
                 values.slice_set(&v, 0, position * count)?;
                 let heads = backend.attend(&Qkv { q, k: keys.clone(), v: values.clone() }, &attention)?;
                 x = block.finish(backend, &x, heads, &mut |_, x| Ok(x))?.0;
             }
-            let logprobs = self.finite(to_host(&self.logprobs(&x)?)?)?;
-            for ((sequence, random), row) in
-                sequences.iter_mut().zip(&mut *generators).zip(logprobs.chunks(shape.vocabulary))
-            {
-                sequence.push(draw(row, random.unit()));
-            }
+            let units: Vec<f64> = generators.iter_mut().map(Random::unit).collect();
+            let drawn = backend.draw(&self.logits(&backend.convert(&x, DType::F32)?)?, &units)?;
+            self.require_finite(drawn.is_some())?;
+            sequences.iter_mut().zip(drawn.unwrap_or_default()).for_each(|(sequence, token)| sequence.push(token));
             progress((position + 1) as f64 / (length - 1) as f64);
         }
         Ok(sequences)
@@ -71,20 +75,12 @@ fn step_layout(count: usize, position: usize, window: usize) -> Layout {
     Layout { positions, queries, segments: (0..count).map(segment).collect(), cuts: Vec::new() }
 }
 
-/// The token at which the running sum of probabilities passes `unit`, or the likeliest if rounding leaves it short.
-fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
-    let passed = logprobs.iter().position(|logprob| {
-        unit -= f64::from(logprob.exp());
-        unit < 0.0
-    });
-    passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::checkpoint::Checkpoint;
     use crate::engine::Site;
+    use crate::engine::backend::draw;
     use crate::engine::backend::parity::{engines, fixture};
 
     #[test]

@@ -61,7 +61,7 @@ fn commands_give_the_cpus_results() {
 fn a_relay_in_several_passes_finds_the_same() {
     for (desk, cuda) in desks() {
         let command = "relay --model @qwen3 --n 48 --depth 4";
-        let memory = if cuda.contains("cpu") { "52MB" } else { "503MB" };
+        let memory = if cuda.contains("cpu") { "52MB" } else { "504MB" };
         let found = desk.json(&format!("{command} {cuda} --dtype f32 --memory {memory}"));
         assert_eq!(found["grids"], desk.json(&format!("{command} --device cpu"))["grids"]);
     }

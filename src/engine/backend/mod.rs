@@ -126,6 +126,14 @@ pub(crate) trait Backend: Send + Sync {
         pick(self, &logprobs, &logprobs.argmax(1)?, tokens)
     }
 
+    /// Samples a token for each row, given a uniform number from 0 to 1 for each. `None` if the logits are not finite.
+    fn draw(&self, logits: &Tensor, units: &[f64]) -> Result<Option<Vec<u32>>> {
+        let logprobs = to_host(&self.log_softmax(logits)?)?;
+        let are_finite = logprobs.iter().fold(true, |all, x| all & x.is_finite());
+        let rows = logprobs.chunks(logits.dim(1)?).zip(units);
+        Ok(are_finite.then(|| rows.map(|(logprobs, &unit)| draw(logprobs, unit)).collect()))
+    }
+
     /// With a target for each row.
     fn cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {
         let logprobs = self.log_softmax(logits)?;
@@ -260,6 +268,15 @@ fn pick(
     let prediction =
         |(tokens, top): (&Vec<u32>, u32)| Prediction { logprobs: picked.by_ref().take(tokens.len()).collect(), top };
     Ok(tokens.iter().zip(tops.to_vec1()?).map(prediction).collect())
+}
+
+/// The token at which the running sum of probabilities passes `unit`, or the likeliest if rounding leaves it short.
+pub(super) fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
+    let passed = logprobs.iter().position(|logprob| {
+        unit -= f64::from(logprob.exp());
+        unit < 0.0
+    });
+    passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
 }
 
 /// Row numbers as a tensor on the device of `like`.

@@ -7,7 +7,6 @@ use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::{Settings, Target, Token};
-use crate::Result;
 use crate::engine::{Batch, Held, Read, Results, Run, Site};
 use crate::error::require;
 use crate::experiments::probe::{features, training_rows};
@@ -16,6 +15,7 @@ use crate::programs::{Format, Program, Spans};
 use crate::random::Random;
 use crate::stats::mean;
 use crate::stats::ridge::{DualRidge, Ridge, is_dual};
+use crate::{Error, Result};
 
 /// Each program's class, and the same classes shuffled.
 type Labels = [Vec<usize>; 2];
@@ -174,30 +174,34 @@ impl<'a> Probes<'a> {
         Ok(scores)
     }
 
-    /// The streams stay on the device, which forms the Gram matrices. Another thread solves them, while the device goes
+    /// The streams stay on the device, which forms the Gram matrices. Other threads solve them, while the device goes
     /// on to the next layer.
     fn fit_from_grams(&self, sides: &[Side]) -> Result<Vec<Vec<Scores>>> {
         let rows = self.tokens.iter().map(|&token| self.rows_of(token)).sum::<usize>() as u32;
         let mut scores: Vec<Vec<Result<Scores>>> = sides.iter().map(|_| Vec::new()).collect();
         let (to_solver, from_device) = sync_channel::<(usize, Vec<Array2<f64>>)>(sides.len());
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                for (side, grams) in from_device {
-                    scores[side].push(self.score(|row| {
-                        let ridge = DualRidge::new(&grams[row])?;
-                        Ok(move |classes: &[usize]| ridge.classify(classes))
-                    }));
-                }
-            });
-            self.by_layer(sides, Batch::hold, move |side, reads, results| {
-                let streams = reads.iter().map(|&read| results.get(read)).collect::<Result<Vec<&Held>>>()?;
-                let of_each_program = |row: u32| streams.iter().map(|stream| stream.first_row + row).collect();
-                let sets: Vec<Vec<u32>> = (0..rows).map(of_each_program).collect();
-                // It fails only if the solver has panicked, which the scope passes on.
-                let _ = to_solver.send((side, sides[side].0.model.held_grams(results, &sets, self.train)?));
-                Ok(())
-            })
-        })?;
+        // The caller may be one of the usual pool's threads, and waits for the solver.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+        pool.map_err(|e| Error::Failure(format!("cannot start the probes' threads: {e}")))?.in_place_scope(
+            |scope| {
+                scope.spawn(|_| {
+                    for (side, grams) in from_device {
+                        scores[side].push(self.score(|row| {
+                            let ridge = DualRidge::new(&grams[row])?;
+                            Ok(move |classes: &[usize]| ridge.classify(classes))
+                        }));
+                    }
+                });
+                self.by_layer(sides, Batch::hold, move |side, reads, results| {
+                    let streams = reads.iter().map(|&read| results.get(read)).collect::<Result<Vec<&Held>>>()?;
+                    let of_each_program = |row: u32| streams.iter().map(|stream| stream.first_row + row).collect();
+                    let sets: Vec<Vec<u32>> = (0..rows).map(of_each_program).collect();
+                    // It fails only if the solver has panicked, which the scope passes on.
+                    let _ = to_solver.send((side, sides[side].0.model.held_grams(results, &sets, self.train)?));
+                    Ok(())
+                })
+            },
+        )?;
         scores.into_iter().map(|by_layer| by_layer.into_iter().collect()).collect()
     }
 

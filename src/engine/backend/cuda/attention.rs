@@ -1,6 +1,7 @@
 //! Launches `kernels/attention.cuh` and `kernels/rope.cuh`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 
@@ -17,7 +18,7 @@ use crate::{Error, Result};
 const THREADS: usize = 128;
 const SQUARE: usize = 16;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Direction {
     Forward,
     Backward,
@@ -27,9 +28,13 @@ enum Direction {
 fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) -> usize {
     let tile = |columns: usize, dtype: DType| TILE * (columns * dtype.size_in_bytes() + 16);
     let padded = head_dim.next_multiple_of(SQUARE);
-    let forward = 3 * tile(padded, dtype) + tile(TILE, dtype) + tile(TILE, DType::F32) + tile(padded, DType::F32);
-    let backward = tile(padded, dtype) + tile(TILE, dtype) + tile(TILE, DType::F32);
-    if direction == Direction::Backward { forward + backward } else { forward }
+    // The scores and the weights, or their gradients. In f32 the two are one tile.
+    let by_edge = tile(TILE, DType::F32) + if dtype == DType::F32 { 0 } else { tile(TILE, dtype) };
+    let forward = 3 * tile(padded, dtype) + tile(padded, DType::F32) + by_edge;
+    match direction {
+        Direction::Forward => forward,
+        Direction::Backward => forward + tile(padded, dtype) + by_edge,
+    }
 }
 
 /// What all the attention kernels read.
@@ -123,20 +128,34 @@ impl Cuda {
 
     pub(super) fn launch_attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
         // Each segment has gradients of its own for its keys, so their size grows with the square of a prompt's length.
+        // A launch takes as many key-value heads as the scratch memory holds.
         let places = self.tables(attention)?.keys.elem_count();
-        let by_place = [places, attention.kv_heads, attention.head_dim.next_multiple_of(SQUARE)];
-        let fits = 2 * size_of::<f32>() * by_place.iter().product::<usize>() <= attention.scratch;
-        let Some(inputs) = self.inputs(qkv, attention, Direction::Backward)?.filter(|_| fits) else {
+        let bytes_of_head = 2 * places * attention.head_dim.next_multiple_of(SQUARE) * size_of::<f32>();
+        let at_once = attention.scratch / bytes_of_head;
+        let Some(inputs) = self.inputs(qkv, attention, Direction::Backward)?.filter(|_| at_once > 0) else {
             return self.portable.attend_back(qkv, attention, dy);
         };
         let dy = alike(dy, &qkv.q)?;
-        let dq = self.empty_like(&dy)?;
+        let mut parts = Vec::new();
+        for first in (0..attention.kv_heads).step_by(at_once) {
+            parts.push(self.attend_back_in(&inputs, &dy, first..attention.kv_heads.min(first + at_once))?);
+        }
+        let joined = |of: fn(&Qkv) -> &Tensor| Tensor::cat(&parts.iter().map(of).collect::<Vec<_>>(), 1);
+        Ok(Qkv { q: joined(|part| &part.q)?, k: joined(|part| &part.k)?, v: joined(|part| &part.v)? })
+    }
+
+    /// The gradients' columns of some key-value heads, and of the heads that share them.
+    fn attend_back_in(&self, inputs: &Inputs, dy: &Tensor, kv_heads: Range<usize>) -> Result<Qkv> {
+        let Inputs { attention, tables, .. } = *inputs;
+        let dq = self.empty(&[dy.dim(0)?, dy.dim(1)? / attention.kv_heads * kv_heads.len()], dy.dtype())?;
+        let by_place = [tables.keys.elem_count(), kv_heads.len(), attention.head_dim.next_multiple_of(SQUARE)];
         let dk = self.empty(&by_place, DType::F32)?;
         let dv = self.empty(&by_place, DType::F32)?;
-        let grid = inputs.grid(attention.layout.segments.len() * attention.kv_heads);
-        self.launch("attend_back", dy.dtype(), grid, &inputs.arguments(&[In(&dy), Out(&dq), Out(&dk), Out(&dv)]))?;
+        let own = [In(dy), Out(&dq), Out(&dk), Out(&dv), Size(kv_heads.start), Size(kv_heads.len())];
+        let grid = inputs.grid(attention.layout.segments.len() * kv_heads.len());
+        self.launch("attend_back", dy.dtype(), grid, &inputs.arguments(&own))?;
 
-        let sources = inputs.tables.key_sources(self)?;
+        let sources = tables.key_sources(self)?;
         let by_row = |by_place: &Tensor| self.sum_rows(by_place, sources, attention.head_dim, dy.dtype());
         Ok(Qkv { q: dq, k: by_row(&dk)?, v: by_row(&dv)? })
     }

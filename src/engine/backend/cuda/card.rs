@@ -26,7 +26,7 @@ const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 const PTX_WITHOUT_BF16: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels-without-bf16.ptx"));
 
 /// No kernel's struct has more fields.
-const MOST_ARGUMENTS: usize = 16;
+const MOST_ARGUMENTS: usize = 24;
 /// The size of each of the two pinned buffers, and of the part of one that a thread fills.
 const STAGE_BYTES: usize = 32 << 20;
 const THREAD_BYTES: usize = 4 << 20;
@@ -50,7 +50,7 @@ struct Stage {
     sent: CudaEvent,
 }
 
-pub(in crate::engine) fn open(number: usize) -> Result<Gpu> {
+pub(in crate::engine) fn open(number: usize) -> candle_core::Result<Gpu> {
     let device = Device::new_cuda_with_stream(number)?;
     let cuda = device.as_cuda_device()?;
     // SAFETY: with one stream, there is no order between streams for events to keep.

@@ -232,6 +232,10 @@ impl Backend for Cuda {
         super::pick(self, &found.logprobs, &found.tops, tokens)
     }
 
+    fn draw(&self, logits: &Tensor, units: &[f64]) -> Result<Option<Vec<u32>>> {
+        self.launch_draw(logits, units)
+    }
+
     fn cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {
         self.launch_cross_entropy(logits, targets)
     }

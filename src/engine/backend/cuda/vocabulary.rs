@@ -8,6 +8,7 @@ use super::driver::Grid;
 use super::launch::{WARP, aligned, alike, check_rows};
 use crate::Result;
 use crate::engine::backend::{CrossEntropy, sum_in_f64};
+use crate::engine::layout::NONE;
 
 /// `ROW_THREADS` there.
 const THREADS: usize = 512;
@@ -33,6 +34,17 @@ impl Cuda {
         let arguments = [In(&logits), Out(&logprobs), Out(&tops), Size(vocabulary)];
         self.launch("log_softmax", logits.dtype(), block_for_each(rows), &arguments)?;
         Ok(LogSoftmax { logprobs, tops })
+    }
+
+    pub(super) fn launch_draw(&self, logits: &Tensor, units: &[f64]) -> Result<Option<Vec<u32>>> {
+        let logits = aligned(logits)?;
+        let (rows, vocabulary) = logits.dims2()?;
+        let units = self.driver.upload(bytemuck::cast_slice(&units[..rows]), DType::F64, &[rows])?;
+        let tokens = self.empty(&[rows], DType::U32)?;
+        let mut grid = block_for_each(rows);
+        grid.shared_bytes += THREADS * size_of::<f64>();
+        self.launch("draw", logits.dtype(), grid, &[In(&logits), In(&units), Out(&tokens), Size(vocabulary)])?;
+        Ok(Some(tokens.to_vec1()?).filter(|tokens| !tokens.contains(&NONE)))
     }
 
     pub(super) fn launch_cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {

@@ -203,6 +203,18 @@ fn products_match_for_weights_stored_either_way_and_split_keeps_sixteen_bits() {
     }
 }
 
+/// Tensor cores round their sums in a way of their own, which only a card can show.
+#[test]
+#[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
+fn a_split_product_holds_over_the_width_of_an_8b_models_mlp() {
+    const INPUTS: usize = 12_288;
+    for tested in tested().iter().filter(|tested| tested.dtype == DType::BF16) {
+        let (x, weight) = ((noise(&[8, INPUTS], 1) / 3.0).unwrap(), noise(&[16, INPUTS], 2));
+        let found = tested.backend.linear(&tested.placed(&x), &Weight::Loaded(tested.given(&weight))).unwrap();
+        assert!(gap(&to_host(&found).unwrap(), &plain_product(&x, &weight)) < 1e-4, "{}", tested.name);
+    }
+}
+
 #[test]
 fn gram_matrices_are_exact_to_f64() {
     for tested in tested() {

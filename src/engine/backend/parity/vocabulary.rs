@@ -16,7 +16,7 @@ fn log_softmax(logits: &Tensor) -> Vec<Vec<f64>> {
     logits.to_vec2().unwrap().into_iter().map(of_row).collect()
 }
 
-/// The largest gap in any output, and infinity if a top token is wrong.
+/// The largest gap in any output, and infinity if a top token or a drawn one is wrong.
 pub fn worst_gap(tested: &Tested, vocabulary: usize) -> Result<f32> {
     let backend = &tested.backend;
     // Far from 0, so that an exponential would overflow f32 if the highest were not taken off.
@@ -52,13 +52,20 @@ pub fn worst_gap(tested: &Tested, vocabulary: usize) -> Result<f32> {
         log_q[row].get(token as usize).is_some_and(|top| log_q[row].iter().all(|other| other <= top))
     };
     let are_tops = (0..3).all(|row| is_top(row, found.tops[row]) && is_top(row, predictions[row].top));
-    Ok(if are_tops { worst } else { f32::INFINITY })
+
+    let units = [0.0, 0.41, 0.97];
+    let is_drawn = |(row, token): (usize, &u32)| {
+        let mass = |count: u32| log_q[row].iter().take(count as usize).map(|logprob| logprob.exp()).sum::<f64>();
+        (mass(*token) - 1e-6..mass(token + 1) + 1e-6).contains(&units[row])
+    };
+    let are_drawn = backend.draw(&logits, &units)?.is_some_and(|tokens| tokens.iter().enumerate().all(is_drawn));
+    Ok(if are_tops && are_drawn { worst } else { f32::INFINITY })
 }
 
 #[test]
 fn the_softmax_and_its_losses_match_their_definitions() {
     for tested in tested() {
-        for vocabulary in [2, 413, 2048, 4100, 5003] {
+        for vocabulary in [2, 413, 2048, 4100, 5003, 151_936] {
             let gap = worst_gap(&tested, vocabulary).unwrap();
             assert!(gap < TOLERANCE, "{vocabulary} tokens, {}: {gap}", tested.name);
         }
@@ -78,5 +85,6 @@ fn a_tie_goes_to_the_first_token_and_a_nan_is_not_lost() {
         let predictions = tested.backend.predict(&logits, &[vec![0], vec![0]]).unwrap();
         assert_eq!(predictions[0].top, 1029, "{}", tested.name);
         assert!(predictions[0].logprobs[0].is_finite() && predictions[1].logprobs[0].is_nan(), "{}", tested.name);
+        assert_eq!(tested.backend.draw(&logits, &[0.5, 0.5]).unwrap(), None, "{}", tested.name);
     }
 }

@@ -36,16 +36,35 @@ fn without_any_one_barrier_the_parity_tests_fail() {
 fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_ones() {
     // Forward, backward with its two sums, and the weights.
     const ALL: usize = 5;
-    let case = Case { trunk: 40, heads: 1, kv_heads: 1, head_dim: 256, ..LONG };
-    // An H100, an A100 and an RTX 4090.
-    for (kilobytes, dtype, launches) in
-        [(227, DType::F32, ALL), (163, DType::BF16, ALL), (163, DType::F32, 2), (99, DType::F32, 0)]
-    {
+    // The shared memory of an H100, an A100 and an RTX 4090.
+    for (kilobytes, head_dim, dtype, launches) in [
+        (227, 256, DType::F32, ALL),
+        (163, 256, DType::BF16, ALL),
+        (163, 256, DType::F32, 2),
+        (99, 256, DType::F32, 0),
+        (99, 128, DType::F32, ALL),
+    ] {
         let emulator = Emulator { shared_memory: kilobytes << 10, ..Emulator::default() };
-        let counts = emulator.counts.clone();
-        assert!(case.worst_gap(&on(emulator, dtype)).unwrap() < 1.0);
-        assert_eq!(counts.take().launches, launches, "{kilobytes} kB in {dtype:?}");
+        let case = Case { trunk: 40, heads: 1, kv_heads: 1, head_dim, ..LONG };
+        assert_eq!(launches_of(case, emulator, dtype), launches, "{head_dim} in {dtype:?}, with {kilobytes} kB");
     }
+}
+
+#[test]
+fn a_backward_pass_takes_as_many_heads_at_once_as_its_scratch_memory_holds() {
+    let case = Case { heads: 6, kv_heads: 3, ..LONG };
+    let places: usize = case.attention().layout.segments.iter().map(|s| s.keys.len().next_multiple_of(32)).sum();
+    for (heads_held, rounds) in [(3, 1), (2, 2), (1, 3), (0, 0)] {
+        let scratch = heads_held * 2 * 4 * places * case.head_dim;
+        assert_eq!(launches_of(Case { scratch, ..case }, Emulator::default(), DType::F32), 2 + 3 * rounds);
+    }
+}
+
+/// Checks a case, and counts its launches.
+fn launches_of(case: Case, emulator: Emulator, dtype: DType) -> usize {
+    let counts = emulator.counts.clone();
+    assert!(case.worst_gap(&on(emulator, dtype)).unwrap() < 1.0);
+    counts.take().launches
 }
 
 #[derive(Debug, PartialEq)]

@@ -95,23 +95,29 @@ template <Purpose For, class T> struct Sweep {
         q = carve<T>(memory, padded);
         k = carve<T>(memory, padded);
         v = carve<T>(memory, padded);
-        weights = carve<T>(memory, TILE);
         scores = carve<float>(memory, TILE);
+        weights = in_place_of(scores, memory);
         out = carve<float>(memory, padded);
         dy = carve<T>(memory, padded);
-        dscores = carve<T>(memory, TILE);
         dweights = carve<float>(memory, TILE);
+        dscores = in_place_of(dweights, memory);
     }
 
-    // Where one head of the segment's i-th query starts, in a tensor shaped like q.
-    DEVICE u64 query_at(int i, int head) const { return ((segment.first_query + i) * a.heads + head) * head_dim; }
+    // In f32 a thread writes its results over the numbers that it has read, which lets smaller cards take wider heads.
+    DEVICE static Tile<T> in_place_of(Tile<float> read, char *&memory) {
+        if constexpr (std::is_same_v<T, float>) return read;
+        else return carve<T>(memory, TILE);
+    }
+
+    // Where one head of the segment's i-th query starts, in a tensor [queries, heads, head_dim].
+    DEVICE u64 query_at(int i, int head, u64 heads) const { return ((segment.first_query + i) * heads + head) * head_dim; }
 
     DEVICE void load_queries(Tile<T> tile, const T *x, int head) const {
-        load_tile(tile, segment.query_count, head_dim, padded, [&](int i) { return x + query_at(i, head); });
+        load_tile(tile, segment.query_count, head_dim, padded, [&](int i) { return x + query_at(i, head, a.heads); });
     }
 
-    DEVICE void store_queries(T *x, int head) const {
-        store_tile(out, segment.query_count, head_dim, [&](int i) { return x + query_at(i, head); });
+    DEVICE void store_queries(T *x, int head, int heads) const {
+        store_tile(out, segment.query_count, head_dim, [&](int i) { return x + query_at(i, head, heads); });
     }
 
     DEVICE void load_keys(Tile<T> into, const T *x, int tile) const {
@@ -219,7 +225,7 @@ template <class T> DEVICE void attend(const Attend<T> &a) {
         EACH(j, THREAD_KEYS) s.weights(s.query, edges[j].key) = round_to<T>(weighting.weight(edges[j]));
         s.with_weights([&] { multiply<PLAIN, PLAIN>(s.out, s.weights, s.v, s.padded, TILE, tile != s.last_tile); });
     });
-    s.store_queries(a.out, head);
+    s.store_queries(a.out, head, heads);
 }
 
 // A block takes one head of the segment chosen[i]. Unless places[i · TILE + query] is NONE, that query's weights go to
@@ -245,18 +251,20 @@ template <class T> DEVICE void read_weights(const ReadWeights<T> &a) {
     });
 }
 
-// A block takes one key-value head of one segment, and each head that shares it in turn. Segments share keys, so
-// `dk` and `dv` have a row of [kv_heads, padded] for each place in `keys`, and `sum_rows` adds them up.
+// For `count` key-value heads from `first_kv_head`. A block takes one of them in one segment, and each head that shares
+// it in turn. `dq` has those heads alone. Segments share keys, so `dk` and `dv` have a row of [count, padded] for each
+// place in `keys`, and `sum_rows` adds them up.
 template <class T> struct AttendBack {
     Attention<T> attention;
     const T *dy;
     T *dq;
     float *dk, *dv;
+    u64 first_kv_head, count;
 };
 template <class T> DEVICE void attend_back(const AttendBack<T> &a) {
-    u32 kv_heads = a.attention.kv_heads;
-    u32 sharing = u32(a.attention.heads) / kv_heads;
-    Sweep<BACKWARD, T> s(a.attention, blockIdx.x / kv_heads, blockIdx.x % kv_heads);
+    u32 count = a.count;
+    u32 sharing = u32(a.attention.heads) / u32(a.attention.kv_heads);
+    Sweep<BACKWARD, T> s(a.attention, blockIdx.x / count, a.first_kv_head + blockIdx.x % count);
     u32 first_head = s.kv_head * sharing;
     for (u32 head = first_head; head < first_head + sharing; head++) {
         s.load_queries(s.q, a.attention.q, head);
@@ -268,15 +276,15 @@ template <class T> DEVICE void attend_back(const AttendBack<T> &a) {
                 s.weights(s.query, edges[j].key) = round_to<T>(weighting.weight(edges[j]));
                 s.dscores(s.query, edges[j].key) = round_to<T>(dscore * a.attention.scale.value);
             }
-            u64 start = (u64(s.segment.first_key + tile * TILE) * kv_heads + s.kv_head) * s.padded;
-            Tile<float> dk{a.dk + start, int(kv_heads) * s.padded};
-            Tile<float> dv{a.dv + start, int(kv_heads) * s.padded};
+            u64 start = (u64(s.segment.first_key + tile * TILE) * count + blockIdx.x % count) * s.padded;
+            Tile<float> dk{a.dk + start, int(count) * s.padded};
+            Tile<float> dv{a.dv + start, int(count) * s.padded};
             s.with_weights([&] {
                 multiply<PLAIN, PLAIN>(s.out, s.dscores, s.k, s.padded, TILE, tile != s.last_tile);
                 multiply<TRANSPOSED, PLAIN>(dk, s.dscores, s.q, s.padded, TILE, head != first_head);
                 multiply<TRANSPOSED, PLAIN>(dv, s.weights, s.dy, s.padded, TILE, head != first_head);
             });
         });
-        s.store_queries(a.dq, head);
+        s.store_queries(a.dq, head - a.first_kv_head * sharing, count * sharing);
     }
 }

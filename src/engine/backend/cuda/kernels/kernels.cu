@@ -30,6 +30,7 @@ constexpr int THREADS = 128;
 KERNELS_IN(float, f32)
 KERNEL(widen_bf16, THREADS, convert, Convert<bf16, float>)
 KERNEL(log_softmax_f32, ROW_THREADS, log_softmax, LogSoftmax)
+KERNEL(draw_f32, ROW_THREADS, draw, Draw)
 KERNEL(cross_entropy_f32, ROW_THREADS, cross_entropy, CrossEntropy)
 KERNEL(divergence_f32, ROW_THREADS, divergence, Divergence)
 

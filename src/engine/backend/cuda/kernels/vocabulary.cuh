@@ -72,6 +72,42 @@ DEVICE void log_softmax(const LogSoftmax &a) {
     if (threadIdx.x == 0) a.tops[blockIdx.x] = logprob.top;
 }
 
+// For each row, the token at which the running sum of probabilities passes its unit; the top one if rounding leaves the
+// sum short; and NONE if the probabilities are not numbers.
+struct Draw {
+    const float *logits;
+    const double *units;
+    u32 *tokens;
+    u64 vocabulary;
+};
+DEVICE void draw(const Draw &a) {
+    SHARED_MEMORY(memory);
+    double *masses = reinterpret_cast<double *>(memory);
+    OverBlock over_block{memory + ROW_THREADS * sizeof(double)};
+    const float *logits = a.logits + blockIdx.x * a.vocabulary;
+    Softmax logprob = softmax_of(logits, a.vocabulary, over_block);
+
+    // Each thread sums a run of tokens, and then one finds the run, and the token within it.
+    u32 length = (a.vocabulary + ROW_THREADS - 1) / ROW_THREADS;
+    auto end_of = [&](u32 run) { return First{}((run + 1) * length, a.vocabulary); };
+    double mass = 0;
+    for (u32 token = threadIdx.x * length; token < end_of(threadIdx.x); token++) mass += expf(logprob(logits[token]));
+    masses[threadIdx.x] = mass;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+
+    double left = a.units[blockIdx.x];
+    u32 run = 0;
+    while (run < ROW_THREADS - 1 && left >= masses[run]) left -= masses[run++];
+    u32 token = run * length;
+    for (; token < end_of(run); token++) {
+        left -= expf(logprob(logits[token]));
+        if (left < 0) break;
+    }
+    if (token >= end_of(run)) token = logprob.top;
+    a.tokens[blockIdx.x] = fabsf(logprob.log_total) < INFINITY ? token : NONE;
+}
+
 // Each row's -log p(target), and its gradient: p, less 1 at the target.
 struct CrossEntropy {
     const float *logits;
