@@ -143,7 +143,11 @@ impl Session {
         let (family, blocks, device, dtype) = (&shape.family, shape.layers, self.runtime.device, self.dtype());
         let emulated = if self.runtime.is_emulated() { ", with the CUDA kernels emulated" } else { "" };
         self.context.terminal.note(&format!("{id}: {family}, {blocks} blocks, on {device} in {dtype}{emulated}"));
-        Model::load_on(&self.checkpoint, self.runtime.clone()).map(|model| self.model.get_or_init(|| model))
+        let model = Model::load_on(&self.checkpoint, self.runtime.clone())?;
+        if model.splits_nothing() {
+            self.context.terminal.note("Its weights are not stored in bf16, so `split` keeps them in f32.");
+        }
+        Ok(self.model.get_or_init(|| model))
     }
 
     /// The model with its adapter, keeping its unfinished work in a result's folder.

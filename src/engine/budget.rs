@@ -62,9 +62,9 @@ impl Budget {
         let least = (fixed + 128 * peak + 64 * shape.vocabulary) as u64;
         require!(
             total >= least,
-            "--memory {} is too little for this model, which needs {}",
+            "--memory {} is too little for this model, which needs about {} to start",
             bytes(total),
-            bytes(least)
+            bytes(least + least / 20)
         );
         let mut free = usize::try_from(total).unwrap_or(usize::MAX) - fixed;
 

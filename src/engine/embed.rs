@@ -1,5 +1,4 @@
-//! From tokens to layer 0. The embeddings stay in their file: the host makes each distinct row once, and the device
-//! repeats it.
+//! From tokens to layer 0. The embeddings stay in their file, where the host looks them up.
 
 use std::collections::HashMap;
 
@@ -25,17 +24,12 @@ impl Model {
 
     pub(super) fn look_up(&self, tokens: &[(u32, u32)]) -> Embedded {
         let Architecture { width, embedding_scale, .. } = *self.architecture();
-        let mut distinct = Vec::new();
-        let mut known = HashMap::new();
-        let row_of = |&(token, position): &(u32, u32)| {
-            let key = (token, self.parts.positions.as_ref().map(|_| position));
-            *known.entry(key).or_insert_with(|| {
-                distinct.push((token, position));
-                distinct.len() as u32 - 1
-            })
+        // A GPU is sent each distinct row once, and repeats it. On a CPU, finding them would cost more than it saves.
+        let (distinct, rows) = if self.is_on_gpu() {
+            self.distinct(tokens)
+        } else {
+            (tokens.to_vec(), (0..tokens.len() as u32).collect())
         };
-        let rows = tokens.iter().map(row_of).collect();
-
         let mut table = vec![0.0; distinct.len() * width];
         let mut offset = vec![0.0; width];
         for (&(token, position), out) in distinct.iter().zip(table.chunks_mut(width)) {
@@ -46,6 +40,21 @@ impl Model {
             out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * embedding_scale + offset);
         }
         Embedded { table, rows }
+    }
+
+    /// The tokens whose rows of layer 0 differ, and each token's place among them.
+    fn distinct(&self, tokens: &[(u32, u32)]) -> (Vec<(u32, u32)>, Vec<u32>) {
+        let mut distinct = Vec::new();
+        let mut known = HashMap::new();
+        let place_of = |&(token, position): &(u32, u32)| {
+            let key = (token, self.parts.positions.as_ref().map(|_| position));
+            *known.entry(key).or_insert_with(|| {
+                distinct.push((token, position));
+                distinct.len() as u32 - 1
+            })
+        };
+        let places = tokens.iter().map(place_of).collect();
+        (distinct, places)
     }
 
     pub(super) fn send_embedded(&self, Embedded { table, rows }: &Embedded) -> Result<Tensor> {

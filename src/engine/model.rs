@@ -115,6 +115,11 @@ impl Model {
         self.runtime.dtype
     }
 
+    /// Whether `split` was asked of tensor cores, but the weights are too fine for them.
+    pub(crate) fn splits_nothing(&self) -> bool {
+        self.is_on_gpu() && self.dtype() == Dtype::Split && self.weights.finest_precision() != Precision::Bf16
+    }
+
     /// Whether work should be arranged for a GPU, which is fast but far from the host.
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.runtime.is_on_gpu()

@@ -46,7 +46,10 @@ impl Page {
     pub fn of(saved: &Saved) -> Result<Self> {
         let Run { command, model, device, dtype, version, .. } = &saved.run;
         let revision = model.revision.as_ref().map_or(String::new(), |commit| format!(" at revision {commit}"));
-        let facts = format!("{}{revision}; {device}, {dtype}; chainprobe {version}", model.id);
+        let is_emulated =
+            device == "cpu" && saved.setting::<String>("kernels").is_some_and(|kernels| kernels == "cuda");
+        let emulated = if is_emulated { ", CUDA kernels emulated" } else { "" };
+        let facts = format!("{}{revision}; {device}, {dtype}{emulated}; chainprobe {version}", model.id);
         Ok(Self { origin: Some((command.clone(), facts)), ..pages::of(saved)? })
     }
 

@@ -100,6 +100,16 @@ fn a_sweep_in_bf16_measures_its_cutoff_in_split() {
 }
 
 #[test]
+fn split_says_when_it_keeps_the_weights_in_f32() {
+    for (desk, cuda) in desks() {
+        for (family, is_bf16) in [("qwen3", true), ("mistral", false), ("gpt2", false)] {
+            let (_, notes) = desk.expect(0, &format!("lens --model @{family} --prompt K {cuda} --dtype split"));
+            assert_eq!(notes.contains("keeps them in f32"), !is_bf16, "{family}");
+        }
+    }
+}
+
+#[test]
 #[cfg(feature = "cuda")]
 fn a_gpu_patches_in_split_and_scores_in_bf16_unless_told() {
     for (desk, _) in desks().filter(|(_, cuda)| !cuda.contains("cpu")) {

@@ -16,7 +16,11 @@ fn patching_in_bf16_warns_of_its_noise() {
 fn the_cuda_kernels_need_a_gpu_or_the_emulator() {
     let command = "lens --model @qwen3 --prompt K --device cpu --kernels cuda";
     if cfg!(feature = "emulate-cuda") {
-        assert!(Desk::new().expect(0, command).1.contains("on cpu in f32, with the CUDA kernels emulated"));
+        let desk = Desk::new();
+        assert!(
+            desk.expect(0, &format!("{command} --out l")).1.contains("on cpu in f32, with the CUDA kernels emulated")
+        );
+        assert!(desk.read_text("l/report.html").contains("CUDA kernels emulated"));
     } else {
         Desk::new().refuses(command, &["--kernels cuda", "emulate-cuda"]);
     }

@@ -12,6 +12,7 @@ mod train;
 
 pub(super) use overview::page as overview;
 
+use super::text::counted;
 use super::{Page, Saved, shell_word};
 use crate::Result;
 use crate::engine::Dtype;
@@ -20,8 +21,8 @@ use crate::experiments::Keep;
 
 /// A bootstrap of fewer things than this is misleading.
 const FEW: usize = 10;
-/// About how far bf16 moves a change in margin: the root mean square over SmolLM2-135M's pointer pairs.
-const BF16_NOISE: f64 = 0.16;
+/// About how far bf16 moves a change in margin: on SmolLM2-135M, by 0.07 to 0.09. See docs/cuda.md.
+const BF16_NOISE: f32 = 0.1;
 
 pub(super) fn of(saved: &Saved) -> Result<Page> {
     let (name, mut page) = match saved.kind.as_str() {
@@ -73,13 +74,16 @@ fn keep_note(saved: &Saved, keep: Keep) -> String {
     }
 }
 
-/// Warns of a result in bf16 whose changes in margin are within ten times its noise.
+/// Warns of a result in bf16 that has changes in margin within ten times its noise. One such pair can spoil a mean.
 fn rounding_note(saved: &Saved, changes: impl Iterator<Item = f32>) -> Option<String> {
-    let size = crate::stats::mean(changes.map(|change| change * change)).sqrt();
-    (saved.run.dtype == Dtype::Bf16 && size < 10.0 * BF16_NOISE).then(|| {
+    let limit = 10.0 * BF16_NOISE;
+    let changes: Vec<f32> = changes.collect();
+    let small = changes.iter().filter(|change| change.abs() < limit).count();
+    (saved.run.dtype == Dtype::Bf16 && small > 0).then(|| {
         format!(
-            "The margins change by only {size:.2} (root mean square), and on SmolLM2-135M bf16's rounding alone moves such \
-             a change by {BF16_NOISE}. These effects may be partly noise: run again with --dtype split."
+            "In {small} of {} the margin changes by less than {limit:.1}, and on SmolLM2-135M bf16's rounding alone moves \
+             such a change by about {BF16_NOISE}. The effects may be partly noise: run again with --dtype split.",
+            counted(changes.len(), "pair")
         )
     })
 }

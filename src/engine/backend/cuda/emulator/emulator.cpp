@@ -1,8 +1,8 @@
 // Runs one block of a kernel on the calling thread, with each of the block's threads as a coroutine.
 //
-// The schedule is the most uneven that CUDA allows. A thread runs until it must wait, and a warp reaches the block's next
-// barrier before another warp moves: from the first in even blocks, and from the last in odd ones. So a missing barrier
-// gives a wrong number. Shared memory starts as NaN.
+// The schedule is the most uneven that CUDA allows. A thread runs until it must wait, and a warp reaches the block's
+// next barrier before another warp moves: from the first in even blocks, and from the last in odd ones. So a missing
+// barrier gives a wrong number.
 
 // A fortified longjmp refuses to change stacks.
 #undef _FORTIFY_SOURCE
@@ -95,7 +95,8 @@ bool agree(unsigned first, unsigned count) {
     const Thread &leader = *block.threads[first];
     for (unsigned i = first; i < first + count; i++) {
         const Thread &thread = *block.threads[i];
-        if (thread.state != leader.state || (thread.state == AT_BARRIER && thread.barrier != leader.barrier)) return false;
+        if (thread.state != leader.state) return false;
+        if (thread.state == AT_BARRIER && thread.barrier != leader.barrier) return false;
     }
     return true;
 }

@@ -110,7 +110,9 @@ template <Purpose For, class T> struct Sweep {
     }
 
     // Where one head of the segment's i-th query starts, in a tensor [queries, heads, head_dim].
-    DEVICE u64 query_at(int i, int head, u64 heads) const { return ((segment.first_query + i) * heads + head) * head_dim; }
+    DEVICE u64 query_at(int i, int head, u64 heads) const {
+        return ((segment.first_query + i) * heads + head) * head_dim;
+    }
 
     DEVICE void load_queries(Tile<T> tile, const T *x, int head) const {
         load_tile(tile, segment.query_count, head_dim, padded, [&](int i) { return x + query_at(i, head, a.heads); });
@@ -144,7 +146,7 @@ template <Purpose For, class T> struct Sweep {
             edge.key = j * QUERY_THREADS + threadIdx.x % QUERY_THREADS;
             edge.is_cut = cut_keys >> edge.key & 1;
             int distance = own_key - (tile * TILE + edge.key);
-            bool is_seen = query < int(segment.query_count) && distance >= 0 && distance < int(a.window);
+            bool is_seen = distance >= 0 && distance < int(a.window);
             bool is_removed = edge.is_cut && mode == RENORMALIZE;
             edge.score = is_seen && !is_removed ? scores(query, edge.key) * a.scale.value : -INFINITY;
         }
@@ -173,7 +175,7 @@ template <Purpose For, class T> struct Sweep {
         mass.sum_over_threads();
         if (For == BACKWARD) along.sum_over_threads();
 
-        // The rows after the segment's last query have no edges, and must get no weight.
+        // The rows after the segment's last query get no weight.
         Weighting weighting{};
         weighting.highest = highest;
         weighting.inverse_total = query < int(segment.query_count) ? 1 / (mass.cut + mass.other) : 0.f;
