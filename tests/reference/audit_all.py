@@ -16,12 +16,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from transformers.utils import cached_file, logging
 
-from audit import audit
+from audit import Json, audit
 from checkpoint import FAMILIES, TOKENIZER, write_small
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -30,9 +31,8 @@ PAIR = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer 'bea
 TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
 
 
-def checkpoints(folder: Path) -> Iterator[str]:
+def checkpoints(folder: Path, plain: Path) -> Iterator[str]:
     """Each family, and some again with a tokenizer that merges `(b` and `)\\n`, or one that adds a BOS."""
-    plain = Path(cached_file(TOKENIZER, "tokenizer.json"))
     merging, with_bos = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
     cases = [(family, family, plain) for family in FAMILIES]
     for family in ("qwen3", "olmo3", "gemma3_text", "gpt2"):
@@ -64,7 +64,7 @@ def commands(folder: Path) -> list[str]:
     ]
 
 
-def audits(binary: str, model: str, flags: str, folder: Path) -> Iterator[tuple[bool, str]]:
+def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
     def run(command: str) -> str:
         done = subprocess.run([binary, *shlex.split(command), "--model", model], capture_output=True, text=True)
         if done.returncode:
@@ -73,10 +73,8 @@ def audits(binary: str, model: str, flags: str, folder: Path) -> Iterator[tuple[
 
     (folder / "text.txt").write_text(TEXT)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
-    for number, command in enumerate(commands(folder)):
-        result = json.loads(run(f"{command} {flags} --json --out {folder}/{number}"))
-        if number:
-            yield audit(result)
+    lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder))]
+    return [json.loads(run(line)) for line in lines][1:]
 
 
 def main() -> None:
@@ -84,12 +82,21 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     parser.add_argument("--binary", default=str(ROOT / "target" / "release" / "chainprobe"))
     parser.add_argument("--flags", default="", help="added to every command")
+    parser.add_argument("--tokenizer", type=Path, help=f"a tokenizer.json (default: that of {TOKENIZER})")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models' commands run at once")
     arguments = parser.parse_args()
     logging.disable_progress_bar()
     failures = 0
-    with tempfile.TemporaryDirectory() as scratch:
-        for model in arguments.models or checkpoints(Path(scratch)):
-            for holds, line in audits(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch))):
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
+        models = arguments.models or list(
+            checkpoints(Path(scratch), arguments.tokenizer or Path(cached_file(TOKENIZER, "tokenizer.json")))
+        )
+
+        def results_of(model: str) -> list[Json]:
+            return results(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch)))
+
+        for model, own in zip(models, pool.map(results_of, models), strict=True):
+            for holds, line in map(audit, own):
                 print(f"{Path(model).name}: {line}", flush=True)
                 failures += not holds
     sys.exit(f"{failures} audits disagree" if failures else 0)
