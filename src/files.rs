@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::error::require;
+use crate::error::{input, require};
 use crate::{Error, Result};
 
 /// The version of our stored formats: results and adapters.
@@ -18,6 +18,34 @@ const MAX_FILE: u64 = 256_000_000;
 
 /// The start of the name of a file that is still being written.
 pub(crate) const PARTIAL: &str = ".partial-";
+
+/// How the files begin that people take for tables, and what they are.
+const NOT_TEXT: [(&[u8], &str); 9] = [
+    (b"PK\x03\x04", "a zip archive or a workbook; save it as CSV"),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"),
+    (b"PAR1", "a Parquet file; save it as CSV or JSON Lines"),
+    (b"ARROW1", "an Arrow file; save it as CSV or JSON Lines"),
+    (b"\xff\xff\xff\xff", "an Arrow stream; save it as CSV or JSON Lines"),
+    (b"\x1f\x8b", "compressed with gzip; unpack it with gunzip"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it with unzstd"),
+    (b"\xfd7zXZ", "compressed with xz; unpack it with unxz"),
+    (b"BZh91AY", "compressed with bzip2; unpack it with bunzip2"),
+];
+
+/// An environment variable that is set and not blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Where programs keep their caches.
+pub(crate) fn user_cache() -> PathBuf {
+    variable("XDG_CACHE_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
+}
+
+/// Where we keep what can be computed again.
+pub(crate) fn own_cache() -> PathBuf {
+    variable("CHAINPROBE_CACHE").map_or_else(|| user_cache().join("chainprobe"), PathBuf::from)
+}
 
 pub(crate) fn check_format(format: u64) -> Result<()> {
     require!(format <= FORMAT, "it has format {format}, and this chainprobe reads up to {FORMAT}; upgrade chainprobe");
@@ -40,7 +68,9 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 fn decode(bytes: &[u8]) -> Result<String> {
-    require!(!bytes.starts_with(b"PK\x03\x04"), "it is a zip archive or a workbook; save it as CSV");
+    if let Some((_, kind)) = NOT_TEXT.iter().find(|(start, _)| bytes.starts_with(start)) {
+        return Err(input!("it is {kind}"));
+    }
     let zeros = |first: usize| bytes.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
     let (encoding, mark) = encoding_rs::Encoding::for_bom(bytes).unwrap_or_else(|| {
         let holds_utf8 = || bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
@@ -74,7 +104,11 @@ pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
 
 /// A SHA-256 digest in hexadecimal.
 pub(crate) fn digest(bytes: impl AsRef<[u8]>) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(bytes))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A safetensors file of f32 tensors. The crate's own writer orders metadata at random, and equal runs should give

@@ -1,30 +1,38 @@
 //! From a model's name to its files: aliases, the hub, the config, the tokenizer and the weights.
 
 pub(crate) mod aliases;
+mod chat;
 mod config;
+mod content;
 mod fields;
 pub(crate) mod hub;
+mod prompting;
 mod rope;
 mod tokenizer;
+mod tokenizer_config;
 mod weights;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use config::Architecture;
 pub(crate) use config::{Activation, NormKind, QkNorm};
+pub(crate) use prompting::{Answer, AnswerSpace, Bos, Prompting, Question};
 pub(crate) use rope::Rope;
 pub use tokenizer::{Encoding, Tokenizer};
 pub(crate) use weights::{Matrix, Precision, Weights};
 
 use crate::error::{input, require};
 use crate::{Error, Progress, Result, Silent};
+use content::Stamp;
 use hub::Repository;
+use tokenizer_config::TokenizerConfig;
 use weights::Shard;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+const PEFT_CONFIG: &str = "adapter_config.json";
 
 /// A model whose config and tokenizer have been read. Its weights are fetched when it is loaded into the engine.
 pub struct Checkpoint {
@@ -32,6 +40,16 @@ pub struct Checkpoint {
     files: Files,
     pub(crate) architecture: Arc<Architecture>,
     pub(crate) tokenizer: Arc<Tokenizer>,
+    /// What about its files could mislead.
+    pub(crate) notes: Vec<String>,
+    fingerprint: OnceLock<Fingerprint>,
+    progress: Arc<dyn Progress>,
+}
+
+/// What a folder's files held, and the stamps that they had then.
+struct Fingerprint {
+    text: String,
+    stamps: Vec<(PathBuf, Stamp)>,
 }
 
 enum Files {
@@ -51,13 +69,27 @@ impl Checkpoint {
             (name.to_owned(), Files::Folder(name.into()))
         } else {
             let (id, revision) = aliases::resolve(name)?;
-            let repository = Repository::open(&id, &revision, progress)?;
+            let repository = Repository::open(&id, &revision, progress.clone())?;
             (id, Files::Hub(Box::new(repository)))
         };
         let config = files.read("config.json", fields::read_json)?;
         let architecture = Architecture::from_config(&config).map_err(|e| e.at(format_args!("{id}: config.json")))?;
         let tokenizer = files.read("tokenizer.json", Tokenizer::open)?;
-        Ok(Self { id, files, architecture: Arc::new(architecture), tokenizer: Arc::new(tokenizer) })
+        let (tokenizer, mut notes) = TokenizerConfig::read(&files)?.apply(tokenizer, &config).map_err(|e| e.at(&id))?;
+        if files.has(PEFT_CONFIG)? {
+            notes.push(format!(
+                "{id} also holds a PEFT adapter, which transformers would apply. These figures are of the base weights \
+                 alone: merge the adapter into them to measure it."
+            ));
+        }
+        let (architecture, tokenizer) = (Arc::new(architecture), Arc::new(tokenizer));
+        Ok(Self { id, files, architecture, tokenizer, notes, fingerprint: OnceLock::new(), progress })
+    }
+
+    /// The same model, with prompts and answers made into tokens in another way.
+    pub(crate) fn with_prompting(self, prompting: Prompting) -> Result<Self> {
+        let tokenizer = self.tokenizer.with_prompting(prompting).map_err(|e| e.at(&self.id))?;
+        Ok(Self { tokenizer: Arc::new(tokenizer), ..self })
     }
 
     /// The hub id, or the folder as it was given.
@@ -88,21 +120,35 @@ impl Checkpoint {
         self.files.read("config.json", fields::read_json)
     }
 
-    /// Text that changes whenever the model does: its commit, or a folder's config and its files' sizes and times.
+    /// Text that changes whenever the model does: its commit, or a folder's config and the hashes of its other files.
     pub(crate) fn fingerprint(&self) -> Result<String> {
         let folder = match &self.files {
             Files::Hub(repository) => return Ok(repository.commit().to_owned()),
             Files::Folder(folder) => folder,
         };
-        let mut text = self.config()?.to_string();
+        if let Some(known) = self.fingerprint.get() {
+            return Ok(known.text.clone());
+        }
+        let (mut text, mut stamps) = (self.config()?.to_string(), Vec::new());
         for name in self.shard_names()?.iter().map(String::as_str).chain(["tokenizer.json"]) {
-            // A missing shard is reported when the weights are opened.
+            let path = folder.join(name);
+            stamps.push((path.clone(), Stamp::of(&path.metadata().map_err(|_| self.files.missing(name))?)));
+            text += &format!("\n{name} {}", content::digest(&path, &*self.progress)?);
+        }
+        Ok(self.fingerprint.get_or_init(|| Fingerprint { text, stamps }).text.clone())
+    }
+
+    /// A folder's fingerprint as older adapters record it, with sizes and times in place of hashes.
+    pub(crate) fn fingerprint_by_times(&self) -> Option<String> {
+        let Files::Folder(folder) = &self.files else { return None };
+        let mut text = self.config().ok()?.to_string();
+        for name in self.shard_names().ok()?.iter().map(String::as_str).chain(["tokenizer.json"]) {
             if let Ok(file) = folder.join(name).metadata() {
                 let modified = file.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
                 text += &format!("\n{name} {} {}", file.len(), modified.unwrap_or_default().as_nanos());
             }
         }
-        Ok(text)
+        Some(text)
     }
 
     /// The time spent downloading so far.
@@ -119,7 +165,22 @@ impl Checkpoint {
         if let Files::Hub(repository) = &self.files {
             repository.announce(&names)?;
         }
-        Ok(Weights::new(names.iter().map(|name| self.files.read(name, Shard::open)).collect::<Result<_>>()?))
+        let shards: Vec<Shard> = names.iter().map(|name| self.files.read(name, Shard::open)).collect::<Result<_>>()?;
+        if let Files::Hub(repository) = &self.files {
+            repository.mark_whole();
+        }
+        self.check_unchanged()?;
+        Weights::new(shards).map_err(|e| e.at(&self.id))
+    }
+
+    /// An error if a folder's weights have been written to since its fingerprint was taken.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        for (path, hashed) in self.fingerprint.get().iter().flat_map(|fingerprint| &fingerprint.stamps) {
+            if path.metadata().is_ok_and(|file| Stamp::of(&file).is_rewritten_since(hashed)) {
+                return Err(weights::rewritten(path));
+            }
+        }
+        Ok(())
     }
 
     fn shard_names(&self) -> Result<Vec<String>> {
@@ -169,6 +230,11 @@ impl Files {
         }
     }
 
+    /// As [`Files::read`], for a file that a model need not have.
+    fn read_any<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
+        self.has(name)?.then(|| self.read(name, parse)).transpose()
+    }
+
     fn missing(&self, name: &str) -> Error {
         match self {
             Self::Hub(repository) => repository.missing(name),
@@ -178,20 +244,24 @@ impl Files {
 }
 
 /// Names the other kinds of model folder that people point us at.
-fn what_it_holds(folder: &Path, missing: &str) -> &'static str {
+fn what_it_holds(folder: &Path, missing: &str) -> String {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     let holds = |ending: &str| names.iter().any(|name| name.ends_with(ending));
+    let last_step = names.iter().filter_map(|name| name.strip_prefix("checkpoint-")?.parse::<u64>().ok()).max();
     if missing == "tokenizer.json" {
-        "; save one with transformers' AutoTokenizer.save_pretrained"
+        "; save one with transformers' AutoTokenizer.save_pretrained".into()
+    } else if let Some(step) = last_step {
+        let last = folder.join(format!("checkpoint-{step}"));
+        format!("; it holds a Trainer's checkpoints: name one of them, such as {}", last.display())
     } else if holds(".gguf") {
-        "; it holds a GGUF file, which is not supported: use the model's safetensors checkpoint"
-    } else if holds("adapter_config.json") {
-        "; it holds only a PEFT adapter: merge that into its base model and save the result"
+        "; it holds a GGUF file, which is not supported: use the model's safetensors checkpoint".into()
+    } else if holds(PEFT_CONFIG) {
+        "; it holds only a PEFT adapter: merge that into its base model and save the result".into()
     } else if holds(".bin") && !holds(".safetensors") {
-        "; it holds PyTorch .bin weights: load and save them with transformers to get safetensors"
+        "; it holds PyTorch .bin weights: load and save them with transformers to get safetensors".into()
     } else {
-        ""
+        String::new()
     }
 }
 

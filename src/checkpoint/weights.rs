@@ -1,11 +1,11 @@
 //! Safetensors files, mapped and left in their stored precision.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
@@ -13,8 +13,14 @@ use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::content::Stamp;
 use crate::error::{input, require};
 use crate::{Error, Result};
+
+/// What PyTorch's wrappers and PEFT's put before the names of a model's tensors.
+const WRAPPERS: [&str; 2] = ["module.", "base_model.model."];
+/// What `torch.compile` puts into a name, wherever a part was compiled.
+const COMPILED: &str = "_orig_mod.";
 
 /// From the coarsest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -119,14 +125,55 @@ impl Matrix {
 pub(super) struct Shard {
     map: Arc<Mmap>,
     data_start: usize,
-    header: Metadata,
+    /// By their names without wrappers.
+    tensors: BTreeMap<String, TensorInfo>,
+    /// `None` for weights in memory.
+    source: Option<Source>,
+}
+
+/// A mapped file, as it was when it was opened.
+pub(super) struct Source {
+    path: PathBuf,
+    file: File,
+    pub stamp: Stamp,
+}
+
+fn unwrapped(name: &str) -> String {
+    match WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        Some(inner) => unwrapped(inner),
+        None if name.contains(COMPILED) => unwrapped(&name.replace(COMPILED, "")),
+        None => name.to_owned(),
+    }
+}
+
+fn by_name(header: &Metadata) -> Result<BTreeMap<String, TensorInfo>> {
+    let mut tensors = BTreeMap::new();
+    for (stored, info) in header.tensors() {
+        let name = unwrapped(&stored);
+        require!(
+            !tensors.contains_key(&name),
+            "two of its tensors would be {name}; save the model without its wrapper"
+        );
+        tensors.insert(name, info.clone());
+    }
+    Ok(tensors)
+}
+
+/// The error for a file that was written to while a run used it.
+pub(super) fn rewritten(path: &Path) -> Error {
+    input!(
+        "{} changed during the run, so there is no result; run again on a copy that nothing writes to",
+        path.display()
+    )
 }
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         refuse_lfs_pointer(path)?;
         let file = File::open(path).map_err(|e| Error::in_file(path, e))?;
-        // SAFETY: the mapping is read-only, and checkpoints are not rewritten in place while they are in use.
+        let stamp = Stamp::of(&file.metadata().map_err(|e| Error::in_file(path, e))?);
+        // SAFETY: the mapping is read-only, and any bytes are valid numbers. If the file is rewritten all the same,
+        // `Weights::check_unchanged` finds that out before a figure is used.
         let map = unsafe { Mmap::map(&file) }.map_err(|e| Error::in_file(path, e))?;
         let (header_size, header) = SafeTensors::read_metadata(&map).map_err(|error| match error {
             SafeTensorError::MetadataIncompleteBuffer
@@ -137,7 +184,13 @@ impl Shard {
             ),
             other => Error::in_file(path, format_args!("not a safetensors file ({other})")),
         })?;
-        Ok(Self { map: Arc::new(map), data_start: 8 + header_size, header })
+        let tensors = by_name(&header).map_err(|e| e.at(path.display()))?;
+        let source = Some(Source { path: path.to_owned(), file, stamp });
+        Ok(Self { map: Arc::new(map), data_start: 8 + header_size, tensors, source })
+    }
+
+    pub fn source(&self) -> Option<&Source> {
+        self.source.as_ref()
     }
 }
 
@@ -165,8 +218,24 @@ pub(super) fn read_index(path: &Path) -> Result<Vec<String>> {
 pub(crate) struct Weights(Vec<Shard>);
 
 impl Weights {
-    pub(super) fn new(shards: Vec<Shard>) -> Self {
-        Self(shards)
+    pub(super) fn new(shards: Vec<Shard>) -> Result<Self> {
+        let mut names = shards.iter().flat_map(|shard| shard.tensors.keys());
+        if let Some(name) = names.find(|name| name.contains(".lora_A.")) {
+            return Err(input!(
+                "the weights hold a PEFT adapter that is not merged, such as {name}; call merge_and_unload() and save the result"
+            ));
+        }
+        Ok(Self(shards))
+    }
+
+    /// Refuses to go on if a file has been written to since it was mapped.
+    pub fn check_unchanged(&self) -> Result<()> {
+        for Source { path, file, stamp } in self.0.iter().filter_map(Shard::source) {
+            if !file.metadata().is_ok_and(|now| !Stamp::of(&now).is_rewritten_since(stamp)) {
+                return Err(rewritten(path));
+            }
+        }
+        Ok(())
     }
 
     /// From the bytes of a safetensors file.
@@ -179,23 +248,24 @@ impl Weights {
         Ok(Self(vec![Shard {
             map: Arc::new(map.make_read_only().map_err(|e| failed(&e))?),
             data_start: 8 + header_size,
-            header,
+            tensors: by_name(&header)?,
+            source: None,
         }]))
     }
 
     pub fn has_prefix(&self, prefix: &str) -> bool {
-        self.0.iter().any(|shard| shard.header.tensors().keys().any(|name| name.starts_with(prefix)))
+        self.0.iter().any(|shard| shard.tensors.keys().any(|name| name.starts_with(prefix)))
     }
 
     /// Among the matrices.
     pub fn finest_precision(&self) -> Precision {
-        let tensors = self.0.iter().flat_map(|shard| shard.header.tensors().into_values());
+        let tensors = self.0.iter().flat_map(|shard| shard.tensors.values());
         let matrices = tensors.filter(|info| info.shape.len() == 2);
         matrices.filter_map(|info| Precision::of(info.dtype)).max().unwrap_or(Precision::F32)
     }
 
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
-        self.0.iter().find_map(|shard| Some((shard, shard.header.info(name)?)))
+        self.0.iter().find_map(|shard| Some((shard, shard.tensors.get(name)?)))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -248,8 +318,7 @@ impl Weights {
     pub fn first_not_finite(&self) -> Option<String> {
         let mut buffer = [0.0; 4096];
         self.0.iter().find_map(|shard| {
-            shard.header.offset_keys().into_iter().find(|name| {
-                let Some(info) = shard.header.info(name) else { return false };
+            let found = shard.tensors.iter().find(|(_, info)| {
                 let Some(precision) = Precision::of(info.dtype) else { return false };
                 let stored = &shard.map[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
                 stored.chunks(buffer.len() * precision.bytes()).any(|chunk| {
@@ -257,7 +326,8 @@ impl Weights {
                     precision.widen(chunk, values);
                     values.iter().any(|x| !x.is_finite())
                 })
-            })
+            });
+            found.map(|(name, _)| name.clone())
         })
     }
 }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::flags::CHECKPOINTS;
+use super::job::{INCIDENTAL, METHOD};
 use super::process::uninterrupted;
 use crate::error::{input, require};
 use crate::experiments::Journal;
@@ -17,41 +18,69 @@ use crate::report::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
+/// Where files are kept that a result replaces without `--force`.
+const EARLIER: &str = "earlier";
 /// The settings that name an input file.
-const INPUTS: [&str; 6] = ["programs", "pairs", "data", "text", "format", "adapter"];
+const INPUTS: [&str; 8] = ["programs", "pairs", "data", "text", "test", "roots", "format", "adapter"];
 
-/// A journal that keeps each entry as a file in a folder.
+/// A journal that keeps each entry as a file in a folder, after a checksum. A damaged entry counts as absent.
 pub(super) struct Store(pub PathBuf);
+
+fn checksum(key: &str, value: &[u8]) -> String {
+    files::digest(format!("{key} {}", files::digest(value)))
+}
 
 impl Journal for Store {
     fn get(&self, key: &str) -> Option<Vec<u8>> {
-        fs::read(self.0.join(&files::digest(key)[..24])).ok()
+        let bytes = fs::read(self.0.join(&files::digest(key)[..24])).ok()?;
+        let (sum, value) = bytes.split_at_checked(64)?;
+        (sum == checksum(key, value).as_bytes()).then(|| value.to_vec())
     }
 
     fn put(&self, key: &str, value: &[u8]) -> Result<()> {
-        files::write_whole(&self.0.join(&files::digest(key)[..24]), value).map_err(|e| Error::writing(&self.0, e))
+        let bytes = [checksum(key, value).as_bytes(), value].concat();
+        files::write_whole(&self.0.join(&files::digest(key)[..24]), &bytes).map_err(|e| Error::writing(&self.0, e))
     }
 }
 
-/// The result of these settings in a folder, if there is one. Any other result there is an error.
-pub(super) fn finished(path: &Path, digest: &str) -> Result<Option<Saved>> {
-    if !path.join(RESULT).exists() {
-        return Ok(None);
-    }
-    let saved =
-        Saved::load(&path.join(RESULT)).map_err(|e| input!("{e}; choose another --out, or replace it with --force"))?;
-    require!(
-        saved.run.digest == digest,
-        "{} holds a `{}` result of other settings; choose another --out, or replace it with --force",
-        path.display(),
-        saved.kind
-    );
-    Ok(Some(saved))
+/// The result that a command is after.
+pub(super) struct Wanted<'a> {
+    pub kind: &'a str,
+    pub digest: &'a str,
+    pub settings: &'a Map<String, Value>,
 }
 
-/// Whether a result's file has its checksum, if it was given one.
-pub(super) fn is_intact(file: &Path, sum: &Option<String>) -> bool {
-    sum.as_ref().is_none_or(|sum| fs::read(file).is_ok_and(|bytes| files::digest(bytes) == *sum))
+impl Wanted<'_> {
+    /// That result, if a folder has it. Any other result there is an error, unless this one corrects it.
+    pub fn found_in(&self, path: &Path) -> Result<Option<Saved>> {
+        if !path.join(RESULT).exists() {
+            return Ok(None);
+        }
+        let saved = Saved::load(&path.join(RESULT));
+        let saved = saved.map_err(|e| input!("{e}; choose another --out, or replace it with --force"))?;
+        if saved.run.digest == self.digest {
+            return Ok(Some(saved));
+        }
+        require!(
+            self.corrects(&saved),
+            "{} holds a `{}` result of other settings; choose another --out, or replace it with --force",
+            path.display(),
+            saved.kind
+        );
+        Ok(None)
+    }
+
+    /// Whether a result is of the same command, by an earlier method.
+    fn corrects(&self, old: &Saved) -> bool {
+        let is_same = |(name, value): (&String, &Value)| {
+            INCIDENTAL.contains(&name.as_str())
+                || self.settings.get(name).is_none_or(|own| own.is_null() || own == value)
+        };
+        old.run.method < METHOD
+            && old.run.digest != self.digest
+            && old.kind == self.kind
+            && old.settings.iter().all(is_same)
+    }
 }
 
 /// A folder that this process may write to.
@@ -103,8 +132,7 @@ impl Folder {
                 [&file, &self.path].iter().any(|path| path.canonicalize().is_ok_and(|path| inputs.contains(&path)));
             require!(!is_input, "the result would replace its own input, {}; choose another --out", file.display());
             require!(
-                settings.get("force") == Some(&Value::Bool(true))
-                    || owned.get(name).is_some_and(|sum| is_intact(&file, sum)),
+                settings.get("force") == Some(&Value::Bool(true)) || owned.contains_key(name),
                 "{} exists; choose another --out, or allow replacing it with --force",
                 file.display()
             );
@@ -112,9 +140,44 @@ impl Folder {
         Ok(())
     }
 
+    /// Of a file that the work wrote on its way. If it is gone, the work must start over to write it again.
+    pub fn checksum_of_written(&self, name: &str) -> Result<String> {
+        let file = self.path.join(name);
+        let bytes = fs::read(&file).ok().filter(|bytes| !bytes.is_empty()).ok_or_else(|| {
+            let _ = fs::remove_dir_all(&self.journal.0);
+            input!("{} was deleted or emptied before the run ended; run the command again", file.display())
+        })?;
+        Ok(files::digest(bytes))
+    }
+
+    /// Copies aside what would be lost: a result that `new` corrects, and files that someone has changed.
+    fn keep_earlier(&self, new: &Saved, progress: &dyn Progress) -> Result<()> {
+        let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
+        let is_corrected = Wanted { kind: &new.kind, digest: &self.digest, settings: &new.settings }.corrects(&old);
+        let own = old.run.files.keys().map(String::as_str).filter(|name| is_plain(name));
+        let names: Vec<&str> = if is_corrected {
+            own.chain([RESULT]).collect()
+        } else {
+            own.filter(|name| !old.run.is_intact(&self.path, name)).collect()
+        };
+        let content = |name| Some((name, fs::read(self.path.join(name)).ok().filter(|bytes| !bytes.is_empty())?));
+        let kept: Vec<(&str, Vec<u8>)> = names.into_iter().filter_map(content).collect();
+        let sums: String = kept.iter().map(|(_, bytes)| files::digest(bytes)).collect();
+        let aside = self.path.join(EARLIER).join(&files::digest(sums)[..10]);
+        for (name, bytes) in &kept {
+            files::write_whole(&aside.join(name), bytes).map_err(|e| Error::writing(&aside, e))?;
+        }
+        if !kept.is_empty() {
+            let what = if is_corrected { "The result of an earlier release is" } else { "Files that were changed are" };
+            progress.note(&format!("{what} kept in {}.", aside.display()));
+        }
+        Ok(())
+    }
+
     /// Replaces the folder's result.
-    pub fn publish(&self, saved: &Saved, files: &[report::File]) -> Result<()> {
+    pub fn publish(&self, saved: &Saved, files: &[report::File], progress: &dyn Progress) -> Result<()> {
         self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), &saved.settings)?;
+        self.keep_earlier(saved, progress)?;
         let (stage, json) = (self.path.join(PROGRESS).join("stage"), saved.to_json()?);
         let _ = fs::remove_dir_all(&stage);
         for (name, bytes) in
@@ -138,9 +201,7 @@ impl Folder {
             let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
             let _ = fs::remove_file(self.path.join(RESULT));
             // Its figures and tables would mislead. Its adapter or other data is kept, unless the new result has its own.
-            for (name, _) in
-                old.iter().filter(|(name, sum)| sum.is_none() && Path::new(name).file_name() == Some(name.as_ref()))
-            {
+            for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_plain(name)) {
                 let _ = fs::remove_file(self.path.join(name));
             }
             let mut names =
@@ -151,6 +212,11 @@ impl Folder {
         let _ = fs::remove_dir(ready);
         Ok(())
     }
+}
+
+/// Whether a name from a result's file stays in its folder.
+fn is_plain(name: &str) -> bool {
+    Path::new(name).file_name() == Some(name.as_ref())
 }
 
 impl Drop for Folder {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::folder::{Folder, finished, is_intact};
+use super::folder::{Folder, Wanted};
 use super::{Context, Done};
 use crate::engine::{Device, Dtype};
 use crate::error::input;
@@ -16,9 +16,25 @@ use crate::{Error, Progress, Result, files};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Settings that cannot change a result, or that the digest covers in another form.
-const NOT_DIGESTED: [&str; 10] =
-    ["out", "json", "quiet", "force", "threads", "memory", "model", "device", "adapter", "adapter_layer"];
+/// `run.method`. It enters the digests of the results that it corrects, so that earlier ones are not reused.
+pub(super) const METHOD: u64 = 1;
+
+/// Settings that cannot change a result.
+pub(super) const INCIDENTAL: [&str; 6] = ["out", "json", "quiet", "force", "threads", "memory"];
+/// Settings that the digest covers in another form.
+const DIGESTED_OTHERWISE: [&str; 5] = ["model", "device", "adapter", "adapter_layer", "columns"];
+
+/// Whether a setting is one that format 1 first lacked, and is at its default. Such a one is left out of digests and of
+/// adapters' files, so that those stay as they were.
+pub(super) fn is_later_default(name: &str, value: &Value) -> bool {
+    match name {
+        "answer_space" | "bos" => value == "auto",
+        "chat" => value == false,
+        "select" => value == "all",
+        "roots" | "test" | "spare" | "columns" => value.is_null(),
+        _ => false,
+    }
+}
 
 /// What a job runs on.
 pub(super) trait Host {
@@ -29,6 +45,10 @@ pub(super) trait Host {
     fn used(&self, folder: &Path) -> Used;
     fn download_time(&self) -> Duration {
         Duration::ZERO
+    }
+    /// An error if the model's files have been written to since the work began.
+    fn check_files(&self) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -49,9 +69,23 @@ pub(super) struct Job<'a, H> {
     /// The settings as the digest sees them.
     essence: BTreeMap<String, Value>,
     command: String,
+    notes: Vec<String>,
+    /// Whether what a finished result needs, beyond its own files, is there.
+    has_parts: Box<dyn Fn(&Saved, &Path) -> bool + 'a>,
     is_part: bool,
+    only_reuse: bool,
     /// When the work began, and how much had been spent on downloads by then.
     started: (Instant, Duration),
+}
+
+/// What a job is to the command that is running.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Whole,
+    /// It has a command and a time of its own, and if it is done, even `--force` reuses it.
+    Part,
+    /// A part that fails if it is not done.
+    FinishedPart,
 }
 
 /// What an experiment gives.
@@ -59,6 +93,8 @@ pub(super) struct Product {
     fields: Map<String, Value>,
     /// Files that cannot be drawn again from the fields.
     data: Vec<report::File>,
+    /// Such files that are in the folder already.
+    written: Vec<String>,
     /// Settings that were chosen by measuring.
     chosen: Map<String, Value>,
 }
@@ -78,7 +114,7 @@ pub(super) fn slug(text: &str) -> String {
 
 impl Product {
     pub fn of(outcome: &impl Serialize) -> Result<Self> {
-        Ok(Self { fields: object(outcome)?, data: Vec::new(), chosen: Map::new() })
+        Ok(Self { fields: object(outcome)?, data: Vec::new(), written: Vec::new(), chosen: Map::new() })
     }
 
     /// A safetensors file, whose path the result gives in the field that is also its stem.
@@ -91,6 +127,16 @@ impl Product {
         self
     }
 
+    pub fn with_written(self, written: Vec<String>) -> Self {
+        Self { written, ..self }
+    }
+
+    /// Adds a field, if there is a value for it.
+    pub fn with_field(mut self, name: &str, value: Option<impl Serialize>) -> Result<Self> {
+        self.fields.extend(object(&value.map(|value| (name, value)).into_iter().collect::<BTreeMap<_, _>>())?);
+        Ok(self)
+    }
+
     pub fn with_setting(mut self, name: &str, value: Value) -> Self {
         self.chosen.insert(name.into(), value);
         self
@@ -101,7 +147,11 @@ impl<'a, H: Host> Job<'a, H> {
     /// `flags` has its defaults filled in.
     pub fn new(host: &'a H, kind: &'static str, flags: &impl Serialize) -> Result<Self> {
         let (settings, command) = (object(flags)?, host.context().line.clone());
-        let essence = settings.clone().into_iter().filter(|(name, _)| !NOT_DIGESTED.contains(&name.as_str())).collect();
+        let counts = |(name, value): &(String, Value)| {
+            let name = name.as_str();
+            !INCIDENTAL.contains(&name) && !DIGESTED_OTHERWISE.contains(&name) && !is_later_default(name, value)
+        };
+        let essence = settings.clone().into_iter().filter(counts).collect();
         let job = Self {
             host,
             writes: &[],
@@ -109,7 +159,10 @@ impl<'a, H: Host> Job<'a, H> {
             settings,
             essence,
             command,
+            notes: Vec::new(),
+            has_parts: Box::new(|_, _| true),
             is_part: false,
+            only_reuse: host.context().only_reuse,
             started: (Instant::now(), Duration::ZERO),
         };
         job.depends("version", &(VERSION, kind))
@@ -137,49 +190,86 @@ impl<'a, H: Host> Job<'a, H> {
         self.depends("seed", &())
     }
 
-    /// For a part of a larger command: it has a command and a time of its own, and if it is done, even `--force` reuses it.
-    pub fn into_part(self) -> Self {
+    /// For a result that [`METHOD`] corrects.
+    pub fn corrected(self) -> Result<Self> {
+        self.depends("method", &METHOD)
+    }
+
+    /// Adds to `run.notes`.
+    pub fn noting(mut self, notes: impl IntoIterator<Item = String>) -> Self {
+        self.notes.extend(notes);
+        self
+    }
+
+    /// Reuses a finished result in a folder only if this holds too.
+    pub fn whole_if(self, has_parts: impl Fn(&Saved, &Path) -> bool + 'a) -> Self {
+        Self { has_parts: Box::new(has_parts), ..self }
+    }
+
+    pub fn in_role(self, role: Role) -> Self {
+        if role == Role::Whole {
+            return self;
+        }
         let mut settings = self.settings.clone();
-        settings.retain(|name, _| !["threads", "json", "quiet", "force"].contains(&name.as_str()));
+        settings.retain(|name, value| {
+            !["threads", "json", "quiet", "force"].contains(&name.as_str()) && !is_later_default(name, value)
+        });
         let command = super::command_line(&[vec![self.kind.to_owned()], super::flags::words(&settings)].concat());
-        Self { command, is_part: true, started: (Instant::now(), self.host.download_time()), ..self }
+        let only_reuse = self.only_reuse || role == Role::FinishedPart;
+        Self { command, is_part: true, only_reuse, started: (Instant::now(), self.host.download_time()), ..self }
     }
 
     pub fn compute(mut self, work: impl FnOnce(&Folder) -> Result<Product>) -> Result<Done> {
-        let (context, digest) = (self.host.context(), files::digest(json!(self.essence).to_string()));
+        let terminal = &*self.host.context().terminal;
+        let digest = files::digest(json!(self.essence).to_string());
         let default = || format!("reports/{}/{}-{}", slug(self.host.name()), self.kind, &digest[..10]);
         let out = self.settings.get("out").and_then(Value::as_str).map_or_else(default, String::from);
-        let (path, force) = (PathBuf::from(&out), self.settings.get("force") == Some(&Value::Bool(true)));
+        let path = PathBuf::from(&out);
         self.settings.insert("out".into(), out.into());
-        let is_part = self.is_part;
-        let earlier = || match finished(&path, &digest) {
-            Ok(found) if is_part || !force => Ok(found.filter(|saved| has_data(saved, &path))),
-            Err(error) if !force => Err(error),
-            _ => Ok(None),
-        };
-        let is_whole = |saved: &Saved| saved.run.files.keys().all(|name| path.join(name).exists());
-        match earlier()? {
-            Some(saved) if is_whole(&saved) || context.only_reuse => return self.reuse(saved, path),
-            None if context.only_reuse => return Err(input!("{} has no result", path.display())),
+        match self.finished(&path, &digest)? {
+            Some(saved) if has_drawings(&saved, &path) => return self.reuse(saved, path),
+            None if self.only_reuse => return Err(input!("{} has no result", path.display())),
             _ => {}
         }
 
-        let folder = Folder::claim(&path, &digest, &*context.terminal)?;
+        let folder = Folder::claim(&path, &digest, terminal)?;
         // Another run may have finished it while this one waited, or only a figure may be missing.
-        if let Some(saved) = earlier()? {
-            if !is_whole(&saved) {
-                folder.publish(&saved, &report::files(&[Page::of(&saved)?])?)?;
+        if let Some(mut saved) = self.finished(&path, &digest)? {
+            if !has_drawings(&saved, &path) {
+                terminal.note("A table or figure was missing or changed, so they are drawn again.");
+                let drawn = report::files(&[Page::of(&saved)?])?;
+                saved.run.record_drawn(&drawn);
+                folder.publish(&saved, &drawn, terminal)?;
             }
             return self.reuse(saved, path);
         }
         folder.check_replaceable(self.writes.iter().copied().chain([PAGE]), &self.settings)?;
         if folder.journal.0.exists() {
-            context.terminal.note(&format!("Resuming the unfinished work in {}.", path.display()));
+            terminal.note(&format!("Resuming the unfinished work in {}.", path.display()));
         }
-        self.save(work(&folder)?, &folder)
+        let product = work(&folder);
+        // Changed weights spoil a result, and explain a failure.
+        self.host.check_files()?;
+        self.save(product?, &folder)
     }
 
-    fn save(mut self, Product { fields, data, chosen }: Product, folder: &Folder) -> Result<Done> {
+    /// The folder's result, if it is of this job and all that cannot be drawn again is as it was written.
+    fn finished(&self, path: &Path, digest: &str) -> Result<Option<Saved>> {
+        let force = self.settings.get("force") == Some(&Value::Bool(true));
+        if force && !self.is_part {
+            return Ok(None);
+        }
+        let found = Wanted { kind: self.kind, digest, settings: &self.settings }.found_in(path);
+        let found = if force { found.unwrap_or(None) } else { found? };
+        Ok(found.filter(|saved| has_data(saved, path) && (self.has_parts)(saved, path)))
+    }
+
+    fn save(mut self, Product { fields, data, written, chosen }: Product, folder: &Folder) -> Result<Done> {
+        let mut sums: BTreeMap<_, _> =
+            data.iter().map(|(name, bytes)| (name.clone(), Some(files::digest(bytes)))).collect();
+        for name in written {
+            sums.insert(name.clone(), Some(folder.checksum_of_written(&name)?));
+        }
         let Used { device, dtype, model, adapter } = self.host.used(&folder.path);
         let run = Run {
             version: VERSION.into(),
@@ -191,17 +281,20 @@ impl<'a, H: Host> Job<'a, H> {
             model,
             adapter,
             digest: folder.digest.clone(),
-            files: data.iter().map(|(name, bytes)| (name.clone(), Some(files::digest(bytes)))).collect(),
+            files: sums,
+            drawn: BTreeMap::new(),
+            method: METHOD,
+            notes: self.notes,
         };
         self.settings.extend(chosen);
         let mut saved = Saved { format: files::FORMAT, kind: self.kind.into(), run, settings: self.settings, fields };
         name_data(&mut saved, &folder.path);
         let pages = [Page::of(&saved)?];
         let drawn = report::files(&pages)?;
-        saved.run.files.extend(drawn.iter().map(|(name, _)| (name.clone(), None)));
+        saved.run.record_drawn(&drawn);
         let downloading = self.host.download_time() - self.started.1;
         saved.run.seconds = self.started.0.elapsed().saturating_sub(downloading).as_secs_f64();
-        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>())?;
+        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), &*self.host.context().terminal)?;
         let [page] = pages;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false, failure: None })
     }
@@ -209,6 +302,7 @@ impl<'a, H: Host> Job<'a, H> {
     /// Paths in a result open from where the command runs, which may not be where it first ran.
     fn reuse(self, mut saved: Saved, folder: PathBuf) -> Result<Done> {
         saved.settings.extend(self.settings.into_iter().filter(|(_, value)| !value.is_null()));
+        saved.run.notes = self.notes;
         Used { model: saved.run.model, adapter: saved.run.adapter, .. } = self.host.used(&folder);
         name_data(&mut saved, &folder);
         Ok(Done { page: Page::of(&saved)?, saved, folder, reused: true, failure: None })
@@ -217,12 +311,19 @@ impl<'a, H: Host> Job<'a, H> {
 
 /// Gives each data file's path in the field of its name.
 fn name_data(saved: &mut Saved, folder: &Path) {
-    for (name, field) in saved.run.files.keys().filter_map(|name| Some((name, name.strip_suffix(".safetensors")?))) {
-        saved.fields.insert(field.into(), folder.join(name).display().to_string().into());
+    for name in saved.run.files.keys().filter(|name| !name.contains('/')) {
+        if let Some(field) = name.strip_suffix(".safetensors") {
+            saved.fields.insert(field.into(), folder.join(name).display().to_string().into());
+        }
     }
 }
 
 /// Whether the files that cannot be drawn again are as they were written.
-fn has_data(saved: &Saved, folder: &Path) -> bool {
-    saved.run.files.iter().all(|(name, sum)| is_intact(&folder.join(name), sum))
+fn has_data(Saved { run, .. }: &Saved, folder: &Path) -> bool {
+    run.files.iter().all(|(name, sum)| sum.is_none() || run.is_intact(folder, name))
+}
+
+/// Whether the others are.
+fn has_drawings(Saved { run, .. }: &Saved, folder: &Path) -> bool {
+    run.files.iter().all(|(name, sum)| sum.is_some() || run.is_intact(folder, name))
 }

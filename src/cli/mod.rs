@@ -7,6 +7,7 @@ mod job;
 mod process;
 mod session;
 mod study;
+mod supply;
 mod terminal;
 mod values;
 
@@ -136,6 +137,7 @@ fn run(matches: &clap::ArgMatches, terminal: Arc<Terminal>, json: bool) -> Resul
         format!("Saved: {place}")
     };
     if json {
+        done.page.cautions.iter().for_each(|caution| context.terminal.note(caution));
         context.terminal.note(&saved);
         print(done.saved.to_json()?)?;
     } else {

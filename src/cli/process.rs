@@ -1,10 +1,14 @@
 //! What is set once for the whole process: threads, the allocator, signals and panics.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::terminal::Terminal;
 use crate::{Error, Result};
+
+/// Where the latest panic happened, on whichever thread.
+static PANIC_PLACE: Mutex<String> = Mutex::new(String::new());
 
 /// Must be called before any other thread starts.
 pub(super) fn prepare(threads: Option<usize>) {
@@ -26,7 +30,35 @@ pub(super) fn prepare(threads: Option<usize>) {
     unsafe {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
-    std::panic::set_hook(Box::new(|_| {}));
+    #[cfg(unix)]
+    // SAFETY: the handler calls only functions that are safe in one.
+    unsafe {
+        libc::signal(libc::SIGBUS, exit_on_lost_mapping as *const () as libc::sighandler_t);
+    }
+    std::panic::set_hook(Box::new(note_place));
+}
+
+/// Reading a mapped file beyond its end raises SIGBUS.
+#[cfg(unix)]
+extern "C" fn exit_on_lost_mapping(_: libc::c_int) {
+    static IS_SAID: std::sync::Once = std::sync::Once::new();
+    const MESSAGE: &str = "\nerror: the model's weights changed during the run: their file was cut short, or its disk went \
+                           away. No result was saved; run the command again once the file is whole\n";
+    // SAFETY: the pointer and the length are those of a constant.
+    IS_SAID.call_once(|| unsafe {
+        libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+    });
+    // SAFETY: it ends the process, and runs no code of ours.
+    unsafe { libc::_exit(2) }
+}
+
+fn note_place(panic: &std::panic::PanicHookInfo) {
+    let mut place = panic.location().map_or(String::new(), |location| format!(" (at {location})"));
+    let backtrace = Backtrace::capture();
+    if backtrace.status() == BacktraceStatus::Captured {
+        place += &format!("\n{backtrace}");
+    }
+    *PANIC_PLACE.lock().unwrap_or_else(PoisonError::into_inner) = place;
 }
 
 /// Ctrl-C waits for as long as this is held.
@@ -44,13 +76,28 @@ pub(super) fn exit_on_interrupt(terminal: Arc<Terminal>) {
     });
 }
 
-/// Turns a panic, ours or a dependency's, into an error of one line.
+/// Turns a panic, ours or a dependency's, into an error that says where it happened.
 pub(super) fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::Failure(format!(
-            "internal error, which is a bug in chainprobe: {}",
-            message.unwrap_or("no message")
-        )))
+        let message = message.unwrap_or("no message");
+        let place = PANIC_PLACE.lock().unwrap_or_else(PoisonError::into_inner);
+        Err(Error::Failure(format!("internal error, which is a bug in chainprobe: {message}{place}")))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_on_another_thread_is_reported_with_its_place() {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(note_place));
+        let line = line!() + 1;
+        let outcome = without_panics(|| Ok(rayon::join(|| (), || panic!("lost"))));
+        std::panic::set_hook(usual);
+        let message = outcome.map(drop).unwrap_err().to_string();
+        assert!(message.contains(&format!("lost (at {}:{line}:", file!())), "{message}");
+    }
 }

@@ -13,6 +13,8 @@ use crate::random::Random;
 use crate::{Error, Result};
 
 const NAMES: [&str; 3] = ["A.weight", "B.weight", "s"];
+const IS_PEFT: &str = "it is a PEFT adapter, which changes weights, and ours edit the stream. Merge it into its base model \
+                       with merge_and_unload(), save that, and give the folder as --model";
 
 /// `h ← s·h + B·A·h` on the stream entering one block, at every position, in f32.
 #[derive(Debug, Clone, PartialEq)]
@@ -60,6 +62,7 @@ impl Adapter {
     /// Reads a safetensors adapter, or a PyTorch file with the same three tensors. `layer` must be given if the file
     /// does not record one, and must agree with it if it does.
     pub fn load(path: &Path, layer: Option<usize>) -> Result<Self> {
+        require!(!path.join("adapter_config.json").exists(), "{}: {IS_PEFT}", path.display());
         require!(!path.is_dir(), "{} is a folder; name the adapter.safetensors in it", path.display());
         let bytes = files::read(path)?;
         let unreadable =
@@ -83,6 +86,7 @@ impl Adapter {
         given: Option<usize>,
     ) -> Result<Self> {
         files::check_format(notes.remove("chainprobe_format").and_then(|text| text.parse().ok()).unwrap_or(FORMAT))?;
+        require!(!tensors.keys().any(|name| name.starts_with("base_model.") || name.contains("lora_")), "{IS_PEFT}");
         let [a, b, s] = NAMES.map(|name| tensors.get(name).ok_or_else(|| input!("the tensor {name} is missing")));
         let (a, b, s) = (a?, b?, s?);
         let parse = |text: String| text.parse::<usize>().map_err(|_| input!("its `layer`, {text:?}, is not a layer"));

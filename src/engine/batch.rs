@@ -109,9 +109,10 @@ impl Batch {
         let mut path = Path { rows: vec![], base: Some(run), own: vec![], reach: NONE, ..base.clone() };
         for Edit(change) in edits {
             change.check(&self.architecture, length)?;
-            if let Action::Replace { donor, .. } = change.action {
+            if let Action::Replace { donor, shift, .. } = change.action {
                 let donor = self.path(donor)?;
-                check_positions(change.positions.as_deref().unwrap_or_default(), donor.rows.len())?;
+                let sources = change.positions.iter().flatten().map(|position| position.wrapping_add_signed(shift));
+                check_positions(&sources.collect::<Vec<_>>(), donor.rows.len())?;
                 path.last_turn = path.last_turn.max(donor.last_turn);
             }
             path.last_turn += 1;
@@ -167,8 +168,9 @@ impl Batch {
     pub(super) fn sources(&self, placement: u32, id: u32) -> &[u32] {
         let Placement { change, group, .. } = &self.placements[placement as usize];
         match change.action {
-            Action::Replace { donor, .. } => {
-                std::slice::from_ref(&self.runs[donor.index as usize].rows[self.row(id).position as usize])
+            Action::Replace { donor, shift, .. } => {
+                let position = (self.row(id).position as usize).wrapping_add_signed(shift);
+                std::slice::from_ref(&self.runs[donor.index as usize].rows[position])
             }
             _ => group,
         }

@@ -8,7 +8,7 @@ use super::Device;
 use super::runtime::{KernelSet, Runtime};
 use crate::Result;
 use crate::checkpoint::{Architecture, Precision};
-use crate::error::require;
+use crate::error::{input, require};
 use crate::progress::bytes;
 
 /// More rows than this in a pass gain nothing: on the CPU they only overflow its caches.
@@ -21,6 +21,8 @@ const FEW_ROWS: usize = 384;
 #[derive(Debug, Clone)]
 pub(super) struct Budget {
     total: u64,
+    /// `working` under some larger totals, in rising order.
+    larger: Vec<(u64, usize)>,
     /// Bytes for activations.
     working: usize,
     /// Bytes for logits, or for the temporaries of an attention kernel.
@@ -38,6 +40,15 @@ pub(super) struct Budget {
 impl Budget {
     /// `stored` is the precision of the checkpoint's matrices.
     pub fn new(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
+        let budget = Self::divide(shape, total, runtime, stored)?;
+        // Weights take a share of any further memory, so an amount that would do is found by trying.
+        let totals = std::iter::successors(Some(total), |total| total.checked_add(total / 20)).skip(1).take(300);
+        let larger =
+            totals.filter_map(|total| Some((total, Self::divide(shape, total, runtime, stored).ok()?.working)));
+        Ok(Self { larger: larger.collect(), ..budget })
+    }
+
+    fn divide(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
         let on_gpu = runtime.device != Device::Cpu;
         // Only the CPU kernels read weights from their files.
         let loads_weights = runtime.kernels != KernelSet::Cpu;
@@ -83,6 +94,7 @@ impl Budget {
         let tape = (4 * width + 3 * q + 4 * kv + 2 * mlp) * number;
         Ok(Self {
             total,
+            larger: Vec::new(),
             working,
             scratch,
             resident_blocks,
@@ -143,14 +155,15 @@ impl Budget {
     }
 
     fn check(&self, needed: usize, what: impl Fn() -> String) -> Result<()> {
-        let enough = self.total + (needed.saturating_sub(self.working) as u64).div_ceil(5) * 8;
-        require!(
-            needed <= self.working,
-            "--memory {} cannot hold {}; give it about {}",
-            bytes(self.total),
-            what(),
-            bytes(enough + enough / 20)
-        );
-        Ok(())
+        if needed <= self.working {
+            return Ok(());
+        }
+        // The last total that fails is passed over, since a block's becoming resident can take memory back.
+        let last_short = self.larger.iter().rposition(|&(_, working)| working < needed);
+        let enough = self.larger.get(last_short.map_or(0, |index| index + 1));
+        // The margin covers the rounding of the figure that is shown.
+        let advice =
+            enough.map_or("ask for less".into(), |(total, _)| format!("give it about {}", bytes(total + total / 20)));
+        Err(input!("--memory {} cannot hold {}; {advice}", bytes(self.total), what()))
     }
 }

@@ -43,6 +43,8 @@ pub(super) enum Action {
     Replace {
         donor: Run,
         head: Option<usize>,
+        /// The donor's position less the edited run's.
+        shift: isize,
     },
     Add(Vec<f32>),
     ZeroHeads(Vec<usize>),
@@ -64,12 +66,23 @@ impl Edit {
 
     /// Overwrites the activation at some positions with the donor's at the same positions.
     pub fn replace(site: Site, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
-        Self::at(site, sorted(positions), Action::Replace { donor, head: None })
+        Self::replace_shifted(site, None, positions, donor, 0)
+    }
+
+    /// Overwrites the activation, or one head's part of it, with the donor's from `shift` positions further on.
+    pub(crate) fn replace_shifted(
+        site: Site,
+        head: Option<usize>,
+        positions: impl IntoIterator<Item = usize>,
+        donor: Run,
+        shift: isize,
+    ) -> Self {
+        Self::at(site, sorted(positions), Action::Replace { donor, head, shift })
     }
 
     /// Overwrites one head's output at some positions with the donor's.
     pub fn replace_head(block: usize, head: usize, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
-        Self::at(Site::Head(block), sorted(positions), Action::Replace { donor, head: Some(head) })
+        Self::replace_shifted(Site::Head(block), Some(head), positions, donor, 0)
     }
 
     /// Adds a vector to the activation at some positions.

@@ -30,18 +30,24 @@ impl Parts {
         } else {
             (&["model.", "language_model.model.", "model.language_model.", ""], "embed_tokens.weight", "norm")
         };
-        let prefix =
-            prefixes.iter().find(|prefix| weights.has(&format!("{prefix}{embedding}"))).unwrap_or(&prefixes[0]);
-        let embedding = weights.matrix(&format!("{prefix}{embedding}"), shape.vocabulary, shape.width)?;
+        let blocks = if shape.gpt2_layout { "h" } else { "layers" };
+        let has_blocks = |prefix: &&&str| weights.has_prefix(&format!("{prefix}{blocks}.0."));
+        let prefix = prefixes.iter().find(has_blocks).unwrap_or(&prefixes[0]);
+        let embedding = format!("{prefix}{embedding}");
+        let stored_head =
+            ["lm_head.weight", "language_model.lm_head.weight"].into_iter().find(|name| weights.has(name));
+        // Of two tied tensors, a checkpoint may store either.
+        let embedding = stored_head.filter(|_| shape.tied && !weights.has(&embedding)).unwrap_or(&embedding);
+        let embedding = weights.matrix(embedding, shape.vocabulary, shape.width)?;
         // As in transformers, a stored head is used even where the config says that it is tied.
-        let head = match ["lm_head.weight", "language_model.lm_head.weight"].iter().find(|name| weights.has(name)) {
+        let head = match stored_head {
             Some(name) => weights.matrix(name, shape.vocabulary, shape.width)?,
             None => {
                 require!(shape.tied, "the tensor lm_head.weight is missing, and `tie_word_embeddings` is false");
                 embedding.clone()
             }
         };
-        let beyond = format!("{prefix}{}.{}.", if shape.gpt2_layout { "h" } else { "layers" }, shape.layers);
+        let beyond = format!("{prefix}{blocks}.{}.", shape.layers);
         require!(
             !weights.has_prefix(&beyond),
             "the weights have {beyond}*, but config.json has {} blocks",

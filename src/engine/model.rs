@@ -144,7 +144,7 @@ impl Model {
     pub fn run_with(&self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Results> {
         self.check_batch(batch)?;
         let shares = split(batch, self.budget.rows());
-        shares.iter().try_for_each(|share| self.budget.check_pass(share.rows))?;
+        self.budget.check_pass(shares.iter().map(|share| share.rows).max().unwrap_or(0))?;
         let total = shares.iter().map(|share| share.rows).sum::<usize>() as f64;
         let (mut results, mut done) = (Results::new(batch), 0.0);
         for share in shares {
@@ -156,6 +156,7 @@ impl Model {
                 progress(done / total);
             }
         }
+        self.check_files()?;
         Ok(results)
     }
 
@@ -164,11 +165,12 @@ impl Model {
     pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
         self.check_batch(batch)?;
         let shares = split(batch, self.rows_by_layer(batch)?);
-        shares.iter().try_for_each(|share| self.budget.check_pass(share.rows))?;
+        self.budget.check_pass(shares.iter().map(|share| share.rows).max().unwrap_or(0))?;
         let mut passes: Vec<Pass> = shares.into_iter().map(|s| Pass::new(self, Plan::new(batch, s.requests))).collect();
         (0..=self.architecture.layers).try_for_each(|layer| {
             let mut results = Results::new(batch);
             passes.iter_mut().try_for_each(|pass| pass.step(layer, &mut results))?;
+            self.check_files()?;
             visit(layer, &results)
         })
     }
@@ -184,9 +186,14 @@ impl Model {
         self.budget.rows_beside(rows, READ_COPIES * read.into_iter().max().unwrap_or(0))
     }
 
-    /// Refuses a batch whose reads, all held at once, do not fit the memory budget.
-    pub(crate) fn check_reads(&self, batch: &Batch) -> Result<()> {
-        self.budget.check_held(READ_COPIES * batch.read_bytes)
+    /// Refuses to read this many activations, if they do not fit the memory budget all at once.
+    pub(crate) fn check_reads(&self, numbers: usize) -> Result<()> {
+        self.budget.check_held(numbers.saturating_mul(READ_COPIES * size_of::<f32>()))
+    }
+
+    /// Refuses to go on if the weights' files have been written to since they were mapped.
+    pub(crate) fn check_files(&self) -> Result<()> {
+        self.weights.check_unchanged()
     }
 
     /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.
@@ -264,6 +271,7 @@ impl Model {
 
     /// Reads every weight, so it is for explaining a number that is not finite.
     pub(crate) fn check_weights(&self) -> Result<()> {
+        self.check_files()?;
         let named = |tensor| Err(input!("{}: the tensor {tensor} holds NaN or infinity", self.id));
         self.weights.first_not_finite().map_or(Ok(()), named)
     }

@@ -132,11 +132,27 @@ impl Runtime {
             const STEP: u64 = 500_000_000;
             return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9 / STEP * STEP);
         }
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        Ok((system.total_memory().min(limit) / 2).max(500_000_000))
+        let limit = host_memory();
+        Ok((limit / 2).max(500_000_000.min(limit / 4 * 3)))
     }
+}
+
+/// The most memory that this process may use: the machine's, its own control group's, or what Slurm granted its job.
+fn host_memory() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let of_group = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let own = sysinfo::ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(own, false, sysinfo::ProcessRefreshKind::nothing());
+        // In a container the process's group may be mounted as the root one.
+        let limits = system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits())?;
+        Some(limits.total_memory)
+    });
+    // Slurm may enforce a limit without a control group. It counts in MiB, and 0 is no limit.
+    let slurm = |name: &str| crate::files::variable(name)?.parse::<u64>().ok().filter(|&number| number > 0);
+    let for_cpus = || slurm("SLURM_MEM_PER_CPU")?.checked_mul(slurm("SLURM_CPUS_ON_NODE")?);
+    let of_job = slurm("SLURM_MEM_PER_NODE").or_else(for_cpus).map(|mebibytes| mebibytes.saturating_mul(1 << 20));
+    of_group.into_iter().chain(of_job).fold(system.total_memory(), u64::min)
 }
 
 #[cfg(feature = "cuda")]

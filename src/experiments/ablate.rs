@@ -15,7 +15,7 @@ use crate::engine::{CutMode, Edit, Results, Site};
 use crate::error::require;
 use crate::programs::{Format, Program, Spans};
 use crate::random::Random;
-use crate::stats::{Estimate, paired_difference};
+use crate::stats::{Estimate, mean_with_interval, paired_difference};
 
 /// A set of attention edges.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -51,6 +51,8 @@ pub struct Settings {
     pub heads: Vec<(usize, usize)>,
     /// How many conditions zero as many random other heads in the same blocks.
     pub controls: usize,
+    /// Heads that those conditions never zero.
+    pub(crate) spare: Vec<(usize, usize)>,
     /// The seed of those.
     pub seed: u64,
 }
@@ -58,7 +60,16 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let edges = vec![Edges::Parent, Edges::Control];
-        Self { edges, layers: None, scan: None, renormalize: true, heads: Vec::new(), controls: 3, seed: 0 }
+        Self {
+            edges,
+            layers: None,
+            scan: None,
+            renormalize: true,
+            heads: Vec::new(),
+            controls: 3,
+            spare: Vec::new(),
+            seed: 0,
+        }
     }
 }
 
@@ -84,6 +95,12 @@ pub struct Condition {
     pub heads: Vec<(usize, usize)>,
     /// Whether those heads are a random control.
     pub random: bool,
+    /// The mean over programs of the answer's log-probability less that of the likeliest other candidate.
+    #[serde(default)]
+    pub margin: Estimate,
+    /// That less the uncut run's, with a paired interval.
+    #[serde(default)]
+    pub margin_difference: Estimate,
     /// Over all depths.
     pub overall: Change,
     /// At each depth.
@@ -160,9 +177,28 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         let overall = Change::new(None, &uncut.iter().collect::<Vec<_>>(), &items.iter().collect::<Vec<_>>());
         let groups = by_depth(&uncut).into_iter().zip(by_depth(&items));
         let depths = groups.map(|((depth, before), (_, after))| Change::new(depth, &before, &after)).collect();
-        Condition { edges, layers: [band.start, band.end], renormalize, heads, random, overall, depths, items }
+        let layers = [band.start, band.end];
+        let (margin, margin_difference) = Default::default();
+        Condition { edges, layers, renormalize, heads, random, margin, margin_difference, overall, depths, items }
     });
-    Ok(Outcome { conditions: conditions.collect() })
+    Ok(Outcome { conditions: conditions.collect() }.with_margins())
+}
+
+impl Outcome {
+    /// Works the margins out from the items, which a result that was saved without margins has too.
+    pub(crate) fn with_margins(mut self) -> Self {
+        let margins = |condition: &Condition| -> Vec<f64> {
+            condition.items.iter().map(|item| f64::from(item.margin().unwrap_or(0.0))).collect()
+        };
+        let uncut = self.conditions.first().map_or(Vec::new(), margins);
+        for condition in &mut self.conditions {
+            let own = margins(condition);
+            let differences: Vec<f64> = own.iter().zip(&uncut).map(|(cut, uncut)| cut - uncut).collect();
+            condition.margin = mean_with_interval(&own);
+            condition.margin_difference = mean_with_interval(&differences);
+        }
+        self
+    }
 }
 
 impl Edges {
@@ -205,11 +241,12 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
         all.extend((whole.start..=whole.end - width).map(band));
     }
     let chosen: BTreeSet<(usize, usize)> = settings.heads.iter().copied().collect();
-    for &(block, head) in &chosen {
-        Site::Head(block).check(shape).map_err(|e| e.at(format_args!("--heads {block}.{head}")))?;
+    let named = chosen.iter().map(|head| ("--heads", head)).chain(settings.spare.iter().map(|head| ("--spare", head)));
+    for (flag, &(block, head)) in named {
+        Site::Head(block).check(shape).map_err(|e| e.at(format_args!("{flag} {block}.{head}")))?;
         require!(
             head < shape.heads,
-            "--heads {block}.{head}: head {head} is out of range: a block has 0 to {}",
+            "{flag} {block}.{head}: head {head} is out of range: a block has 0 to {}",
             shape.heads - 1
         );
     }
@@ -217,7 +254,8 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
         let chosen: Vec<_> = chosen.into_iter().collect();
         all.push(Ablation { heads: chosen.clone(), ..uncut.clone() });
         for draw in 0..settings.controls {
-            let heads = other_heads(&chosen, shape.heads, &mut Random::new(settings.seed, "heads", &[draw]))?;
+            let heads =
+                other_heads(&chosen, &settings.spare, shape.heads, &mut Random::new(settings.seed, "heads", &[draw]))?;
             all.push(Ablation { heads, random: true, ..uncut.clone() });
         }
     }
@@ -225,11 +263,17 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
 }
 
 /// As many other heads in each block as the sorted `chosen` has there.
-fn other_heads(chosen: &[(usize, usize)], heads: usize, random: &mut Random) -> Result<Vec<(usize, usize)>> {
+fn other_heads(
+    chosen: &[(usize, usize)],
+    spare: &[(usize, usize)],
+    heads: usize,
+    random: &mut Random,
+) -> Result<Vec<(usize, usize)>> {
     let mut drawn = Vec::new();
     for own in chosen.chunk_by(|a, b| a.0 == b.0) {
         let block = own[0].0;
-        let mut others: Vec<_> = (0..heads).map(|head| (block, head)).filter(|head| !own.contains(head)).collect();
+        let mut others: Vec<_> =
+            (0..heads).map(|head| (block, head)).filter(|head| !own.contains(head) && !spare.contains(head)).collect();
         require!(
             others.len() >= own.len(),
             "--heads takes {} of block {block}'s {heads} heads, which leaves too few for a control; add --controls 0",

@@ -99,7 +99,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
 
     let mut levels = Vec::new();
     for (level, mut supply) in (2..).zip(supplies) {
-        let found = Level::measure(level, &mut supply, keep, n, |pair| pair.contrast.changed[0], leaves)?;
+        let found = Level::measure(level, &mut supply, keep, n, |pair| pair.contrast.alignment.changed[0], leaves)?;
         supply.require_any(keep, found.kept)?;
         levels.push(found);
     }
@@ -143,7 +143,7 @@ impl Level {
         let pairs: Vec<Restoration> = (restored.into_iter())
             .map(|(candidate, found)| Restoration {
                 position: position(&candidate),
-                pair: candidate.pair,
+                pair: candidate.contrast.pair,
                 change: found.change,
                 effect: found.effect.concat(),
             })

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Question, Subject};
+use super::Subject;
 use crate::Result;
 use crate::engine::{Site, Tensor};
 use crate::error::require;
@@ -45,7 +45,7 @@ pub struct Guess {
 pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
     let (model, shape) = (subject.model, subject.shape());
     require!((1..=shape.vocabulary).contains(&top), "--top must be from 1 to {}, not {top}", shape.vocabulary);
-    let token_ids = Question::new(subject.tokenizer(), shape, prompt, &[])?.ids;
+    let token_ids = subject.tokenizer().tokenize(shape, prompt, &[])?.ids;
     let mut batch = model.batch();
     let run = subject.prompt(&mut batch, &token_ids)?;
     let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), [token_ids.len() - 1]));

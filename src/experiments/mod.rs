@@ -15,7 +15,9 @@
 //! ```
 
 pub mod ablate;
+mod contrast;
 pub mod cutoff;
+pub(crate) mod held_out;
 pub mod lens;
 mod pairs;
 pub(crate) mod passages;
@@ -27,14 +29,15 @@ pub(crate) mod record;
 pub mod relay;
 mod restore;
 mod scoring;
+pub(crate) mod spelling;
 pub mod strides;
 mod subject;
 pub(crate) mod sweep;
 pub mod trace;
 pub mod train;
 
+pub(crate) use crate::checkpoint::Question;
 pub use pairs::Keep;
-pub(crate) use scoring::Question;
 pub use scoring::{Accuracy, Item};
 pub(crate) use subject::Journal;
 pub use subject::Subject;

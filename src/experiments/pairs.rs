@@ -2,12 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::restore::{Contrast, Restored, sweep};
+use super::contrast::Contrast;
+use super::restore::{Column, Metric, Restored, sweep};
 use super::{Question, Subject};
 use crate::Result;
+use crate::checkpoint::Answer;
 use crate::engine::{Results, SiteKind};
 use crate::error::require;
-use crate::programs::{Change, Pair, Program, Programs, Spans, spaced};
+use crate::programs::{Change, Program, Programs, Spans, WrittenPair};
 use crate::stats::argmax;
 
 /// The most programs tried for each pair wanted.
@@ -48,7 +50,7 @@ impl Keep {
 pub(super) struct Candidate {
     pub program: Program,
     pub spans: Spans,
-    pub pair: Pair,
+    written: WrittenPair,
     pub contrast: Contrast,
     /// The chain that a changed pointer leads into.
     pub other: Option<usize>,
@@ -102,11 +104,12 @@ impl<'a> Supply<'a> {
             let spans = Spans::new(&program, &self.programs.design.format, tokenizer)?;
             require!(spans.chains > 1 || self.change == Change::Value, "a pointer pair needs at least 2 chains");
             misses += 1;
-            if let Some((pair, other)) = self.programs.corrupt(&program, &spans, self.change, index)
-                && let Ok(contrast) = Contrast::new(self.subject, &pair)
-                && contrast.changed.len() == 1
+            if let Some((written, other)) = self.programs.corrupt(&program, &spans, self.change, index)
+                && let Ok(contrast) = Contrast::new(tokenizer, self.subject.shape(), &written)
+                && contrast.is_even()
+                && contrast.alignment.changed.len() == 1
             {
-                self.waiting.push((Candidate { program, spans, pair, contrast, other }, None));
+                self.waiting.push((Candidate { program, spans, written, contrast, other }, None));
                 misses = 0;
             }
         }
@@ -119,13 +122,12 @@ impl<'a> Supply<'a> {
         self.draw(count)?;
         let (subject, task) = (self.subject, format!("Screening {}, {} done", self.name(), self.tried));
         let mut sides = Vec::new();
-        for (Candidate { program, pair, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
-            let mut words = vec![pair.answer.clone(), pair.foil.clone()];
-            words.extend(
-                program.candidates.iter().map(|root| spaced(root)).filter(|w| *w != pair.answer && *w != pair.foil),
-            );
-            for (right, prompt) in [&pair.clean, &pair.corrupt].into_iter().enumerate() {
-                sides.push((Question::new(subject.tokenizer(), subject.shape(), prompt, &words)?, right));
+        for (Candidate { program, written, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
+            let mut words: Vec<Answer> = [&written.answers[..], &written.foils].concat();
+            let other_roots: Vec<Answer> = program.answers().into_iter().filter(|root| !words.contains(root)).collect();
+            words.extend(other_roots);
+            for (right, prompt) in [&written.clean, &written.corrupt].into_iter().enumerate() {
+                sides.push((subject.tokenizer().tokenize(subject.shape(), prompt, &words)?, right));
             }
         }
         let right = subject.measure(
@@ -185,9 +187,9 @@ impl<'a> Supply<'a> {
                 self.name(),
                 if start == 0 { String::new() } else { format!(" after {start}") }
             );
-            let grids: Vec<_> =
-                candidates.iter().map(|candidate| (&candidate.contrast, positions(candidate))).collect();
-            let restored = sweep(self.subject, &task, SiteKind::Resid, &grids)?;
+            let columns = |candidate| positions(candidate).into_iter().map(|at| Column::Tokens(vec![at])).collect();
+            let grids: Vec<_> = candidates.iter().map(|candidate| (&candidate.contrast, columns(candidate))).collect();
+            let restored = sweep(self.subject, &task, SiteKind::Resid, Metric::Margin, &grids)?;
             kept.extend(
                 candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))),
             );

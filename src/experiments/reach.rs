@@ -10,7 +10,7 @@ use crate::Result;
 use crate::engine::Results;
 use crate::error::require;
 use crate::programs::Program;
-use crate::stats::{Reach, mean};
+use crate::stats::{Reach, gap_of, mean};
 
 /// The accuracy that reach is read from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -105,6 +105,20 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
     };
     let chance = has_choice.then(|| mean(programs.iter().map(|program| 1.0 / program.candidates.len() as f64)));
     Ok(Outcome { metric, chance, curve: curve(0), frozen: frozen.map(|_| curve(1)), published: None })
+}
+
+impl Outcome {
+    /// Fills in [`Reach::between`], for a result that was saved without it.
+    pub(crate) fn completed(mut self) -> Self {
+        let metric = self.metric;
+        for curve in [&mut self.curve].into_iter().chain(&mut self.frozen) {
+            let point =
+                |row: &Accuracy| Some((row.depth?, if metric == Metric::Exact { row.exact } else { row.choice? }));
+            let gap = gap_of(&curve.depths.iter().filter_map(point).collect::<Vec<_>>());
+            curve.reach.iter_mut().for_each(|reach| reach.between = gap);
+        }
+        self
+    }
 }
 
 impl Curve {

@@ -6,90 +6,113 @@
 //! effect = (restored margin − corrupt margin) / (clean margin − corrupt margin)
 //! ```
 
+use serde::{Deserialize, Serialize};
+
+use super::contrast::Contrast;
 use super::scoring::Asked;
 use super::{Question, Subject};
 use crate::Result;
 use crate::engine::{Batch, Edit, Read, Results, Run, SiteKind};
-use crate::error::require;
-use crate::programs::Pair;
 
 /// Margins closer than this are equal: the difference is within the rounding of f32 logits.
-const EQUAL_MARGINS: f32 = 1e-4;
+pub(super) const EQUAL_MARGINS: f32 = 1e-4;
 
-/// A pair in tokens.
-pub(super) struct Contrast {
-    pub clean: Question,
-    pub corrupt: Question,
-    /// The positions whose tokens differ.
-    pub changed: Vec<usize>,
+/// What a margin is made of. With lists, p is the sum over the list.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Metric {
+    /// log p(answer) − log p(foil)
+    #[default]
+    Margin,
+    /// p(answer) − p(foil)
+    Probability,
+}
+
+/// What one run restores.
+pub(super) enum Column {
+    /// At all the prompt's positions.
+    Head(usize),
+    /// Positions of the clean prompt, together.
+    Tokens(Vec<usize>),
 }
 
 /// What restoring did to one pair.
 pub(super) struct Restored {
+    pub clean_margin: f32,
+    pub corrupt_margin: f32,
     /// The clean margin less the corrupt one.
     pub change: f32,
     /// `[layer][column]`.
     pub effect: Vec<Vec<f32>>,
 }
 
-impl Contrast {
-    pub fn new(subject: &Subject, pair: &Pair) -> Result<Self> {
-        let (tokenizer, answers) = (subject.tokenizer(), [pair.answer.clone(), pair.foil.clone()]);
-        let question = |prompt| Question::new(tokenizer, subject.shape(), prompt, &answers);
-        let (clean, corrupt) = (question(&pair.clean)?, question(&pair.corrupt)?);
-        require!(
-            clean.ids.len() == corrupt.ids.len(),
-            "the prompts must have the same number of tokens\n  clean   ({}): {:?}\n  corrupt ({}): {:?}",
-            clean.ids.len(),
-            tokenizer.tokens(&clean.ids),
-            corrupt.ids.len(),
-            tokenizer.tokens(&corrupt.ids)
-        );
-        let changed = (0..clean.ids.len()).filter(|&at| clean.ids[at] != corrupt.ids[at]).collect();
-        Ok(Self { clean, corrupt, changed })
-    }
-
-    /// The edit for one cell of a grid, or `None` where clean and corrupt run agree, so that the effect is 0.
-    fn edit(&self, kind: SiteKind, layer: usize, column: usize, clean: Run) -> Option<Edit> {
-        let first = *self.changed.first()?;
-        match kind {
-            SiteKind::Head => Some(Edit::replace_head(layer, column, first..self.clean.ids.len(), clean)),
-            SiteKind::Resid if layer == 0 && !self.changed.contains(&column) => None,
-            _ => (column >= first).then(|| Edit::replace(kind.at(layer), [column], clean)),
-        }
-    }
+/// One layer of one pair.
+#[derive(Serialize, Deserialize)]
+struct Margins {
+    clean: f32,
+    corrupt: f32,
+    /// For each column.
+    restored: Vec<f32>,
 }
 
-enum Margin<'a> {
-    /// Between single tokens, two logits are enough.
+/// The edit for one cell of a grid, or `None` where clean and corrupt run agree, so that the effect is 0.
+fn edit(pair: &Contrast, kind: SiteKind, layer: usize, column: &Column, clean: Run) -> Option<Edit> {
+    let alignment = &pair.alignment;
+    let (head, positions) = match column {
+        Column::Head(head) => (Some(*head), (0..pair.clean.ids.len()).collect()),
+        Column::Tokens(positions) => (None, positions.clone()),
+    };
+    // An embedding knows only its own token and position.
+    let is_embedding = kind == SiteKind::Resid && layer == 0 && pair.is_even();
+    let can_differ = |position: &usize| {
+        if is_embedding { alignment.changed.contains(position) } else { *position >= alignment.start }
+    };
+    let targets: Vec<usize> =
+        positions.into_iter().filter(can_differ).filter_map(|position| alignment.matches[position]).collect();
+    (!targets.is_empty()).then(|| Edit::replace_shifted(kind.at(layer), head, targets, clean, alignment.shift))
+}
+
+enum Scored<'a> {
+    /// Between single tokens, their logits are enough.
     Logits(Read<Vec<f32>>),
-    Scores(Asked<'a>),
+    Logprobs(Asked<'a>),
 }
 
-impl<'a> Margin<'a> {
-    fn ask(batch: &mut Batch, run: Run, question: &'a Question) -> Result<Self> {
-        Ok(match question.answers.concat().as_slice() {
-            tokens @ [_, _] => Self::Logits(batch.logits(run, question.ids.len() - 1, tokens)?),
-            _ => Self::Scores(question.ask(batch, run)?),
+impl Metric {
+    fn ask<'a>(self, batch: &mut Batch, run: Run, question: &'a Question) -> Result<Scored<'a>> {
+        if self == Self::Margin && question.answers.iter().all(|answer| answer.len() == 1) {
+            return Ok(Scored::Logits(batch.logits(run, question.ids.len() - 1, &question.answers.concat())?));
+        }
+        question.ask(batch, run).map(Scored::Logprobs)
+    }
+
+    /// The first `right` scores are of answers, and the rest of foils.
+    fn margin(self, scored: &Scored, right: usize, results: &Results) -> Result<f32> {
+        let scores = match scored {
+            Scored::Logits(read) => results.get(*read)?.clone(),
+            Scored::Logprobs(asked) => asked.scores(results)?.logprobs,
+        };
+        let (answers, foils) = scores.split_at(right);
+        Ok(match self {
+            Self::Margin => log_sum_exp(answers) - log_sum_exp(foils),
+            Self::Probability => log_sum_exp(answers).exp() - log_sum_exp(foils).exp(),
         })
     }
-
-    fn get(&self, results: &Results) -> Result<f32> {
-        let both = match self {
-            Self::Logits(read) => results.get(*read)?.clone(),
-            Self::Scores(asked) => asked.scores(results)?.logprobs,
-        };
-        Ok(both[0] - both[1])
-    }
 }
 
-/// Restores `kind` at every layer and each of a pair's columns, which are positions, or heads for [`SiteKind::Head`].
-/// A pair whose margins are equal has no effects, and gives `None`.
+fn log_sum_exp(scores: &[f32]) -> f32 {
+    let largest = scores.iter().copied().fold(f32::MIN, f32::max);
+    largest + scores.iter().map(|score| (score - largest).exp()).sum::<f32>().ln()
+}
+
+/// Restores `kind` at every layer and each of a pair's columns. A pair whose margins are equal has no effects, and
+/// gives `None`.
 pub(super) fn sweep(
     subject: &Subject,
     task: &str,
     kind: SiteKind,
-    pairs: &[(&Contrast, Vec<usize>)],
+    metric: Metric,
+    pairs: &[(&Contrast, Vec<Column>)],
 ) -> Result<Vec<Option<Restored>>> {
     let layers = kind.layers(subject.shape());
     let rows: Vec<_> = pairs.iter().flat_map(|pair| (0..layers).map(move |layer| (pair, layer))).collect();
@@ -98,27 +121,34 @@ pub(super) fn sweep(
         &rows,
         |&(_, layer)| layers - layer,
         |batch, &((pair, columns), layer)| {
-            let (clean, corrupt) = (subject.prompt(batch, &pair.clean.ids)?, subject.prompt(batch, &pair.corrupt.ids)?);
-            let ends = [Margin::ask(batch, clean, &pair.clean)?, Margin::ask(batch, corrupt, &pair.corrupt)?];
+            let clean = subject.prompt(batch, &pair.clean.ids)?;
+            let corrupt = subject.prompt(batch, &pair.corrupt.ids)?;
+            let of_clean = metric.ask(batch, clean, &pair.clean)?;
+            let of_corrupt = metric.ask(batch, corrupt, &pair.corrupt)?;
             let mut cells = Vec::new();
-            for &column in columns {
+            for column in columns {
                 let restored =
-                    pair.edit(kind, layer, column, clean).map(|edit| batch.branch(corrupt, [edit])).transpose()?;
-                cells.push(restored.map(|run| Margin::ask(batch, run, &pair.corrupt)).transpose()?);
+                    edit(pair, kind, layer, column, clean).map(|edit| batch.branch(corrupt, [edit])).transpose()?;
+                cells.push(restored.map(|run| metric.ask(batch, run, &pair.corrupt)).transpose()?);
             }
             Ok(move |results: &Results| {
-                let (clean, corrupt) = (ends[0].get(results)?, ends[1].get(results)?);
-                let gain =
-                    |cell: &Option<Margin>| cell.as_ref().map_or(Ok(0.0), |cell| Ok(cell.get(results)? - corrupt));
-                Ok((clean - corrupt, cells.iter().map(gain).collect::<Result<Vec<f32>>>()?))
+                let margin = |scored: &Scored| metric.margin(scored, pair.right, results);
+                let restored = cells.iter().map(|cell| margin(cell.as_ref().unwrap_or(&of_corrupt)));
+                Ok(Margins {
+                    clean: margin(&of_clean)?,
+                    corrupt: margin(&of_corrupt)?,
+                    restored: restored.collect::<Result<_>>()?,
+                })
             })
         },
     )?;
     let restored = rows.chunks(layers).map(|rows| {
-        let change = rows[0].0;
+        let (clean_margin, corrupt_margin) = (rows[0].clean, rows[0].corrupt);
+        let change = clean_margin - corrupt_margin;
         // Adding 0 turns −0 into 0.
-        let effect = rows.iter().map(|(_, gains)| gains.iter().map(|gain| gain / change + 0.0).collect()).collect();
-        (change.abs() >= EQUAL_MARGINS).then_some(Restored { change, effect })
+        let effects = |row: &Margins| row.restored.iter().map(|margin| (margin - row.corrupt) / change + 0.0).collect();
+        let effect = rows.iter().map(effects).collect();
+        (change.abs() >= EQUAL_MARGINS).then_some(Restored { clean_margin, corrupt_margin, change, effect })
     });
     Ok(restored.collect())
 }

@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::checkpoint::{Architecture, Tokenizer};
+use crate::checkpoint::{Architecture, Question, Tokenizer};
 use crate::engine::{Batch, Prediction, Read, Results, Run};
 use crate::error::require;
-use crate::programs::{Program, spaced};
+use crate::programs::Program;
 use crate::stats::{argmax, wilson};
 
 /// A program with the model's verdict on it.
@@ -20,6 +20,8 @@ pub struct Item {
     pub logprobs: Vec<f32>,
     /// The id of the likeliest token after the prompt.
     pub top: u32,
+    /// That token's text.
+    pub(crate) top_token: Option<String>,
     /// Whether every token of the answer is the likeliest in its turn.
     pub exact: bool,
     /// The tokens that the answer was scored as.
@@ -30,6 +32,13 @@ impl Item {
     /// Whether the answer is the likeliest candidate.
     pub fn chose_answer(&self) -> bool {
         argmax(&self.logprobs) == self.program.queried_chain()
+    }
+
+    /// The answer's log-probability less that of the likeliest other candidate, if there is one.
+    pub(crate) fn margin(&self) -> Option<f32> {
+        let right = self.program.queried_chain();
+        let others = self.logprobs.iter().enumerate().filter(|&(index, _)| index != right);
+        Some(self.logprobs.get(right)? - others.map(|(_, &logprob)| logprob).reduce(f32::max)?)
     }
 }
 
@@ -74,12 +83,6 @@ impl Accuracy {
     }
 }
 
-/// A prompt and some answers to it, in tokens.
-pub(crate) struct Question {
-    pub ids: Vec<u32>,
-    pub answers: Vec<Vec<u32>>,
-}
-
 /// The model's verdict on a [`Question`].
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Scores {
@@ -98,18 +101,6 @@ pub(super) struct Asked<'a> {
 }
 
 impl Question {
-    /// The answers are scored exactly as given.
-    pub fn new(tokenizer: &Tokenizer, shape: &Architecture, prompt: &str, answers: &[String]) -> Result<Self> {
-        let (ids, is_whole) = tokenizer.leading_ids(prompt, shape.context)?;
-        require!(is_whole, "a prompt of {} bytes does not fit the model's context of {}", prompt.len(), shape.context);
-        require!(!ids.is_empty(), "a prompt has no tokens");
-        let answers =
-            answers.iter().map(|answer| tokenizer.continuation(prompt, &ids, answer)).collect::<Result<Vec<_>>>()?;
-        let length = ids.len() + answers.iter().map(|answer| answer.len() - 1).max().unwrap_or(0);
-        require!(length <= shape.context, "{length} tokens do not fit the model's context of {}", shape.context);
-        Ok(Self { ids, answers })
-    }
-
     /// A program with its candidates.
     pub fn of(tokenizer: &Tokenizer, shape: &Architecture, program: &Program) -> Result<Self> {
         require!(
@@ -117,8 +108,7 @@ impl Question {
             "the answer {:?} is not among its program's candidates",
             program.answer
         );
-        let answers: Vec<String> = program.candidates.iter().map(|candidate| spaced(candidate)).collect();
-        Self::new(tokenizer, shape, &program.prompt, &answers).map_err(|error| match program.depth {
+        tokenizer.tokenize(shape, &program.prompt, &program.answers()).map_err(|error| match program.depth {
             Some(depth) => error.at(format_args!("a program of depth {depth}")),
             None => error.at(format_args!("the program with answer {:?}", program.answer)),
         })
@@ -142,6 +132,7 @@ impl Question {
             program: program.clone(),
             logprobs: scores.logprobs,
             top: scores.top,
+            top_token: Some(tokenizer.token(scores.top)),
             exact: scores.greedy[right],
             answer_tokens: tokenizer.tokens(&self.answers[right]),
         }

@@ -80,6 +80,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(crate) fn remember(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        self.model.check_files()?;
         self.journal.put(key, &serde_json::to_vec(value).map_err(|e| Error::Failure(e.to_string()))?)
     }
 

@@ -143,8 +143,8 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
             members.entry(key).or_insert_with(|| (label(), BTreeMap::new())).1.insert(index, position);
         }
         pairs.push(Traced {
-            position: candidate.contrast.changed[0],
-            pair: candidate.pair,
+            position: candidate.contrast.alignment.changed[0],
+            pair: candidate.contrast.pair,
             change: found.change,
             effect,
         });

@@ -70,6 +70,10 @@ impl Format {
         Ok(Self(templates))
     }
 
+    pub(crate) fn is_built_in(&self) -> bool {
+        BUILT_IN.iter().any(|(_, text)| Self::parse(text).is_ok_and(|format| format == *self))
+    }
+
     pub(super) fn line(&self, line: &Line) -> Filled {
         fill(if line.level == 1 { &self.0.root } else { &self.0.pointer }, &line.name, &line.value)
     }

@@ -42,11 +42,13 @@ pub struct Design {
     pub shots: usize,
     /// The seed of all draws.
     pub seed: u64,
+    /// The words at the roots, if they are not our own.
+    pub(crate) roots: Option<Vec<String>>,
 }
 
 impl Default for Design {
     fn default() -> Self {
-        Self { chains: 3, order: Order::Level, format: Format::default(), shots: 0, seed: 0 }
+        Self { chains: 3, order: Order::Level, format: Format::default(), shots: 0, seed: 0, roots: None }
     }
 }
 
@@ -69,8 +71,28 @@ impl Programs {
         let letters = [capitals.clone(), ('a'..='z').map(String::from).filter(usable).collect()].concat();
         let pairs = ('A'..='Z').flat_map(|a| ('A'..='Z').map(move |b| format!("{a}{b}")));
         let all = [letters.clone(), pairs.filter(usable).collect()].concat();
-        let roots = ROOTS.lines().filter(|root| tokenizer.is_one_token(":", &format!(" {root}"))).map(String::from);
-        Self { design, pools: [capitals, letters, all], roots: roots.collect(), given: None }
+        let mut roots = design.roots.clone().unwrap_or_else(|| ROOTS.lines().map(String::from).collect());
+        roots.retain(|root| tokenizer.is_one_token(":", &format!(" {root}")));
+        Self { design, pools: [capitals, letters, all], roots, given: None }
+    }
+
+    /// The user's roots that are not single tokens, and so are never drawn.
+    pub(crate) fn unusable_roots(&self) -> Vec<&String> {
+        let usable: std::collections::HashSet<&String> = self.roots.iter().collect();
+        self.design.roots.iter().flatten().filter(|root| !usable.contains(root)).collect()
+    }
+
+    /// Whether a program is like those that are drawn: of as many chains, in the same format and the same order.
+    pub(crate) fn could_draw(&self, program: &Program) -> bool {
+        let Design { chains, order, shots, ref format, .. } = self.design;
+        let (Some(query), lines) = (&program.query, &program.lines) else { return false };
+        let own = format.header().to_owned() + &format.body(lines, query);
+        let is_in_order = match order {
+            Order::Level => lines.is_sorted_by_key(|line| line.level),
+            _ => true,
+        };
+        let has_shots = program.prompt != own;
+        program.candidates.len() == chains && program.prompt.ends_with(&own) && has_shots == (shots > 0) && is_in_order
     }
 
     /// Supplies these programs instead of drawn ones. The design's format must be theirs, for their lines to be found.
@@ -119,10 +141,10 @@ impl Programs {
         Self { design, pools: self.pools.each_ref().map(first), roots: first(&self.roots), given: None }
     }
 
-    /// The programs most likely to be too long for training: some of the greatest depth, or all the given ones.
+    /// The programs most likely to be too long for training: some of the greatest depth.
     pub(crate) fn longest_for_training(&self, max_depth: usize) -> Result<Vec<Program>> {
         let draw = |index| self.with_letters(max_depth, &mut Random::new(self.design.seed, "trial", &[index]));
-        self.given.clone().map_or_else(|| (0..8).map(draw).collect(), Ok)
+        (0..8).map(draw).collect()
     }
 
     fn draw(&self, depth: usize, index: usize) -> Result<Program> {
@@ -179,6 +201,7 @@ impl Programs {
             prompt,
             answer: candidates[queried].clone(),
             candidates,
+            token_ids: Vec::new(),
             depth: Some(depth),
             query: Some(query),
             lines,

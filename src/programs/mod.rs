@@ -5,19 +5,22 @@
 
 mod format;
 mod generate;
+pub(crate) mod labels;
 mod pair;
 mod spans;
 pub(crate) mod table;
-mod user;
+pub(crate) mod user;
 
 use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Answer;
 
 pub use format::Format;
 pub(crate) use generate::ROOTS;
 pub use generate::{Design, Order, Programs};
+pub(crate) use pair::WrittenPair;
 pub use pair::{Change, Pair};
 pub(crate) use spans::Spans;
-pub(crate) use user::{Labelled, read_labelled, read_prompts};
 pub use user::{read_pairs, read_programs};
 
 /// A prompt with its right answer.
@@ -30,6 +33,9 @@ pub struct Program {
     pub answer: String,
     /// Each chain's root. A user's program that names none has its answer alone.
     pub candidates: Vec<String>,
+    /// Each candidate's token, if the user gave ids in place of text.
+    #[serde(default, rename = "candidate_ids", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) token_ids: Vec<u32>,
     /// The number of lines in a chain, if it is known.
     pub depth: Option<usize>,
     /// The name that is asked for, if it is known.
@@ -53,10 +59,32 @@ pub struct Line {
 }
 
 impl Program {
-    /// A prompt of your own. The answer must be one of the candidates, and each is scored with a leading space.
+    /// A prompt of your own. The answer must be one of the candidates, and each is scored after one space,
+    /// unless the prompt ends in a newline or a tab.
     pub fn new(prompt: &str, answer: &str, candidates: &[&str]) -> Self {
         let candidates = candidates.iter().map(|&candidate| candidate.into()).collect();
-        Self { prompt: prompt.into(), answer: answer.into(), candidates, depth: None, query: None, lines: Vec::new() }
+        Self {
+            prompt: prompt.into(),
+            answer: answer.into(),
+            candidates,
+            token_ids: Vec::new(),
+            depth: None,
+            query: None,
+            lines: Vec::new(),
+        }
+    }
+
+    /// Its candidates, to be scored.
+    pub(crate) fn answers(&self) -> Vec<Answer> {
+        if self.token_ids.len() == self.candidates.len() {
+            return self.token_ids.iter().copied().map(Answer::Id).collect();
+        }
+        self.candidates.iter().cloned().map(Answer::Text).collect()
+    }
+
+    /// Its prompt with its right answer, if that is among the candidates.
+    pub(crate) fn case(&self) -> Option<(&str, Answer)> {
+        Some((&self.prompt, self.answers().into_iter().nth(self.queried_chain())?))
     }
 
     /// The chain whose root is the answer.
@@ -65,7 +93,7 @@ impl Program {
     }
 }
 
-/// An answer as it is scored: a bare one gets its leading space.
+/// A word with a space before it, unless it starts with white space.
 pub(crate) fn spaced(answer: &str) -> String {
     if answer.starts_with(char::is_whitespace) { answer.to_owned() } else { format!(" {answer}") }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Program, Programs, Spans, spaced};
+use crate::checkpoint::Answer;
 use crate::random::Random;
 
 /// A clean and a corrupt prompt, with the answer that each should get.
@@ -23,6 +24,38 @@ impl Pair {
     /// An answer or foil that starts with no white space gets a leading space.
     pub fn new(clean: &str, corrupt: &str, answer: &str, foil: &str) -> Self {
         Self { clean: clean.into(), corrupt: corrupt.into(), answer: spaced(answer), foil: spaced(foil) }
+    }
+}
+
+/// A pair as its author wrote it, before it is settled how its answers are spelt.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub(crate) struct WrittenPair {
+    pub clean: String,
+    pub corrupt: String,
+    /// One, or several tokens whose probabilities are added.
+    pub answers: Vec<Answer>,
+    pub foils: Vec<Answer>,
+}
+
+impl WrittenPair {
+    pub fn new(clean: &str, corrupt: &str, answer: &str, foil: &str) -> Self {
+        let text = |text: &str| vec![Answer::Text(text.to_owned())];
+        Self { clean: clean.into(), corrupt: corrupt.into(), answers: text(answer), foils: text(foil) }
+    }
+}
+
+impl From<&Pair> for WrittenPair {
+    fn from(pair: &Pair) -> Self {
+        // As text, an answer that has its space keeps it, and the prompt gives up a second one.
+        let as_scored = |text: &String| {
+            vec![if text.starts_with(' ') { Answer::Text(text.clone()) } else { Answer::Exact(text.clone()) }]
+        };
+        Self {
+            clean: pair.clean.clone(),
+            corrupt: pair.corrupt.clone(),
+            answers: as_scored(&pair.answer),
+            foils: as_scored(&pair.foil),
+        }
     }
 }
 
@@ -55,17 +88,20 @@ impl Programs {
         spans: &Spans,
         change: Change,
         index: usize,
-    ) -> Option<(Pair, Option<usize>)> {
+    ) -> Option<(WrittenPair, Option<usize>)> {
         let (queried, level) = (program.queried_chain(), change.level());
         let line = spans.line(queried, level);
         let mut options: Vec<(&String, &String, Option<usize>)> = match change {
             Change::Value => {
                 let words: Vec<&str> = program.prompt.split(|c: char| !c.is_alphabetic()).collect();
-                self.roots
-                    .iter()
-                    .filter(|root| !words.contains(&root.as_str()))
-                    .map(|root| (root, root, None))
-                    .collect()
+                let is_used = |root: &str| {
+                    if root.chars().all(char::is_alphabetic) {
+                        words.contains(&root)
+                    } else {
+                        program.prompt.contains(root)
+                    }
+                };
+                self.roots.iter().filter(|root| !is_used(root)).map(|root| (root, root, None)).collect()
             }
             Change::Pointer(_) => {
                 let parent = |chain| spans.line(chain, level - 1).index;
@@ -79,6 +115,6 @@ impl Programs {
         let (word, foil, other) = (!options.is_empty()).then(|| random.take(&mut options))?;
         let mut corrupt = program.prompt.clone();
         corrupt.replace_range(line.value_bytes.clone(), word);
-        Some((Pair::new(&program.prompt, &corrupt, &program.answer, foil), other))
+        Some((WrittenPair::new(&program.prompt, &corrupt, &program.answer, foil), other))
     }
 }

@@ -57,14 +57,15 @@ impl Spans {
         let chains = program.candidates.len();
         check_chains(program, chains, depth)?;
 
-        let encoding = tokenizer.encode(&program.prompt)?;
+        let encoding = tokenizer.encode_prompt(&program.prompt)?;
         let overlapping = |bytes: Range<usize>| {
             let overlaps = |span: &Range<usize>| span.start < bytes.end && span.end > bytes.start;
             let found = encoding.spans.iter().position(overlaps).zip(encoding.spans.iter().rposition(overlaps));
             found.map(|(first, last)| first..last + 1).ok_or_else(|| input!("the tokenizer drops part of a program"))
         };
-        let roles = |tokens: Range<usize>, start: usize, filled: &Filled| {
-            encoding.spans[tokens].iter().map(|span| role(span, start, filled)).collect()
+        // A token counts only up to `end`, since one may run on into the next line.
+        let roles = |tokens: Range<usize>, start: usize, filled: &Filled, end: usize| {
+            encoding.spans[tokens].iter().map(|span| role(&(span.start..span.end.min(end)), start, filled)).collect()
         };
         let mut lines = vec![Span::default(); chains * depth];
         let (mut start, mut next_token) = (program.prompt.len() - body.len(), 0);
@@ -72,12 +73,14 @@ impl Spans {
             let filled = format.line(line);
             let tokens = overlapping(start..start + filled.text.len())?;
             let value_bytes = start + filled.value.start..start + filled.value.end;
-            let (pointer, roles) = (overlapping(value_bytes.clone())?.end - 1, roles(tokens.clone(), start, &filled));
+            let pointer = overlapping(value_bytes.clone())?.end - 1;
+            let roles = roles(tokens.clone(), start, &filled, start + filled.text.len());
             (start, next_token) = (start + filled.text.len(), tokens.end);
             lines[line.chain * depth + line.level - 1] = Span { tokens, pointer, index, value_bytes, roles };
         }
         let tokens = next_token..encoding.ids.len();
-        let query = Span { roles: roles(tokens.clone(), start, &format.query(query)), tokens, ..Span::default() };
+        let query =
+            Span { roles: roles(tokens.clone(), start, &format.query(query), usize::MAX), tokens, ..Span::default() };
         Ok(Self { ids: encoding.ids, chains, depth, lines, query })
     }
 
@@ -110,7 +113,7 @@ fn check_chains(program: &Program, chains: usize, depth: usize) -> Result<()> {
 }
 
 fn role(token: &Range<usize>, start: usize, filled: &Filled) -> Role {
-    let own = token.start.saturating_sub(start)..token.end.saturating_sub(start).min(filled.text.len());
+    let own = token.start.saturating_sub(start)..token.end.saturating_sub(start);
     let words = [("value", &filled.value), ("name", &filled.name)];
     let word = words.into_iter().find(|(_, word)| own.start < word.end && own.end > word.start);
     let end = word.map_or(own.end, |(_, word)| word.end);

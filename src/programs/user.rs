@@ -1,125 +1,286 @@
-//! Users' files of programs, pairs and labelled prompts.
+//! Users' files of programs, pairs, prompts, passages and roots.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::table::{self, Record, scalar};
-use super::{Pair, Program};
-use crate::Result;
+use super::table::{self, Columns, Need, Record, Rows};
+use super::{Pair, Program, WrittenPair};
+use crate::checkpoint::{Answer, AnswerSpace, Prompting};
 use crate::error::{input, require};
+use crate::{Result, files};
+
+pub(super) const PROMPT: Need = Need::required(&[("prompt", &["text", "sentence", "statement"])]);
+const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer"]);
+const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
+const FOIL_ID: (&str, &[&str]) = ("foil_id", &["incorrect_idx"]);
+
+const PROGRAM: [Need; 7] = [
+    PROMPT,
+    Need::required(&[ANSWER, ANSWER_ID, ("answer_index", &[])]),
+    Need::optional(&[("candidates", &["choices"])]),
+    Need::optional(&[FOIL_ID]),
+    Need::optional(&[("depth", &[])]),
+    Need::optional(&[("query", &[])]),
+    Need::optional(&[("lines", &[])]),
+];
+
+const PAIR: [Need; 4] = [
+    Need::required(&[("clean", &["clean_prefix", "prompt", "text", "sentence"])]),
+    Need::required(&[("corrupt", &["corrupted", "patch_prefix"])]),
+    Need::required(&[ANSWER, ANSWER_ID, ("answers", &[])]),
+    Need::required(&[("foil", &["patch_answer"]), FOIL_ID, ("foils", &[])]),
+];
 
 /// Reads programs with the columns `prompt` and `answer`, and optionally `candidates`, `depth`, `query` and `lines`.
 pub fn read_programs(path: &Path) -> Result<Vec<Program>> {
-    let first = std::cell::OnceCell::new();
-    table::read(path, &["prompt", "answer", "candidates", "depth", "query", "lines"], 2, |record| {
-        let program = program(record)?;
+    Ok(programs(path, &Columns::default(), Prompting::default())?.values)
+}
+
+/// Reads pairs with the columns `clean`, `corrupt`, `answer` and `foil`.
+pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
+    let pair = |WrittenPair { clean, corrupt, answers, foils }: &WrittenPair| match (&answers[..], &foils[..]) {
+        ([Answer::Text(answer)], [Answer::Text(foil)]) => {
+            let [answer, foil] = [answer, foil].map(|text| match clean.strip_suffix(' ') {
+                Some(_) => super::spaced(text),
+                None => AnswerSpace::Auto.spell(clean, text),
+            });
+            Ok(Pair { clean: clean.clone(), corrupt: corrupt.clone(), answer, foil })
+        }
+        _ => Err(input!("token ids and lists of answers are read by `chainprobe patch`, and not by this function")),
+    };
+    Ok(pairs(path, &Columns::default())?.try_map(pair)?.values)
+}
+
+pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> Result<Rows<Program>> {
+    let mut first = None;
+    table::read(path, &PROGRAM, columns, |record| {
+        let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
-        for ((column, here), (_, there)) in has.into_iter().zip(*first.get_or_init(|| has)) {
+        for ((column, here), (_, there)) in has.into_iter().zip(*first.get_or_insert(has)) {
             require!(here == there, "some programs have `{column}` and some do not; give it for all or for none");
         }
         Ok(program)
     })
 }
 
-fn program(record: &Record) -> Result<Program> {
-    let (prompt, answer) = (record.text("prompt")?, word(&record.text("answer")?, "answer")?);
-    let candidates: Vec<String> = match record.get("candidates") {
-        None => vec![answer.clone()],
-        Some(Value::Array(items)) => items.iter().map(|item| scalar(item, "candidates")).collect::<Result<_>>()?,
-        Some(cell) => scalar(cell, "candidates")?.split('|').map(String::from).collect(),
+fn program(record: &Record, prompting: Prompting) -> Result<Program> {
+    let prompt = record.text("prompt")?;
+    let Choice { answer, candidates, token_ids } =
+        if record.has_column("answer_id") { Choice::of_ids(record)? } else { Choice::of_texts(record)? };
+    // A space that the answer would get in any case is left off, as it is in a drawn program.
+    let gets_space = !prompting.chat && prompting.answer_space.spell(&prompt, "a") == " a";
+    let tidy = |text: &String| {
+        if gets_space {
+            text.strip_prefix(' ')
+                .filter(|rest| !rest.starts_with(char::is_whitespace) && !rest.is_empty())
+                .unwrap_or(text)
+        } else {
+            text
+        }
+        .to_owned()
     };
-    let candidates = candidates.iter().map(|text| word(text, "candidates")).collect::<Result<Vec<_>>>()?;
-    require!(candidates.contains(&answer), "the answer {answer:?} is not among the candidates {candidates:?}");
-    let distinct: std::collections::HashSet<_> = candidates.iter().collect();
+    let candidates: Vec<String> = candidates.iter().map(tidy).collect();
+    let distinct: HashSet<_> = candidates.iter().collect();
     require!(distinct.len() == candidates.len(), "the candidates {candidates:?} are not all different");
-    let depth = record.get("depth").map(|cell| {
-        let text = scalar(cell, "depth")?;
-        let number = number(&text, record).ok().flatten().filter(|n| n.fract() == 0.0 && (1.0..=1e6).contains(n));
-        number.map(|n| n as usize).ok_or_else(|| input!("`depth` must be a whole number from 1, not {text:?}"))
-    });
+    let depth = record.get("depth").map(|_| whole_number(record, "depth", 1));
     let lines = record.get("lines").filter(|lines| lines.is_array()).map(|lines| {
         serde_json::from_value(lines.clone())
             .map_err(|e| input!("`lines` is not as `chainprobe programs` writes it: {e}"))
     });
     Ok(Program {
         prompt,
-        answer,
+        answer: candidates[answer].clone(),
         candidates,
-        depth: depth.transpose()?,
+        token_ids,
+        depth: depth.transpose()?.map(|depth| depth as usize),
         query: record.get("query").and_then(Value::as_str).map(|query| query.trim().to_owned()),
         lines: lines.transpose()?.unwrap_or_default(),
     })
 }
 
-fn word(text: &str, column: &str) -> Result<String> {
-    require!(!text.trim().is_empty(), "`{column}` has a blank entry");
-    Ok(text.trim().to_owned())
+/// A program's candidates, and which of them is right.
+struct Choice {
+    answer: usize,
+    candidates: Vec<String>,
+    token_ids: Vec<u32>,
 }
 
-/// Reads pairs with the columns `clean`, `corrupt`, `answer` and `foil`.
-pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
-    table::read(path, &["clean", "corrupt", "answer", "foil"], 4, |record| {
-        // An answer may be white space, such as a newline. Spaces around any other are a table's padding.
-        let answer = |column| {
-            let text = record.text(column)?;
-            let trimmed = text.trim_matches([' ', '\u{a0}']);
-            Result::<String>::Ok(if trimmed.is_empty() { text.clone() } else { trimmed.to_owned() })
+impl Choice {
+    fn of_ids(record: &Record) -> Result<Self> {
+        require!(
+            record.get("candidates").is_none(),
+            "beside candidates, the answer's number could be a token id or a place among them. If it is a place, counted \
+             from 0, name its column with --columns answer_index=NAME"
+        );
+        let mut token_ids = vec![whole_number(record, "answer_id", 0)?];
+        token_ids.extend(record.has_column("foil_id").then(|| whole_number(record, "foil_id", 0)).transpose()?);
+        Ok(Self { answer: 0, candidates: token_ids.iter().map(|id| format!("<{id}>")).collect(), token_ids })
+    }
+
+    fn of_texts(record: &Record) -> Result<Self> {
+        let is_indexed = record.has_column("answer_index");
+        let has_candidates = is_indexed || record.get("candidates").is_some();
+        let written = if has_candidates { record.list("candidates")? } else { vec![record.text("answer")?] };
+        let candidates = unpadded(record, written, if has_candidates { "candidates" } else { "answer" })?;
+        if is_indexed {
+            let answer = whole_number(record, "answer_index", 0)? as usize;
+            require!(
+                answer < candidates.len(),
+                "`answer_index` is {answer}, but {} candidates count from 0",
+                candidates.len()
+            );
+            return Ok(Self { answer, candidates, token_ids: Vec::new() });
+        }
+        let written = record.text("answer")?;
+        let (answer, is_place) =
+            (written.trim(), written.trim().parse().is_ok_and(|place: usize| place < candidates.len()));
+        let hint = if is_place {
+            "; if it is a place among them, counted from 0, give --columns answer_index=answer"
+        } else {
+            ""
         };
-        Ok(Pair::new(&record.text("clean")?, &record.text("corrupt")?, &answer("answer")?, &answer("foil")?))
+        let listed_as_text = record.get("candidates").and_then(|list| list.get(0)).is_some_and(Value::is_string);
+        require!(
+            !(is_place && listed_as_text && record.get("answer").is_some_and(Value::is_number)),
+            "the answer is the number {answer} and the candidates are text{hint}, and otherwise put it in quotes"
+        );
+        let same = candidates.iter().position(|candidate| *candidate == written);
+        let found = same.or_else(|| candidates.iter().position(|candidate| candidate.trim() == answer));
+        let answer =
+            found.ok_or_else(|| input!("the answer {answer:?} is not among the candidates {candidates:?}{hint}"))?;
+        Ok(Self { answer, candidates, token_ids: Vec::new() })
+    }
+}
+
+/// Answers without a table's padding. White space that starts an answer is part of it, unless others show that it pads
+/// them; and an answer may be all white space, such as a newline.
+fn unpadded(record: &Record, answers: Vec<String>, column: &str) -> Result<Vec<String>> {
+    let is_space = |c: char| c == ' ' || c == '\u{a0}';
+    let trails = |answer: &String| !answer.trim().is_empty() && answer.ends_with(is_space);
+    let is_padded = record.delimiter.is_some() && (record.is_padded || answers.iter().any(trails));
+    let unpad = |answer: &String| {
+        let is_blank = answer.is_empty() || (record.delimiter.is_some() && answer.chars().all(is_space));
+        require!(!is_blank, "`{column}` has a blank entry");
+        let start = if is_padded { answer.trim_start_matches(is_space) } else { answer.trim_start_matches('\u{a0}') };
+        Ok(if answer.trim().is_empty() { answer } else { start.trim_end() }.to_owned())
+    };
+    require!(!answers.is_empty(), "`{column}` is an empty list");
+    answers.iter().map(unpad).collect()
+}
+
+/// Spreadsheets and pandas write some whole numbers as `3.0` or `3,0`.
+fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
+    let text = record.text(column)?;
+    let digits = match text.trim().split_once(['.', ',']) {
+        Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|digit| digit == b'0') => whole,
+        _ => text.trim(),
+    };
+    let number = digits.parse().ok().filter(|&number| number >= least);
+    number.ok_or_else(|| input!("`{column}` must be a whole number from {least}, not {text:?}"))
+}
+
+pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>> {
+    table::read(path, &PAIR, columns, |record| {
+        let (clean, corrupt) = (record.text("clean")?, record.text("corrupt")?);
+        require!(
+            record.delimiter.is_none() || clean.starts_with(' ') == corrupt.starts_with(' '),
+            "only one of its prompts starts with a space. Remove the spaces after the separators, or if this one is meant, \
+             save the file as JSON Lines"
+        );
+        let answers = one_side(record, ["answer", "answer_id", "answers"])?;
+        let foils = one_side(record, ["foil", "foil_id", "foils"])?;
+        Ok(WrittenPair { clean, corrupt, answers, foils })
     })
 }
 
-pub(crate) fn read_prompts(path: &Path) -> Result<Vec<String>> {
-    table::read(path, &["prompt"], 1, |record| record.text("prompt"))
-}
-
-/// A prompt with its label.
-#[derive(serde::Serialize)]
-pub(crate) struct Labelled {
-    pub prompt: String,
-    pub label: String,
-    /// The label as a number, if it is one.
-    pub value: Option<f64>,
-}
-
-/// With `as_text`, no label is read as a number.
-pub(crate) fn read_labelled(path: &Path, as_text: bool) -> Result<Vec<Labelled>> {
-    let rows = table::read(path, &["prompt", "label"], 2, |record| {
-        let label = word(&record.text("label")?, "label")?;
-        let value = if as_text { None } else { number(&label, record)? };
-        let has_point = value.is_some() && record.delimiter == Some(b';') && label.contains('.');
-        Ok((has_point.then(|| record.place.clone()), Labelled { prompt: record.text("prompt")?, label, value }))
-    })?;
-    // Beside semicolons a point may group thousands, unless some label shows that it is the decimal mark.
-    let mut pointed = rows.iter().filter_map(|(place, row)| Some((place.as_ref()?, &row.label)));
-    if let Some((place, label)) =
-        pointed.clone().next().filter(|_| pointed.all(|(_, label)| may_be_grouped(label, '.')))
-    {
-        let whole = label.replace('.', "");
-        return Err(input!(
-            "{}: {place}: {label:?} could be {label} or {whole}; use a decimal comma and no grouping",
-            path.display()
-        ));
+/// A pair's answers or its foils, from whichever of three columns the file has.
+fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>> {
+    if record.has_column(id) {
+        return Ok(vec![Answer::Id(whole_number(record, id, 0)?)]);
     }
-    Ok(rows.into_iter().map(|(_, row)| row).collect())
+    if !record.has_column(list) {
+        return Ok(unpadded(record, vec![record.text(text)?], text)?.into_iter().map(Answer::Text).collect());
+    }
+    let entries = unpadded(record, record.list(list)?, list)?;
+    let answer = if entries.len() == 1 { Answer::Text } else { Answer::OneToken };
+    Ok(entries.into_iter().map(answer).collect())
 }
 
-fn may_be_grouped(text: &str, mark: char) -> bool {
-    let parts = text.trim_start_matches(['-', '+', '−']).split_once(mark);
-    parts.is_some_and(|(whole, rest)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0'))
+pub(crate) fn prompts(path: &Path, columns: &Columns) -> Result<Rows<String>> {
+    table::read(path, &[PROMPT], columns, |record| record.text("prompt"))
 }
 
-/// A number with a decimal point or a decimal comma. One that could as well be in grouped thousands is an error.
-fn number(text: &str, record: &Record) -> Result<Option<f64>> {
-    let text = text.trim().replace('−', "-");
-    let Some(value) = text.replacen(',', ".", 1).parse::<f64>().ok().filter(|value| value.is_finite()) else {
-        return Ok(None);
-    };
-    require!(
-        !may_be_grouped(&text, ',') || record.delimiter == Some(b';'),
-        "{text:?} could be {value} or {}; write it with a decimal point and no grouping",
-        text.replace(',', "")
-    );
-    Ok(Some(value))
+/// The text of a file of passages: plain, or in a table's column `text`.
+pub(crate) enum Passages {
+    /// With a passage on each line.
+    Plain(String),
+    Rows(Vec<String>),
+}
+
+impl Passages {
+    pub fn read(path: &Path, columns: &Columns) -> Result<Self> {
+        let text = files::read_text(path)?;
+        let first = serde_json::Deserializer::from_str(&text).into_iter().next().and_then(Result::ok);
+        let is_table = match first {
+            Some(Value::Array(items)) if items.first().is_some_and(Value::is_string) => {
+                return Ok(serde_json::from_str(&text).map_or(Self::Plain(text), Self::Rows));
+            }
+            Some(Value::Array(items)) => items.first().is_some_and(Value::is_object),
+            Some(Value::Object(_)) => true,
+            _ => {
+                let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+                *columns != Columns::default() || ["csv", "tsv", "jsonl", "json"].iter().any(|known| ending == *known)
+            }
+        };
+        if !is_table {
+            return Ok(Self::Plain(text));
+        }
+        const TEXT: Need = Need::required(&[("text", &["content", "sentence", "passage"])]);
+        let passage = |record: &Record| record.get("text").map_or(Ok(String::new()), |_| record.text("text"));
+        Ok(Self::Rows(table::read_text(&text, path, &[TEXT], columns, usize::MAX, passage)?.values))
+    }
+
+    /// Those that are not blank.
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        let all: Box<dyn Iterator<Item = &str>> = match self {
+            Self::Plain(text) => Box::new(text.lines()),
+            Self::Rows(rows) => Box::new(rows.iter().map(String::as_str)),
+        };
+        all.filter(|passage| !passage.trim().is_empty())
+    }
+
+    /// All of them as one text.
+    pub fn joined(self) -> String {
+        match self {
+            Self::Plain(text) => text,
+            Self::Rows(_) => self.iter().flat_map(|passage| [passage, "\n"]).collect(),
+        }
+    }
+}
+
+/// The distinct words of a file that has one on a line.
+pub(crate) fn roots(path: &Path) -> Result<Vec<String>> {
+    let text = files::read_text(path)?;
+    let lines = text.lines().map(str::trim).zip(1..).filter(|(word, _)| !word.is_empty());
+    let checked = lines.enumerate().map(|(row, (word, line))| {
+        let check = || {
+            require!(
+                !word.contains(|c: char| c.is_whitespace() || ",;\"".contains(c)),
+                "{word:?} is not one word; write one on a line"
+            );
+            let is_name = word.bytes().all(|byte| byte.is_ascii_uppercase()) || word.len() == 1;
+            require!(
+                !(is_name && word.len() <= 2 && word.starts_with(char::is_alphabetic)),
+                "{word:?} could also be a line's name"
+            );
+            Ok(word.to_owned())
+        };
+        (table::Place { row, line: Some(line) }, check())
+    });
+    let (mut words, mut seen) = (Rows::gather(&path.display().to_string(), checked)?.values, HashSet::new());
+    words.retain(|word| seen.insert(word.clone()));
+    require!(!words.is_empty(), "{} has no words; write one on a line", path.display());
+    Ok(words)
 }

@@ -59,7 +59,7 @@ pub(super) fn render(pages: &[Page]) -> Result<String> {
         context! {
             title => plain(&page.title),
             answer => plain(&page.answer),
-            notes => page.notes.iter().map(|note| plain(note)).collect::<Vec<_>>(),
+            notes => page.cautions.iter().chain(&page.notes).map(|note| plain(note)).collect::<Vec<_>>(),
             figures => figures.collect::<Vec<_>>(),
             tables => page.tables.iter().filter(|table| !table.rows.is_empty()).map(table).collect::<Vec<_>>(),
             explorer => page.explorer,

@@ -32,6 +32,8 @@ pub(crate) struct Page {
     pub title: String,
     /// The answer to the command's question, in a sentence.
     pub answer: String,
+    /// What could make the answer wrong, or shows how the inputs were understood. `--json` prints these too.
+    pub cautions: Vec<String>,
     pub notes: Vec<String>,
     /// Commands to run next.
     pub next: Vec<String>,
@@ -67,7 +69,8 @@ impl Page {
     pub fn text(&self) -> String {
         let tables =
             self.tables.iter().filter(|table| table.shown == Shown::Everywhere).map(|table| table.text() + "\n");
-        let sentences = [&self.answer].into_iter().chain(&self.notes).map(|sentence| plain(sentence) + "\n");
+        let sentences =
+            [&self.answer].into_iter().chain(&self.cautions).chain(&self.notes).map(|sentence| plain(sentence) + "\n");
         let next = self.next.iter().map(|command| format!("  {}\n", plain(command)));
         tables.chain(sentences).chain((!self.next.is_empty()).then(|| "Next:\n".into())).chain(next).collect()
     }

@@ -39,6 +39,15 @@ pub(crate) struct Run {
     pub digest: String,
     /// The other files of the result's folder. Those that cannot be drawn again from this one have their SHA-256.
     pub files: BTreeMap<String, Option<String>>,
+    /// The SHA-256 of those that can.
+    #[serde(default)]
+    pub drawn: BTreeMap<String, String>,
+    /// Rises with each release that corrects some results.
+    #[serde(default)]
+    pub method: u64,
+    /// How the inputs were understood, and what about them could mislead.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -89,6 +98,22 @@ pub(crate) struct Comparison {
     pub measured: Option<f64>,
 }
 
+impl Run {
+    /// Lists these figures and tables, in place of any others.
+    pub fn record_drawn(&mut self, drawn: &[super::File]) {
+        self.files.retain(|_, sum| sum.is_some());
+        self.files.extend(drawn.iter().map(|(name, _)| (name.clone(), None)));
+        self.drawn = drawn.iter().map(|(name, bytes)| (name.clone(), files::digest(bytes))).collect();
+    }
+
+    /// Whether one of its files is as it was written. Of one that has no checksum, only that it is not empty can be told.
+    pub fn is_intact(&self, folder: &Path, name: &str) -> bool {
+        let sum = self.files.get(name).and_then(Option::as_ref).or(self.drawn.get(name));
+        let bytes = std::fs::read(folder.join(name));
+        bytes.is_ok_and(|bytes| sum.map_or(!bytes.is_empty(), |sum| files::digest(bytes) == *sum))
+    }
+}
+
 impl Saved {
     /// Reads a `result.json`, or the one in a folder.
     pub fn load(path: &Path) -> Result<Self> {
@@ -115,6 +140,13 @@ impl Saved {
 
     pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         T::deserialize(self.settings.get(name)?).ok()
+    }
+
+    /// The row in the user's file of each of its items, if they came from one.
+    pub fn rows(&self, items: usize) -> Vec<Option<usize>> {
+        let rows = self.fields.get("rows").and_then(|rows| Vec::deserialize(rows).ok());
+        let is_given = self.setting::<String>("programs").is_some();
+        rows.unwrap_or_else(|| (0..items).map(|row| (is_given && self.run.method > 0).then_some(row)).collect())
     }
 
     /// The model's name without its owner or its parent folders.

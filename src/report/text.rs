@@ -36,6 +36,11 @@ pub(crate) fn shell_word(word: &str) -> String {
     if is_bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
+/// A setting's value, with no quotes around text.
+pub(super) fn of_value(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
 pub(super) fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }

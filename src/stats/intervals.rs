@@ -8,7 +8,7 @@ const Z: f64 = 1.959_963_984_540_054;
 const RESAMPLES: usize = 2000;
 
 /// A figure with its 95% interval.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Estimate {
     /// The figure.
@@ -21,7 +21,17 @@ pub struct Estimate {
 
 /// A proportion with Wilson's score interval.
 pub(crate) fn wilson(outcomes: &[bool]) -> Estimate {
-    let (value, n) = (super::mean(outcomes.iter().copied()), outcomes.len().max(1) as f64);
+    wilson_of(super::mean(outcomes.iter().copied()), outcomes.len().max(1) as f64)
+}
+
+/// As [`wilson`], for outcomes in groups of these sizes. A group may stand or fall as one, so they count as Kish's
+/// effective number of independent outcomes.
+pub(crate) fn wilson_in_groups(outcomes: &[bool], sizes: &[usize]) -> Estimate {
+    let squares: f64 = sizes.iter().map(|&size| (size as f64).powi(2)).sum();
+    wilson_of(super::mean(outcomes.iter().copied()), (outcomes.len() as f64).powi(2) / squares)
+}
+
+fn wilson_of(value: f64, n: f64) -> Estimate {
     let centre = (value + Z * Z / (2.0 * n)) / (1.0 + Z * Z / n);
     let half = Z * (value * (1.0 - value) / n + Z * Z / (4.0 * n * n)).sqrt() / (1.0 + Z * Z / n);
     Estimate { value, low: (centre - half).clamp(0.0, value), high: (centre + half).clamp(value, 1.0) }
@@ -35,6 +45,55 @@ pub(crate) fn paired_difference(before: &[bool], after: &[bool]) -> Estimate {
     let (value, centre) = ((gained - lost) / n, (gained - lost) / (n + 2.0));
     let half = Z * (gained + lost + 1.0 - (gained - lost).powi(2) / (n + 2.0)).sqrt() / (n + 2.0);
     Estimate { value, low: (centre - half).clamp(-1.0, value), high: (centre + half).clamp(value, 1.0) }
+}
+
+/// A mean with Student's t interval. That of a single number has no width, and says nothing.
+pub(crate) fn mean_with_interval(numbers: &[f64]) -> Estimate {
+    let value = super::mean(numbers.iter().copied());
+    let standard_error = super::deviation(numbers).map(|deviation| deviation / (numbers.len() as f64).sqrt());
+    let half = standard_error.map_or(0.0, |error| student(numbers.len() - 1) * error);
+    Estimate { value, low: value - half, high: value + half }
+}
+
+/// The 97.5% point of Student's t: from a table, and then by the Cornish-Fisher series, which is within 0.002.
+fn student(degrees: usize) -> f64 {
+    const TABLE: [f64; 6] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447];
+    let terms = [
+        (Z.powi(3) + Z) / 4.0,
+        (5.0 * Z.powi(5) + 16.0 * Z.powi(3) + 3.0 * Z) / 96.0,
+        (3.0 * Z.powi(7) + 19.0 * Z.powi(5) + 17.0 * Z.powi(3) - 15.0 * Z) / 384.0,
+    ];
+    let series = || Z + (1..).zip(terms).map(|(power, term)| term / (degrees as f64).powi(power)).sum::<f64>();
+    TABLE.get(degrees - 1).copied().unwrap_or_else(series)
+}
+
+/// Bootstrap resamples of some items, drawn once to serve many statistics: how often each item is in each.
+pub(crate) struct Resamples(Vec<Vec<u8>>);
+
+impl Resamples {
+    pub fn new(items: usize, seed: u64) -> Self {
+        let mut random = Random::new(seed, "bootstrap", &[]);
+        let resample = |_| {
+            let mut counts = vec![0u8; items];
+            for item in (0..items).map(|_| random.below(items)) {
+                counts[item] = counts[item].saturating_add(1);
+            }
+            counts
+        };
+        Self((0..RESAMPLES).map(resample).collect())
+    }
+
+    /// The percentile interval of the ratio of two sums over the items, among the resamples in which it is defined.
+    pub fn of_ratio(&self, above: &[f64], below: &[f64]) -> Option<[f64; 2]> {
+        let sum = |counts: &[u8], terms: &[f64]| {
+            counts.iter().zip(terms).map(|(&count, term)| f64::from(count) * term).sum::<f64>()
+        };
+        let ratios = self.0.iter().map(|counts| sum(counts, above) / sum(counts, below) + 0.0);
+        let mut ratios: Vec<f64> = ratios.filter(|ratio| ratio.is_finite()).collect();
+        ratios.sort_by(f64::total_cmp);
+        let tail = ratios.len() / 40;
+        Some([*ratios.get(tail)?, ratios[ratios.len() - 1 - tail]])
+    }
 }
 
 /// A statistic of some groups, with the percentile interval from resampling within each group.
@@ -80,6 +139,31 @@ mod tests {
             (low..=high).contains(&-0.15)
         });
         assert!((0.935..0.97).contains(&crate::stats::mean(covered)));
+    }
+
+    #[test]
+    fn intervals_of_a_mean_and_of_a_ratio_cover_the_truth_about_95_times_in_100() {
+        let mut random = Random::new(0, "coverage", &[]);
+        for size in [2, 5, 8, 40] {
+            let covered = (0..4000).map(|_| {
+                let Estimate { low, high, .. } =
+                    mean_with_interval(&(0..size).map(|_| 3.0 + random.normal()).collect::<Vec<_>>());
+                (low..=high).contains(&3.0)
+            });
+            assert!((0.94..0.96).contains(&crate::stats::mean(covered)), "{size}");
+        }
+        let resamples = Resamples::new(60, 0);
+        let covered = (0..400).map(|_| {
+            let below: Vec<f64> = (0..60).map(|_| 2.0 + random.normal()).collect();
+            let above: Vec<f64> = below.iter().map(|change| 0.3 * change + random.normal()).collect();
+            resamples.of_ratio(&above, &below).is_some_and(|[low, high]| (low..=high).contains(&0.3))
+        });
+        assert!((0.91..0.98).contains(&crate::stats::mean(covered)));
+    }
+
+    #[test]
+    fn groups_of_one_size_count_as_one_outcome_each() {
+        assert_eq!(wilson_in_groups(&outcomes(12, 30), &[6; 5]), wilson(&outcomes(2, 5)));
     }
 
     #[test]

@@ -16,6 +16,9 @@ pub struct Reach {
     pub high: f64,
     /// Set if the tested depths only bound the reach.
     pub bound: Option<Bound>,
+    /// The tested depths on either side of the crossing, if there are untested ones between them. The value is then only
+    /// an interpolation, and its interval does not allow for that.
+    pub between: Option<[usize; 2]>,
 }
 
 /// Which side of the true reach a value is on.
@@ -42,18 +45,25 @@ pub fn reach_of(curve: &[(usize, f64)]) -> (f64, Option<Bound>) {
     }
 }
 
+/// [`Reach::between`] of a curve.
+pub(crate) fn gap_of(curve: &[(usize, f64)]) -> Option<[usize; 2]> {
+    let failed = curve.iter().position(|&(_, accuracy)| accuracy < Reach::THRESHOLD)?;
+    let (near, far) = (curve[failed.checked_sub(1)?].0, curve[failed].0);
+    (far.saturating_sub(near) > 1).then_some([near, far])
+}
+
 impl Reach {
     /// The accuracy that counts as following a chain.
     pub const THRESHOLD: f64 = 0.8;
 
     /// From the outcomes at each of some rising depths.
     pub(crate) fn estimate(depths: &[usize], outcomes: &[&[bool]], seed: u64) -> Self {
-        let of = |groups: &[Vec<&bool>]| {
+        let curve = |groups: &[Vec<&bool>]| -> Vec<(usize, f64)> {
             let accuracies = groups.iter().map(|group| mean(group.iter().map(|&&right| right)));
-            reach_of(&depths.iter().copied().zip(accuracies).collect::<Vec<_>>())
+            depths.iter().copied().zip(accuracies).collect()
         };
-        let Estimate { value, low, high } = bootstrap(outcomes, seed, |groups| of(groups).0);
-        let bound = of(&outcomes.iter().map(|group| group.iter().collect()).collect::<Vec<_>>()).1;
-        Self { value, low, high, bound }
+        let Estimate { value, low, high } = bootstrap(outcomes, seed, |groups| reach_of(&curve(groups)).0);
+        let measured = curve(&outcomes.iter().map(|group| group.iter().collect()).collect::<Vec<_>>());
+        Self { value, low, high, bound: reach_of(&measured).1, between: gap_of(&measured) }
     }
 }

@@ -13,9 +13,7 @@ const REACH: &str = "reach --n 1 --depths 1 --model m";
 fn with_config(family: &str, change: impl FnOnce(&mut Value)) -> Desk {
     let desk = Desk::new();
     desk.copy(family, "m");
-    let mut config: Value = serde_json::from_slice(&desk.read("m/config.json")).unwrap();
-    change(&mut config);
-    desk.write("m/config.json", config.to_string());
+    desk.edit_json("m/config.json", change);
     desk
 }
 
@@ -77,6 +75,7 @@ fn other_kinds_of_folder_are_recognised() {
         ("model.gguf", "GGUF"),
         ("adapter_config.json", "PEFT"),
         ("pytorch_model.bin", ".bin"),
+        ("checkpoint-500/config.json", "such as m/checkpoint-500"),
         ("notes.txt", "no config.json"),
     ] {
         let desk = Desk::new();
@@ -84,6 +83,39 @@ fn other_kinds_of_folder_are_recognised() {
         desk.refuses(REACH, &[message]);
     }
     Desk::new().refuses("reach --model ./absent", &["no such folder"]);
+}
+
+#[test]
+fn tensors_load_under_the_names_that_wrappers_and_tying_give_them() {
+    let lens = |desk: &Desk| figures(desk.json("lens --model m --prompt 'K = bear'"));
+    for (family, embedding) in [("qwen3", "model.embed_tokens.weight"), ("gpt2", "wte.weight")] {
+        let right = lens(&with_config(family, |_| {}));
+        let renamed = |rename: &dyn Fn(String) -> String| {
+            let desk = with_config(family, |_| {});
+            let weights = tensors(desk.path("m/model.safetensors"));
+            assert!(weights.contains_key(embedding));
+            let weights = weights.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+            candle_core::safetensors::save(&weights, desk.path("m/model.safetensors")).unwrap();
+            lens(&desk)
+        };
+        for wrapper in ["_orig_mod.", "module.", "base_model.model.", "module._orig_mod."] {
+            assert_eq!(renamed(&|name| format!("{wrapper}{name}")), right, "{family} under {wrapper}");
+        }
+        assert_eq!(renamed(&|name| if name == embedding { "lm_head.weight".into() } else { name }), right);
+    }
+}
+
+#[test]
+fn peft_files_are_named_for_what_they_are() {
+    let desk = with_config("qwen3", |_| {});
+    let matrix = tensors(desk.path("m/model.safetensors"))["model.norm.weight"].clone();
+    let lora = [("base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight", matrix)].into();
+    candle_core::safetensors::save(&lora, desk.path("m/adapter_model.safetensors")).unwrap();
+    desk.write("m/adapter_config.json", "{}");
+    assert_says(&desk.run(REACH), &["also holds a PEFT adapter", "base weights"]);
+    for adapter in ["m", "m/adapter_model.safetensors"] {
+        desk.refuses(&format!("{REACH} --adapter {adapter}"), &["PEFT adapter", "merge_and_unload"]);
+    }
 }
 
 proptest! {

@@ -111,6 +111,23 @@ pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: &str)
     assert!(gap <= tolerance * scale, "{what}: off by {gap} at a scale of {scale}");
 }
 
+/// Each number must be within `gap` of its expected one.
+#[track_caller]
+pub fn assert_near(found: &[f32], expected: &[f32], gap: f32) {
+    let is_near = found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= gap);
+    assert!(is_near, "{found:?} should be {expected:?}");
+}
+
+#[track_caller]
+pub fn assert_says(output: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| output.contains(part)), "this should say {parts:?}:\n{output}");
+}
+
+/// One field of each object in a list.
+pub fn each(items: &Value, field: &str) -> Value {
+    list(items).iter().map(|item| item[field].clone()).collect()
+}
+
 /// Every number in a JSON value, in order.
 pub fn flat(value: &Value) -> Vec<f32> {
     match value {
@@ -154,6 +171,18 @@ impl Desk {
         Self { folder: tempfile::tempdir().unwrap(), variables: vec![("HF_HUB_OFFLINE", "1".into())] }
     }
 
+    /// With this machine's own hub and caches, for real models.
+    pub fn online() -> Self {
+        let home = || std::env::home_dir().unwrap().join(".cache");
+        let cache = std::env::var("XDG_CACHE_HOME").map_or_else(|_| home(), PathBuf::from);
+        let usual = |name, folder| (name, std::env::var(name).unwrap_or(cache.join(folder).display().to_string()));
+        let mut variables = vec![usual("HF_HOME", "huggingface"), usual("CHAINPROBE_CACHE", "chainprobe")];
+        for name in ["HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"] {
+            variables.extend(std::env::var(name).map(|value| (name, value)));
+        }
+        Self { variables, ..Self::new() }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -173,6 +202,22 @@ impl Desk {
 
     pub fn result(&self, folder: &str) -> Value {
         serde_json::from_slice(&self.read(&format!("{folder}/result.json"))).unwrap()
+    }
+
+    /// Changes a JSON file, which starts as an empty object if there is none.
+    pub fn edit_json(&self, name: &str, change: impl FnOnce(&mut Value)) {
+        let bytes = std::fs::read(self.path(name)).unwrap_or(b"{}".into());
+        let mut value: Value = serde_json::from_slice(&bytes).unwrap();
+        change(&mut value);
+        self.write(name, value.to_string());
+    }
+
+    /// One column of a CSV file.
+    #[track_caller]
+    pub fn column(&self, name: &str, column: &str) -> Vec<String> {
+        let mut reader = csv::Reader::from_path(self.path(name)).unwrap();
+        let index = reader.headers().unwrap().iter().position(|other| other == column).expect(column);
+        reader.records().map(|record| record.unwrap()[index].to_owned()).collect()
     }
 
     /// The sorted names in a folder; none if it does not exist.
@@ -202,6 +247,15 @@ impl Desk {
         let (folder, commit) = (format!(".hub/hub/models--{}", id.replace('/', "--")), "a".repeat(40));
         self.write(&format!("{folder}/refs/main"), &commit);
         self.copy(family, &format!("{folder}/snapshots/{commit}"));
+    }
+
+    /// Puts a script first on the `PATH`.
+    #[cfg(unix)]
+    pub fn install(&mut self, name: &str, script: &str) {
+        use std::os::unix::fs::PermissionsExt;
+        self.write(&format!("bin/{name}"), script);
+        std::fs::set_permissions(self.path("bin").join(name), std::fs::Permissions::from_mode(0o755)).unwrap();
+        self.variables.push(("PATH", format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap())));
     }
 
     /// Words are split at spaces outside single quotes, and `@name` is a fixture.

@@ -44,6 +44,8 @@ fn the_digest_follows_the_content_of_files_and_not_their_names() {
     assert_ne!(folder("a.csv", "prompt,answer\nK =,egg\n"), first);
     let weights = std::fs::File::options().append(true).open(desk.path("m/model.safetensors")).unwrap();
     weights.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(folder("a.csv", "prompt,answer\nK =,bear\n"), first);
+    desk.edit_json("m/config.json", |config| config["rms_norm_eps"] = 0.1.into());
     assert_ne!(folder("a.csv", "prompt,answer\nK =,bear\n"), first);
 }
 

@@ -324,8 +324,10 @@ fn a_repeated_prompt_stays_on_one_side_of_a_probes_split() {
         (0..60).fold("prompt,label\n".to_owned(), |text, i| format!("{text}p{},{}\n", i % 20, i % 2)),
     );
     let result = desk.json("probe --model @gpt2 --data data.csv");
-    let (fitted, held_out) = list(&result["examples"]).split_at(45);
-    assert!(result["train"] == 45 && held_out.iter().all(|example| !fitted.contains(example)));
+    // Three of each class's ten prompts are held out.
+    let prompts = each(&result["examples"], "prompt");
+    let (fitted, held_out) = list(&prompts).split_at(42);
+    assert!(result["train"] == 42 && held_out.iter().all(|prompt| !fitted.contains(prompt)));
 }
 
 #[test]

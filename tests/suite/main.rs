@@ -3,12 +3,14 @@
 mod branches;
 mod browser;
 mod checkpoints;
+mod cluster;
 mod common;
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
 mod cuda;
 mod devices;
 mod families;
 mod faults;
+mod figures;
 mod files;
 mod gradients;
 mod hub;
@@ -16,8 +18,13 @@ mod instruments;
 mod lab;
 mod lab_studies;
 mod programs;
+mod prompts;
+mod real_inputs;
 mod real_models;
+mod reuse;
+mod statistics;
 mod stored;
 mod study;
+mod tables;
 mod training;
 mod usage;

@@ -162,19 +162,18 @@ fn a_study_killed_in_training_ends_as_an_unbroken_one() {
 #[cfg(unix)]
 #[test]
 fn slurm_jobs_give_a_local_runs_results_whatever_the_names_hold() {
-    use std::os::unix::fs::PermissionsExt;
     let sbatch = r#"#!/bin/sh
         echo "$*" >> submitted
         for word; do case $word in --array=*) last=${word#*-*-*-};; esac; script=$word; done
         for task in $(seq 0 "$last") $(seq 0 "$last"); do SLURM_ARRAY_TASK_ID=$task sh "$script" >&2 || exit 1; done
         wc -l < submitted"#;
     let (mut desk, out) = (Desk::new(), "a $(touch x) \"b\" %j");
-    desk.write("bin/sbatch", sbatch);
-    std::fs::set_permissions(desk.path("bin/sbatch"), std::fs::Permissions::from_mode(0o755)).unwrap();
-    desk.variables.push(("PATH", format!("{}:{}", desk.path("bin").display(), std::env::var("PATH").unwrap())));
+    desk.install("sbatch", sbatch);
     desk.write("r.toml", MATRIX);
     let local = desk.json("study r.toml --model @qwen3 --out local");
-    desk.run(&format!("study r.toml --model @qwen3 --out '{out}' --slurm --partition big --gpus 1 --time 5"));
+    desk.run(&format!(
+        "study r.toml --model @qwen3 --out '{out}' --slurm --partition big --gpus 1 --time 5 --device cpu"
+    ));
     let submitted = desk.read_text("submitted");
     let jobs: Vec<&str> = submitted.lines().collect();
     assert!(

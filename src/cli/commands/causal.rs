@@ -6,16 +6,19 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use crate::Result;
-use crate::cli::flags::{Measuring, ProgramFlags, Supply};
-use crate::cli::job::Product;
+use crate::cli::flags::{Measuring, ProgramFlags, TableFlags};
+use crate::cli::job::{Product, Role};
 use crate::cli::session::Session;
+use crate::cli::supply::Supply;
 use crate::cli::values::{Band, Heads, List, count, distinct};
 use crate::cli::{Context, Done};
 use crate::engine::SiteKind;
 use crate::error::require;
 use crate::experiments::ablate::Edges;
-use crate::experiments::{Keep, ablate, cutoff, patch, trace};
-use crate::programs::{Change, Order, Pair, read_pairs};
+use crate::experiments::patch::{Metric, Prepared, Uneven};
+use crate::experiments::{Keep, ablate, cutoff, spelling, trace};
+use crate::programs::table::Rows;
+use crate::programs::{Change, Order, WrittenPair, user};
 
 #[derive(Args, Serialize)]
 #[command(after_help = "By default: 24 pairs at each level, on programs of 3 chains in level order.\n\n\
@@ -38,21 +41,20 @@ pub(in crate::cli) struct Cutoff {
 impl Cutoff {
     pub fn run(mut self, context: &Context) -> Result<Done> {
         let session = Session::patching(context, &mut self.measuring)?;
-        self.run_in(&session, false)
+        self.run_in(&session, Role::Whole)
     }
 
-    pub fn run_in(mut self, session: &Session, as_part: bool) -> Result<Done> {
+    pub fn run_in(mut self, session: &Session, role: Role) -> Result<Done> {
         let (supply, settings) = self.resolve(session)?;
-        let job = session.job("cutoff", &self)?.using(&supply)?;
-        let job = if as_part { job.into_part() } else { job };
+        let job = session.job("cutoff", &self)?.using(&supply)?.in_role(role);
         job.run(|subject, _| Product::of(&cutoff::run(subject, &supply.programs, &settings)?))
     }
 
     fn resolve(&mut self, session: &Session) -> Result<(Supply, cutoff::Settings)> {
         let (defaults, checkpoint) = (cutoff::Settings::default(), &session.checkpoint);
-        let supply = self.source.supply_to_measure(checkpoint, session.seed, 3, Order::Level)?;
+        let supply = self.source.supply(checkpoint, session.seed, 3, Order::Level)?;
         let depth = *self.depth.get_or_insert(supply.only_depth().unwrap_or(defaults.depth));
-        supply.sample(checkpoint, Some(&[depth]), Some(1))?;
+        supply.sample(checkpoint, Some(&[depth]), supply.given.is_none().then_some(1))?;
         Ok((supply, cutoff::Settings { depth, n: *self.source.n.get_or_insert(defaults.n), keep: self.keep }))
     }
 }
@@ -100,14 +102,15 @@ impl Trace {
 }
 
 #[derive(Args, Serialize)]
-#[command(after_help = "An answer or foil that starts with no white space gets a leading space.\n\n\
-    Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
-    --answer Paris --foil Rome")]
+#[command(
+    after_help = "Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
+    --answer Paris --foil Rome"
+)]
 pub(in crate::cli) struct Patch {
     /// The prompt whose activations are restored
     #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
     clean: Option<String>,
-    /// The prompt that they are restored into; it must have as many tokens
+    /// The prompt that they are restored into; see --uneven if it has more or fewer tokens
     #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
     corrupt: Option<String>,
     /// The clean prompt's answer
@@ -122,6 +125,15 @@ pub(in crate::cli) struct Patch {
     /// What to restore
     #[arg(long, default_value = "resid")]
     site: SiteKind,
+    /// What to do with a pair whose prompts differ in their number of tokens
+    #[arg(long, default_value = "refuse")]
+    uneven: Uneven,
+    /// How the answer is compared with the foil
+    #[arg(long, default_value = "margin")]
+    metric: Metric,
+    #[command(flatten)]
+    #[serde(flatten)]
+    table: TableFlags,
     #[command(flatten)]
     #[serde(flatten)]
     measuring: Measuring,
@@ -135,13 +147,21 @@ impl Patch {
             self.pairs.is_some() || !(answer.is_empty() || foil.is_empty()),
             "--answer and --foil must not be empty"
         );
-        let pairs = self
-            .pairs
-            .as_ref()
-            .map_or_else(|| Ok(vec![Pair::new(clean, corrupt, answer, foil)]), |path| read_pairs(Path::new(path)))?;
+        let pairs = match &self.pairs {
+            Some(path) => user::pairs(Path::new(path), &self.table.columns())?,
+            None => Rows::of(vec![WrittenPair::new(clean, corrupt, answer, foil)]),
+        };
         let session = Session::patching(context, &mut self.measuring)?;
-        let job = session.job("patch", &self)?.depends("pairs", &pairs)?.unseeded()?;
-        job.run(|subject, _| Product::of(&patch::run(subject, &pairs, self.site)?))
+        let checkpoint = &session.checkpoint;
+        let prepared = Prepared::new(checkpoint.tokenizer(), checkpoint.architecture(), &pairs, self.uneven)?;
+        let prompts = pairs.values.iter().flat_map(|pair| [&pair.clean, &pair.corrupt]);
+        let job = session.job("patch", &self)?.depends("pairs", &pairs.values)?.corrected()?;
+        job.noting(pairs.notes.clone()).reading(prompts).run(|subject, _| {
+            let outcome = prepared.run(subject, self.site, self.metric, session.seed)?;
+            let cases: Vec<_> =
+                pairs.values.iter().map(|pair| (pair.clean.as_str(), pair.answers[0].clone())).collect();
+            Product::of(&outcome)?.with_field("other_spelling", spelling::check(subject, &cases)?)
+        })
     }
 }
 
@@ -167,6 +187,9 @@ pub(in crate::cli) struct Ablate {
     /// How many random sets of other heads to zero beside them
     #[arg(long, default_value_t = 3, requires = "heads", value_parser = count::<0, 100>)]
     controls: usize,
+    /// Heads that those sets never have
+    #[arg(long, value_name = "HEADS", requires = "heads")]
+    spare: Option<Heads>,
     /// The depths to test [default: 2-4]
     #[arg(long, value_name = "LIST", alias = "depth")]
     depths: Option<List>,
@@ -195,13 +218,20 @@ impl Ablate {
             renormalize: !self.no_renormalize,
             heads: self.heads.clone().map_or(Vec::new(), |heads| heads.0),
             controls: self.controls,
+            spare: self.spare.clone().map_or(Vec::new(), |heads| heads.0),
             seed: session.seed,
         };
-        let supply = self.source.supply_to_measure(checkpoint, session.seed, 2, Order::Level)?;
+        let supply = self.source.supply(checkpoint, session.seed, 2, Order::Level)?;
         supply.fill(&mut self.depths, List(vec![2, 3, 4]));
         supply.fill(&mut self.source.n, 100);
         let programs = supply.sample(checkpoint, self.depths.as_ref().map(|list| &*list.0), self.source.n)?;
-        let job = session.job("ablate", &self)?.using(&supply)?;
-        job.run(|subject, _| Product::of(&ablate::run(subject, &programs, &supply.programs.design.format, &settings)?))
+        let job = session.job("ablate", &self)?.measuring(&supply, &programs)?.corrected()?;
+        job.run(|subject, _| {
+            let outcome = ablate::run(subject, &programs.values, &supply.programs.design.format, &settings)?;
+            let other_spelling = session.other_spelling(subject, &supply, &programs.values)?;
+            Product::of(&outcome)?
+                .with_field("rows", programs.selection())?
+                .with_field("other_spelling", other_spelling)
+        })
     }
 }

@@ -12,7 +12,7 @@ use crate::cli::{Cli, Context};
 use crate::experiments::published;
 use crate::programs::Order;
 use crate::report::{Cell, Shown, Table, row};
-use crate::{Error, Result};
+use crate::{Error, Progress, Result};
 
 #[derive(Args)]
 #[command(
@@ -45,21 +45,18 @@ pub(in crate::cli) struct Programs {
 impl Programs {
     pub fn run(mut self, context: &Context) -> Result<()> {
         let checkpoint = Checkpoint::open_with(&self.model, context.terminal.clone())?;
-        let supply = self.source.supply_to_measure(
-            &checkpoint,
-            self.seed,
-            if self.max_depth.is_some() { 2 } else { 3 },
-            Order::Level,
-        )?;
+        let supply =
+            self.source.supply(&checkpoint, self.seed, if self.max_depth.is_some() { 2 } else { 3 }, Order::Level)?;
         supply.fill(&mut self.depths, List((1..=6).collect()));
         supply.fill(&mut self.source.n, 200);
         let programs = match self.max_depth.zip(self.source.n) {
             Some((depth, n)) => {
                 (0..n).map(|index| supply.programs.for_training(depth, index)).collect::<Result<_>>()?
             }
-            None => supply.sample(&checkpoint, self.depths.as_ref().map(|list| &*list.0), self.source.n)?,
+            None => supply.sample(&checkpoint, self.depths.as_ref().map(|list| &*list.0), self.source.n)?.values,
         };
         context.terminal.clear();
+        supply.notes().iter().for_each(|note| context.terminal.note(note));
         programs.iter().try_for_each(|program| {
             print(serde_json::to_string(program).map_err(|e| Error::Failure(e.to_string()))? + "\n")
         })

@@ -4,14 +4,18 @@ use clap::Args;
 use serde::Serialize;
 
 use crate::Result;
-use crate::cli::flags::{Measuring, ProgramFlags, Supply};
+use crate::checkpoint::Prompting;
+use crate::cli::flags::{Measuring, ProgramFlags};
 use crate::cli::job::Product;
 use crate::cli::session::Session;
+use crate::cli::supply::Supply;
 use crate::cli::values::{List, distinct};
 use crate::cli::{Context, Done};
 use crate::experiments::reach::{Metric, Published};
 use crate::experiments::relay::{Target, Token};
+use crate::experiments::strides::Select;
 use crate::experiments::{published, reach, relay, strides};
+use crate::programs::table::Rows;
 use crate::programs::{Design, Order, Program};
 
 /// The paper's depths and count for a model with an adapter.
@@ -45,20 +49,27 @@ impl Reach {
         let (checkpoint, adapted) = (&session.checkpoint, session.has_adapter());
         let (chains, depths, n) =
             if adapted { (2, ADAPTED_DEPTHS.into(), ADAPTED_COUNT) } else { (3, (1..=6).collect(), 200) };
-        let supply = self.source.supply_to_measure(checkpoint, session.seed, chains, Order::Level)?;
+        let supply = self.source.supply(checkpoint, session.seed, chains, Order::Level)?;
         supply.fill(&mut self.depths, List(depths));
         supply.fill(&mut self.source.n, n);
         let programs = supply.sample(checkpoint, self.depths.as_ref().map(|list| &*list.0), self.source.n)?;
-        let has_choice = programs.iter().all(|program| program.candidates.len() > 1);
+        let has_choice = programs.values.iter().all(|program| program.candidates.len() > 1);
         let metric = *self.metric.get_or_insert(if has_choice && !adapted { Metric::Choice } else { Metric::Exact });
 
+        let design = Design { seed: 0, roots: None, ..supply.programs.design.clone() };
         let as_published = supply.given.is_none()
             && !adapted
-            && supply.programs.design == Design { seed: session.seed, ..Design::default() };
+            && design == Design::default()
+            && self.measuring.prompting == Prompting::default();
         let published = published::curve(checkpoint.id()).filter(|_| as_published && metric == Metric::Choice);
-        session.job("reach", &self)?.using(&supply)?.run(|subject, _| {
+        let job = session.job("reach", &self)?.measuring(&supply, &programs)?.corrected()?;
+        job.run(|subject, _| {
             let published = published.map(|(choice, reach)| Published { choice: choice.into(), reach });
-            Product::of(&reach::Outcome { published, ..reach::run(subject, &programs, metric, session.seed)? })
+            let outcome = reach::Outcome { published, ..reach::run(subject, &programs.values, metric, session.seed)? };
+            let other_spelling = session.other_spelling(subject, &supply, &programs.values)?;
+            Product::of(&outcome)?
+                .with_field("rows", programs.selection())?
+                .with_field("other_spelling", other_spelling)
         })
     }
 }
@@ -69,8 +80,8 @@ fn of_one_depth(
     source: &mut ProgramFlags,
     depth: &mut Option<usize>,
     (default_depth, n, order): (usize, usize, Order),
-) -> Result<(Supply, Vec<Program>)> {
-    let supply = source.supply_to_measure(&session.checkpoint, session.seed, 2, order)?;
+) -> Result<(Supply, Rows<Program>)> {
+    let supply = source.supply(&session.checkpoint, session.seed, 2, order)?;
     supply.fill(depth, default_depth);
     supply.fill(&mut source.n, n);
     let programs = supply.sample(&session.checkpoint, depth.as_ref().map(std::slice::from_ref), source.n)?;
@@ -105,8 +116,10 @@ impl Relay {
         let (supply, programs) = of_one_depth(&session, &mut self.source, &mut self.depth, defaults)?;
         let settings =
             relay::Settings { targets: distinct(&self.target), tokens: distinct(&self.token), seed: session.seed };
-        let job = session.job("relay", &self)?.using(&supply)?;
-        job.run(|subject, _| Product::of(&relay::run(subject, &programs, &supply.programs.design.format, &settings)?))
+        let job = session.job("relay", &self)?.measuring(&supply, &programs)?;
+        job.run(|subject, _| {
+            Product::of(&relay::run(subject, &programs.values, &supply.programs.design.format, &settings)?)
+        })
     }
 }
 
@@ -117,6 +130,9 @@ pub(in crate::cli) struct Strides {
     /// The programs' depth [default: 16]
     #[arg(long, alias = "depths")]
     depth: Option<usize>,
+    /// Which heads count as parent-reading
+    #[arg(long, default_value = "all")]
+    select: Select,
     #[command(flatten)]
     #[serde(flatten)]
     source: ProgramFlags,
@@ -130,7 +146,13 @@ impl Strides {
         let session = Session::measuring(context, &mut self.measuring)?;
         let (supply, programs) =
             of_one_depth(&session, &mut self.source, &mut self.depth, (16, 60, Order::Interleaved))?;
-        let job = session.job("strides", &self)?.using(&supply)?;
-        job.run(|subject, _| Product::of(&strides::run(subject, &programs, &supply.programs.design.format)?))
+        let job = session.job("strides", &self)?.measuring(&supply, &programs)?;
+        job.run(|subject, _| {
+            let outcome = strides::run(subject, &programs.values, &supply.programs.design.format)?;
+            Product::of(&match self.select {
+                Select::All => outcome,
+                Select::Best => outcome.with_best_heads(subject.adapter_layer().unwrap_or(0)),
+            })
+        })
     }
 }

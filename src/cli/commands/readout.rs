@@ -6,17 +6,19 @@ use clap::Args;
 use serde::Serialize;
 
 use crate::Result;
-use crate::cli::flags::{Measuring, ProgramFlags};
+use crate::cli::flags::{Measuring, ProgramFlags, TableFlags};
 use crate::cli::job::Product;
 use crate::cli::session::Session;
 use crate::cli::values::{List, count, distinct};
 use crate::cli::{Context, Done};
 use crate::engine::{Site, SiteKind};
 use crate::error::{input, require};
-use crate::experiments::probe::{Data, Labels};
+use crate::experiments::probe::Data;
 use crate::experiments::record::Positions;
 use crate::experiments::{lens, probe, record};
-use crate::programs::{Order, read_labelled, read_prompts};
+use crate::programs::labels::{self, Labels};
+use crate::programs::table::Rows;
+use crate::programs::{Order, user};
 
 #[derive(Args, Serialize)]
 #[command(after_help = "Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]
@@ -35,20 +37,19 @@ pub(in crate::cli) struct Lens {
 impl Lens {
     pub fn run(mut self, context: &Context) -> Result<Done> {
         let session = Session::measuring(context, &mut self.measuring)?;
-        session
-            .job("lens", &self)?
-            .unseeded()?
-            .run(|subject, _| Product::of(&lens::run(subject, &self.prompt, self.top)?))
+        let job = session.job("lens", &self)?.unseeded()?.corrected()?.reading([&self.prompt]);
+        job.run(|subject, _| Product::of(&lens::run(subject, &self.prompt, self.top)?))
     }
 }
 
 #[derive(Args, Serialize)]
 #[command(
-    after_help = "The examples are shuffled by --seed; the probes are fitted on 75% of them and scored on the rest.\n\n\
+    after_help = "The probes are fitted on about 75% of each class and scored on the rest, as --seed picks them. \
+    Examples that share a `group` or a prompt stay on one side.\n\n\
     Example:\n  chainprobe probe --model smollm2-135m --data sentiment.csv"
 )]
 pub(in crate::cli) struct Probe {
-    /// JSON Lines, JSON, CSV or TSV, with `prompt` and `label`
+    /// JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
     #[arg(long, value_name = "FILE")]
     data: String,
     /// How to read the labels
@@ -56,20 +57,28 @@ pub(in crate::cli) struct Probe {
     labels: Labels,
     #[command(flatten)]
     #[serde(flatten)]
+    table: TableFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
     measuring: Measuring,
 }
 
 impl Probe {
     pub fn run(mut self, context: &Context) -> Result<Done> {
-        let examples = read_labelled(Path::new(&self.data), self.labels == Labels::Classes)?;
-        let data = Data::new(examples, self.labels, self.measuring.common.seed).map_err(|e| e.at(&self.data))?;
+        let examples = labels::read(Path::new(&self.data), &self.table.columns(), self.labels)?;
+        let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&self.data))?;
         let session = Session::measuring(context, &mut self.measuring)?;
-        session.job("probe", &self)?.depends("data", &data)?.run(|subject, _| {
+        let (tokenizer, shape) = (session.checkpoint.tokenizer(), session.checkpoint.architecture());
+        examples.try_map(|example| tokenizer.tokenize(shape, &example.prompt, &[]).map(drop))?;
+        let job = session.job("probe", &self)?.depends("data", &data)?.corrected()?.noting(examples.notes.clone());
+        job.reading(examples.values.iter().map(|example| &example.prompt)).run(|subject, _| {
             let (outcome, directions) = probe::run(subject, &data)?;
             Ok(Product::of(&outcome)?.with_data("directions", directions))
         })
     }
 }
+
+const ABOUT_PROGRAMS: [&str; 8] = ["chains", "n", "order", "format", "shots", "programs", "roots", "depths"];
 
 #[derive(Args, Serialize)]
 #[command(
@@ -78,10 +87,10 @@ impl Probe {
 )]
 pub(in crate::cli) struct Record {
     /// A prompt to record; it may be given many times
-    #[arg(long, allow_hyphen_values = true, conflicts_with_all = ["data", "ProgramFlags", "depths"])]
+    #[arg(long, allow_hyphen_values = true, conflicts_with = "data", conflicts_with_all = ABOUT_PROGRAMS)]
     prompt: Vec<String>,
     /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["ProgramFlags", "depths"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ABOUT_PROGRAMS)]
     data: Option<String>,
     /// Any of resid, attn, mlp and head, or single sites such as blocks.3.hook_resid_pre
     #[arg(long, value_delimiter = ',', default_value = "resid")]
@@ -114,8 +123,8 @@ impl Record {
         };
         let session = Session::measuring(context, &mut self.measuring)?;
         let (sites, prompts) = (self.sites(&session)?, self.prompts(&session)?);
-        let job = session.job("record", &self)?.depends("data", &prompts)?.depends("programs", &())?.unseeded()?;
-        job.run(|subject, _| {
+        let job = session.job("record", &self)?.depends("data", &prompts.values)?.depends("programs", &())?;
+        job.unseeded()?.corrected()?.noting(prompts.notes.clone()).reading(&prompts.values).run(|subject, _| {
             let (outcome, activations) = record::run(subject, &prompts, &sites, &positions)?;
             Ok(Product::of(&outcome)?.with_data("activations", activations))
         })
@@ -142,17 +151,17 @@ impl Record {
         Ok(distinct(&sites))
     }
 
-    fn prompts(&mut self, session: &Session) -> Result<Vec<String>> {
+    fn prompts(&mut self, session: &Session) -> Result<Rows<String>> {
         if let Some(path) = &self.data {
-            return read_prompts(Path::new(path));
+            return user::prompts(Path::new(path), &self.source.table.columns());
         }
         if !self.prompt.is_empty() {
-            return Ok(self.prompt.clone());
+            return Ok(Rows::of(self.prompt.clone()));
         }
-        let supply = self.source.supply_to_measure(&session.checkpoint, session.seed, 3, Order::Level)?;
+        let supply = self.source.supply(&session.checkpoint, session.seed, 3, Order::Level)?;
         supply.fill(&mut self.depths, List(vec![3]));
         supply.fill(&mut self.source.n, 8);
         let programs = supply.sample(&session.checkpoint, self.depths.as_ref().map(|list| &*list.0), self.source.n)?;
-        Ok(programs.into_iter().map(|program| program.prompt).collect())
+        Ok(Rows { notes: supply.notes(), ..programs.try_map(|program| Ok(program.prompt.clone()))? })
     }
 }

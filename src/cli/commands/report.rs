@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::flags::Output;
-use crate::cli::folder::{Folder, finished};
-use crate::cli::job::{VERSION, object};
+use crate::cli::folder::{Folder, Wanted};
+use crate::cli::job::{METHOD, VERSION, object};
 use crate::cli::{Context, Done};
 use crate::engine::Dtype;
 use crate::error::require;
@@ -54,7 +54,7 @@ impl Report {
         }
         let folder = Folder::claim(&out, &digest, &*context.terminal)?;
         if !self.output.force {
-            finished(&out, &digest)?;
+            Wanted { kind: "report", digest: &digest, settings: &object(&self)? }.found_in(&out)?;
         }
         let study = studies.first().filter(|_| studies.len() == 1);
         let pages = if results.len() == 1 && study.is_none() {
@@ -70,7 +70,7 @@ impl Report {
             settings: object(&self)?,
             fields: object(&json!({ "results": paths }))?,
         };
-        publish(&folder, saved, pages)
+        publish(context, &folder, saved, pages)
     }
 }
 
@@ -116,14 +116,22 @@ pub(in crate::cli) fn summary_run(context: &Context, results: &[Saved], digest: 
         adapter: None,
         digest,
         files: Default::default(),
+        drawn: Default::default(),
+        method: METHOD,
+        notes: Vec::new(),
     }
 }
 
 /// Saves a result that sums up others, with all their pages in its report.
-pub(in crate::cli) fn publish(folder: &Folder, mut saved: Saved, mut pages: Vec<Page>) -> Result<Done> {
+pub(in crate::cli) fn publish(
+    context: &Context,
+    folder: &Folder,
+    mut saved: Saved,
+    mut pages: Vec<Page>,
+) -> Result<Done> {
     pages[0].origin.get_or_insert((saved.run.command.clone(), format!("chainprobe {VERSION}")));
     let drawn = report::files(&pages)?;
-    saved.run.files = drawn.iter().map(|(name, _)| (name.clone(), None)).collect();
-    folder.publish(&saved, &drawn)?;
+    saved.run.record_drawn(&drawn);
+    folder.publish(&saved, &drawn, &*context.terminal)?;
     Ok(Done { saved, page: pages.swap_remove(0), folder: folder.path.clone(), reused: false, failure: None })
 }

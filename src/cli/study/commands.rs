@@ -81,7 +81,7 @@ pub(super) fn link(setting: &str) -> Option<(&'static [&'static str], &'static s
     match setting {
         "layer" => Some((&["cutoff"], "0")),
         "adapter" | "init" => Some((&["train"], "a")),
-        "heads" => Some((&["strides"], "0.0")),
+        "heads" | "spare" => Some((&["strides"], "0.0")),
         "text" => Some((&["lab-corpus"], "a")),
         _ => CHECKPOINTS.contains(&setting).then_some((&["lab-train", "lab-graft"], "a")),
     }
@@ -92,8 +92,12 @@ pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<
     let named = |path: &Path| json!(path.display().to_string());
     Ok(match saved.kind.as_str() {
         "cutoff" => saved.outcome::<cutoff::Outcome>()?.safe_layer().into(),
+        "strides" if setting == "spare" => {
+            let heads = saved.outcome::<strides::Outcome>()?.far_heads;
+            if heads.is_empty() { Value::Null } else { strides::flag(&heads).into() }
+        }
         "strides" => {
-            let heads = saved.outcome::<strides::Outcome>()?.heads_flag();
+            let heads = strides::flag(&saved.outcome::<strides::Outcome>()?.parent_heads);
             require!(!heads.is_empty(), "that found no parent-reading head");
             heads.into()
         }

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::commands::report::{publish, summary_run};
 use super::flags::Output;
-use super::folder::{Folder, finished};
+use super::folder::{Folder, Wanted};
 use super::job::{object, slug};
 use super::process::without_panics;
 use super::values::count;
@@ -88,6 +88,7 @@ struct Runner<'a> {
 impl Study {
     pub fn run(mut self, context: &Context) -> Result<Option<Done>> {
         let (started, recipe) = (Instant::now(), Recipe::open(&self.recipe)?);
+        self.use_booked_gpus(&recipe, context)?;
         let shared = [("device", self.device.clone()), ("dtype", self.dtype.clone()), ("memory", self.memory.clone())];
         let shared = shared.into_iter().chain([("seed", self.seed.map(|seed| seed.to_string()))]);
         let overrides = shared.filter_map(|(name, value)| Some(format!("{name}={}", value?))).chain(self.set.clone());
@@ -107,7 +108,7 @@ impl Study {
             self.recipe
         );
         if !self.output.force {
-            finished(&out, &digest)?;
+            Wanted { kind: "study", digest: &digest, settings: &object(&self)? }.found_in(&out)?;
         }
 
         let runner = Runner { plan: &plan, out: &out, context, force: self.output.force };
@@ -146,8 +147,27 @@ impl Study {
             settings: object(&self)?,
             fields: object(&study)?,
         };
-        let done = publish(&folder, saved, Page::of_many(Some(&study), &results)?)?;
+        let done = publish(context, &folder, saved, Page::of_many(Some(&study), &results)?)?;
         Ok(Some(Done { failure, reused, ..done }))
+    }
+
+    /// A job that books a GPU must use it or fail, and not fall back to the CPU.
+    fn use_booked_gpus(&mut self, recipe: &Recipe, context: &Context) -> Result<()> {
+        if !self.cluster.books_gpus() {
+            return Ok(());
+        }
+        let flags = recipe.steps.iter().map(commands::flags_of).collect::<Result<Vec<_>>>()?;
+        if self.device.as_deref() == Some("cpu") || !flags.iter().any(|flags| flags.contains("device")) {
+            context.terminal.alert("Warning: every task runs on the CPU, so the jobs' GPUs will be idle.");
+            return Ok(());
+        }
+        self.device = self.device.take().filter(|device| device != "auto").or(Some("cuda".into()));
+        if !cfg!(feature = "cuda") && self.cluster.binary.is_none() {
+            context
+                .terminal
+                .alert("Warning: this build has no CUDA, so its jobs will fail. Name one that has with --binary.");
+        }
+        Ok(())
     }
 }
 
@@ -164,7 +184,8 @@ impl Runner<'_> {
             all_reused &= done.as_ref().is_ok_and(|done| done.reused);
             match &done {
                 Ok(done) => {
-                    terminal.note(&format!("{}{}", if done.reused { "Already done. " } else { "" }, done.page.answer))
+                    terminal.note(&format!("{}{}", if done.reused { "Already done. " } else { "" }, done.page.answer));
+                    done.page.cautions.iter().for_each(|caution| terminal.note(caution));
                 }
                 Err(error) => terminal.alert(&format!("{} failed: {error}", task.name)),
             }

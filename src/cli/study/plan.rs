@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::commands::{arguments, flags_of, inherits, link, typed};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-use super::settings::{FILES, check_value, merged, names, nearest};
+use super::settings::{FILES, TABLES, check_value, merged, names, nearest};
 use crate::checkpoint::{Checkpoint, aliases};
 use crate::cli::Cli;
 use crate::cli::flags::{CHECKPOINTS, DEFAULT_MODEL, words};
@@ -290,7 +290,7 @@ impl Plan {
     fn parents(&self, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
         let (kinds, _) = link(name).ok_or_else(|| {
             input!(
-                "{place}: only `layer`, `adapter`, `init`, `heads`, `text` and checkpoints can come from another step"
+                "{place}: only `layer`, `adapter`, `init`, `heads`, `spare`, `text` and checkpoints can come from another step"
             )
         })?;
         let from = value["from"].as_str().filter(|_| value.as_object().is_some_and(|table| table.len() == 1));
@@ -314,7 +314,7 @@ fn task(step: &Step, name: String, entries: &Entries, axes: Axes, links: Vec<(St
         match (value, link(name).filter(|_| links.iter().any(|(linked, _)| linked == name))) {
             (_, Some((.., stand_in))) => drop(stand_ins.insert(name.clone(), json!(stand_in))),
             (Value::Array(items), _)
-                if FILES[..3].contains(&name.as_str()) && !items.is_empty() && items.iter().all(Value::is_object) =>
+                if TABLES.contains(&name.as_str()) && !items.is_empty() && items.iter().all(Value::is_object) =>
             {
                 stand_ins.insert(name.clone(), json!("rows"));
                 rows.push((name.clone(), items.clone()));

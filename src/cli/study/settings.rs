@@ -15,7 +15,9 @@ use crate::cli::flags::CHECKPOINTS;
 use crate::error::{input, require};
 use crate::programs::Format;
 
-pub(super) const FILES: [&str; 6] = ["programs", "pairs", "data", "text", "init", "adapter"];
+pub(super) const FILES: [&str; 8] = ["programs", "pairs", "data", "test", "text", "init", "adapter", "roots"];
+/// Those whose rows a recipe may hold.
+pub(super) const TABLES: [&str; 4] = ["programs", "pairs", "data", "test"];
 
 pub(super) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> &'a str {
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).map_or("", String::as_str)
@@ -100,10 +102,10 @@ pub(super) fn check_value(kind: &str, name: &str, value: &Value) -> Result<()> {
     require!(value.is_string() || !is_text, "`{name}` must be text in quotes; for several, use a matrix");
     // As numbers, the heads 10.1 and 10.10 would be the same.
     require!(
-        name != "heads"
+        !["heads", "spare"].contains(&name)
             || kind == "lab-train"
             || value.as_array().map_or(value.is_string(), |heads| heads.iter().all(Value::is_string)),
-        "write `heads` in quotes"
+        "write `{name}` in quotes"
     );
     match (name, value.as_str().unwrap_or_default()) {
         ("model", model) => check_name(model),

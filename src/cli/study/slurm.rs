@@ -4,7 +4,7 @@
 //! no job waits for ever, and the report is written whatever happens.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::Args;
@@ -16,7 +16,7 @@ use super::plan::Plan;
 use crate::cli::flags::words;
 use crate::cli::job::object;
 use crate::cli::terminal::print;
-use crate::error::input;
+use crate::error::{input, require};
 use crate::report::{PAGE, plain, shell_word};
 use crate::{Error, Result, files};
 
@@ -29,9 +29,12 @@ pub(super) struct Cluster {
     /// The partition of every job
     #[arg(long, requires = "slurm")]
     partition: Option<String>,
-    /// The GPUs of every job, such as 1 or h100:1
+    /// The GPUs of every job, such as 1 or h100:1; it implies --device cuda
     #[arg(long, requires = "slurm")]
     gpus: Option<String>,
+    /// The chainprobe that the jobs run, such as a CUDA build [default: this one]
+    #[arg(long, requires = "slurm", value_name = "FILE")]
+    pub binary: Option<String>,
     /// The time limit of every job, such as 2:00:00
     #[arg(long, requires = "slurm")]
     time: Option<String>,
@@ -40,11 +43,44 @@ pub(super) struct Cluster {
     sbatch: Vec<String>,
 }
 
+/// A job that Slurm has accepted.
+struct Submitted {
+    id: String,
+    /// Slurm names it if there are several.
+    cluster: Option<String>,
+}
+
+impl Cluster {
+    pub fn books_gpus(&self) -> bool {
+        let is_none = |count: &str| count.rsplit([':', '=', ' ']).next() == Some("0");
+        let asks = |option: &&String| {
+            ["--gpus", "--gres=gpu", "--gres gpu", "-G"].iter().any(|start| option.starts_with(start))
+        };
+        self.gpus.iter().chain(self.sbatch.iter().filter(asks)).any(|count| !is_none(count))
+    }
+
+    /// The jobs' program. Another build is not started here, where its driver may be missing.
+    fn program(&self) -> Result<PathBuf> {
+        let Some(binary) = &self.binary else {
+            return std::env::current_exe()
+                .map_err(|e| Error::Failure(format!("cannot find this program's path: {e}")));
+        };
+        require!(Path::new(binary).is_file(), "--binary {binary} is not a file");
+        std::path::absolute(binary).map_err(|e| Error::in_file(Path::new(binary), e))
+    }
+}
+
+impl Submitted {
+    fn cancel(&self) {
+        let cluster = self.cluster.iter().map(|cluster| format!("--clusters={cluster}"));
+        let _ = Command::new("scancel").args(cluster).arg(&self.id).output();
+    }
+}
+
 /// The shell command that runs this study again, short of the number of a task.
 fn command(study: &Study, digest: &str) -> Result<String> {
-    let unknown = |what: &str, error| Error::Failure(format!("cannot find {what}: {error}"));
-    let program = std::env::current_exe().map_err(|e| unknown("this program's path", e))?;
-    let folder = std::env::current_dir().map_err(|e| unknown("the current folder", e))?;
+    let program = study.cluster.program()?;
+    let folder = std::env::current_dir().map_err(|e| Error::Failure(format!("cannot find the current folder: {e}")))?;
     let mut settings = object(study)?;
     settings
         .retain(|name, _| ["device", "dtype", "memory", "seed", "threads", "out", "force"].contains(&name.as_str()));
@@ -78,49 +114,50 @@ pub(super) fn submit(study: &Study, plan: &Plan, digest: &str, out: &Path) -> Re
     }
     jobs.push(("study.report", first, 1, plan.tasks.iter().map(|task| task.step.as_str()).collect()));
 
-    let (mut ids, mut submitted) = (BTreeMap::<&str, String>::new(), Vec::new());
+    let (mut ids, mut submitted) = (BTreeMap::<&str, Submitted>::new(), Vec::new());
     for (name, first, count, needs) in jobs {
         let script = folder.join(format!("{name}.sh"));
         let text = format!("#!/bin/sh\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
         files::write_whole(&script, text.as_bytes()).map_err(|e| Error::writing(&script, e))?;
-        let log = format!("{}/{name}-%a.log", folder.display().to_string().replace('%', "%%"));
+        let log = format!("{}/{name}-%A_%a.log", folder.display().to_string().replace('%', "%%"));
         let mut own = vec![
             format!("--job-name=chainprobe-{name}"),
             format!("--array=0-{}", count - 1),
             format!("--output={log}"),
         ];
-        let after: String = needs.iter().map(|step| format!(":{}", ids[step])).collect();
+        let after: String = needs.iter().map(|step| format!(":{}", ids[step].id)).collect();
         own.extend((!after.is_empty()).then(|| format!("--dependency=afterany{after}")));
-        let id = sbatch(&[own, options.clone()].concat(), &script).inspect_err(|_| {
-            // Half a study would never get its report.
-            let _ = (!ids.is_empty()).then(|| Command::new("scancel").args(ids.values()).output());
-        })?;
-        submitted.push(json!({ "step": name, "job": id, "tasks": count }));
-        ids.insert(name, id);
+        // Half a study would never get its report.
+        let job = sbatch(&[own, options.clone()].concat(), &script)
+            .inspect_err(|_| ids.values().for_each(Submitted::cancel))?;
+        submitted.push(json!({ "step": name, "job": job.id, "cluster": job.cluster, "tasks": count }));
+        ids.insert(name, job);
     }
     print(if study.output.json {
         format!("{}\n", json!({ "out": out.display().to_string(), "jobs": submitted }))
     } else {
         let (tasks, last, page) = (plan.tasks.len(), &ids["study.report"], out.join(PAGE));
+        let cluster = last.cluster.as_ref().map_or(String::new(), |cluster| format!(" to {cluster}"));
         plain(&format!(
-            "Submitted {tasks} tasks. Job {last} will write {}; the logs are in {}.\n",
+            "Submitted {tasks} tasks{cluster}. Job {} will write {}; the logs are in {}.\n",
+            last.id,
             page.display(),
             folder.display()
         ))
     })
 }
 
-/// Submits a script, and gives the job's id.
-fn sbatch(options: &[String], script: &Path) -> Result<String> {
+fn sbatch(options: &[String], script: &Path) -> Result<Submitted> {
     let output = Command::new("sbatch").arg("--parsable").args(options).arg(Path::new(".").join(script)).output();
     let output = output.map_err(|e| input!("--slurm cannot run sbatch ({e}); use it on a cluster's login node"))?;
     let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
-    let id = out
-        .lines()
-        .last()
-        .and_then(|line| line.split(';').next())
-        .filter(|id| output.status.success() && id.parse::<u64>().is_ok());
-    id.map(String::from).ok_or_else(|| {
-        input!("sbatch refused {}: {}", script.display(), if errors.is_empty() { &out } else { &errors })
-    })
+    let last = out.lines().last().unwrap_or_default();
+    let (id, cluster) = last.split_once(';').map_or((last, None), |(id, cluster)| (id, Some(cluster.to_owned())));
+    require!(
+        output.status.success() && id.parse::<u64>().is_ok(),
+        "sbatch refused {}: {}",
+        script.display(),
+        if errors.is_empty() { &out } else { &errors }
+    );
+    Ok(Submitted { id: id.into(), cluster })
 }

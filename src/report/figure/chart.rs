@@ -8,6 +8,7 @@ use crate::report::text::brief;
 const SIZE: (f64, f64) = (560.0, 300.0);
 /// A series with more points than this has no markers.
 const MARKED: usize = 70;
+const Y_TICKS: f64 = 7.0;
 
 #[derive(Default)]
 pub(crate) struct Chart {
@@ -28,6 +29,8 @@ pub(crate) enum Ticks {
     Any,
     /// A few short names, at 0, 1 and so on.
     Named(&'static [&'static str]),
+    /// This many places, from 0, which the legend names.
+    Unnamed(usize),
 }
 
 pub(crate) struct Series {
@@ -95,6 +98,15 @@ fn span(values: impl Iterator<Item = f64>) -> (f64, f64) {
     (low - room, high + room)
 }
 
+/// The y axis's range. If values go visibly under 0, so does a tick, or they would be read as 0.
+fn with_negative_tick(values: &[f64]) -> (f64, f64) {
+    let (low, high) = span(values.iter().copied());
+    let is_negative = values.iter().any(|&value| value < -0.01 * (high - low));
+    let has_negative_tick = |low: &f64| ticks(*low, high, Y_TICKS, false).first().is_some_and(|(tick, _)| *tick < 0.0);
+    let mut lower = (0..100).map(|step| low - 0.01 * f64::from(step) * (high - low));
+    (if is_negative { lower.find(has_negative_tick).unwrap_or(low) } else { low }, high)
+}
+
 impl Chart {
     pub fn new(x_label: &str, y_label: &str) -> Self {
         Self { x_label: x_label.into(), y_label: y_label.into(), ..Self::default() }
@@ -111,8 +123,10 @@ impl Chart {
             xs.push(point.x);
             ys.extend(point.interval.into_iter().flatten().chain([point.y]));
         }
-        if let Ticks::Named(names) = self.x_ticks {
-            xs.extend([-0.3, names.len() as f64 - 0.7]);
+        match self.x_ticks {
+            Ticks::Named(names) => xs.extend([-0.3, names.len() as f64 - 0.7]),
+            Ticks::Unnamed(count) => xs.extend([-0.5, count as f64 - 0.5]),
+            Ticks::Whole | Ticks::Any => {}
         }
         for (rule, _) in &self.rules {
             match *rule {
@@ -121,12 +135,12 @@ impl Chart {
                 Rule::Band(from, to) => xs.extend([from, to]),
             }
         }
-        [span(xs.into_iter()), span(ys.into_iter())]
+        [span(xs.into_iter()), with_negative_tick(&ys)]
     }
 
     pub(super) fn draw(&self, canvas: &mut Canvas, top: f64) -> Vec<(Key, String)> {
         let [(x_low, x_high), (y_low, y_high)] = self.spans();
-        let y_ticks = ticks(y_low, y_high, 7.0, false);
+        let y_ticks = ticks(y_low, y_high, Y_TICKS, false);
         let left =
             MARGIN + LINE_HEIGHT + 14.0 + y_ticks.iter().map(|(_, label)| text_width(label, 11.0)).fold(0.0, f64::max);
         let (right, bottom) = (left + SIZE.0, top + SIZE.1);
@@ -144,6 +158,7 @@ impl Chart {
         }
         let x_ticks = match self.x_ticks {
             Ticks::Named(names) => (0..).zip(names).map(|(x, &name)| (f64::from(x), name.into())).collect(),
+            Ticks::Unnamed(_) => Vec::new(),
             _ => ticks(x_low, x_high, 10.0, self.x_ticks == Ticks::Whole),
         };
         for (x, label) in x_ticks {
@@ -199,10 +214,10 @@ impl Series {
             }
             canvas.marker(place(x, y), color, self.look, Some(tip));
         }
-        if self.style == Style::Scatter || (marked && chart.series.len() > 7) {
-            Key::Marker(color, self.look)
-        } else {
-            Key::Line(stroke)
+        match self.style {
+            Style::Scatter => Key::Marker(color, self.look),
+            _ if marked => Key::MarkedLine(stroke, self.look),
+            _ => Key::Line(stroke),
         }
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Heatmap {
     pub panels: Vec<Panel>,
     pub scale: Scale,
     pub bar_label: String,
+    /// A value that is marked on the colour bar, with its name.
+    pub bar_mark: Option<(f64, String)>,
 }
 
 #[derive(Default)]
@@ -70,6 +72,7 @@ impl Heatmap {
             panels,
             scale,
             bar_label: bar_label.into(),
+            bar_mark: None,
         }
     }
 
@@ -116,7 +119,7 @@ impl Heatmap {
             }
             left += columns as f64 * width + 24.0;
         }
-        self.draw_bar(canvas, left, top, (rows * height).min(280.0));
+        keys.extend(self.draw_bar(canvas, left, top, (rows * height).min(280.0)));
         keys
     }
 
@@ -159,19 +162,27 @@ impl Heatmap {
         canvas.text(((grid.left + right) / 2.0, grid.top - 12.0), &panel.title, 12.0, Anchor::Middle, INK);
     }
 
-    fn draw_bar(&self, canvas: &mut Canvas, left: f64, top: f64, height: f64) {
+    fn draw_bar(&self, canvas: &mut Canvas, left: f64, top: f64, height: f64) -> Option<(Key, String)> {
         let ((low, high), steps) = (self.range(), (height / 2.0).floor());
         for step in (0..steps as u32).map(f64::from) {
             canvas.rect((left, top + 2.0 * step), (14.0, 2.0), self.color(1.0 - (step + 0.5) / steps), None);
         }
         let ticks = ticks(low, high, (height / 34.0).max(3.0), false);
+        let to_y = |value: f64| top + 2.0 * steps * (high - value) / (high - low);
         for (value, label) in &ticks {
-            let y = top + 2.0 * steps * (high - value) / (high - low);
+            let y = to_y(*value);
             canvas.line(vec![(left + 14.0, y), (left + 18.0, y)], Stroke::solid(INK, 1.0));
             canvas.text((left + 21.0, y), label, 11.0, Anchor::Start, INK);
         }
         let x = left + 35.0 + widest(ticks.iter().map(|(_, label)| label), 11.0);
         canvas.text((x, top + height / 2.0), &self.bar_label, 12.0, Anchor::Upright, INK);
+
+        let (value, name) = self.bar_mark.as_ref()?;
+        let (y, mark) = (to_y(value.clamp(low, high)), Stroke::solid(color::series(3), 2.4));
+        for stroke in [Stroke::solid(WHITE, 4.4), mark] {
+            canvas.line(vec![(left - 6.0, y), (left + 14.0, y)], stroke);
+        }
+        Some((Key::Line(mark), name.clone()))
     }
 }
 

@@ -48,6 +48,7 @@ impl From<Heatmap> for Body {
 enum Key {
     Line(Stroke),
     Marker(Color, usize),
+    MarkedLine(Stroke, usize),
     Patch(Color),
     Outline(Stroke),
 }
@@ -82,6 +83,10 @@ fn legend(canvas: &mut Canvas, keys: Vec<(Key, String)>) {
         match key {
             Key::Line(stroke) => canvas.line(vec![(x, y), (x + 24.0, y)], stroke),
             Key::Marker(color, shape) => canvas.marker((x + 12.0, y), color, shape, None),
+            Key::MarkedLine(stroke, shape) => {
+                canvas.line(vec![(x, y), (x + 24.0, y)], stroke);
+                canvas.marker((x + 12.0, y), stroke.color, shape, None);
+            }
             Key::Patch(color) => canvas.rect((x + 2.0, y - 6.0), (20.0, 12.0), color, None),
             Key::Outline(stroke) => canvas.outline((x + 6.0, y - 6.0), (12.0, 12.0), stroke),
         }

@@ -1,12 +1,13 @@
 //! The page of `ablate`.
 
+use super::FEW;
 use super::reach::series;
 use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
 use crate::experiments::reach::Metric;
 use crate::programs::Order;
-use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
 use crate::report::text::{counted, percent, shortened};
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Page, Saved, Shown, Table, row};
 use crate::stats::{Estimate, mean};
 
 fn name(condition: &Condition) -> String {
@@ -28,55 +29,67 @@ fn accuracy(condition: &Condition) -> f64 {
     condition.overall.accuracy.choice.unwrap_or(0.0)
 }
 
+fn is_control(condition: &Condition) -> bool {
+    condition.random || matches!(condition.edges, Edges::Control | Edges::MassMatched)
+}
+
 fn points(difference: Estimate) -> String {
     let [value, low, high] =
         [difference.value, difference.low, difference.high].map(|share| (100.0 * share).round() + 0.0);
     format!("{value:+} points, 95% interval {low:+} to {high:+}")
 }
 
-pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
+/// The margin of a single program has no interval.
+fn interval(condition: &Condition, margin: Estimate) -> Option<[f64; 2]> {
+    (condition.items.len() > 1).then_some([margin.low, margin.high])
+}
+
+fn margin_change(condition: &Condition) -> String {
+    let ends = interval(condition, condition.margin_difference);
+    let ends = ends.map_or(String::new(), |[low, high]| format!(", 95% interval {low:+.2} to {high:+.2}"));
+    format!("{:+.2}{ends}", condition.margin_difference.value)
+}
+
+pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
+    let outcome = outcome.with_margins();
     let Some((uncut, others)) = outcome.conditions.split_first() else { return Page::default() };
     let chance = mean(uncut.items.iter().map(|item| 1.0 / item.program.candidates.len().max(1) as f64));
-    let is_control =
-        |condition: &&Condition| condition.random || matches!(condition.edges, Edges::Control | Edges::MassMatched);
     // Of equally harmful conditions, the first.
-    let harm = |a: &&Condition, b: &&Condition| accuracy(a).total_cmp(&accuracy(b));
-    let worst = others
-        .iter()
-        .filter(|condition| !is_control(condition))
-        .min_by(harm)
-        .or(others.iter().min_by(harm))
-        .unwrap_or(uncut);
+    let harm = |a: &&Condition, b: &&Condition| a.margin.value.total_cmp(&b.margin.value);
+    let tested = others.iter().filter(|condition| !is_control(condition));
+    let worst = tested.min_by(harm).or(others.iter().min_by(harm)).unwrap_or(uncut);
+    let loses_margin = interval(worst, worst.margin_difference).is_some_and(|[_, high]| high < 0.0);
     let answer = format!(
-        "{} {} takes {} from {} to {} choice accuracy ({}){}.",
+        "{} {} takes the mean margin of {} from {:.2} to {:.2} ({}), and its choice accuracy from {} to {} ({}){}.",
         verb(worst),
         name(worst),
         saved.subject(),
+        uncut.margin.value,
+        worst.margin.value,
+        margin_change(worst),
         percent(accuracy(uncut)),
         percent(accuracy(worst)),
         points(worst.overall.difference),
-        if worst.overall.difference.high < 0.0 { "" } else { ", which is no clear loss" },
+        if loses_margin || worst.overall.difference.high < 0.0 { "" } else { ", which is no clear loss" },
     );
-    let beside = others
-        .iter()
-        .filter(|other| !std::ptr::eq(*other, worst) && (other.layers == worst.layers || !other.heads.is_empty()));
-    let mut notes: Vec<String> = beside
-        .map(|other| {
-            let role = if other.edges == Edges::None || !is_control(&other) { "" } else { ", a control for `parent`," };
-            let (verb, left) = (verb(other), percent(accuracy(other)));
-            format!("{verb} {}{role} leaves {left} ({}).", name(other), points(other.overall.difference))
-        })
-        .collect();
+
+    let mut notes = beside(worst, others);
     let in_levels = saved.setting::<Order>("order").is_none_or(|order| order == Order::Level);
     if !in_levels && others.iter().any(|other| other.edges == Edges::Control) {
         notes.push(
             "In this order some lines that `control` aims at come later, so it cuts fewer edges than `parent`.".into(),
         );
     }
-    notes.push(format!("Every condition saw the same {}.", counted(uncut.items.len(), "program")));
+    notes.push(format!(
+        "Every condition saw the same {}. A margin is the answer's log-probability less the likeliest other candidate's.",
+        counted(uncut.items.len(), "program")
+    ));
+    if uncut.items.len() < FEW {
+        notes.push(format!("With fewer than {FEW} programs, the intervals are rough."));
+    }
     if uncut.overall.accuracy.choice_interval.is_some_and(|[low, _]| low <= chance) {
         notes.push(format!(
-            "The uncut model is not clearly above chance, {}, so a cut has little to take away.",
+            "The uncut model's accuracy is not clearly above chance, {}, so a cut has little of it to take away.",
             percent(chance)
         ));
     }
@@ -84,54 +97,123 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         .iter()
         .any(|a| a.edges != Edges::None && others.iter().any(|b| a.edges == b.edges && a.layers != b.layers));
     if is_scan {
-        notes.push("That band is the worst of the scan, and its interval does not allow for being picked.".into());
+        notes.push("That band is the worst of the scan, and its intervals do not allow for being picked.".into());
     }
 
-    let line = |condition: &Condition, Change { accuracy, difference }: &Change| {
-        let ends = [difference.value, difference.low, difference.high]
-            .map(|end| (!std::ptr::eq(condition, uncut)).then_some(end));
-        row![name(condition), accuracy.depth, accuracy.n, accuracy.choice, ends[0], ends[1], ends[2]]
-    };
-    let header = "condition, depth, n, choice, difference, low, high";
-    let overall = outcome.conditions.iter().map(|condition| line(condition, &condition.overall));
-    let by_depth =
-        outcome.conditions.iter().flat_map(|condition| condition.depths.iter().map(|change| line(condition, change)));
-    let by_depth: Vec<Vec<Cell>> = by_depth.collect();
-    let tables = vec![
-        Table::new("ablate", Shown::Everywhere, header, overall),
-        Table::new("depths", Shown::OnPage, header, by_depth),
-    ];
-
-    let mut chart = Chart {
-        rules: vec![(Rule::Horizontal(chance), "chance".into())],
-        ..Chart::of_shares("depth", "choice accuracy")
-    };
-    let shown = outcome.conditions.iter().filter(|c| !is_scan || c.edges == Edges::None || c.layers == worst.layers);
-    for (look, condition) in shown.enumerate() {
-        let depths: Vec<_> = condition.depths.iter().map(|change| change.accuracy.clone()).collect();
-        let style = if is_control(&condition) { Style::Dashed } else { Style::Solid };
-        chart.series.push(series(&name(condition), look, style, &depths, Metric::Choice));
-    }
-    let caption = "Choice accuracy under each condition, with 95% Wilson intervals. Controls are dashed.";
-    let mut figures = vec![Figure::new("ablate", &format!("Ablation of {}", saved.subject()), caption, chart)];
-    if is_scan {
-        figures.insert(0, scan(saved, others));
-    }
-    Page { answer, notes, tables, figures, ..Page::default() }
+    let in_figures =
+        |condition: &&Condition| !is_scan || condition.edges == Edges::None || condition.layers == worst.layers;
+    let shown: Vec<&Condition> = outcome.conditions.iter().filter(in_figures).collect();
+    let mut figures = if is_scan { scans(saved, others) } else { Vec::new() };
+    figures.push(margin_figure(saved, &shown));
+    figures.push(accuracy_figure(saved, &shown, chance));
+    Page { answer, notes, tables: tables(&outcome), figures, ..Page::default() }
 }
 
-fn scan(saved: &Saved, conditions: &[Condition]) -> Figure {
-    let mut chart = Chart::new("first block of the band", "change in choice accuracy");
-    chart.rules.push((Rule::Horizontal(0.0), "uncut".into()));
-    let kinds = conditions.chunk_by(|a, b| a.edges == b.edges).filter(|bands| bands[0].edges != Edges::None);
-    for (look, bands) in (1..).zip(kinds) {
-        let point = |band: &Condition| {
-            let Estimate { value, low, high } = band.overall.difference;
-            Point::new(band.layers[0] as f64, value).within(Some([low, high]))
-        };
-        chart.series.push(Series::new(bands[0].edges.name(), look, Style::Solid, bands.iter().map(point)));
+/// What the conditions that compare with the worst one leave.
+fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
+    let comparable = others
+        .iter()
+        .filter(|other| !std::ptr::eq(*other, worst) && (other.layers == worst.layers || !other.heads.is_empty()));
+    let (random, named): (Vec<&Condition>, Vec<&Condition>) = comparable.partition(|other| other.random);
+    let leaves = |other: &Condition| {
+        let role = if is_control(other) { ", a control for `parent`," } else { "" };
+        format!(
+            "{} {}{role} leaves a margin of {:.2} ({}) and {} ({}).",
+            verb(other),
+            name(other),
+            other.margin.value,
+            margin_change(other),
+            percent(accuracy(other)),
+            points(other.overall.difference)
+        )
+    };
+    let mut notes: Vec<String> = named.into_iter().map(leaves).collect();
+    if !random.is_empty() {
+        let least = |figure: fn(&Condition) -> f64| random.iter().map(|other| figure(other)).fold(f64::MAX, f64::min);
+        notes.push(format!(
+            "Zeroing as many random heads instead, in {}, leaves a margin of {:.2} or more, and {} or more.",
+            counted(random.len(), "draw"),
+            least(|other| other.margin.value),
+            percent(least(accuracy))
+        ));
     }
+    notes
+}
+
+fn tables(Outcome { conditions }: &Outcome) -> Vec<Table> {
+    // The uncut run comes first, and differs from nothing.
+    let accuracies = |index: usize, Change { accuracy, difference }: &Change| {
+        let [value, low, high] = [difference.value, difference.low, difference.high].map(|x| (index > 0).then_some(x));
+        row![name(&conditions[index]), accuracy.depth, accuracy.n, accuracy.choice, value, low, high]
+    };
+    let overall = conditions.iter().enumerate().map(|(index, condition)| {
+        let ends = interval(condition, condition.margin);
+        let margins = row![condition.margin.value, ends.map(|ends| ends[0]), ends.map(|ends| ends[1])];
+        [accuracies(index, &condition.overall), margins].concat()
+    });
+    let by_depth = (conditions.iter().enumerate())
+        .flat_map(|(index, condition)| condition.depths.iter().map(move |change| accuracies(index, change)));
+    let header = "condition, depth, n, choice, difference, low, high";
+    vec![
+        Table::new("ablate", Shown::Everywhere, &format!("{header}, margin, margin_low, margin_high"), overall),
+        Table::new("depths", Shown::OnPage, header, by_depth),
+    ]
+}
+
+/// One marker for each condition, side by side.
+fn side_by_side(conditions: &[&Condition], y_label: &str, point: impl Fn(f64, &Condition) -> Point) -> Chart {
+    let marker = |(look, condition): (usize, &&Condition)| {
+        Series::new(name(condition), look, Style::Scatter, [point(look as f64, condition)])
+    };
+    let series = conditions.iter().enumerate().map(marker).collect();
+    Chart { series, x_ticks: Ticks::Unnamed(conditions.len()), ..Chart::new("condition", y_label) }
+}
+
+fn margin_figure(saved: &Saved, conditions: &[&Condition]) -> Figure {
+    let point =
+        |x, condition: &Condition| Point::new(x, condition.margin.value).within(interval(condition, condition.margin));
+    let chart = Chart { y_span: vec![0.0], ..side_by_side(conditions, "mean margin", point) };
+    let caption = "The mean margin under each condition, with its 95% interval over programs.";
+    Figure::new("margin", &format!("Margins of {}", saved.subject()), caption, chart)
+}
+
+fn accuracy_figure(saved: &Saved, conditions: &[&Condition], chance: f64) -> Figure {
+    let has_depths = conditions.iter().flat_map(|c| &c.depths).all(|change| change.accuracy.depth.is_some());
+    let mut caption = "Choice accuracy under each condition, with 95% Wilson intervals.".to_owned();
+    let mut chart = Chart::new("depth", "choice accuracy");
+    if has_depths {
+        caption += " Controls are dashed.";
+        for (look, condition) in conditions.iter().enumerate() {
+            let depths: Vec<_> = condition.depths.iter().map(|change| change.accuracy.clone()).collect();
+            let style = if is_control(condition) { Style::Dashed } else { Style::Solid };
+            chart.series.push(series(&name(condition), look, style, &depths, Metric::Choice));
+        }
+    } else {
+        let point = |x, c: &Condition| Point::new(x, accuracy(c)).within(c.overall.accuracy.choice_interval);
+        chart = side_by_side(conditions, "choice accuracy", point);
+    }
+    chart.y_span = vec![0.0, 1.0];
+    chart.rules.push((Rule::Horizontal(chance), "chance".into()));
+    Figure::new("ablate", &format!("Ablation of {}", saved.subject()), &caption, chart)
+}
+
+fn scans(saved: &Saved, conditions: &[Condition]) -> Vec<Figure> {
     let width = conditions.first().map_or(0, |band| band.layers[1].saturating_sub(band.layers[0]));
     let title = format!("Cutting {} at a time in {}", counted(width, "block"), saved.subject());
-    Figure::new("scan", &title, "The change from the uncut run over all depths, with paired 95% intervals.", chart)
+    let scan = |name: &str, y_label: &str, change: fn(&Condition) -> Estimate| {
+        let mut chart = Chart::new("first block of the band", y_label);
+        chart.rules.push((Rule::Horizontal(0.0), "uncut".into()));
+        let kinds = conditions.chunk_by(|a, b| a.edges == b.edges).filter(|bands| bands[0].edges != Edges::None);
+        for (look, bands) in (1..).zip(kinds) {
+            let point = |band: &Condition| {
+                Point::new(band.layers[0] as f64, change(band).value).within(interval(band, change(band)))
+            };
+            chart.series.push(Series::new(bands[0].edges.name(), look, Style::Solid, bands.iter().map(point)));
+        }
+        Figure::new(name, &title, "The change from the uncut run over all depths, with paired 95% intervals.", chart)
+    };
+    vec![
+        scan("scan", "change in choice accuracy", |band| band.overall.difference),
+        scan("scan-margin", "change in mean margin", |band| band.margin_difference),
+    ]
 }

@@ -3,40 +3,49 @@
 mod ablate;
 mod cutoff;
 mod lab;
+mod naming;
+mod overlay;
 mod overview;
 mod patch;
+mod probe;
 mod reach;
 mod readout;
 mod relay;
+mod trace;
 mod train;
 
 pub(super) use overview::page as overview;
 
-use super::text::counted;
+use serde::Deserialize;
+
+use super::text::{counted, of_value, visible};
 use super::{Page, Saved, shell_word};
 use crate::Result;
+use crate::checkpoint::Prompting;
 use crate::engine::Dtype;
 use crate::error::input;
 use crate::experiments::Keep;
+use crate::experiments::spelling::{FAR, OtherSpelling, Spelling};
 
 /// A bootstrap of fewer things than this is misleading.
 const FEW: usize = 10;
 /// About how far bf16 moves a change in margin: on SmolLM2-135M, by 0.07 to 0.09. See docs/cuda.md.
 const BF16_NOISE: f32 = 0.1;
+const EFFECT: &str = "An effect of 1 brings back the clean prompt's whole margin, and 0 none of it.";
 
 pub(super) fn of(saved: &Saved) -> Result<Page> {
     let (name, mut page) = match saved.kind.as_str() {
-        "reach" => ("Reach", reach::page(saved, &saved.outcome()?)),
+        "reach" => ("Reach", reach::page(saved, saved.outcome()?)),
         "lens" => ("Logit lens", readout::lens(saved, &saved.outcome()?)),
-        "patch" => ("Patching", patch::patch(saved, &saved.outcome()?)),
-        "trace" => ("Restoration trace", patch::trace(saved, &saved.outcome()?)),
+        "patch" => ("Patching", patch::page(saved, saved.outcome()?)),
+        "trace" => ("Restoration trace", trace::page(saved, &saved.outcome()?)),
         "cutoff" => ("Pointer cutoff", cutoff::page(saved, &saved.outcome()?)),
-        "ablate" => ("Ablation", ablate::page(saved, &saved.outcome()?)),
+        "ablate" => ("Ablation", ablate::page(saved, saved.outcome()?)),
         "relay" => ("Relay", relay::relay(saved, &saved.outcome()?)),
         "strides" => ("Strides", relay::strides(saved, &saved.outcome()?)),
-        "probe" => ("Probe", readout::probe(saved, &saved.outcome()?)),
+        "probe" => ("Probe", probe::page(saved, &saved.outcome()?)),
         "record" => ("Recorded activations", readout::record(saved, &saved.outcome()?)),
-        "train" => ("Adapter training", train::train(saved, &saved.outcome()?)),
+        "train" => ("Adapter training", train::train(saved, saved.outcome()?)),
         "sweep" => ("Placement sweep", train::sweep(saved, &saved.outcome()?)),
         "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
         "lab-graft" => ("Graft", lab::graft(saved, &saved.outcome()?)),
@@ -49,15 +58,46 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
     if let Some(other) = saved.run.adapter.as_ref().and_then(|adapter| adapter.other_model.as_ref()) {
         page.notes.push(format!("The adapter was trained on {other}, not on this model."));
     }
+    let other_spelling = saved.fields.get("other_spelling").and_then(|found| OtherSpelling::deserialize(found).ok());
+    page.cautions.splice(0..0, other_spelling.map(spelling_note));
+    page.cautions.extend(saved.run.notes.iter().cloned());
     Ok(page)
 }
 
-/// A command on the same model and in the same format, without the adapter.
-fn command(saved: &Saved, name: &str, flags: &str) -> String {
+fn spelling_note(OtherSpelling { checked, likelier, scored, other }: OtherSpelling) -> String {
+    let shown = |spelling: &Spelling| format!("\"{}\" at {:.2}", visible(&spelling.text), spelling.logprob);
+    let (how, way_out) = if other.text.starts_with(' ') {
+        ("with", "give --answer-space always")
+    } else {
+        ("without", "give --answer-space never, and write no space before them")
+    };
+    format!(
+        "Warning: {likelier} of the {} checked {} over {FAR} times likelier {how} a space first, such as {} against the \
+         scored {}. If that spelling is meant, {way_out}.",
+        counted(checked, "answer"),
+        if likelier == 1 { "is" } else { "are" },
+        shown(&other),
+        shown(&scored),
+    )
+}
+
+/// Those of these settings that a result has, as flags with a space before each.
+fn flags(saved: &Saved, names: &[&str]) -> String {
+    let flag = |name: &&str| {
+        let value = saved.settings.get(*name).filter(|value| !value.is_null())?;
+        Some(format!(" --{} {}", name.replace('_', "-"), shell_word(&of_value(value))))
+    };
+    names.iter().filter_map(flag).collect()
+}
+
+/// A command on the same model and with the same wording, without the adapter.
+fn command(saved: &Saved, name: &str, own_flags: &str) -> String {
     let model = saved.setting::<String>("model").unwrap_or_else(|| saved.run.model.id.clone());
-    let format = saved.setting::<String>("format").filter(|format| format != "python");
-    let format = format.map_or(String::new(), |format| format!(" --format {}", shell_word(&format)));
-    format!("chainprobe {name} --model {}{format} {flags}", shell_word(&model))
+    let is_python = saved.setting::<String>("format").is_none_or(|format| format == "python");
+    let wording = flags(saved, if is_python { &["roots"] } else { &["format", "roots"] });
+    let prompting = Prompting::deserialize(&saved.settings).unwrap_or_default();
+    let prompting: String = prompting.flags().iter().map(|flag| format!(" {flag}")).collect();
+    format!("chainprobe {name} --model {}{wording}{prompting} {}", shell_word(&model), own_flags.trim_start())
 }
 
 /// Says which pairs were averaged, and why.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 
+use super::naming::{legend, row_names};
+use super::overlay;
 use super::reach::{self, metric_name};
 use crate::Result;
 use crate::experiments::reach::Outcome as Reach;
@@ -12,9 +14,6 @@ use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, listed};
 use crate::report::{CROWD, Cell, Page, Saved, Shown, Study, Table, row};
 use crate::stats::mean;
-
-/// The settings that may tell two results on one model apart.
-const TELLING: [&str; 9] = ["chains", "order", "format", "shots", "seed", "programs", "n", "dtype", "depths"];
 
 fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<Vec<(&'a Saved, T)>> {
     results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
@@ -25,19 +24,6 @@ fn predicts(cutoff: &Saved, other: &Saved) -> bool {
     cutoff.run.adapter.is_none()
         && cutoff.run.model == other.run.model
         && cutoff.settings.get("format") == other.settings.get("format")
-}
-
-/// A result's subject, with the settings in which it differs from some others.
-fn label<T>(saved: &Saved, all: &[&(&Saved, T)]) -> String {
-    let differs = |name: &&str| all.iter().any(|(other, _)| other.settings.get(*name) != saved.settings.get(*name));
-    let shown = |name: &str| {
-        Some(format!(", {name} {}", saved.settings.get(name).filter(|value| !value.is_null())?).replace('"', ""))
-    };
-    // Two folders may end in the same name.
-    let is_namesake =
-        |(other, _): &&(&Saved, T)| other.model_name() == saved.model_name() && other.run.model != saved.run.model;
-    let model = all.iter().any(is_namesake).then_some("model").and_then(shown).unwrap_or_default();
-    saved.subject() + &model + &TELLING.into_iter().filter(differs).filter_map(shown).collect::<String>()
 }
 
 pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Result<Page> {
@@ -60,10 +46,14 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Resul
     if let Some(saved) = headline {
         page.notes.push(std::mem::replace(&mut page.answer, super::of(saved)?.answer));
     }
-    reaches(&mut page, &of_kind(results, "reach")?);
+    let completed = |(saved, outcome)| (saved, Reach::completed(outcome));
+    reaches(&mut page, &of_kind(results, "reach")?.into_iter().map(completed).collect::<Vec<_>>());
     let cutoffs = of_kind(results, "cutoff")?;
     brackets(&mut page, &cutoffs, &of_kind(results, "sweep")?);
     placements(&mut page, &cutoffs, &of_kind(results, "train")?);
+    page.figures.extend(overlay::cutoffs(&cutoffs));
+    page.figures.extend(overlay::probes(&of_kind(results, "probe")?));
+    page.figures.extend(overlay::fronts(&of_kind(results, "relay")?));
     super::lab::compare(&mut page, study, results)?;
     if let Some(study) = study {
         tasks(&mut page, study);
@@ -108,9 +98,16 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
             results.iter().all(|(_, outcome)| outcome.chance.is_some_and(|c| (c - chance).abs() < 1e-9))
         });
         let mut chart = reach::chart(&format!("{metric} accuracy"), chance);
-        for (look, (saved, outcome)) in results.iter().enumerate() {
-            let name = label(saved, &results);
-            chart.series.push(reach::series(&name, look, Style::Solid, &outcome.curve.depths, outcome.metric));
+        let sources: Vec<&Saved> = results.iter().map(|(saved, _)| *saved).collect();
+        let legend = legend(&sources);
+        for (look, ((_, outcome), name)) in results.iter().zip(row_names(&sources)).enumerate() {
+            chart.series.push(reach::series(
+                &legend.labels[look],
+                look,
+                Style::Solid,
+                &outcome.curve.depths,
+                outcome.metric,
+            ));
             let published = outcome.published.as_ref().map(|published| Cell::Number(published.reach, 2));
             rows.push(row![name, metric, outcome.curve.reach.as_ref().map(reach::lines), published]);
         }
@@ -118,7 +115,7 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
             let caption = "Bars are 95% Wilson intervals. Reach is where a curve first falls under 80%.";
             page.figures.push(Figure::new(
                 &format!("reach-{metric}"),
-                &format!("Reach by {metric} accuracy"),
+                &format!("Reach by {metric} accuracy{}", legend.shared),
                 caption,
                 chart,
             ));
@@ -131,11 +128,12 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
 
 /// Each cutoff against the bracket that a sweep measured on its model.
 fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&Saved, sweep::Outcome)]) {
-    let all: Vec<_> = cutoffs.iter().collect();
+    let names = row_names(&cutoffs.iter().map(|(saved, _)| *saved).collect::<Vec<_>>());
     let bracket_of = |saved: &Saved| sweeps.iter().find(|(other, _)| predicts(saved, other))?.1.bracket;
     let mut found: Vec<_> = cutoffs
         .iter()
-        .map(|(saved, outcome)| (label(saved, &all), *saved, outcome.cutoff, bracket_of(saved)))
+        .zip(names)
+        .map(|((saved, outcome), name)| (name, *saved, outcome.cutoff, bracket_of(saved)))
         .collect();
     let unpaired = sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| !predicts(other, saved)));
     found.extend(unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.bracket)));

@@ -1,12 +1,13 @@
 //! The page of `reach`, whose parts `train` and the overview use too.
 
-use super::FEW;
-use crate::experiments::Accuracy;
+use super::{FEW, command, flags};
 use crate::experiments::reach::{Curve, Metric, Outcome};
+use crate::experiments::{Accuracy, Item};
+use crate::programs::table::ranges;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent, visible};
 use crate::report::{Cell, Page, Saved, Shown, Table, row};
-use crate::stats::{Bound, Reach, mean};
+use crate::stats::{Bound, Reach, mean, wilson};
 
 pub(super) fn metric_name(metric: Metric) -> &'static str {
     if metric == Metric::Exact { "exact" } else { "choice" }
@@ -18,14 +19,17 @@ pub(super) fn series(label: &str, look: usize, style: Style, depths: &[Accuracy]
             Metric::Exact => (row.exact, Some(row.exact_interval)),
             Metric::Choice => (row.choice?, row.choice_interval),
         };
-        Some(Point::new(row.depth.unwrap_or(0) as f64, value).within(interval))
+        Some(Point::new(row.depth? as f64, value).within(interval))
     };
     Series::new(label, look, style, depths.iter().filter_map(point))
 }
 
-/// `2.4 lines (95% interval 2.1 to 2.7)`, or a bound.
+/// `2.4 lines (95% interval 2.1 to 2.7)`, or its bounds.
 pub(super) fn lines(reach: &Reach) -> String {
-    let Reach { value, low, high, bound } = *reach;
+    let Reach { value, low, high, bound, between } = *reach;
+    if let Some([near, far]) = between {
+        return format!("between {near} and {far} lines");
+    }
     let lines = format!("{} line{}", brief(value), if brief(value) == "1" { "" } else { "s" });
     match bound {
         Some(Bound::Lower) => format!("at least {lines}"),
@@ -35,40 +39,62 @@ pub(super) fn lines(reach: &Reach) -> String {
 }
 
 fn verdict(curve: &Curve, metric: Metric) -> String {
-    let right =
-        |item: &crate::experiments::Item| if metric == Metric::Exact { item.exact } else { item.chose_answer() };
-    match &curve.reach {
-        Some(reach) => format!("follows {}", lines(reach)),
-        None => format!(
-            "gets {} of {} right",
-            percent(mean(curve.items.iter().map(right))),
-            counted(curve.items.len(), "program")
-        ),
+    if let Some(reach) = &curve.reach {
+        return format!("follows {}", lines(reach));
     }
+    let is_right = |item: &Item| if metric == Metric::Exact { item.exact } else { item.chose_answer() };
+    let outcomes: Vec<bool> = curve.items.iter().map(is_right).collect();
+    let right = outcomes.iter().filter(|&&right| right).count();
+    let share = wilson(&outcomes);
+    let [value, low, high] = [share.value, share.low, share.high].map(percent);
+    format!("gets {right} of {} right ({value}, 95% interval {low} to {high})", counted(outcomes.len(), "program"))
 }
 
-pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
-    let mut page = parts(&saved.subject(), outcome);
-    let items = outcome.curve.items.iter().map(|item| {
-        let (program, logprob) = (&item.program, item.logprobs.get(item.program.queried_chain()).copied());
-        let chose = (item.logprobs.len() > 1).then(|| item.chose_answer());
-        row![program.depth, &*program.prompt, Cell::Token(item.answer_tokens.join("|")), logprob, chose, item.exact]
-    });
-    page.tables.push(Table::new("items", Shown::OnPage, "depth, prompt, answer_tokens, logprob, choice, exact", items));
-    if outcome.curve.items.iter().any(|item| item.program.prompt.ends_with(' ')) {
-        page.notes
+pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
+    let outcome = outcome.completed();
+    let items = &outcome.curve.items;
+    let mut page = parts(&saved.subject(), &outcome);
+    page.tables.push(items_table(&outcome, &saved.rows(items.len())));
+    if saved.run.method == 0 && items.iter().any(|item| item.program.prompt.ends_with(' ')) {
+        page.cautions
             .push("Some prompts end with a space, and their answers were scored with a second one before them.".into());
     }
     if saved.setting::<String>("programs").is_some() {
-        let tokens = outcome
-            .curve
-            .items
-            .first()
-            .map_or(Vec::new(), |item| item.answer_tokens.iter().map(|t| visible(t)).collect());
+        let tokens: Vec<String> =
+            items.iter().take(1).flat_map(|item| &item.answer_tokens).map(|t| visible(t)).collect();
         page.notes
             .push(format!("The first answer was scored as the tokens [{}]; items.csv has the rest.", tokens.join(" ")));
+    } else {
+        page.next.extend(gap_command(saved, &outcome, &flags(saved, &["adapter", "adapter_layer", "metric"])));
     }
     page
+}
+
+/// The command that also tests the depths of the gap in which the reach lies.
+pub(super) fn gap_command(saved: &Saved, outcome: &Outcome, own_flags: &str) -> Option<String> {
+    let [near, far] = outcome.curve.reach?.between?;
+    let earlier: Vec<usize> = outcome.curve.depths.iter().filter_map(|row| row.depth).filter(|&d| d < near).collect();
+    let earlier = if earlier.is_empty() { String::new() } else { ranges(&earlier).replace(' ', "") + "," };
+    let design = flags(saved, &["chains", "order", "shots", "n", "seed"]);
+    Some(command(saved, "reach", &format!("{own_flags}{design} --depths {earlier}{near}-{far}")))
+}
+
+/// Each program's scores, with the frozen model's if there is an adapter. `rows` has their rows in the user's file.
+pub(super) fn items_table(outcome: &Outcome, rows: &[Option<usize>]) -> Table {
+    let scores = |item: Option<&Item>| {
+        let logprob = item.and_then(|item| item.logprobs.get(item.program.queried_chain()).copied());
+        let chose = item.filter(|item| item.logprobs.len() > 1).map(Item::chose_answer);
+        let predicted = item.and_then(|item| item.top_token.clone()).map(Cell::Token);
+        row![logprob, chose, item.map(|item| item.exact), item.and_then(Item::margin), predicted]
+    };
+    let lines = outcome.curve.items.iter().enumerate().map(|(index, item)| {
+        let frozen = outcome.frozen.as_ref().and_then(|frozen| frozen.items.get(index));
+        let program = row![item.program.depth, &*item.program.prompt, Cell::Token(item.answer_tokens.join("|"))];
+        [program, scores(Some(item)), scores(frozen), row![rows.get(index).copied().flatten()]].concat()
+    });
+    let header = "depth, prompt, answer_tokens, logprob, choice, exact, margin, predicted, \
+                  frozen_logprob, frozen_choice, frozen_exact, frozen_margin, frozen_predicted, row";
+    Table::new("items", Shown::OnPage, header, lines)
 }
 
 /// The answer, the notes, the table and the figure.
@@ -82,6 +108,11 @@ pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
         Some(Reach { bound: Some(_), .. }) => {
             notes.push("That is a bound: give other --depths to find the reach.".into())
         }
+        Some(Reach { between: Some(_), value, .. }) => notes.push(format!(
+            "No depth between those was tested. The paper's interpolation gives {}, which may be far off.",
+            brief(value)
+        )),
+        None if curve.depths.len() > 1 => notes.push("Some programs have no `depth`, so there is no reach.".into()),
         None => notes.push("The programs have no `depth`, so there is no reach.".into()),
         _ => {}
     }
@@ -140,22 +171,29 @@ pub(super) fn chart(y_label: &str, chance: Option<f64>) -> Chart {
 fn figure(subject: &str, outcome: &Outcome) -> Figure {
     let mut chart = chart("accuracy", outcome.chance);
     let sides = [(if outcome.frozen.is_some() { "adapted, " } else { "" }, &outcome.curve)];
-    for (look, (side, curve)) in
+    for (index, (side, curve)) in
         sides.into_iter().chain(outcome.frozen.iter().map(|frozen| ("frozen, ", frozen))).enumerate()
     {
         for metric in
             [Metric::Choice, Metric::Exact].into_iter().filter(|&m| m == Metric::Exact || outcome.chance.is_some())
         {
             let style = if metric == outcome.metric { Style::Solid } else { Style::Dashed };
+            let look = 2 * index + usize::from(metric != outcome.metric);
             chart.series.push(series(&format!("{side}{}", metric_name(metric)), look, style, &curve.depths, metric));
         }
     }
     if let Some(published) = &outcome.published {
         let points = (1..).zip(&published.choice).map(|(depth, &accuracy)| Point::new(f64::from(depth), accuracy));
-        chart.series.push(Series::new("published, choice", 2, Style::Solid, points));
+        chart.series.push(Series::new("published, choice", 4, Style::Solid, points));
     }
-    if let Some(Reach { value, bound: None, .. }) = outcome.curve.reach.filter(|reach| reach.value > 0.0) {
-        chart.rules.push((Rule::Vertical(value, 6), format!("reach, {}", brief(value))));
+    match outcome.curve.reach {
+        Some(Reach { between: Some([near, far]), .. }) => {
+            chart.rules.push((Rule::Band(near as f64, far as f64), format!("reach, between {near} and {far}")));
+        }
+        Some(Reach { value, bound: None, .. }) if value > 0.0 => {
+            chart.rules.push((Rule::Vertical(value, 6), format!("reach, {}", brief(value))));
+        }
+        _ => {}
     }
     let caption = "Choice accuracy: the right root is the likeliest of the roots. Exact accuracy: it is the likeliest of all \
                    tokens. Bars are 95% Wilson intervals. Reach is where the solid curve first falls under 80%.";

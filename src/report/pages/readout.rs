@@ -1,8 +1,8 @@
-//! The pages of `lens`, `probe` and `record`, which read the stream on the user's own prompts.
+//! The pages of `lens` and `record`, which read the stream on the user's own prompts.
 
 use super::cells;
-use crate::experiments::{lens, probe, record};
-use crate::report::figure::{Chart, Figure, Heatmap, Panel, Point, Rule, Scale, Series, Style};
+use crate::experiments::{lens, record};
+use crate::report::figure::{Figure, Heatmap, Panel, Scale};
 use crate::report::text::{counted, percent, shortened, visible};
 use crate::report::{Cell, Page, Saved, Shown, Table, row};
 
@@ -57,51 +57,6 @@ pub(super) fn lens(saved: &Saved, outcome: &lens::Outcome) -> Page {
     let caption =
         "The likeliest next tokens when the final norm and the output head are applied to each layer's stream.";
     let figure = Figure::new("lens", &format!("Logit lens of {}", saved.subject()), caption, heatmap);
-    Page { answer, notes, tables, figures: vec![figure], ..Page::default() }
-}
-
-pub(super) fn probe(saved: &Saved, outcome: &probe::Outcome) -> Page {
-    let probe::Outcome { layers, classes, train, majority, examples, .. } = outcome;
-    let score = if classes.is_empty() { "R²" } else { "accuracy" };
-    let best = layers.get(crate::stats::argmax(layers.iter().map(|layer| layer.score)));
-    let answer = best.map_or(String::new(), |probe::Layer { layer, score: value, control, .. }| {
-        let subject = saved.subject();
-let guess = majority.map_or(String::new(), |share| format!(" and {share:.2} for guessing the commonest class"));
-        format!("In {subject} the label reads best at layer {layer}: held-out {score} {value:.2}, against {control:.2} with shuffled labels{guess}.")
-    });
-    let taken = if classes.is_empty() {
-        "numbers".into()
-    } else {
-        format!("{} classes, {}", classes.len(), shortened(&format!("{classes:?}"), 200))
-    };
-    let held_out = examples.len().saturating_sub(*train);
-    let notes = vec![
-        format!(
-            "The labels were taken as {taken} (see --labels). Probes were fitted on {train} prompts and scored on {held_out}."
-        ),
-        "The best of many layers flatters a little, since it is picked on the prompts that score it.".into(),
-    ];
-    let by_layer = layers
-        .iter()
-        .map(|l| row![l.layer, l.score, l.interval.map(|ends| ends[0]), l.interval.map(|ends| ends[1]), l.control]);
-    let split =
-        examples.iter().enumerate().map(|(index, example)| row![&*example.prompt, &*example.label, index >= *train]);
-    let tables = vec![
-        Table::new("probe", Shown::Everywhere, "layer, score, low, high, control", by_layer),
-        Table::new("examples", Shown::OnPage, "prompt, label, held_out", split),
-    ];
-    let points = layers.iter().map(|layer| Point::new(layer.layer as f64, layer.score).within(layer.interval));
-    let chart = Chart {
-        series: vec![
-            Series::new("probe", 0, Style::Solid, points),
-            Series::by_layer("shuffled labels", 1, Style::Dashed, layers.iter().map(|layer| layer.control)),
-        ],
-        rules: majority.iter().map(|&share| (Rule::Horizontal(share), "commonest class".into())).collect(),
-        ..Chart::of_shares("layer", &format!("held-out {score}"))
-    };
-    let caption =
-        "A ridge probe on the stream at each prompt's last token. Bars on an accuracy are 95% Wilson intervals.";
-    let figure = Figure::new("probe", &format!("Probe on {}", saved.subject()), caption, chart);
     Page { answer, notes, tables, figures: vec![figure], ..Page::default() }
 }
 

@@ -88,8 +88,11 @@ impl Graft {
         let outcome = graft::graft(&mut net, &donors, damage, seed)?;
 
         let bench = Bench { context, id: None, layers: net.architecture.layers };
-        let fingerprints: Vec<&String> = opened.iter().map(|(.., (_, fingerprint))| fingerprint).collect();
-        let job = Job::new(&bench, "lab-graft", &self)?.depends("text", &text)?.depends("donors", &fingerprints)?;
+        let mut job = Job::new(&bench, "lab-graft", &self)?.depends("text", &text)?;
+        for (setting, (part, _)) in ["attention", "mlp", "embeddings"].into_iter().zip(named) {
+            let donor = opened.iter().find(|(own, ..)| *own == part);
+            job = job.depends(setting, &donor.map(|(.., (_, fingerprint))| fingerprint))?;
+        }
         job.compute(|folder| {
             Ok(Product::of(&outcome)?.with_files(net.files(task.map(|task| task.origin(&folder.digest, 0)))?))
         })

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::Args;
 use serde::Serialize;
 
-use super::Bench;
+use super::{Bench, read_text};
 use crate::checkpoint::Checkpoint;
 use crate::cli::flags::Output;
 use crate::cli::job::{Job, Product};
@@ -72,7 +72,7 @@ impl Shelf {
                 || models.iter().filter_map(|(_, origin)| origin.as_ref()).any(|origin| origin.task == Kind::Text),
             "--text is for models that the lab trained on the task `text`, and none of these is one"
         );
-        let text = flags.text.as_ref().map(|path| files::read_text(Path::new(path))).transpose()?;
+        let text = flags.text.as_ref().map(|path| read_text(path)).transpose()?;
         Ok(Self { models, text, seed: flags.seed })
     }
 
@@ -87,8 +87,17 @@ impl Shelf {
         let first = &self.models[0].0;
         let bench = Bench { context, id: Some(first.id().into()), layers: first.architecture().layers };
         let fingerprints = self.models.iter().map(|(checkpoint, origin)| Ok((checkpoint.fingerprint()?, origin)));
-        let job = Job::new(&bench, kind, flags)?.depends("fingerprints", &fingerprints.collect::<Result<Vec<_>>>()?)?;
-        job.depends("text", &self.text)?.compute(|_| work())
+        let mut job =
+            Job::new(&bench, kind, flags)?.depends("fingerprints", &fingerprints.collect::<Result<Vec<_>>>()?)?;
+        // Where the checkpoints are kept changes nothing.
+        for setting in ["models", "checkpoint", "descendant"] {
+            job = job.depends(setting, &())?;
+        }
+        job.depends("text", &self.text)?.compute(|_| {
+            let product = work();
+            self.models.iter().try_for_each(|(checkpoint, _)| checkpoint.check_unchanged())?;
+            product
+        })
     }
 
     /// The task of a model, with samples of our seed.

@@ -9,7 +9,8 @@ use std::path::Path;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use crate::checkpoint::Checkpoint;
+use crate::Result;
+use crate::checkpoint::{Checkpoint, Prompting};
 use crate::cli::flags::Common;
 use crate::cli::job::{Host, Product, Used};
 use crate::cli::session::Session;
@@ -21,8 +22,9 @@ use crate::lab::corpus;
 use crate::lab::net::{Net, resize};
 use crate::lab::tasks::{Kind, Task};
 use crate::programs::Order;
+use crate::programs::table::Columns;
+use crate::programs::user::Passages;
 use crate::report::ModelUsed;
-use crate::{Result, files};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  chainprobe lab train set")]
@@ -110,7 +112,7 @@ struct TaskFlags {
 
 impl TaskFlags {
     fn open(&mut self, kind: Kind) -> Result<Task> {
-        let text = self.text.as_ref().map(|path| files::read_text(Path::new(path))).transpose()?;
+        let text = self.text.as_ref().map(|path| read_text(path)).transpose()?;
         let task = Task::new(kind, self.length, self.symbols, text.as_deref(), self.seed)?.in_order(self.order)?;
         (self.length, self.symbols) = (Some(task.length), Some(task.symbols));
         Ok(task)
@@ -158,12 +160,17 @@ struct Corpus {
 
 impl Corpus {
     fn run(mut self, context: &Context) -> Result<Done> {
-        let session = Session::open(context, &mut self.common)?;
+        let session = Session::open(context, &mut self.common, Prompting::default())?;
         session.job("lab-corpus", &self)?.unseeded()?.writing(&[corpus::FILE]).run(|subject, _| {
             let (outcome, text) = corpus::run(subject, &session.cache(), self.n, self.tokens)?;
             Ok(Product::of(&outcome)?.with_files(vec![(corpus::FILE.into(), text.into_bytes())]))
         })
     }
+}
+
+/// A plain text, or the passages of a table with a line for each.
+fn read_text(path: &str) -> Result<String> {
+    Ok(Passages::read(Path::new(path), &Columns::default())?.joined())
 }
 
 fn open(name: &str, context: &Context) -> Result<(Net, String)> {

@@ -1,5 +1,7 @@
 //! `lab train`.
 
+use std::path::Path;
+
 use clap::Args;
 use serde::Serialize;
 
@@ -13,7 +15,11 @@ use crate::lab::graft::{self, Embeddings};
 use crate::lab::net::{Family, Net, Part, Shape};
 use crate::lab::tasks::Kind;
 use crate::lab::train;
+use crate::report::Saved;
 use crate::{Error, Result, files};
+
+/// The files of a checkpoint.
+const FILES: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "A fresh model")]
@@ -139,7 +145,10 @@ impl Train {
         if self.task == Kind::Chains {
             job = job.depends("curriculum", &task.curriculum().stages)?;
         }
-        job.writing(&["config.json", "model.safetensors", "tokenizer.json"]).compute(|folder| {
+        let has_checkpoints = |saved: &Saved, folder: &Path| {
+            self.periodic_files(&saved.run.digest).iter().all(|name| saved.run.is_intact(folder, name))
+        };
+        job.writing(&FILES).whole_if(has_checkpoints).compute(|folder| {
             let files = |net: &Net, step: usize| net.files(Some(task.origin(&folder.digest, step)));
             let save = |net: &Net, step: usize| {
                 let path = train::periodic(&folder.path, &folder.digest, step);
@@ -152,8 +161,17 @@ impl Train {
             let parent_digest = old.as_ref().map(|(old, _)| files::digest(old.safetensors()));
             let (text_digest, new_vocabulary) = (task.text_digest.clone(), old.as_ref().map(|_| !is_same));
             let outcome = train::Outcome { parent_digest, text_digest, new_vocabulary, ..outcome };
-            Ok(Product::of(&outcome)?.with_files(files(&net, self.steps)?))
+            Ok(Product::of(&outcome)?
+                .with_files(files(&net, self.steps)?)
+                .with_written(self.periodic_files(&folder.digest)))
         })
+    }
+
+    /// The files of the checkpoints of `--save-every`, within the result's folder.
+    fn periodic_files(&self, digest: &str) -> Vec<String> {
+        let steps = self.save_every.into_iter().flat_map(|every| (every..=self.steps).step_by(every));
+        let folders = steps.map(|step| train::periodic(Path::new(""), digest, step));
+        folders.flat_map(|folder| FILES.map(|name| format!("{}/{name}", folder.display()))).collect()
     }
 
     fn settings(&mut self) -> train::Settings {

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::report::figure::Point;
+use crate::report::text::of_value;
 use crate::report::{CROWD, Cell, Saved, Shown, Study, Table, row};
 use crate::stats::{deviation, mean};
 
@@ -25,10 +26,6 @@ pub(super) struct Arm<'a, T> {
 
 /// One figure of an arm, for each seed that has it.
 pub(super) struct Spread(pub Vec<(u64, f64)>);
-
-pub(super) fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
-}
 
 pub(super) fn arms<'a, T: DeserializeOwned>(
     study: Option<&'a Study>,
@@ -65,7 +62,7 @@ impl<T> Arm<'_, T> {
     pub fn label(&self, shown: &[&str]) -> String {
         let axes = self.axes.iter().filter(|(name, _)| !shown.contains(&name.as_str()));
         axes.fold(self.step.to_owned(), |label, (name, value)| {
-            format!("{label}, {} {}", name.replace('_', " "), text(value))
+            format!("{label}, {} {}", name.replace('_', " "), of_value(value))
         })
     }
 

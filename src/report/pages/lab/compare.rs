@@ -1,6 +1,6 @@
 //! The lab's part of an overview: its results as arms, and each figure that those arms allow.
 
-use super::arms::{Arm, Spread, arms, distinct, table, text};
+use super::arms::{Arm, Spread, arms, distinct, table};
 use super::inspect::{STATISTICS, embeddings, of_attention};
 use super::{attention, prune, warm_up};
 use crate::Result;
@@ -8,7 +8,7 @@ use crate::lab::inspect::Outcome as Inspection;
 use crate::lab::tasks::Kind;
 use crate::lab::train::{Outcome, Score};
 use crate::report::figure::{Chart, Figure, Heatmap, Panel, Scale, Series, Style};
-use crate::report::text::shortened;
+use crate::report::text::{of_value, shortened};
 use crate::report::{Page, Saved, Shown, Study, Table, row};
 
 const CELLS: &str = "Each cell has the mean and the standard deviation of the seeds.";
@@ -96,16 +96,29 @@ fn transfer(page: &mut Page, arms: &[Arm<Outcome>]) {
         let task = arm.setting::<Kind>("task").filter(|task| task.is_diagnostic())?;
         let accuracy = arm.spread(|outcome| Some(100.0 * last(outcome, 0)?.token_accuracy));
         // An arm may have the axis `task` from its donor.
-        let is_own = arm.axes.get("task").is_some_and(|axis| text(axis) == task.to_string());
+        let is_own = arm.axes.get("task").is_some_and(|axis| of_value(axis) == task.to_string());
         Some(([String::new(), arm.label(if is_own { &["task"] } else { &[] }), task.to_string()], accuracy))
     };
-    let entries: Vec<Entry> = arms.iter().filter_map(entry).collect();
-    let Some(heatmap) = heatmap(&entries, ["arm", "task", "tokens right, %"], Some((0.0, 100.0)), 1) else { return };
-    let rows = heatmap.rows.iter().zip(&heatmap.panels[0].texts);
+    let (arms, mut entries): (Vec<&Arm<Outcome>>, Vec<Entry>) =
+        arms.iter().filter_map(|arm| Some((arm, entry(arm)?))).unzip();
+    let samples = distinct(arms.iter().filter_map(|arm| arm.setting::<usize>("n")).map(|n| n.to_string()));
+    let bar = format!("tokens right, %, n = {}", samples.join(" or "));
+    let draw = |entries: &[Entry]| heatmap(entries, ["arm", "task", &bar], Some((0.0, 100.0)), 1);
+    let Some(scores) = draw(&entries) else { return };
+    let rows = scores.rows.iter().zip(&scores.panels[0].texts);
     let rows = rows
         .map(|(arm, texts)| row![&**arm].into_iter().chain(texts.iter().map(|text| text.as_str().into())).collect());
-    page.tables.push(Table::new("transfer", Shown::Everywhere, &format!("arm, {}", heatmap.columns.join(",")), rows));
-    page.figures.push(Figure::new("transfer", "Accuracy after transfer", CELLS, heatmap));
+    page.tables.push(Table::new("transfer", Shown::Everywhere, &format!("arm, {}", scores.columns.join(",")), rows));
+
+    for task in scores.columns {
+        let own = arms.iter().filter(|arm| arm.setting::<String>("task").as_ref() == Some(&task));
+        if let [symbols] = distinct(own.filter_map(|arm| arm.setting::<usize>("symbols")))[..] {
+            entries.push(([String::new(), "chance".into(), task], Spread(vec![(0, 100.0 / symbols.max(1) as f64)])));
+        }
+    }
+    let caption = format!("{CELLS} Each seed is tested on n samples, and chance is a guess among the task's symbols.");
+    page.figures
+        .extend(draw(&entries).map(|heatmap| Figure::new("transfer", "Accuracy after transfer", &caption, heatmap)));
 }
 
 fn in_grid<T>(arm: &&Arm<T>) -> bool {
@@ -113,8 +126,9 @@ fn in_grid<T>(arm: &&Arm<T>) -> bool {
 }
 
 fn grid<T>(name: &str, title: &str, arms: &[Arm<T>], figure: &dyn Fn(&T) -> Option<f64>) -> Option<Figure> {
-    let entry =
-        |arm: &Arm<T>| ([arm.label(&GRID), text(&arm.axes[GRID[0]]), text(&arm.axes[GRID[1]])], arm.spread(figure));
+    let entry = |arm: &Arm<T>| {
+        ([arm.label(&GRID), of_value(&arm.axes[GRID[0]]), of_value(&arm.axes[GRID[1]])], arm.spread(figure))
+    };
     let entries: Vec<Entry> = arms.iter().filter(in_grid).map(entry).collect();
     let heatmap = heatmap(&entries, ["initialisation rate γ", "weight decay λ", &title.to_lowercase()], None, 3)?;
     Some(Figure::new(&format!("grid-{name}"), &format!("{title} over γ and λ"), CELLS, heatmap))
@@ -150,7 +164,7 @@ fn weights(page: &mut Page, arms: &[Arm<Inspection>]) {
     let named: Option<Vec<_>> =
         COMPLEXITIES.iter().map(|pair| arms.iter().find(|arm| place(arm) == pair.map(Some))).collect();
     let corners = named.unwrap_or_else(|| arms.iter().filter(in_grid).collect()).into_iter().filter_map(|arm| {
-        let [rate, decay] = GRID.map(|axis| text(&arm.axes[axis]));
+        let [rate, decay] = GRID.map(|axis| of_value(&arm.axes[axis]));
         Some((format!("γ {rate}, λ {decay}, seed {}", arm.runs[0].0.run.seed), arm.runs[0].1.models.last()?))
     });
     page.figures.extend(embeddings(corners));

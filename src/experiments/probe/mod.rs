@@ -1,35 +1,23 @@
 //! Which layer knows my label? The relay's ridge probe, at the last token of the user's own prompts.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+mod split;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
 
-use super::{Question, Subject};
+use super::Subject;
 use crate::engine::{Results, Site, Tensor};
-use crate::error::{input, require};
-use crate::programs::Labelled;
+use crate::error::require;
+use crate::programs::labels::{Labelled, Labels};
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
-use crate::stats::{mean, wilson};
+use crate::stats::{mean, wilson_in_groups};
 use crate::{Error, Result, files};
 
 const FEWEST: usize = 8;
 const MOST_CLASSES: usize = 1000;
-/// Whole numbers are taken for classes if there are no more distinct ones than this.
-const FEW_VALUES: usize = 10;
-
-/// How labels are read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Labels {
-    /// Numbers if all are, unless they are at most 10 distinct whole numbers
-    Auto,
-    /// Classes, scored by accuracy
-    Classes,
-    /// Numbers, scored by R²
-    Numbers,
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Outcome {
@@ -38,6 +26,8 @@ pub(crate) struct Outcome {
     /// In the order of the directions' outputs. Empty for numbers.
     pub classes: Vec<String>,
     pub train: usize,
+    /// How many groups, or else distinct prompts, are held out. Results from before the split by group have none.
+    pub held_out_units: Option<usize>,
     /// The held-out accuracy of always guessing the commonest training class.
     pub majority: Option<f64>,
     pub layers: Vec<Layer>,
@@ -59,6 +49,10 @@ pub(crate) struct Layer {
 pub(crate) struct Example {
     pub prompt: String,
     pub label: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// In the file.
+    pub row: Option<usize>,
 }
 
 enum Targets {
@@ -70,8 +64,12 @@ enum Targets {
 #[derive(Serialize)]
 pub(crate) struct Data {
     examples: Vec<Labelled>,
+    /// Each example's place in its file.
+    rows: Vec<usize>,
     classes: Vec<String>,
     train: usize,
+    /// The size of each held-out unit.
+    held_out: Vec<usize>,
     /// The true ones, and the control's.
     #[serde(skip)]
     targets: [Targets; 2],
@@ -94,51 +92,44 @@ pub(super) fn features(streams: &[&Tensor], row: usize) -> Result<Array2<f64>> {
 }
 
 impl Data {
-    /// Files are often sorted by label, so the examples are shuffled before they are split. A prompt that is repeated
-    /// stays on one side, since a probe could otherwise score by remembering it.
-    pub fn new(mut examples: Vec<Labelled>, labels: Labels, seed: u64) -> Result<Self> {
-        Random::new(seed, "split", &[]).shuffle(&mut examples);
-        let mut ranks = HashMap::new();
-        for example in &examples {
-            let next = ranks.len();
-            ranks.entry(example.prompt.clone()).or_insert(next);
-        }
-        examples.sort_by_key(|example| ranks[&example.prompt]);
-        let fitted =
-            training_rows(ranks.len(), if ranks.len() < examples.len() { "different prompts" } else { "examples" })?;
-        let train = examples.partition_point(|example| ranks[&example.prompt] < fitted);
-        let as_numbers = labels == Labels::Numbers || (labels == Labels::Auto && are_numbers(&examples)?);
-        let mut control: Vec<usize> = (0..examples.len()).collect();
+    /// The labels are numbers if they have values, and otherwise classes.
+    pub fn new(given: &[Labelled], seed: u64) -> Result<Self> {
+        let prompts: BTreeSet<&String> = given.iter().map(|example| &example.prompt).collect();
+        training_rows(prompts.len(), if prompts.len() < given.len() { "different prompts" } else { "examples" })?;
+        let labels = given.iter().filter(|example| example.value.is_none()).map(|example| &example.label);
+        let classes: Vec<String> = labels.collect::<BTreeSet<_>>().into_iter().cloned().collect();
+        require!(classes.len() <= MOST_CLASSES, "there are more classes than the limit of {MOST_CLASSES}");
+        require!(classes.len() != 1, "there is a single class, {:?}; a probe needs at least two", classes[0]);
+        let class_of = |example: &Labelled| classes.binary_search(&example.label).unwrap_or(0);
+
+        let split = split::split(split::units(given), &given.iter().map(class_of).collect::<Vec<_>>(), seed);
+        let (fitted, held_out) = (split.fitted.concat(), split.held_out.concat());
+        let way_out =
+            if given[0].group.is_some() { "add groups, or ignore them with --columns group=" } else { "add examples" };
+        let tested: BTreeSet<usize> = held_out.iter().map(|&row| class_of(&given[row])).collect();
+        require!(
+            tested.len() >= classes.len().clamp(1, 2),
+            "the examples cannot be split: too few labels can be held out without appearing only in the held-out part; {way_out}"
+        );
+        let train = fitted.len();
+        let rows = [fitted, held_out].concat();
+        let examples: Vec<Labelled> = rows.iter().map(|&row| given[row].clone()).collect();
+
+        let mut control = examples.clone();
         Random::new(seed, "shuffled labels", &[]).shuffle(&mut control);
-        if as_numbers {
-            let number = |e: &Labelled| e.value.ok_or_else(|| input!("the label {:?} is not a number", e.label));
-            let values = examples.iter().map(number).collect::<Result<Vec<f64>>>()?;
+        let targets = if classes.is_empty() {
+            let [values, shuffled] =
+                [&examples, &control].map(|side| side.iter().filter_map(|example| example.value).collect::<Vec<_>>());
             require!(values.iter().all(|value| value.abs() < 1e30), "a label is beyond 1e30; rescale the labels");
-            let shuffled: Vec<f64> = control.iter().map(|&row| values[row]).collect();
             for part in [&values[..train], &values[train..], &shuffled[train..]] {
                 let varies = part.iter().any(|&value| value != part[0]);
-                require!(varies, "the labels are all {} on one side of the split; add examples that differ", part[0]);
+                require!(varies, "the labels are all {} on one side of the split; {way_out}", part[0]);
             }
-            return Ok(Self {
-                examples,
-                classes: Vec::new(),
-                train,
-                targets: [values, shuffled].map(Targets::Numbers),
-            });
-        }
-        let seen: BTreeSet<&String> = examples[..train].iter().map(|example| &example.label).collect();
-        let known: BTreeMap<&String, usize> = seen.into_iter().zip(0..).collect();
-        require!(known.len() <= MOST_CLASSES, "there are more classes than the limit of {MOST_CLASSES}");
-        let class = |Labelled { label, .. }: &Labelled| {
-            let missing =
-                || input!("the label {label:?} appears only in the held-out part; add examples of it, or remove it");
-            known.get(label).copied().ok_or_else(missing)
+            [values, shuffled].map(Targets::Numbers)
+        } else {
+            [&examples, &control].map(|side| Targets::Classes(side.iter().map(class_of).collect()))
         };
-        let targets = examples.iter().map(class).collect::<Result<Vec<usize>>>()?;
-        require!(known.len() > 1, "there is a single class, {:?}; a probe needs at least two", examples[0].label);
-        let shuffled = control.iter().map(|&row| targets[row]).collect();
-        let classes = known.into_keys().cloned().collect();
-        Ok(Self { examples, classes, train, targets: [targets, shuffled].map(Targets::Classes) })
+        Ok(Self { examples, rows, classes, train, held_out: split.held_out.iter().map(Vec::len).collect(), targets })
     }
 
     fn majority(&self) -> Option<f64> {
@@ -150,27 +141,14 @@ impl Data {
     }
 }
 
-/// A column of numbers with a few entries such as `n/a` is more likely a mistake than a set of classes.
-fn are_numbers(examples: &[Labelled]) -> Result<bool> {
-    let values: Vec<f64> = examples.iter().filter_map(|example| example.value).collect();
-    let distinct: BTreeSet<u64> = values.iter().map(|value| value.to_bits()).collect();
-    let numeric = distinct.len() > FEW_VALUES || values.iter().any(|value| value.fract() != 0.0);
-    match examples.iter().find(|example| example.value.is_none()) {
-        Some(odd) if numeric && 2 * values.len() > examples.len() => {
-            Err(input!("most labels are numbers, but {:?} is not; correct it, or give --labels classes", odd.label))
-        }
-        odd => Ok(numeric && odd.is_none()),
-    }
-}
-
 impl Targets {
-    /// The fit, its score, and an accuracy's interval.
-    fn fit(&self, ridge: &Ridge) -> Result<(Fit, f64, Option<[f64; 2]>)> {
+    /// The fit, its score, and an accuracy's interval. `units` has the size of each held-out unit.
+    fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<(Fit, f64, Option<[f64; 2]>)> {
         match self {
             Self::Numbers(values) => ridge.regress(values).map(|(fit, score)| (fit, score, None)),
             Self::Classes(classes) => {
                 let (fit, right) = ridge.classify(classes)?;
-                let accuracy = wilson(&right);
+                let accuracy = wilson_in_groups(&right, units);
                 Ok((fit, accuracy.value, Some([accuracy.low, accuracy.high])))
             }
         }
@@ -182,7 +160,7 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
     let (model, shape) = (subject.model, subject.shape());
     let (mut batch, mut reads) = (model.batch(), vec![Vec::new(); shape.layers + 1]);
     for example in &data.examples {
-        let ids = Question::new(subject.tokenizer(), shape, &example.prompt, &[])?.ids;
+        let ids = subject.tokenizer().tokenize(shape, &example.prompt, &[])?.ids;
         let run = subject.prompt(&mut batch, &ids)?;
         for (layer, reads) in reads.iter_mut().enumerate() {
             reads.push(batch.record(run, Site::Resid(layer), [ids.len() - 1])?);
@@ -198,7 +176,8 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
             gram = model.grams(&training, &[(0..data.train as u32).collect()], data.train)?.pop();
         }
         let ridge = Ridge::with_gram(features(&streams, 0)?, data.train, gram)?;
-        let ((fit, score, interval), (_, control, _)) = (data.targets[0].fit(&ridge)?, data.targets[1].fit(&ridge)?);
+        let (fit, score, interval) = data.targets[0].fit(&ridge, &data.held_out)?;
+        let (_, control, _) = data.targets[1].fit(&ridge, &data.held_out)?;
         weights.extend(fit.weights.t().iter().map(|&weight| weight as f32));
         biases.extend(fit.bias.iter().map(|&bias| bias as f32));
         layers.push(Layer { layer, score, interval, control });
@@ -210,7 +189,7 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
         subject.progress.begin("Probing each layer");
         model.run_by_layer(&batch, fit_layer)?;
     } else {
-        model.check_reads(&batch)?;
+        model.check_reads(data.examples.len() * (shape.layers + 1) * shape.width)?;
         subject.progress.begin("Reading the prompts");
         let results = model.run_with(&batch, &|fraction| subject.progress.advance(fraction))?;
         subject.progress.begin("Probing each layer");
@@ -220,14 +199,20 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
     let (count, outputs) = (layers.len(), data.classes.len().max(1));
     let tensors = [("weight", vec![count, outputs, shape.width], &*weights), ("bias", vec![count, outputs], &*biases)];
     let notes = BTreeMap::from([("classes".to_owned(), serde_json::json!(data.classes).to_string())]);
-    let example = |example: &Labelled| Example { prompt: example.prompt.clone(), label: example.label.clone() };
+    let example = |(Labelled { prompt, label, group, .. }, &row): (Labelled, &usize)| Example {
+        prompt,
+        label,
+        group,
+        row: Some(row),
+    };
     let outcome = Outcome {
         labels: if data.classes.is_empty() { Labels::Numbers } else { Labels::Classes },
         classes: data.classes.clone(),
         train: data.train,
+        held_out_units: Some(data.held_out.len()),
         majority: data.majority(),
         layers,
-        examples: data.examples.iter().map(example).collect(),
+        examples: data.examples.iter().cloned().zip(&data.rows).map(example).collect(),
     };
     Ok((outcome, files::safetensors(&tensors, &notes)))
 }

@@ -1,0 +1,82 @@
+//! Knowing a model's files by their content, without reading gigabytes on every run.
+
+use std::fs::{File, Metadata};
+use std::io::Read;
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Progress, Result, files};
+
+/// A smaller file is read again each time.
+const LARGE: u64 = 64_000_000;
+/// File systems keep time coarsely, so a file that changed this recently could change again under the same stamp.
+const TICK: Duration = Duration::from_secs(2);
+
+/// What the file system knows of a file. Any write changes it, and no copy or archive has the same one.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Stamp {
+    length: u64,
+    modified: Option<SystemTime>,
+    inode: u64,
+    links: u64,
+    /// The inode's own time of change, which no program can set.
+    changed: Option<SystemTime>,
+}
+
+impl Stamp {
+    #[cfg(unix)]
+    pub fn of(file: &Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        let changed = UNIX_EPOCH.checked_add(Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32));
+        Self { length: file.len(), modified: file.modified().ok(), inode: file.ino(), links: file.nlink(), changed }
+    }
+
+    #[cfg(not(unix))]
+    pub fn of(file: &Metadata) -> Self {
+        Self { length: file.len(), modified: file.modified().ok(), inode: 0, links: 0, changed: file.modified().ok() }
+    }
+
+    /// Whether the file may have been written to since `earlier`. Deleting it, or linking to it, leaves its bytes alone.
+    pub fn is_rewritten_since(&self, earlier: &Self) -> bool {
+        let is_same = (self.length, self.modified, self.inode) == (earlier.length, earlier.modified, earlier.inode);
+        !is_same || (self.changed != earlier.changed && self.links == earlier.links)
+    }
+
+    fn has_settled(&self) -> bool {
+        self.changed.and_then(|changed| changed.elapsed().ok()).is_some_and(|age| age > TICK)
+    }
+}
+
+/// A file's SHA-256. That of a large file is remembered for as long as its stamp stays the same.
+pub(super) fn digest(path: &Path, progress: &dyn Progress) -> Result<String> {
+    let unreadable = |cause| Error::in_file(path, cause);
+    let mut file = File::open(path).map_err(unreadable)?;
+    let stamp = Stamp::of(&file.metadata().map_err(unreadable)?);
+    let since_epoch = |time: Option<SystemTime>| Some(time?.duration_since(UNIX_EPOCH).ok()?.as_nanos());
+    let real_path = path.canonicalize().map_err(unreadable)?;
+    let key = (real_path, stamp.length, stamp.inode, since_epoch(stamp.modified), since_epoch(stamp.changed));
+    let memo = files::own_cache().join("hashes").join(files::digest(format!("{key:?}")));
+    let (is_large, has_settled) = (stamp.length >= LARGE, stamp.has_settled());
+    if is_large {
+        if let Some(known) = std::fs::read_to_string(&memo).ok().filter(|known| known.len() == 64) {
+            return Ok(known);
+        }
+        progress.begin(&format!("Hashing {}", path.file_name().unwrap_or_default().display()));
+    }
+    let (mut hasher, mut buffer, mut done) = (Sha256::new(), vec![0; 1 << 20], 0);
+    while let count @ 1.. = file.read(&mut buffer).map_err(unreadable)? {
+        hasher.update(&buffer[..count]);
+        done += count;
+        if is_large {
+            progress.advance(done as f64 / stamp.length as f64);
+        }
+    }
+    let found = files::hex(&hasher.finalize());
+    if is_large && has_settled {
+        // Without the memo, the next run only takes longer.
+        let _ = files::write_whole(&memo, found.as_bytes());
+    }
+    Ok(found)
+}

@@ -1,0 +1,98 @@
+//! One repository's part of the cache that Python shares. Everything appears there by a rename, so it is whole.
+//!
+//! ```text
+//! blobs/ETAG               a file's content
+//! snapshots/COMMIT/NAME    a link to its blob
+//! refs/REVISION            the commit that an offline run takes
+//! .no_exist/COMMIT/NAME    says that the hub has no such file
+//! ```
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use hf_hub::{Cache, Repo};
+
+use super::environment;
+use crate::files;
+
+pub(super) struct Cached {
+    cache: Cache,
+    repo: Repo,
+}
+
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Cached {
+    pub fn new(id: &str) -> Self {
+        Self { cache: Cache::new(environment::cache()), repo: Repo::model(id.to_owned()) }
+    }
+
+    pub fn root(&self) -> &Path {
+        self.cache.path()
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.root().join(self.repo.folder_name())
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.cache.repo(self.repo.clone()).pointer_path(commit)
+    }
+
+    pub fn blob(&self, name: &str) -> PathBuf {
+        self.folder().join("blobs").join(name)
+    }
+
+    /// The commit that a revision has here, if at least its config is cached.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        let named = || fs::read_to_string(self.folder().join("refs").join(revision)).unwrap_or_default();
+        let commit = if is_commit(revision) { revision.to_owned() } else { named().trim().to_owned() };
+        (is_commit(&commit) && self.snapshot(&commit).join("config.json").exists()).then_some(commit)
+    }
+
+    /// A cache that cannot be written still serves this run, so this cannot fail.
+    pub fn set_commit(&self, revision: &str, commit: &str) {
+        if !is_commit(revision) && self.commit(revision).as_deref() != Some(commit) {
+            let _ = files::write_whole(&self.folder().join("refs").join(revision), commit.as_bytes());
+        }
+    }
+
+    /// Whether Python has found that the hub lacks a file.
+    pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
+        self.folder().join(".no_exist").join(commit).join(name).exists()
+    }
+
+    /// Waits for any other download of a blob, Python's too. Some cluster file systems have no locks, or locks that do
+    /// nothing: there two runs both download it, and nothing else changes.
+    pub fn lock(&self, blob: &str, on_wait: impl FnOnce()) -> Option<File> {
+        let folder = self.root().join(".locks").join(self.repo.folder_name());
+        fs::create_dir_all(&folder).ok()?;
+        let file = File::options().append(true).create(true).open(folder.join(format!("{blob}.lock"))).ok()?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            on_wait();
+            file.lock().ok()?;
+        }
+        Some(file)
+    }
+
+    /// Makes a blob a file of a snapshot, in place of any that is there.
+    pub fn link(&self, blob: &str, commit: &str, name: &str) -> std::io::Result<()> {
+        let path = self.snapshot(commit).join(name);
+        let folder = path.parent().unwrap_or(&path);
+        fs::create_dir_all(folder)?;
+        let make = |link: &Path| {
+            #[cfg(unix)]
+            {
+                let up = "../".repeat(1 + Path::new(name).components().count());
+                if std::os::unix::fs::symlink(format!("{up}blobs/{blob}"), link).is_ok() {
+                    return Ok(());
+                }
+            }
+            fs::copy(self.blob(blob), link).map(drop)
+        };
+        let link = tempfile::Builder::new().prefix(files::PARTIAL).make_in(folder, make)?;
+        link.persist(&path).map_err(|e| e.error)
+    }
+}

@@ -1,0 +1,230 @@
+//! One revision of a repository on the Hugging Face hub, through the cache that Python shares.
+//!
+//! A file enters the cache only when it has the hash that the hub gives for it. A cached file is replaced only when its
+//! hash is wrong, and never because we cannot open it.
+
+mod cache;
+mod download;
+mod environment;
+mod hash;
+mod remote;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::error::{input, require};
+use crate::progress::bytes;
+use crate::{Error, Progress, Result, files};
+use cache::{Cached, is_commit};
+use download::Download;
+use hash::Hash;
+use remote::{Listing, Remote};
+
+pub(super) struct Repository {
+    id: String,
+    revision: String,
+    commit: String,
+    cached: Cached,
+    snapshot: PathBuf,
+    /// The connection, or why only the cache is used.
+    remote: Result<Remote, String>,
+    progress: Arc<dyn Progress>,
+    download_time: Mutex<Duration>,
+}
+
+/// Whether all the weights of a repository's main branch are in the cache.
+pub(crate) fn is_cached(id: &str) -> bool {
+    let cached = Cached::new(id);
+    cached.commit("main").is_some_and(|commit| has_weights(&cached.snapshot(&commit)))
+}
+
+fn has_weights(snapshot: &Path) -> bool {
+    let shards = super::weights::read_index(&snapshot.join(super::SHARD_INDEX));
+    shards.unwrap_or(vec![super::SINGLE_FILE.into()]).iter().all(|name| snapshot.join(name).exists())
+}
+
+/// The commit that a revision has on the hub, or `None` if no model has that name.
+fn current_commit(remote: &Remote, revision: &str) -> Result<Option<String>> {
+    let Some(listing) = remote.list(revision, "config.json")? else { return Ok(None) };
+    let commit = listing.commit.filter(|commit| is_commit(commit));
+    require!(commit.is_some(), "{} does not answer as the hub does; a proxy may want you to log in", remote.endpoint());
+    Ok(commit)
+}
+
+fn no_such_model(remote: &Remote, id: &str, revision: &str) -> Error {
+    match remote.list(revision, super::PEFT_CONFIG) {
+        Ok(Some(_)) => input!("{id} is only a PEFT adapter: merge it into its base model and save the result"),
+        _ => input!("no model {id}@{revision} with a config.json on the hub, and no such folder; check the name"),
+    }
+}
+
+impl Repository {
+    pub fn open(id: &str, revision: &str, progress: Arc<dyn Progress>) -> Result<Self> {
+        let cached = Cached::new(id);
+        let (commit, remote) = if let Some(variable) = environment::offline_by() {
+            let absent = || input!("{id}@{revision} is not in the cache, and {variable} is set; unset it to download");
+            (cached.commit(revision).ok_or_else(absent)?, Err(format!("{variable} is set")))
+        } else {
+            let remote = Remote::new(id, progress.clone())?;
+            match (current_commit(&remote, revision), cached.commit(revision)) {
+                (Ok(Some(commit)), _) => (commit, Ok(remote)),
+                (Ok(None), _) => return Err(no_such_model(&remote, id, revision)),
+                (Err(error), Some(commit)) => {
+                    progress.note(&format!("Using the cached copy of {id}, since {error}"));
+                    (commit, Err(error.to_string()))
+                }
+                (Err(error), None) => return Err(error),
+            }
+        };
+        Ok(Self {
+            id: id.to_owned(),
+            revision: revision.to_owned(),
+            snapshot: cached.snapshot(&commit),
+            commit,
+            cached,
+            remote,
+            progress,
+            download_time: Mutex::default(),
+        })
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn snapshot(&self) -> &Path {
+        &self.snapshot
+    }
+
+    /// With the time spent on checking hashes.
+    pub fn download_time(&self) -> Duration {
+        self.download_time.lock().map(|time| *time).unwrap_or_default()
+    }
+
+    pub fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.snapshot.join(name).exists() || self.list(name)?.is_some())
+    }
+
+    /// Whether the hub might have a file that the cache lacks, and cannot be asked.
+    pub fn may_hide(&self, name: &str) -> bool {
+        self.remote.is_err() && !self.snapshot.join(name).exists() && !self.cached.is_known_absent(&self.commit, name)
+    }
+
+    fn list(&self, name: &str) -> Result<Option<Listing>> {
+        self.remote.as_ref().map_or(Ok(None), |remote| remote.list(&self.commit, name))
+    }
+
+    pub fn missing(&self, name: &str) -> Error {
+        match &self.remote {
+            Ok(_) => input!("{}@{} has no {name}", self.id, self.revision),
+            Err(reason) => input!("the cached copy of {} has no {name}, and {reason}", self.id),
+        }
+    }
+
+    /// Says how much will be downloaded, if anything.
+    pub fn announce(&self, names: &[String]) -> Result<()> {
+        let mut total = 0u64;
+        for name in names.iter().filter(|name| !self.snapshot.join(name).exists()) {
+            total = total.saturating_add(self.list(name)?.ok_or_else(|| self.missing(name))?.size.unwrap_or(0));
+        }
+        if total > 0 {
+            let cache = self.cached.root().display();
+            self.progress.note(&format!("Downloading {} of {} to {cache}", bytes(total), self.id));
+        }
+        Ok(())
+    }
+
+    /// Parses a file, fetching it first if the cache lacks it or holds a damaged copy.
+    pub fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<T> {
+        let (path, started) = (self.snapshot.join(name), Instant::now());
+        let opens = |path: &Path| parse(path).map(drop);
+        if !path.exists() {
+            self.fetch(name, &opens)?;
+        } else if self.is_damaged(name, &opens)? {
+            if let Err(reason) = &self.remote {
+                return Err(input!(
+                    "{} is damaged: its hash is wrong. It cannot be fetched again, since {reason}",
+                    path.display()
+                ));
+            }
+            self.progress.note(&format!("The cached {name} is damaged, and is fetched again."));
+            self.fetch(name, &opens)?;
+        }
+        if let Ok(mut time) = self.download_time.lock() {
+            *time += started.elapsed();
+        }
+        // Until the weights are here, a whole older copy stays the one that offline runs take.
+        let older = self.cached.commit(&self.revision);
+        if older.is_none() {
+            self.cached.set_commit(&self.revision, &self.commit);
+        }
+        parse(&path)
+    }
+
+    /// Lets offline runs find this commit by its revision's name. For when all its files are here.
+    pub fn mark_whole(&self) {
+        self.cached.set_commit(&self.revision, &self.commit);
+    }
+
+    /// Whether a cached file is known to differ from the hub's.
+    fn is_damaged(&self, name: &str, opens: &dyn Fn(&Path) -> Result<()>) -> Result<bool> {
+        let path = self.snapshot.join(name);
+        if let Some(hash) = Hash::of_link(&path) {
+            return Ok(!hash.holds_for(&path, &*self.progress)?);
+        }
+        // A cache without links does not record hashes, so the hub is asked.
+        let Some(Listing { etag, size, .. }) = self.list(name).ok().flatten() else { return Ok(false) };
+        match etag.as_deref().and_then(Hash::from_etag) {
+            Some(hash) => Ok(!hash.holds_for(&path, &*self.progress)?),
+            None => Ok(size.is_some() && size != path.metadata().ok().map(|file| file.len()) && opens(&path).is_err()),
+        }
+    }
+
+    fn fetch(&self, name: &str, opens: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
+        let (Ok(remote), Some(Listing { etag, size, .. })) = (&self.remote, self.list(name)?) else {
+            return Err(self.missing(name));
+        };
+        let progress = &*self.progress;
+        let hash = etag.as_deref().and_then(Hash::from_etag);
+        let is_plain =
+            |etag: &String| (1..=128).contains(&etag.len()) && etag.bytes().all(|b| b.is_ascii_alphanumeric());
+        let blob_name =
+            etag.filter(is_plain).unwrap_or_else(|| format!("x{}", files::digest(format!("{} {name}", self.commit))));
+        let blob = self.cached.blob(&blob_name);
+        let check = |path: &Path| {
+            let Some(hash) = &hash else { return opens(path) };
+            require!(
+                hash.holds_for(path, progress)?,
+                "what arrived is damaged: its hash is not the one that the hub gives"
+            );
+            Ok(())
+        };
+        let is_there = || blob.exists() && check(&blob).is_ok();
+
+        let _lock = self.cached.lock(&blob_name, || progress.note(&format!("Waiting for another download of {name}.")));
+        if !is_there() {
+            if hash.is_none() {
+                progress.note(&format!(
+                    "{} gives no hash for {name}, so only its size and form are checked.",
+                    remote.endpoint()
+                ));
+            }
+            let download = Download { remote, commit: &self.commit, name, size, blob: &blob, progress };
+            // Where locks do nothing, another run may have finished first, and cleared our partial file away.
+            download.run(check).or_else(|error| if is_there() { Ok(()) } else { Err(self.failed(name, error)) })?;
+        }
+        self.cached.link(&blob_name, &self.commit, name).map_err(|e| Error::writing(&self.snapshot.join(name), e))
+    }
+
+    fn failed(&self, name: &str, error: Error) -> Error {
+        let error = error.at(format_args!("cannot download {name} of {}", self.id));
+        let older = self.cached.commit(&self.revision).filter(|older| *older != self.commit);
+        match error {
+            Error::Input(cause) if older.is_some_and(|older| has_weights(&self.cached.snapshot(&older))) => {
+                input!("{cause}. An older commit is cached: HF_HUB_OFFLINE=1 uses that")
+            }
+            other => other,
+        }
+    }
+}

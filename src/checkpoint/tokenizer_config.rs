@@ -1,0 +1,147 @@
+//! What `tokenizer_config.json` and its neighbours add to `tokenizer.json`: more tokens, the BOS, and a chat template.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+use tokenizers::{AddedToken, PreTokenizerWrapper};
+
+use super::chat::ChatTemplate;
+use super::fields::read_json;
+use super::{Files, Tokenizer};
+use crate::error::{input, require};
+use crate::{Error, Result};
+
+const NAME: &str = "tokenizer_config.json";
+
+pub(super) struct TokenizerConfig {
+    fields: Map<String, Value>,
+    /// By their ids.
+    added: BTreeMap<u32, AddedToken>,
+    template: Option<String>,
+    /// Whether the hub may have a config that we could not fetch.
+    is_hidden: bool,
+}
+
+/// A token is written as its text, or as an object with its `content`.
+fn content(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
+}
+
+fn added_token(token: &Value) -> Option<AddedToken> {
+    let flag = |name: &str| token[name].as_bool();
+    let is_special = flag("special").unwrap_or(false);
+    let added = AddedToken::from(content(token)?, is_special)
+        .single_word(flag("single_word").unwrap_or(false))
+        .lstrip(flag("lstrip").unwrap_or(false))
+        .rstrip(flag("rstrip").unwrap_or(false))
+        .normalized(flag("normalized").unwrap_or(!is_special));
+    Some(added)
+}
+
+/// A template is written as its text, or as a list of named ones.
+fn default_template(written: &Value) -> Option<String> {
+    let named = || written.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
+    written.as_str().or_else(named).map(String::from)
+}
+
+impl TokenizerConfig {
+    pub fn read(files: &Files) -> Result<Self> {
+        let object = |name: &str| {
+            let found = files.read_any(name, read_json)?;
+            Result::<_>::Ok(found.and_then(|value| value.as_object().cloned()).unwrap_or_default())
+        };
+        let mut fields = object(NAME)?;
+        let mut added = BTreeMap::new();
+        if let Some(listed) = fields.get("added_tokens_decoder").and_then(Value::as_object) {
+            for (id, token) in listed {
+                let entry = id.parse().ok().zip(added_token(token));
+                added.extend([entry.ok_or_else(|| input!("{NAME}: `added_tokens_decoder` has no token at {id:?}"))?]);
+            }
+        } else {
+            // Older checkpoints keep the same facts in two other files.
+            fields.extend(object("special_tokens_map.json")?);
+            for (text, id) in object("added_tokens.json")? {
+                added.extend(
+                    id.as_u64().and_then(|id| id.try_into().ok()).map(|id| (id, AddedToken::from(text, false))),
+                );
+            }
+        }
+        let text = |path: &Path| std::fs::read_to_string(path).map_err(|e| Error::in_file(path, e));
+        let template = files.read_any("chat_template.jinja", text)?;
+        let template = template.or_else(|| default_template(fields.get("chat_template")?));
+        let is_hidden = matches!(files, Files::Hub(repository) if repository.may_hide(NAME));
+        Ok(Self { fields, added, template, is_hidden })
+    }
+
+    /// The whole tokenizer, and a note of each way in which it may differ from transformers' `AutoTokenizer`.
+    pub fn apply(self, mut tokenizer: Tokenizer, model_config: &Value) -> Result<(Tokenizer, Vec<String>)> {
+        let mut notes = Vec::new();
+        if !tokenizer.amendments.is_empty() {
+            notes.push("AutoTokenizer would append an end token to each prompt. Nothing is appended here.".to_owned());
+        }
+        if self.is_hidden {
+            notes.push(format!(
+                "The cache has no {NAME}, so any tokens or chat template that only it lists are unknown."
+            ));
+        }
+        self.add_tokens(&mut tokenizer)?;
+        let adds_bos = !tokenizer.start.is_empty();
+        if self.fields.get("add_bos_token").and_then(Value::as_bool) == Some(!adds_bos) {
+            notes.push(format!(
+                "{NAME} and tokenizer.json disagree on the BOS. As in transformers 5, tokenizer.json decides, and it adds {}; \
+                 see --bos.",
+                if adds_bos { "one" } else { "none" }
+            ));
+        }
+        // As in TransformerLens, a model without a BOS starts with its EOS.
+        let id_of = |role: &str| {
+            let named = || tokenizer.inner.token_to_id(content(self.fields.get(role)?)?);
+            let text_config = model_config.get("text_config").and_then(|config| config.get(format!("{role}_id")));
+            let numbered = text_config.or(model_config.get(format!("{role}_id"))).map(|id| id.get(0).unwrap_or(id));
+            let is_denied = self.fields.get(role).is_some_and(Value::is_null);
+            named().or_else(|| numbered.filter(|_| !is_denied)?.as_u64()?.try_into().ok())
+        };
+        tokenizer.bos = tokenizer.bos.or(id_of("bos_token")).or(id_of("eos_token"));
+        let class = self.fields.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        let is_gpt2s = matches!(tokenizer.inner.get_pre_tokenizer(), Some(PreTokenizerWrapper::ByteLevel(_)));
+        tokenizer.has_rival = class.starts_with("GPT2Tokenizer") && !is_gpt2s;
+        tokenizer.template = self.template.as_ref().map(|source| ChatTemplate::new(source, self.named_tokens()));
+        Ok((tokenizer, notes))
+    }
+
+    /// `bos_token`, `eos_token` and their like.
+    fn named_tokens(&self) -> BTreeMap<String, String> {
+        let named = self.fields.iter().filter(|(name, _)| name.ends_with("_token"));
+        named.filter_map(|(name, token)| Some((name.clone(), content(token)?.to_owned()))).collect()
+    }
+
+    /// Makes one token of each text that is listed here and that `tokenizer.json` would split.
+    fn add_tokens(&self, tokenizer: &mut Tokenizer) -> Result<()> {
+        let numbered = self.added.iter().map(|(&id, token)| (Some(id), token.clone()));
+        let lists = ["additional_special_tokens", "extra_special_tokens"].map(|name| self.fields.get(name));
+        let listed = lists.into_iter().flatten().filter_map(Value::as_array).flatten().filter_map(content);
+        let special = self.named_tokens().into_values().chain(listed.map(String::from));
+        // transformers gives a special token that has no id a new one, for which the model has no embedding.
+        let special: Vec<String> = special.filter(|text| tokenizer.inner.token_to_id(text).is_some()).collect();
+        for (id, token) in numbered.chain(special.into_iter().map(|text| (None, AddedToken::from(text, true)))) {
+            let text = token.content.clone();
+            if text.is_empty() || tokenizer.inner.get_added_vocabulary().get_vocab().contains_key(&text) {
+                continue;
+            }
+            let inner = Arc::make_mut(&mut tokenizer.inner);
+            inner.add_tokens([token]).map_err(|e| input!("{NAME}: cannot add the token {text:?} ({e})"))?;
+            let given = inner.token_to_id(&text);
+            require!(
+                id.is_none() || id == given,
+                "{NAME} gives {text:?} the id {}, but after tokenizer.json's tokens it would have {}; save the tokenizer again \
+                 with AutoTokenizer.save_pretrained",
+                id.unwrap_or(0),
+                given.unwrap_or(0)
+            );
+            tokenizer.amendments.push(text);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Keeping a test apart from training, when both are the user's own examples.
+
+use std::collections::{BTreeSet, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Adapter;
+use crate::files;
+use crate::programs::Program;
+use crate::programs::table::Rows;
+use crate::random::Random;
+
+/// One prompt in this many is held out, up to `MOST`.
+pub(crate) const ONE_IN: usize = 5;
+const MOST: usize = 1000;
+/// The key of an adapter's metadata that lists its training prompts.
+const SEEN: &str = "seen_prompts";
+
+/// Where the final test's programs come from.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Source {
+    /// Fresh chains.
+    Drawn,
+    /// A file of their own.
+    File,
+    /// A part of the training file, which is not trained on.
+    HeldOut,
+    /// There are none, since the training file is too short to spare any.
+    TooFew,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Test {
+    pub source: Source,
+    /// Each item's row in its file.
+    pub rows: Option<Vec<usize>>,
+    /// How many rows of the test's file were left out because they are trained on.
+    pub overlap: usize,
+}
+
+/// The programs to train on, in their order, and those to test on. A repeated prompt stays on one side. The split takes
+/// no seed, so that all adapters of one file have the same test.
+pub(crate) fn split(programs: &Rows<Program>) -> [Rows<Program>; 2] {
+    let distinct: BTreeSet<&str> = programs.values.iter().map(|program| program.prompt.trim()).collect();
+    let mut prompts: Vec<&str> = distinct.into_iter().collect();
+    Random::new(0, "held out", &[]).shuffle(&mut prompts);
+    let held_out: HashSet<&str> = prompts.iter().copied().take((prompts.len() / ONE_IN).min(MOST)).collect();
+    [false, true].map(|is_test| programs.filter(|program| held_out.contains(program.prompt.trim()) == is_test))
+}
+
+/// The prompts that an adapter has been trained on, as short hashes. Drawn programs are not among them.
+#[derive(Default)]
+pub(crate) struct Seen(BTreeSet<String>);
+
+fn short_hash(prompt: &str) -> String {
+    files::digest(prompt.trim())[..12].to_owned()
+}
+
+impl Seen {
+    pub fn by(adapter: &Adapter) -> Self {
+        Self(adapter.notes.get(SEEN).into_iter().flat_map(|list| list.split_whitespace()).map(String::from).collect())
+    }
+
+    pub fn add<'a>(&mut self, programs: impl IntoIterator<Item = &'a Program>) {
+        self.0.extend(programs.into_iter().map(|program| short_hash(&program.prompt)));
+    }
+
+    pub fn has(&self, prompt: &str) -> bool {
+        !self.0.is_empty() && self.0.contains(&short_hash(prompt))
+    }
+
+    pub fn record_in(&self, adapter: &mut Adapter) {
+        if !self.0.is_empty() {
+            adapter.notes.insert(SEEN.into(), self.0.iter().map(String::as_str).collect::<Vec<_>>().join(" "));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Would the model rather write the answers with their first space, or without it? A wrong guess there makes every
+//! figure wrong, and nothing else would show it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Question, Subject};
+use crate::Result;
+use crate::checkpoint::Answer;
+use crate::engine::Results;
+
+/// The most prompts that are checked. They are spread evenly over all.
+const MOST: usize = 200;
+/// A spelling is far likelier at this many times the probability.
+pub(crate) const FAR: f32 = 10.0;
+
+/// The answers that are far likelier in the other spelling.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct OtherSpelling {
+    pub checked: usize,
+    pub likelier: usize,
+    /// The one that gains the most, as it was scored and in the other spelling.
+    pub scored: Spelling,
+    pub other: Spelling,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Spelling {
+    pub text: String,
+    pub logprob: f32,
+}
+
+/// A prompt with its answer as it is scored, and then in the other spelling. `None` if there is no other.
+fn both_ways(subject: &Subject, prompt: &str, answer: &Answer) -> Option<Question> {
+    let tokenize = |answers: &[Answer]| subject.tokenizer().tokenize(subject.shape(), prompt, answers).ok();
+    let as_scored = tokenize(std::slice::from_ref(answer))?;
+    let scored = &as_scored.spellings[0];
+    let bare = scored.strip_prefix(' ').unwrap_or(scored);
+    if as_scored.moved_space || matches!(answer, Answer::Id(_)) || bare.starts_with(char::is_whitespace) {
+        return None;
+    }
+    let other = if bare == scored { format!(" {bare}") } else { bare.to_owned() };
+    // A word that would merge with the prompt can still be a token of its own.
+    let alone = || subject.tokenizer().one_token(&other).ok().map(Answer::Id);
+    tokenize(&[answer.clone(), Answer::Exact(other.clone())]).or_else(|| tokenize(&[answer.clone(), alone()?]))
+}
+
+/// `cases` has each prompt with its right answer. `None` if no answer is far likelier the other way.
+pub(crate) fn check(subject: &Subject, cases: &[(&str, Answer)]) -> Result<Option<OtherSpelling>> {
+    let sample = cases.iter().step_by(cases.len().div_ceil(MOST).max(1));
+    let questions: Vec<Question> = sample.filter_map(|(prompt, answer)| both_ways(subject, prompt, answer)).collect();
+    let logprobs = subject.measure(
+        "Checking the answers' spelling",
+        &questions,
+        |question| question.ids.len(),
+        |batch, question| {
+            let run = subject.prompt(batch, &question.ids)?;
+            let asked = question.ask(batch, run)?;
+            Ok(move |results: &Results| Ok(asked.scores(results)?.logprobs))
+        },
+    )?;
+    let gain = |index: &usize| logprobs[*index][1] - logprobs[*index][0];
+    let likelier: Vec<usize> = (0..questions.len()).filter(|index| gain(index) > FAR.ln()).collect();
+    let clearest = likelier.iter().max_by(|a, b| gain(a).total_cmp(&gain(b)));
+    Ok(clearest.map(|&index| {
+        let spelling =
+            |way: usize| Spelling { text: questions[index].spellings[way].clone(), logprob: logprobs[index][way] };
+        OtherSpelling { checked: questions.len(), likelier: likelier.len(), scored: spelling(0), other: spelling(1) }
+    }))
+}

@@ -1,0 +1,229 @@
+//! Prompts with labels, which may be numbers as people write them, or classes in several spellings.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use super::table::{self, Columns, Need, Rows};
+use super::user::PROMPT;
+use crate::Result;
+use crate::error::{input, require};
+
+/// Whole numbers are taken for classes if there are no more distinct ones than this.
+const FEW_VALUES: usize = 10;
+
+const LABELLED: [Need; 3] = [PROMPT, Need::required(&[("label", &["target"])]), Need::optional(&[("group", &[])])];
+
+/// How labels are read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Labels {
+    /// Numbers if all are, unless they are at most 10 distinct whole numbers
+    Auto,
+    /// Classes, scored by accuracy; `Yes` and `yes` are one, and so are 1 and 1.0
+    Classes,
+    /// Classes, each spelling its own
+    Verbatim,
+    /// Numbers, scored by R²
+    Numbers,
+}
+
+/// A prompt with its label.
+#[derive(Clone, Serialize)]
+pub(crate) struct Labelled {
+    pub prompt: String,
+    /// Of a class, the one spelling that stands for it.
+    pub label: String,
+    /// The label's value, if the labels are read as numbers.
+    pub value: Option<f64>,
+    /// Examples of one group stay on one side of a split.
+    pub group: Option<String>,
+}
+
+pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Rows<Labelled>> {
+    let mut decimal_mark = '.';
+    let mut rows = table::read(path, &LABELLED, columns, |record| {
+        decimal_mark = if record.delimiter == Some(b';') { ',' } else { '.' };
+        let word = |column: &str| {
+            let word = record.text(column)?.trim().to_owned();
+            require!(!word.is_empty(), "`{column}` is blank");
+            Ok(word)
+        };
+        let group = record.has_column("group").then(|| word("group").map(|group| class_of(&group))).transpose()?;
+        Ok(Labelled { prompt: record.text("prompt")?, label: word("label")?, value: None, group })
+    })?;
+    if labels == Labels::Verbatim {
+        return Ok(rows);
+    }
+    let values = if labels == Labels::Classes { vec![None; rows.values.len()] } else { values(&rows, decimal_mark)? };
+    let known: Vec<f64> = values.iter().flatten().copied().collect();
+    let distinct: BTreeSet<u64> = known.iter().map(|value| value.to_bits()).collect();
+    let are_measures = distinct.len() > FEW_VALUES || known.iter().any(|value| value.fract() != 0.0);
+    // A column of numbers with a few entries such as `n/a` is more likely a mistake than a set of classes.
+    if labels == Labels::Numbers || (are_measures && 2 * known.len() > values.len()) {
+        let number = |(example, value): (&Labelled, Option<f64>)| {
+            let odd = || {
+                input!(
+                    "the labels are read as numbers, but {:?} is not one; correct it, or give --labels classes",
+                    example.label
+                )
+            };
+            Ok(Labelled { value: Some(value.ok_or_else(odd)?), ..example.clone() })
+        };
+        let numbers = rows.places.iter().copied().zip(rows.values.iter().zip(values).map(number));
+        return Ok(Rows { notes: rows.notes.clone(), ..Rows::gather(&rows.file, numbers)? });
+    }
+    let class = |(example, value): (&Labelled, Option<f64>)| {
+        value.map_or_else(|| class_of(&example.label), |value| value.to_string())
+    };
+    let classes: Vec<String> = rows.values.iter().zip(values).map(class).collect();
+    unify_spellings(&mut rows, &classes);
+    Ok(rows)
+}
+
+/// What all spellings of a class have in common.
+fn class_of(label: &str) -> String {
+    let is_digits =
+        |text: &str| !text.is_empty() && text.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+    match label.split_once(['.', ',']) {
+        Some((whole, "0" | "00")) if is_digits(whole) => whole.to_owned(),
+        _ => label.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase().nfc().collect(),
+    }
+}
+
+/// Gives each class its shortest spelling, or of equals its first, and notes those that had several.
+fn unify_spellings(rows: &mut Rows<Labelled>, classes: &[String]) {
+    let mut spellings = BTreeMap::<&String, Vec<String>>::new();
+    for (example, class) in rows.values.iter().zip(classes) {
+        let known = spellings.entry(class).or_default();
+        if !known.contains(&example.label) {
+            known.push(example.label.clone());
+        }
+    }
+    spellings.values_mut().for_each(|known| known.sort_by_key(String::len));
+    for (example, class) in rows.values.iter_mut().zip(classes) {
+        example.label.clone_from(&spellings[class][0]);
+    }
+    let merged: Vec<String> =
+        spellings.values().filter(|known| known.len() > 1).take(10).map(|known| format!("{known:?}")).collect();
+    if !merged.is_empty() {
+        rows.notes.push(format!(
+            "Spellings of one label were taken as one class: {}. --labels verbatim keeps them apart.",
+            merged.join(", ")
+        ));
+    }
+}
+
+/// A label that has the form of a number.
+struct Numeral {
+    /// With its sign and its marks.
+    digits: String,
+    /// `%`, a currency's sign, or nothing.
+    unit: String,
+}
+
+impl Numeral {
+    fn new(label: &str) -> Option<Self> {
+        let is_unit = |c: &char| "%$€£¥".contains(*c);
+        let label = label.replace('−', "-");
+        // Accounts put a negative number in brackets, or its sign last.
+        let negated = label.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).or(label.strip_suffix('-'));
+        let label = negated.map_or(label.clone(), |size| format!("-{size}"));
+        let (unit, rest): (String, String) = label.chars().partition(is_unit);
+        let digits = rest.trim().replace("- ", "-").replace(['\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'], " ");
+        let numeral = Self { digits, unit };
+        (numeral.unit.chars().count() <= 1 && (numeral.value('.').is_some() || numeral.value(',').is_some()))
+            .then_some(numeral)
+    }
+
+    /// Its value if `mark` is the decimal mark, and the other mark or a space groups thousands.
+    fn value(&self, mark: char) -> Option<f64> {
+        let (whole, fraction) = self.digits.split_once(mark).unwrap_or((&self.digits, ""));
+        let groups: Vec<&str> = whole.split([' ', '.', ',']).collect();
+        let first = groups[0].trim_start_matches(['-', '+']);
+        let is_grouped = (1..=3).contains(&first.len())
+            && !first.starts_with('0')
+            && groups[1..].iter().all(|group| group.len() == 3);
+        let plain = if fraction.is_empty() { groups.concat() } else { format!("{}.{fraction}", groups.concat()) };
+        plain
+            .parse()
+            .ok()
+            .filter(|value: &f64| value.is_finite() && (groups.len() == 1 || is_grouped))
+            .map(|value| value + 0.0)
+    }
+
+    /// The decimal mark, if it can be read with only one of the two.
+    fn shows(&self) -> Option<char> {
+        match (self.value('.'), self.value(',')) {
+            (Some(_), None) => Some('.'),
+            (None, Some(_)) => Some(','),
+            _ => None,
+        }
+    }
+}
+
+/// Each label's value, if it has one. `1,250` can be read two ways: it is a decimal if the comma is the decimal mark of the
+/// other labels or else of the file, and it is thousands if another label groups its thousands so.
+fn values(rows: &Rows<Labelled>, usual_mark: char) -> Result<Vec<Option<f64>>> {
+    let numerals: Vec<Numeral> = rows.values.iter().filter_map(|example| Numeral::new(&example.label)).collect();
+    let shown: BTreeSet<char> = numerals.iter().filter_map(Numeral::shows).collect();
+    let groups_with = |mark: char| {
+        numerals.iter().any(|other| other.digits.contains(mark) && other.shows().is_some_and(|own| own != mark))
+    };
+    let grouping = ['.', ','].into_iter().filter(|&mark| groups_with(mark)).collect::<Vec<_>>();
+    let unit = numerals.first().map(|first| &first.unit);
+    let value = |example: &Labelled| {
+        let label = &example.label;
+        let Some(numeral) = Numeral::new(label) else { return Ok(None) };
+        require!(
+            Some(&numeral.unit) == unit,
+            "{label:?} has another unit than the first number; give all the same one, or give --labels classes"
+        );
+        let (Some(with_point), Some(with_comma)) = (numeral.value('.'), numeral.value(',')) else {
+            return Ok(numeral.value('.').or(numeral.value(',')));
+        };
+        let Some(mark) = numeral.digits.chars().find(|c| ".,".contains(*c)) else { return Ok(Some(with_point)) };
+        let (decimal, thousands) = if mark == '.' { (with_point, with_comma) } else { (with_comma, with_point) };
+        let is_decimal = if shown.is_empty() { mark == usual_mark } else { shown.contains(&mark) };
+        let written = if mark == '.' { numeral.digits.clone() } else { decimal.to_string() };
+        match (is_decimal, grouping.contains(&mark)) {
+            (true, false) => Ok(Some(decimal)),
+            (false, true) => Ok(Some(thousands)),
+            _ => Err(input!(
+                "{label:?} could be {written} or {thousands}; write it with no grouping, and one decimal mark throughout"
+            )),
+        }
+    };
+    Ok(rows.try_map(value)?.values)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]
+
+        #[test]
+        fn numbers_in_any_countrys_style_have_their_values(
+            cents in prop::collection::vec(-999_999_999..999_999_999i64, 1..6),
+            (grouping, mark) in prop::sample::select(&[("", "."), ("", ","), (",", "."), (".", ","), ("\u{a0}", ","), ("'", ".")][..]),
+            (before, after) in prop::sample::select(&[("", ""), ("$", ""), ("", " €"), ("", "%")][..]),
+            usual_mark in prop::sample::select(&['.', ','][..]),
+        ) {
+            let example = |cents: &i64| {
+                let whole = (cents.abs() / 100).to_string();
+                let groups: Vec<_> = whole.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+                let sign = if *cents < 0 { "-" } else { "" };
+                let label = format!("{sign}{before}{}{mark}{:02}{after}", groups.join(grouping), cents.abs() % 100);
+                Labelled { prompt: String::new(), label, value: None, group: None }
+            };
+            let found = values(&Rows::of(cents.iter().map(example).collect()), usual_mark).unwrap();
+            prop_assert_eq!(found, cents.iter().map(|&cents| Some(cents as f64 / 100.0)).collect::<Vec<_>>());
+        }
+    }
+}

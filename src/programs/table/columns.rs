@@ -1,0 +1,203 @@
+//! Which of a file's columns serves as what: by `--columns`, by our own name, or by a common other name.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use super::column_name;
+use crate::Result;
+use crate::error::{input, require};
+
+/// One of our columns, and the other names that it commonly has.
+type Named = (&'static str, &'static [&'static str]);
+
+/// Something that a command reads from each row. Any one of its columns supplies it, such as `answer` or `answer_id`.
+pub(crate) struct Need {
+    columns: &'static [Named],
+    is_required: bool,
+}
+
+/// `--columns prompt=statement,answer=attribute`. With nothing after its `=`, an optional column is not read.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Columns(BTreeMap<String, String>);
+
+/// A column of the file, and the name under which it is read.
+pub(super) struct Role {
+    pub name: &'static str,
+    pub column: String,
+}
+
+impl Need {
+    pub const fn required(columns: &'static [Named]) -> Self {
+        Self { columns, is_required: true }
+    }
+
+    pub const fn optional(columns: &'static [Named]) -> Self {
+        Self { columns, is_required: false }
+    }
+
+    fn name(&self) -> &'static str {
+        self.columns[0].0
+    }
+
+    /// Our column that has this name, as its own or as another.
+    fn known_as(&self, column: &str) -> Option<&'static str> {
+        self.columns.iter().find(|(name, others)| *name == column || others.contains(&column)).map(|(name, _)| *name)
+    }
+}
+
+impl FromStr for Columns {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut columns = BTreeMap::new();
+        for part in text.split(',') {
+            let (name, column) =
+                part.split_once('=').ok_or_else(|| format!("write {part:?} as OURS=YOURS, as in prompt=statement"))?;
+            let column = column_name(column);
+            if !column.is_empty() && columns.values().any(|other| *other == column) {
+                return Err(format!("the column `{column}` is given twice"));
+            }
+            if columns.insert(column_name(name), column).is_some() {
+                return Err(format!("`{name}` is given twice"));
+            }
+        }
+        Ok(Self(columns))
+    }
+}
+
+impl fmt::Display for Columns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(|(name, column)| format!("{name}={column}")).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl serde::Serialize for Columns {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Some columns' names, for a message.
+pub(super) fn listed(columns: &[String]) -> String {
+    let named = columns.iter().filter(|column| !column.is_empty());
+    let short = |column: &String| format!("`{}`", column.chars().take(40).collect::<String>());
+    let mut names: Vec<String> = named.clone().take(40).map(short).collect();
+    names.extend((named.count() > names.len()).then(|| "and more".into()));
+    names.join(", ")
+}
+
+/// The columns without which a file cannot be read.
+pub(super) fn required(needs: &[Need]) -> String {
+    needs.iter().filter(|need| need.is_required).map(Need::name).collect::<Vec<_>>().join(", ")
+}
+
+/// Says which columns were read under another name.
+pub(super) fn note(file: &str, roles: &[Role]) -> Option<String> {
+    let renamed = roles.iter().filter(|role| role.name != role.column);
+    let renamed: Vec<String> = renamed.map(|role| format!("`{}` as `{}`", role.column, role.name)).collect();
+    (!renamed.is_empty()).then(|| format!("Columns of {file} were read under other names: {}.", renamed.join(", ")))
+}
+
+impl Columns {
+    /// For a command that reads two kinds of file: those about `name`, and the others.
+    pub fn part(&self, name: &str) -> [Self; 2] {
+        let (about, others) = self.0.clone().into_iter().partition(|(own, _)| own == name);
+        [Self(about), Self(others)]
+    }
+
+    /// The columns that the user has named.
+    pub(super) fn sources(&self) -> impl Iterator<Item = &String> {
+        self.0.values().filter(|column| !column.is_empty())
+    }
+
+    /// Refuses a name that is none of ours.
+    pub(super) fn check(&self, needs: &[Need]) -> Result<()> {
+        let ours: Vec<&str> = needs.iter().flat_map(|need| need.columns).map(|(name, _)| *name).collect();
+        for name in self.0.keys() {
+            require!(
+                ours.contains(&name.as_str()),
+                "--columns names `{name}`, but this file is read for {}",
+                ours.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    /// The columns that could supply a need. One that the user names wins, and then one that has our own name.
+    fn offers(&self, need: &Need, columns: &[String]) -> Vec<Role> {
+        let chosen = need.columns.iter().filter_map(|(name, _)| Some((*name, self.0.get(*name)?)));
+        let chosen: Vec<_> = chosen.collect();
+        if !chosen.is_empty() {
+            // `answer=correct_idx` still means token ids.
+            let role = |(name, column): (&'static str, &String)| {
+                let name = need.known_as(column).filter(|_| name == need.name()).unwrap_or(name);
+                Role { name, column: column.clone() }
+            };
+            return chosen.into_iter().filter(|(_, column)| columns.contains(column)).map(role).collect();
+        }
+        let free = columns.iter().filter(|column| self.sources().all(|taken| taken != *column));
+        let offers = free.filter_map(|column| Some(Role { name: need.known_as(column)?, column: column.clone() }));
+        let (own, others): (Vec<Role>, Vec<Role>) = offers.partition(|role| role.column == need.name());
+        if own.is_empty() { others } else { own }
+    }
+
+    /// How many of the required needs some columns can supply, and whether that is all of them.
+    pub(super) fn supplied(&self, needs: &[Need], columns: &[String]) -> (usize, bool) {
+        let required = needs.iter().filter(|need| need.is_required);
+        let count = required.clone().filter(|need| !self.offers(need, columns).is_empty()).count();
+        (count, count == required.count())
+    }
+
+    /// Refuses a slip in the name of an optional column, since without that column the file would still be read.
+    pub(super) fn check_names(&self, needs: &[Need], columns: &[String]) -> Result<()> {
+        for need in needs {
+            let offers = self.offers(need, columns);
+            for Role { column, .. } in &offers {
+                require!(
+                    columns.iter().filter(|other| *other == column).count() == 1,
+                    "there are two columns `{column}`"
+                );
+            }
+            let name = need.name();
+            let could_be_missed =
+                offers.is_empty() && !self.0.contains_key(name) && ["candidates", "depth", "group"].contains(&name);
+            let is_slip = |column: &&String| {
+                strsim::damerau_levenshtein(column, name) == 1 && self.sources().all(|taken| taken != *column)
+            };
+            if let Some(slip) = columns.iter().find(is_slip).filter(|_| could_be_missed) {
+                return Err(input!(
+                    "the column `{slip}` looks like `{name}`; give --columns {name}={slip} if it is, and --columns {name}= if not"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn assign(&self, needs: &[Need], columns: &[String]) -> Result<Vec<Role>> {
+        let found = listed(columns);
+        if let Some(absent) = self.sources().find(|column| !columns.contains(column)) {
+            return Err(input!("--columns names `{absent}`, but the file has {found}"));
+        }
+        let (mut roles, mut lacking) = (Vec::new(), Vec::new());
+        for need in needs {
+            let mut offers = self.offers(need, columns);
+            if let [first, second, ..] = &offers[..] {
+                let (name, [a, b]) = (need.name(), [&first.column, &second.column]);
+                return Err(input!(
+                    "both `{a}` and `{b}` could be the `{name}`; choose one, as in --columns {name}={a}"
+                ));
+            }
+            lacking.extend((offers.is_empty() && need.is_required).then(|| need.name()));
+            roles.append(&mut offers);
+        }
+        let example: Vec<String> = lacking.iter().map(|name| format!("{name}=NAME")).collect();
+        require!(
+            lacking.is_empty(),
+            "it needs {}, and has {found}; say which is which with --columns {}",
+            required(needs),
+            example.join(",")
+        );
+        Ok(roles)
+    }
+}

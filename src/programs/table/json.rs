@@ -1,0 +1,91 @@
+//! JSON Lines, a JSON array of objects, or one object that holds such an array.
+
+use serde_json::Value;
+
+use super::{Cells, Columns, Need, Parsed, Place, column_name};
+use crate::Result;
+use crate::error::{input, require};
+
+pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usize) -> Result<Parsed> {
+    let too_many = format!("it has more than the limit of {most_rows} rows");
+    let mut values = if text.trim_start().starts_with('[') {
+        // Counting holds nothing, so a huge array is refused before it is built.
+        let count = serde_json::from_str::<Vec<serde::de::IgnoredAny>>(text).map_err(invalid)?.len();
+        require!(count <= most_rows, "{too_many}");
+        in_array(serde_json::from_str(text).map_err(invalid)?)
+    } else {
+        lines(text, most_rows)
+    };
+    if let [(_, Ok(Value::Object(outer)))] = &mut values[..] {
+        let names: Vec<String> = outer
+            .keys()
+            .map(|key| column_name(key))
+            .chain(given.sources().filter(|name| name.contains('.')).cloned())
+            .collect();
+        let mut tables = outer
+            .values_mut()
+            .filter_map(Value::as_array_mut)
+            .filter(|items| items.first().is_some_and(Value::is_object));
+        if let (Some(items), None, (0, _)) = (tables.next(), tables.next(), given.supplied(needs, &names)) {
+            values = in_array(std::mem::take(items));
+        }
+    }
+    require!(values.len() <= most_rows, "{too_many}");
+
+    let (mut columns, mut seen) = (Vec::new(), std::collections::HashSet::new());
+    let mut cells_of = |value: Value| {
+        let Value::Object(object) = value else { return Err(input!("it is not a JSON object")) };
+        let names: Vec<String> = object.keys().map(|key| column_name(key)).collect();
+        let mut cells: Cells = names.iter().cloned().zip(object.into_iter().map(|(_, value)| value)).collect();
+        for path in given.sources() {
+            cells.extend(nested(&cells, path).map(|value| (path.clone(), value)));
+        }
+        columns.extend(cells.keys().filter(|name| seen.insert((*name).clone())).cloned());
+        given.check_names(needs, &names).map(|()| cells)
+    };
+    let rows = values.into_iter().map(|(place, value)| (place, value.and_then(&mut cells_of))).collect();
+    Ok(Parsed { columns, delimiter: None, is_padded: false, rows })
+}
+
+fn invalid(error: serde_json::Error) -> crate::Error {
+    input!("not valid JSON: {error}")
+}
+
+fn in_array(items: Vec<Value>) -> Vec<(Place, Result<Value>)> {
+    items.into_iter().enumerate().map(|(row, item)| (Place { row, line: None }, Ok(item))).collect()
+}
+
+/// Each value, which may take several lines. After a bad one, reading goes on at the next line that starts an object.
+fn lines(text: &str, most_rows: usize) -> Vec<(Place, Result<Value>)> {
+    let (mut rows, mut rest, mut line) = (Vec::new(), text, 1);
+    while rows.len() <= most_rows && !rest.trim_start().is_empty() {
+        let (blank, start) = rest.split_at(rest.len() - rest.trim_start().len());
+        line += blank.matches('\n').count();
+        let mut values = serde_json::Deserializer::from_str(start).into_iter::<Value>();
+        let Some(value) = values.next() else { break };
+        let length = if value.is_ok() { values.byte_offset() } else { start.find("\n{").unwrap_or(start.len()) };
+        let fault = |error: serde_json::Error| {
+            let text = error.to_string();
+            let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
+            input!(
+                "not valid JSON: {cause} at line {}, column {}",
+                line + error.line().saturating_sub(1),
+                error.column()
+            )
+        };
+        rows.push((Place { row: rows.len(), line: Some(line) }, value.map_err(fault)));
+        line += start[..length].matches('\n').count();
+        rest = &start[length..];
+    }
+    rows
+}
+
+/// The value at a path of keys and indices with points between them, such as `target.text`.
+fn nested(cells: &Cells, path: &str) -> Option<Value> {
+    let (outer, inner) = path.split_once('.')?;
+    let found = inner.split('.').try_fold(cells.get(outer)?, |value, key| match value {
+        Value::Array(items) => items.get(key.parse::<usize>().ok()?),
+        _ => value.as_object()?.iter().find(|(name, _)| column_name(name) == key).map(|(_, value)| value),
+    });
+    found.cloned()
+}

@@ -1,0 +1,182 @@
+//! The one reader of users' tables: JSON Lines, a JSON array, CSV or TSV, as people save them.
+
+mod columns;
+mod delimited;
+mod json;
+mod rows;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+pub(crate) use columns::{Columns, Need};
+pub(crate) use rows::{Place, Rows, ranges};
+
+use crate::error::{input, require};
+use crate::{Result, files};
+
+/// The most rows in a file.
+pub(crate) const MAX_ROWS: usize = 100_000;
+
+/// A row's cells, under lower-cased column names.
+type Cells = Map<String, Value>;
+
+/// A file's rows, before anything is made of them.
+struct Parsed {
+    columns: Vec<String>,
+    /// `None` in JSON.
+    delimiter: Option<u8>,
+    /// Whether the header has a space after every separator.
+    is_padded: bool,
+    rows: Vec<(Place, Result<Cells>)>,
+}
+
+/// One row, under our names for its columns.
+pub(crate) struct Record {
+    /// `None` in JSON. Files with semicolons come from where the decimal mark is a comma.
+    pub delimiter: Option<u8>,
+    /// Whether the header has a space after every separator.
+    pub is_padded: bool,
+    cells: Cells,
+}
+
+impl Record {
+    /// `None` for a missing column, a null or a blank cell.
+    pub fn get(&self, column: &str) -> Option<&Value> {
+        self.cells.get(column).filter(|value| !value.is_null() && value.as_str() != Some(""))
+    }
+
+    /// Whether the file has this column, even if this row leaves it blank.
+    pub fn has_column(&self, column: &str) -> bool {
+        self.cells.contains_key(column)
+    }
+
+    pub fn text(&self, column: &str) -> Result<String> {
+        scalar(self.get(column).ok_or_else(|| input!("`{column}` is empty or missing"))?, column)
+    }
+
+    /// A JSON list, or in a cell `a|b|c` or the list as Python or JSON prints it.
+    pub fn list(&self, column: &str) -> Result<Vec<String>> {
+        let texts = |items: &[Value]| items.iter().map(|item| scalar(item, column)).collect();
+        if let Some(Value::Array(items)) = self.get(column) {
+            return texts(items);
+        }
+        let cell = self.text(column)?;
+        // A list as Python prints it is also a TOML array.
+        let printed = serde_json::from_str(&cell).ok().or_else(|| {
+            let array: toml::Value = cell.trim().parse().ok().filter(|_| !cell.contains('\\'))?;
+            array.try_into::<Vec<Value>>().ok()
+        });
+        printed.map_or_else(|| Ok(cell.split('|').map(String::from).collect()), |items| texts(&items))
+    }
+}
+
+fn scalar(value: &Value, column: &str) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.replace("\r\n", "\n")),
+        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+        Value::Object(inner) => {
+            let key = inner.keys().next().map_or("KEY", String::as_str);
+            Err(input!(
+                "`{column}` must be text, not an object; name a key inside it, as in --columns {column}=NAME.{key}"
+            ))
+        }
+        _ => Err(input!("`{column}` must be text, not {value}")),
+    }
+}
+
+fn column_name(cell: &str) -> String {
+    cell.trim().trim_matches(['"', '\u{feff}']).trim().to_lowercase()
+}
+
+/// Converts each row of a file. An error names every row that is bad.
+pub(crate) fn read<T>(
+    path: &Path,
+    needs: &[Need],
+    given: &Columns,
+    convert: impl FnMut(&Record) -> Result<T>,
+) -> Result<Rows<T>> {
+    read_text(&files::read_text(path)?, path, needs, given, MAX_ROWS, convert)
+}
+
+/// As [`read`], for a file's text and with another limit on its rows.
+pub(super) fn read_text<T>(
+    text: &str,
+    path: &Path,
+    needs: &[Need],
+    given: &Columns,
+    most_rows: usize,
+    mut convert: impl FnMut(&Record) -> Result<T>,
+) -> Result<Rows<T>> {
+    let parse = || {
+        given.check(needs)?;
+        require!(!text.trim().is_empty(), "it is empty");
+        let parsed = if is_json(text) {
+            json::parse(text, needs, given, most_rows)?
+        } else {
+            delimited::parse(text, needs, given, most_rows)?
+        };
+        require!(!parsed.rows.is_empty(), "it has no rows");
+        Ok(parsed)
+    };
+    let Parsed { columns, delimiter, is_padded, rows } = parse().map_err(|e| e.at(path.display()))?;
+    // If no row could be parsed, their faults say more than the lack of columns does.
+    let is_unreadable = rows.iter().all(|(_, cells)| cells.is_err());
+    let roles =
+        if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at(path.display()))? };
+    let mut converted = |mut cells: Cells| {
+        let cells =
+            roles.iter().map(|role| (role.name.to_owned(), cells.swap_remove(&role.column).unwrap_or_default()));
+        convert(&Record { delimiter, is_padded, cells: cells.collect() })
+    };
+    let outcomes = rows.into_iter().map(|(place, cells)| (place, cells.and_then(&mut converted)));
+    let mut rows = Rows::gather(&path.display().to_string(), outcomes)?;
+    rows.notes.extend(columns::note(&rows.file, &roles));
+    Ok(rows)
+}
+
+fn is_json(text: &str) -> bool {
+    let start = text.trim_start();
+    start.starts_with('{') || start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const NEEDS: [Need; 2] = [Need::required(&[("prompt", &[])]), Need::required(&[("label", &[])])];
+
+    fn cells(text: &str) -> Result<Vec<String>> {
+        let both = |record: &Record| Ok([record.text("label")?, record.text("prompt")?]);
+        Ok(read_text(text, Path::new("f"), &NEEDS, &Columns::default(), MAX_ROWS, both)?.values.concat())
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]
+
+        #[test]
+        fn what_a_csv_writer_writes_is_read_back(
+            written in prop::collection::vec("[a ,;\t\"\né]{0,6}x", 2..9),
+            delimiter in prop::sample::select(&b",;\t"[..]),
+        ) {
+            let mut writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(b"A title\n\n".to_vec());
+            writer.write_record([" Label", "PROMPT "]).unwrap();
+            written.chunks_exact(2).for_each(|row| writer.write_record(row).unwrap());
+            match cells(&String::from_utf8(writer.into_inner().unwrap()).unwrap()) {
+                Ok(read) => prop_assert_eq!(read, &written[..written.len() / 2 * 2]),
+                // A cell whose lines are all whole rows cannot be told from two stray quotes.
+                Err(error) => {
+                    let could_be_rows = |cell: &String| cell.contains('\n') && cell.contains(char::from(delimiter));
+                    prop_assert!(error.to_string().contains("stray") && written.iter().any(could_be_rows), "{error}");
+                }
+            }
+        }
+
+        #[test]
+        fn any_text_gives_rows_or_an_input_error(text in "(prompt,label\n|\\{|\\[)?[a,;\"\n{}:é ]{0,30}") {
+            prop_assert!(matches!(cells(&text), Ok(_) | Err(crate::Error::Input(_))), "not an input error");
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Values that came from a file's rows, and errors that name those rows.
+
+use std::fmt;
+
+use rayon::prelude::*;
+
+use crate::error::input;
+use crate::{Error, Result};
+
+/// How many bad rows an error explains. It names the others by number.
+const EXPLAINED: usize = 12;
+
+/// Where a row is. Rows count from 0, as in every table that we write, and lines from 1, as in an editor.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Place {
+    pub row: usize,
+    /// `None` in a JSON array.
+    pub line: Option<usize>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Rows<T> {
+    /// Empty for values that came from no file.
+    pub file: String,
+    pub places: Vec<Place>,
+    pub values: Vec<T>,
+    /// How the file was understood, where that is not plain.
+    pub notes: Vec<String>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "row {}", self.row)?;
+        self.line.map_or(Ok(()), |line| write!(f, ", line {line}"))
+    }
+}
+
+/// Rising numbers as `1, 3, 5-9`.
+pub(crate) fn ranges(numbers: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+    };
+    numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(run).collect::<Vec<_>>().join(", ")
+}
+
+impl<T> Rows<T> {
+    /// Values that came from no file, numbered in their order.
+    pub fn of(values: Vec<T>) -> Self {
+        let places = (0..values.len()).map(|row| Place { row, line: None }).collect();
+        Self { file: String::new(), places, values, notes: Vec::new() }
+    }
+
+    /// The values, or one error for all the rows that have none.
+    pub fn gather(file: &str, outcomes: impl IntoIterator<Item = (Place, Result<T>)>) -> Result<Self> {
+        let mut rows = Self { file: file.to_owned(), places: Vec::new(), values: Vec::new(), notes: Vec::new() };
+        let mut faults = Vec::new();
+        for (place, outcome) in outcomes {
+            match outcome {
+                Ok(value) => rows.push(place, value),
+                Err(Error::Input(cause)) => faults.push((place, cause)),
+                Err(failure) => return Err(failure),
+            }
+        }
+        let total = rows.values.len() + faults.len();
+        let error = match &faults[..] {
+            [] => return Ok(rows),
+            [(_, cause)] if total == 1 && file.is_empty() => input!("{cause}"),
+            [(place, cause)] => input!("{place}: {cause}"),
+            _ => {
+                let (explained, others) = faults.split_at(faults.len().min(EXPLAINED));
+                let lines: String = explained.iter().map(|(place, cause)| format!("\n{place}: {cause}")).collect();
+                let others: Vec<usize> = others.iter().map(|(place, _)| place.row).collect();
+                let others = if others.is_empty() {
+                    String::new()
+                } else {
+                    format!("\nThe others are rows {}", ranges(&others))
+                };
+                input!("{} of {total} rows cannot be used{lines}{others}", faults.len())
+            }
+        };
+        Err(if file.is_empty() { error } else { error.at(file) })
+    }
+
+    fn push(&mut self, place: Place, value: T) {
+        self.places.push(place);
+        self.values.push(value);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Place, &T)> {
+        self.places.iter().copied().zip(&self.values)
+    }
+
+    /// Each value's row.
+    pub fn numbers(&self) -> Vec<usize> {
+        self.places.iter().map(|place| place.row).collect()
+    }
+
+    /// Each value's row, unless they are the file's first rows in order.
+    pub fn selection(&self) -> Option<Vec<usize>> {
+        Some(self.numbers()).filter(|rows| !rows.iter().copied().eq(0..rows.len()))
+    }
+
+    /// Converts every value, on all threads.
+    pub fn try_map<U: Send>(&self, convert: impl Fn(&T) -> Result<U> + Send + Sync) -> Result<Rows<U>>
+    where
+        T: Sync,
+    {
+        let outcomes: Vec<Result<U>> = self.values.par_iter().map(convert).collect();
+        Ok(Rows { notes: self.notes.clone(), ..Rows::gather(&self.file, self.places.iter().copied().zip(outcomes))? })
+    }
+
+    /// The rows that `keep` accepts, which is asked in their order.
+    pub fn filter(&self, mut keep: impl FnMut(&T) -> bool) -> Self
+    where
+        T: Clone,
+    {
+        let (places, values) =
+            self.iter().filter(|(_, value)| keep(value)).map(|(place, value)| (place, value.clone())).unzip();
+        Self { file: self.file.clone(), places, values, notes: self.notes.clone() }
+    }
+}

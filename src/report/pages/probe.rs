@@ -1,0 +1,92 @@
+//! The page of `probe`.
+
+use super::FEW;
+use crate::experiments::probe::{Layer, Outcome};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
+use crate::report::text::{counted, shortened};
+use crate::report::{Page, Saved, Shown, Table, row};
+
+pub(super) fn score_name(outcome: &Outcome) -> &'static str {
+    if outcome.classes.is_empty() { "R²" } else { "accuracy" }
+}
+
+/// `x` places a layer on the axis.
+pub(super) fn series(label: &str, look: usize, outcome: &Outcome, x: impl Fn(f64) -> f64) -> Series {
+    let points =
+        outcome.layers.iter().map(|layer| Point::new(x(layer.layer as f64), layer.score).within(layer.interval));
+    Series::new(label, look, Style::Solid, points)
+}
+
+/// Whether a layer beats guessing by more than its interval, and beats shuffled labels at every layer.
+fn is_clear(outcome: &Outcome, layer: &Layer) -> bool {
+    let low = layer.interval.map_or(layer.score, |[low, _]| low);
+    low > outcome.majority.unwrap_or(0.0) && outcome.layers.iter().all(|other| layer.score > other.control)
+}
+
+fn answer(saved: &Saved, outcome: &Outcome) -> Option<String> {
+    let best = outcome.layers.get(crate::stats::argmax(outcome.layers.iter().map(|layer| layer.score)))?;
+    let Layer { layer, score, interval, control } = best;
+    let finding = if is_clear(outcome, best) {
+        format!("the label reads best at layer {layer}")
+    } else {
+        format!("no layer clearly reads the label. The best is layer {layer}")
+    };
+    let interval = interval.map_or(String::new(), |[low, high]| format!(" (95% interval {low:.2} to {high:.2})"));
+    let guess =
+        outcome.majority.map_or(String::new(), |share| format!(" and {share:.2} for guessing the commonest class"));
+    Some(format!(
+        "In {} {finding}: held-out {} {score:.2}{interval}, against {control:.2} with shuffled labels{guess}.",
+        saved.subject(),
+        score_name(outcome)
+    ))
+}
+
+fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome) -> Vec<String> {
+    let taken = if classes.is_empty() {
+        "numbers".into()
+    } else {
+        format!("{} classes, {}", classes.len(), shortened(&format!("{classes:?}"), 200))
+    };
+    let held_out = examples.len().saturating_sub(*train);
+    let mut notes = vec![format!(
+        "The labels were taken as {taken} (see --labels). Probes were fitted on {train} prompts and scored on {held_out}."
+    )];
+    match *held_out_units {
+        None => notes.push("This result's split ignores groups and classes; a new run heeds both.".into()),
+        Some(units) if examples.iter().any(|example| example.group.is_some()) => {
+            let doubt = if units < FEW { ", which is too few to say much" } else { "" };
+            notes.push(format!("No group is on both sides: the score rests on {}{doubt}.", counted(units, "group")));
+        }
+        Some(units) if units < FEW => notes.push(format!("Fewer than {FEW} held-out prompts cannot say much.")),
+        Some(_) => {}
+    }
+    notes.push("The best of many layers flatters a little, since it is picked on the prompts that score it.".into());
+    notes
+}
+
+pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
+    let Outcome { layers, train, majority, examples, .. } = outcome;
+    let by_layer = layers
+        .iter()
+        .map(|l| row![l.layer, l.score, l.interval.map(|ends| ends[0]), l.interval.map(|ends| ends[1]), l.control]);
+    let split = examples.iter().enumerate().map(|(index, example)| {
+        row![&*example.prompt, &*example.label, index >= *train, example.group.clone(), example.row]
+    });
+    let tables = vec![
+        Table::new("probe", Shown::Everywhere, "layer, score, low, high, control", by_layer),
+        Table::new("examples", Shown::OnPage, "prompt, label, held_out, group, row", split),
+    ];
+    let chart = Chart {
+        series: vec![
+            series("probe", 0, outcome, |layer| layer),
+            Series::by_layer("shuffled labels", 1, Style::Dashed, layers.iter().map(|layer| layer.control)),
+        ],
+        rules: majority.iter().map(|&share| (Rule::Horizontal(share), "commonest class".into())).collect(),
+        ..Chart::of_shares("layer", &format!("held-out {}", score_name(outcome)))
+    };
+    let caption =
+        "A ridge probe on the stream at each prompt's last token. Bars on an accuracy are 95% Wilson intervals.";
+    let figure = Figure::new("probe", &format!("Probe on {}", saved.subject()), caption, chart);
+    let answer = answer(saved, outcome).unwrap_or_default();
+    Page { answer, notes: notes(outcome), tables, figures: vec![figure], ..Page::default() }
+}

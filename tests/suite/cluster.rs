@@ -1,0 +1,46 @@
+//! What Slurm's jobs get: their binary, their GPU, their memory limit, their cluster and their own logs.
+
+#![cfg(unix)]
+
+use crate::common::*;
+
+const STUDY: &str = "study r.toml --model @qwen3 --out s --slurm";
+
+/// Its `sbatch` accepts some jobs for the cluster `other`, and runs none.
+fn cluster(accepted: usize) -> Desk {
+    let mut desk = Desk::new();
+    let sbatch = format!(
+        "#!/bin/sh\necho \"$*\" >> submitted\njob=$(($(wc -l < submitted)))\n[ $job -le {accepted} ] && echo \"10$job;other\"\n"
+    );
+    desk.install("sbatch", &sbatch);
+    desk.install("scancel", "#!/bin/sh\necho \"$*\" >> cancelled\n");
+    desk.write("r.toml", "[[step]]\ncommand = \"reach\"\nn = 2\n");
+    desk
+}
+
+#[test]
+fn jobs_run_the_named_binary_on_the_gpu_that_they_book() {
+    let desk = cluster(9);
+    desk.write("cuda-build", "");
+    for booking in ["--gpus 1", "--sbatch=--gres=gpu:1"] {
+        desk.run(&format!("{STUDY} {booking} --binary cuda-build"));
+        assert_says(&desk.read_text("s/slurm/reach.sh"), &["/cuda-build study r.toml", "--device=cuda"]);
+    }
+    desk.refuses(&format!("{STUDY} --binary absent"), &["--binary absent"]);
+    assert_says(&desk.expect(0, &format!("{STUDY} --gpus 1 --device cpu")).1, &["GPUs will be idle"]);
+}
+
+#[test]
+fn a_jobs_cluster_is_kept_and_its_log_has_its_number() {
+    let desk = cluster(1);
+    desk.refuses(STUDY, &["sbatch refused"]);
+    assert_eq!(desk.read_text("cancelled"), "--clusters=other 101\n");
+    assert_says(&desk.read_text("submitted"), &["s/slurm/reach-%A_%a.log", "--dependency=afterany:101 "]);
+}
+
+#[test]
+fn the_default_memory_is_half_of_the_jobs_limit() {
+    let mut desk = Desk::new();
+    desk.variables.push(("SLURM_MEM_PER_NODE", "1000".into()));
+    desk.refuses("record --model @qwen3 --depths 20 --n 3000", &["--memory 524 MB"]);
+}
