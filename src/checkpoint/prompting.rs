@@ -76,6 +76,16 @@ pub(crate) struct Question {
     pub moved_space: bool,
 }
 
+impl Answer {
+    /// `None` for a token id.
+    pub fn text(&self) -> Option<&String> {
+        match self {
+            Self::Text(text) | Self::Exact(text) | Self::OneToken(text) => Some(text),
+            Self::Id(_) => None,
+        }
+    }
+}
+
 impl Prompting {
     /// Whether an answer is scored after one space, as the word that ends a sentence would be.
     pub fn is_plain(self) -> bool {

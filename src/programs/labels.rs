@@ -53,7 +53,8 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
         };
         let group = record.has_column("group").then(|| word("group").map(|group| class_of(&group))).transpose()?;
         Ok(Labelled { prompt: record.text("prompt")?, label: word("label")?, value: None, group })
-    })?;
+    })?
+    .noting_prompts(|example| &example.prompt);
     if labels == Labels::Verbatim {
         return Ok(rows);
     }
@@ -87,9 +88,11 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
 fn class_of(label: &str) -> String {
     let is_digits =
         |text: &str| !text.is_empty() && text.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+    let label: String = label.nfkc().collect();
+    let label = label.strip_suffix('.').filter(|rest| !rest.is_empty()).unwrap_or(&label);
     match label.split_once(['.', ',']) {
         Some((whole, "0" | "00")) if is_digits(whole) => whole.to_owned(),
-        _ => label.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase().nfc().collect(),
+        _ => label.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase(),
     }
 }
 

@@ -9,6 +9,7 @@ pub(crate) mod labels;
 mod pair;
 mod spans;
 pub(crate) mod table;
+mod unseen;
 pub(crate) mod user;
 
 use serde::{Deserialize, Serialize};

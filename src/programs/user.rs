@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::table::{self, Columns, Need, Record, Rows};
+use super::unseen::{CHARACTERS, FIRST_SPACE};
 use super::{Pair, Program, WrittenPair};
 use crate::checkpoint::{Answer, AnswerSpace, Prompting};
 use crate::error::{input, require};
@@ -55,14 +56,16 @@ pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
 
 pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> Result<Rows<Program>> {
     let mut first = None;
-    table::read(path, &PROGRAM, columns, |record| {
+    let rows = table::read(path, &PROGRAM, columns, |record| {
         let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
         for ((column, here), (_, there)) in has.into_iter().zip(*first.get_or_insert(has)) {
             require!(here == there, "some programs have `{column}` and some do not; give it for all or for none");
         }
         Ok(program)
-    })
+    })?;
+    let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
+    Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
 
 fn program(record: &Record, prompting: Prompting) -> Result<Program> {
@@ -182,7 +185,7 @@ fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
 }
 
 pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>> {
-    table::read(path, &PAIR, columns, |record| {
+    let rows = table::read(path, &PAIR, columns, |record| {
         let (clean, corrupt) = (record.text("clean")?, record.text("corrupt")?);
         require!(
             record.delimiter.is_none() || clean.starts_with(' ') == corrupt.starts_with(' '),
@@ -192,7 +195,12 @@ pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>>
         let answers = one_side(record, ["answer", "answer_id", "answers"])?;
         let foils = one_side(record, ["foil", "foil_id", "foils"])?;
         Ok(WrittenPair { clean, corrupt, answers, foils })
-    })
+    })?;
+    let rows = rows.noting(&CHARACTERS, |pair| {
+        let answers = pair.answers.iter().chain(&pair.foils).filter_map(Answer::text);
+        answers.chain([&pair.clean, &pair.corrupt]).collect()
+    });
+    Ok(rows.noting(&FIRST_SPACE, |pair| vec![&pair.clean, &pair.corrupt]))
 }
 
 /// A pair's answers or its foils, from whichever of three columns the file has.
@@ -209,7 +217,7 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
 }
 
 pub(crate) fn prompts(path: &Path, columns: &Columns) -> Result<Rows<String>> {
-    table::read(path, &[PROMPT], columns, |record| record.text("prompt"))
+    Ok(table::read(path, &[PROMPT], columns, |record| record.text("prompt"))?.noting_prompts(|prompt| prompt))
 }
 
 /// The text of a file of passages: plain, or in a table's column `text`.

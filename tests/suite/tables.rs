@@ -110,3 +110,26 @@ fn files_that_are_not_text_are_named_for_what_they_are() {
         }
     }
 }
+
+#[test]
+fn what_an_editor_does_not_show_is_kept_and_noted() {
+    let desk = Desk::new();
+    desk.write("p.csv", "prompt,answer\nK =,bear\nK\u{a0}=,bear\nK =,cafe\u{301}\n K =,bear\nK = ,bear\n");
+    let notes = |command: &str| desk.json(&format!("{command} p.csv --model @qwen3"))["run"]["notes"].to_string();
+    let scored = notes("reach --programs");
+    assert_says(&scored, &["invisible character in row 1.", "(not NFC) in row 2.", "start of the prompt in row 3."]);
+    assert!(!scored.contains("row 4"), "that space moves to the answer");
+    assert_says(&notes("record --layers 0 --data"), &["end of the prompt in row 4."]);
+
+    desk.write("p.jsonl", "// My prompts\n{\"prompt\": \"K =\", \"answer\": \"bear\"}\n");
+    desk.refuses("reach --model @qwen3 --programs p.jsonl", &["JSON seems to start at line 2"]);
+}
+
+#[test]
+fn a_row_of_totals_is_named_as_a_class_of_one() {
+    let desk = Desk::new();
+    let rows = (0..24).map(|row| format!("p{row},{}\n", ["0", "1", "0.", "\u{ff11}"][row % 4]));
+    desk.write("p.csv", format!("prompt,label\n{}Total,12\n", rows.collect::<String>()));
+    let said = desk.run("probe --model @gpt2 --data p.csv");
+    assert_says(&said, &[r#"3 classes, ["0", "1", "12"]"#, r#"a row of totals: ["12"]"#]);
+}

@@ -48,7 +48,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     let separator = char::from(header.delimiter);
     let is_padded = header.text.matches(separator).count() == header.text.matches(&format!("{separator} ")).count();
     for role in given.assign(needs, &header.columns)? {
-        let is_prompt = ["prompt", "clean", "corrupt"].contains(&role.name);
+        let is_prompt = ["prompt", "clean", "corrupt", "text"].contains(&role.name);
         let index = header.columns.iter().position(|column| *column == role.column).unwrap_or(0);
         let is_led = |raw: &Raw| raw.cells.get(index).is_some_and(|cell| cell.starts_with(' '));
         require!(
@@ -78,6 +78,9 @@ fn find_header<'a>(text: &'a str, needs: &[Need], given: &Columns) -> Result<Hea
     let best =
         readings.into_iter().min_by_key(rank).ok_or_else(|| input!("its first {HEADER_LINES} lines are empty"))?;
     if let (Err(cause), (_, false)) = (given.assign(needs, &best.columns), given.supplied(needs, &best.columns)) {
+        if let Some((_, line)) = text.lines().take(HEADER_LINES).zip(1..).find(|(row, _)| row.starts_with(['{', '['])) {
+            require!(line == 1, "JSON seems to start at line {line}; remove what is above it");
+        }
         return Err(input!(
             "no header row names the columns {}. Taking line {} for it: {cause}",
             columns::required(needs),

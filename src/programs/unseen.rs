@@ -1,0 +1,52 @@
+//! Characters that an editor does not show, but that change a text's tokens. They may be meant, so they are kept and noted.
+
+use unicode_normalization::is_nfc;
+
+use super::table::{Rows, ranges};
+
+/// How many rows a note names.
+const NAMED: usize = 20;
+
+pub(super) struct Unseen {
+    is_in: fn(&str) -> bool,
+    what: &'static str,
+}
+
+fn is_invisible(c: char) -> bool {
+    let is_odd = c.is_whitespace() || c.is_control() || "\u{ad}\u{200b}\u{2060}\u{feff}".contains(c);
+    is_odd && !" \t\n".contains(c)
+}
+
+pub(super) const CHARACTERS: [Unseen; 2] = [
+    Unseen { is_in: |text| text.contains(is_invisible), what: "a no-break space or another invisible character" },
+    Unseen { is_in: |text| !is_nfc(text), what: "accents that are separate characters (not NFC)" },
+];
+pub(super) const FIRST_SPACE: [Unseen; 1] =
+    [Unseen { is_in: |prompt| prompt.starts_with(' '), what: "a space at the start of the prompt" }];
+/// For prompts that have no answer to take that space.
+pub(super) const LAST_SPACE: [Unseen; 1] =
+    [Unseen { is_in: |prompt| prompt.ends_with(' '), what: "a space at the end of the prompt" }];
+
+impl<T> Rows<T> {
+    /// Notes the rows that have any of `kinds` in one of their `texts`.
+    pub(super) fn noting(mut self, kinds: &[Unseen], texts: impl Fn(&T) -> Vec<&String>) -> Self {
+        for Unseen { is_in, what } in kinds {
+            let having = self.iter().filter(|(_, value)| texts(value).into_iter().any(|text| is_in(text)));
+            let rows: Vec<usize> = having.map(|(place, _)| place.row).collect();
+            let named = match rows.len() {
+                0 => continue,
+                1 => format!("row {}", rows[0]),
+                2..=NAMED => format!("rows {}", ranges(&rows)),
+                count => format!("{count} rows, such as {}", ranges(&rows[..NAMED])),
+            };
+            self.notes.push(format!("{} has {what} in {named}. The text is tokenised as it is written.", self.file));
+        }
+        self
+    }
+
+    /// For prompts that are read with no answer after them.
+    pub(super) fn noting_prompts(self, prompt: impl Fn(&T) -> &String) -> Self {
+        let kinds = [&CHARACTERS[..], &FIRST_SPACE, &LAST_SPACE];
+        kinds.into_iter().fold(self, |rows, kinds| rows.noting(kinds, |value| vec![prompt(value)]))
+    }
+}
