@@ -20,7 +20,8 @@ pub(super) struct Stamp {
     length: u64,
     modified: Option<SystemTime>,
     inode: u64,
-    links: u64,
+    /// Its number of links, its mode, its owner and its group.
+    attributes: [u64; 4],
     /// The inode's own time of change, which no program can set.
     changed: Option<SystemTime>,
 }
@@ -30,18 +31,25 @@ impl Stamp {
     pub fn of(file: &Metadata) -> Self {
         use std::os::unix::fs::MetadataExt;
         let changed = UNIX_EPOCH.checked_add(Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32));
-        Self { length: file.len(), modified: file.modified().ok(), inode: file.ino(), links: file.nlink(), changed }
+        let attributes = [file.nlink(), file.mode().into(), file.uid().into(), file.gid().into()];
+        Self { length: file.len(), modified: file.modified().ok(), inode: file.ino(), attributes, changed }
     }
 
     #[cfg(not(unix))]
     pub fn of(file: &Metadata) -> Self {
-        Self { length: file.len(), modified: file.modified().ok(), inode: 0, links: 0, changed: file.modified().ok() }
+        Self {
+            length: file.len(),
+            modified: file.modified().ok(),
+            inode: 0,
+            attributes: [0; 4],
+            changed: file.modified().ok(),
+        }
     }
 
-    /// Whether the file may have been written to since `earlier`. Deleting it, or linking to it, leaves its bytes alone.
+    /// Whether the file may have been written to since `earlier`. A new link, mode or owner leaves its bytes alone.
     pub fn is_rewritten_since(&self, earlier: &Self) -> bool {
         let is_same = (self.length, self.modified, self.inode) == (earlier.length, earlier.modified, earlier.inode);
-        !is_same || (self.changed != earlier.changed && self.links == earlier.links)
+        !is_same || (self.changed != earlier.changed && self.attributes == earlier.attributes)
     }
 
     fn has_settled(&self) -> bool {

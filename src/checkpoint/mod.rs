@@ -76,7 +76,7 @@ impl Checkpoint {
         let architecture = Architecture::from_config(&config).map_err(|e| e.at(format_args!("{id}: config.json")))?;
         let tokenizer = files.read("tokenizer.json", Tokenizer::open)?;
         let (tokenizer, mut notes) = TokenizerConfig::read(&files)?.apply(tokenizer, &config).map_err(|e| e.at(&id))?;
-        if files.has(PEFT_CONFIG)? {
+        if files.has_optional(PEFT_CONFIG) {
             notes.push(format!(
                 "{id} also holds a PEFT adapter, which transformers would apply. These figures are of the base weights \
                  alone: merge the adapter into them to measure it."
@@ -88,6 +88,12 @@ impl Checkpoint {
 
     /// The same model, with prompts and answers made into tokens in another way.
     pub(crate) fn with_prompting(self, prompting: Prompting) -> Result<Self> {
+        let may_have_template = tokenizer_config::TEMPLATE_FILES.iter().any(|name| self.files.may_hide(name));
+        require!(
+            !(prompting.chat && self.tokenizer.template.is_none() && may_have_template),
+            "--chat needs a chat template. The cache has none for {}, and the hub could not be asked",
+            self.id
+        );
         let tokenizer = self.tokenizer.with_prompting(prompting).map_err(|e| e.at(&self.id))?;
         Ok(Self { tokenizer: Arc::new(tokenizer), ..self })
     }
@@ -232,7 +238,19 @@ impl Files {
 
     /// As [`Files::read`], for a file that a model need not have.
     fn read_any<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
-        self.has(name)?.then(|| self.read(name, parse)).transpose()
+        self.has_optional(name).then(|| self.read(name, parse)).transpose()
+    }
+
+    fn has_optional(&self, name: &str) -> bool {
+        match self {
+            Self::Folder(folder) => folder.join(name).exists(),
+            Self::Hub(repository) => repository.has_optional(name),
+        }
+    }
+
+    /// Whether the hub might have a file that we could not fetch.
+    fn may_hide(&self, name: &str) -> bool {
+        matches!(self, Self::Hub(repository) if repository.may_hide(name))
     }
 
     fn missing(&self, name: &str) -> Error {

@@ -177,7 +177,9 @@ impl Tokenizer {
         };
         let moved = || Ok(Question { moved_space: true, ..self.score(shape, shorter, answers, &with_moved_space)? });
         // Under `never` the text stays the same either way, and the space moves only if an answer's token includes it.
-        if rule == AnswerSpace::Never { in_place().or_else(|_| moved()) } else { moved() }
+        let as_written: Vec<Answer> = answers.iter().filter_map(Answer::text).cloned().map(Answer::Exact).collect();
+        let stays = rule == AnswerSpace::Never && self.score(shape, &text, &as_written, &str::to_owned).is_ok();
+        if stays { in_place() } else { moved() }
     }
 
     fn score(

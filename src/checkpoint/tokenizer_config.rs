@@ -14,6 +14,8 @@ use crate::error::{input, require};
 use crate::{Error, Result};
 
 const NAME: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+pub(super) const TEMPLATE_FILES: [&str; 2] = [NAME, TEMPLATE];
 
 pub(super) struct TokenizerConfig {
     fields: Map<String, Value>,
@@ -69,10 +71,9 @@ impl TokenizerConfig {
             }
         }
         let text = |path: &Path| std::fs::read_to_string(path).map_err(|e| Error::in_file(path, e));
-        let template = files.read_any("chat_template.jinja", text)?;
+        let template = files.read_any(TEMPLATE, text)?;
         let template = template.or_else(|| default_template(fields.get("chat_template")?));
-        let is_hidden = matches!(files, Files::Hub(repository) if repository.may_hide(NAME));
-        Ok(Self { fields, added, template, is_hidden })
+        Ok(Self { fields, added, template, is_hidden: files.may_hide(NAME) })
     }
 
     /// The whole tokenizer, and a note of each way in which it may differ from transformers' `AutoTokenizer`.

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Map, Value};
 
@@ -72,9 +72,15 @@ impl Wanted<'_> {
 
     /// Whether a result is of the same command, by an earlier method.
     fn corrects(&self, old: &Saved) -> bool {
+        // The old result has filled in what the command leaves open: a layer from the cutoff, or a test on chains.
+        let was_left_open = |name: &str| match name {
+            "layer" | "layers" => old.fields.get("cutoff").is_some_and(|cutoff| !cutoff.is_null()),
+            "depths" | "n" => old.kind == "train" || old.kind == "sweep",
+            _ => false,
+        };
         let is_same = |(name, value): (&String, &Value)| {
-            INCIDENTAL.contains(&name.as_str())
-                || self.settings.get(name).is_none_or(|own| own.is_null() || own == value)
+            let agrees = |own: &Value| own == value || (own.is_null() && was_left_open(name));
+            INCIDENTAL.contains(&name.as_str()) || self.settings.get(name).is_none_or(agrees)
         };
         old.run.method < METHOD
             && old.run.digest != self.digest
@@ -150,11 +156,11 @@ impl Folder {
         Ok(files::digest(bytes))
     }
 
-    /// Copies aside what would be lost: a result that `new` corrects, and files that someone has changed.
-    fn keep_earlier(&self, new: &Saved, progress: &dyn Progress) -> Result<()> {
+    /// Copies aside what the work would replace: a result that `wanted` corrects, and files that someone has changed.
+    pub fn keep_earlier(&self, wanted: &Wanted, progress: &dyn Progress) -> Result<()> {
         let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
-        let is_corrected = Wanted { kind: &new.kind, digest: &self.digest, settings: &new.settings }.corrects(&old);
-        let own = old.run.files.keys().map(String::as_str).filter(|name| is_plain(name));
+        let is_corrected = wanted.corrects(&old);
+        let own = old.run.files.keys().map(String::as_str).filter(|name| is_inside(name));
         let names: Vec<&str> = if is_corrected {
             own.chain([RESULT]).collect()
         } else {
@@ -175,9 +181,8 @@ impl Folder {
     }
 
     /// Replaces the folder's result.
-    pub fn publish(&self, saved: &Saved, files: &[report::File], progress: &dyn Progress) -> Result<()> {
+    pub fn publish(&self, saved: &Saved, files: &[report::File]) -> Result<()> {
         self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), &saved.settings)?;
-        self.keep_earlier(saved, progress)?;
         let (stage, json) = (self.path.join(PROGRESS).join("stage"), saved.to_json()?);
         let _ = fs::remove_dir_all(&stage);
         for (name, bytes) in
@@ -201,7 +206,7 @@ impl Folder {
             let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
             let _ = fs::remove_file(self.path.join(RESULT));
             // Its figures and tables would mislead. Its adapter or other data is kept, unless the new result has its own.
-            for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_plain(name)) {
+            for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_inside(name) && !name.contains('/')) {
                 let _ = fs::remove_file(self.path.join(name));
             }
             let mut names =
@@ -215,8 +220,8 @@ impl Folder {
 }
 
 /// Whether a name from a result's file stays in its folder.
-fn is_plain(name: &str) -> bool {
-    Path::new(name).file_name() == Some(name.as_ref())
+fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 impl Drop for Folder {

@@ -233,17 +233,20 @@ impl<'a, H: Host> Job<'a, H> {
         }
 
         let folder = Folder::claim(&path, &digest, terminal)?;
+        let wanted = Wanted { kind: self.kind, digest: &digest, settings: &self.settings };
         // Another run may have finished it while this one waited, or only a figure may be missing.
         if let Some(mut saved) = self.finished(&path, &digest)? {
             if !has_drawings(&saved, &path) {
                 terminal.note("A table or figure was missing or changed, so they are drawn again.");
                 let drawn = report::files(&[Page::of(&saved)?])?;
                 saved.run.record_drawn(&drawn);
-                folder.publish(&saved, &drawn, terminal)?;
+                folder.keep_earlier(&wanted, terminal)?;
+                folder.publish(&saved, &drawn)?;
             }
             return self.reuse(saved, path);
         }
         folder.check_replaceable(self.writes.iter().copied().chain([PAGE]), &self.settings)?;
+        folder.keep_earlier(&wanted, terminal)?;
         if folder.journal.0.exists() {
             terminal.note(&format!("Resuming the unfinished work in {}.", path.display()));
         }
@@ -294,7 +297,7 @@ impl<'a, H: Host> Job<'a, H> {
         saved.run.record_drawn(&drawn);
         let downloading = self.host.download_time() - self.started.1;
         saved.run.seconds = self.started.0.elapsed().saturating_sub(downloading).as_secs_f64();
-        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), &*self.host.context().terminal)?;
+        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>())?;
         let [page] = pages;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false, failure: None })
     }

@@ -14,6 +14,9 @@ use crate::error::{input, require};
 /// Whole numbers are taken for classes if there are no more distinct ones than this.
 const FEW_VALUES: usize = 10;
 
+/// This many labels such as `1,250` show that the mark groups thousands, if no label has it in another place.
+const MANY_GROUPED: usize = 8;
+
 const LABELLED: [Need; 3] = [PROMPT, Need::required(&[("label", &["target"])]), Need::optional(&[("group", &[])])];
 
 /// How labels are read.
@@ -73,8 +76,13 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
             };
             Ok(Labelled { value: Some(value.ok_or_else(odd)?), ..example.clone() })
         };
+        let example = rows.values.iter().zip(&values).find(|(example, _)| example.label.contains(','));
+        let reading = example.and_then(|(example, value)| {
+            Some(format!("Labels such as {:?} were read as {}.", example.label, (*value)?))
+        });
+        let notes = rows.notes.iter().cloned().chain(reading).collect();
         let numbers = rows.places.iter().copied().zip(rows.values.iter().zip(values).map(number));
-        return Ok(Rows { notes: rows.notes.clone(), ..Rows::gather(&rows.file, numbers)? });
+        return Ok(Rows { notes, ..Rows::gather(&rows.file, numbers)? });
     }
     let class = |(example, value): (&Labelled, Option<f64>)| {
         value.map_or_else(|| class_of(&example.label), |value| value.to_string())
@@ -168,12 +176,14 @@ impl Numeral {
 }
 
 /// Each label's value, if it has one. `1,250` can be read two ways: it is a decimal if the comma is the decimal mark of the
-/// other labels or else of the file, and it is thousands if another label groups its thousands so.
+/// other labels or else of the file, and it is thousands if another label groups its thousands so, or many could.
 fn values(rows: &Rows<Labelled>, usual_mark: char) -> Result<Vec<Option<f64>>> {
     let numerals: Vec<Numeral> = rows.values.iter().filter_map(|example| Numeral::new(&example.label)).collect();
     let shown: BTreeSet<char> = numerals.iter().filter_map(Numeral::shows).collect();
     let groups_with = |mark: char| {
-        numerals.iter().any(|other| other.digits.contains(mark) && other.shows().is_some_and(|own| own != mark))
+        let mut marked = numerals.iter().filter(|other| other.digits.contains(mark));
+        let are_many = mark != usual_mark && shown.is_empty() && marked.clone().count() >= MANY_GROUPED;
+        are_many || marked.any(|other| other.shows().is_some_and(|own| own != mark))
     };
     let grouping = ['.', ','].into_iter().filter(|&mark| groups_with(mark)).collect::<Vec<_>>();
     let unit = numerals.first().map(|first| &first.unit);

@@ -1,4 +1,4 @@
-//! Characters that an editor does not show, but that change a text's tokens. They may be meant, so they are kept and noted.
+//! What is easy to overlook in a text, but changes its tokens. It may be meant, so it is kept and noted.
 
 use unicode_normalization::is_nfc;
 
@@ -23,6 +23,8 @@ pub(super) const CHARACTERS: [Unseen; 2] = [
 ];
 pub(super) const FIRST_SPACE: [Unseen; 1] =
     [Unseen { is_in: |prompt| prompt.starts_with(' '), what: "a space at the start of the prompt" }];
+pub(super) const BLANK: [Unseen; 1] =
+    [Unseen { is_in: |prompt| prompt.contains("{}"), what: "a `{}` that no `subject` column fills" }];
 /// For prompts that have no answer to take that space.
 pub(super) const LAST_SPACE: [Unseen; 1] =
     [Unseen { is_in: |prompt| prompt.ends_with(' '), what: "a space at the end of the prompt" }];

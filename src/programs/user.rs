@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::table::{self, Columns, Need, Record, Rows};
-use super::unseen::{CHARACTERS, FIRST_SPACE};
+use super::unseen::{BLANK, CHARACTERS, FIRST_SPACE};
 use super::{Pair, Program, WrittenPair};
 use crate::checkpoint::{Answer, AnswerSpace, Prompting};
 use crate::error::{input, require};
@@ -16,12 +16,14 @@ pub(super) const PROMPT: Need = Need::required(&[("prompt", &["text", "sentence"
 const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer"]);
 const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
 const FOIL_ID: (&str, &[&str]) = ("foil_id", &["incorrect_idx"]);
+const FOIL: (&str, &[&str]) = ("foil", &["patch_answer"]);
 
-const PROGRAM: [Need; 7] = [
+const PROGRAM: [Need; 8] = [
     PROMPT,
     Need::required(&[ANSWER, ANSWER_ID, ("answer_index", &[])]),
     Need::optional(&[("candidates", &["choices"])]),
-    Need::optional(&[FOIL_ID]),
+    Need::optional(&[FOIL, FOIL_ID]),
+    Need::optional(&[("subject", &[])]),
     Need::optional(&[("depth", &[])]),
     Need::optional(&[("query", &[])]),
     Need::optional(&[("lines", &[])]),
@@ -31,7 +33,7 @@ const PAIR: [Need; 4] = [
     Need::required(&[("clean", &["clean_prefix", "prompt", "text", "sentence"])]),
     Need::required(&[("corrupt", &["corrupted", "patch_prefix"])]),
     Need::required(&[ANSWER, ANSWER_ID, ("answers", &[])]),
-    Need::required(&[("foil", &["patch_answer"]), FOIL_ID, ("foils", &[])]),
+    Need::required(&[FOIL, FOIL_ID, ("foils", &[])]),
 ];
 
 /// Reads programs with the columns `prompt` and `answer`, and optionally `candidates`, `depth`, `query` and `lines`.
@@ -55,21 +57,50 @@ pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
 }
 
 pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> Result<Rows<Program>> {
-    let mut first = None;
-    let rows = table::read(path, &PROGRAM, columns, |record| {
+    let (mut first, mut first_index) = (None, None);
+    let mut rows = table::read(path, &PROGRAM, columns, |record| {
         let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
         for ((column, here), (_, there)) in has.into_iter().zip(*first.get_or_insert(has)) {
             require!(here == there, "some programs have `{column}` and some do not; give it for all or for none");
         }
+        // Where letters and numbers are mixed, the numbers may count from 1.
+        let is_letter = record.text("answer_index").is_ok_and(|index| place_of_letter(&index).is_some());
+        require!(is_letter == *first_index.get_or_insert(is_letter), "`answer_index` mixes letters and numbers");
         Ok(program)
     })?;
+    let is_indexed = columns.names("answer_index");
+    if !is_indexed && could_be_places(&rows.values) {
+        rows.notes.push(format!(
+            "The answers of {} were read as text, but each could also be a place among its candidates. If they count \
+             from 0, name their column with --columns answer_index=NAME.",
+            rows.file
+        ));
+    }
+    let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
     let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
     Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
 
+/// Whether every answer is a number that could also count the candidates, and that would change some.
+fn could_be_places(programs: &[Program]) -> bool {
+    let counted = |program: &Program| {
+        Some(program.candidates.get(program.answer.trim().parse::<usize>().ok()?)? != &program.answer)
+    };
+    programs.iter().map(counted).collect::<Option<Vec<bool>>>().is_some_and(|differs| differs.contains(&true))
+}
+
+/// `A` is 0.
+fn place_of_letter(text: &str) -> Option<usize> {
+    let [letter @ b'A'..=b'Z'] = text.trim().as_bytes() else { return None };
+    Some(usize::from(letter - b'A'))
+}
+
 fn program(record: &Record, prompting: Prompting) -> Result<Program> {
-    let prompt = record.text("prompt")?;
+    let mut prompt = record.text("prompt")?;
+    if prompt.contains("{}") && record.has_column("subject") {
+        prompt = prompt.replace("{}", record.text("subject")?.trim());
+    }
     let Choice { answer, candidates, token_ids } =
         if record.has_column("answer_id") { Choice::of_ids(record)? } else { Choice::of_texts(record)? };
     // A space that the answer would get in any case is left off, as it is in a drawn program.
@@ -117,6 +148,7 @@ impl Choice {
             "beside candidates, the answer's number could be a token id or a place among them. If it is a place, counted \
              from 0, name its column with --columns answer_index=NAME"
         );
+        require!(!record.has_column("foil"), "the answer is a token id and the foil is text; give both in one way");
         let mut token_ids = vec![whole_number(record, "answer_id", 0)?];
         token_ids.extend(record.has_column("foil_id").then(|| whole_number(record, "foil_id", 0)).transpose()?);
         Ok(Self { answer: 0, candidates: token_ids.iter().map(|id| format!("<{id}>")).collect(), token_ids })
@@ -125,10 +157,21 @@ impl Choice {
     fn of_texts(record: &Record) -> Result<Self> {
         let is_indexed = record.has_column("answer_index");
         let has_candidates = is_indexed || record.get("candidates").is_some();
-        let written = if has_candidates { record.list("candidates")? } else { vec![record.text("answer")?] };
+        require!(
+            has_candidates || !record.has_column("foil_id"),
+            "the answer is text and the foil is a token id; give both in one way, or --columns foil= to leave it out"
+        );
+        let written = match (has_candidates, record.has_column("foil")) {
+            (true, _) => record.list("candidates")?,
+            (false, true) => vec![record.text("answer")?, record.text("foil")?],
+            (false, false) => vec![record.text("answer")?],
+        };
         let candidates = unpadded(record, written, if has_candidates { "candidates" } else { "answer" })?;
         if is_indexed {
-            let answer = whole_number(record, "answer_index", 0)? as usize;
+            let answer = match place_of_letter(&record.text("answer_index")?) {
+                Some(place) => place,
+                None => whole_number(record, "answer_index", 0)? as usize,
+            };
             require!(
                 answer < candidates.len(),
                 "`answer_index` is {answer}, but {} candidates count from 0",
@@ -139,10 +182,10 @@ impl Choice {
         let written = record.text("answer")?;
         let (answer, is_place) =
             (written.trim(), written.trim().parse().is_ok_and(|place: usize| place < candidates.len()));
-        let hint = if is_place {
-            "; if it is a place among them, counted from 0, give --columns answer_index=answer"
+        let hint = if is_place || place_of_letter(answer).is_some() {
+            "; if it is a place among them, from 0 or from A, name its column as in --columns answer_index=answer"
         } else {
-            ""
+            "; if those are not the candidates, give --columns candidates="
         };
         let listed_as_text = record.get("candidates").and_then(|list| list.get(0)).is_some_and(Value::is_string);
         require!(
@@ -212,6 +255,12 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
         return Ok(unpadded(record, vec![record.text(text)?], text)?.into_iter().map(Answer::Text).collect());
     }
     let entries = unpadded(record, record.list(list)?, list)?;
+    // A cell whose list is written in some other way must not pass for one long answer.
+    if let ([entry], Some(Value::String(cell))) = (&entries[..], record.get(list)) {
+        let is_plain =
+            entry.trim() != cell.trim() || !entry.trim().contains([',', ';', ' ', '[', '\t']) || entry.len() < 3;
+        require!(is_plain, "`{list}` is not a list; write it as a|b|c, or one answer as [{entry:?}]");
+    }
     let answer = if entries.len() == 1 { Answer::Text } else { Answer::OneToken };
     Ok(entries.into_iter().map(answer).collect())
 }
@@ -246,7 +295,10 @@ impl Passages {
             return Ok(Self::Plain(text));
         }
         const TEXT: Need = Need::required(&[("text", &["content", "sentence", "passage"])]);
-        let passage = |record: &Record| record.get("text").map_or(Ok(String::new()), |_| record.text("text"));
+        let passage = |record: &Record| {
+            let is_blank = record.get("text").is_none() && !record.lacks("text");
+            if is_blank { Ok(String::new()) } else { record.text("text") }
+        };
         Ok(Self::Rows(table::read_text(&text, path, &[TEXT], columns, usize::MAX, passage)?.values))
     }
 

@@ -55,6 +55,31 @@ pub(crate) fn mean_with_interval(numbers: &[f64]) -> Estimate {
     Estimate { value, low: value - half, high: value + half }
 }
 
+/// The interval of R² for values that come in groups of these sizes, by the jackknife over groups. Under three have none.
+pub(crate) fn r2_interval(values: &[f64], predicted: &[f64], sizes: &[usize]) -> Option<[f64; 2]> {
+    let centre = super::mean(values.iter().copied());
+    // Of some rows: their count, and the sums of their deviations, squared deviations and squared errors.
+    let sums = |rows: std::ops::Range<usize>| {
+        rows.fold([0.0; 4], |[count, plain, squared, errors], row| {
+            let (deviation, error) = (values[row] - centre, values[row] - predicted[row]);
+            [count + 1.0, plain + deviation, squared + deviation * deviation, errors + error * error]
+        })
+    };
+    // The logarithm of 1 − R² is nearer to normal than R² is.
+    let unexplained = |[count, plain, squared, errors]: [f64; 4]| (errors / (squared - plain * plain / count)).ln();
+    let (all, mut start) = (sums(0..values.len()), 0);
+    let without = |&size: &usize| {
+        let own = sums(start..start + size);
+        start += size;
+        unexplained(std::array::from_fn(|part| all[part] - own[part]))
+    };
+    let groups = sizes.len() as f64;
+    let spread = super::deviation(&sizes.iter().map(without).collect::<Vec<_>>()).filter(|_| sizes.len() > 2)?;
+    let half = student(sizes.len() - 1) * spread * (groups - 1.0) / groups.sqrt();
+    let ends = [half, -half].map(|shift| 1.0 - (unexplained(all) + shift).exp());
+    ends.iter().all(|end| end.is_finite()).then_some(ends)
+}
+
 /// The 97.5% point of Student's t: from a table, and then by the Cornish-Fisher series, which is within 0.002.
 fn student(degrees: usize) -> f64 {
     const TABLE: [f64; 6] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447];
@@ -159,6 +184,23 @@ mod tests {
             resamples.of_ratio(&above, &below).is_some_and(|[low, high]| (low..=high).contains(&0.3))
         });
         assert!((0.91..0.98).contains(&crate::stats::mean(covered)));
+    }
+
+    #[test]
+    fn the_interval_of_r2_covers_the_truth_about_95_times_in_100() {
+        let mut random = Random::new(0, "coverage", &[]);
+        for (groups, size) in [(10, 1), (40, 1), (12, 5)] {
+            let covered = (0..2000).map(|_| {
+                // Signal and noise have the same variance, so R² is a half. A group's rows are all alike.
+                let rows: Vec<[f64; 2]> =
+                    (0..groups).flat_map(|_| vec![[random.normal(), random.normal()]; size]).collect();
+                let (values, predicted): (Vec<f64>, Vec<f64>) =
+                    rows.iter().map(|[signal, noise]| (signal + noise, *signal)).unzip();
+                r2_interval(&values, &predicted, &vec![size; groups])
+                    .is_some_and(|[low, high]| (low..=high).contains(&0.5))
+            });
+            assert!((0.93..0.97).contains(&crate::stats::mean(covered)), "{groups}");
+        }
     }
 
     #[test]

@@ -153,3 +153,25 @@ fn roots_come_from_the_users_file() {
     assert_says(&result["run"]["notes"].to_string(), &["xylophone"]);
     desk.refuses("reach --model @qwen3 --roots roots.txt --chains 4", &["roots"]);
 }
+
+#[test]
+fn a_space_that_a_listed_answer_includes_moves_to_it_under_any_rule() {
+    let desk = Desk::new();
+    desk.write("p.csv", "clean,corrupt,answers,foils\nK = ,T = ,bear|cat,egg|dog\n");
+    let pairs =
+        |rule: &str| desk.json(&format!("patch --model @qwen3 --pairs p.csv --answer-space {rule}"))["pairs"].clone();
+    assert_eq!(pairs("never"), pairs("auto"));
+}
+
+#[test]
+fn answers_that_start_alike_get_a_warning_whose_way_out_works() {
+    let desk = Desk::new();
+    let patch = "patch --model @qwen3 --answer 3 --foil 5";
+    assert_says(&desk.run(&format!("{patch} --clean 'K =' --corrupt 'T ='")), &["start with the same token"]);
+    let moved = desk.run(&format!("{patch} --clean 'K = ' --corrupt 'T = ' --answer-space never --out r"));
+    assert!(!moved.contains("start with the same token"));
+    assert_near(&flat(&desk.result("r")["pooled"][4][2]), &[1.0], 1e-3);
+
+    desk.write("p.csv", "prompt,answer,candidates\nK =,bear cat,bear|bear cat\n");
+    assert_says(&desk.run("reach --model @qwen3 --programs p.csv"), &["cannot be the choice"]);
+}

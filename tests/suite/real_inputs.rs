@@ -101,3 +101,13 @@ fn an_adapter_for_the_users_task_is_scored_on_that_task() {
     let sum = |result: &Value| firsts(result).iter().sum::<f32>();
     assert!(sum(test) > sum(&test["frozen"]) && !said.contains("follows"));
 }
+
+#[test]
+#[ignore = "downloads GPT-2; CI runs it"]
+fn zeroing_the_negative_name_movers_is_a_clear_gain() {
+    let desk = Desk::online();
+    let names = [["Mary", "John"], ["Tom", "Sarah"], ["Anna", "Paul"], ["James", "Kate"], ["Lisa", "Mark"]];
+    let rows = names.map(|[a, b]| format!("\"When {a} and {b} went to the store, {b} gave a drink to\",{a},{b}\n"));
+    desk.write("p.csv", "prompt,answer,foil\n".to_owned() + &rows.concat());
+    assert_says(&desk.run("ablate --model gpt2 --programs p.csv --heads 10.7,11.10"), &["clearly rises", "or less"]);
+}

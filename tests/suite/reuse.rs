@@ -152,3 +152,38 @@ fn the_memory_that_an_error_asks_for_is_enough() {
     let enough = error.split_once("give it about ").expect(&error).1.trim();
     desk.run(&format!("{record} '{enough}'"));
 }
+
+#[test]
+fn an_earlier_adapter_is_replaced_only_by_its_own_command_and_is_then_kept() {
+    let desk = Desk::new();
+    desk.copy("llama", "llama");
+    desk.copy("stored/format-1/train", "old");
+    let adapter = desk.read("old/adapter.safetensors");
+    let train = "train --model llama --n 2 --rank 2 --steps 2 --batch 2 --max-depth 1 --text-tokens 6 --out old";
+    desk.refuses(train, &["other settings"]);
+    desk.run(&format!("{train} --layer 1"));
+    assert!(desk.read(&format!("old/earlier/{}/adapter.safetensors", desk.names("old/earlier")[0])) == adapter);
+}
+
+#[test]
+fn an_edited_checkpoint_is_kept_aside_before_training_writes_it_again() {
+    let (desk, lab) = (Desk::new(), "lab train identity --steps 4 --batch 4 --n 4 --save-every 2 --out r");
+    desk.run(lab);
+    let steps = desk.names("r").into_iter().find(|name| name.starts_with("steps-")).unwrap();
+    let config = format!("{steps}/0000002/config.json");
+    desk.write(&format!("r/{config}"), "mine");
+    desk.run(lab);
+    assert_eq!(desk.read_text(&format!("r/earlier/{}/{config}", desk.names("r/earlier")[0])), "mine");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_new_mode_on_the_weights_does_not_stop_a_run() {
+    use std::os::unix::fs::PermissionsExt;
+    let desk = Desk::new();
+    desk.copy("qwen3", "m");
+    let child = desk.spawn(&format!("{LONG} --out r"));
+    wait_until("the run is at work", || desk.has_progress("r"));
+    fs::set_permissions(desk.path("m/model.safetensors"), fs::Permissions::from_mode(0o440)).unwrap();
+    assert!(child.wait_with_output().unwrap().status.success());
+}

@@ -163,3 +163,23 @@ fn a_reach_in_a_gap_is_given_as_that_gap_with_the_command_that_fills_it() {
     assert_eq!(filled["reach"]["between"], Value::Null);
     assert_near(&flat(&filled["reach"]["value"]), &[6.3], 0.15);
 }
+
+#[test]
+fn numbers_that_are_noise_are_seldom_said_to_be_read() {
+    let desk = Desk::new();
+    let rows = (0..40u64).map(|row| format!("K = {row} {},{}.5\n", row * 7 % 11, (row + 3).pow(5) % 1009));
+    desk.write("p.csv", "prompt,label\n".to_owned() + &rows.collect::<String>());
+    let said = (0..12).map(|seed| desk.run(&format!("probe --model @llama --data p.csv --seed {seed}")));
+    assert!(said.filter(|said| said.contains("no layer clearly reads")).count() >= 11);
+}
+
+#[test]
+fn a_common_answer_is_named_as_a_baseline_and_a_report_keeps_the_warning() {
+    let desk = Desk::new();
+    let rows = (0..10).map(|row| format!("K = {row},{},bear|egg\n", if row < 8 { "bear" } else { "egg" }));
+    desk.write("p.csv", "prompt,answer,candidates\n".to_owned() + &rows.collect::<String>());
+    let warning = r#"Always answering "bear" would get 80%"#;
+    assert_says(&desk.run("reach --model @qwen3 --programs p.csv"), &[warning]);
+    desk.run("lens --model @qwen3 --prompt K");
+    assert_says(&desk.run("report reports --out r"), &["`reach` on qwen3", warning]);
+}

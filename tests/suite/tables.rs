@@ -98,6 +98,8 @@ fn passages_in_a_table_are_its_text() {
     assert_eq!(log("t.jsonl", "{\"id\": 1, \"text\": \"a short line\"}\n{\"text\": \"bear and egg\"}\n"), plain);
     assert_eq!(log("t.csv", "id,text\n1,a short line\n2,bear and egg\n"), plain);
     assert_ne!(log("t.txt", "other words\n"), plain);
+    desk.write("t.jsonl", "{\"text\": \"a short line\"}\n{\"body\": \"bear and egg\"}\n");
+    desk.refuses("train --model @qwen3 --layer 1 --text t.jsonl", &["row 1", "`text` is empty or missing"]);
 }
 
 #[test]
@@ -132,4 +134,66 @@ fn a_row_of_totals_is_named_as_a_class_of_one() {
     desk.write("p.csv", format!("prompt,label\n{}Total,12\n", rows.collect::<String>()));
     let said = desk.run("probe --model @gpt2 --data p.csv");
     assert_says(&said, &[r#"3 classes, ["0", "1", "12"]"#, r#"a row of totals: ["12"]"#]);
+}
+
+#[test]
+fn a_list_in_a_cell_is_read_as_it_is_printed_or_refused() {
+    let desk = Desk::new();
+    let patch = "patch --model @qwen3 --site mlp --pairs p.csv";
+    let write = |cell: &str| desk.write("p.csv", format!("clean,corrupt,answers,foils\nK = a,K = b,\"{cell}\",egg\n"));
+    write("bear|cat|dog");
+    let with_bars = figures(desk.json(patch));
+    for cell in ["['bear', 'cat', 'dog']", "['bear' 'cat'\n 'dog']", r#"[""bear"",""cat"",""dog""]"#] {
+        write(cell);
+        assert_eq!(figures(desk.json(patch)), with_bars, "{cell}");
+    }
+    for cell in ["bear,cat", "bear cat", "bear;cat", "[33 34]"] {
+        write(cell);
+        desk.refuses(patch, &["`answers` is not a list", "a|b|c"]);
+    }
+}
+
+#[test]
+fn foils_letters_and_subjects_give_the_plain_files_result() {
+    let desk = Desk::new();
+    let reach = |table: &str| {
+        desk.write("p.csv", table);
+        figures(desk.json("reach --model @qwen3 --programs p.csv"))
+    };
+    let plain = reach("prompt,answer,candidates\nK =,bear,bear|egg\n");
+    assert_eq!(reach("prompt,answer,foil\nK =,bear,egg\n"), plain);
+    assert_eq!(reach("prompt,answer_index,choices\nK =,A,bear|egg\n"), plain);
+    assert_eq!(reach("prompt,subject,answer,foil\n{} =,K,bear,egg\n"), plain);
+    for (table, cause) in [
+        ("prompt,answer,incorrect_idx\nK =,bear,7\n", "the foil is a token id"),
+        ("prompt,answer_index,choices\nK =,A,bear|egg\nT =,1,bear|egg\n", "mixes letters and numbers"),
+        ("prompt,answer,choices\nK =,B,bear|egg\n", "answer_index=answer"),
+    ] {
+        desk.write("p.csv", table);
+        desk.refuses("reach --model @qwen3 --programs p.csv", &[cause]);
+    }
+    for (table, note) in [
+        ("prompt,answer,choices\n1 + 1 =,1,1|2|3\n", "could also be a place"),
+        ("prompt,answer\n{} =,bear\n", "no `subject` column fills"),
+        ("prompt,answer,answer_id\nK =,bear,7\n", "`answer_id` was not"),
+    ] {
+        desk.write("p.csv", table);
+        assert_says(&desk.run("reach --model @qwen3 --programs p.csv"), &[note]);
+    }
+}
+
+#[test]
+fn many_whole_numbers_with_commas_are_thousands() {
+    let desk = Desk::new();
+    let probe = |label: fn(usize) -> String| {
+        let rows = (1..25).map(|row| format!("p{row},\"{}\"\n", label(row)));
+        desk.write("p.csv", "prompt,label\n".to_owned() + &rows.collect::<String>());
+        desk.json("probe --model @gpt2 --data p.csv")
+    };
+    let grouped = probe(|row| if row % 4 == 0 { format!("{row}") } else { format!("{row},250") });
+    assert_eq!(
+        grouped["layers"],
+        probe(|row| if row % 4 == 0 { format!("{row}") } else { format!("{row}250") })["layers"]
+    );
+    assert_says(&grouped["run"]["notes"].to_string(), &["were read as 1250"]);
 }

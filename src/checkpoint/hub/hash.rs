@@ -13,7 +13,7 @@ use crate::{Error, Progress, Result};
 pub(super) enum Hash {
     /// Of a large file, such as weights.
     Sha256(String),
-    /// Git's name for a small one.
+    /// Git's name for a small one, or on some mirrors its plain SHA-1.
     Git(String),
 }
 
@@ -37,19 +37,20 @@ impl Hash {
     pub fn holds_for(&self, path: &Path, progress: &dyn Progress) -> Result<bool> {
         match self {
             Self::Sha256(expected) => Ok(content::digest(path, progress)? == *expected),
-            Self::Git(expected) => Ok(git_hash(path).map_err(|e| Error::in_file(path, e))? == *expected),
+            Self::Git(expected) => Ok(sha1s(path).map_err(|e| Error::in_file(path, e))?.contains(expected)),
         }
     }
 }
 
-fn git_hash(path: &Path) -> std::io::Result<String> {
+/// With Git's header, and without.
+fn sha1s(path: &Path) -> std::io::Result<[String; 2]> {
     let file = File::open(path)?;
-    let mut hasher = Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len()));
+    let mut hashers = [Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), Sha1::new()];
     let mut reader = BufReader::new(file);
     while let chunk @ [_, ..] = reader.fill_buf()? {
-        hasher.update(chunk);
+        hashers.iter_mut().for_each(|hasher| hasher.update(chunk));
         let length = chunk.len();
         reader.consume(length);
     }
-    Ok(hex(&hasher.finalize()))
+    Ok(hashers.map(|hasher| hex(&hasher.finalize())))
 }

@@ -31,6 +31,8 @@ pub(super) struct Repository {
     remote: Result<Remote, String>,
     progress: Arc<dyn Progress>,
     download_time: Mutex<Duration>,
+    /// The optional files that the hub failed to answer for.
+    unanswered: Mutex<Vec<String>>,
 }
 
 /// Whether all the weights of a repository's main branch are in the cache.
@@ -86,6 +88,7 @@ impl Repository {
             remote,
             progress,
             download_time: Mutex::default(),
+            unanswered: Mutex::default(),
         })
     }
 
@@ -106,9 +109,22 @@ impl Repository {
         Ok(self.snapshot.join(name).exists() || self.list(name)?.is_some())
     }
 
+    /// As [`Repository::has`], for a file that a model can run without. If the hub fails to say, it counts as absent.
+    pub fn has_optional(&self, name: &str) -> bool {
+        self.has(name).unwrap_or_else(|error| {
+            self.progress.note(&format!("Going on without {name}, since {error}"));
+            if let Ok(mut unanswered) = self.unanswered.lock() {
+                unanswered.push(name.to_owned());
+            }
+            false
+        })
+    }
+
     /// Whether the hub might have a file that the cache lacks, and cannot be asked.
     pub fn may_hide(&self, name: &str) -> bool {
-        self.remote.is_err() && !self.snapshot.join(name).exists() && !self.cached.is_known_absent(&self.commit, name)
+        let is_unanswered = self.unanswered.lock().is_ok_and(|names| names.iter().any(|other| other == name));
+        let is_unknown = !self.snapshot.join(name).exists() && !self.cached.is_known_absent(&self.commit, name);
+        is_unknown && (self.remote.is_err() || is_unanswered)
     }
 
     fn list(&self, name: &str) -> Result<Option<Listing>> {

@@ -132,6 +132,8 @@ pub(in crate::cli) fn publish(
     pages[0].origin.get_or_insert((saved.run.command.clone(), format!("chainprobe {VERSION}")));
     let drawn = report::files(&pages)?;
     saved.run.record_drawn(&drawn);
-    folder.publish(&saved, &drawn, &*context.terminal)?;
+    let wanted = Wanted { kind: &saved.kind, digest: &folder.digest, settings: &saved.settings };
+    folder.keep_earlier(&wanted, &*context.terminal)?;
+    folder.publish(&saved, &drawn)?;
     Ok(Done { saved, page: pages.swap_remove(0), folder: folder.path.clone(), reused: false, failure: None })
 }

@@ -108,7 +108,7 @@ pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome>
     let prepared = Prepared::new(subject.tokenizer(), subject.shape(), &pairs, Uneven::Refuse)?;
     let outcome = prepared.run(subject, site, Metric::Margin, 0)?;
     // Here the result has one entry for each pair that was given.
-    prepared.refuse(&outcome.equal_margins)?;
+    prepared.refuse(&outcome.equal_margins, Metric::Margin)?;
     Ok(outcome)
 }
 
@@ -163,7 +163,7 @@ impl Prepared {
             }
         }
         if pairs.is_empty() {
-            self.refuse(&equal_margins)?;
+            self.refuse(&equal_margins, metric)?;
         }
         let patched: HashSet<Option<usize>> = pairs.iter().map(|pair| pair.row).collect();
         let skipped = self.contrasts.numbers().into_iter().filter(|&row| !patched.contains(&Some(row))).collect();
@@ -172,9 +172,12 @@ impl Prepared {
     }
 
     /// An error for these rows, if there are any.
-    fn refuse(&self, equal_margins: &[usize]) -> Result<()> {
-        let equal =
-            || input!("the clean and corrupt margins are equal, so no effect is defined; change what the model reads");
+    fn refuse(&self, equal_margins: &[usize], metric: Metric) -> Result<()> {
+        let way_out = match metric {
+            Metric::Margin => "change what the model reads",
+            Metric::Probability => "if all the probabilities are near 0, the answers may need another --answer-space",
+        };
+        let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; {way_out}");
         let verdict = |row: usize| if equal_margins.binary_search(&row).is_ok() { Err(equal()) } else { Ok(()) };
         Rows::gather(&self.contrasts.file, self.contrasts.places.iter().map(|&place| (place, verdict(place.row))))
             .map(drop)

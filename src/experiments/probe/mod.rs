@@ -13,7 +13,7 @@ use crate::error::require;
 use crate::programs::labels::{Labelled, Labels};
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
-use crate::stats::{mean, wilson_in_groups};
+use crate::stats::{mean, r2_interval, wilson_in_groups};
 use crate::{Error, Result, files};
 
 const FEWEST: usize = 8;
@@ -142,10 +142,15 @@ impl Data {
 }
 
 impl Targets {
-    /// The fit, its score, and an accuracy's interval. `units` has the size of each held-out unit.
+    /// The fit, its score, and that score's interval. `units` has the size of each held-out unit.
     fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<(Fit, f64, Option<[f64; 2]>)> {
         match self {
-            Self::Numbers(values) => ridge.regress(values).map(|(fit, score)| (fit, score, None)),
+            Self::Numbers(values) => {
+                let (fit, score) = ridge.regress(values)?;
+                let predicted: Vec<f64> = fit.held_out.iter().copied().collect();
+                let interval = r2_interval(&values[values.len() - predicted.len()..], &predicted, units);
+                Ok((fit, score, interval))
+            }
             Self::Classes(classes) => {
                 let (fit, right) = ridge.classify(classes)?;
                 let accuracy = wilson_in_groups(&right, units);

@@ -106,6 +106,11 @@ impl Columns {
         [Self(about), Self(others)]
     }
 
+    /// Whether the user has said which column is this one of ours.
+    pub fn names(&self, ours: &str) -> bool {
+        self.0.contains_key(ours)
+    }
+
     /// The columns that the user has named.
     pub(super) fn sources(&self) -> impl Iterator<Item = &String> {
         self.0.values().filter(|column| !column.is_empty())
@@ -140,6 +145,21 @@ impl Columns {
         let offers = free.filter_map(|column| Some(Role { name: need.known_as(column)?, column: column.clone() }));
         let (own, others): (Vec<Role>, Vec<Role>) = offers.partition(|role| role.column == need.name());
         if own.is_empty() { others } else { own }
+    }
+
+    /// Names the columns that are ours, and that gave way to another, as `answer_id` does to `answer`.
+    pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Role], columns: &[String]) -> Vec<String> {
+        let is_free = |column: &&String| roles.iter().all(|role| role.column != **column);
+        let note = |column: &String| {
+            let need = needs.iter().find(|need| need.known_as(column).is_some_and(|name| name != need.name()))?;
+            let is_chosen = need.columns.iter().any(|(name, _)| self.names(name));
+            let name = need.known_as(column).filter(|_| !is_chosen)?;
+            Some(format!(
+                "`{}` of {file} was read, and `{column}` was not; --columns {name}={column} reads that.",
+                need.name()
+            ))
+        };
+        columns.iter().filter(is_free).filter_map(note).collect()
     }
 
     /// How many of the required needs some columns can supply, and whether that is all of them.

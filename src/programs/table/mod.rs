@@ -46,6 +46,11 @@ impl Record {
         self.cells.get(column).filter(|value| !value.is_null() && value.as_str() != Some(""))
     }
 
+    /// Whether the row has no such key or cell, or a null there.
+    pub fn lacks(&self, column: &str) -> bool {
+        self.cells.get(column).is_none_or(Value::is_null)
+    }
+
     /// Whether the file has this column, even if this row leaves it blank.
     pub fn has_column(&self, column: &str) -> bool {
         self.cells.contains_key(column)
@@ -55,18 +60,23 @@ impl Record {
         scalar(self.get(column).ok_or_else(|| input!("`{column}` is empty or missing"))?, column)
     }
 
-    /// A JSON list, or in a cell `a|b|c` or the list as Python or JSON prints it.
+    /// A JSON list, or in a cell `a|b|c` or the list as JSON, Python or NumPy prints it.
     pub fn list(&self, column: &str) -> Result<Vec<String>> {
         let texts = |items: &[Value]| items.iter().map(|item| scalar(item, column)).collect();
         if let Some(Value::Array(items)) = self.get(column) {
             return texts(items);
         }
         let cell = self.text(column)?;
-        // A list as Python prints it is also a TOML array.
-        let printed = serde_json::from_str(&cell).ok().or_else(|| {
-            let array: toml::Value = cell.trim().parse().ok().filter(|_| !cell.contains('\\'))?;
+        // A list as Python prints it is also a TOML array. NumPy leaves out the commas.
+        let as_toml = |list: &str| {
+            let array: toml::Value = list.trim().parse().ok().filter(|_| !list.contains('\\'))?;
             array.try_into::<Vec<Value>>().ok()
-        });
+        };
+        let with_commas = || {
+            let gaps = ["' '", "' \"", "\" '", "\" \""];
+            gaps.iter().fold(cell.replace("\n ", " "), |list, gap| list.replace(gap, &gap.replace(' ', ",")))
+        };
+        let printed = serde_json::from_str(&cell).ok().or_else(|| as_toml(&cell)).or_else(|| as_toml(&with_commas()));
         printed.map_or_else(|| Ok(cell.split('|').map(String::from).collect()), |items| texts(&items))
     }
 }
@@ -132,6 +142,7 @@ pub(super) fn read_text<T>(
     let outcomes = rows.into_iter().map(|(place, cells)| (place, cells.and_then(&mut converted)));
     let mut rows = Rows::gather(&path.display().to_string(), outcomes)?;
     rows.notes.extend(columns::note(&rows.file, &roles));
+    rows.notes.extend(given.unread(&rows.file, needs, &roles, &columns));
     Ok(rows)
 }
 

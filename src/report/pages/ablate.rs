@@ -1,6 +1,7 @@
 //! The page of `ablate`.
 
 use super::FEW;
+use super::answers::prefix_caution;
 use super::reach::series;
 use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
 use crate::experiments::reach::Metric;
@@ -58,7 +59,12 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let harm = |a: &&Condition, b: &&Condition| a.margin.value.total_cmp(&b.margin.value);
     let tested = others.iter().filter(|condition| !is_control(condition));
     let worst = tested.min_by(harm).or(others.iter().min_by(harm)).unwrap_or(uncut);
-    let loses_margin = interval(worst, worst.margin_difference).is_some_and(|[_, high]| high < 0.0);
+    let verdict = match interval(worst, worst.margin_difference) {
+        _ if worst.overall.difference.high < 0.0 => "",
+        Some([_, high]) if high < 0.0 => "",
+        Some([low, _]) if low > 0.0 => ", so the margin clearly rises",
+        _ => ", which is no clear loss",
+    };
     let answer = format!(
         "{} {} takes the mean margin of {} from {:.2} to {:.2} ({}), and its choice accuracy from {} to {} ({}){}.",
         verb(worst),
@@ -70,7 +76,7 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
         percent(accuracy(uncut)),
         percent(accuracy(worst)),
         points(worst.overall.difference),
-        if loses_margin || worst.overall.difference.high < 0.0 { "" } else { ", which is no clear loss" },
+        verdict,
     );
 
     let mut notes = beside(worst, others);
@@ -106,7 +112,8 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let mut figures = if is_scan { scans(saved, others) } else { Vec::new() };
     figures.push(margin_figure(saved, &shown));
     figures.push(accuracy_figure(saved, &shown, chance));
-    Page { answer, notes, tables: tables(&outcome), figures, ..Page::default() }
+    let cautions = prefix_caution(&uncut.items).into_iter().collect();
+    Page { answer, cautions, notes, tables: tables(&outcome), figures, ..Page::default() }
 }
 
 /// What the conditions that compare with the worst one leave.
@@ -129,12 +136,17 @@ fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
     };
     let mut notes: Vec<String> = named.into_iter().map(leaves).collect();
     if !random.is_empty() {
-        let least = |figure: fn(&Condition) -> f64| random.iter().map(|other| figure(other)).fold(f64::MAX, f64::min);
+        // The draw that comes nearest to the tested heads' effect.
+        let is_gain = worst.margin_difference.value > 0.0;
+        let nearest = |figure: fn(&Condition) -> f64| {
+            random.iter().map(|other| figure(other)).reduce(if is_gain { f64::max } else { f64::min }).unwrap_or(0.0)
+        };
         notes.push(format!(
-            "Zeroing as many random heads instead, in {}, leaves a margin of {:.2} or more, and {} or more.",
+            "Zeroing as many random heads instead, in {}, leaves a margin of {:.2} or {side}, and {} or {side}.",
             counted(random.len(), "draw"),
-            least(|other| other.margin.value),
-            percent(least(accuracy))
+            nearest(|other| other.margin.value),
+            percent(nearest(accuracy)),
+            side = if is_gain { "less" } else { "more" }
         ));
     }
     notes

@@ -1,6 +1,7 @@
 //! What each kind of result says and shows. A result may come from any file, so nothing here trusts its shapes.
 
 mod ablate;
+mod answers;
 mod cutoff;
 mod lab;
 mod naming;

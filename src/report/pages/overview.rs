@@ -46,6 +46,7 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Resul
     if let Some(saved) = headline {
         page.notes.push(std::mem::replace(&mut page.answer, super::of(saved)?.answer));
     }
+    page.cautions = cautions(results)?;
     let completed = |(saved, outcome)| (saved, Reach::completed(outcome));
     reaches(&mut page, &of_kind(results, "reach")?.into_iter().map(completed).collect::<Vec<_>>());
     let cutoffs = of_kind(results, "cutoff")?;
@@ -59,6 +60,20 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Resul
         tasks(&mut page, study);
     }
     Ok(page)
+}
+
+/// The results' own cautions, each once, so that the first page claims no more than they do.
+fn cautions(results: &[Saved]) -> Result<Vec<String>> {
+    let (mut cautions, mut seen) = (Vec::new(), BTreeSet::new());
+    for saved in results {
+        let own = super::of(saved)?.cautions.into_iter().filter(|caution| seen.insert(caution.clone()));
+        cautions.extend(own.map(|caution| format!("`{}` on {}: {caution}", saved.kind, saved.subject())));
+    }
+    if cautions.len() > CROWD {
+        let others = cautions.split_off(CROWD).len();
+        cautions.push(format!("The results' own sections have {} like these.", counted(others, "further note")));
+    }
+    Ok(cautions)
 }
 
 fn tasks(page: &mut Page, Study { tasks, published, .. }: &Study) {

@@ -19,8 +19,11 @@ pub(super) fn series(label: &str, look: usize, outcome: &Outcome, x: impl Fn(f64
 
 /// Whether a layer beats guessing by more than its interval, and beats shuffled labels at every layer.
 fn is_clear(outcome: &Outcome, layer: &Layer) -> bool {
-    let low = layer.interval.map_or(layer.score, |[low, _]| low);
-    low > outcome.majority.unwrap_or(0.0) && outcome.layers.iter().all(|other| layer.score > other.control)
+    // A perfect R² has no interval, and nor had any in a result that has no units.
+    let stands_alone = layer.score == 1.0 || outcome.held_out_units.is_none();
+    let low = layer.interval.map(|[low, _]| low).or(stands_alone.then_some(layer.score));
+    low.is_some_and(|low| low > outcome.majority.unwrap_or(0.0))
+        && outcome.layers.iter().all(|other| layer.score > other.control)
 }
 
 fn answer(saved: &Saved, outcome: &Outcome) -> Option<String> {
@@ -92,8 +95,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         rules: majority.iter().map(|&share| (Rule::Horizontal(share), "commonest class".into())).collect(),
         ..Chart::of_shares("layer", &format!("held-out {}", score_name(outcome)))
     };
-    let caption =
-        "A ridge probe on the stream at each prompt's last token. Bars on an accuracy are 95% Wilson intervals.";
+    let caption = "A ridge probe on the stream at each prompt's last token. Bars are 95% intervals.";
     let figure = Figure::new("probe", &format!("Probe on {}", saved.subject()), caption, chart);
     let answer = answer(saved, outcome).unwrap_or_default();
     Page { answer, notes: notes(outcome), tables, figures: vec![figure], ..Page::default() }

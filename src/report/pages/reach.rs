@@ -1,5 +1,6 @@
 //! The page of `reach`, whose parts `train` and the overview use too.
 
+use super::answers::{commonest_caution, prefix_caution};
 use super::{FEW, command, flags};
 use crate::experiments::reach::{Curve, Metric, Outcome};
 use crate::experiments::{Accuracy, Item};
@@ -38,12 +39,16 @@ pub(super) fn lines(reach: &Reach) -> String {
     }
 }
 
+/// Whether each item is right.
+fn outcomes(curve: &Curve, metric: Metric) -> Vec<bool> {
+    curve.items.iter().map(|item| if metric == Metric::Exact { item.exact } else { item.chose_answer() }).collect()
+}
+
 fn verdict(curve: &Curve, metric: Metric) -> String {
     if let Some(reach) = &curve.reach {
         return format!("follows {}", lines(reach));
     }
-    let is_right = |item: &Item| if metric == Metric::Exact { item.exact } else { item.chose_answer() };
-    let outcomes: Vec<bool> = curve.items.iter().map(is_right).collect();
+    let outcomes = outcomes(curve, metric);
     let right = outcomes.iter().filter(|&&right| right).count();
     let share = wilson(&outcomes);
     let [value, low, high] = [share.value, share.low, share.high].map(percent);
@@ -127,13 +132,21 @@ pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
             let token = if other.token == "\n" { "a newline".into() } else { format!("\"{}\"", visible(&other.token)) };
             let lost =
                 mean(curve.items.iter().map(|item| item.logprobs.len() > 1 && item.chose_answer() && !item.exact));
-            let lead = if lost > 0.0 { "Exact accuracy is under choice accuracy because the" } else { "The" };
+            let lead = if lost > 0.0 { "Exact accuracy is under choice accuracy. The" } else { "The" };
             notes.push(format!("{lead} {side}model's top token is {token} on {} of programs.", percent(other.share)));
         }
     }
     notes.extend(published.iter().map(|published| format!("The published reach is {:.2}.", published.reach)));
+    let mut cautions: Vec<String> = prefix_caution(&curve.items).into_iter().collect();
+    if curve.items.iter().all(|item| item.program.lines.is_empty()) {
+        cautions.extend(commonest_caution(&curve.items, outcome.chance, wilson(&outcomes(curve, *metric))));
+    }
+    if let (Some(frozen), None, Some(_), Metric::Exact) = (frozen, curve.reach, outcome.chance, metric) {
+        let [adapted, frozen] = [curve, frozen].map(|side| percent(mean(outcomes(side, Metric::Choice))));
+        notes.push(format!("Among the candidates alone, it chooses {adapted} right, and frozen {frozen}."));
+    }
     let figures = curve.reach.map(|_| figure(subject, outcome)).into_iter().collect();
-    Page { answer, notes, figures, tables: vec![table(outcome)], ..Page::default() }
+    Page { answer, cautions, notes, figures, tables: vec![table(outcome)], ..Page::default() }
 }
 
 fn table(Outcome { curve, frozen, published, chance, .. }: &Outcome) -> Table {

@@ -281,3 +281,12 @@ fn the_variables_of_huggingface_hub_mean_the_same_here() {
     assert_loads(&desk, "gated/llama", "llama");
     assert!(desk.path("home/hf/hub/models--gated--llama").exists() && !desk.path("~").exists());
 }
+
+#[test]
+fn a_mirror_may_give_plain_sha1s_and_refuse_the_files_that_it_lacks() {
+    let (desk, hub) = hub();
+    *hub.state() = State { plain_sha1: true, forbids_absent: true, ..State::default() };
+    assert_loads(&desk, "test/qwen3", "qwen3");
+    assert_says(&desk.run(&format!("{LENS} test/qwen3")), &["has no tokenizer_config.json"]);
+    desk.refuses(&format!("{LENS} test/qwen3 --chat"), &["could not be asked"]);
+}

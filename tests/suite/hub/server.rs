@@ -28,6 +28,9 @@ pub struct State {
     pub login_page: bool,
     /// As on some mirrors.
     pub no_hashes: bool,
+    pub plain_sha1: bool,
+    /// Whether a file that it lacks gets a 403.
+    pub forbids_absent: bool,
     pub no_ranges: bool,
     /// The endpoint that every request is sent on to.
     pub redirect: Option<String>,
@@ -49,8 +52,9 @@ pub struct Hub {
 }
 
 /// SHA-256 for weights, and Git's hash for small files.
-fn etag(name: &str, body: &[u8]) -> String {
+fn etag(name: &str, body: &[u8], plain_sha1: bool) -> String {
     let hash = match name.ends_with(".safetensors") {
+        _ if plain_sha1 => sha1::Sha1::digest(body).to_vec(),
         true => sha2::Sha256::digest(body).to_vec(),
         false => sha1::Sha1::digest([format!("blob {}\0", body.len()).as_bytes(), body].concat()).to_vec(),
     };
@@ -106,10 +110,15 @@ impl Hub {
             _ if state.login_page => return reply(stream, "200 OK", 0, "content-type: text/html\r\n"),
             _ if is_refused => return reply(stream, "401 Unauthorized", 0, ""),
             Some(body) if ["main", "v2", &commit].contains(&revision) => body,
+            _ if state.forbids_absent => return reply(stream, "403 Forbidden", 0, ""),
             _ => return reply(stream, "404 Not Found", 0, ""),
         };
 
-        let etag = if state.no_hashes { format!("{}{}", name.replace('.', ""), body.len()) } else { etag(name, &body) };
+        let etag = if state.no_hashes {
+            format!("{}{}", name.replace('.', ""), body.len())
+        } else {
+            etag(name, &body, state.plain_sha1)
+        };
         let headers = format!("etag: \"{etag}\"\r\nx-repo-commit: {commit}\r\n");
         let range = header("range: bytes=").filter(|_| !state.no_ranges);
         let start: usize = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());

@@ -71,9 +71,13 @@ fn by_length(saved: &Saved, outcome: &Outcome) -> Vec<Figure> {
 
     let of_group = |pairs: &Vec<&Patched>| {
         let (length, count) = (pairs[0].tokens.len(), counted(pairs.len(), "pair"));
-        let caption = format!("By token, for {count} of {length} tokens with the change at the same positions.");
+        let mut caption = format!("By token, for {count} of {length} tokens with the change at the same positions.");
+        if pairs[0].aligned.is_some() {
+            caption += " A grey token has no partner in the corrupt prompt.";
+        }
         let name = format!("patch-{length}-tokens");
-        figure(saved, outcome.site, &name, &caption, "token", token_labels(pairs), &pooled_by_token(pairs))
+        let axis = format!("token, in {count}");
+        figure(saved, outcome.site, &name, &caption, &axis, token_labels(pairs), &pooled_by_token(pairs))
     };
     groups.iter().take(MOST_FIGURES).map(of_group).collect()
 }

@@ -34,8 +34,23 @@ pub(super) fn cautions(outcome: &Outcome) -> Vec<String> {
             "The answers were scored as written numbers. Token ids go in the columns `answer_id` and `foil_id`.".into(),
         );
     }
+    cautions.extend(shared_start_caution(outcome));
     cautions.extend(signal_caution(outcome));
     cautions
+}
+
+/// Only the prompt's positions are restored, so a choice that is made after them is missed.
+fn shared_start_caution(outcome: &Outcome) -> Option<String> {
+    let starts_alike = |pair: &Patched| !pair.has_lists && pair.answer_tokens.first() == pair.foil_tokens.first();
+    let (numbers, pairs): (Vec<usize>, Vec<&Patched>) =
+        with_rows(outcome).filter(|(_, pair)| starts_alike(pair)).unzip();
+    Some(format!(
+        "Warning: in {} the answer and the foil start with the same token, such as \"{}\". The model chooses between them \
+         after the prompt, where nothing is restored, so these effects miss that part. Move their common start to the end \
+         of both prompts, and give --answer-space never if it ends in a space or inside a word.",
+        rows(&numbers),
+        visible(pairs.first()?.answer_tokens.first()?)
+    ))
 }
 
 /// Warns if the change that every effect is divided by is noise, or goes the wrong way.
@@ -109,7 +124,7 @@ fn margins_note(outcome: &Outcome) -> Option<String> {
 fn weak_note(outcome: &Outcome) -> Option<String> {
     let mut changes: Vec<f32> = outcome.pairs.iter().map(|pair| pair.change).collect();
     changes.sort_by(f32::total_cmp);
-    let median = *changes.get(changes.len() / 2)?;
+    let median = (changes.get(changes.len() / 2)? + changes[(changes.len() - 1) / 2]) / 2.0;
     let weak = with_rows(outcome).filter(|(_, pair)| pair.change / median < WEAK);
     let weak: Vec<usize> = weak.map(|(row, _)| row).collect();
     (!weak.is_empty()).then(|| {
