@@ -28,6 +28,13 @@ from checkpoint import FAMILIES, TOKENIZER, write_small
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 PAIR = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer 'bear cub' --foil egg"
+UNEVEN = """clean,corrupt,answers,foils
+K = bear; then print(K) now,K = egg; then print(K) now,bear|cat,egg|dog
+T = big old cat; print(T) ,T = dog; print(T) ,cat,dog
+"""
+OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old cat"]}
+{"prompt": "K =\\n", "answer": "egg", "candidates": ["bear", "egg"]}
+"""
 TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
 
 
@@ -53,6 +60,8 @@ def commands(folder: Path) -> list[str]:
         f"reach --n 2 --depths 2,14 --adapter {adapter}",
         "lens --prompt 'The capital of France is'",
         *(f"patch {PAIR} --site {site}" for site in ("resid", "attn", "mlp", "head")),
+        *(f"patch --pairs {folder}/uneven.csv --uneven align --site {site}" for site in ("resid", "head")),
+        f"ablate --programs {folder}/own.jsonl --heads 1.0 --controls 1",
         "trace --change value --depth 1 --chains 2 --n 1 --keep all",
         f"trace --change pointer --depth 2 --chains 2 --n 1 --keep all --adapter {adapter}",
         "cutoff --n 2 --keep all",
@@ -71,7 +80,8 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
             sys.exit(f"{command} on {model}: {done.stderr}")
         return done.stdout
 
-    (folder / "text.txt").write_text(TEXT)
+    for name, text in (("text.txt", TEXT), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
+        (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
     lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder))]
     return [json.loads(run(line)) for line in lines][1:]

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.masking_utils import eager_mask
 from transformers.utils import cached_file, logging
 
@@ -68,8 +68,18 @@ class Adapter:
         return self.s * h + h @ self.a.T @ self.b.T
 
 
+@dataclass(frozen=True)
+class Prompting:
+    """The flags `--chat` and `--bos`."""
+
+    chat: bool = False
+    bos: str = "auto"
+
+
 class Oracle:
-    def __init__(self, model: str, adapter: Adapter | None = None) -> None:
+    def __init__(self, model: str, adapter: Adapter | None = None, prompting: Prompting | None = None) -> None:
+        self.prompting = prompting or Prompting()
+        self.auto_tokenizer = AutoTokenizer.from_pretrained(model) if self.prompting != Prompting() else None
         self.tokenizer = Tokenizer.from_file(cached_file(model, "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -83,12 +93,29 @@ class Oracle:
         for block in self.blocks:
             part(block, "self_attn", "attn").pattern = nn.Identity()
 
-    def ids(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text).ids
+    def framed(self, prompt: str) -> str:
+        """The text that the model reads."""
+        if not self.prompting.chat:
+            return prompt
+        turns = [{"role": "user", "content": prompt}]
+        return self.auto_tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+    def start(self) -> list[int]:
+        """The tokens that go before that text."""
+        if self.prompting.bos == "always":
+            bos, eos = self.auto_tokenizer.bos_token_id, self.auto_tokenizer.eos_token_id
+            return [eos if bos is None else bos]
+        letter = self.tokenizer.encode("a")
+        added = letter.ids[: letter.special_tokens_mask.index(0)]
+        return added if self.prompting == Prompting() else []
+
+    def ids(self, prompt: str, answer: str = "") -> list[int]:
+        start, ids = self.start(), self.tokenizer.encode(self.framed(prompt) + answer, add_special_tokens=False).ids
+        return ids if ids[: len(start)] == start else start + ids
 
     def answer_ids(self, prompt: str, answer: str) -> list[int]:
         """The tokens that `answer`, with its own leading space if any, adds to `prompt`."""
-        return self.ids(prompt + answer)[len(self.ids(prompt)) :]
+        return self.ids(prompt, answer)[len(self.ids(prompt)) :]
 
     def logprobs(self, ids: list[int], edits: Mapping[Point, Edit] | None = None, last: int = 1) -> Tensor:
         """Log-probabilities [last, vocabulary] at the final `last` positions."""
@@ -146,6 +173,18 @@ def overwrite(donor: Tensor, rows: int | slice, columns: slice = slice(None)) ->
     def edit(x: Tensor) -> Tensor:
         x = x.clone()
         x[0, : len(donor)][rows, columns] = donor[rows, columns]
+        return x
+
+    return edit
+
+
+def copy_rows(donor: Tensor, places: Mapping[int, int], columns: slice = slice(None)) -> Edit:
+    """As `overwrite`, from each position of `donor` that is a key of `places` to the position that is its value."""
+
+    def edit(x: Tensor) -> Tensor:
+        x = x.clone()
+        for source, target in places.items():
+            x[0, target, columns] = donor[source, columns]
         return x
 
     return edit
