@@ -59,6 +59,9 @@ pub(super) struct Used {
     pub adapter: Option<AdapterUsed>,
 }
 
+/// Whether what a finished result in a folder needs, beyond its own files, is there.
+type HasParts<'a> = Box<dyn Fn(&Saved, &Path) -> bool + 'a>;
+
 /// One result in the making.
 pub(super) struct Job<'a, H> {
     pub host: &'a H,
@@ -70,8 +73,7 @@ pub(super) struct Job<'a, H> {
     essence: BTreeMap<String, Value>,
     command: String,
     notes: Vec<String>,
-    /// Whether what a finished result needs, beyond its own files, is there.
-    has_parts: Box<dyn Fn(&Saved, &Path) -> bool + 'a>,
+    has_parts: HasParts<'a>,
     is_part: bool,
     only_reuse: bool,
     /// When the work began, and how much had been spent on downloads by then.
