@@ -59,6 +59,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
     })?
     .noting_prompts(|example| &example.prompt);
     if labels == Labels::Verbatim {
+        note_lone_classes(&mut rows);
         return Ok(rows);
     }
     let values = if labels == Labels::Classes { vec![None; rows.values.len()] } else { values(&rows, decimal_mark)? };
@@ -89,7 +90,18 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
     };
     let classes: Vec<String> = rows.values.iter().zip(values).map(class).collect();
     unify_spellings(&mut rows, &classes);
+    note_lone_classes(&mut rows);
     Ok(rows)
+}
+
+fn note_lone_classes(rows: &mut Rows<Labelled>) {
+    let mut counts = BTreeMap::<&String, usize>::new();
+    rows.values.iter().for_each(|example| *counts.entry(&example.label).or_default() += 1);
+    let lone: Vec<&String> =
+        counts.into_iter().filter(|&(_, count)| count == 1).map(|(class, _)| class).take(10).collect();
+    if !lone.is_empty() {
+        rows.notes.push(format!("Some classes have one example, which may be a slip or a row of totals: {lone:?}."));
+    }
 }
 
 /// What all spellings of a class have in common.

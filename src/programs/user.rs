@@ -311,6 +311,12 @@ impl Passages {
         all.filter(|passage| !passage.trim().is_empty())
     }
 
+    /// What is easy to overlook in the first `count`. Their rows count those that are not blank.
+    pub fn notes(&self, file: &str, count: usize) -> Vec<String> {
+        let rows = Rows { file: file.to_owned(), ..Rows::of(self.iter().take(count).map(String::from).collect()) };
+        rows.noting(&CHARACTERS, |passage| vec![passage]).notes
+    }
+
     /// All of them as one text.
     pub fn joined(self) -> String {
         match self {

@@ -122,6 +122,9 @@ fn what_an_editor_does_not_show_is_kept_and_noted() {
     assert_says(&scored, &["invisible character in row 1.", "(not NFC) in row 2.", "start of the prompt in row 3."]);
     assert!(!scored.contains("row 4"), "that space moves to the answer");
     assert_says(&notes("record --layers 0 --data"), &["end of the prompt in row 4."]);
+    desk.write("t.txt", "a line\nbear\u{a0}and egg\n");
+    let train = "train --model @qwen3 --layer 1 --steps 2 --batch 1 --no-eval --text t.txt";
+    assert_says(&desk.run(train), &["t.txt has a no-break space", "in row 1."]);
 
     desk.write("p.jsonl", "// My prompts\n{\"prompt\": \"K =\", \"answer\": \"bear\"}\n");
     desk.refuses("reach --model @qwen3 --programs p.jsonl", &["JSON seems to start at line 2"]);
@@ -134,6 +137,7 @@ fn a_row_of_totals_is_named_as_a_class_of_one() {
     desk.write("p.csv", format!("prompt,label\n{}Total,12\n", rows.collect::<String>()));
     let said = desk.run("probe --model @gpt2 --data p.csv");
     assert_says(&said, &[r#"3 classes, ["0", "1", "12"]"#, r#"a row of totals: ["12"]"#]);
+    assert_says(&desk.json("probe --model @gpt2 --data p.csv")["run"]["notes"].to_string(), &["a row of totals"]);
 }
 
 #[test]

@@ -54,14 +54,6 @@ fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome) -> 
     let mut notes = vec![format!(
         "The labels were taken as {taken} (see --labels). Probes were fitted on {train} prompts and scored on {held_out}."
     )];
-    let count = |class: &String| examples.iter().filter(|example| example.label == *class).count();
-    let lone: Vec<&String> = classes.iter().filter(|class| count(class) == 1).collect();
-    if !lone.is_empty() {
-        notes.push(format!(
-            "These classes have one example each, which may be a slip or a row of totals: {}.",
-            shortened(&format!("{lone:?}"), 200)
-        ));
-    }
     match *held_out_units {
         None => notes.push("This result's split ignores groups and classes; a new run heeds both.".into()),
         Some(units) if examples.iter().any(|example| example.group.is_some()) => {

@@ -89,6 +89,7 @@ pub(super) struct Text {
     pub trained_on: Vec<Vec<u32>>,
     /// Those that training never reaches.
     pub held_out: Vec<Vec<u32>>,
+    notes: Vec<String>,
 }
 
 impl Recipe {
@@ -216,7 +217,7 @@ impl Recipe {
         require!(!trained_on.is_empty(), "{path} has no passages; write one on each line");
         let mut held_out = trained_on.split_off(needed.min(trained_on.len()));
         held_out.retain(|passage| passage.len() > 1);
-        Ok(Text { trained_on, held_out })
+        Ok(Text { trained_on, held_out, notes: text.notes(path, needed + HELD_OUT) })
     }
 }
 
@@ -234,6 +235,7 @@ impl Inputs {
         let text = self.text.as_ref().map(|text| [&text.trained_on, &text.held_out]);
         let given = self.supply.given.iter().flat_map(|given| &given.values);
         let job = job.using(&self.supply)?.depends("text", &text)?.reading(given.map(|program| &program.prompt));
+        let job = job.noting(self.text.iter().flat_map(|text| text.notes.clone()));
         match self.test.as_ref().filter(|test| test.about.source != Source::Drawn) {
             Some(test) => job.noting(test.notes.clone()).depends("test", &(&test.about, &test.programs)),
             None => Ok(job),
