@@ -16,6 +16,9 @@ pub enum Error {
     /// A tensor operation failed.
     #[error("a tensor operation failed: {}", without_backtrace(.0))]
     Tensor(#[source] candle_core::Error),
+    /// [`Progress::is_cancelled`](crate::Progress::is_cancelled) stopped the work.
+    #[error("the work was cancelled")]
+    Cancelled,
 }
 
 impl From<candle_core::Error> for Error {

@@ -1,5 +1,7 @@
 //! How long work tells its caller where it stands. The library itself never prints.
 
+use crate::{Error, Result};
+
 /// Receives news of a download or an experiment.
 pub trait Progress: Send + Sync {
     /// A new task begins.
@@ -8,6 +10,19 @@ pub trait Progress: Send + Sync {
     fn advance(&self, _fraction: f64) {}
     /// Something that the user should read.
     fn note(&self, _text: &str) {}
+    /// Asked at every advance, which for a model is after each layer. If it is true, the work ends with
+    /// [`Error::Cancelled`]. The model stays usable, and a result folder keeps what was finished.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl dyn Progress + '_ {
+    /// Advances, and stops the work if it has been cancelled.
+    pub(crate) fn proceed(&self, fraction: f64) -> Result<()> {
+        self.advance(fraction);
+        if self.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) }
+    }
 }
 
 /// Ignores all news.

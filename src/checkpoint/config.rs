@@ -3,7 +3,9 @@
 
 use serde_json::Value;
 
+use super::architecture::{Activation, Architecture, Mixing, Mlp, NormKind, QkNorm};
 use super::fields::Fields;
+use super::names;
 use super::rope::Rope;
 use crate::Result;
 use crate::error::{input, require};
@@ -11,77 +13,6 @@ use crate::error::{input, require};
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 30;
-
-/// The shape of a decoder, whatever its family.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Architecture {
-    /// The config's `model_type`.
-    pub family: String,
-    /// The number of blocks, N. The residual stream has layers 0 to N.
-    pub layers: usize,
-    /// The width of the residual stream.
-    pub width: usize,
-    /// Attention heads in a block.
-    pub heads: usize,
-    /// The width of one head.
-    pub head_dim: usize,
-    /// Rows of the embedding.
-    pub vocabulary: usize,
-    /// The most tokens that a prompt may have.
-    pub context: usize,
-    pub(crate) kv_heads: usize,
-    pub(crate) mlp_width: usize,
-    pub(crate) norm: NormKind,
-    pub(crate) eps: f32,
-    /// Whether each sublayer's input is normalised.
-    pub(crate) pre_norm: bool,
-    /// Whether each sublayer's output is normalised.
-    pub(crate) post_norm: bool,
-    pub(crate) qk_norm: Option<QkNorm>,
-    pub(crate) clip_qkv: Option<f32>,
-    pub(crate) activation: Activation,
-    pub(crate) qkv_bias: bool,
-    pub(crate) output_bias: bool,
-    pub(crate) mlp_bias: bool,
-    /// GPT-2's ways: fused, transposed projections, an ungated MLP and learned positions.
-    pub(crate) gpt2_layout: bool,
-    pub(crate) embedding_scale: f32,
-    pub(crate) tied: bool,
-    /// The token that starts a document.
-    pub(crate) document_start: Option<u32>,
-    /// One for each block.
-    pub(crate) mixing: Vec<Mixing>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum NormKind {
-    Rms,
-    /// Gemma stores each weight less one.
-    RmsPlusOne,
-    Layer,
-    LayerWithoutWeights,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum QkNorm {
-    PerHead,
-    WholeProjection,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Activation {
-    Silu,
-    TanhGelu,
-}
-
-/// How one block's attention treats positions.
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Mixing {
-    /// How many keys a query sees, its own among them.
-    pub window: Option<usize>,
-    pub rope: Option<Rope>,
-    pub scale: f32,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Family {
@@ -233,7 +164,7 @@ impl Architecture {
             vocabulary: fields.whole("vocab_size", 1, 1 << 24)?.unwrap_or(defaults.vocabulary),
             context,
             kv_heads,
-            mlp_width: mlp_width.unwrap_or(4 * width),
+            learned_positions: family == Gpt2,
             norm: match family {
                 Gpt2 => NormKind::Layer,
                 Olmo => NormKind::LayerWithoutWeights,
@@ -249,11 +180,15 @@ impl Architecture {
                 _ => None,
             },
             clip_qkv: if family == Olmo { fields.positive("clip_qkv")?.map(|clip| clip as f32) } else { None },
-            activation: activation(family, fields)?,
+            parallel_residual: false,
             qkv_bias: attention_bias || family == Qwen2,
             output_bias: attention_bias,
-            mlp_bias: family == Gpt2 || (family == Llama && fields.flag("mlp_bias")?.unwrap_or(false)),
-            gpt2_layout: family == Gpt2,
+            mlp: Mlp {
+                width: mlp_width.unwrap_or(4 * width),
+                is_gated: family != Gpt2,
+                activation: activation(family, fields)?,
+                has_bias: family == Gpt2 || (family == Llama && fields.flag("mlp_bias")?.unwrap_or(false)),
+            },
             embedding_scale: if family == Gemma3 { (width as f32).sqrt() } else { 1.0 },
             tied: outer.flag("tie_word_embeddings")?.unwrap_or(matches!(family, Gemma3 | Gpt2)),
             document_start: ["bos_token_id", "eos_token_id"].into_iter().find_map(|key| {
@@ -261,6 +196,12 @@ impl Architecture {
                 value.get(0).unwrap_or(value).as_u64()?.try_into().ok()
             }),
             mixing: mixing.collect::<Result<_>>()?,
+            schedule: (0..layers).collect(),
+            names: match family {
+                Gpt2 => &names::GPT2,
+                Olmo2 | Olmo3 | Gemma3 => &names::POST_NORM,
+                _ => &names::LLAMA,
+            },
         })
     }
 }

@@ -78,7 +78,7 @@ pub(super) fn digest(path: &Path, progress: &dyn Progress) -> Result<String> {
         hasher.update(&buffer[..count]);
         done += count;
         if is_large {
-            progress.advance(done as f64 / stamp.length as f64);
+            progress.proceed(done as f64 / stamp.length as f64)?;
         }
     }
     let found = files::hex(&hasher.finalize());

@@ -1,11 +1,13 @@
 //! From a model's name to its files: aliases, the hub, the config, the tokenizer and the weights.
 
 pub(crate) mod aliases;
+mod architecture;
 mod chat;
 mod config;
 mod content;
 mod fields;
 pub(crate) mod hub;
+pub(crate) mod names;
 mod prompting;
 mod rope;
 mod tokenizer;
@@ -16,12 +18,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use config::Architecture;
-pub(crate) use config::{Activation, NormKind, QkNorm};
+pub use architecture::Architecture;
+pub(crate) use architecture::{Activation, NormKind, QkNorm};
 pub(crate) use prompting::{Answer, AnswerSpace, Bos, Prompting, Question};
 pub(crate) use rope::Rope;
 pub use tokenizer::{Encoding, Tokenizer};
-pub(crate) use weights::{Matrix, Precision, Weights};
+pub(crate) use weights::{Matrix, Precision, WeightFiles};
 
 use crate::error::{input, require};
 use crate::{Error, Progress, Result, Silent};
@@ -166,7 +168,7 @@ impl Checkpoint {
     }
 
     /// Fetches the weights if need be, and maps them.
-    pub(crate) fn weights(&self) -> Result<Weights> {
+    pub(crate) fn weights(&self) -> Result<WeightFiles> {
         let names = self.shard_names()?;
         if let Files::Hub(repository) = &self.files {
             repository.announce(&names)?;
@@ -176,7 +178,7 @@ impl Checkpoint {
             repository.mark_whole();
         }
         self.check_unchanged()?;
-        Weights::new(shards).map_err(|e| e.at(&self.id))
+        WeightFiles::new(shards).map_err(|e| e.at(&self.id))
     }
 
     /// An error if a folder's weights have been written to since its fingerprint was taken.

@@ -9,7 +9,8 @@ use crate::error::{input, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Rope {
-    /// Radians per position, for each pair of a head's coordinates.
+    /// Radians per position. Of n frequencies, the i-th rotates a head's coordinates i and i + n. Any coordinates from
+    /// 2n on stay as they are.
     pub frequencies: Vec<f32>,
     /// YaRN multiplies both cosine and sine by this.
     pub amplitude: f32,

@@ -72,8 +72,6 @@ impl Precision {
 pub(crate) struct Matrix {
     map: Arc<Mmap>,
     start: usize,
-    /// The number of its first element, if all of its file were of this precision.
-    pub place: usize,
     pub precision: Precision,
     pub rows: usize,
     pub columns: usize,
@@ -96,12 +94,7 @@ impl Matrix {
     pub fn narrow(&self, rows: Range<usize>) -> Self {
         let step = if self.transposed { 1 } else { self.stride };
         let skipped = rows.start * step;
-        Self {
-            start: self.start + skipped * self.precision.bytes(),
-            place: self.place + skipped,
-            rows: rows.len(),
-            ..self.clone()
-        }
+        Self { start: self.start + skipped * self.precision.bytes(), rows: rows.len(), ..self.clone() }
     }
 
     /// Widens one row of a view that is not transposed.
@@ -173,7 +166,7 @@ impl Shard {
         let file = File::open(path).map_err(|e| Error::in_file(path, e))?;
         let stamp = Stamp::of(&file.metadata().map_err(|e| Error::in_file(path, e))?);
         // SAFETY: the mapping is read-only, and any bytes are valid numbers. If the file is rewritten all the same,
-        // `Weights::check_unchanged` finds that out before a figure is used.
+        // `WeightFiles::check_unchanged` finds that out before a figure is used.
         let map = unsafe { Mmap::map(&file) }.map_err(|e| Error::in_file(path, e))?;
         let (header_size, header) = SafeTensors::read_metadata(&map).map_err(|error| match error {
             SafeTensorError::MetadataIncompleteBuffer
@@ -215,9 +208,9 @@ pub(super) fn read_index(path: &Path) -> Result<Vec<String>> {
 }
 
 /// All the tensors of a checkpoint.
-pub(crate) struct Weights(Vec<Shard>);
+pub(crate) struct WeightFiles(Vec<Shard>);
 
-impl Weights {
+impl WeightFiles {
     pub(super) fn new(shards: Vec<Shard>) -> Result<Self> {
         let mut names = shards.iter().flat_map(|shard| shard.tensors.keys());
         if let Some(name) = names.find(|name| name.contains(".lora_A.")) {
@@ -278,14 +271,10 @@ impl Weights {
 
     /// All of a tensor, widened.
     pub fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let (view, mut values) = (self.view(name, shape)?, vec![0.0; shape.iter().product()]);
+        let view = self.view(name, shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
         view.precision.widen(view.bytes(), &mut values);
         Ok(values)
-    }
-
-    /// As [`Matrix::place`].
-    pub fn place(&self, name: &str, length: usize) -> Result<usize> {
-        Ok(self.view(name, &[length])?.place)
     }
 
     fn view(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
@@ -301,17 +290,7 @@ impl Weights {
         let columns = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / columns;
         let start = shard.data_start + info.data_offsets.0;
-        let place = info.data_offsets.0 / precision.bytes();
-        Ok(Matrix {
-            map: shard.map.clone(),
-            start,
-            place,
-            precision,
-            rows,
-            columns,
-            stride: columns,
-            transposed: false,
-        })
+        Ok(Matrix { map: shard.map.clone(), start, precision, rows, columns, stride: columns, transposed: false })
     }
 
     /// The first tensor that holds a NaN or an infinity. This reads every weight.

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::backend::{sum_in_f64, to_host};
+use super::backend::to_host;
+use super::{Gradients, Model, Parameter};
 use crate::checkpoint::Architecture;
 use crate::error::{input, require, without_backtrace};
 use crate::files::{self, FORMAT};
@@ -117,7 +118,8 @@ impl Adapter {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let mut notes = self.notes.clone();
         notes.extend([("layer".into(), self.layer.to_string()), ("chainprobe_format".into(), FORMAT.to_string())]);
-        let (size, numbers) = (self.rank * self.width, &self.parameters);
+        let size = self.rank * self.width;
+        let numbers = &self.parameters;
         let tensors = [
             (NAMES[0], vec![self.rank, self.width], &numbers[..size]),
             (NAMES[1], vec![self.width, self.rank], &numbers[size..2 * size]),
@@ -138,26 +140,63 @@ impl Adapter {
         Ok(())
     }
 
-    /// A, B and s.
-    fn tensors(&self, device: &Device) -> Result<(Tensor, Tensor, f64)> {
+    /// A copy of its parameters on a model's device.
+    pub(crate) fn beside(&self, model: &Model) -> Result<LowRank> {
+        self.on(model.backend().device())
+    }
+
+    pub(super) fn on(&self, device: &Device) -> Result<LowRank> {
         let (a, rest) = self.parameters.split_at(self.rank * self.width);
         let (b, s) = rest.split_at(a.len());
-        let a = Tensor::from_slice(a, (self.rank, self.width), device)?;
-        Ok((a, Tensor::from_slice(b, (self.width, self.rank), device)?, f64::from(s[0])))
+        Ok(LowRank {
+            a: Parameter::new(a, &[self.rank, self.width], device)?,
+            b: Parameter::new(b, &[self.width, self.rank], device)?,
+            s: Parameter::new(s, &[1], device)?,
+        })
+    }
+}
+
+/// An adapter's parameters on a device. Its tensors `[rows, width]` are all f32.
+#[derive(Clone)]
+pub(crate) struct LowRank {
+    a: Parameter,
+    b: Parameter,
+    s: Parameter,
+}
+
+impl LowRank {
+    /// In the order of [`Adapter::parameters`].
+    pub fn parameters(&self) -> Vec<Parameter> {
+        vec![self.a.clone(), self.b.clone(), self.s.clone()]
     }
 
-    pub(super) fn apply(&self, stream: &Tensor) -> Result<Tensor> {
-        let ((a, b, s), h) = (self.tensors(stream.device())?, stream.to_dtype(DType::F32)?);
-        Ok(((&h * s)? + h.matmul(&a.t()?)?.matmul(&b.t()?)?)?.to_dtype(stream.dtype())?)
+    /// As [`Adapter::parameters`].
+    pub fn numbers(&self) -> Result<Vec<f32>> {
+        Ok([self.a.numbers()?, self.b.numbers()?, self.s.numbers()?].concat())
     }
 
-    /// The gradient of the parameters, in their order, given the input of [`Adapter::apply`] and its output's gradient.
-    pub(super) fn gradient(&self, stream: &Tensor, dy: &Tensor) -> Result<Vec<f32>> {
-        let (a, b, _) = self.tensors(stream.device())?;
-        let (h, dy) = (stream.to_dtype(DType::F32)?, dy.to_dtype(DType::F32)?);
-        let da = dy.matmul(&b)?.t()?.matmul(&h)?; // [rank, width]
-        let db = dy.t()?.matmul(&h.matmul(&a.t()?)?)?; // [width, rank]
-        let ds = sum_in_f64(&(h * dy)?.sum(1)?)?;
-        Ok([to_host(&da)?, to_host(&db)?, vec![ds as f32]].concat())
+    pub fn copy_from(&self, other: &Self) -> Result<()> {
+        self.parameters().iter().zip(other.parameters()).try_for_each(|(own, other)| own.set(other.value()))
+    }
+
+    /// `s·h + B·A·h`.
+    pub(super) fn forward(&self, h: &Tensor) -> Result<Tensor> {
+        let low = h.matmul(&self.a.value().t()?)?; // [rows, rank]
+        Ok((h.broadcast_mul(self.s.value())? + low.matmul(&self.b.value().t()?)?)?)
+    }
+
+    /// The gradient in `h`.
+    pub(super) fn backward(&self, dy: &Tensor) -> Result<Tensor> {
+        let dlow = dy.matmul(self.b.value())?; // [rows, rank]
+        Ok((dy.broadcast_mul(self.s.value())? + dlow.matmul(self.a.value())?)?)
+    }
+
+    pub(super) fn add_gradients(&self, h: &Tensor, dy: &Tensor, gradients: &mut Gradients) -> Result<()> {
+        let low = h.matmul(&self.a.value().t()?)?;
+        let dlow = dy.matmul(self.b.value())?;
+        let ds = (h * dy)?.sum(1)?.to_dtype(DType::F64)?.sum_keepdim(0)?;
+        gradients.add(self.a.value(), dlow.t()?.matmul(h)?)?;
+        gradients.add(self.b.value(), dy.t()?.matmul(&low)?)?;
+        gradients.add(self.s.value(), ds.to_dtype(DType::F32)?)
     }
 }

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::edit::{Action, Change, check_positions};
+use super::edit::{Action, Change, Edit, check_positions};
 use super::layout::NONE;
+use super::metric::Objective;
 use super::read::Request;
-use super::{Edit, SiteKind};
+use super::site::{Site, Stage};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::require;
@@ -23,7 +24,9 @@ pub struct Batch {
     pub(super) rows: Vec<Row>,
     pub(super) placements: Vec<Placement>,
     pub(super) requests: Vec<Request>,
-    /// The size of all that the requests return.
+    pub(super) objectives: Vec<Objective>,
+    /// How many values its results have, and their size.
+    pub(super) slots: usize,
     pub(super) read_bytes: usize,
     runs: Vec<Path>,
     known_rows: HashMap<Row, u32>,
@@ -66,9 +69,16 @@ struct Path {
     placements: Vec<u32>,
     /// Those that make it differ from its base.
     own: Vec<u32>,
-    /// The lowest layer at which the rows so far look different to later ones.
-    reach: u32,
+    /// The lowest layer at which later positions see an edit of the rows so far.
+    seen_from: u32,
     last_turn: u32,
+}
+
+impl Row {
+    /// A row that no edit reaches.
+    fn plain(token: u32, position: usize, parent: u32) -> Self {
+        Self { token, position: position as u32, parent, twin: NONE, born: 0, placements: Box::new([]) }
+    }
 }
 
 impl Batch {
@@ -80,6 +90,8 @@ impl Batch {
             rows: Vec::new(),
             placements: Vec::new(),
             requests: Vec::new(),
+            objectives: Vec::new(),
+            slots: 0,
             read_bytes: 0,
             runs: Vec::new(),
             known_rows: HashMap::new(),
@@ -90,7 +102,7 @@ impl Batch {
     /// A run of the unedited model on some tokens.
     pub fn prompt(&mut self, tokens: &[u32]) -> Result<Run> {
         require!(!tokens.is_empty(), "a prompt needs at least one token");
-        let path = Path { rows: vec![], base: None, placements: vec![], own: vec![], reach: NONE, last_turn: 0 };
+        let path = Path { rows: vec![], base: None, placements: vec![], own: vec![], seen_from: NONE, last_turn: 0 };
         self.append(path, tokens)
     }
 
@@ -106,7 +118,7 @@ impl Batch {
     pub fn branch(&mut self, run: Run, edits: impl IntoIterator<Item = Edit>) -> Result<Run> {
         let base = self.path(run)?;
         let length = base.rows.len();
-        let mut path = Path { rows: vec![], base: Some(run), own: vec![], reach: NONE, ..base.clone() };
+        let mut path = Path { rows: vec![], base: Some(run), own: vec![], seen_from: NONE, ..base.clone() };
         for Edit(change) in edits {
             change.check(&self.architecture, length)?;
             if let Action::Replace { donor, shift, .. } = change.action {
@@ -118,18 +130,66 @@ impl Batch {
             path.last_turn += 1;
             path.own.push(self.place(change, path.last_turn));
         }
-        // A closure may mix its positions, so one that the new edits can reach must run again on all of them.
-        let lowest = path.own.iter().map(|&id| self.change(id).layers.start).min().unwrap_or(usize::MAX);
-        let fresh = path.own.clone();
-        for id in &mut path.placements {
+        let new = path.own.clone();
+        let lowest = new.iter().map(|&id| self.change(id).layers.start).min().unwrap_or(usize::MAX);
+        let renewed = self.renew_closures(&mut path.placements, lowest);
+        path.own.extend(renewed);
+        path.placements.extend(new);
+        self.follow_base(path)
+    }
+
+    /// A closure may mix its positions, so it must run again on all of them if anything under it changes. This gives each
+    /// closure from a layer up a new placement, and returns those.
+    fn renew_closures(&mut self, placements: &mut [u32], from_layer: usize) -> Vec<u32> {
+        let mut renewed = Vec::new();
+        for id in placements {
             let Placement { change, turn, .. } = &self.placements[*id as usize];
-            if matches!(change.action, Action::Map(_)) && change.layers.start >= lowest {
+            if change.is_closure() && change.layers.start >= from_layer {
                 *id = self.place(change.clone(), *turn);
-                path.own.push(*id);
+                renewed.push(*id);
             }
         }
-        path.placements.extend(fresh);
-        self.follow_base(path)
+        renewed
+    }
+
+    /// A copy of a run's rows that no other run can come to share. None of them is born yet, so the run's own rows stand
+    /// in for them until [`Batch::bear`] is called.
+    pub(super) fn private_rows(&mut self, run: Run) -> Result<Vec<u32>> {
+        let Path { rows: twins, mut placements, .. } = self.path(run)?.clone();
+        self.renew_closures(&mut placements, 0);
+        let mut rows: Vec<u32> = Vec::new();
+        for (position, twin) in twins.into_iter().enumerate() {
+            let parent = rows.last().copied().unwrap_or(NONE);
+            let placements = placements.iter().copied().filter(|&id| self.change(id).touches(position)).collect();
+            let id = self.rows.len() as u32;
+            self.rows.push(Row { parent, twin, born: NONE, placements, ..*self.row(twin) });
+            self.join_closures(id);
+            rows.push(id);
+        }
+        Ok(rows)
+    }
+
+    /// Makes some private rows exist from a layer up.
+    pub(super) fn bear(&mut self, rows: &[u32], layer: usize) {
+        for &id in rows {
+            let born = &mut self.rows[id as usize].born;
+            *born = (*born).min(layer as u32);
+        }
+    }
+
+    /// Rows that are each a token at a position, with no parent: what came before them is in a cache.
+    pub(super) fn cached_rows(&mut self, tokens: &[u32], position: usize) -> Vec<u32> {
+        let first = self.rows.len() as u32;
+        for &token in tokens {
+            self.rows.push(Row::plain(token, position, NONE));
+        }
+        (first..self.rows.len() as u32).collect()
+    }
+
+    /// The last site of a run at which a closure acts.
+    pub(super) fn last_closure(&self, run: Run) -> Result<Option<Site>> {
+        let changes = self.path(run)?.placements.iter().map(|&id| self.change(id));
+        Ok(changes.filter(|change| change.is_closure()).map(Change::site).max_by_key(|site| site.order()))
     }
 
     /// How many tokens a run has.
@@ -162,6 +222,10 @@ impl Batch {
             id = self.row(id).twin;
         }
         id
+    }
+
+    pub(super) fn parent(&self, id: u32) -> Option<u32> {
+        Some(self.row(id).parent).filter(|&parent| parent != NONE)
     }
 
     /// The other rows that a placement reads when it acts on this row.
@@ -214,11 +278,12 @@ impl Batch {
     /// Adds tokens to a path without edits.
     fn append(&mut self, mut path: Path, tokens: &[u32]) -> Result<Run> {
         self.check_tokens(tokens)?;
-        let (length, context) = (path.rows.len() + tokens.len(), self.architecture.context);
+        let length = path.rows.len() + tokens.len();
+        let context = self.architecture.context;
         require!(length <= context, "a prompt of {length} tokens does not fit the model's context of {context}");
         for &token in tokens {
-            let (position, parent) = (path.rows.len() as u32, path.rows.last().copied().unwrap_or(NONE));
-            path.rows.push(self.intern(Row { token, position, parent, twin: NONE, born: 0, placements: Box::new([]) }));
+            let parent = path.rows.last().copied().unwrap_or(NONE);
+            path.rows.push(self.intern(Row::plain(token, path.rows.len(), parent)));
         }
         Ok(self.keep(path))
     }
@@ -227,29 +292,36 @@ impl Batch {
     fn follow_base(&mut self, mut path: Path) -> Result<Run> {
         let twins = path.base.map_or(Ok(Vec::new()), |base| self.path(base).map(|base| base.rows.clone()))?;
         for (position, &twin) in twins.iter().enumerate().skip(path.rows.len()) {
-            let mut born = path.reach;
+            let mut born = path.seen_from;
             for change in path.own.iter().map(|&id| self.change(id)).filter(|change| change.touches(position)) {
                 let layer = change.layers.start as u32;
                 born = born.min(layer);
-                // An edit inside a block leaves that block's keys and values as they were.
-                path.reach = path.reach.min(layer + u32::from(change.kind != SiteKind::Resid));
+                path.seen_from = path.seen_from.min(match change.kind.stage() {
+                    Stage::Keys => layer,
+                    Stage::Query => layer + 1,
+                });
             }
             if born == NONE {
                 path.rows.push(twin);
                 continue;
             }
             let acts = |id: &u32| self.change(*id).touches(position) && self.change(*id).layers.end > born as usize;
-            let placements: Box<[u32]> = path.placements.iter().copied().filter(acts).collect();
+            let placements = path.placements.iter().copied().filter(acts).collect();
             let parent = path.rows.last().copied().unwrap_or(NONE);
-            let id = self.intern(Row { parent, twin, born, placements: placements.clone(), ..*self.row(twin) });
-            for placement in placements {
-                let placement = &mut self.placements[placement as usize];
-                if matches!(placement.change.action, Action::Map(_)) {
-                    placement.group.push(id);
-                }
-            }
+            let id = self.intern(Row { parent, twin, born, placements, ..*self.row(twin) });
+            self.join_closures(id);
             path.rows.push(id);
         }
         Ok(self.keep(path))
+    }
+
+    /// Adds a row to the group of each closure that acts on it.
+    fn join_closures(&mut self, id: u32) {
+        for &placement in &self.rows[id as usize].placements {
+            let placement = &mut self.placements[placement as usize];
+            if placement.change.is_closure() {
+                placement.group.push(id);
+            }
+        }
     }
 }

@@ -1,40 +1,29 @@
 //! One block, forward and backward, for every family: a part that a family lacks is `None`.
 //!
-//! The forward pass is in two halves, with attention between them, so that callers can read or cache keys and values.
+//! ```text
+//! q, k, v = project(x)
+//! heads   = attention(q, k, v)                                  the site Head
+//! middle  = x + after_attn(o_proj(heads))                       the site Attn is what is added
+//! y       = middle + after_mlp(mlp(before_mlp(middle)))         the site Mlp is what is added
+//! ```
+//!
+//! With a parallel residual, the MLP reads `x` in place of `middle`. A name that starts with `d` is a gradient.
 
 use candle_core::Tensor;
 
 use super::backend::{Backend, Norm, Qkv, Weight};
 use super::layout::Attention;
-use super::slopes::Slopes;
-use super::{Dtype, SiteKind};
+use super::{Dtype, Gradients, SiteKind};
 use crate::Result;
 use crate::checkpoint::Activation;
+
+/// Shown each site's activation, or backward its gradient, and may change it.
+type Visit<'a> = &'a mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>;
 
 #[derive(Clone)]
 pub(super) struct Linear {
     pub weight: Weight,
-    /// With its place in its file.
-    pub bias: Option<(Tensor, usize)>,
-}
-
-impl Linear {
-    fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
-        let y = backend.linear(x, &self.weight)?;
-        self.bias.as_ref().map_or(Ok(y.clone()), |(bias, _)| backend.add(&y, bias))
-    }
-
-    /// `x` gives the input, which only the weights' own gradient needs.
-    fn backward(
-        &self,
-        backend: &dyn Backend,
-        x: impl FnOnce() -> Result<Tensor>,
-        dy: &Tensor,
-        slopes: &mut Slopes,
-    ) -> Result<Tensor> {
-        slopes.of_product(backend, (&self.weight, self.bias.as_ref().map(|(_, place)| *place)), x, dy)?;
-        backend.linear(dy, &self.weight.t()?)
-    }
+    pub bias: Option<Tensor>,
 }
 
 #[derive(Clone)]
@@ -48,6 +37,7 @@ pub(super) struct Block {
     pub clip_qkv: Option<f32>,
     pub o_proj: Linear,
     pub after_attn: Option<Norm>,
+    pub parallel_residual: bool,
     pub before_mlp: Option<Norm>,
     /// The projection that is activated: GPT-2's `c_fc`.
     pub gate_proj: Linear,
@@ -57,6 +47,7 @@ pub(super) struct Block {
     pub after_mlp: Option<Norm>,
 }
 
+/// What the first half of a block gives.
 pub(super) struct Projected {
     /// What attention takes.
     pub qkv: Qkv,
@@ -66,30 +57,63 @@ pub(super) struct Projected {
 
 /// What the second half of a block needs for its backward pass.
 pub(super) struct Finished {
+    heads: Tensor,
     /// The sublayers' outputs, if a norm followed.
-    attn: Option<Tensor>,
-    mlp: Option<Tensor>,
-    middle: Tensor,
+    raw_attn: Option<Tensor>,
+    raw_mlp: Option<Tensor>,
+    /// The stream that the MLP read.
+    mlp_stream: Tensor,
     gate: Tensor,
     up: Option<Tensor>,
 }
 
-/// With the heads' outputs between the halves.
-pub(super) struct Tape(Projected, Tensor, Finished);
-
-fn normed(backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
-    norm.as_ref().map_or(Ok(x.clone()), |norm| backend.norm(x, norm))
+/// The gradients in the two inputs of [`Block::finish`].
+pub(super) struct Halfway {
+    pub dx: Tensor,
+    pub dheads: Tensor,
 }
 
+impl Linear {
+    fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
+        let y = backend.linear(x, &self.weight)?;
+        match &self.bias {
+            Some(bias) => backend.add(&y, bias),
+            None => Ok(y),
+        }
+    }
+
+    /// Only the weights' own gradients need the input `x`.
+    fn backward(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        if let Some(x) = x {
+            gradients.add_for_linear(backend, &self.weight, self.bias.as_ref(), x, dy)?;
+        }
+        backend.linear(dy, &self.weight.t()?)
+    }
+}
+
+fn normed(backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
+    match norm {
+        Some(norm) => backend.norm(x, norm),
+        None => Ok(x.clone()),
+    }
+}
+
+/// `x` is the norm's input, which is kept wherever there is a norm.
 fn normed_back(
     backend: &dyn Backend,
     norm: &Option<Norm>,
     x: Option<&Tensor>,
     dy: &Tensor,
-    slopes: &mut Slopes,
+    gradients: &mut Gradients,
 ) -> Result<Tensor> {
-    let Some((norm, x)) = norm.as_ref().zip(x) else { return Ok(dy.clone()) };
-    slopes.of_norm(backend, norm, x, dy)?;
+    let (Some(norm), Some(x)) = (norm, x) else { return Ok(dy.clone()) };
+    gradients.add_for_norm(backend, norm, x, dy)?;
     backend.norm_back(x, norm, dy)
 }
 
@@ -106,121 +130,127 @@ impl Block {
 
     /// From the stream `[rows, width]` to keys and values for every row, and queries for the layout's.
     pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention) -> Result<Projected> {
-        let x = normed(backend, &self.before_attn, x)?;
+        let input = normed(backend, &self.before_attn, x)?;
         let raw = Qkv {
-            q: self.q_proj.forward(backend, &backend.queries(&x, attention)?)?, // [queries, heads · d]
-            k: self.k_proj.forward(backend, &x)?,                               // [rows, kv_heads · d]
-            v: self.v_proj.forward(backend, &x)?,
+            q: self.q_proj.forward(backend, &backend.queries(&input, attention)?)?, // [queries, heads · d]
+            k: self.k_proj.forward(backend, &input)?,                               // [rows, kv_heads · d]
+            v: self.v_proj.forward(backend, &input)?,
         };
-        let prepare = |x: &Tensor, norm: &Option<Norm>| -> Result<Tensor> {
-            let x = normed(backend, norm, x)?;
-            self.clip_qkv.map_or(Ok(x.clone()), |clip| backend.clip(&x, clip))
+        let limited = Qkv {
+            q: self.limit(backend, &self.q_norm, &raw.q)?,
+            k: self.limit(backend, &self.k_norm, &raw.k)?,
+            v: self.limit(backend, &None, &raw.v)?,
         };
-        let qkv =
-            Qkv { q: prepare(&raw.q, &self.q_norm)?, k: prepare(&raw.k, &self.k_norm)?, v: prepare(&raw.v, &None)? };
-        let raw = (self.q_norm.is_some() || self.clip_qkv.is_some()).then_some(raw);
-        Ok(Projected { qkv: backend.rope(qkv, attention, false)?, raw })
+        let is_limited = self.q_norm.is_some() || self.clip_qkv.is_some();
+        Ok(Projected { qkv: backend.rope(limited, attention, false)?, raw: is_limited.then_some(raw) })
     }
 
-    /// From the queries' stream and their heads' outputs to the stream leaving the block. `visit` may edit each site.
-    pub fn finish(
+    /// The gradient in the input `x` of [`Block::project`].
+    pub fn project_back(
         &self,
         backend: &dyn Backend,
         x: &Tensor,
-        heads: Tensor,
-        visit: &mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>,
-    ) -> Result<(Tensor, Finished)> {
-        let attn = self.o_proj.forward(backend, &visit(SiteKind::Head, heads)?)?; // [queries, width]
-        let middle = backend.add(x, &visit(SiteKind::Attn, normed(backend, &self.after_attn, &attn)?)?)?;
-        let attn = self.after_attn.is_some().then_some(attn);
+        attention: &Attention,
+        Projected { raw, .. }: Projected,
+        dqkv: Qkv,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let mut d = backend.rope(dqkv, attention, true)?;
+        if let Some(raw) = raw {
+            d.q = self.limit_back(backend, &self.q_norm, &raw.q, &d.q, gradients)?;
+            d.k = self.limit_back(backend, &self.k_norm, &raw.k, &d.k, gradients)?;
+            d.v = self.limit_back(backend, &None, &raw.v, &d.v, gradients)?;
+        }
+        let input = gradients.if_of_weights(|| normed(backend, &self.before_attn, x))?;
+        let query_input = input.as_ref().map(|input| backend.queries(input, attention)).transpose()?;
+        let by_queries = self.q_proj.backward(backend, query_input.as_ref(), &d.q, gradients)?;
+        let by_keys = self.k_proj.backward(backend, input.as_ref(), &d.k, gradients)?;
+        let by_values = self.v_proj.backward(backend, input.as_ref(), &d.v, gradients)?;
+        let dinput = backend.add(&by_keys, &by_values)?;
+        let dinput = backend.add(&dinput, &backend.queries_back(&by_queries, attention)?)?;
+        normed_back(backend, &self.before_attn, Some(x), &dinput, gradients)
+    }
 
-        let input = normed(backend, &self.before_mlp, &middle)?;
-        let gate = self.gate_proj.forward(backend, &input)?; // [queries, mlp_width]
+    /// A projection's clip or its norm. No family has both.
+    fn limit(&self, backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
+        match self.clip_qkv {
+            Some(clip) => backend.clip(x, clip),
+            None => normed(backend, norm, x),
+        }
+    }
+
+    fn limit_back(
+        &self,
+        backend: &dyn Backend,
+        norm: &Option<Norm>,
+        x: &Tensor,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        match self.clip_qkv {
+            Some(clip) => backend.clip_back(x, clip, dy),
+            None => normed_back(backend, norm, Some(x), dy, gradients),
+        }
+    }
+
+    /// From the queries' stream and their heads' outputs to the stream leaving the block.
+    pub fn finish(&self, backend: &dyn Backend, x: &Tensor, heads: Tensor, visit: Visit) -> Result<(Tensor, Finished)> {
+        let heads = visit(SiteKind::Head, heads)?;
+        let raw_attn = self.o_proj.forward(backend, &heads)?; // [queries, width]
+        let attn = visit(SiteKind::Attn, normed(backend, &self.after_attn, &raw_attn)?)?;
+        let middle = backend.add(x, &attn)?;
+        let raw_attn = self.after_attn.as_ref().and(Some(raw_attn));
+        drop(attn);
+
+        let mlp_stream = if self.parallel_residual { x.clone() } else { middle.clone() };
+        let input = normed(backend, &self.before_mlp, &mlp_stream)?;
+        let gate = self.gate_proj.forward(backend, &input)?; // [queries, neurons]
         let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(backend, &input)).transpose()?;
         drop(input);
-        let mlp = self.down_proj.forward(backend, &backend.activate(self.activation, &gate, up.as_ref())?)?;
-        let y = backend.add(&middle, &visit(SiteKind::Mlp, normed(backend, &self.after_mlp, &mlp)?)?)?;
-        Ok((y, Finished { attn, mlp: self.after_mlp.is_some().then_some(mlp), middle, gate, up }))
+        let raw_mlp = self.down_proj.forward(backend, &backend.activate(self.activation, &gate, up.as_ref())?)?;
+        let mlp = visit(SiteKind::Mlp, normed(backend, &self.after_mlp, &raw_mlp)?)?;
+        let y = backend.add(&middle, &mlp)?;
+        let raw_mlp = self.after_mlp.as_ref().and(Some(raw_mlp));
+        Ok((y, Finished { heads, raw_attn, raw_mlp, mlp_stream, gate, up }))
     }
 
-    /// The whole block without edits.
-    pub fn forward(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention) -> Result<(Tensor, Tape)> {
-        let projected = self.project(backend, x, attention)?;
-        let heads = backend.attend(&projected.qkv, attention)?;
-        let (y, finished) = self.finish(backend, &backend.queries(x, attention)?, heads.clone(), &mut |_, x| Ok(x))?;
-        Ok((y, Tape(projected, heads, finished)))
-    }
-
-    /// From the gradient of [`Block::forward`]'s output to that of its input `x`.
-    pub fn backward(
-        &self,
-        backend: &dyn Backend,
-        x: &Tensor,
-        attention: &Attention,
-        Tape(projected, heads, finished): Tape,
-        dy: &Tensor,
-        slopes: &mut Slopes,
-    ) -> Result<Tensor> {
-        let halfway = self.finish_back(backend, heads, finished, dy, slopes)?;
-        self.attend_back(backend, x, attention, projected, halfway, slopes)
-    }
-
-    /// From the gradients that [`Block::finish_back`] gives to that of the block's input `x`.
-    pub fn attend_back(
-        &self,
-        backend: &dyn Backend,
-        x: &Tensor,
-        attention: &Attention,
-        Projected { qkv, raw }: Projected,
-        (dmiddle, dheads): (Tensor, Tensor),
-        slopes: &mut Slopes,
-    ) -> Result<Tensor> {
-        let d = backend.rope(backend.attend_back(&qkv, attention, &dheads)?, attention, true)?;
-        let raw = raw.as_ref();
-        let input = if slopes.0.is_some() { normed(backend, &self.before_attn, x)? } else { x.clone() };
-        let mut project_back =
-            |linear: &Linear, input: &dyn Fn() -> Result<Tensor>, raw: Option<&Tensor>, norm, dy: &Tensor| {
-                // No family has both a clip and a norm here, so either one's input is the raw projection.
-                let draw = match self.clip_qkv.zip(raw) {
-                    Some((clip, raw)) => backend.clip_back(raw, clip, dy)?,
-                    None => normed_back(backend, norm, raw, dy, slopes)?,
-                };
-                linear.backward(backend, input, &draw, slopes)
-            };
-        let dq = project_back(
-            &self.q_proj,
-            &|| backend.queries(&input, attention),
-            raw.map(|raw| &raw.q),
-            &self.q_norm,
-            &d.q,
-        )?;
-        let dk = project_back(&self.k_proj, &|| Ok(input.clone()), raw.map(|raw| &raw.k), &self.k_norm, &d.k)?;
-        let dv = project_back(&self.v_proj, &|| Ok(input.clone()), raw.map(|raw| &raw.v), &None, &d.v)?;
-        let spread = |dy: &Tensor| backend.queries_back(dy, attention); // [rows, width]
-        let dinput = backend.add(&backend.add(&dk, &dv)?, &spread(&dq)?)?;
-        backend.add(&normed_back(backend, &self.before_attn, Some(x), &dinput, slopes)?, &spread(&dmiddle)?)
-    }
-
-    /// The gradients of [`Block::finish`]'s two inputs.
     pub fn finish_back(
         &self,
         backend: &dyn Backend,
-        heads: Tensor,
-        kept: Finished,
+        finished: Finished,
         dy: &Tensor,
-        slopes: &mut Slopes,
-    ) -> Result<(Tensor, Tensor)> {
-        let dmlp = normed_back(backend, &self.after_mlp, kept.mlp.as_ref(), dy, slopes)?;
-        let hidden = || backend.activate(self.activation, &kept.gate, kept.up.as_ref());
-        let dhidden = self.down_proj.backward(backend, hidden, &dmlp, slopes)?;
-        let (dgate, dup) = backend.activate_back(self.activation, &kept.gate, kept.up.as_ref(), &dhidden)?;
-        let input = || normed(backend, &self.before_mlp, &kept.middle);
-        let mut dinput = self.gate_proj.backward(backend, input, &dgate, slopes)?;
-        if let Some((up_proj, dup)) = self.up_proj.as_ref().zip(dup) {
-            dinput = backend.add(&dinput, &up_proj.backward(backend, input, &dup, slopes)?)?;
+        visit: Visit,
+        gradients: &mut Gradients,
+    ) -> Result<Halfway> {
+        let dmlp = visit(SiteKind::Mlp, dy.clone())?;
+        let dx = backend.add(dy, &self.mlp_back(backend, &finished, &dmlp, gradients)?)?;
+
+        let dmiddle = if self.parallel_residual { dy } else { &dx };
+        let dattn = visit(SiteKind::Attn, dmiddle.clone())?;
+        let draw_attn = normed_back(backend, &self.after_attn, finished.raw_attn.as_ref(), &dattn, gradients)?;
+        let heads = gradients.if_of_weights(|| Ok(finished.heads))?;
+        let dheads = self.o_proj.backward(backend, heads.as_ref(), &draw_attn, gradients)?;
+        Ok(Halfway { dx, dheads: visit(SiteKind::Head, dheads)? })
+    }
+
+    /// From the gradient in what the MLP adds to that in the stream that it read.
+    fn mlp_back(
+        &self,
+        backend: &dyn Backend,
+        Finished { raw_mlp, mlp_stream, gate, up, .. }: &Finished,
+        dmlp: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let draw_mlp = normed_back(backend, &self.after_mlp, raw_mlp.as_ref(), dmlp, gradients)?;
+        let neurons = gradients.if_of_weights(|| backend.activate(self.activation, gate, up.as_ref()))?;
+        let dneurons = self.down_proj.backward(backend, neurons.as_ref(), &draw_mlp, gradients)?;
+        let (dgate, dup) = backend.activate_back(self.activation, gate, up.as_ref(), &dneurons)?;
+
+        let input = gradients.if_of_weights(|| normed(backend, &self.before_mlp, mlp_stream))?;
+        let mut dinput = self.gate_proj.backward(backend, input.as_ref(), &dgate, gradients)?;
+        if let (Some(up_proj), Some(dup)) = (&self.up_proj, dup) {
+            dinput = backend.add(&dinput, &up_proj.backward(backend, input.as_ref(), &dup, gradients)?)?;
         }
-        let dmiddle = backend.add(dy, &normed_back(backend, &self.before_mlp, Some(&kept.middle), &dinput, slopes)?)?;
-        let dattn = normed_back(backend, &self.after_attn, kept.attn.as_ref(), &dmiddle, slopes)?;
-        Ok((dmiddle, self.o_proj.backward(backend, || Ok(heads), &dattn, slopes)?))
+        normed_back(backend, &self.before_mlp, Some(mlp_stream), &dinput, gradients)
     }
 }

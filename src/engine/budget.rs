@@ -1,6 +1,7 @@
 //! From a memory budget to the number of rows that run at once.
 //!
-//! The sizes here are upper bounds on what `block.rs` and `gradient.rs` hold, counted in numbers for each row.
+//! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
+//! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
 
 use candle_core::DType;
 
@@ -18,59 +19,122 @@ const GPU_ROWS: usize = 32768;
 /// Fewer rows than this do not repay reading the weights.
 const FEW_ROWS: usize = 384;
 
+/// The least that a pass must be able to hold.
+const LEAST_ROWS: usize = 128;
+
+/// What the process takes before any tensor: on a GPU its context, and on the CPU the program and its tokenizer.
+const GPU_CONTEXT: usize = 500_000_000;
+const PROGRAM: usize = 48_000_000;
+const TOKENIZER_PER_TOKEN: usize = 1000;
+
+/// The most of a mapped output head that is on the device at once.
+const HEAD_SLAB: usize = 200_000_000;
+
+const MOST_GPU_SCRATCH: usize = 2 << 30;
+const MOST_CPU_SCRATCH: usize = 512 << 20;
+
 #[derive(Debug, Clone)]
 pub(super) struct Budget {
     total: u64,
-    /// `working` under some larger totals, in rising order.
-    larger: Vec<(u64, usize)>,
+    /// What some larger totals would give, in rising order.
+    larger: Vec<Larger>,
     /// Bytes for activations.
     working: usize,
     /// Bytes for logits, or for the temporaries of an attention kernel.
     pub scratch: usize,
-    /// How many blocks stay on the device.
+    /// How many stored blocks stay on the device.
     pub resident_blocks: usize,
     pub resident_head: bool,
     ideal_rows: usize,
-    /// Bytes for each row: of the stream, at the peak of a block, and in a block's tape.
-    stream: usize,
-    peak: usize,
-    tape: usize,
+    row: RowBytes,
 }
 
-impl Budget {
-    /// `stored` is the precision of the checkpoint's matrices.
-    pub fn new(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
-        let budget = Self::divide(shape, total, runtime, stored)?;
-        // Weights take a share of any further memory, so an amount that would do is found by trying.
-        let totals = std::iter::successors(Some(total), |total| total.checked_add(total / 20)).skip(1).take(300);
-        let larger =
-            totals.filter_map(|total| Some((total, Self::divide(shape, total, runtime, stored).ok()?.working)));
-        Ok(Self { larger: larger.collect(), ..budget })
-    }
+#[derive(Debug, Clone)]
+struct Larger {
+    total: u64,
+    working: usize,
+}
 
-    fn divide(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
-        let on_gpu = runtime.device != Device::Cpu;
-        // Only the CPU kernels read weights from their files.
-        let loads_weights = runtime.kernels != KernelSet::Cpu;
-        // Bytes in one number of an activation, and of a weight.
+/// Bytes for each row.
+#[derive(Debug, Clone, Copy)]
+struct RowBytes {
+    stream: usize,
+    /// At the peak of a block, with its kernels' temporaries.
+    peak: usize,
+    /// The activations that a block keeps for its backward pass.
+    kept: usize,
+}
+
+impl RowBytes {
+    fn new(shape: &Architecture, runtime: &Runtime) -> Self {
+        let width = shape.width;
+        let neurons = shape.mlp.width;
+        let queries = shape.query_width();
+        let keys = shape.key_width();
         let number = DType::from(runtime.dtype).size_in_bytes();
-        let weight = runtime.dtype.of_weights(stored).size_in_bytes();
-        let (width, mlp) = (shape.width, shape.mlp_width);
-        let (q, kv) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        let with_temporaries = match runtime.kernels {
+        let number_with_temporaries = match runtime.kernels {
             KernelSet::Cpu => 4,
             // A split product's two halves, or an edit's copy in f32.
             KernelSet::Cuda => 6,
             KernelSet::Portable => 8,
         };
-        let peak = (6 * width + 3 * mlp).max(3 * width + 4 * q + 6 * kv) * with_temporaries;
-        let block = (2 * width * (q + kv) + 3 * width * mlp) * weight;
-        let head = shape.vocabulary * width * weight;
+        let in_attention = 3 * width + 4 * queries + 6 * keys;
+        let in_mlp = 6 * width + 3 * neurons;
+        Self {
+            stream: width * number,
+            peak: in_attention.max(in_mlp) * number_with_temporaries,
+            kept: (4 * width + 3 * queries + 4 * keys + 2 * neurons) * number,
+        }
+    }
+}
 
-        // The program and its tokenizer, or the CUDA context; and a block and a slab of the head on their way in.
-        let fixed = if on_gpu { 500_000_000 } else { 48_000_000 + 1000 * shape.vocabulary };
-        let fixed = fixed + if loads_weights { 2 * block + head.min(200_000_000) } else { 0 };
-        let least = (fixed + 128 * peak + 64 * shape.vocabulary) as u64;
+/// Bytes of weights on the device.
+struct WeightBytes {
+    block: usize,
+    head: usize,
+}
+
+impl WeightBytes {
+    /// `None` for the CPU kernels, which read weights from their files.
+    fn new(shape: &Architecture, runtime: &Runtime, stored: Precision) -> Option<Self> {
+        if runtime.kernels == KernelSet::Cpu {
+            return None;
+        }
+        let number = runtime.dtype.of_weights(stored).size_in_bytes();
+        let of_attention = 2 * shape.width * (shape.query_width() + shape.key_width());
+        let of_mlp = 3 * shape.width * shape.mlp.width;
+        Some(Self { block: (of_attention + of_mlp) * number, head: shape.vocabulary * shape.width * number })
+    }
+
+    /// What is on its way in when nothing is resident: a block as it is stored and as it is used, and a slab of the head.
+    fn in_transit(&self) -> usize {
+        2 * self.block + self.head.min(HEAD_SLAB)
+    }
+}
+
+impl Budget {
+    /// `stored` is the precision of the checkpoint's matrices.
+    pub fn new(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
+        let mut budget = Self::divide(shape, total, runtime, stored)?;
+        // Weights take a share of any further memory, so an amount that would do is found by trying, in steps of 5%.
+        for total in std::iter::successors(Some(total), |total| total.checked_add(total / 20)).skip(1).take(300) {
+            if let Ok(larger) = Self::divide(shape, total, runtime, stored) {
+                budget.larger.push(Larger { total, working: larger.working });
+            }
+        }
+        Ok(budget)
+    }
+
+    fn divide(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision) -> Result<Self> {
+        let on_gpu = runtime.device != Device::Cpu;
+        let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
+        let row = RowBytes::new(shape, runtime);
+        let weights = WeightBytes::new(shape, runtime, stored);
+
+        let process = if on_gpu { GPU_CONTEXT } else { PROGRAM + TOKENIZER_PER_TOKEN * shape.vocabulary };
+        let fixed = process + weights.as_ref().map_or(0, WeightBytes::in_transit);
+        let least_logits = 64 * shape.vocabulary;
+        let least = (fixed + LEAST_ROWS * row.peak + least_logits) as u64;
         require!(
             total >= least,
             "--memory {} is too little for this model, which needs about {} to start",
@@ -79,47 +143,41 @@ impl Budget {
         );
         let mut free = usize::try_from(total).unwrap_or(usize::MAX) - fixed;
 
-        let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
-        let (mut resident_blocks, mut resident_head) = (0, false);
-        if loads_weights {
-            let mut spare = free - (free / 2).min(2 * ideal_rows * peak).min(free / 8 + 4096 * peak);
-            resident_head = head <= spare;
-            spare -= usize::from(resident_head) * head;
-            resident_blocks = (spare / block).min(shape.layers);
-            free -= resident_blocks * block + usize::from(resident_head) * head;
+        let mut resident_head = false;
+        let mut resident_blocks = 0;
+        if let Some(weights) = weights {
+            // Activations get what two ideal passes take, but never over half, and little more than a CPU's pass if
+            // memory is short: a block that stays on the device saves more time than a larger pass does.
+            let for_ideal_passes = 2 * ideal_rows * row.peak;
+            let for_a_modest_pass = free / 8 + CPU_ROWS * row.peak;
+            let for_activations = for_ideal_passes.min(free / 2).min(for_a_modest_pass);
+            let for_weights = free - for_activations;
+
+            resident_head = weights.head <= for_weights;
+            let of_head = if resident_head { weights.head } else { 0 };
+            resident_blocks = ((for_weights - of_head) / weights.block).min(shape.stored_blocks());
+            free -= of_head + resident_blocks * weights.block;
         }
-        let scratch = (free / 8).min(if on_gpu { 2 << 30 } else { 512 << 20 });
+        let scratch = (free / 8).min(if on_gpu { MOST_GPU_SCRATCH } else { MOST_CPU_SCRATCH });
         // A quarter is left for the allocator's gaps, the plan and the results.
         let working = free / 4 * 3 - scratch;
-        let tape = (4 * width + 3 * q + 4 * kv + 2 * mlp) * number;
-        Ok(Self {
-            total,
-            larger: Vec::new(),
-            working,
-            scratch,
-            resident_blocks,
-            resident_head,
-            ideal_rows,
-            stream: width * number,
-            peak,
-            tape,
-        })
+        Ok(Self { total, larger: Vec::new(), working, scratch, resident_blocks, resident_head, ideal_rows, row })
     }
 
     /// Rows in a forward pass.
     pub fn rows(&self) -> usize {
-        (self.working / self.peak).min(self.ideal_rows)
+        (self.working / self.row.peak).min(self.ideal_rows)
     }
 
     pub fn check_pass(&self, rows: usize) -> Result<()> {
-        self.check_rows(rows * self.peak, rows)
+        self.check_rows(rows * self.row.peak, rows)
     }
 
     /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
     pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
-        let held = held + rows * self.stream;
-        self.check_rows(held + rows.min(FEW_ROWS) * self.peak, rows)?;
-        Ok(((self.working - held) / self.peak).min(self.ideal_rows))
+        let held = held + rows * self.row.stream;
+        self.check_rows(held + rows.min(FEW_ROWS) * self.row.peak, rows)?;
+        Ok(((self.working - held) / self.row.peak).min(self.ideal_rows))
     }
 
     /// Refuses to hold more bytes of results than fit.
@@ -127,27 +185,30 @@ impl Budget {
         self.check(held, || "all the activations that are read".into())
     }
 
-    /// Bytes for each row of a backward pass through some blocks that keeps no tape.
+    /// Bytes for each row of a backward pass through some blocks, of which none keeps its activations: one block at its
+    /// peak forward and backward, that block's activations, every block's input, and a few streams around the edits.
     fn backward_base(&self, blocks: usize) -> usize {
-        2 * self.peak + self.tape + (blocks + 4) * self.stream
+        2 * self.row.peak + self.row.kept + (blocks + 4) * self.row.stream
     }
 
-    /// Rows in a backward pass through some blocks: few enough to keep every tape, unless that is very few.
+    /// Rows in a backward pass through some blocks: few enough for all to keep their activations, unless that is very few.
     pub fn backward_rows(&self, blocks: usize) -> usize {
-        let taped = self.working / (self.backward_base(blocks) + blocks * self.tape);
-        taped.max(FEW_ROWS.min(self.working / self.backward_base(blocks))).min(self.ideal_rows)
+        let base = self.backward_base(blocks);
+        let keeping_all = self.working / (base + blocks * self.row.kept);
+        let keeping_none = self.working / base;
+        keeping_all.max(FEW_ROWS.min(keeping_none)).min(self.ideal_rows)
     }
 
-    /// How many blocks of a backward pass can keep their tape. The others are run a second time.
-    pub fn tapes(&self, rows: usize, blocks: usize) -> Result<usize> {
+    /// How many blocks of a backward pass can keep their activations. The others are run a second time.
+    pub fn kept_blocks(&self, rows: usize, blocks: usize) -> Result<usize> {
         let base = rows * self.backward_base(blocks);
         self.check_rows(base, rows)?;
-        Ok((self.working - base) / (rows * self.tape))
+        Ok(((self.working - base) / (rows * self.row.kept)).min(blocks))
     }
 
     /// How many things of `size` bytes fit beside a pass of one row for each.
     pub fn count_of(&self, size: usize) -> usize {
-        (self.working / (size + self.peak)).max(1)
+        (self.working / (size + self.row.peak)).max(1)
     }
 
     fn check_rows(&self, needed: usize, rows: usize) -> Result<()> {
@@ -159,11 +220,12 @@ impl Budget {
             return Ok(());
         }
         // The last total that fails is passed over, since a block's becoming resident can take memory back.
-        let last_short = self.larger.iter().rposition(|&(_, working)| working < needed);
+        let last_short = self.larger.iter().rposition(|larger| larger.working < needed);
         let enough = self.larger.get(last_short.map_or(0, |index| index + 1));
         // The margin covers the rounding of the figure that is shown.
-        let advice =
-            enough.map_or("ask for less".into(), |(total, _)| format!("give it about {}", bytes(total + total / 20)));
+        let advice = enough.map_or("ask for less".into(), |Larger { total, .. }| {
+            format!("give it about {}", bytes(total + total / 20))
+        });
         Err(input!("--memory {} cannot hold {}; {advice}", bytes(self.total), what()))
     }
 }

@@ -1,4 +1,4 @@
-//! Changes to a run, as values.
+//! Changes to a run, as values. `apply.rs` has what each does, forward and backward.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Adapter, Run, Site, SiteKind};
+use super::{Adapter, LowRank, Parameter, Run, Site, SiteKind};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::require;
@@ -51,6 +51,15 @@ pub(super) enum Action {
     /// Each query's keys.
     Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
     Adapt(Adapter),
+    /// An adapter whose parameters' gradients are wanted.
+    Train(LowRank),
+    /// Each head's output h becomes `mean + opening · (h − mean)`.
+    Gate {
+        /// One for each head.
+        openings: Parameter,
+        /// The heads' side by side.
+        means: Tensor,
+    },
     Map(Box<Closure>),
 }
 
@@ -110,10 +119,21 @@ impl Edit {
         Self::at(Site::Resid(adapter.layer()), None, Action::Adapt(adapter.clone()))
     }
 
+    /// As [`Edit::adapt`], with the parameters as they are when the batch runs.
+    pub(crate) fn train(layer: usize, adapter: &LowRank) -> Self {
+        Self::at(Site::Resid(layer), None, Action::Train(adapter.clone()))
+    }
+
+    /// Puts a gate on each head of a block. An opening of 1 leaves the head as it is, and 0 puts its mean in its place.
+    pub(crate) fn gate(block: usize, openings: &Parameter, means: &Tensor) -> Self {
+        Self::at(Site::Head(block), None, Action::Gate { openings: openings.clone(), means: means.clone() })
+    }
+
     /// Passes the activation at some positions through a function of your own.
     ///
     /// The function takes and returns an f32 tensor `[positions, width]` on the CPU, in rising order of position. It may
-    /// be called more than once, when a batch is too large for one pass, so it should not keep state.
+    /// be called more than once, when a batch is too large for one pass, so it should not keep state. No gradient
+    /// can be read through it.
     pub fn map(
         site: Site,
         positions: impl IntoIterator<Item = usize>,
@@ -124,6 +144,19 @@ impl Edit {
 }
 
 impl Change {
+    /// The first site that it acts at, and except for a cut the only one.
+    pub fn site(&self) -> Site {
+        self.kind.at(self.layers.start)
+    }
+
+    pub fn is_closure(&self) -> bool {
+        matches!(self.action, Action::Map(_))
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        matches!(self.action, Action::Train(_) | Action::Gate { .. })
+    }
+
     pub fn touches(&self, position: usize) -> bool {
         self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
     }
@@ -145,7 +178,7 @@ impl Change {
                 }
             }
             Action::Adapt(adapter) => adapter.check(architecture)?,
-            Action::Map(_) => {}
+            Action::Train(_) | Action::Gate { .. } | Action::Map(_) => {}
         }
         Ok(())
     }

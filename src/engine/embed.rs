@@ -1,12 +1,19 @@
-//! From tokens to layer 0. The embeddings stay in their file, where the host looks them up.
+//! From tokens to layer 0. Frozen embeddings stay in their file, where the host looks them up.
 
 use std::collections::HashMap;
 
 use candle_core::{DType, Tensor};
 
-use super::Model;
+use super::backend::Weight;
+use super::{Gradients, Model};
 use crate::Result;
 use crate::checkpoint::Architecture;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Token {
+    pub id: u32,
+    pub position: u32,
+}
 
 /// The host's part of layer 0.
 pub(super) struct Embedded {
@@ -16,13 +23,43 @@ pub(super) struct Embedded {
     rows: Vec<u32>,
 }
 
+fn ids(tokens: &[Token]) -> Vec<u32> {
+    tokens.iter().map(|token| token.id).collect()
+}
+
+fn positions(tokens: &[Token]) -> Vec<u32> {
+    tokens.iter().map(|token| token.position).collect()
+}
+
 impl Model {
-    /// Layer 0 for some (token, position) pairs.
-    pub(super) fn embed(&self, tokens: &[(u32, u32)]) -> Result<Tensor> {
-        self.send_embedded(&self.look_up(tokens))
+    /// Layer 0: each token's embedding times the family's scale, plus its position's if those are learned.
+    pub(super) fn embed(&self, tokens: &[Token]) -> Result<Tensor> {
+        if let Some(embedded) = self.look_up(tokens) {
+            return self.send_embedded(&embedded);
+        }
+        let backend = self.backend();
+        let scale = f64::from(self.architecture().embedding_scale);
+        let x = (backend.select(self.weights.embedding.parameter()?, &ids(tokens))? * scale)?;
+        match &self.weights.positions {
+            Some(table) => backend.add(&x, &backend.select(table.parameter()?, &positions(tokens))?),
+            None => Ok(x),
+        }
     }
 
-    pub(super) fn look_up(&self, tokens: &[(u32, u32)]) -> Embedded {
+    /// Adds to the gradients of the embeddings, which must be trained.
+    pub(super) fn embed_back(&self, tokens: &[Token], dx: &Tensor, gradients: &mut Gradients) -> Result<()> {
+        let mut add_to = |table: &Weight, rows: &[u32], dx: &Tensor| {
+            let table = table.parameter()?;
+            gradients.add(table, self.backend().select_back(dx, rows, table.dim(0)?)?)
+        };
+        let scale = f64::from(self.architecture().embedding_scale);
+        add_to(&self.weights.embedding, &ids(tokens), &(dx * scale)?)?;
+        self.weights.positions.as_ref().map_or(Ok(()), |table| add_to(table, &positions(tokens), dx))
+    }
+
+    /// `None` if the embeddings are trained, and so are on the device.
+    pub(super) fn look_up(&self, tokens: &[Token]) -> Option<Embedded> {
+        let Weight::Mapped(embedding) = &self.weights.embedding else { return None };
         let Architecture { width, embedding_scale, .. } = *self.architecture();
         // A GPU is sent each distinct row once, and repeats it. On a CPU, finding them would cost more than it saves.
         let (distinct, rows) = if self.is_on_gpu() {
@@ -31,25 +68,25 @@ impl Model {
             (tokens.to_vec(), (0..tokens.len() as u32).collect())
         };
         let mut table = vec![0.0; distinct.len() * width];
-        let mut offset = vec![0.0; width];
-        for (&(token, position), out) in distinct.iter().zip(table.chunks_mut(width)) {
-            self.parts.embedding.read_row(token as usize, out);
-            if let Some(positions) = &self.parts.positions {
-                positions.read_row(position as usize, &mut offset);
+        let mut of_position = vec![0.0; width];
+        for (token, out) in distinct.iter().zip(table.chunks_mut(width)) {
+            embedding.read_row(token.id as usize, out);
+            if let Some(Weight::Mapped(positions)) = &self.weights.positions {
+                positions.read_row(token.position as usize, &mut of_position);
             }
-            out.iter_mut().zip(&offset).for_each(|(x, offset)| *x = *x * embedding_scale + offset);
+            out.iter_mut().zip(&of_position).for_each(|(x, offset)| *x = *x * embedding_scale + offset);
         }
-        Embedded { table, rows }
+        Some(Embedded { table, rows })
     }
 
     /// The tokens whose rows of layer 0 differ, and each token's place among them.
-    fn distinct(&self, tokens: &[(u32, u32)]) -> (Vec<(u32, u32)>, Vec<u32>) {
+    fn distinct(&self, tokens: &[Token]) -> (Vec<Token>, Vec<u32>) {
         let mut distinct = Vec::new();
         let mut known = HashMap::new();
-        let place_of = |&(token, position): &(u32, u32)| {
-            let key = (token, self.parts.positions.as_ref().map(|_| position));
+        let place_of = |&token: &Token| {
+            let key = if self.architecture().learned_positions { token } else { Token { position: 0, ..token } };
             *known.entry(key).or_insert_with(|| {
-                distinct.push((token, position));
+                distinct.push(token);
                 distinct.len() as u32 - 1
             })
         };

@@ -3,52 +3,59 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::backend::to_host;
-use super::slopes::Slopes;
-use super::{Model, Prediction};
+use super::backend::{Weight, to_host};
+use super::{Gradients, Model, Prediction};
 use crate::Result;
 use crate::error::require;
 
 /// A row of the stream, and the tokens that are asked about after it.
-type Asked<'a> = (u32, &'a [u32]);
+pub(super) struct Asked<'a> {
+    /// The answer's place in the results.
+    pub slot: usize,
+    pub row: u32,
+    pub tokens: &'a [u32],
+}
 
 impl Model {
     /// The log-probabilities `[rows, vocabulary]` that the final norm and the output head give to a stream
     /// `[rows, width]`. On a stream recorded under layer N, this is the logit lens.
     pub fn unembed(&self, stream: &Tensor) -> Result<Tensor> {
-        let Self { parts, .. } = self;
-        let fits = matches!(*stream.dims(), [rows, width] if rows > 0 && width == parts.head.columns);
-        require!(fits, "a stream has shape [rows, {}], not {:?}", parts.head.columns, stream.dims());
+        let width = self.architecture().width;
+        let fits = matches!(*stream.dims(), [rows, columns] if rows > 0 && columns == width);
+        require!(fits, "a stream has shape [rows, {width}], not {:?}", stream.dims());
         let logprobs = self.logprobs(&stream.contiguous()?.to_device(self.backend().device())?)?;
         Ok(Tensor::from_vec(self.finite(to_host(&logprobs)?)?, logprobs.shape(), &Device::Cpu)?)
     }
 
     /// In f32. The norm's output is of the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.backend().linear_in_f32(&self.backend().norm(stream, &self.parts.final_norm)?, self.head()?)
+        self.backend().linear_in_f32(&self.backend().norm(stream, &self.weights.final_norm)?, self.head()?)
     }
 
     /// The backward pass of [`Model::logits`], in the stream's type.
-    pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, slopes: &mut Slopes) -> Result<Tensor> {
-        let (backend, norm) = (self.backend(), &self.parts.final_norm);
-        slopes.of_product(backend, (self.head()?, None), || backend.norm(stream, norm), dlogits)?;
+    pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, gradients: &mut Gradients) -> Result<Tensor> {
+        let backend = self.backend();
+        let norm = &self.weights.final_norm;
+        if let Some(normed) = gradients.if_of_weights(|| backend.norm(stream, norm))? {
+            gradients.add_for_linear(backend, self.head()?, None, &normed, dlogits)?;
+        }
         let dnormed = backend.linear(&backend.convert(dlogits, stream.dtype())?, &self.head()?.t()?)?;
-        slopes.of_norm(backend, norm, stream, &dnormed)?;
+        gradients.add_for_norm(backend, norm, stream, &dnormed)?;
         backend.norm_back(stream, norm, &dnormed)
     }
 
-    pub(super) fn logprobs(&self, stream: &Tensor) -> Result<Tensor> {
+    fn logprobs(&self, stream: &Tensor) -> Result<Tensor> {
         self.backend().log_softmax(&self.logits(&self.backend().convert(stream, DType::F32)?)?)
     }
 
     /// How many rows' logits may exist at once, with a few temporaries of their size.
     pub(super) fn head_rows(&self) -> usize {
-        (self.budget.scratch / (4 * 6 * self.parts.head.rows)).max(1)
+        (self.budget.scratch / (4 * 6 * self.architecture().vocabulary)).max(1)
     }
 
     /// The rows that are asked about, in f32.
     fn asked_rows(&self, stream: &Tensor, asked: &[Asked]) -> Result<Tensor> {
-        let rows: Vec<u32> = asked.iter().map(|&(row, _)| row).collect();
+        let rows: Vec<u32> = asked.iter().map(|asked| asked.row).collect();
         self.backend().convert(&self.backend().select(stream, &rows)?, DType::F32)
     }
 
@@ -57,7 +64,7 @@ impl Model {
         for asked in asked.chunks(self.head_rows()) {
             let logits = self.logits(&self.asked_rows(stream, asked)?)?;
             // Token 0 is asked about too, so that a NaN cannot go unseen.
-            let tokens: Vec<Vec<u32>> = asked.iter().map(|&(_, tokens)| [tokens, &[0]].concat()).collect();
+            let tokens: Vec<Vec<u32>> = asked.iter().map(|asked| [asked.tokens, &[0]].concat()).collect();
             for Prediction { logprobs, top } in self.backend().predict(&logits, &tokens)? {
                 let mut logprobs = self.finite(logprobs)?;
                 logprobs.pop();
@@ -72,15 +79,27 @@ impl Model {
             return Ok(Vec::new());
         }
         let rows = self.asked_rows(stream, asked)?;
-        let normed = to_host(&self.backend().norm(&rows, &self.parts.final_norm)?)?;
-        let mut weights = vec![0.0; self.parts.head.columns];
-        let logits = asked.iter().zip(normed.chunks(weights.len())).map(|((_, tokens), normed)| {
-            let logit = |&token: &u32| {
-                self.parts.head.read_row(token as usize, &mut weights);
-                normed.iter().zip(&weights).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>() as f32
-            };
-            self.finite(tokens.iter().map(logit).collect())
-        });
-        logits.collect()
+        let normed = to_host(&self.backend().norm(&rows, &self.weights.final_norm)?)?;
+        let mut found = Vec::new();
+        for (asked, normed) in asked.iter().zip(normed.chunks(self.architecture().width)) {
+            let mut logits = Vec::new();
+            for &token in asked.tokens {
+                let products = normed.iter().zip(self.head_row(token)?).map(|(&x, w)| f64::from(x) * f64::from(w));
+                logits.push(products.sum::<f64>() as f32);
+            }
+            found.push(self.finite(logits)?);
+        }
+        Ok(found)
+    }
+
+    fn head_row(&self, token: u32) -> Result<Vec<f32>> {
+        match &self.weights.head {
+            Weight::Loaded(head) => to_host(&head.get(token as usize)?),
+            Weight::Mapped(head) => {
+                let mut row = vec![0.0; head.columns];
+                head.read_row(token as usize, &mut row);
+                Ok(row)
+            }
+        }
     }
 }

@@ -65,7 +65,7 @@ impl Attention {
     pub fn new(shape: &Architecture, layer: usize, layout: Layout, scratch: usize) -> Self {
         let Architecture { heads, kv_heads, head_dim, .. } = *shape;
         let mixing = &shape.mixing[layer];
-        let window = mixing.window.unwrap_or(usize::MAX);
+        let window = shape.window(layer);
         let rope = mixing.rope.clone();
         Self {
             layout,

@@ -1,189 +1,190 @@
-//! An adapter's loss, planned: all that the host must work out before the device can compute its gradient.
+//! A batch's metrics, forward and backward, in as many micro-batches as the budget needs.
 //!
-//! ```text
-//! loss = mean over examples of the answer's cross-entropy + kl_weight · mean over the passages' tokens of the KL
-//! ```
+//! The *floor* is the lowest layer that the backward pass must reach. Under it, one pass serves the metrics' runs and
+//! their references alike, and keeps nothing. From the floor up, the references go on in a pass of their own, and only
+//! the metrics' runs are taped.
 //!
-//! A plan does not depend on the adapter's parameters, so the next step's can be made while this step runs.
+//! A plan does not depend on any parameter's value, so the next step's can be made while this step runs.
 
 use std::ops::Range;
 
-use super::embed::Embedded;
-use super::plan::{Plan, split};
-use super::route::Route;
-use super::{Adapter, Batch, Example, Model, Site};
+use super::backward::Backward;
+use super::metric::Objective;
+use super::micro_batch::{MicroBatch, divide};
+use super::pass::Pass;
+use super::plan::Plan;
+use super::score::{Scorer, Top};
+use super::{Batch, Gradients, Model, Results, Site};
 use crate::Result;
-use crate::error::require;
 
+/// The weighted sum of a batch's metrics, with all that the host must work out before the device can differentiate it.
 pub(crate) struct Loss {
-    /// The adapter's.
-    pub(super) layer: usize,
-    pub(super) examples: usize,
-    pub(super) passage_tokens: usize,
-    pub(super) groups: Vec<Group>,
+    batch: Batch,
+    of_weights: bool,
+    pub(super) micro_batches: Vec<Planned>,
 }
 
-/// Rows that run together. They add `weight / count · (Σ cross-entropy + passage_factor · Σ KL)` to the loss.
-pub(super) struct Group {
-    pub micro_batches: Vec<MicroBatch>,
-    pub weight: f64,
-    pub count: usize,
-    pub passage_factor: f64,
+/// A micro-batch of metrics.
+pub(super) struct Planned {
+    objectives: Range<usize>,
+    /// `None` if no gradient is wanted.
+    floor: Option<usize>,
+    /// How many blocks can keep their activations.
+    pub kept_blocks: usize,
+    /// For the metrics' runs.
+    scored: Plan,
+    references: Option<References>,
 }
 
-/// As many of a group's rows as the budget holds.
-pub(super) struct MicroBatch {
-    /// Its scored rows are one for each of `targets`, and then the passages'.
-    pub route: Route,
-    pub targets: Vec<Target>,
-    /// Made ahead for the first micro-batch on a GPU, which would otherwise wait for it.
-    pub embedded: Option<Embedded>,
-    /// If it has passages.
-    pub frozen: Option<Frozen>,
-    /// How many blocks can keep their tape.
-    pub tapes: usize,
-}
-
-/// One token of an answer.
-pub(super) struct Target {
-    pub example: usize,
-    pub token: u32,
-}
-
-/// The passages alone, which also run without the adapter.
-pub(super) struct Frozen {
-    pub route: Route,
-    /// Where their rows are among the micro-batch's, at the adapter's layer.
-    pub rows: Vec<u32>,
+struct References {
+    alone: Plan,
+    /// With the metrics' runs, for the layers under the floor.
+    together: Plan,
 }
 
 impl Model {
-    /// A batch that reads layer N before each token of each answer.
-    pub(super) fn answer_batch(&self, examples: &[Example]) -> Result<Batch> {
-        let mut batch = self.batch();
-        for Example { prompt, answer } in examples {
-            require!(!prompt.is_empty() && !answer.is_empty(), "an example needs a prompt and an answer");
-            batch.check_tokens(answer)?;
-            let run = batch.prompt(&[prompt, &answer[..answer.len() - 1]].concat())?;
-            batch.record(run, Site::Resid(self.architecture().layers), prompt.len() - 1..batch.length(run)?)?;
-        }
-        Ok(batch)
-    }
-
-    /// On a GPU, examples and passages go through the model together, which halves the launches and fills the card
-    /// better. A CPU gains nothing by that, and takes them in turn.
-    pub(crate) fn plan_loss(
-        &self,
-        adapter: &Adapter,
-        examples: &[Example],
-        passages: &[Vec<u32>],
-        kl_weight: f64,
-    ) -> Result<Loss> {
-        self.plan_loss_as(self.is_on_gpu(), adapter, examples, passages, kl_weight)
-    }
-
-    fn plan_loss_as(
-        &self,
-        together: bool,
-        adapter: &Adapter,
-        examples: &[Example],
-        passages: &[Vec<u32>],
-        kl_weight: f64,
-    ) -> Result<Loss> {
-        adapter.check(self.architecture())?;
-        require!(!examples.is_empty() || !passages.is_empty(), "a gradient needs at least one example");
-        let layer = adapter.layer();
-        let passage_tokens = passages.iter().map(Vec::len).sum::<usize>();
-        let joined = if together && !examples.is_empty() { passages } else { &[] };
-        let mut groups = Vec::new();
-        if !examples.is_empty() {
-            groups.push(Group {
-                micro_batches: self.micro_batches(layer, examples, joined)?,
-                weight: 1.0,
-                count: examples.len(),
-                passage_factor: kl_weight * examples.len() as f64 / passage_tokens.max(1) as f64,
-            });
-        }
-        if joined.len() < passages.len() {
-            let micro_batches = self.micro_batches(layer, &[], passages)?;
-            groups.push(Group { micro_batches, weight: kl_weight, count: passage_tokens, passage_factor: 1.0 });
-        }
-        Ok(Loss { layer, examples: examples.len(), passage_tokens, groups })
-    }
-
-    fn micro_batches(&self, layer: usize, examples: &[Example], passages: &[Vec<u32>]) -> Result<Vec<MicroBatch>> {
-        let layers = self.architecture().layers;
-        // A request for each example, and then one for each passage.
-        let mut batch = self.answer_batch(examples)?;
-        for passage in passages {
-            let run = batch.prompt(passage)?;
-            batch.record(run, Site::Resid(layers), 0..passage.len())?;
-        }
-
+    /// Plans a loss whose gradient is wanted in its edits' parameters, or if they have none, in the model's.
+    pub(crate) fn plan_loss(&self, batch: Batch) -> Result<Loss> {
+        let changes = batch.placements.iter().map(|placement| &placement.change);
+        let of_edits = changes.filter(|change| change.has_parameters()).map(|change| change.layers.start).min();
+        let of_weights = of_edits.is_none() && self.is_trained();
+        let floor = if of_weights { Some(0) } else { of_edits };
         let mut micro_batches = Vec::new();
-        for share in split(&batch, self.budget.backward_rows(layers - layer)) {
-            let tapes = self.budget.tapes(share.rows, layers - layer)?;
-            let Range { start, end } = share.requests;
-            let first_passage = examples.len().clamp(start, end);
-            let plan = Plan::new(&batch, start..end);
-            let route = Route::new(self, &plan)?;
-
-            let targets_of =
-                |example: usize| examples[example].answer.iter().map(move |&token| Target { example, token });
-            let targets = (start..first_passage).flat_map(targets_of).collect();
-            let mut frozen = None;
-            if first_passage < end {
-                let alone = Plan::new(&batch, first_passage..end);
-                let rows = plan.locate(Site::Resid(layer), &alone.layers[layer].entering);
-                frozen = Some(Frozen { route: Route::new(self, &alone)?, rows });
+        for micro_batch in self.divide_metrics(&batch, floor) {
+            let mut planned = self.plan_metrics(&batch, micro_batch, floor)?;
+            if self.is_on_gpu() {
+                self.prepare(&batch, &mut planned, micro_batches.is_empty())?;
             }
-            let embedded = (self.is_on_gpu() && micro_batches.is_empty()).then(|| self.look_up(&route.tokens));
-            micro_batches.push(MicroBatch { route, targets, embedded, frozen, tapes });
+            micro_batches.push(planned);
         }
-        Ok(micro_batches)
+        Ok(Loss { batch, of_weights, micro_batches })
+    }
+
+    /// Each metric's value, and the loss's gradients. Any of them may be NaN.
+    pub(crate) fn loss_gradient(&self, loss: &Loss) -> Result<(Results, Gradients)> {
+        let mut results = Results::new(&loss.batch);
+        let mut gradients = Gradients::new(loss.of_weights);
+        for planned in &loss.micro_batches {
+            self.run_planned(&loss.batch, planned, &mut results, &mut gradients, &mut |_| Ok(()))?;
+        }
+        Ok((results, gradients))
+    }
+
+    /// Each metric's value, which may be NaN, and nothing else.
+    pub(crate) fn scores(&self, batch: &Batch) -> Result<Results> {
+        let mut results = Results::new(batch);
+        for micro_batch in self.divide_metrics(batch, None) {
+            let planned = self.plan_metrics(batch, micro_batch, None)?;
+            self.run_planned(batch, &planned, &mut results, &mut Gradients::default(), &mut |_| Ok(()))?;
+        }
+        Ok(results)
+    }
+
+    pub(super) fn divide_metrics(&self, batch: &Batch, floor: Option<usize>) -> Vec<MicroBatch> {
+        let objectives = batch.objectives.iter();
+        match floor {
+            Some(floor) => {
+                let limit = self.budget.backward_rows(self.architecture().layers - floor);
+                divide(batch, objectives.map(|objective| objective.rows.iter().copied()), floor, limit)
+            }
+            None => {
+                let rows = objectives.map(|objective| objective.rows.iter().chain(objective.reference_rows()).copied());
+                divide(batch, rows, 0, self.budget.rows())
+            }
+        }
+    }
+
+    pub(super) fn plan_metrics(&self, batch: &Batch, micro_batch: MicroBatch, floor: Option<usize>) -> Result<Planned> {
+        let layers = self.architecture().layers;
+        let objectives = &batch.objectives[micro_batch.reads.clone()];
+        let top = Site::Resid(layers);
+        let own = || objectives.iter().map(|objective| (top, objective.rows.as_slice()));
+        let of_references = || objectives.iter().map(|objective| (top, objective.reference_rows()));
+
+        let scored = Plan::new(batch, own());
+        let mut references = None;
+        if objectives.iter().any(|objective| !objective.reference_rows().is_empty()) {
+            let together = Plan::new(batch, own().chain(of_references()));
+            references = Some(References { alone: Plan::new(batch, of_references()), together });
+        }
+        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(micro_batch.rows, layers - floor))?;
+        self.budget.check_pass(references.as_ref().map_or(&scored, |references| &references.together).widest())?;
+        Ok(Planned { objectives: micro_batch.reads, floor, kept_blocks, scored, references })
+    }
+
+    /// Lays out every block's attention, and for a step's first micro-batch looks up layer 0, so that a GPU need not wait.
+    fn prepare(&self, batch: &Batch, planned: &mut Planned, is_first: bool) -> Result<()> {
+        let layers = self.architecture().layers;
+        let floor = planned.floor.unwrap_or(layers);
+        let lay_out = |plan: &mut Plan, blocks: Range<usize>| {
+            if is_first && blocks.start == 0 && !blocks.is_empty() {
+                plan.embedded = self.look_up(&plan.tokens(batch));
+            }
+            let mut below = None;
+            for layer in blocks {
+                below = Some(plan.attention(batch, layer, below.as_ref(), self.budget.scratch)?);
+                plan.attentions[layer] = below.clone();
+            }
+            Ok(())
+        };
+        let Some(References { alone, together }) = &mut planned.references else {
+            return lay_out(&mut planned.scored, 0..layers);
+        };
+        lay_out(together, 0..floor)?;
+        lay_out(alone, floor..layers)?;
+        lay_out(&mut planned.scored, floor..layers)
+    }
+
+    /// `after_layer` is told how many rows each layer had, forward and backward.
+    pub(super) fn run_planned(
+        &self,
+        batch: &Batch,
+        planned: &Planned,
+        results: &mut Results,
+        gradients: &mut Gradients,
+        after_layer: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        let layers = self.architecture().layers;
+        let floor = planned.floor.unwrap_or(layers);
+        let objectives = &batch.objectives[planned.objectives.clone()];
+
+        let mut under = Pass::new(self, batch, planned.under_floor());
+        under.forward(0..floor, results, after_layer)?;
+        let mut reference = None;
+        if let Some(References { alone, .. }) = &planned.references {
+            let mut pass = under.fork(alone);
+            pass.forward(floor..layers + 1, results, after_layer)?;
+            reference = Some(Top { stream: pass.take_top()?, plan: alone });
+        }
+        let mut pass = under.fork(&planned.scored).taping(planned.kept_blocks);
+        drop(under);
+        pass.forward(floor..layers + 1, results, after_layer)?;
+
+        let top = Top { stream: pass.take_top()?, plan: &planned.scored };
+        let wanted = if planned.floor.is_some() { Some(&mut *gradients) } else { None };
+        let dtop = Scorer { model: self, batch, objectives, top, reference }.score(results, wanted)?;
+        let Some(dtop) = dtop else { return Ok(()) };
+        let requests = objectives.iter().flat_map(|objective| &objective.gradients).collect();
+        Backward { pass, requests, results, gradients }.run(dtop, after_layer)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::checkpoint::Checkpoint;
-    use crate::engine::backend::parity::{engines, fixture};
-
-    #[test]
-    fn one_pass_for_both_terms_gives_what_a_pass_for_each_does() {
-        let tokens = |seed: u32, length: u32| (0..length).map(|at| 1 + (at * at * seed) % 89).collect::<Vec<u32>>();
-        let examples: Vec<Example> =
-            (0..5).map(|i| Example { prompt: tokens(i, 30 + i), answer: tokens(i + 7, 1 + i % 3) }).collect();
-        // The first passage begins as an example does, so the two share rows.
-        let passages: Vec<Vec<u32>> = (4..12).map(|i| tokens(i, 40)).collect();
-        let adapter = Adapter::load(fixture("adapter.safetensors").as_ref(), None).unwrap();
-        for mut options in engines() {
-            let checkpoint = Checkpoint::open(&fixture("olmo3")).unwrap();
-            let model = Model::load(&checkpoint, &options).unwrap();
-            let answer = model.answer_gradient(&adapter, &examples).unwrap();
-            let divergence = model.divergence_gradient(&adapter, &passages).unwrap();
-
-            // The small budget needs several micro-batches, and one of them has rows of both kinds.
-            let small = if model.device().to_string() == "cpu" { 50_500_000 } else { 502_000_000 };
-            for (memory, is_split) in [(2_000_000_000, false), (small, true)] {
-                options.memory = Some(memory);
-                let model = Model::load(&checkpoint, &options).unwrap();
-                let loss = model.plan_loss_as(true, &adapter, &examples, &passages, 0.3).unwrap();
-                let [Group { micro_batches, .. }] = loss.groups.as_slice() else { panic!("not one group") };
-                assert_eq!(micro_batches.len() > 1, is_split, "{options:?}");
-                assert!(micro_batches.iter().any(|part| part.frozen.is_some() && !part.targets.is_empty()));
-
-                let terms = model.loss_gradient(&adapter, &loss).unwrap();
-                assert!((terms.cross_entropy - answer.loss).abs() < 1e-5, "{options:?}");
-                assert!((terms.divergence - divergence.loss).abs() < 1e-5 && divergence.loss > 0.01, "{options:?}");
-                assert_eq!(terms.correct, answer.correct);
-                for ((found, answer), divergence) in
-                    terms.gradient.iter().zip(&answer.parameters).zip(&divergence.parameters)
-                {
-                    assert!((found - (answer + 0.3 * divergence)).abs() < 2e-5, "{options:?}");
-                }
-            }
-        }
+impl Planned {
+    fn under_floor(&self) -> &Plan {
+        self.references.as_ref().map_or(&self.scored, |references| &references.together)
     }
+
+    /// The sum of the rows that [`Model::run_planned`] reports.
+    pub fn work(&self) -> usize {
+        let floor = self.floor.unwrap_or(self.scored.layers.len() - 1);
+        let above = floor..self.scored.layers.len();
+        let of_references = self.references.as_ref().map_or(0, |references| references.alone.work(above.clone()));
+        let directions = if self.floor.is_some() { 2 } else { 1 };
+        self.under_floor().work(0..floor) + of_references + directions * self.scored.work(above)
+    }
+}
+
+/// The lowest layer at which a gradient is read.
+pub(super) fn floor_of(objectives: &[Objective]) -> Option<usize> {
+    objectives.iter().flat_map(|objective| &objective.gradients).map(|request| request.site.layer()).min()
 }

@@ -1,4 +1,4 @@
-//! The decoder: one forward pass for every family, built to be recorded and edited.
+//! The decoder: one forward pass for every family, built to be recorded, edited and differentiated.
 //!
 //! Describe all the runs of an experiment in a [`Batch`], with what to read from each, and hand it to
 //! [`Model::run`]. The engine computes each distinct token row once, and only as deep as some read needs it.
@@ -18,41 +18,52 @@
 //! ```
 
 mod adapter;
+mod apply;
 mod backend;
+mod backward;
 mod batch;
 mod block;
 mod budget;
 mod device;
 mod edit;
 mod embed;
-mod gates;
 mod gradient;
 mod gram;
 mod head;
 mod layout;
-mod load;
 mod loss;
+mod metric;
+mod micro_batch;
 mod model;
 pub(crate) mod optimizer;
+mod parameter;
 mod pass;
 mod plan;
 mod read;
-mod route;
+mod run;
 mod runtime;
 mod sample;
+mod score;
 mod site;
-mod slopes;
+mod take;
+#[cfg(test)]
+mod tests;
+mod weights;
 
 pub use adapter::Adapter;
+pub(crate) use adapter::LowRank;
+#[cfg(test)]
+pub(crate) use backend::parity::engines;
 pub use batch::{Batch, Run};
 /// The tensor type of recorded activations and of edits, from `candle-core`.
 pub use candle_core::Tensor;
 pub use device::{Device, Dtype, Kernels, Options};
 pub use edit::{CutMode, Edit};
-pub(crate) use gates::Gates;
+pub(crate) use gradient::AdapterLoss;
 pub use gradient::{Example, Gradient};
-pub(crate) use loss::Loss;
+pub use metric::{Metric, Score};
 pub use model::Model;
+pub(crate) use parameter::{Gradients, Parameter};
 pub(crate) use read::Held;
 pub use read::{Prediction, Read, Results};
 pub(crate) use runtime::{KernelSet, Runtime};

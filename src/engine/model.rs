@@ -1,4 +1,4 @@
-//! A loaded model, and running a batch through it.
+//! A loaded model: its weights, its kernels and its budget.
 
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
@@ -6,30 +6,24 @@ use std::sync::{Arc, OnceLock};
 use super::backend::{Backend, Weight};
 use super::block::Block;
 use super::budget::Budget;
-use super::layout::{Attention, Layout};
-use super::load::Parts;
-use super::pass::Pass;
-use super::plan::{Plan, split};
 use super::runtime::{KernelSet, Runtime};
-use super::{Batch, Device, Dtype, Options, Results};
-use crate::checkpoint::{Architecture, Checkpoint, Precision, Tokenizer, Weights};
-use crate::error::{input, require};
+use super::weights::{Use, Weights};
+use super::{Batch, Device, Dtype, Options, Parameter};
+use crate::checkpoint::{Architecture, Checkpoint, Precision, Tokenizer, WeightFiles};
+use crate::error::input;
 use crate::{Error, Result};
-
-/// Room for a read, and for its caller's copy of it in f64.
-const READ_COPIES: usize = 3;
 
 /// A frozen model, ready to run.
 pub struct Model {
     id: String,
     architecture: Arc<Architecture>,
     tokenizer: Arc<Tokenizer>,
-    weights: Weights,
+    files: WeightFiles,
     runtime: Runtime,
     /// The blocks that stay on the device, each uploaded when first used, and likewise the head.
     resident: Vec<OnceLock<Block>>,
     head: OnceLock<Weight>,
-    pub(super) parts: Parts,
+    pub(super) weights: Weights,
     pub(super) budget: Budget,
     /// Last, so that it is dropped after the tensors, and can give their memory back.
     backend: Box<dyn Backend>,
@@ -47,47 +41,62 @@ impl Model {
     }
 
     pub(crate) fn load_on(checkpoint: &Checkpoint, runtime: Runtime) -> Result<Self> {
-        Self::assemble(checkpoint.id(), checkpoint.architecture.clone(), checkpoint.tokenizer.clone(), runtime, || {
-            checkpoint.weights()
-        })
+        let Checkpoint { architecture, tokenizer, .. } = checkpoint;
+        Self::assemble(checkpoint.id(), architecture, tokenizer, runtime, Use::Frozen, || checkpoint.weights())
     }
 
-    /// A model on the CPU whose caller decides how much runs at once.
-    pub(crate) fn in_memory(
-        architecture: Arc<Architecture>,
-        tokenizer: Arc<Tokenizer>,
-        weights: Weights,
+    /// A model whose every weight is a [`Parameter`], starting from those in `files`. `options` must be for f32.
+    pub(crate) fn to_train(
+        architecture: &Arc<Architecture>,
+        tokenizer: &Arc<Tokenizer>,
+        files: WeightFiles,
+        options: &Options,
     ) -> Result<Self> {
-        let options = Options { device: Device::Cpu, memory: Some(1 << 40), ..Options::default() };
-        Self::assemble("the model", architecture, tokenizer, Runtime::new(&options)?, || Ok(weights))
+        Self::assemble("the model", architecture, tokenizer, Runtime::new(options)?, Use::Trained, || Ok(files))
     }
 
-    /// The weights are asked for only if the budget can run them.
+    /// The files are asked for only if the budget can run them.
     fn assemble(
         id: &str,
-        architecture: Arc<Architecture>,
-        tokenizer: Arc<Tokenizer>,
+        architecture: &Arc<Architecture>,
+        tokenizer: &Arc<Tokenizer>,
         runtime: Runtime,
-        weights: impl FnOnce() -> Result<Weights>,
+        purpose: Use,
+        files: impl FnOnce() -> Result<WeightFiles>,
     ) -> Result<Self> {
         let backend = runtime.backend()?;
         let memory = runtime.memory()?;
-        Budget::new(&architecture, memory, &runtime, Precision::Bf16)?;
-        let weights = weights()?;
-        let budget = Budget::new(&architecture, memory, &runtime, weights.finest_precision())?;
-        let parts = Parts::new(&weights, &architecture, backend.device()).map_err(|e| e.at(id))?;
+        Budget::new(architecture, memory, &runtime, Precision::Bf16)?;
+        let files = files()?;
+        let budget = Budget::new(architecture, memory, &runtime, files.finest_precision())?;
+        let weights = Weights::load(&files, architecture, backend.device(), purpose).map_err(|e| e.at(id))?;
         Ok(Self {
             id: id.to_owned(),
-            architecture,
-            tokenizer,
-            weights,
+            architecture: architecture.clone(),
+            tokenizer: tokenizer.clone(),
+            files,
             runtime,
             resident: vec![OnceLock::new(); budget.resident_blocks],
             head: OnceLock::new(),
-            parts,
+            weights,
             budget,
             backend,
         })
+    }
+
+    pub(super) fn is_trained(&self) -> bool {
+        !self.weights.parameters.is_empty()
+    }
+
+    /// A weight of a model that is trained, by its name in the checkpoint.
+    pub(crate) fn parameter(&self, name: &str) -> Result<Parameter> {
+        let found = self.weights.parameters.get(name).cloned();
+        found.ok_or_else(|| Error::Failure(format!("{name} is not a parameter of the model")))
+    }
+
+    /// Some numbers as a new parameter on the model's device.
+    pub(crate) fn new_parameter(&self, numbers: &[f32]) -> Result<Parameter> {
+        Parameter::new(numbers, &[numbers.len()], self.backend.device())
     }
 
     /// The hub id, or the folder as it was given.
@@ -117,7 +126,7 @@ impl Model {
 
     /// Whether `split` was asked of tensor cores, but the weights are too fine for them.
     pub(crate) fn splits_nothing(&self) -> bool {
-        self.is_on_gpu() && self.dtype() == Dtype::Split && self.weights.finest_precision() != Precision::Bf16
+        self.is_on_gpu() && self.dtype() == Dtype::Split && self.files.finest_precision() != Precision::Bf16
     }
 
     /// Whether work should be arranged for a GPU, which is fast but far from the host.
@@ -135,75 +144,9 @@ impl Model {
         Batch::new(self.architecture.clone())
     }
 
-    /// Computes all that a batch reads, in as many passes as the memory budget needs.
-    pub fn run(&self, batch: &Batch) -> Result<Results> {
-        self.run_with(batch, &|_| {})
-    }
-
-    /// As [`Model::run`], reporting the share of the work done after each block.
-    pub fn run_with(&self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Results> {
-        self.check_batch(batch)?;
-        let shares = split(batch, self.budget.rows());
-        self.budget.check_pass(shares.iter().map(|share| share.rows).max().unwrap_or(0))?;
-        let total = shares.iter().map(|share| share.rows).sum::<usize>() as f64;
-        let (mut results, mut done) = (Results::new(batch), 0.0);
-        for share in shares {
-            let mut pass = Pass::new(self, Plan::new(batch, share.requests));
-            let work = pass.plan.layers.iter().map(|rows| rows.entering.len()).sum::<usize>() as f64;
-            for layer in 0..=self.architecture.layers {
-                pass.step(layer, &mut results)?;
-                done += pass.plan.layers[layer].entering.len() as f64 / work * share.rows as f64;
-                progress(done / total);
-            }
-        }
-        self.check_files()?;
-        Ok(results)
-    }
-
-    /// Takes the whole batch through one layer at a time, and shows `visit` the reads of that layer alone. So only one
-    /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once.
-    pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
-        self.check_batch(batch)?;
-        let shares = split(batch, self.rows_by_layer(batch)?);
-        self.budget.check_pass(shares.iter().map(|share| share.rows).max().unwrap_or(0))?;
-        let mut passes: Vec<Pass> = shares.into_iter().map(|s| Pass::new(self, Plan::new(batch, s.requests))).collect();
-        (0..=self.architecture.layers).try_for_each(|layer| {
-            let mut results = Results::new(batch);
-            passes.iter_mut().try_for_each(|pass| pass.step(layer, &mut results))?;
-            self.check_files()?;
-            visit(layer, &results)
-        })
-    }
-
-    /// The rows in a pass of [`Model::run_by_layer`], or why the batch does not fit.
-    pub(crate) fn rows_by_layer(&self, batch: &Batch) -> Result<usize> {
-        let mut read = vec![0; self.architecture.layers + 1];
-        for request in &batch.requests {
-            read[request.site.layer()] += request.bytes(&self.architecture);
-        }
-        let plan = Plan::new(batch, 0..batch.requests.len());
-        let rows = plan.layers.iter().map(|rows| rows.entering.len()).max().unwrap_or(0);
-        self.budget.rows_beside(rows, READ_COPIES * read.into_iter().max().unwrap_or(0))
-    }
-
-    /// Refuses to read this many activations, if they do not fit the memory budget all at once.
-    pub(crate) fn check_reads(&self, numbers: usize) -> Result<()> {
-        self.budget.check_held(numbers.saturating_mul(READ_COPIES * size_of::<f32>()))
-    }
-
     /// Refuses to go on if the weights' files have been written to since they were mapped.
     pub(crate) fn check_files(&self) -> Result<()> {
-        self.weights.check_unchanged()
-    }
-
-    /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.
-    pub(crate) fn fill(&self, batch: &Batch) -> f64 {
-        (batch.rows.len() as f64 / self.budget.rows() as f64).max(batch.read_bytes as f64 / self.budget.scratch as f64)
-    }
-
-    fn check_batch(&self, batch: &Batch) -> Result<()> {
-        require!(batch.architecture == self.architecture, "this batch was made for a model of another shape");
-        Ok(())
+        self.files.check_unchanged()
     }
 
     #[cfg(all(test, feature = "emulate-cuda"))]
@@ -217,9 +160,10 @@ impl Model {
 
     /// The CPU kernels read mapped weights. For the others, a block that is not resident is uploaded for one use.
     pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
-        let mapped = &self.parts.blocks[layer];
+        let stored = self.architecture.schedule[layer];
+        let mapped = &self.weights.blocks[stored];
         let load = || mapped.load(self.backend(), self.dtype());
-        Ok(match self.resident.get(layer) {
+        Ok(match self.resident.get(stored) {
             _ if self.runtime.kernels == KernelSet::Cpu => Cow::Borrowed(mapped),
             None => Cow::Owned(load()?),
             Some(slot) => Cow::Borrowed(loaded_once(slot, load)?),
@@ -229,29 +173,9 @@ impl Model {
     /// A head that is not resident stays mapped.
     pub(super) fn head(&self) -> Result<&Weight> {
         loaded_once(&self.head, || {
-            let mapped = Weight::Mapped(self.parts.head.clone());
-            if self.budget.resident_head { mapped.load(self.backend(), self.dtype()) } else { Ok(mapped) }
+            let mapped = &self.weights.head;
+            if self.budget.resident_head { mapped.load(self.backend(), self.dtype()) } else { Ok(mapped.clone()) }
         })
-    }
-
-    /// A block's attention. If that is the same as the block's `below`, the two share it, and it is prepared only once.
-    pub(super) fn planned_attention(
-        &self,
-        plan: &Plan,
-        layer: usize,
-        below: Option<&Arc<Attention>>,
-    ) -> Result<Arc<Attention>> {
-        let mixing = &self.architecture.mixing;
-        let cuts = plan.cuts(layer)?;
-        if let Some(below) = below
-            && plan.layers[layer] == plan.layers[layer - 1]
-            && mixing[layer] == mixing[layer - 1]
-            && cuts == below.layout.cuts
-        {
-            return Ok(below.clone());
-        }
-        let layout = Layout { cuts, ..plan.layout(layer) };
-        Ok(Arc::new(Attention::new(&self.architecture, layer, layout, self.budget.scratch)))
     }
 
     /// Lets numbers leave the engine only if all are finite.
@@ -273,7 +197,7 @@ impl Model {
     pub(crate) fn check_weights(&self) -> Result<()> {
         self.check_files()?;
         let named = |tensor| Err(input!("{}: the tensor {tensor} holds NaN or infinity", self.id));
-        self.weights.first_not_finite().map_or(Ok(()), named)
+        self.files.first_not_finite().map_or(Ok(()), named)
     }
 }
 

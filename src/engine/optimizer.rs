@@ -1,42 +1,109 @@
-//! AdamW with the gradient's norm clipped to 1, both as PyTorch does them.
+//! AdamW with the gradient's norm clipped to 1, both as PyTorch does them, on the device.
 
-use rayon::prelude::*;
+use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-const BETAS: (f64, f64) = (0.9, 0.999);
+use super::backend::to_host;
+use super::{Model, Parameter};
+use crate::{Error, Result};
+
+const BETAS: [f64; 2] = [0.9, 0.999];
 const EPSILON: f64 = 1e-8;
 const MAX_NORM: f64 = 1.0;
 
+pub(crate) struct AdamW<'a> {
+    model: &'a Model,
+    parameters: Vec<Parameter>,
+    /// One for each parameter.
+    moments: Vec<Moments>,
+    steps: usize,
+}
+
+/// The running means of a parameter's gradient, and of that's square.
+pub(crate) struct Moments {
+    pub first: Tensor,
+    pub second: Tensor,
+}
+
+/// The constants of one step.
+pub(crate) struct AdamStep {
+    pub betas: [f64; 2],
+    /// What undoes each moment's bias towards its start at zero.
+    pub corrections: [f64; 2],
+    pub epsilon: f64,
+    /// The gradient's factor.
+    pub clip: f64,
+    pub rate: f64,
+    pub decay: f64,
+}
+
+pub(crate) struct Stepped {
+    /// The gradient's, before clipping.
+    pub norm: f64,
+    /// Whether every parameter still is.
+    pub is_finite: bool,
+}
+
+/// An optimiser's state on the host.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct AdamW {
-    /// For each parameter, the running means of its gradient and of that's square.
+pub(crate) struct Saved {
+    /// The first and the second for each number, parameter after parameter.
     pub moments: Vec<[f32; 2]>,
     pub steps: usize,
 }
 
-pub(crate) fn norm(gradient: &[f32]) -> f64 {
-    gradient.iter().map(|&slope| f64::from(slope).powi(2)).sum::<f64>().sqrt()
-}
-
-impl AdamW {
-    pub fn new(count: usize) -> Self {
-        Self { moments: vec![[0.0; 2]; count], steps: 0 }
+impl<'a> AdamW<'a> {
+    /// The parameters must be on the model's device.
+    pub fn new(model: &'a Model, parameters: Vec<Parameter>) -> Result<Self> {
+        let zeros = |parameter: &Parameter| {
+            let first = parameter.value().zeros_like()?;
+            Ok(Moments { second: first.clone(), first })
+        };
+        let moments = parameters.iter().map(zeros).collect::<Result<_>>()?;
+        Ok(Self { model, parameters, moments, steps: 0 })
     }
 
-    /// False if the parameters are no longer finite.
-    pub fn step(&mut self, parameters: &mut [f32], gradient: &[f32], rate: f64, decay: f64) -> bool {
+    /// `gradients` has one for each parameter, or `None` for a frozen one, which does not decay either.
+    pub fn step(&mut self, gradients: &[Option<Tensor>], rate: f64, decay: f64) -> Result<Stepped> {
+        let backend = self.model.backend();
+        let norm = backend.sum_of_squares(&gradients.iter().flatten().collect::<Vec<_>>())?.sqrt();
         self.steps += 1;
-        let (clip, steps) = ((MAX_NORM / (norm(gradient) + 1e-6)).min(1.0), self.steps as f64);
-        let corrections = ((1.0 - BETAS.0.powf(steps)).recip(), (1.0 - BETAS.1.powf(steps)).recip());
-        let all = parameters.par_iter_mut().zip(&mut self.moments).zip(gradient).with_min_len(1 << 14);
-        all.for_each(|((parameter, moments), &slope)| {
-            let slope = f64::from(slope) * clip;
-            let first = BETAS.0 * f64::from(moments[0]) + (1.0 - BETAS.0) * slope;
-            let second = BETAS.1 * f64::from(moments[1]) + (1.0 - BETAS.1) * slope * slope;
-            *moments = [first as f32, second as f32];
-            let direction = first * corrections.0 / ((second * corrections.1).sqrt() + EPSILON);
-            *parameter -= (rate * (direction + decay * f64::from(*parameter))) as f32;
-        });
-        parameters.iter().all(|parameter| parameter.is_finite())
+        let step = AdamStep {
+            betas: BETAS,
+            corrections: BETAS.map(|beta| 1.0 / (1.0 - beta.powf(self.steps as f64))),
+            epsilon: EPSILON,
+            clip: (MAX_NORM / (norm + 1e-6)).min(1.0),
+            rate,
+            decay,
+        };
+        for ((parameter, moments), gradient) in self.parameters.iter().zip(&mut self.moments).zip(gradients) {
+            if let Some(gradient) = gradient {
+                parameter.set(&backend.adam(&step, parameter.value(), gradient, moments)?)?;
+            }
+        }
+        let values: Vec<&Tensor> = self.parameters.iter().map(Parameter::value).collect();
+        Ok(Stepped { norm, is_finite: backend.sum_of_squares(&values)?.is_finite() })
+    }
+
+    pub fn save(&self) -> Result<Saved> {
+        let mut moments = Vec::new();
+        for Moments { first, second } in &self.moments {
+            moments.extend(to_host(first)?.into_iter().zip(to_host(second)?).map(<[f32; 2]>::from));
+        }
+        Ok(Saved { moments, steps: self.steps })
+    }
+
+    pub fn restore(&mut self, saved: &Saved) -> Result<()> {
+        let mut rest = saved.moments.as_slice();
+        for moments in &mut self.moments {
+            let like = moments.first.clone();
+            let own = rest.split_off(..like.elem_count());
+            let own = own.ok_or_else(|| Error::Failure("the saved optimiser is of another model".into()))?;
+            let moment = |which: usize| Tensor::from_iter(own.iter().map(|both| both[which]), like.device());
+            moments.first = moment(0)?.reshape(like.shape())?;
+            moments.second = moment(1)?.reshape(like.shape())?;
+        }
+        self.steps = saved.steps;
+        Ok(())
     }
 }

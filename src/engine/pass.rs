@@ -1,210 +1,218 @@
-//! One share of a batch on its way up the model, a layer at a time, with its edits applied and its reads taken.
+//! The forward pass: one micro-batch on its way up the model, with its edits applied and its reads taken.
+//!
+//! This is the engine's only loop up the layers. Reads, losses and sampling differ in what they give it: requests to
+//! serve, a tape to keep for `backward.rs`, or a cache of keys and values.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::Tensor;
 
-use super::backend::{Qkv, to_host};
-use super::edit::Action;
+use super::apply::{Applied, Editor};
+use super::backend::Backend;
+use super::block::{Finished, Projected};
 use super::layout::Attention;
-use super::plan::Plan;
-use super::read::{Held, Wanted};
-use super::{Model, Results, Site, SiteKind};
-use crate::Result;
-use crate::error::{input, require, without_backtrace};
+use super::plan::{Plan, index_of};
+use super::read::Request;
+use super::sample::Cache;
+use super::take::Reader;
+use super::{Batch, Model, Results, Site, SiteKind};
+use crate::{Error, Result};
 
 pub(super) struct Pass<'a> {
-    model: &'a Model,
-    pub plan: Plan<'a>,
-    /// What left the block below.
-    stream: Option<Tensor>,
+    pub model: &'a Model,
+    pub batch: &'a Batch,
+    pub plan: &'a Plan,
+    requests: &'a [Request],
+    cache: Option<&'a Cache>,
+    /// What left the block below, or after the last step the stream at layer N.
+    stream: Option<Stream<'a>>,
     /// That of the block below.
     attention: Option<Arc<Attention>>,
+    pub tape: Option<Tape>,
+}
+
+#[derive(Clone)]
+struct Stream<'a> {
+    rows: &'a [u32],
+    values: Tensor,
+}
+
+/// What a backward pass needs of the forward one.
+pub(super) struct Tape {
+    /// Blocks from this one up keep their activations. Those under it keep only their input, and are run again.
+    first_kept: usize,
+    pub layers: Vec<LayerTape>,
+}
+
+pub(super) struct LayerTape {
+    pub layer: usize,
+    /// How the layer's rows were picked from those below, unless they are the same.
+    pub picked: Option<Picked>,
+    /// The edits of the stream.
+    pub edits: Applied,
+    /// `None` at layer N.
+    pub block: Option<BlockTape>,
+}
+
+pub(super) struct Picked {
+    pub rows: Vec<u32>,
+    /// How many rows there were to pick from.
+    pub of: usize,
+}
+
+pub(super) struct BlockTape {
+    pub input: Tensor,
+    pub attention: Arc<Attention>,
+    pub activations: Option<Activations>,
+}
+
+/// All that a block's backward pass needs besides its input.
+pub(super) struct Activations {
+    pub projected: Projected,
+    pub finished: Finished,
+    pub edits: Vec<(SiteKind, Applied)>,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(model: &'a Model, plan: Plan<'a>) -> Self {
-        Self { model, plan, stream: None, attention: None }
+    pub fn new(model: &'a Model, batch: &'a Batch, plan: &'a Plan) -> Self {
+        Self { model, batch, plan, requests: &[], cache: None, stream: None, attention: None, tape: None }
     }
 
-    /// Computes a layer. Layers must come in order, from 0.
-    pub fn step(&mut self, layer: usize, results: &mut Results) -> Result<()> {
-        let model = self.model;
-        let backend = model.backend();
+    /// The plan must have been made for these requests.
+    pub fn reading(self, requests: &'a [Request]) -> Self {
+        Self { requests, ..self }
+    }
+
+    /// Its queries attend to the keys in a cache, after it has added its own.
+    pub fn caching(self, cache: &'a Cache) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    /// Keeps a tape, with the activations of the top `kept` blocks.
+    pub fn taping(self, kept: usize) -> Self {
+        let first_kept = self.batch.architecture.layers.saturating_sub(kept);
+        Self { tape: Some(Tape { first_kept, layers: Vec::new() }), ..self }
+    }
+
+    /// A pass that goes on from this one's stream by another plan, which must need no rows that the stream lacks.
+    pub fn fork(&self, plan: &'a Plan) -> Self {
+        Self { stream: self.stream.clone(), ..Self::new(self.model, self.batch, plan) }
+    }
+
+    /// Computes some layers, which must follow those before. `after_layer` is told how many rows each had.
+    pub fn forward(
+        &mut self,
+        layers: Range<usize>,
+        results: &mut Results,
+        after_layer: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        for layer in layers {
+            self.step(layer, results)?;
+            after_layer(self.plan.layers[layer].entering.len())?;
+        }
+        Ok(())
+    }
+
+    /// The stream at layer N, once the pass has got there.
+    pub fn take_top(&mut self) -> Result<Tensor> {
+        self.stream.take().map(|stream| stream.values).ok_or_else(|| Error::Failure("the pass has no stream".into()))
+    }
+
+    pub fn backend(&self) -> &'a dyn Backend {
+        self.model.backend()
+    }
+
+    pub fn editor(&self, site: Site) -> Editor<'a> {
+        Editor { backend: self.backend(), batch: self.batch, plan: self.plan, site }
+    }
+
+    pub fn reader(&self, site: Site) -> Reader<'a> {
+        Reader { model: self.model, batch: self.batch, plan: self.plan, site }
+    }
+
+    fn step(&mut self, layer: usize, results: &mut Results) -> Result<()> {
         let rows = &self.plan.layers[layer];
         let below = self.stream.take();
         if rows.entering.is_empty() {
             return Ok(());
         }
-        let x = match below {
-            Some(below) if self.plan.layers[layer - 1].passing == rows.entering => below,
-            Some(below) => backend.select(&below, &self.plan.locate(Site::Mlp(layer - 1), &rows.entering))?,
-            None => model.embed(&self.plan.tokens())?,
-        };
-        let x = self.visit(Site::Resid(layer), x, results)?;
+        let (x, picked) = self.enter(layer, below)?;
+        let (x, edits) = self.visit(Site::Resid(layer), x, results)?;
+
+        let mut block = None;
         if rows.passing.is_empty() {
-            return Ok(());
+            self.stream =
+                (layer == self.batch.architecture.layers).then_some(Stream { rows: &rows.entering, values: x });
+        } else {
+            let attention =
+                self.plan.attention(self.batch, layer, self.attention.as_ref(), self.model.budget.scratch)?;
+            let keeps = self.tape.as_ref().is_some_and(|tape| layer >= tape.first_kept);
+            let (y, activations) = self.block(layer, &x, &attention, keeps, results)?;
+            self.stream = Some(Stream { rows: &rows.passing, values: y });
+            self.attention = Some(attention.clone());
+            block = Some(BlockTape { input: x, attention, activations });
         }
-        let block = model.block(layer)?;
-        let attention = model.planned_attention(&self.plan, layer, self.attention.as_ref())?;
-        let qkv = block.project(backend, &x, &attention)?.qkv;
-        self.read_weights(layer, &qkv, &attention, results)?;
-        let heads = backend.attend(&qkv, &attention)?;
-        drop(qkv);
-        let x = backend.queries(&x, &attention)?;
-        let mut visit = |kind: SiteKind, value| self.visit(kind.at(layer), value, results);
-        self.stream = Some(block.finish(backend, &x, heads, &mut visit)?.0);
-        self.attention = Some(attention);
+        if let Some(tape) = &mut self.tape {
+            tape.layers.push(LayerTape { layer, picked, edits, block });
+        }
         Ok(())
     }
 
-    fn visit(&self, site: Site, value: Tensor, results: &mut Results) -> Result<Tensor> {
-        let value = self.edit(site, value)?;
-        self.read(site, &value, results)?;
-        Ok(value)
-    }
-
-    fn edit(&self, site: Site, mut value: Tensor) -> Result<Tensor> {
-        let backend = self.model.backend();
-        let (batch, rows) = (self.plan.batch, self.plan.rows_at(site));
-        // By turn and then by placement, the rows of `value` to edit.
-        let mut turns = BTreeMap::<u32, BTreeMap<u32, Vec<u32>>>::new();
-        for (&id, index) in rows.iter().zip(0..) {
-            for &placement in &batch.row(id).placements {
-                let change = batch.change(placement);
-                if change.kind.at(change.layers.start) == site && !matches!(change.action, Action::Cut(..)) {
-                    let turn = batch.placements[placement as usize].turn;
-                    turns.entry(turn).or_default().entry(placement).or_default().push(index);
-                }
-            }
-        }
-        for placements in turns.into_values() {
-            // The edited rows are appended to `value`, and one gather puts each in its place.
-            let mut parts = vec![value.clone()];
-            let mut origins: Vec<u32> = (0..rows.len() as u32).collect();
-            let mut append = |origins: &mut [u32], targets: &[u32], part: Tensor| {
-                let start = parts.iter().map(|part| part.dims()[0] as u32).sum::<u32>();
-                targets.iter().zip(start..).for_each(|(&target, origin)| origins[target as usize] = origin);
-                parts.push(part);
+    /// The stream that enters a layer, before its edits. A row that is born here starts as a copy of its twin.
+    fn enter(&self, layer: usize, below: Option<Stream>) -> Result<(Tensor, Option<Picked>)> {
+        let entering = &self.plan.layers[layer].entering;
+        let Some(below) = below else {
+            let embedded = match &self.plan.embedded {
+                Some(ahead) => self.model.send_embedded(ahead)?,
+                None => self.model.embed(&self.plan.tokens(self.batch))?,
             };
-            let mut head_swaps = Vec::new();
-            for (placement, targets) in placements {
-                match &batch.change(placement).action {
-                    Action::Replace { head, .. } => {
-                        for target in targets {
-                            let donor = self.plan.locate(site, batch.sources(placement, rows[target as usize]))[0];
-                            match head {
-                                Some(head) => head_swaps.push((target, donor, *head as u32)),
-                                None => origins[target as usize] = donor,
-                            }
-                        }
-                    }
-                    action => append(
-                        &mut origins,
-                        &targets,
-                        self.transform(site, action, &backend.select(&value, &targets)?)?,
-                    ),
-                }
-            }
-            if !head_swaps.is_empty() {
-                let heads = batch.architecture.heads as u32;
-                let slices: Vec<u32> = (head_swaps.iter())
-                    .flat_map(|&(own, donor, head)| {
-                        (0..heads).map(move |h| if h == head { donor } else { own } * heads + h)
-                    })
-                    .collect();
-                let swapped = backend.select(&value.reshape(((), batch.architecture.head_dim))?, &slices)?;
-                let targets: Vec<u32> = head_swaps.iter().map(|swap| swap.0).collect();
-                append(&mut origins, &targets, swapped.reshape((targets.len(), ()))?);
-            }
-            value = backend.select(&Tensor::cat(&parts, 0)?, &origins)?;
-        }
-        Ok(value)
-    }
-
-    /// An edit that needs no rows but its own.
-    fn transform(&self, site: Site, action: &Action, x: &Tensor) -> Result<Tensor> {
-        let (wide, shape) = (x.to_dtype(DType::F32)?, &self.plan.batch.architecture);
-        let y = match action {
-            Action::Add(vector) => wide.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
-            Action::ZeroHeads(heads) => {
-                let kept = (0..x.dim(1)?).map(|column| f32::from(!heads.contains(&(column / shape.head_dim))));
-                wide.broadcast_mul(&Tensor::from_iter(kept, x.device())?)?
-            }
-            Action::Adapt(adapter) => adapter.apply(&wide)?,
-            Action::Map(function) => {
-                let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
-                let y = function(&wide.to_device(&Device::Cpu)?).map_err(failed)?;
-                require!(y.dims() == x.dims(), "the edit at {site} returned shape {:?} for {:?}", y.dims(), x.dims());
-                y.contiguous()?.to_device(x.device())?
-            }
-            Action::Replace { .. } | Action::Cut(..) => wide,
+            return Ok((embedded, None));
         };
-        Ok(y.to_dtype(x.dtype())?)
+        if below.rows == entering {
+            return Ok((below.values, None));
+        }
+        let rows: Vec<u32> =
+            entering.iter().map(|&id| index_of(below.rows, self.batch.stand_in(id, layer - 1))).collect();
+        let x = self.backend().select(&below.values, &rows)?;
+        Ok((x, Some(Picked { rows, of: below.rows.len() })))
     }
 
-    fn read(&self, site: Site, value: &Tensor, results: &mut Results) -> Result<()> {
-        let backend = self.model.backend();
-        let (mut activations, mut predictions, mut logits) = (Vec::new(), Vec::new(), Vec::new());
-        let held_before = results.held.iter().map(|held| held.dims()[0]).sum::<usize>();
-        let mut held = Vec::new();
-        for (index, request) in self.plan.requests_at(site) {
-            let rows = self.plan.locate(site, &request.rows);
-            match &request.wanted {
-                Wanted::Activation => activations.push((index, rows)),
-                Wanted::Held => {
-                    results.set(index, Held { first_row: (held_before + held.len()) as u32 });
-                    held.extend(rows);
-                }
-                Wanted::Prediction(tokens) => predictions.push((index, (rows[0], tokens.as_slice()))),
-                Wanted::Logits(tokens) => logits.push((index, (rows[0], tokens.as_slice()))),
-                Wanted::Weights(_) => {}
-            }
+    /// From the stream entering a block to the stream leaving it, with the block's activations if it `keeps` them.
+    pub fn block(
+        &self,
+        layer: usize,
+        x: &Tensor,
+        attention: &Attention,
+        keeps: bool,
+        results: &mut Results,
+    ) -> Result<(Tensor, Option<Activations>)> {
+        let backend = self.backend();
+        let block = self.model.block(layer)?;
+
+        let mut projected = block.project(backend, x, attention)?;
+        if let Some(cache) = self.cache {
+            projected.qkv = cache.extend(layer, projected.qkv)?;
         }
-        if !held.is_empty() {
-            results.held.push(backend.select(value, &held)?);
-        }
-        if !activations.is_empty() {
-            let rows: Vec<u32> = activations.iter().flat_map(|(_, rows)| rows).copied().collect();
-            let (numbers, width) = (self.model.finite(to_host(&backend.select(value, &rows)?)?)?, value.dim(1)?);
-            let mut rest = numbers.as_slice();
-            for (index, rows) in activations {
-                let own;
-                (own, rest) = rest.split_at(rows.len() * width);
-                results.set(index, Tensor::from_slice(own, (rows.len(), width), &Device::Cpu)?);
-            }
-        }
-        let (indices, asked): (Vec<_>, Vec<_>) = predictions.into_iter().unzip();
-        indices.into_iter().zip(self.model.predictions(value, &asked)?).for_each(|(i, found)| results.set(i, found));
-        let (indices, asked): (Vec<_>, Vec<_>) = logits.into_iter().unzip();
-        indices.into_iter().zip(self.model.chosen_logits(value, &asked)?).for_each(|(i, found)| results.set(i, found));
-        Ok(())
+        self.reader(Site::Head(layer)).take_patterns(self.requests, &projected.qkv, attention, results)?;
+        let heads = backend.attend(&projected.qkv, attention)?;
+        // Unless they are kept, the queries, keys and values are freed before the MLP needs the room.
+        let projected = keeps.then_some(projected);
+
+        let mut edits = Vec::new();
+        let mut visit = |kind: SiteKind, value: Tensor| {
+            let (value, applied) = self.visit(kind.at(layer), value, results)?;
+            edits.push((kind, applied));
+            Ok(value)
+        };
+        let (y, finished) = block.finish(backend, &backend.queries(x, attention)?, heads, &mut visit)?;
+        Ok((y, projected.map(|projected| Activations { projected, finished, edits })))
     }
 
-    fn read_weights(&self, layer: usize, qkv: &Qkv, attention: &Attention, results: &mut Results) -> Result<()> {
-        let site = Site::Head(layer);
-        let asked: Vec<_> = (self.plan.requests_at(site))
-            .filter_map(|(index, request)| match request.wanted {
-                Wanted::Weights(length) => Some((index, length, self.plan.locate(site, &request.rows))),
-                _ => None,
-            })
-            .collect();
-        if asked.is_empty() {
-            return Ok(());
-        }
-        let queries: Vec<usize> = asked.iter().flat_map(|(_, _, rows)| rows).map(|&row| row as usize).collect();
-        let mut found = self.model.backend().attention_weights(qkv, attention, &queries)?.into_iter();
-        for (index, length, rows) in asked {
-            let mut padded = Vec::new();
-            for weights in found.by_ref().take(rows.len()) {
-                for head in weights.chunks(weights.len() / attention.heads) {
-                    padded.extend(head.iter().copied().chain(std::iter::repeat(0.0)).take(length));
-                }
-            }
-            let shape = (rows.len(), attention.heads, length);
-            results.set(index, Tensor::from_vec(self.model.finite(padded)?, shape, &Device::Cpu)?);
-        }
-        Ok(())
+    /// Edits the activation at a site, and then reads it.
+    fn visit(&self, site: Site, value: Tensor, results: &mut Results) -> Result<(Tensor, Applied)> {
+        let (value, applied) = self.editor(site).forward(value)?;
+        self.reader(site).take(self.requests, &value, results)?;
+        Ok((value, applied))
     }
 }

@@ -1,51 +1,20 @@
-//! Which rows each layer must compute for some reads, and how a batch is split to fit the memory budget.
+//! Which rows each layer must compute for some reads.
+//!
+//! A plan works down from the top. A row passes through a block if the layer above needs it, or if it is read inside the
+//! block. A row enters the block if it passes, if a row that passes attends to it, or if it is read on the way to the keys.
+//! At either stage, an edit also needs the rows that it copies from.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::edit::{Action, CutMode};
-use super::layout::{Cut, Layout, NONE};
-use super::read::Request;
-use super::{Batch, Site, SiteKind};
+use super::embed::{Embedded, Token};
+use super::layout::{Attention, Cut, Layout, NONE};
+use super::site::Stage;
+use super::{Batch, Site};
 use crate::Result;
 use crate::error::require;
-
-/// Consecutive requests that run together.
-pub(super) struct Share {
-    pub requests: Range<usize>,
-    /// At least as many rows as any layer has.
-    pub rows: usize,
-}
-
-/// Splits a batch's requests into shares of at most `limit` rows, unless a single request needs more.
-pub(super) fn split(batch: &Batch, limit: usize) -> Vec<Share> {
-    let mut shares: Vec<Share> = Vec::new();
-    // The last share that each row was counted in.
-    let mut counted = vec![0; batch.rows.len()];
-    let mut count = |request: &Request, share: usize| {
-        let (mut added, mut pending) = (0, request.rows.clone());
-        while let Some(id) = pending.pop() {
-            if id != NONE && std::mem::replace(&mut counted[id as usize], share) != share {
-                added += 1;
-                let row = batch.row(id);
-                pending.extend([row.parent, row.twin]);
-                pending.extend(row.placements.iter().flat_map(|&placement| batch.sources(placement, id)));
-            }
-        }
-        added
-    };
-    for (index, request) in batch.requests.iter().enumerate() {
-        let added = count(request, shares.len());
-        match shares.last_mut() {
-            Some(share) if added == 0 || share.rows + added <= limit => {
-                share.requests.end += 1;
-                share.rows += added;
-            }
-            _ => shares.push(Share { requests: index..index + 1, rows: count(request, shares.len() + 1) }),
-        }
-    }
-    shares
-}
 
 /// The rows of one layer, each list sorted.
 #[derive(Default, PartialEq)]
@@ -56,136 +25,199 @@ pub(super) struct Rows {
     pub passing: Vec<u32>,
 }
 
-pub(super) struct Plan<'a> {
-    pub batch: &'a Batch,
-    pub requests: Range<usize>,
+pub(super) struct Plan {
     /// For layers 0 to N.
     pub layers: Vec<Rows>,
+    /// For each block, its attention if that was laid out ahead of the pass.
+    pub attentions: Vec<Option<Arc<Attention>>>,
+    /// Layer 0, if it was looked up ahead of the pass.
+    pub embedded: Option<Embedded>,
 }
 
-/// Where a row is in a sorted list that holds it.
+/// Where a row is in a sorted list, or [`NONE`].
 pub(super) fn index_of(rows: &[u32], id: u32) -> u32 {
     rows.binary_search(&id).map_or(NONE, |index| index as u32)
 }
 
-impl<'a> Plan<'a> {
-    /// Works down from the top: a layer needs what is read at it, and what the layer above needs.
-    pub fn new(batch: &'a Batch, requests: Range<usize>) -> Self {
+impl Plan {
+    /// `reads` has each read's site and rows.
+    pub fn new<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>) -> Self {
+        let top = batch.architecture.layers;
+        let mut wanted: Vec<Rows> = (0..=top).map(|_| Rows::default()).collect();
+        for (site, rows) in reads {
+            match site.stage() {
+                Stage::Keys => wanted[site.layer()].entering.extend(rows),
+                Stage::Query => wanted[site.layer()].passing.extend(rows),
+            }
+        }
+
+        let mut planner = Planner { batch, layer: top, found: Vec::new(), found_at: vec![NONE; batch.rows.len()] };
         let mut layers: Vec<Rows> = Vec::new();
-        let mut seen_at = vec![NONE; batch.rows.len()];
-        for layer in (0..=batch.architecture.layers).rev() {
-            // Adds rows to the layer, and whichever further rows each of them `needs`.
-            let mut admit = |found: &mut Vec<u32>, mut pending: Vec<u32>, needs: &dyn Fn(u32, &mut Vec<u32>)| {
-                while let Some(id) = pending.pop() {
-                    let id = batch.stand_in(id, layer);
-                    if std::mem::replace(&mut seen_at[id as usize], layer as u32) != layer as u32 {
-                        found.push(id);
-                        needs(id, &mut pending);
-                    }
-                }
-            };
-            let read = |at_entrance: bool| {
-                let here =
-                    move |r: &&Request| r.site.layer() == layer && (r.site.kind() == SiteKind::Resid) == at_entrance;
-                batch.requests[requests.clone()].iter().filter(here).flat_map(|request| request.rows.iter().copied())
-            };
-            let parent = |id: u32| Some(batch.row(id).parent).filter(|&parent| parent != NONE);
-            let sources = |id: u32, at_entrance: bool| edit_sources(batch, id, layer, at_entrance);
-
-            let mut passing = Vec::new();
-            let above = layers.last().map_or(&[][..], |rows| &rows.entering);
-            let wanted = above.iter().copied().chain(read(false)).collect();
-            admit(&mut passing, wanted, &|id, pending| pending.extend(sources(id, false)));
-
-            let mut entering = passing.clone();
-            let parents = passing.iter().filter_map(|&id| parent(id)).collect();
-            admit(&mut entering, parents, &|id, pending| pending.extend(parent(id)));
-            let wanted = entering.iter().flat_map(|&id| sources(id, true)).chain(read(true)).collect();
-            admit(&mut entering, wanted, &|id, pending| pending.extend(sources(id, true)));
-
-            passing.sort_unstable();
-            entering.sort_unstable();
-            layers.push(Rows { entering, passing });
+        for (layer, mut wanted) in wanted.into_iter().enumerate().rev() {
+            if let Some(above) = layers.last() {
+                wanted.passing.extend(&above.entering);
+            }
+            layers.push(planner.rows_of(layer, wanted));
         }
         layers.reverse();
-        Self { batch, requests, layers }
+        Self { layers, attentions: vec![None; top], embedded: None }
     }
 
-    /// The token and the position of each row of layer 0.
-    pub fn tokens(&self) -> Vec<(u32, u32)> {
-        self.layers[0].entering.iter().map(|&id| self.batch.row(id)).map(|row| (row.token, row.position)).collect()
+    /// The most rows that any layer has.
+    pub fn widest(&self) -> usize {
+        self.layers.iter().map(|rows| rows.entering.len()).max().unwrap_or(0)
     }
 
-    /// The requests at a site, with their indices in the batch.
-    pub fn requests_at(&self, site: Site) -> impl Iterator<Item = (usize, &'a Request)> + use<'a> {
-        let batch = self.batch;
-        self.requests.clone().map(|index| (index, &batch.requests[index])).filter(move |(_, r)| r.site == site)
+    /// The rows of some layers, added up.
+    pub fn work(&self, layers: Range<usize>) -> usize {
+        self.layers[layers].iter().map(|rows| rows.entering.len()).sum()
+    }
+
+    /// Those of layer 0.
+    pub fn tokens(&self, batch: &Batch) -> Vec<Token> {
+        let rows = self.layers[0].entering.iter().map(|&id| batch.row(id));
+        rows.map(|row| Token { id: row.token, position: row.position }).collect()
     }
 
     /// The rows of the tensor at a site.
     pub fn rows_at(&self, site: Site) -> &[u32] {
         let rows = &self.layers[site.layer()];
-        if site.kind() == SiteKind::Resid { &rows.entering } else { &rows.passing }
+        match site.stage() {
+            Stage::Keys => &rows.entering,
+            Stage::Query => &rows.passing,
+        }
     }
 
-    /// Where some rows of the batch are in the tensor at a site.
-    pub fn locate(&self, site: Site, ids: &[u32]) -> Vec<u32> {
-        ids.iter().map(|&id| index_of(self.rows_at(site), self.batch.stand_in(id, site.layer()))).collect()
+    /// Where some rows of the batch are in the tensor at a site. A row that it lacks is at [`NONE`].
+    pub fn locate(&self, batch: &Batch, site: Site, ids: &[u32]) -> Vec<u32> {
+        ids.iter().map(|&id| index_of(self.rows_at(site), batch.stand_in(id, site.layer()))).collect()
+    }
+
+    /// A block's attention. If that is the same as the block's `below`, the two share it, and a backend prepares it once.
+    pub fn attention(
+        &self,
+        batch: &Batch,
+        layer: usize,
+        below: Option<&Arc<Attention>>,
+        scratch: usize,
+    ) -> Result<Arc<Attention>> {
+        if let Some(ahead) = &self.attentions[layer] {
+            return Ok(ahead.clone());
+        }
+        let shape = &batch.architecture;
+        let cuts = self.cuts(batch, layer)?;
+        if let Some(below) = below
+            && self.layers[layer] == self.layers[layer - 1]
+            && shape.mixing[layer] == shape.mixing[layer - 1]
+            && cuts == below.layout.cuts
+        {
+            return Ok(below.clone());
+        }
+        let layout = Layout { cuts, ..self.layout(batch, layer) };
+        Ok(Arc::new(Attention::new(shape, layer, layout, scratch)))
     }
 
     /// Without its cuts.
-    pub fn layout(&self, layer: usize) -> Layout {
-        let (batch, Rows { entering, passing }) = (self.batch, &self.layers[layer]);
-        let parent = |&id: &u32| match batch.row(id).parent {
-            NONE => NONE,
-            parent => index_of(entering, batch.stand_in(parent, layer)),
-        };
-        let window = batch.architecture.mixing[layer].window.unwrap_or(usize::MAX);
-        Layout::new(
-            entering.iter().map(|&id| batch.row(id).position).collect(),
-            &entering.iter().map(parent).collect::<Vec<_>>(),
-            passing.iter().map(|&id| index_of(entering, id)).collect(),
-            window,
-        )
+    fn layout(&self, batch: &Batch, layer: usize) -> Layout {
+        let Rows { entering, passing } = &self.layers[layer];
+        let place_of = |id: u32| index_of(entering, batch.stand_in(id, layer));
+        let positions = entering.iter().map(|&id| batch.row(id).position).collect();
+        let parents: Vec<u32> = entering.iter().map(|&id| batch.parent(id).map_or(NONE, place_of)).collect();
+        let queries = passing.iter().copied().map(place_of).collect();
+        Layout::new(positions, &parents, queries, batch.architecture.window(layer))
     }
 
-    pub fn cuts(&self, layer: usize) -> Result<Vec<Cut>> {
-        let window = self.batch.architecture.mixing[layer].window.unwrap_or(usize::MAX);
+    fn cuts(&self, batch: &Batch, layer: usize) -> Result<Vec<Cut>> {
         let mut cuts = Vec::new();
         for (query, &id) in self.layers[layer].passing.iter().enumerate() {
-            cuts.extend(self.cut(id, layer, window)?.map(|(keys, mode)| Cut { query, keys, mode }));
+            cuts.extend(cut_of(batch, id, layer, query)?);
         }
         Ok(cuts)
     }
+}
 
-    /// The keys cut from a row in a block, by all its edits together.
-    fn cut(&self, id: u32, layer: usize, window: usize) -> Result<Option<(Vec<usize>, CutMode)>> {
-        let row = self.batch.row(id);
-        let position = row.position as usize;
-        let (mut keys, mut common) = (BTreeSet::<usize>::new(), None);
-        for change in row.placements.iter().map(|&placement| self.batch.change(placement)) {
-            if let Action::Cut(edges, mode) = &change.action
-                && change.layers.contains(&layer)
-            {
-                require!(common.is_none_or(|common| common == *mode), "position {position} has cuts of two modes");
-                common = Some(*mode);
-                keys.extend(edges.get(&position).into_iter().flatten());
+struct Planner<'a> {
+    batch: &'a Batch,
+    layer: usize,
+    /// The layer's rows so far.
+    found: Vec<u32>,
+    /// For each row of the batch, the last layer that it was found for.
+    found_at: Vec<u32>,
+}
+
+impl Planner<'_> {
+    /// All that a layer must compute to have the `wanted` rows.
+    fn rows_of(&mut self, layer: usize, wanted: Rows) -> Rows {
+        self.layer = layer;
+        self.admit(wanted.passing);
+        self.admit_donors(Stage::Query);
+        let mut passing = self.found.clone();
+
+        self.admit_ancestors();
+        self.admit(wanted.entering);
+        self.admit_donors(Stage::Keys);
+        let mut entering = std::mem::take(&mut self.found);
+
+        passing.sort_unstable();
+        entering.sort_unstable();
+        Rows { entering, passing }
+    }
+
+    /// Adds the rows that stand in for these, unless the layer has them.
+    fn admit(&mut self, rows: impl IntoIterator<Item = u32>) {
+        for id in rows {
+            let id = self.batch.stand_in(id, self.layer);
+            if self.found_at[id as usize] != self.layer as u32 {
+                self.found_at[id as usize] = self.layer as u32;
+                self.found.push(id);
             }
         }
-        require!(
-            common != Some(CutMode::Renormalize)
-                || ((position + 1).saturating_sub(window)..=position).any(|key| !keys.contains(&key)),
-            "every edge of position {position} is cut in block {layer}, which leaves nothing to renormalise"
-        );
-        Ok(common.map(|mode| (keys.into_iter().collect(), mode)))
+    }
+
+    fn admit_ancestors(&mut self) {
+        let mut next = 0;
+        while let Some(&id) = self.found.get(next) {
+            self.admit(self.batch.parent(id));
+            next += 1;
+        }
+    }
+
+    /// Adds the rows that edits at a stage read, and those that their own edits read in turn.
+    fn admit_donors(&mut self, stage: Stage) {
+        let batch = self.batch;
+        let mut next = 0;
+        while let Some(&id) = self.found.get(next) {
+            for &placement in &batch.row(id).placements {
+                let site = batch.change(placement).site();
+                if site.layer() == self.layer && site.stage() == stage {
+                    self.admit(batch.sources(placement, id).iter().copied());
+                }
+            }
+            next += 1;
+        }
     }
 }
 
-/// The rows that a row's edits read, either at a block's entrance or inside it.
-fn edit_sources(batch: &Batch, id: u32, layer: usize, at_entrance: bool) -> impl Iterator<Item = u32> {
-    let acts = move |placement: &&u32| {
-        let change = batch.change(**placement);
-        change.layers.start == layer && (change.kind == SiteKind::Resid) == at_entrance
-    };
-    batch.row(id).placements.iter().filter(acts).flat_map(move |&placement| batch.sources(placement, id)).copied()
+/// The keys cut from a row in a block, by all its edits together.
+fn cut_of(batch: &Batch, id: u32, layer: usize, query: usize) -> Result<Option<Cut>> {
+    let row = batch.row(id);
+    let position = row.position as usize;
+    let mut keys = BTreeSet::<usize>::new();
+    let mut mode = None;
+    for change in row.placements.iter().map(|&placement| batch.change(placement)) {
+        if let Action::Cut(edges, own_mode) = &change.action
+            && change.layers.contains(&layer)
+        {
+            require!(mode.is_none_or(|mode| mode == *own_mode), "position {position} has cuts of two modes");
+            mode = Some(*own_mode);
+            keys.extend(edges.get(&position).into_iter().flatten());
+        }
+    }
+    let Some(mode) = mode else { return Ok(None) };
+    let mut visible = (position + 1).saturating_sub(batch.architecture.window(layer))..=position;
+    require!(
+        mode != CutMode::Renormalize || visible.any(|key| !keys.contains(&key)),
+        "every edge of position {position} is cut in block {layer}, which leaves nothing to renormalise"
+    );
+    Ok(Some(Cut { query, keys: keys.into_iter().collect(), mode }))
 }

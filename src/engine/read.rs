@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use candle_core::Tensor;
 
-use super::{Batch, Run, Site};
+use super::{Batch, Run, Score, Site};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::{input, require};
@@ -13,8 +13,8 @@ use crate::error::{input, require};
 /// A claim on one value in a batch's [`Results`].
 #[derive(Debug)]
 pub struct Read<T> {
-    batch: u32,
-    index: usize,
+    pub(super) batch: u32,
+    pub(super) slot: usize,
     value: PhantomData<fn() -> T>,
 }
 
@@ -43,6 +43,8 @@ pub(crate) struct Held {
 }
 
 pub(super) struct Request {
+    /// Its place in the results.
+    pub slot: usize,
     pub site: Site,
     pub rows: Vec<u32>,
     pub wanted: Wanted,
@@ -51,8 +53,8 @@ pub(super) struct Request {
 pub(super) enum Wanted {
     Activation,
     Held,
-    /// Padded to this many keys.
-    Weights(usize),
+    /// Attention weights, padded to this many keys.
+    Pattern(usize),
     Prediction(Vec<u32>),
     Logits(Vec<u32>),
 }
@@ -61,7 +63,7 @@ impl Request {
     pub fn bytes(&self, architecture: &Architecture) -> usize {
         let numbers = match &self.wanted {
             Wanted::Activation | Wanted::Held => self.site.kind().width(architecture),
-            Wanted::Weights(keys) => architecture.heads * keys,
+            Wanted::Pattern(keys) => architecture.heads * keys,
             Wanted::Prediction(tokens) | Wanted::Logits(tokens) => tokens.len(),
         };
         4 * self.rows.len() * numbers
@@ -91,7 +93,7 @@ impl Batch {
         block: usize,
         positions: impl IntoIterator<Item = usize>,
     ) -> Result<Read<Tensor>> {
-        self.request(run, Site::Head(block), positions, Wanted::Weights(self.length(run)?))
+        self.request(run, Site::Head(block), positions, Wanted::Pattern(self.length(run)?))
     }
 
     /// Asks for the log-probabilities of some tokens after a position, and for the top token.
@@ -114,13 +116,23 @@ impl Batch {
         positions: impl IntoIterator<Item = usize>,
         wanted: Wanted,
     ) -> Result<Read<T>> {
-        site.check(&self.architecture)?;
-        let rows = self.rows_at(run, &positions.into_iter().collect::<Vec<_>>())?;
-        require!(!rows.is_empty(), "a read needs at least one position");
-        let request = Request { site, rows, wanted };
+        let rows = self.rows_to_read(run, site, &positions.into_iter().collect::<Vec<_>>())?;
+        let read = self.new_read();
+        let request = Request { slot: read.slot, site, rows, wanted };
         self.read_bytes += request.bytes(&self.architecture);
         self.requests.push(request);
-        Ok(Read { batch: self.id, index: self.requests.len() - 1, value: PhantomData })
+        Ok(read)
+    }
+
+    pub(super) fn rows_to_read(&self, run: Run, site: Site, positions: &[usize]) -> Result<Vec<u32>> {
+        site.check(&self.architecture)?;
+        require!(!positions.is_empty(), "a read needs at least one position");
+        self.rows_at(run, positions)
+    }
+
+    pub(super) fn new_read<T>(&mut self) -> Read<T> {
+        self.slots += 1;
+        Read { batch: self.id, slot: self.slots - 1, value: PhantomData }
     }
 }
 
@@ -134,16 +146,20 @@ pub struct Results {
 
 impl Results {
     pub(super) fn new(batch: &Batch) -> Self {
-        Self { batch: batch.id, values: batch.requests.iter().map(|_| None).collect(), held: Vec::new() }
+        Self { batch: batch.id, values: (0..batch.slots).map(|_| None).collect(), held: Vec::new() }
     }
 
-    pub(super) fn set(&mut self, request: usize, value: impl Any + Send + Sync) {
-        self.values[request] = Some(Box::new(value));
+    pub(super) fn set(&mut self, slot: usize, value: impl Any + Send + Sync) {
+        self.values[slot] = Some(Box::new(value));
+    }
+
+    pub(super) fn scores(&self) -> impl Iterator<Item = &Score> {
+        self.values.iter().flatten().filter_map(|value| value.downcast_ref())
     }
 
     /// The value of a read.
     pub fn get<T: 'static>(&self, read: Read<T>) -> Result<&T> {
-        let value = self.values.get(read.index).filter(|_| read.batch == self.batch);
+        let value = self.values.get(read.slot).filter(|_| read.batch == self.batch);
         (value.and_then(|value| value.as_ref()?.downcast_ref()))
             .ok_or_else(|| input!("these results do not hold that read: it is of another batch, or another layer"))
     }

@@ -40,7 +40,25 @@ pub enum SiteKind {
     Head,
 }
 
+/// Where in a block a site lies. This is all that the planner knows of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// On the way to the block's keys and values. Every row that enters the block has the site, and later positions see
+    /// an edit of it in this same block.
+    Keys,
+    /// On the query's way. Only the rows that pass through the block have the site, and later positions see an edit of
+    /// it from the next block on.
+    Query,
+}
+
 impl SiteKind {
+    pub(super) fn stage(self) -> Stage {
+        match self {
+            Self::Resid => Stage::Keys,
+            Self::Head | Self::Attn | Self::Mlp => Stage::Query,
+        }
+    }
+
     /// This kind of site at a layer.
     pub fn at(self, layer: usize) -> Site {
         match self {
@@ -58,7 +76,7 @@ impl SiteKind {
 
     /// The width of one token's activation.
     pub fn width(self, architecture: &Architecture) -> usize {
-        if self == Self::Head { architecture.heads * architecture.head_dim } else { architecture.width }
+        if self == Self::Head { architecture.query_width() } else { architecture.width }
     }
 }
 
@@ -79,8 +97,25 @@ impl Site {
         layer
     }
 
+    pub(super) fn stage(self) -> Stage {
+        self.kind().stage()
+    }
+
+    /// Sorts sites in the order that a pass reaches them.
+    pub(super) fn order(self) -> impl Ord {
+        let within_block = match self {
+            Self::Resid(_) => 0,
+            Self::Head(_) => 1,
+            Self::Attn(_) => 2,
+            Self::Mlp(_) => 3,
+        };
+        (self.layer(), within_block)
+    }
+
     pub(crate) fn check(self, architecture: &Architecture) -> Result<()> {
-        let (kind, layer, count) = (self.kind(), self.layer(), self.kind().layers(architecture));
+        let kind = self.kind();
+        let layer = self.layer();
+        let count = kind.layers(architecture);
         require!(layer < count, "layer {layer} is out of range: this model has {kind} at layers 0 to {}", count - 1);
         Ok(())
     }

@@ -52,7 +52,7 @@ pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
     let reads = reads.collect::<Result<Vec<_>>>()?;
 
     subject.progress.begin("Reading each layer");
-    let results = model.run_with(&batch, &|fraction| subject.progress.advance(fraction))?;
+    let results = subject.run(&batch)?;
     let streams = reads.into_iter().map(|read| results.get(read)).collect::<Result<Vec<_>>>()?;
     let logprobs = model.unembed(&Tensor::cat(&streams, 0)?)?.to_vec2::<f32>()?;
 

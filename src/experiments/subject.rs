@@ -75,6 +75,11 @@ impl<'a> Subject<'a> {
         self.adapter.as_ref().map_or(Ok(frozen), |(_, edit)| batch.branch(frozen, [edit.clone()]))
     }
 
+    /// Runs a batch as the whole of the task at hand.
+    pub(crate) fn run(&self, batch: &Batch) -> Result<Results> {
+        self.model.run_reporting(batch, &|fraction| self.progress.proceed(fraction))
+    }
+
     pub(crate) fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         serde_json::from_slice(&self.journal.get(key)?).ok()
     }
@@ -90,7 +95,12 @@ impl<'a> Subject<'a> {
         key: &str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        self.recall(key).map_or_else(|| work().and_then(|output| self.remember(key, &output).map(|()| output)), Ok)
+        if let Some(output) = self.recall(key) {
+            return Ok(output);
+        }
+        let output = work()?;
+        self.remember(key, &output)?;
+        Ok(output)
     }
 
     /// Measures each item. `ask` adds an item's runs to a batch, and returns what turns their results into its output.
@@ -109,27 +119,42 @@ impl<'a> Subject<'a> {
         F: FnOnce(&Results) -> Result<O>,
     {
         self.progress.begin(task);
-        let share = |items: &[I]| items.iter().map(&cost).sum::<usize>() as f64;
-        let (total, mut done, mut outputs) = (share(items), 0.0, Vec::new());
+        let cost_of = |items: &[I]| items.iter().map(&cost).sum::<usize>() as f64;
+        let total = cost_of(items);
+        let mut done = 0.0;
+        let mut outputs = Vec::new();
         while outputs.len() < items.len() {
-            let (key, rest) = (format!("{task} from {}", outputs.len()), &items[outputs.len()..]);
-            let piece: Vec<O> = self.once(&key, || {
-                let (mut batch, mut pending, mut fill) = (self.model.batch(), Vec::new(), 0.0);
-                for item in rest {
-                    pending.push(ask(&mut batch, item)?);
-                    // Stop if another item half as large again as this one would not fit.
-                    let before = std::mem::replace(&mut fill, self.model.fill(&batch));
-                    if fill + 1.5 * (fill - before) > 1.0 {
-                        break;
-                    }
-                }
-                let size = share(&rest[..pending.len()]);
-                let results = self.model.run_with(&batch, &|f| self.progress.advance((done + f * size) / total))?;
+            let rest = &items[outputs.len()..];
+            let piece: Vec<O> = self.once(&format!("{task} from {}", outputs.len()), || {
+                let mut batch = self.model.batch();
+                let pending = self.fill(&mut batch, rest, &ask)?;
+                let size = cost_of(&rest[..pending.len()]);
+                let report = |fraction: f64| self.progress.proceed((done + fraction * size) / total);
+                let results = self.model.run_reporting(&batch, &report)?;
                 pending.into_iter().map(|finish| finish(&results)).collect()
             })?;
-            done += share(&rest[..piece.len()]);
+            done += cost_of(&rest[..piece.len()]);
             outputs.extend(piece);
         }
         Ok(outputs)
+    }
+
+    /// Asks about the first items, until another half as large again as the last would not fit a pass.
+    fn fill<'i, I, F>(
+        &self,
+        batch: &mut Batch,
+        items: &'i [I],
+        ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
+    ) -> Result<Vec<F>> {
+        let mut pending = Vec::new();
+        for item in items {
+            let before = self.model.fill(batch);
+            pending.push(ask(batch, item)?);
+            let after = self.model.fill(batch);
+            if after + 1.5 * (after - before) > 1.0 {
+                break;
+            }
+        }
+        Ok(pending)
     }
 }

@@ -8,9 +8,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::pairs::{Candidate, Supply, arrives, leaves, settle};
+use super::restore::Restored;
 use super::{Keep, Subject};
 use crate::Result;
-use crate::programs::{Change, Pair, Programs};
+use crate::programs::{Change, Pair, Programs, Span};
 
 /// What to trace. The default is the pointer at level 2, on the cutoff's programs.
 #[derive(Debug, Clone, PartialEq)]
@@ -97,77 +98,123 @@ pub struct Traced {
     pub effect: Vec<Vec<Option<f32>>>,
 }
 
-/// Sorts as roles are shown: the level, with the query last; the part; and the place in the line.
-type Key = (usize, Part, usize);
+/// Which role a token plays. These sort as roles are shown.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct RoleKey {
+    /// The query comes after every level.
+    level: usize,
+    part: Part,
+    /// Its place in its line.
+    slot: usize,
+}
 
-/// Each traced position, with its role and the word that it is, if it is not the format's own text.
-fn cast(candidate: &Candidate) -> Vec<(usize, Key, Option<&'static str>)> {
-    let Candidate { program, spans, other, .. } = candidate;
-    let chains = [(Part::Queried, program.queried_chain())].into_iter().chain(other.map(|chain| (Part::Other, chain)));
-    let lines =
-        chains.flat_map(|(part, chain)| (1..=spans.depth).map(move |level| (level, part, spans.line(chain, level))));
-    let tokens = lines.chain([(usize::MAX, Part::Query, &spans.query)]).flat_map(|(level, part, span)| {
-        span.tokens.clone().zip(&span.roles).map(move |(position, role)| {
-            let word = role.part.map(|word| {
-                if word == "name" {
-                    word
-                } else if level == 1 {
-                    "root"
-                } else {
-                    "pointer"
-                }
-            });
-            (position, (level, part, role.slot), word)
-        })
-    });
-    tokens.collect()
+/// A token of one pair at which the stream is restored.
+struct Token {
+    position: usize,
+    role: RoleKey,
+    /// `name`, `root` or `pointer`, unless it is the format's own text.
+    word: Option<&'static str>,
+}
+
+/// The tokens that play one role.
+struct Players {
+    label: String,
+    /// By pair. Of a pair's several tokens in one role, the last stands for it.
+    positions: BTreeMap<usize, usize>,
 }
 
 /// Traces one kind of change.
 pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
-    let mut supply = [Supply::new(subject, programs, settings.depth, settings.change)?];
-    let keep = settle(settings.keep, &mut supply)?;
-    let [mut supply] = supply;
-    let restored =
-        supply.restore(keep, settings.n, |candidate| cast(candidate).iter().map(|token| token.0).collect())?;
+    let mut supply = Supply::new(subject, programs, settings.depth, settings.change)?;
+    let keep = settle(settings.keep, std::slice::from_mut(&mut supply))?;
+    let positions = |candidate: &Candidate| traced_tokens(candidate).iter().map(|token| token.position).collect();
+    let restored = supply.restore(keep, settings.n, positions)?;
     supply.require_any(keep, restored.len())?;
 
-    let mut pairs = Vec::new();
-    // For each role, its label and its position in each pair. Of several tokens in one role, the last stands for it.
-    let mut members = BTreeMap::<Key, (String, BTreeMap<usize, usize>)>::new();
-    for (index, (candidate, found)) in restored.into_iter().enumerate() {
-        let mut effect = vec![vec![None; candidate.spans.ids.len()]; found.effect.len()];
-        for (column, (position, key, word)) in cast(&candidate).into_iter().enumerate() {
-            effect.iter_mut().zip(&found.effect).for_each(|(row, found)| row[position] = Some(found[column]));
-            let label = || word.map_or_else(|| subject.tokenizer().token(candidate.spans.ids[position]), String::from);
-            members.entry(key).or_insert_with(|| (label(), BTreeMap::new())).1.insert(index, position);
-        }
-        pairs.push(Traced {
-            position: candidate.contrast.alignment.changed[0],
-            pair: candidate.contrast.pair,
-            change: found.change,
-            effect,
-        });
-    }
+    let players = players(subject, restored.iter().map(|(candidate, _)| candidate));
+    let pairs: Vec<Traced> = restored.into_iter().map(|(candidate, found)| Traced::new(candidate, &found)).collect();
+    let roles = players.into_iter().map(|(key, players)| Role::new(key, players, &pairs, keep)).collect();
 
-    let curve = |members: &BTreeMap<usize, usize>| -> Vec<f64> {
-        let at = |layer: usize, (&index, &position): (&usize, &usize)| {
-            let pair: &Traced = &pairs[index];
-            (pair.change, pair.effect[layer][position].unwrap_or(0.0))
-        };
-        (0..=subject.shape().layers).map(|layer| keep.mean(members.iter().map(|member| at(layer, member)))).collect()
-    };
-    let roles = members.into_iter().map(|((level, part, _), (token, members))| Role {
-        part,
-        level: (part != Part::Query).then_some(level),
-        token,
-        changed: members.iter().any(|(&index, &position)| pairs[index].position == position),
-        n: members.len(),
-        effect: curve(&members),
-    });
-    let roles = roles.collect();
-    let of_each = |position: fn(&Traced) -> usize| curve(&pairs.iter().map(position).enumerate().collect());
-    let (leaves, arrives) =
-        (leaves(&of_each(|pair| pair.position)), arrives(&of_each(|pair| pair.effect[0].len() - 1)));
+    let at_changed_token: Vec<_> = pairs.iter().map(|pair| (pair, pair.position)).collect();
+    let at_last_token: Vec<_> = pairs.iter().map(|pair| (pair, pair.effect[0].len() - 1)).collect();
+    let leaves = leaves(&mean_effect(keep, &at_changed_token));
+    let arrives = arrives(&mean_effect(keep, &at_last_token));
     Ok(Outcome { keep, tried: supply.tried, leaves, arrives, roles, pairs })
+}
+
+/// Every token of the queried chain, of the chain that a changed pointer leads into, and of the query.
+fn traced_tokens(Candidate { program, spans, other, .. }: &Candidate) -> Vec<Token> {
+    let mut chains = vec![(Part::Queried, program.queried_chain())];
+    chains.extend(other.map(|chain| (Part::Other, chain)));
+    let mut tokens = Vec::new();
+    for (part, chain) in chains {
+        for level in 1..=spans.depth {
+            tokens.extend(tokens_of(spans.line(chain, level), part, level));
+        }
+    }
+    tokens.extend(tokens_of(&spans.query, Part::Query, usize::MAX));
+    tokens
+}
+
+fn tokens_of(span: &Span, part: Part, level: usize) -> impl Iterator<Item = Token> {
+    span.tokens.clone().zip(&span.roles).map(move |(position, role)| {
+        let word = match role.part {
+            Some("value") if level == 1 => Some("root"),
+            Some("value") => Some("pointer"),
+            other => other,
+        };
+        Token { position, role: RoleKey { level, part, slot: role.slot }, word }
+    })
+}
+
+fn players<'a>(subject: &Subject, pairs: impl Iterator<Item = &'a Candidate>) -> BTreeMap<RoleKey, Players> {
+    let mut roles = BTreeMap::new();
+    for (pair, candidate) in pairs.enumerate() {
+        for Token { position, role, word } in traced_tokens(candidate) {
+            let label = word.map_or_else(|| subject.tokenizer().token(candidate.spans.ids[position]), String::from);
+            let players = roles.entry(role).or_insert(Players { label, positions: BTreeMap::new() });
+            players.positions.insert(pair, position);
+        }
+    }
+    roles
+}
+
+/// At each layer, the mean effect of restoring some pairs, each at one position.
+fn mean_effect(keep: Keep, tokens: &[(&Traced, usize)]) -> Vec<f64> {
+    let layers = tokens.first().map_or(0, |(pair, _)| pair.effect.len());
+    let at = |layer: usize| {
+        keep.mean(tokens.iter().map(|&(pair, position)| (pair.change, pair.effect[layer][position].unwrap_or(0.0))))
+    };
+    (0..layers).map(at).collect()
+}
+
+impl Traced {
+    /// `found` has a column for each of the pair's [`traced_tokens`].
+    fn new(candidate: Candidate, found: &Restored) -> Self {
+        let tokens = traced_tokens(&candidate);
+        let mut effect = Vec::new();
+        for by_column in &found.effect {
+            let mut by_position = vec![None; candidate.spans.ids.len()];
+            for (token, &effect) in tokens.iter().zip(by_column) {
+                by_position[token.position] = Some(effect);
+            }
+            effect.push(by_position);
+        }
+        let position = candidate.contrast.alignment.changed[0];
+        Self { pair: candidate.contrast.pair, position, change: found.change, effect }
+    }
+}
+
+impl Role {
+    fn new(RoleKey { level, part, .. }: RoleKey, players: Players, pairs: &[Traced], keep: Keep) -> Self {
+        let tokens: Vec<_> = players.positions.into_iter().map(|(pair, position)| (&pairs[pair], position)).collect();
+        Self {
+            part,
+            level: if part == Part::Query { None } else { Some(level) },
+            token: players.label,
+            changed: tokens.iter().any(|&(pair, position)| pair.position == position),
+            n: tokens.len(),
+            effect: mean_effect(keep, &tokens),
+        }
+    }
 }

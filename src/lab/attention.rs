@@ -6,10 +6,10 @@ use ndarray::{Array2, Array3, ArrayView2, Axis};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::score::score;
 use super::tasks::{Origin, Sample, Task};
-use super::train::{Test, measure};
+use super::train::Test;
 use crate::engine::{Model, Site};
-use crate::random::Random;
 use crate::stats::clusters::{Projection, k_means, project, standardised};
 use crate::{Error, Result};
 
@@ -114,7 +114,7 @@ pub(crate) fn run(model: &Model, task: &Task, origin: &Origin, settings: &Settin
     let (shape, mut samples, mut tests) = (model.architecture(), Vec::new(), Vec::new());
     for (number, &condition) in task.conditions().iter().enumerate() {
         let drawn = task.tests(number, settings.samples)?;
-        tests.push(Test { step: origin.step, condition: condition.into(), score: measure(model, &drawn, 0)?.0 });
+        tests.push(Test { step: origin.step, condition: condition.into(), score: score(model, &drawn)? });
         samples.extend(drawn);
     }
 
@@ -125,7 +125,7 @@ pub(crate) fn run(model: &Model, task: &Task, origin: &Origin, settings: &Settin
     }
     features /= &counts.mapv(|count: f64| count.max(1.0));
     let standard = standardised(features.view());
-    let clusters = k_means(standard.view(), settings.clusters, &mut Random::new(settings.seed, "clusters", &[]));
+    let clusters = k_means(standard.view(), settings.clusters, settings.seed)?;
     let head = |(index, cluster): (usize, usize)| {
         let [within, across, query] =
             [1, 2, 3].map(|feature| (counts[feature] > 0.0).then(|| features[[index, feature]]));

@@ -75,7 +75,7 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
         if ["wte.weight", "embed_tokens.weight"].iter().any(|name| slot.name.ends_with(name)) {
             embeddings = likeness(stored, checkpoint.tokenizer());
         }
-        progress.advance(matrices.len() as f64 / slots.len() as f64);
+        progress.proceed(matrices.len() as f64 / slots.len() as f64)?;
     }
     Ok(Inspected { model: checkpoint.id().into(), matrices, embeddings, attention: None })
 }

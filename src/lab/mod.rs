@@ -4,10 +4,12 @@
 
 pub(crate) mod attention;
 pub(crate) mod corpus;
+mod gates;
 pub(crate) mod graft;
 pub(crate) mod inspect;
 pub(crate) mod net;
 pub(crate) mod prune;
+pub(crate) mod score;
 pub(crate) mod tasks;
 pub(crate) mod train;
 pub(crate) mod vocabulary;

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::tasks::Origin;
-use crate::checkpoint::{Architecture, Checkpoint, Tokenizer, Weights};
-use crate::engine::Model;
+use crate::checkpoint::names::{HEADS, QkvNames};
+use crate::checkpoint::{Architecture, Checkpoint, NormKind, Tokenizer, WeightFiles};
+use crate::engine::{Device, Model, Options, Parameter};
 use crate::error::{input, require};
 use crate::random::Random;
 use crate::{Result, files};
@@ -108,65 +109,94 @@ pub(crate) fn resize(config: &mut Value, vocabulary: usize, context: usize) {
     (config["bos_token_id"], config["eos_token_id"], config["pad_token_id"]) = (json!(0), json!(0), Value::Null);
 }
 
+/// One module of a checkpoint, with a weight and perhaps a bias.
+struct Module {
+    name: String,
+    part: Part,
+    outputs: usize,
+    /// `None` for a norm.
+    inputs: Option<usize>,
+    has_bias: bool,
+}
+
+impl Module {
+    fn norm(shape: &Architecture, name: String) -> Self {
+        Self { name, part: Part::Norms, outputs: shape.width, inputs: None, has_bias: shape.norm == NormKind::Layer }
+    }
+
+    fn table(shape: &Architecture, name: String, rows: usize) -> Self {
+        Self { name, part: Part::Embeddings, outputs: rows, inputs: Some(shape.width), has_bias: false }
+    }
+
+    fn of_block(shape: &Architecture, prefix: &str) -> Vec<Self> {
+        let Architecture { names, width, mlp, qkv_bias, output_bias, .. } = *shape;
+        let linear = |name: &str, part, outputs, inputs, has_bias| Self {
+            name: format!("{prefix}{name}"),
+            part,
+            outputs,
+            inputs: Some(inputs),
+            has_bias,
+        };
+        let qkv = [shape.query_width(), shape.key_width(), shape.key_width()];
+        let mut modules = vec![Self::norm(shape, format!("{prefix}{}", names.before_attn))];
+        match names.qkv {
+            QkvNames::Fused(name) => modules.push(linear(name, Part::Attention, qkv.iter().sum(), width, qkv_bias)),
+            QkvNames::Apart(names) => {
+                modules.extend((0..3).map(|i| linear(names[i], Part::Attention, qkv[i], width, qkv_bias)));
+            }
+        }
+        modules.push(linear(names.o_proj, Part::Attention, width, shape.query_width(), output_bias));
+        modules.push(Self::norm(shape, format!("{prefix}{}", names.before_mlp)));
+        modules.push(linear(names.gate_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
+        if mlp.is_gated {
+            modules.push(linear(names.up_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
+        }
+        modules.push(linear(names.down_proj, Part::Mlp, width, mlp.width, mlp.has_bias));
+        modules
+    }
+}
+
 /// Every matrix of any family, and every other tensor of a `gpt2` or a `llama`.
 pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
-    let Architecture { width, mlp_width, vocabulary, gpt2_layout, .. } = *shape;
-    let (q, kv) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+    let names = shape.names;
+    let named = |module: &str| format!("{}{module}", names.prefixes[0]);
     let mut slots: Vec<Slot> = Vec::new();
-    // A module with its outputs, its inputs if it is a matrix, and whether it has a bias.
-    let mut add =
-        |name: String, part: Part, block: Option<usize>, (outputs, inputs, has_bias): (usize, Option<usize>, bool)| {
-            let transposed = gpt2_layout && block.is_some() && inputs.is_some();
-            let dims = if transposed { [inputs, Some(outputs)] } else { [Some(outputs), inputs] };
-            let weight = ("weight", dims.into_iter().flatten().collect::<Vec<_>>());
-            for (suffix, shape) in [weight].into_iter().chain(has_bias.then(|| ("bias", vec![outputs]))) {
-                let start = slots.last().map_or(0, |slot| slot.range.end);
-                let range = start..start + shape.iter().product::<usize>();
-                slots.push(Slot { name: format!("{name}.{suffix}"), shape, part, block, transposed, range });
-            }
+    let mut add = |Module { name, part, outputs, inputs, has_bias }, block: Option<usize>| {
+        let transposed = names.transposed && block.is_some() && inputs.is_some();
+        let weight = match inputs {
+            Some(inputs) if transposed => vec![inputs, outputs],
+            Some(inputs) => vec![outputs, inputs],
+            None => vec![outputs],
         };
-    let (norm, table) = ((width, None, gpt2_layout), |rows| (rows, Some(width), false));
-    let (embedding, blocks, last_norm, modules) = if gpt2_layout {
-        add("transformer.wpe".into(), Part::Embeddings, None, table(shape.context));
-        let modules = vec![
-            ("ln_1", Part::Norms, norm),
-            ("attn.c_attn", Part::Attention, (3 * width, Some(width), true)),
-            ("attn.c_proj", Part::Attention, (width, Some(width), true)),
-            ("ln_2", Part::Norms, norm),
-            ("mlp.c_fc", Part::Mlp, (mlp_width, Some(width), true)),
-            ("mlp.c_proj", Part::Mlp, (width, Some(mlp_width), true)),
-        ];
-        ("transformer.wte", "transformer.h", "transformer.ln_f", modules)
-    } else {
-        let modules = vec![
-            ("input_layernorm", Part::Norms, norm),
-            ("self_attn.q_proj", Part::Attention, (q, Some(width), shape.qkv_bias)),
-            ("self_attn.k_proj", Part::Attention, (kv, Some(width), shape.qkv_bias)),
-            ("self_attn.v_proj", Part::Attention, (kv, Some(width), shape.qkv_bias)),
-            ("self_attn.o_proj", Part::Attention, (width, Some(q), shape.output_bias)),
-            ("post_attention_layernorm", Part::Norms, norm),
-            ("mlp.gate_proj", Part::Mlp, (mlp_width, Some(width), shape.mlp_bias)),
-            ("mlp.up_proj", Part::Mlp, (mlp_width, Some(width), shape.mlp_bias)),
-            ("mlp.down_proj", Part::Mlp, (width, Some(mlp_width), shape.mlp_bias)),
-        ];
-        ("model.embed_tokens", "model.layers", "model.norm", modules)
+        let mut tensors = vec![("weight", weight)];
+        if has_bias {
+            tensors.push(("bias", vec![outputs]));
+        }
+        for (suffix, shape) in tensors {
+            let start = slots.last().map_or(0, |slot| slot.range.end);
+            let range = start..start + shape.iter().product::<usize>();
+            slots.push(Slot { name: format!("{name}.{suffix}"), shape, part, block, transposed, range });
+        }
     };
-    add(embedding.into(), Part::Embeddings, None, table(vocabulary));
-    for block in 0..shape.layers {
-        modules
-            .iter()
-            .for_each(|&(name, part, sizes)| add(format!("{blocks}.{block}.{name}"), part, Some(block), sizes));
+    if shape.learned_positions {
+        add(Module::table(shape, named(names.positions), shape.context), None);
     }
-    add(last_norm.into(), Part::Norms, None, norm);
+    add(Module::table(shape, named(names.embedding), shape.vocabulary), None);
+    for block in 0..shape.stored_blocks() {
+        for module in Module::of_block(shape, &named(&format!("{}.{block}.", names.blocks))) {
+            add(module, Some(block));
+        }
+    }
+    add(Module::norm(shape, named(names.final_norm)), None);
     if !shape.tied {
-        add("lm_head".into(), Part::Embeddings, None, table(vocabulary));
+        add(Module::table(shape, HEADS[0].into(), shape.vocabulary), None);
     }
     slots
 }
 
 impl Slot {
     /// Its numbers in a checkpoint, under whichever prefix that uses.
-    pub fn read(&self, weights: &Weights) -> Result<Vec<f32>> {
+    pub fn read(&self, weights: &WeightFiles) -> Result<Vec<f32>> {
         let bare = self.name.trim_start_matches("transformer.").trim_start_matches("model.");
         let names = ["", "language_model.model.", "model.language_model.", "language_model."]
             .map(|prefix| format!("{prefix}{bare}"));
@@ -179,7 +209,8 @@ impl Net {
     /// Matrices are normal, with deviation fan_in^(−rate) if a rate is given. Norms are 1 and biases 0.
     pub fn fresh(config: Value, tokenizer: Arc<Tokenizer>, rate: Option<f64>, seed: u64) -> Result<Self> {
         let architecture = Arc::new(Architecture::from_config(&config)?);
-        let (family, slots) = (&architecture.family, slots(&architecture));
+        let family = &architecture.family;
+        let slots = slots(&architecture);
         require!(family == "gpt2" || family == "llama", "the lab trains gpt2 and llama models, not {family}");
         let count = slots.last().map_or(0, |slot| slot.range.end);
         require!(count <= MOST_WEIGHTS, "the model has {count} weights, and the lab's limit is {MOST_WEIGHTS}");
@@ -223,9 +254,26 @@ impl Net {
         files::safetensors(&tensors, &BTreeMap::from([("format".into(), "pt".into())]))
     }
 
-    /// The decoder on these weights as they are now. Its gradients line up with `numbers`.
+    /// A decoder on the CPU whose parameters start as these weights. The lab decides itself how much runs at once.
     pub fn model(&self) -> Result<Model> {
-        Model::in_memory(self.architecture.clone(), self.tokenizer.clone(), Weights::in_memory(&self.safetensors())?)
+        self.model_on(&Options { device: Device::Cpu, memory: Some(1 << 40), ..Options::default() })
+    }
+
+    pub fn model_on(&self, options: &Options) -> Result<Model> {
+        Model::to_train(&self.architecture, &self.tokenizer, WeightFiles::in_memory(&self.safetensors())?, options)
+    }
+
+    /// Those of a model that was made from it, slot by slot.
+    pub fn parameters(&self, model: &Model) -> Result<Vec<Parameter>> {
+        self.slots.iter().map(|slot| model.parameter(&slot.name)).collect()
+    }
+
+    /// Takes the weights that such a model has now.
+    pub fn copy_from(&mut self, model: &Model) -> Result<()> {
+        for slot in &self.slots {
+            self.numbers[slot.range.clone()].copy_from_slice(&model.parameter(&slot.name)?.numbers()?);
+        }
+        Ok(())
     }
 
     /// The files of its checkpoint.

@@ -1,12 +1,11 @@
 //! Finding the heads that a task needs, by training a hard-concrete gate on each, and testing them by mean ablation.
 
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::tasks::{Kind, Sample, Task};
-use super::train::chunks;
+use super::gates::Gates;
+use super::tasks::{Kind, Task};
 use crate::engine::optimizer::AdamW;
-use crate::engine::{Example, Gates, Model, Site};
+use crate::engine::{Model, Parameter, Site};
 use crate::error::require;
 use crate::random::Random;
 use crate::{Error, Progress, Result};
@@ -88,11 +87,24 @@ fn chance_open(odds: f32) -> f64 {
     sigmoid(f64::from(odds) - TEMPERATURE * (-STRETCH.0 / STRETCH.1).ln())
 }
 
-/// Something of each chunk of the samples, and how many tokens are trained on in all.
-fn by_chunk<T: Send>(samples: &[Sample], of: impl Fn(&[Example]) -> Result<T> + Sync) -> Result<(Vec<T>, f64)> {
-    let parts = chunks(samples).into_par_iter().map(|chunk| of(&Sample::examples_of(chunk)));
-    let tokens: usize = samples.iter().flat_map(|sample| &sample.examples).map(|example| example.answer.len()).sum();
-    Ok((parts.collect::<Result<_>>()?, tokens as f64))
+/// A few numbers that are trained by themselves.
+struct Trainee<'a> {
+    model: &'a Model,
+    values: Parameter,
+    optimizer: AdamW<'a>,
+}
+
+impl<'a> Trainee<'a> {
+    fn new(model: &'a Model, start: &[f32]) -> Result<Self> {
+        let values = model.new_parameter(start)?;
+        Ok(Self { model, optimizer: AdamW::new(model, vec![values.clone()])?, values })
+    }
+
+    /// False if they are no longer finite.
+    fn descend(&mut self, gradient: &[f32]) -> Result<bool> {
+        let gradient = self.model.new_parameter(gradient)?.value().clone();
+        Ok(self.optimizer.step(&[Some(gradient)], RATE, 0.0)?.is_finite)
+    }
 }
 
 impl Trained<'_> {
@@ -117,39 +129,43 @@ impl Trained<'_> {
 
     /// Each gate's log-odds. The share that is open is drawn to a target, which falls over the first half of the steps.
     fn fit(&self, settings: &Settings, progress: &dyn Progress) -> Result<(Vec<f32>, Vec<Step>)> {
-        let (shape, means) = (self.model.architecture(), self.means(settings.samples)?);
+        let shape = self.model.architecture();
+        let means = self.means(settings.samples)?;
         let count = shape.layers * shape.heads;
-        let (mut odds, mut multipliers, mut log) = (vec![START; count], [0.0f32; 2], Vec::new());
-        let mut optimizers = [AdamW::new(count), AdamW::new(2)];
+        let mut log_odds = Trainee::new(self.model, &vec![START; count])?;
+        let mut multipliers = Trainee::new(self.model, &[0.0; 2])?;
+        let mut log = Vec::new();
         progress.begin("Training the gates");
         for step in 1..=settings.steps {
+            let odds = log_odds.values.numbers()?;
             let mut random = Random::new(settings.seed, "gates", &[step]);
-            let drawn: Vec<(f64, f64)> = odds.iter().map(|&odds| opening(odds, random.unit())).collect();
-            let openings: Vec<f32> = drawn.iter().map(|&(opening, _)| opening as f32).collect();
+            let (openings, slopes): (Vec<f64>, Vec<f64>) =
+                odds.iter().map(|&odds| opening(odds, random.unit())).unzip();
+            let openings: Vec<f32> = openings.into_iter().map(|opening| opening as f32).collect();
             let samples = self.task.trainings(self.task.whole(), (step - 1) * settings.batch..step * settings.batch)?;
-            let gates = Gates { openings: &openings, means: &means };
-            let (parts, tokens) = by_chunk(&samples, |examples| self.model.gate_gradient(examples, gates))?;
+            let divergence = Gates::new(self.model, &openings, &means)?.divergence(&samples)?;
 
             let open = crate::stats::mean(odds.iter().map(|&odds| chance_open(odds)));
             let fallen = (2.0 * step as f64 / settings.steps as f64).min(1.0);
-            let (first, last) = (chance_open(START), settings.kept as f64 / count as f64);
-            let excess = open - (first + fallen * (last - first));
+            let first_target = chance_open(START);
+            let last_target = settings.kept as f64 / count as f64;
+            let excess = open - (first_target + fallen * (last_target - first_target));
             // The Lagrangian is λ₁ · excess + λ₂ · excess², which the gates lower and the multipliers raise.
-            let pull = (f64::from(multipliers[0]) + 2.0 * f64::from(multipliers[1]) * excess) / count as f64;
-            let slope = |gate: usize| {
-                let divergence = parts.iter().map(|(_, slopes)| f64::from(slopes[gate])).sum::<f64>() / tokens;
-                (divergence * drawn[gate].1 + pull * chance_open(odds[gate]) * (1.0 - chance_open(odds[gate]))) as f32
+            let lambda = multipliers.values.numbers()?;
+            let pull = (f64::from(lambda[0]) + 2.0 * f64::from(lambda[1]) * excess) / count as f64;
+            let of_gate = |gate: usize| {
+                let chance = chance_open(odds[gate]);
+                (divergence.gradient[gate] * slopes[gate] + pull * chance * (1.0 - chance)) as f32
             };
-            let slopes: Vec<f32> = (0..count).map(slope).collect();
-            let is_finite = optimizers[0].step(&mut odds, &slopes, RATE, 0.0)
-                && optimizers[1].step(&mut multipliers, &[-excess as f32, -(excess * excess) as f32], RATE, 0.0);
-            is_finite
-                .then_some(())
-                .ok_or_else(|| Error::Failure(format!("the gates stopped being finite at step {step}")))?;
-            log.push(Step { step, divergence: parts.iter().map(|(sum, _)| sum).sum::<f64>() / tokens, open });
-            progress.advance(step as f64 / settings.steps as f64);
+            let is_finite = log_odds.descend(&(0..count).map(of_gate).collect::<Vec<_>>())?
+                && multipliers.descend(&[-excess as f32, -(excess * excess) as f32])?;
+            if !is_finite {
+                return Err(Error::Failure(format!("the gates stopped being finite at step {step}")));
+            }
+            log.push(Step { step, divergence: divergence.value, open });
+            progress.proceed(step as f64 / settings.steps as f64)?;
         }
-        Ok((odds, log))
+        Ok((log_odds.values.numbers()?, log))
     }
 
     /// Every model is given the same random sets.
@@ -158,16 +174,14 @@ impl Trained<'_> {
         let (means, samples) = (self.means(settings.samples)?, self.task.tests(0, settings.samples)?);
         let loss = |kept: &[bool]| {
             let openings: Vec<f32> = kept.iter().copied().map(f32::from).collect();
-            let gates = Gates { openings: &openings, means: &means };
-            let (sums, tokens) = by_chunk(&samples, |examples| self.model.gated_loss(examples, gates))?;
-            let loss = sums.iter().sum::<f64>() / tokens;
+            let loss = Gates::new(self.model, &openings, &means)?.loss(&samples)?;
             require!(loss.is_finite(), "{} gives a loss that is not finite", self.model.id());
             Ok(loss)
         };
         let random = |set: usize| {
             let mut chosen: Vec<bool> = (0..kept.len()).map(|head| head < settings.kept).collect();
             Random::new(settings.seed, "random heads", &[set]).shuffle(&mut chosen);
-            progress.advance(set as f64 / settings.random_sets as f64);
+            progress.proceed(set as f64 / settings.random_sets as f64)?;
             loss(&chosen)
         };
         Ok(Test {
@@ -219,7 +233,7 @@ mod tests {
             run(&Trained { model: &model, task: &task }, None, &settings, &crate::Silent).unwrap();
         assert!(heads.iter().zip(live).all(|(head, live)| head.kept == live && (head.open > 0.5) == live));
         assert!((log[199].open - 3.0 / 8.0).abs() < 0.05, "{}", log[199].open);
-        let whole = crate::lab::train::measure(&model, &task.tests(0, 20).unwrap(), 0).unwrap().0.loss;
+        let whole = crate::lab::score::score(&model, &task.tests(0, 20).unwrap()).unwrap().loss;
         assert!([tests[0].whole, tests[0].found].iter().all(|loss| (loss - whole).abs() < 1e-5));
         assert!((tests[0].complement - whole).abs() > 1e-3);
     }

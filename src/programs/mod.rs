@@ -21,7 +21,7 @@ pub(crate) use generate::ROOTS;
 pub use generate::{Design, Order, Programs};
 pub(crate) use pair::WrittenPair;
 pub use pair::{Change, Pair};
-pub(crate) use spans::Spans;
+pub(crate) use spans::{Span, Spans};
 pub use user::{read_pairs, read_programs};
 
 /// A prompt with its right answer.

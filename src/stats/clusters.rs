@@ -1,16 +1,19 @@
 //! Principal components and k-means, for a few thousand points at most.
 
-use linfa_linalg::eigh::{EigSort, EighInto};
-use ndarray::{Array2, ArrayView1, ArrayView2, Axis};
+use linfa::DatasetBase;
+use linfa::traits::{Fit, Predict};
+use linfa_clustering::KMeans;
+use linfa_reduction::Pca;
+use ndarray::{Array1, Array2, ArrayView2, Axis};
+use rand_xoshiro::Xoshiro256Plus;
+use rand_xoshiro::rand_core::SeedableRng;
 use serde::{Deserialize, Serialize};
 
 use super::argmax;
-use crate::random::Random;
 use crate::{Error, Result};
 
 /// k-means keeps the best of this many starts.
-const STARTS: usize = 30;
-const MOST_ROUNDS: usize = 100;
+const STARTS: usize = 200;
 
 /// Points on their first two principal components.
 #[derive(Serialize, Deserialize)]
@@ -32,67 +35,49 @@ pub(crate) fn standardised(points: ArrayView2<f64>) -> Array2<f64> {
 
 /// A point is a row. Each component is signed so that the point furthest along it is positive.
 pub(crate) fn project(points: ArrayView2<f64>) -> Result<Projection> {
-    let (points, mut projection) =
-        (centred(points), Projection { points: vec![[0.0; 2]; points.nrows()], explained: [0.0; 2] });
+    let points = centred(points);
+    let mut projection = Projection { points: vec![[0.0; 2]; points.nrows()], explained: [0.0; 2] };
     let total = points.iter().map(|x| x * x).sum::<f64>();
-    let spectrum = points.t().dot(&points).eigh_into();
-    let (_, axes) =
-        spectrum.map_err(|e| Error::Failure(format!("cannot find principal components: {e}")))?.sort_eig_desc();
-    for (component, axis) in axes.columns().into_iter().take(2).enumerate().filter(|_| total > 0.0) {
+    if total == 0.0 {
+        return Ok(projection);
+    }
+    // linfa finds a few components by an iteration that can stop short without saying so. Asked for all, it needs none.
+    let all = points.nrows().min(points.ncols());
+    let pca = Pca::params(all).fit(&DatasetBase::from(points.view()));
+    let pca = pca.map_err(|e| Error::Failure(format!("cannot find principal components: {e}")))?;
+    for (component, axis) in pca.components().rows().into_iter().take(2).enumerate() {
         let along = points.dot(&axis);
         let sign = along[argmax(along.iter().map(|x| x.abs()))].signum();
-        projection.points.iter_mut().zip(&along).for_each(|(point, x)| point[component] = sign * x);
+        for (point, x) in projection.points.iter_mut().zip(&along) {
+            point[component] = sign * x;
+        }
         projection.explained[component] = along.dot(&along) / total;
     }
     Ok(projection)
 }
 
 /// Each row's cluster, of at most `count`, numbered in order of first appearance.
-pub(crate) fn k_means(points: ArrayView2<f64>, count: usize, random: &mut Random) -> Vec<usize> {
-    let tries = (0..STARTS).map(|_| {
-        let mut clusters: Vec<usize> = (0..points.nrows()).map(|row| row % count).collect();
-        random.shuffle(&mut clusters);
-        (settle(points, &mut clusters, count), clusters)
-    });
-    let (_, clusters) = tries.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+pub(crate) fn k_means(points: ArrayView2<f64>, count: usize, seed: u64) -> Result<Vec<usize>> {
+    let parameters = KMeans::params_with_rng(count.min(points.nrows()), Xoshiro256Plus::seed_from_u64(seed));
+    let fitted = parameters.n_runs(STARTS).fit(&DatasetBase::from(points));
+    let clusters: Array1<usize> =
+        fitted.map_err(|e| Error::Failure(format!("cannot find clusters: {e}")))?.predict(&points);
     let mut seen = Vec::new();
-    let number = |cluster: usize| {
-        seen.extend((!seen.contains(&cluster)).then_some(cluster));
+    let number = |&cluster: &usize| {
+        if !seen.contains(&cluster) {
+            seen.push(cluster);
+        }
         seen.iter().take_while(|&&other| other != cluster).count()
     };
-    clusters.into_iter().map(number).collect()
-}
-
-/// Hartigan's method: a point moves whenever that lowers the summed squared distance to the centres, which is returned.
-fn settle(points: ArrayView2<f64>, clusters: &mut [usize], count: usize) -> f64 {
-    let (mut sums, mut sizes) = (Array2::<f64>::zeros((count, points.ncols())), vec![0.0; count]);
-    for (point, &cluster) in points.rows().into_iter().zip(&*clusters) {
-        sums.row_mut(cluster).scaled_add(1.0, &point);
-        sizes[cluster] += 1.0;
-    }
-    for _ in 0..MOST_ROUNDS {
-        let before = clusters.to_vec();
-        for (point, cluster) in points.rows().into_iter().zip(&mut *clusters) {
-            sums.row_mut(*cluster).scaled_add(-1.0, &point);
-            sizes[*cluster] -= 1.0;
-            let gain = |(sum, &size): (ArrayView1<f64>, &f64)| {
-                -(&sum / size.max(1.0) - point).mapv(|x| x * x).sum() * size / (size + 1.0)
-            };
-            *cluster = argmax(sums.rows().into_iter().zip(&sizes).map(gain));
-            sums.row_mut(*cluster).scaled_add(1.0, &point);
-            sizes[*cluster] += 1.0;
-        }
-        if before == clusters {
-            break;
-        }
-    }
-    let explained = sums.rows().into_iter().zip(sizes).map(|(sum, size): (_, f64)| sum.dot(&sum) / size.max(1.0));
-    points.iter().map(|x| x * x).sum::<f64>() - explained.sum::<f64>()
+    Ok(clusters.iter().map(number).collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use linfa_linalg::eigh::EigValshInto;
+
     use super::*;
+    use crate::random::Random;
 
     #[test]
     fn points_on_known_axes_get_their_coordinates_back() {
@@ -109,6 +94,27 @@ mod tests {
     }
 
     #[test]
+    fn the_components_explain_what_the_top_eigenvalues_do_in_any_shape_and_rank() {
+        let mut random = Random::new(0, "test", &[]);
+        for (rows, columns) in
+            [(1, 4), (2, 4), (3, 1), (8, 4), (28, 4), (5, 16), (16, 16), (200, 16), (40, 128), (300, 128)]
+        {
+            for (rank, scale) in [(1, 1.0), (2, 1e-3), (3, 1e3), (columns, 1.0), (columns, 1e4)] {
+                let mut normal = |shape| Array2::from_shape_simple_fn(shape, || random.normal());
+                let points = normal((rows, rank)).dot(&normal((rank, columns))) * scale;
+                let scatter = centred(points.view()).t().dot(&centred(points.view()));
+                let mut values = scatter.eigvalsh_into().unwrap().to_vec();
+                values.extend([0.0; 2]);
+                values.sort_by(|a, b| b.total_cmp(a));
+                let total = values.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+                let found = project(points.view()).unwrap().explained;
+                let agrees = (0..2).all(|component| (found[component] - values[component] / total).abs() < 1e-6);
+                assert!(agrees, "{rows} by {columns} of rank {rank}: {found:?}");
+            }
+        }
+    }
+
+    #[test]
     fn k_means_finds_the_best_of_all_partitions() {
         for seed in 0..20 {
             let mut random = Random::new(seed, "test", &[]);
@@ -121,7 +127,7 @@ mod tests {
             };
             let all = (0..3usize.pow(7)).map(|code| (0..7).map(|row| code / 3usize.pow(row) % 3).collect());
             let best = all.map(spread).fold(f64::MAX, f64::min);
-            assert!(spread(k_means(points.view(), 3, &mut random)) < best + 1e-9, "seed {seed}");
+            assert!(spread(k_means(points.view(), 3, seed).unwrap()) < best + 1e-9, "seed {seed}");
         }
     }
 }

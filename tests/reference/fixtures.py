@@ -1,6 +1,6 @@
 """Write tests/fixtures: a tiny checkpoint of each family, and what transformers computes with it.
 
-    python tests/reference/fixtures.py
+    python tests/reference/fixtures.py && python tests/reference/gradients.py
 
 The families differ on purpose in precision, sharding, tensor prefixes and tokenizer, so that each is covered.
 """
@@ -99,7 +99,7 @@ def mass_matched(weights):
         keys = [key for at, key in EDGES if at == query]
         spared = weights[:, :, query, keys]
         mass = spared.sum(-1, keepdim=True)
-        weights[:, :, query] *= (1 - mass / (1 - mass)).clamp(min=0)
+        weights[:, :, query] = weights[:, :, query].clone() * (1 - mass / (1 - mass)).clamp(min=0)
         weights[:, :, query, keys] = spared
     return weights
 

@@ -5,22 +5,22 @@ use proptest::prelude::*;
 
 use crate::common::*;
 
-const LENGTH: usize = 14;
-const KINDS: [SiteKind; 4] = [SiteKind::Resid, SiteKind::Attn, SiteKind::Mlp, SiteKind::Head];
+pub const LENGTH: usize = 14;
+pub const KINDS: [SiteKind; 4] = [SiteKind::Resid, SiteKind::Attn, SiteKind::Mlp, SiteKind::Head];
 
 /// What an edit does, at which kind of site, layer and positions.
-type Recipe = (usize, usize, usize, Vec<usize>);
+pub type Recipe = (usize, usize, usize, Vec<usize>);
 
-fn recipes(most: usize) -> impl Strategy<Value = Vec<Recipe>> {
+pub fn recipes(most: usize) -> impl Strategy<Value = Vec<Recipe>> {
     prop::collection::vec((0..7usize, 0..4usize, 0..4usize, prop::collection::vec(1..LENGTH, 1..4)), 1..=most)
 }
 
 /// Prompts over three tokens, so that they often begin alike.
-fn prompt() -> impl Strategy<Value = Vec<u32>> {
+pub fn prompt() -> impl Strategy<Value = Vec<u32>> {
     prop::collection::vec(5..8u32, LENGTH)
 }
 
-fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run, mode: CutMode) -> Edit {
+pub fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run, mode: CutMode) -> Edit {
     let (site, at) = (KINDS[*kind].at(*layer), positions.clone());
     match action {
         0 => Edit::replace(site, at, donor),

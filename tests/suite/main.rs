@@ -22,6 +22,8 @@ mod prompts;
 mod real_inputs;
 mod real_models;
 mod reuse;
+mod second_oracle;
+mod site_gradients;
 mod statistics;
 mod stored;
 mod study;

@@ -135,7 +135,7 @@ impl Download<'_> {
             partial.length += count as u64;
             let size = self.size.unwrap_or(u64::MAX);
             require!(partial.length <= size, "the server sent more than the file's {size} bytes");
-            self.progress.advance(partial.length as f64 / size as f64);
+            self.progress.proceed(partial.length as f64 / size as f64)?;
         }
         let (arrived, size) = (partial.length, self.size.unwrap_or(partial.length));
         require!(arrived == size, "the download was cut off ({arrived} of {size} bytes arrived)");

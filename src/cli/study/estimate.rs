@@ -43,7 +43,7 @@ fn size(model: &str, context: &Context) -> Option<Size> {
     let checkpoint = Checkpoint::open_with(model, context.terminal.clone()).ok()?;
     let (shape, is_at_hand) =
         (checkpoint.architecture(), checkpoint.revision().is_none() || hub::is_cached(checkpoint.id()));
-    let block = shape.width * (2 * shape.head_dim * (shape.heads + shape.kv_heads) + 3 * shape.mlp_width);
+    let block = shape.width * (2 * shape.head_dim * (shape.heads + shape.kv_heads) + 3 * shape.mlp.width);
     Some(Size {
         bytes: 2.0 * (shape.layers * block + shape.vocabulary * shape.width) as f64,
         blocks: shape.layers as f64,

@@ -16,6 +16,7 @@ pub(crate) use cpu::Cpu;
 pub(crate) use portable::Portable;
 
 use super::layout::Attention;
+use super::optimizer::{AdamStep, Moments};
 use super::{Dtype, Prediction};
 use crate::Result;
 use crate::checkpoint::{Activation, Matrix, Precision, Rope};
@@ -67,6 +68,11 @@ pub(crate) trait Backend: Send + Sync {
         Ok(a.t()?.matmul(b)?)
     }
 
+    /// The sum of the rows of `x`, as a vector.
+    fn column_sums(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.outer(&Tensor::ones((x.dim(0)?, 1), x.dtype(), x.device())?, x)?.flatten_all()?)
+    }
+
     /// Centres the given rows of `x` on the first `train` of them, and gives their dot products `[rows, train]` in f64.
     fn gram(&self, x: &Tensor, rows: &[u32], train: usize) -> Result<Tensor> {
         let features = self.select(x, rows)?.to_dtype(DType::F64)?;
@@ -91,8 +97,8 @@ pub(crate) trait Backend: Send + Sync {
 
     fn norm_back(&self, x: &Tensor, norm: &Norm, dy: &Tensor) -> Result<Tensor>;
 
-    /// Turns each head of `q` and `k` by the angles of its row's position, if the block has rotary positions. The backward
-    /// pass is the reverse turn.
+    /// Rotates each head of `q` and `k` by the angles of its row's position, if the block has rotary positions. The
+    /// backward pass is the reverse rotation.
     fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv>;
 
     /// `q` has a row for each of the layout's queries; `k` and `v` have one for each of its rows.
@@ -140,14 +146,35 @@ pub(crate) trait Backend: Send + Sync {
         let targets = indices(targets, logits)?.unsqueeze(1)?;
         let minus_one = Tensor::full(-1f32, targets.shape(), logits.device())?.contiguous()?;
         Ok(CrossEntropy {
-            loss: -sum_in_f64(&logprobs.gather(&targets, 1)?)?,
+            losses: to_host(&logprobs.gather(&targets, 1)?.neg()?)?,
             tops: logprobs.argmax(1)?.to_vec1()?,
             dlogits: logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?,
         })
     }
 
-    /// KL(softmax(target) ‖ softmax(logits)) summed over rows, and its gradient in `logits`.
-    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)>;
+    /// KL(softmax(target) ‖ softmax(logits)).
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence>;
+
+    /// The sum of the squares of every number in some f32 tensors.
+    fn sum_of_squares(&self, tensors: &[&Tensor]) -> Result<f64> {
+        let mut total = Tensor::new(0f64, self.device())?;
+        for tensor in tensors {
+            total = (total + tensor.to_dtype(DType::F64)?.sqr()?.sum_all()?)?;
+        }
+        Ok(total.to_scalar()?)
+    }
+
+    /// One step of AdamW on one f32 tensor: updates its moments, and gives its new value.
+    fn adam(&self, step: &AdamStep, value: &Tensor, gradient: &Tensor, moments: &mut Moments) -> Result<Tensor> {
+        let [beta_1, beta_2] = step.betas;
+        let clipped = (gradient * step.clip)?;
+        moments.first = ((&moments.first * beta_1)? + (&clipped * (1.0 - beta_1))?)?;
+        moments.second = ((&moments.second * beta_2)? + (clipped.sqr()? * (1.0 - beta_2))?)?;
+        let first = (&moments.first * step.corrections[0])?;
+        let second = (&moments.second * step.corrections[1])?;
+        let direction = (first / (second.sqrt()? + step.epsilon)?)?;
+        Ok(((value * (1.0 - step.rate * step.decay))? - (direction * step.rate)?)?)
+    }
 }
 
 /// Queries, keys and values, or their gradients.
@@ -159,10 +186,16 @@ pub(crate) struct Qkv {
 }
 
 pub(crate) struct CrossEntropy {
-    /// Summed over rows.
-    pub loss: f64,
+    /// One for each row.
+    pub losses: Vec<f32>,
     /// Each row's likeliest token.
     pub tops: Vec<u32>,
+    pub dlogits: Tensor,
+}
+
+pub(crate) struct Divergence {
+    /// One for each row.
+    pub losses: Vec<f32>,
     pub dlogits: Tensor,
 }
 
@@ -212,11 +245,9 @@ pub(crate) struct Norm {
     pub eps: f32,
     pub weight: Tensor,
     pub bias: Option<Tensor>,
-    /// Where those two are in their file, if they are stored.
-    pub places: [Option<usize>; 2],
 }
 
-/// Cosines and sines `[position - first, head_dim / 2]` for the span of some positions.
+/// Cosines and sines `[position - first, frequency]` for the span of some positions.
 struct Angles {
     first: u32,
     cos: Vec<f32>,
@@ -246,11 +277,11 @@ impl Activation {
     }
 }
 
-/// [`Backend::rope`], from a function that turns each row of a tensor by the angles of a position.
-fn rope_by(qkv: Qkv, attention: &Attention, turn: impl Fn(&Tensor, &Rope, &[u32]) -> Result<Tensor>) -> Result<Qkv> {
+/// [`Backend::rope`], from a function that rotates each row of a tensor by the angles of a position.
+fn rope_by(qkv: Qkv, attention: &Attention, rotate: impl Fn(&Tensor, &Rope, &[u32]) -> Result<Tensor>) -> Result<Qkv> {
     let Some(rope) = &attention.rope else { return Ok(qkv) };
-    let q = turn(&qkv.q, rope, &attention.layout.query_positions())?;
-    let k = turn(&qkv.k, rope, &attention.layout.positions)?;
+    let q = rotate(&qkv.q, rope, &attention.layout.query_positions())?;
+    let k = rotate(&qkv.k, rope, &attention.layout.positions)?;
     Ok(Qkv { q, k, v: qkv.v })
 }
 
@@ -288,15 +319,11 @@ fn select(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
     if is_identity(rows, x.dim(0)?) { Ok(x.clone()) } else { Ok(x.index_select(&indices(rows, x)?, 0)?) }
 }
 
-fn is_identity(rows: &[u32], total: usize) -> bool {
+pub(super) fn is_identity(rows: &[u32], total: usize) -> bool {
     rows.len() == total && rows.iter().zip(0..).all(|(&row, i)| row == i)
 }
 
 /// A tensor's numbers on the host, in f32.
 pub(crate) fn to_host(x: &Tensor) -> Result<Vec<f32>> {
     Ok(x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
-}
-
-pub(crate) fn sum_in_f64(x: &Tensor) -> Result<f64> {
-    Ok(to_host(x)?.into_iter().map(f64::from).sum())
 }

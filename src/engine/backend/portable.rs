@@ -6,7 +6,7 @@
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
-use super::{Angles, Backend, Norm, Qkv, Weight, indices, rope_by, select, sum_in_f64, upload};
+use super::{Angles, Backend, Divergence, Norm, Qkv, Weight, indices, rope_by, select, to_host, upload};
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::engine::edit::CutMode;
@@ -29,6 +29,11 @@ fn wide(x: &Tensor) -> Result<Tensor> {
     Ok(x.to_dtype(DType::F32)?)
 }
 
+/// On a GPU, candle multiplies only matrices whose rows or columns follow one another with no gap.
+fn dense(matrix: &Tensor) -> Result<Tensor> {
+    Ok(if matrix.t()?.is_contiguous() { matrix.clone() } else { matrix.contiguous()? })
+}
+
 /// Each run of a norm, centred if need be and scaled to unit mean square, with the factor that it was divided by.
 fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
     let mut runs = wide(x)?.reshape(((), norm.size))?;
@@ -46,7 +51,7 @@ impl Backend for Portable {
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
         let (outputs, inputs) = match weight {
-            Weight::Loaded(tensor) if tensor.dtype() == x.dtype() => return Ok(x.matmul(&tensor.t()?)?),
+            Weight::Loaded(tensor) if tensor.dtype() == x.dtype() => return Ok(x.matmul(&dense(tensor)?.t()?)?),
             Weight::Loaded(tensor) => tensor.dims2()?,
             Weight::Mapped(matrix) => (matrix.rows, matrix.columns),
         };
@@ -90,13 +95,18 @@ impl Backend for Portable {
 
     fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
         rope_by(qkv, attention, |x, rope, positions| {
-            let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
+            let angles = Angles::new(rope, positions, reverse);
+            let pairs = rope.frequencies.len();
             let rows: Vec<u32> = positions.iter().map(|position| position - angles.first).collect();
             let table =
-                |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / half, half), x.device())?, &rows);
-            let heads = wide(x)?.reshape((1, rows.len(), (), 2 * half))?;
-            let turned = candle_nn::rotary_emb::rope_thd(&heads, &table(&angles.cos)?, &table(&angles.sin)?)?;
-            Ok(turned.reshape(x.shape())?.to_dtype(x.dtype())?)
+                |values: &[f32]| select(&Tensor::from_slice(values, (values.len() / pairs, pairs), x.device())?, &rows);
+            let heads = wide(x)?.reshape((1, rows.len(), (), attention.head_dim))?;
+            let rotary = heads.narrow(3, 0, 2 * pairs)?.contiguous()?;
+            let mut y = candle_nn::rotary_emb::rope_thd(&rotary, &table(&angles.cos)?, &table(&angles.sin)?)?;
+            if 2 * pairs < attention.head_dim {
+                y = Tensor::cat(&[y, heads.narrow(3, 2 * pairs, attention.head_dim - 2 * pairs)?], 3)?;
+            }
+            Ok(y.reshape(x.shape())?.to_dtype(x.dtype())?)
         })
     }
 
@@ -163,11 +173,12 @@ impl Backend for Portable {
         Ok(candle_nn::ops::log_softmax(logits, 1)?)
     }
 
-    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
-        let (target, own) = (self.log_softmax(target)?, self.log_softmax(logits)?);
-        let probabilities = target.exp()?;
-        let by_row = ((target - &own)? * &probabilities)?.sum(1)?;
-        Ok((sum_in_f64(&by_row)?, (own.exp()? - probabilities)?))
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
+        let log_p = self.log_softmax(target)?;
+        let log_q = self.log_softmax(logits)?;
+        let p = log_p.exp()?;
+        let losses = ((log_p - &log_q)? * &p)?.sum(1)?;
+        Ok(Divergence { losses: to_host(&losses)?, dlogits: (log_q.exp()? - p)? })
     }
 }
 
@@ -177,7 +188,7 @@ pub(super) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usi
     let wanted = |segment: &&Segment| queries.iter().any(|query| segment.queries.contains(query));
     let mut found = vec![Vec::new(); queries.len()];
     for group in Group::all(attention, layout.segments.iter().filter(wanted).collect(), qkv.q.device())? {
-        let weights = super::to_host(&group.weights(&group.queries_of(&qkv.q)?, &group.keys_of(&qkv.k)?)?)?;
+        let weights = to_host(&group.weights(&group.queries_of(&qkv.q)?, &group.keys_of(&qkv.k)?)?)?;
         for (segment, weights) in group.segments.iter().zip(weights.chunks(attention.heads * group.height * group.span))
         {
             for (&query, out) in queries.iter().zip(&mut found).filter(|(query, _)| segment.queries.contains(query)) {

@@ -186,7 +186,7 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
         weights.extend(fit.weights.t().iter().map(|&weight| weight as f32));
         biases.extend(fit.bias.iter().map(|&bias| bias as f32));
         layers.push(Layer { layer, score, interval, control });
-        subject.progress.advance((layer + 1) as f64 / (shape.layers + 1) as f64);
+        subject.progress.proceed((layer + 1) as f64 / (shape.layers + 1) as f64)?;
         Ok(())
     };
     // Either every token's stream at one layer must fit, or the last tokens' at every layer.
@@ -196,7 +196,7 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
     } else {
         model.check_reads(data.examples.len() * (shape.layers + 1) * shape.width)?;
         subject.progress.begin("Reading the prompts");
-        let results = model.run_with(&batch, &|fraction| subject.progress.advance(fraction))?;
+        let results = subject.run(&batch)?;
         subject.progress.begin("Probing each layer");
         (0..=shape.layers).try_for_each(|layer| fit_layer(layer, &results))?;
     }

@@ -4,6 +4,7 @@
 //! the model together, and a layer's probes are fitted before the next layer is computed, so memory does not grow with
 //! the number of layers.
 
+mod labels;
 mod probes;
 
 use std::fmt;
@@ -15,7 +16,7 @@ use super::Subject;
 use crate::error::input;
 use crate::programs::{Format, Program};
 use crate::{Error, Result};
-use probes::{Probes, Scores, unseen};
+use probes::{Probes, Scored, Side};
 
 /// The accuracy at which a line counts as read.
 pub(crate) const READABLE: f64 = 0.75;
@@ -112,35 +113,44 @@ pub struct Grid {
 /// and `format` must be theirs.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
     let probes = Probes::new(subject, programs, format, settings)?;
-    let (frozen, layers) = (subject.frozen(), subject.shape().layers);
-    // Under the adapter's layer, the adapted model is the frozen one.
-    let mut sides = vec![(&frozen, 0)];
-    sides.extend(subject.adapter_layer().map(|layer| (subject, layer)));
-    let scores = if sides.len() == 1 || probes.fit_together(&sides)? {
-        probes.fit("Probing each layer", &sides)?
-    } else {
-        [probes.fit("Probing the frozen model", &sides[..1])?, probes.fit("Probing with the adapter", &sides[1..])?]
-            .concat()
-    };
-
+    let frozen = Side { subject: subject.frozen(), first_layer: 0 };
     let mut grids = Vec::new();
-    for ((condition, own), (_, first)) in [Condition::Frozen, Condition::Adapted].into_iter().zip(&scores).zip(sides) {
-        let by_layer: Vec<&Scores> = scores[0][..first].iter().chain(own).collect();
-        for (t, &target) in settings.targets.iter().enumerate() {
-            for (k, &token) in settings.tokens.iter().enumerate() {
-                let [accuracy, control] = [0, 1].map(|which| {
-                    let row = |level: usize| by_layer.iter().map(|s| s[k][level][t].map(|both| both[which])).collect();
-                    (0..probes.labels.len()).map(row).collect::<Vec<Vec<_>>>()
-                });
-                let front = (0..=layers).map(|layer| front(accuracy.iter().map(|row| row[layer]))).collect();
-                let labels = probes.labels.iter().filter_map(|labels| labels[t].as_ref());
-                let unseen = labels.map(|[classes, _]| unseen(classes, probes.train)).sum();
-                grids.push(Grid { condition, target, token, accuracy, control, front, unseen });
-            }
+    match subject.adapter_layer() {
+        None => {
+            let [of_frozen] = probes.fit("Probing each layer", [&frozen])?;
+            grids.extend(grids_of(Condition::Frozen, &of_frozen, &probes));
+        }
+        Some(first_layer) => {
+            let adapted = Side { subject: subject.clone(), first_layer };
+            let [of_frozen, from_adapter] = probes.fit_both(&frozen, &adapted)?;
+            // Under the adapter's layer, the adapted model is the frozen one.
+            let of_adapted = [&of_frozen[..first_layer], &from_adapter].concat();
+            grids.extend(grids_of(Condition::Frozen, &of_frozen, &probes));
+            grids.extend(grids_of(Condition::Adapted, &of_adapted, &probes));
         }
     }
     let example = programs[probes.train].lines.iter().map(|line| format.text_of(line)).collect();
     Ok(Outcome { train: probes.train, grids, example, programs: programs.to_vec() })
+}
+
+/// One grid for each target and token. `by_layer` has every probe's score at layers 0 to N.
+fn grids_of(condition: Condition, by_layer: &[Vec<Scored>], probes: &Probes) -> Vec<Grid> {
+    let mut grids = Vec::new();
+    for &target in &probes.settings.targets {
+        for &token in &probes.settings.tokens {
+            let mut accuracy: Vec<Vec<_>> = Vec::new();
+            let mut control = Vec::new();
+            for level in 2..=probes.depth {
+                let is_this = |probe: &&Scored| (probe.target, probe.token, probe.level) == (target, token, level);
+                let at_each_layer = || by_layer.iter().map(|probes| probes.iter().find(is_this));
+                accuracy.push(at_each_layer().map(|probe| Some(probe?.accuracy)).collect());
+                control.push(at_each_layer().map(|probe| Some(probe?.control)).collect());
+            }
+            let front = (0..by_layer.len()).map(|layer| front(accuracy.iter().map(|row| row[layer]))).collect();
+            grids.push(Grid { condition, target, token, accuracy, control, front, unseen: probes.unseen(target) });
+        }
+    }
+    grids
 }
 
 /// From the accuracies at levels 2 and up. A level that has no label is passed over.

@@ -128,10 +128,6 @@ impl Sample {
         [&self.examples[0].prompt[..], &self.examples[0].answer].concat()
     }
 
-    pub fn examples_of(samples: &[Self]) -> Vec<Example> {
-        samples.iter().flat_map(|sample| sample.examples.clone()).collect()
-    }
-
     /// About how many tokens the model runs.
     pub fn tokens(&self) -> usize {
         self.examples[0].prompt.len() + self.examples[0].answer.len() + self.examples.len() - 1

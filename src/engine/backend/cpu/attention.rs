@@ -21,8 +21,8 @@ pub(super) struct Inputs<'a> {
     pub attention: &'a Attention,
 }
 
-/// One segment and one key-value head.
-struct Task<'a> {
+/// One key-value head and the heads that share it, in one segment.
+struct HeadGroup<'a> {
     inputs: Inputs<'a>,
     segment: &'a Segment,
     /// This head's columns in `k` and `v`.
@@ -40,9 +40,9 @@ impl<'a> Inputs<'a> {
         self.attention.kv_heads * self.attention.head_dim
     }
 
-    fn tasks(self, segment: &'a Segment) -> impl Iterator<Item = Task<'a>> {
+    fn groups(self, segment: &'a Segment) -> impl Iterator<Item = HeadGroup<'a>> {
         let (narrow, broad) = (self.attention.head_dim, self.query_width() / self.attention.kv_heads);
-        (0..self.attention.kv_heads).map(move |head| Task {
+        (0..self.attention.kv_heads).map(move |head| HeadGroup {
             inputs: self,
             segment,
             key_columns: head * narrow..(head + 1) * narrow,
@@ -59,10 +59,10 @@ impl<'a> Inputs<'a> {
     pub fn forward(self) -> Vec<f32> {
         let mut out = super::zeros(self.q.len());
         self.share_out(&mut out).into_par_iter().for_each(|(segment, out)| {
-            for task in self.tasks(segment) {
-                let mut weights = task.probabilities(&task.stack(self.q, self.attention.scale));
-                task.cut(&mut weights);
-                task.unstack(&multiply(Left::new(&weights, segment.keys.len()), task.keys(self.v)), out);
+            for group in self.groups(segment) {
+                let mut weights = group.probabilities(&group.stack(self.q, self.attention.scale));
+                group.cut(&mut weights);
+                group.unstack(&multiply(Left::new(&weights, segment.keys.len()), group.keys(self.v)), out);
             }
         });
         out
@@ -74,12 +74,13 @@ impl<'a> Inputs<'a> {
             (super::zeros(self.q.len()), super::zeros(self.k.len()), super::zeros(self.v.len()));
         for wave in self.share_out(&mut dq).chunks_mut(WAVE) {
             let parts: Vec<Vec<_>> = (wave.par_iter_mut())
-                .map(|(segment, dq)| self.tasks(segment).map(|task| (task.backward(dy, dq), task)).collect())
+                .map(|(segment, dq)| self.groups(segment).map(|group| (group.backward(dy, dq), group)).collect())
                 .collect();
             [&mut dk, &mut dv].into_par_iter().enumerate().for_each(|(which, total)| {
-                for (gradients, task) in parts.iter().flatten() {
-                    for (&row, part) in task.segment.keys.iter().zip(gradients[which].chunks(self.attention.head_dim)) {
-                        let sums = &mut total[row as usize * self.key_width()..][task.key_columns.clone()];
+                for (gradients, group) in parts.iter().flatten() {
+                    for (&row, part) in group.segment.keys.iter().zip(gradients[which].chunks(self.attention.head_dim))
+                    {
+                        let sums = &mut total[row as usize * self.key_width()..][group.key_columns.clone()];
                         sums.iter_mut().zip(part).for_each(|(sum, x)| *sum += x);
                     }
                 }
@@ -89,12 +90,12 @@ impl<'a> Inputs<'a> {
     }
 }
 
-impl<'a> Task<'a> {
+impl<'a> HeadGroup<'a> {
     fn keys(&self, x: &'a [f32]) -> Right<'a> {
         Right::gathered(x, self.inputs.key_width(), &self.segment.keys, self.key_columns.clone())
     }
 
-    /// This task's part of a tensor shaped like `q`, as `[queries · sharing heads, head_dim]`.
+    /// This group's part of a tensor shaped like `q`, as `[queries · sharing heads, head_dim]`.
     fn stack(&self, x: &[f32], scale: f32) -> Vec<f32> {
         let mut stacked = Vec::with_capacity(self.segment.queries.len() * self.query_columns.len());
         for query in self.segment.queries.clone() {
@@ -169,7 +170,7 @@ impl<'a> Task<'a> {
         });
     }
 
-    /// Writes this task's part of `dq`, and returns the gradients of its keys and values, `[keys, head_dim]`.
+    /// Writes this group's part of `dq`, and returns the gradients of its keys and values, `[keys, head_dim]`.
     fn backward(&self, dy: &[f32], dq: &mut [f32]) -> [Vec<f32>; 2] {
         let Attention { head_dim, scale, .. } = *self.inputs.attention;
         let span = self.segment.keys.len();

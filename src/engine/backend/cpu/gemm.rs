@@ -7,10 +7,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use candle_core::Layout;
 use rayon::prelude::*;
 
 use super::simd::{Isa, Lanes, prefetch};
 use crate::checkpoint::{Matrix, Precision};
+use crate::{Error, Result};
 
 const TILE_ROWS: usize = 6;
 /// The widest panel, that of AVX-512.
@@ -65,10 +67,20 @@ impl<'a> Right<'a> {
     }
 
     pub fn new(data: &'a [f32], columns: usize) -> Self {
-        // SAFETY: any initialised memory may be read as bytes.
-        let bytes = unsafe { std::slice::from_raw_parts(data.as_ptr().cast(), size_of_val(data)) };
+        let bytes = bytemuck::cast_slice(data);
         let depth = data.len() / columns;
         Self { bytes, precision: Precision::F32, stride: columns, chosen: None, depth, columns, transposed: false }
+    }
+
+    /// A tensor's view of `data`.
+    pub fn strided(data: &'a [f32], layout: &Layout) -> Result<Self> {
+        let (depth, columns) = layout.shape().dims2()?;
+        let (stride, transposed) = match *layout.stride() {
+            [stride, 1] => (stride, false),
+            [1, stride] => (stride, true),
+            _ => return Err(Error::Failure(format!("cannot multiply by a matrix laid out as {layout:?}"))),
+        };
+        Ok(Self { stride, depth, transposed, ..Self::new(&data[layout.start_offset()..], columns) })
     }
 
     /// Some columns of some rows of `data`, which is `width` wide.
@@ -129,16 +141,25 @@ pub(super) fn multiply_parallel(left: Left, right: Right) -> Vec<f32> {
     let parts: Vec<_> = steps(0..right.columns, column_step)
         .flat_map(|columns| steps(0..left.rows, row_step).map(move |rows| (rows, columns.clone())))
         .collect();
-    filled(left, right, |product| {
-        parts.into_par_iter().with_max_len(1).for_each(|(rows, columns)| product.part(Isa::best(), rows, columns));
-    })
+    let compute = |product: &Product| {
+        // SAFETY: the instructions were detected, and the parts tile the output.
+        let write = |(rows, columns)| unsafe { product.part(Isa::best(), rows, columns) };
+        parts.into_par_iter().with_max_len(1).for_each(write);
+    };
+    // SAFETY: the parts tile the output.
+    unsafe { filled(left, right, compute) }
 }
 
 /// The product, `[rows, columns]`, on this thread.
 pub(super) fn multiply(left: Left, right: Right) -> Vec<f32> {
-    filled(left, right, |product| {
-        steps(0..right.columns, BLOCK_COLUMNS).for_each(|columns| product.part(Isa::best(), 0..left.rows, columns));
-    })
+    let compute = |product: &Product| {
+        for columns in steps(0..right.columns, BLOCK_COLUMNS) {
+            // SAFETY: the instructions were detected, and no other thread has the product.
+            unsafe { product.part(Isa::best(), 0..left.rows, columns) };
+        }
+    };
+    // SAFETY: the blocks of columns tile the output.
+    unsafe { filled(left, right, compute) }
 }
 
 #[inline(always)]
@@ -147,13 +168,14 @@ fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>>
     range.step_by(step).map(move |start| start..end.min(start + step))
 }
 
-/// `compute` must cover the output with parts that do not overlap.
-fn filled(left: Left, right: Right, compute: impl FnOnce(&Product)) -> Vec<f32> {
+/// # Safety
+/// `compute` must write every number of the output.
+unsafe fn filled(left: Left, right: Right, compute: impl FnOnce(&Product)) -> Vec<f32> {
     assert!(left.depth == right.depth && left.depth > 0, "the operands of a product must share a depth");
     let size = left.rows * right.columns;
     let mut out = Vec::with_capacity(size);
     compute(&Product { left, right, out: out.as_mut_ptr() });
-    // SAFETY: the parts have written every number.
+    // SAFETY: the caller has written every number.
     unsafe { out.set_len(size) };
     out
 }
@@ -181,9 +203,13 @@ thread_local! {
 }
 
 impl Product<'_> {
-    /// `isa` must be one of [`Isa::available`].
-    fn part(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
-        // SAFETY: the instructions are available, and `rows` and `columns` lie within the output.
+    /// Writes some rows and at most [`BLOCK_COLUMNS`] columns of the output.
+    ///
+    /// # Safety
+    /// `isa` must be one of [`Isa::available`], and no other thread may be writing any of these numbers.
+    unsafe fn part(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
+        assert!(rows.end <= self.left.rows && columns.end <= self.right.columns && columns.len() <= BLOCK_COLUMNS);
+        // SAFETY: the caller vouches for the instructions and the threads, and the ranges were just checked.
         SCRATCH.with_borrow_mut(|scratch| unsafe {
             match isa {
                 #[cfg(target_arch = "x86_64")]
@@ -196,11 +222,14 @@ impl Product<'_> {
         });
     }
 
+    /// # Safety
+    /// As [`Product::part_with`].
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx2,fma")]
     unsafe fn part_avx512(&self, rows: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
         use std::arch::x86_64::__m512;
         // A narrow product would leave most of a whole panel empty.
+        // SAFETY: the caller's promise is passed on.
         unsafe {
             match columns.len() {
                 ..=16 => self.part_with::<__m512, 1>(rows, columns, scratch),
@@ -211,13 +240,20 @@ impl Product<'_> {
         }
     }
 
+    /// # Safety
+    /// As [`Product::part_with`].
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma")]
     unsafe fn part_avx2(&self, rows: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
+        // SAFETY: the caller's promise is passed on.
         unsafe { self.part_with::<std::arch::x86_64::__m256, 2>(rows, columns, scratch) }
     }
 
     /// A panel is `WIDE` registers across.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of `V`. The ranges must lie within the output, be at most
+    /// [`BLOCK_COLUMNS`] wide, and be this thread's alone.
     #[inline(always)]
     unsafe fn part_with<V: Lanes, const WIDE: usize>(
         &self,
@@ -225,11 +261,14 @@ impl Product<'_> {
         columns: Range<usize>,
         scratch: &mut Scratch,
     ) {
-        let (left, panel, stride) = (self.left, WIDE * V::COUNT, self.right.columns);
+        let left = self.left;
+        let panel = WIDE * V::COUNT;
+        let stride = self.right.columns;
         let block_depth = left.depth.div_ceil(left.depth.div_ceil(BLOCK_DEPTH)).next_multiple_of(8);
         let mut edge = [0.0; TILE_ROWS * MAX_PANEL];
         for depths in steps(0..left.depth, block_depth) {
             let panel_size = depths.len().next_multiple_of(8) * panel;
+            // SAFETY: the caller vouches for the instructions.
             unsafe { pack::<V>(&self.right, &depths, &columns, panel, panel_size, scratch) };
             for rows in steps(rows.clone(), TILE_ROWS) {
                 let first = &left.data[rows.start * left.row_stride + depths.start * left.depth_stride..];
@@ -243,6 +282,8 @@ impl Product<'_> {
                         resume: depths.start > 0,
                         ahead: first.as_ptr().wrapping_add((TILE_ROWS + index % TILE_ROWS) * left.row_stride),
                     };
+                    // SAFETY: the tile's rows are within the left operand and the output, and its panel was just
+                    // packed. A tile writes whole panels, so one at the output's edge goes through `edge`.
                     unsafe {
                         let out = self.out.add(rows.start * stride + columns.start);
                         let is_whole = columns.len() == panel;
@@ -271,14 +312,20 @@ impl Product<'_> {
     }
 }
 
+/// # Safety
+/// Both pointers must be valid for `rows` rows of `width` numbers at their strides, and the two must not overlap.
 #[inline(always)]
 unsafe fn copy_rows(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize, rows: usize, width: usize) {
     for row in 0..rows {
+        // SAFETY: this is one of the rows that the caller vouches for.
         unsafe { from.add(row * from_stride).copy_to_nonoverlapping(to.add(row * to_stride), width) };
     }
 }
 
 /// Widens a block into panels. Columns past the block's last keep stale numbers, whose products are never stored.
+///
+/// # Safety
+/// The processor must have the instructions of `V`.
 #[inline(always)]
 unsafe fn pack<V: Lanes>(
     right: &Right,
@@ -328,8 +375,12 @@ struct Tile {
 }
 
 impl Tile {
+    /// # Safety
+    /// The processor must have the instructions of `V`. `left` must be valid for `ROWS` rows of `depth` numbers, `panel`
+    /// for `depth` rows of `WIDE` registers, and `out` for `ROWS` rows of `WIDE` registers, `stride` numbers apart.
     #[inline(always)]
     unsafe fn run<V: Lanes, const ROWS: usize, const WIDE: usize>(&self, out: *mut f32, stride: usize) {
+        // SAFETY: every row is under `ROWS`, every register under `WIDE`, and every step under `depth`.
         unsafe {
             let mut sums = [[V::splat(0.0); WIDE]; ROWS];
             if self.resume {
@@ -358,6 +409,8 @@ impl Tile {
         }
     }
 
+    /// # Safety
+    /// As [`Tile::run`], with `step` under the tile's depth.
     #[inline(always)]
     unsafe fn step<V: Lanes, const ROWS: usize, const WIDE: usize>(
         &self,
@@ -365,6 +418,7 @@ impl Tile {
         step: usize,
         depth_stride: usize,
     ) {
+        // SAFETY: it reads one step of the panel and of each row.
         unsafe {
             let mut right = [V::splat(0.0); WIDE];
             for (i, right) in right.iter_mut().enumerate() {
@@ -407,14 +461,18 @@ mod tests {
             let mut results = vec![multiply(left, right), multiply_parallel(left, right)];
             assert_eq!(results[0], results[1], "the split among threads must not change a bit");
             for &isa in Isa::available() {
-                results.push(filled(left, right, |p| blocks.clone().for_each(|block| p.part(isa, 0..rows, block))));
+                // SAFETY: the instructions were detected, and the blocks tile the output on one thread.
+                results.push(unsafe { filled(left, right, |p| blocks.clone().for_each(|b| p.part(isa, 0..rows, b))) });
             }
             // AVX-512's tile, on any processor.
-            results.push(filled(left, right, |p| {
-                for block in blocks {
-                    SCRATCH.with_borrow_mut(|scratch| unsafe { p.part_with::<[f32; 16], 4>(0..rows, block, scratch) });
-                }
-            }));
+            // SAFETY: arrays need no instructions, and the blocks tile the output on one thread.
+            results.push(unsafe {
+                filled(left, right, |p| {
+                    for block in blocks {
+                        SCRATCH.with_borrow_mut(|scratch| p.part_with::<[f32; 16], 4>(0..rows, block, scratch));
+                    }
+                })
+            });
             for result in results {
                 let worst = result.iter().zip(&expected).map(|(&x, y)| (f64::from(x) - y).abs()).fold(0.0, f64::max);
                 assert!(worst < 1e-6 * depth as f64 + 1e-6, "{rows} x {depth} x {columns} is off by {worst}");

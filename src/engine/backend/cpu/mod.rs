@@ -6,12 +6,13 @@ mod simd;
 
 use std::mem::MaybeUninit;
 
-use candle_core::{CpuStorage, Device, Storage, Tensor};
+use candle_core::{CpuStorage, D, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Angles, Backend, Norm, Portable, Qkv, Weight, rope_by};
+use super::{Angles, Backend, Divergence, Norm, Qkv, Weight, rope_by};
 use crate::checkpoint::Activation;
 use crate::engine::layout::Attention;
+use crate::engine::optimizer::{AdamStep, Moments};
 use crate::{Error, Result};
 use attention::Inputs;
 use gemm::{Left, Right};
@@ -22,16 +23,20 @@ const CHUNK: usize = 1 << 14;
 
 pub(crate) struct Cpu;
 
+fn f32_numbers(storage: &Storage) -> Result<&[f32]> {
+    match storage {
+        Storage::Cpu(CpuStorage::F32(numbers)) => Ok(numbers),
+        _ => Err(Error::Failure("the CPU kernels were given a tensor that is not f32 on the CPU".into())),
+    }
+}
+
 /// Lends out the numbers of some tensors.
 fn with_numbers<const N: usize, R>(tensors: [&Tensor; N], work: impl FnOnce([&[f32]; N]) -> R) -> Result<R> {
     let tensors = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>, _>>()?;
     let guards: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
     let mut slices = [[].as_slice(); N];
     for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
-        let Storage::Cpu(CpuStorage::F32(numbers)) = &**storage else {
-            return Err(Error::Failure("the CPU kernels were given a tensor that is not f32 on the CPU".into()));
-        };
-        *slice = &numbers[layout.start_offset()..][..layout.shape().elem_count()];
+        *slice = &f32_numbers(storage)?[layout.start_offset()..][..layout.shape().elem_count()];
     }
     Ok(work(slices))
 }
@@ -93,7 +98,7 @@ fn map_runs<const N: usize>(
 fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> f32 + Sync) -> Result<Tensor> {
     map_runs(
         tensors,
-        tensors[0].dim(1)?,
+        tensors[0].dim(D::Minus1)?,
         #[inline(always)]
         |_, inputs, out| {
             // Groups of a fixed size, copied out first, are what the compiler reliably vectorises.
@@ -152,10 +157,17 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        let Weight::Mapped(matrix) = weight else { return Portable::new(Device::Cpu).linear(x, weight) };
         let (count, depth) = x.dims2()?;
-        let numbers = with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), Right::stored(matrix).t()))?;
-        Ok(Tensor::from_vec(numbers, (count, matrix.rows), &Device::Cpu)?)
+        let times = |right: Right| with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), right.t()));
+        let numbers = match weight {
+            Weight::Mapped(matrix) => times(Right::stored(matrix))?,
+            Weight::Loaded(tensor) => {
+                let (storage, layout) = tensor.storage_and_layout();
+                times(Right::strided(f32_numbers(&storage)?, layout)?)?
+            }
+        };
+        let outputs = numbers.len() / count;
+        Ok(Tensor::from_vec(numbers, (count, outputs), &Device::Cpu)?)
     }
 
     fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -210,15 +222,24 @@ impl Backend for Cpu {
 
     fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
         rope_by(qkv, attention, |x, rope, positions| {
-            let (angles, half) = (Angles::new(rope, positions, reverse), rope.frequencies.len());
+            let angles = Angles::new(rope, positions, reverse);
+            let pairs = rope.frequencies.len();
+            let head_dim = attention.head_dim;
             let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
-                let start = (positions[row] - angles.first) as usize * half;
-                let (cos, sin) = (&angles.cos[start..][..half], &angles.sin[start..][..half]);
-                for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
-                    let ((a, b), (out_a, out_b)) = (x.split_at(half), out.split_at_mut(half));
-                    for i in 0..half {
-                        out_a[i] = a[i] * cos[i] - b[i] * sin[i];
-                        out_b[i] = b[i] * cos[i] + a[i] * sin[i];
+                let start = (positions[row] - angles.first) as usize * pairs;
+                let cos = &angles.cos[start..][..pairs];
+                let sin = &angles.sin[start..][..pairs];
+                for (head, out) in x.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
+                    let (rotary, rest) = head.split_at(2 * pairs);
+                    let (out, out_rest) = out.split_at_mut(2 * pairs);
+                    let (low, high) = rotary.split_at(pairs);
+                    let (out_low, out_high) = out.split_at_mut(pairs);
+                    for i in 0..pairs {
+                        out_low[i] = low[i] * cos[i] - high[i] * sin[i];
+                        out_high[i] = high[i] * cos[i] + low[i] * sin[i];
+                    }
+                    for (out, x) in out_rest.iter_mut().zip(rest) {
+                        *out = *x;
                     }
                 }
             });
@@ -275,7 +296,7 @@ impl Backend for Cpu {
         map_runs([logits], logits.dim(1)?, fill)
     }
 
-    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
         let (count, width) = logits.dims2()?;
         let divergences = vec![std::sync::OnceLock::new(); count];
         let fill = inlined!(|row: usize, [target, logits]: [&[f32]; 2], out: &mut [f32]| {
@@ -286,9 +307,30 @@ impl Backend for Cpu {
                 *out -= *term;
                 *term *= target - logit + shift;
             }
-            divergences[row].get_or_init(|| f64::from(sum(&wanted)));
+            divergences[row].get_or_init(|| sum(&wanted));
         });
-        let gradient = map_runs([target, logits], width, fill)?;
-        Ok((divergences.iter().filter_map(|row| row.get()).sum(), gradient))
+        let dlogits = map_runs([target, logits], width, fill)?;
+        Ok(Divergence { losses: divergences.into_iter().filter_map(|row| row.into_inner()).collect(), dlogits })
+    }
+
+    fn sum_of_squares(&self, tensors: &[&Tensor]) -> Result<f64> {
+        let squares = |[numbers]: [&[f32]; 1]| numbers.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>();
+        tensors.iter().map(|tensor| with_numbers([tensor], squares)).sum()
+    }
+
+    fn adam(&self, step: &AdamStep, value: &Tensor, gradient: &Tensor, moments: &mut Moments) -> Result<Tensor> {
+        let [beta_1, beta_2] = step.betas.map(|beta| beta as f32);
+        let [rest_1, rest_2] = step.betas.map(|beta| (1.0 - beta) as f32);
+        let [correction_1, correction_2] = step.corrections.map(|correction| correction as f32);
+        let [clip, epsilon, rate, decay] = [step.clip, step.epsilon, step.rate, step.decay].map(|x| x as f32);
+        let first = inlined!(|[mean, gradient]: [f32; 2]| beta_1 * mean + rest_1 * (clip * gradient));
+        let second = inlined!(|[mean, gradient]: [f32; 2]| beta_2 * mean + rest_2 * (clip * gradient).powi(2));
+        let moved = inlined!(|[value, first, second]: [f32; 3]| {
+            let direction = first * correction_1 / ((second * correction_2).sqrt() + epsilon);
+            value - rate * (direction + decay * value)
+        });
+        moments.first = map_numbers([&moments.first, gradient], first)?;
+        moments.second = map_numbers([&moments.second, gradient], second)?;
+        map_numbers([value, &moments.first, &moments.second], moved)
     }
 }

@@ -66,6 +66,7 @@ pub(super) trait Lanes: Copy {
     unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
         for i in 0..8 {
             for j in 0..8 {
+                // SAFETY: both are within the squares that the caller vouches for.
                 unsafe { *to.add(i * to_stride + j) = *from.add(j * from_stride + i) };
             }
         }
@@ -80,10 +81,12 @@ impl<const N: usize> Lanes for [f32; N] {
     }
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for `N` numbers, and an array is aligned as they are.
         unsafe { from.cast::<Self>().read() }
     }
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
+        // SAFETY: as in `load`.
         unsafe { to.cast::<Self>().write(self) }
     }
     #[inline(always)]
@@ -105,22 +108,27 @@ mod x86 {
                 const COUNT: usize = $count;
                 #[inline(always)]
                 unsafe fn splat(x: f32) -> Self {
+                    // SAFETY: the caller vouches for the instructions.
                     unsafe { $splat(x) }
                 }
                 #[inline(always)]
                 unsafe fn load(from: *const f32) -> Self {
+                    // SAFETY: the caller vouches for the instructions and the memory.
                     unsafe { $load(from) }
                 }
                 #[inline(always)]
                 unsafe fn store(self, to: *mut f32) {
+                    // SAFETY: the caller vouches for the instructions and the memory.
                     unsafe { $store(to, self) }
                 }
                 #[inline(always)]
                 unsafe fn add_product(self, a: Self, b: Self) -> Self {
+                    // SAFETY: the caller vouches for the instructions.
                     unsafe { $fma(a, b, self) }
                 }
                 #[inline(always)]
                 unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+                    // SAFETY: the caller vouches for the instructions and the memory.
                     unsafe { transpose(from, from_stride, to, to_stride) }
                 }
             }
@@ -131,8 +139,12 @@ mod x86 {
     lanes!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps);
 
     /// Four columns at a time: each register takes them from rows `i` and `i + 4`, and its halves are transposed alike.
+    ///
+    /// # Safety
+    /// The processor must have AVX, and both pointers must be valid for an 8 × 8 square at their strides.
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        // SAFETY: every access is unaligned, and within one of the two squares.
         unsafe {
             for column in [0, 4] {
                 let mut rows = [_mm256_setzero_ps(); 4];

@@ -93,9 +93,9 @@ impl Cuda {
         let Some(rope) = &attention.rope else { return Ok(qkv) };
         let tables = self.tables(attention)?;
         let pairs = rope.frequencies.len();
-        let turned = |x: &Tensor, heads: usize, positions: &Tensor| -> Result<Tensor> {
+        let rotated = |x: &Tensor, heads: usize, positions: &Tensor| -> Result<Tensor> {
             let rows = positions.elem_count();
-            let out = self.empty(&[rows, heads * 2 * pairs], x.dtype())?;
+            let out = self.empty(&[rows, heads * attention.head_dim], x.dtype())?;
             let x = alike(x, &out)?;
             let arguments = [
                 In(&x),
@@ -104,6 +104,7 @@ impl Cuda {
                 Out(&out),
                 Size(rows),
                 Size(heads),
+                Size(attention.head_dim),
                 Size(pairs),
                 Real(rope.amplitude),
                 Real(if reverse { -1.0 } else { 1.0 }),
@@ -111,8 +112,8 @@ impl Cuda {
             self.launch("rope", x.dtype(), Grid::of_packs(rows * pairs), &arguments)?;
             Ok(out)
         };
-        let q = turned(&qkv.q, attention.heads, &tables.query_positions)?;
-        let k = turned(&qkv.k, attention.kv_heads, &tables.positions)?;
+        let q = rotated(&qkv.q, attention.heads, &tables.query_positions)?;
+        let k = rotated(&qkv.k, attention.kv_heads, &tables.positions)?;
         Ok(Qkv { q, k, v: qkv.v })
     }
 

@@ -15,7 +15,7 @@ mod vocabulary;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Backend, CrossEntropy, Norm, Portable, Qkv, Weight, is_identity};
+use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Weight, is_identity};
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::engine::Prediction;
@@ -240,7 +240,7 @@ impl Backend for Cuda {
         self.launch_cross_entropy(logits, targets)
     }
 
-    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
         self.launch_divergence(target, logits)
     }
 }

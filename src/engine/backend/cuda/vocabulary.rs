@@ -7,7 +7,7 @@ use super::driver::Argument::{In, Out, Size};
 use super::driver::Grid;
 use super::launch::{WARP, aligned, alike, check_rows};
 use crate::Result;
-use crate::engine::backend::{CrossEntropy, sum_in_f64};
+use crate::engine::backend::{CrossEntropy, Divergence};
 use crate::engine::layout::NONE;
 
 /// `ROW_THREADS` there.
@@ -57,10 +57,10 @@ impl Cuda {
         let tops = self.empty(&[rows], DType::U32)?;
         let arguments = [In(&logits), In(&targets), Out(&losses), Out(&dlogits), Out(&tops), Size(vocabulary)];
         self.launch("cross_entropy", logits.dtype(), block_for_each(rows), &arguments)?;
-        Ok(CrossEntropy { loss: sum_in_f64(&losses)?, tops: tops.to_vec1()?, dlogits })
+        Ok(CrossEntropy { losses: losses.to_vec1()?, tops: tops.to_vec1()?, dlogits })
     }
 
-    pub(super) fn launch_divergence(&self, target: &Tensor, logits: &Tensor) -> Result<(f64, Tensor)> {
+    pub(super) fn launch_divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
         let logits = aligned(logits)?;
         let target = alike(target, &logits)?;
         let (rows, vocabulary) = logits.dims2()?;
@@ -68,6 +68,6 @@ impl Cuda {
         let dlogits = self.empty_like(&logits)?;
         let arguments = [In(&target), In(&logits), Out(&losses), Out(&dlogits), Size(vocabulary)];
         self.launch("divergence", logits.dtype(), block_for_each(rows), &arguments)?;
-        Ok((sum_in_f64(&losses)?, dlogits))
+        Ok(Divergence { losses: losses.to_vec1()?, dlogits })
     }
 }

@@ -202,6 +202,31 @@ fn rotary_positions_and_the_choice_of_queries_match() {
     }
 }
 
+#[test]
+fn rotary_positions_on_part_of_a_head_match_their_definition() {
+    for (tested, (head_dim, pairs)) in tested().iter().flat_map(|t| [(64, 8), (10, 4), (21, 8)].map(|size| (t, size))) {
+        let case = Case { head_dim, ..LONG };
+        let frequencies: Vec<f32> = (0..pairs).map(|pair| 0.7f32.powi(pair as i32)).collect();
+        let rope = Some(Rope { frequencies: frequencies.clone(), amplitude: 1.0 });
+        let attention = Attention { rope, ..case.attention() };
+        let (qkv, _) = case.inputs();
+
+        let mut expected = to_host(&qkv.k).unwrap();
+        for (index, head) in expected.chunks_mut(head_dim).enumerate() {
+            let position = attention.layout.positions[index / case.kv_heads];
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                let (low, high) = (head[pair], head[pair + pairs]);
+                head[pair] = low * cos - high * sin;
+                head[pair + pairs] = high * cos + low * sin;
+            }
+        }
+        let expected = Tensor::from_vec(expected, qkv.k.shape(), qkv.k.device()).unwrap();
+        let own = Qkv { q: tested.given(&qkv.q), k: tested.given(&qkv.k), v: tested.given(&qkv.v) };
+        tested.assert_rounded(&tested.backend.rope(own, &attention, false).unwrap().k, &expected, "partial rope");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 

@@ -141,7 +141,7 @@ fn norms_match() {
         ] {
             let [x, dy] = [1, 2].map(|seed| noise(&shape, seed));
             let bias = centred.then(|| noise(&[size], 4));
-            let norm = Norm { size, centred, eps: 0.01, weight: noise(&[size], 3), bias, places: [None; 2] };
+            let norm = Norm { size, centred, eps: 0.01, weight: noise(&[size], 3), bias };
             let bias = norm.bias.as_ref().map(|bias| tested.placed(bias));
             let own = Norm { weight: tested.placed(&norm.weight), bias, ..norm.clone() };
             let y = tested.backend.norm(&tested.given(&x), &own).unwrap();

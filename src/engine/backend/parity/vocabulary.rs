@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::{Tested, gap, noise, tested};
 use crate::Result;
-use crate::engine::backend::to_host;
+use crate::engine::backend::{Divergence, to_host};
 
 pub const TOLERANCE: f32 = 1e-5;
 
@@ -36,13 +36,13 @@ pub fn worst_gap(tested: &Tested, vocabulary: usize) -> Result<f32> {
     compare(picked, [(0, 0), (0, 1), (0, 2), (2, 1)].map(|(row, i)| log_q[row][tokens[i] as usize]).to_vec());
 
     let found = backend.cross_entropy(&logits, &tokens)?;
-    compare(vec![found.loss as f32], vec![(0..3).map(|row| -log_q[row][tokens[row] as usize]).sum()]);
+    compare(found.losses, (0..3).map(|row| -log_q[row][tokens[row] as usize]).collect());
     let dlogit = |(row, token): (usize, usize)| log_q[row][token].exp() - f64::from(token as u32 == tokens[row]);
     compare(to_host(&found.dlogits)?, cells().map(dlogit).collect());
 
-    let (divergence, dlogits) = backend.divergence(&target, &logits)?;
+    let Divergence { losses, dlogits } = backend.divergence(&target, &logits)?;
     let term = |(row, token): (usize, usize)| log_p[row][token].exp() * (log_p[row][token] - log_q[row][token]);
-    compare(vec![divergence as f32], vec![cells().map(term).sum()]);
+    compare(losses, (0..3).map(|row| (0..vocabulary).map(|token| term((row, token))).sum()).collect());
     compare(
         to_host(&dlogits)?,
         cells().map(|(row, token)| log_q[row][token].exp() - log_p[row][token].exp()).collect(),

@@ -83,7 +83,7 @@ pub(super) fn train(
         Table::new("log", Shown::OnPage, "step, length, loss, token_accuracy, grad_norm", steps),
     ];
 
-    let figure = |name: &str, label: &str, mut chart: Chart, value: fn(&train::Score) -> f64| {
+    let figure = |name: &str, label: &str, mut chart: Chart, value: fn(&crate::lab::score::Score) -> f64| {
         let windows = log.chunks(log.len().div_ceil(200).max(1));
         let points = windows.map(|steps| {
             Point::new(steps[steps.len() - 1].step as f64, mean(steps.iter().map(|step| value(&step.score))))

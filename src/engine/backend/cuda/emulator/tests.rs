@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::backend::cuda::Cuda;
 use crate::engine::backend::parity::attention::{Case, LONG};
 use crate::engine::backend::parity::{Tested, fixture, vocabulary};
-use crate::engine::{Adapter, CutMode, Device, Dtype, Edit, Example, Kernels, Model, Options};
+use crate::engine::{Adapter, AdapterLoss, CutMode, Device, Dtype, Edit, Example, Kernels, Model, Options};
 
 fn on(emulator: Emulator, dtype: DType) -> Tested {
     Tested { backend: Box::new(Cuda::new(emulator)), dtype, name: String::new() }
@@ -111,7 +111,7 @@ fn a_block_takes_a_fixed_number_of_launches_and_sends_its_layout_only_if_it_is_n
             model.run(&batch).unwrap();
         })
     };
-    // Seven products, four norms, two turns, attention, the activation and two sums. A split product is three launches.
+    // Seven products, four norms, two rotations, attention, the activation and two sums. A split product is three launches.
     for (dtype, launches) in [(Dtype::Bf16, 17), (Dtype::F32, 17), (Dtype::Split, 31)] {
         let two = forward(dtype, 2, 2, false);
         assert_eq!(forward(dtype, 2, 3, false), Calls { launches: two.launches + launches, uploads: two.uploads });
@@ -128,8 +128,9 @@ fn a_blocks_backward_pass_takes_a_fixed_number_of_launches_and_no_upload() {
         calls(Dtype::Bf16, |model| {
             let examples: Vec<Example> = prompts(3).map(|prompt| Example { prompt, answer: vec![7] }).collect();
             let adapter = Adapter::new(model.architecture(), layer, 8, 0).unwrap();
-            let loss = model.plan_loss(&adapter, &examples, &prompts(2).collect::<Vec<_>>(), 1.0).unwrap();
-            model.loss_gradient(&adapter, &loss).unwrap();
+            let passages: Vec<Vec<u32>> = prompts(2).collect();
+            let loss = AdapterLoss::plan(model, layer, &adapter.beside(model).unwrap(), &examples, &passages, 1.0);
+            loss.unwrap().compute(model).unwrap();
         })
     };
     // One more block above the adapter runs backward, and forward once more for the frozen passages.

@@ -1,0 +1,72 @@
+//! The backward pass: down a forward pass's tape, with gradients read at their sites and added up for parameters.
+//!
+//! This is the engine's only loop down the layers. It mirrors `pass.rs` step for step.
+
+use candle_core::Tensor;
+
+use super::apply::Applied;
+use super::pass::{Activations, BlockTape, LayerTape, Pass, Picked};
+use super::read::Request;
+use super::{Gradients, Results, Site, SiteKind};
+use crate::{Error, Result};
+
+pub(super) struct Backward<'a> {
+    pub pass: Pass<'a>,
+    /// The gradients to read.
+    pub requests: Vec<&'a Request>,
+    pub results: &'a mut Results,
+    pub gradients: &'a mut Gradients,
+}
+
+impl Backward<'_> {
+    /// `dx` is the gradient in the stream at layer N. `after_layer` is told how many rows each layer had.
+    pub fn run(mut self, mut dx: Tensor, after_layer: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        let mut tape = self.pass.tape.take().map(|tape| tape.layers).unwrap_or_default();
+        while let Some(LayerTape { layer, picked, edits, block }) = tape.pop() {
+            if let Some(block) = block {
+                dx = self.block(layer, block, &dx)?;
+            }
+            dx = self.visit(Site::Resid(layer), &edits, dx)?;
+            if let Some(Picked { rows, of }) = picked.filter(|_| !tape.is_empty()) {
+                dx = self.pass.backend().select_back(&dx, &rows, of)?;
+            }
+            after_layer(self.pass.plan.layers[layer].entering.len())?;
+        }
+        if self.gradients.are_of_weights() {
+            self.pass.model.embed_back(&self.pass.plan.tokens(self.pass.batch), &dx, self.gradients)?;
+        }
+        Ok(())
+    }
+
+    /// From the gradient in the stream leaving a block to that in the stream entering it.
+    fn block(&mut self, layer: usize, tape: BlockTape, dy: &Tensor) -> Result<Tensor> {
+        let backend = self.pass.backend();
+        let BlockTape { input, attention, mut activations } = tape;
+        if activations.is_none() {
+            activations = self.pass.block(layer, &input, &attention, true, self.results)?.1;
+        }
+        let Activations { projected, finished, edits } =
+            activations.ok_or_else(|| Error::Failure("a block kept no activations".into()))?;
+        let block = self.pass.model.block(layer)?;
+
+        let mut of_weights = self.gradients.fresh();
+        let mut visit = |kind: SiteKind, mut dvalue: Tensor| {
+            for (_, applied) in edits.iter().filter(|(edited, _)| *edited == kind) {
+                dvalue = self.visit(kind.at(layer), applied, dvalue)?;
+            }
+            Ok(dvalue)
+        };
+        let halfway = block.finish_back(backend, finished, dy, &mut visit, &mut of_weights)?;
+        self.gradients.merge(of_weights)?;
+
+        let dqkv = backend.attend_back(&projected.qkv, &attention, &halfway.dheads)?;
+        let dx = block.project_back(backend, &input, &attention, projected, dqkv, self.gradients)?;
+        backend.add(&dx, &backend.queries_back(&halfway.dx, &attention)?)
+    }
+
+    /// Reads the gradient at a site, and then takes it back through the site's edits.
+    fn visit(&mut self, site: Site, applied: &Applied, dvalue: Tensor) -> Result<Tensor> {
+        self.pass.reader(site).take_gradients(&self.requests, &dvalue, self.results)?;
+        self.pass.editor(site).backward(applied, dvalue, self.gradients)
+    }
+}

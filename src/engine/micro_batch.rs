@@ -1,0 +1,70 @@
+//! How a batch is divided to fit the memory budget.
+
+use std::ops::Range;
+
+use super::Batch;
+
+/// Consecutive reads that run together.
+pub(super) struct MicroBatch {
+    pub reads: Range<usize>,
+    /// At least as many rows as any of its layers has.
+    pub rows: usize,
+}
+
+/// Divides some reads, each given by its rows, into micro-batches of at most `limit` rows, unless a single read needs
+/// more. Only the layers from `lowest` up are counted.
+pub(super) fn divide<R: IntoIterator<Item = u32> + Clone>(
+    batch: &Batch,
+    reads: impl Iterator<Item = R>,
+    lowest: usize,
+    limit: usize,
+) -> Vec<MicroBatch> {
+    let mut counter = Counter { batch, lowest, counted_in: vec![0; batch.rows.len()] };
+    let mut micro_batches: Vec<MicroBatch> = Vec::new();
+    for (index, rows) in reads.enumerate() {
+        let number = micro_batches.len();
+        let added = counter.count_new(rows.clone(), number);
+        match micro_batches.last_mut() {
+            Some(last) if added == 0 || last.rows + added <= limit => {
+                last.reads.end += 1;
+                last.rows += added;
+            }
+            _ => micro_batches.push(MicroBatch { reads: index..index + 1, rows: counter.count_new(rows, number + 1) }),
+        }
+    }
+    micro_batches
+}
+
+struct Counter<'a> {
+    batch: &'a Batch,
+    lowest: usize,
+    /// For each row, the last micro-batch that it was counted in. They are numbered from 1.
+    counted_in: Vec<usize>,
+}
+
+impl Counter<'_> {
+    /// How many rows these depend on, themselves included, that a micro-batch does not have yet.
+    fn count_new(&mut self, rows: impl IntoIterator<Item = u32>, micro_batch: usize) -> usize {
+        let batch = self.batch;
+        let mut pending: Vec<u32> = rows.into_iter().collect();
+        let mut count = 0;
+        while let Some(id) = pending.pop() {
+            let id = batch.stand_in(id, batch.architecture.layers);
+            if self.counted_in[id as usize] == micro_batch {
+                continue;
+            }
+            self.counted_in[id as usize] = micro_batch;
+            count += 1;
+
+            let row = batch.row(id);
+            pending.extend(batch.parent(id));
+            if row.born as usize > self.lowest {
+                pending.push(row.twin);
+            }
+            for &placement in &row.placements {
+                pending.extend(batch.sources(placement, id));
+            }
+        }
+        count
+    }
+}

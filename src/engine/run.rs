@@ -1,0 +1,132 @@
+//! Running a batch: all at once, or a layer at a time.
+
+use super::loss::floor_of;
+use super::micro_batch::{MicroBatch, divide};
+use super::pass::Pass;
+use super::plan::Plan;
+use super::read::Request;
+use super::{Batch, Gradients, Model, Results};
+use crate::Result;
+use crate::error::require;
+
+/// Room for a read, and for its caller's copy of it in f64.
+const READ_COPIES: usize = 3;
+
+/// Turns the rows of each layer into the share of a batch's work that is done.
+struct Meter<'a> {
+    report: &'a dyn Fn(f64) -> Result<()>,
+    /// The rows of all micro-batches, and how many of those are done.
+    total: f64,
+    done: f64,
+}
+
+impl Meter<'_> {
+    /// For a micro-batch of `rows` rows, whose layers have `work` rows in all.
+    fn after_layer(&mut self, rows: usize, work: usize) -> impl FnMut(usize) -> Result<()> {
+        move |of_layer| {
+            self.done += of_layer as f64 / work as f64 * rows as f64;
+            (self.report)(self.done / self.total)
+        }
+    }
+}
+
+fn plan_for(batch: &Batch, requests: &[Request]) -> Plan {
+    Plan::new(batch, requests.iter().map(|request| (request.site, request.rows.as_slice())))
+}
+
+impl Model {
+    /// Computes all that a batch reads, in as many passes as the memory budget needs.
+    pub fn run(&self, batch: &Batch) -> Result<Results> {
+        self.run_with(batch, &|_| {})
+    }
+
+    /// As [`Model::run`], reporting the share of the work done after each block.
+    pub fn run_with(&self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Results> {
+        self.run_reporting(batch, &|fraction| {
+            progress(fraction);
+            Ok(())
+        })
+    }
+
+    /// As [`Model::run_with`], and an error from `report` stops it.
+    pub(crate) fn run_reporting(&self, batch: &Batch, report: &dyn Fn(f64) -> Result<()>) -> Result<Results> {
+        self.check_batch(batch)?;
+        let floor = floor_of(&batch.objectives);
+        let of_reads = self.divide_reads(batch, self.budget.rows())?;
+        let of_metrics = self.divide_metrics(batch, floor);
+        let total = of_reads.iter().chain(&of_metrics).map(|micro_batch| micro_batch.rows).sum::<usize>();
+        let mut meter = Meter { report, total: total as f64, done: 0.0 };
+        let mut results = Results::new(batch);
+
+        let layers = 0..self.architecture().layers + 1;
+        for MicroBatch { reads, rows } in of_reads {
+            let requests = &batch.requests[reads];
+            let plan = plan_for(batch, requests);
+            let mut after_layer = meter.after_layer(rows, plan.work(layers.clone()));
+            Pass::new(self, batch, &plan).reading(requests).forward(layers.clone(), &mut results, &mut after_layer)?;
+        }
+        for micro_batch in of_metrics {
+            let rows = micro_batch.rows;
+            let planned = self.plan_metrics(batch, micro_batch, floor)?;
+            let mut after_layer = meter.after_layer(rows, planned.work());
+            self.run_planned(batch, &planned, &mut results, &mut Gradients::default(), &mut after_layer)?;
+        }
+        self.require_finite(results.scores().all(|score| score.value.is_finite()))?;
+        self.check_files()?;
+        Ok(results)
+    }
+
+    /// Takes the whole batch through one layer at a time, and shows `visit` the reads of that layer alone. So only one
+    /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once.
+    pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
+        self.check_batch(batch)?;
+        require!(batch.objectives.is_empty(), "a batch with a metric cannot be run by layer; use `Model::run`");
+        let micro_batches = self.divide_reads(batch, self.rows_by_layer(batch)?)?;
+        let requests: Vec<&[Request]> = micro_batches.into_iter().map(|part| &batch.requests[part.reads]).collect();
+        let plans: Vec<Plan> = requests.iter().map(|requests| plan_for(batch, requests)).collect();
+        let mut passes: Vec<Pass> =
+            plans.iter().zip(requests).map(|(plan, requests)| Pass::new(self, batch, plan).reading(requests)).collect();
+        for layer in 0..=self.architecture().layers {
+            let mut results = Results::new(batch);
+            for pass in &mut passes {
+                pass.forward(layer..layer + 1, &mut results, &mut |_| Ok(()))?;
+            }
+            self.check_files()?;
+            visit(layer, &results)?;
+        }
+        Ok(())
+    }
+
+    /// The rows in a pass of [`Model::run_by_layer`], or why the batch does not fit.
+    pub(crate) fn rows_by_layer(&self, batch: &Batch) -> Result<usize> {
+        let mut bytes_by_layer = vec![0; self.architecture().layers + 1];
+        for request in &batch.requests {
+            bytes_by_layer[request.site.layer()] += request.bytes(self.architecture());
+        }
+        let held = READ_COPIES * bytes_by_layer.into_iter().max().unwrap_or(0);
+        self.budget.rows_beside(plan_for(batch, &batch.requests).widest(), held)
+    }
+
+    /// Refuses to read this many activations, if they do not fit the memory budget all at once.
+    pub(crate) fn check_reads(&self, numbers: usize) -> Result<()> {
+        self.budget.check_held(numbers.saturating_mul(READ_COPIES * size_of::<f32>()))
+    }
+
+    /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.
+    pub(crate) fn fill(&self, batch: &Batch) -> f64 {
+        let of_pass = batch.rows.len() as f64 / self.budget.rows() as f64;
+        let of_room = batch.read_bytes as f64 / self.budget.scratch as f64;
+        of_pass.max(of_room)
+    }
+
+    fn divide_reads(&self, batch: &Batch, limit: usize) -> Result<Vec<MicroBatch>> {
+        let micro_batches = divide(batch, batch.requests.iter().map(|request| request.rows.iter().copied()), 0, limit);
+        self.budget.check_pass(micro_batches.iter().map(|micro_batch| micro_batch.rows).max().unwrap_or(0))?;
+        Ok(micro_batches)
+    }
+
+    fn check_batch(&self, batch: &Batch) -> Result<()> {
+        require!(*batch.architecture == *self.architecture(), "this batch was made for a model of another shape");
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! From the tensor at one site to the values that were asked of it.
+
+use candle_core::{Device, Tensor};
+
+use super::backend::{Qkv, to_host};
+use super::head::Asked;
+use super::layout::{Attention, NONE};
+use super::plan::Plan;
+use super::read::{Held, Request, Wanted};
+use super::{Batch, Model, Results, Site};
+use crate::Result;
+
+pub(super) struct Reader<'a> {
+    pub model: &'a Model,
+    pub batch: &'a Batch,
+    pub plan: &'a Plan,
+    pub site: Site,
+}
+
+/// A request, with its rows numbered as in the site's tensor.
+struct Located {
+    slot: usize,
+    rows: Vec<u32>,
+}
+
+impl Reader<'_> {
+    /// Serves the requests at the site, but for those of attention weights. Each kind leaves the device in one copy.
+    pub fn take(&self, requests: &[Request], x: &Tensor, results: &mut Results) -> Result<()> {
+        let mut activations = Vec::new();
+        let mut held = Vec::new();
+        let mut predictions = Vec::new();
+        let mut logits = Vec::new();
+        for request in requests.iter().filter(|request| request.site == self.site) {
+            let Located { slot, rows } = self.locate(request);
+            match &request.wanted {
+                Wanted::Activation => activations.push(Located { slot, rows }),
+                Wanted::Held => held.push(Located { slot, rows }),
+                Wanted::Prediction(tokens) => predictions.push(Asked { slot, row: rows[0], tokens }),
+                Wanted::Logits(tokens) => logits.push(Asked { slot, row: rows[0], tokens }),
+                Wanted::Pattern(_) => {}
+            }
+        }
+        self.copy_out(x, activations, results)?;
+        self.hold(x, held, results)?;
+        for (asked, prediction) in predictions.iter().zip(self.model.predictions(x, &predictions)?) {
+            results.set(asked.slot, prediction);
+        }
+        for (asked, logits) in logits.iter().zip(self.model.chosen_logits(x, &logits)?) {
+            results.set(asked.slot, logits);
+        }
+        Ok(())
+    }
+
+    /// A row that the pass left out is one that no metric depends on, so its gradient is zero.
+    pub fn take_gradients(&self, requests: &[&Request], dx: &Tensor, results: &mut Results) -> Result<()> {
+        let here = requests.iter().filter(|request| request.site == self.site);
+        self.copy_out(dx, here.map(|request| self.locate(request)).collect(), results)
+    }
+
+    pub fn take_patterns(
+        &self,
+        requests: &[Request],
+        qkv: &Qkv,
+        attention: &Attention,
+        results: &mut Results,
+    ) -> Result<()> {
+        let mut asked = Vec::new();
+        for request in requests.iter().filter(|request| request.site == self.site) {
+            if let Wanted::Pattern(length) = request.wanted {
+                asked.push((self.locate(request), length));
+            }
+        }
+        if asked.is_empty() {
+            return Ok(());
+        }
+        let queries: Vec<usize> = asked.iter().flat_map(|(read, _)| &read.rows).map(|&row| row as usize).collect();
+        let mut by_query = self.model.backend().attention_weights(qkv, attention, &queries)?.into_iter();
+        for (Located { slot, rows }, length) in asked {
+            let mut padded = Vec::new();
+            for weights in by_query.by_ref().take(rows.len()) {
+                for head in weights.chunks(weights.len() / attention.heads) {
+                    padded.extend(head.iter().copied().chain(std::iter::repeat(0.0)).take(length));
+                }
+            }
+            let shape = (rows.len(), attention.heads, length);
+            results.set(slot, Tensor::from_vec(self.model.finite(padded)?, shape, &Device::Cpu)?);
+        }
+        Ok(())
+    }
+
+    fn locate(&self, request: &Request) -> Located {
+        Located { slot: request.slot, rows: self.plan.locate(self.batch, self.site, &request.rows) }
+    }
+
+    /// Gives each read its rows of `x` on the host, with zeros for [`NONE`].
+    fn copy_out(&self, x: &Tensor, reads: Vec<Located>, results: &mut Results) -> Result<()> {
+        let width = x.dim(1)?;
+        let present: Vec<u32> = reads.iter().flat_map(|read| &read.rows).copied().filter(|&row| row != NONE).collect();
+        let mut numbers = Vec::new();
+        if !present.is_empty() {
+            numbers = self.model.finite(to_host(&self.model.backend().select(x, &present)?)?)?;
+        }
+        let zeros = vec![0.0; width];
+        let mut copied = numbers.chunks(width);
+        for Located { slot, rows } in reads {
+            let mut own = Vec::with_capacity(rows.len() * width);
+            for &row in &rows {
+                let found = if row == NONE { None } else { copied.next() };
+                own.extend_from_slice(found.unwrap_or(&zeros));
+            }
+            results.set(slot, Tensor::from_vec(own, (rows.len(), width), &Device::Cpu)?);
+        }
+        Ok(())
+    }
+
+    fn hold(&self, x: &Tensor, reads: Vec<Located>, results: &mut Results) -> Result<()> {
+        let before = results.held.iter().map(|held| held.dims()[0]).sum::<usize>();
+        let mut rows = Vec::new();
+        for read in reads {
+            results.set(read.slot, Held { first_row: (before + rows.len()) as u32 });
+            rows.extend(read.rows);
+        }
+        if !rows.is_empty() {
+            results.held.push(self.model.backend().select(x, &rows)?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! What the relay's probes predict: a class for each program, at each level of its queried chain.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Target;
+use crate::Result;
+use crate::error::require;
+use crate::programs::{Program, Spans};
+use crate::random::Random;
+
+/// One target at one level.
+pub(super) struct Labels {
+    pub target: Target,
+    pub level: usize,
+    /// Each program's.
+    pub classes: Vec<usize>,
+    /// The same classes in a random order, for the control.
+    pub shuffled: Vec<usize>,
+}
+
+impl Labels {
+    /// `None` if the level has no such ancestor.
+    pub fn new(target: Target, level: usize, programs: &[Program], spans: &[Spans], seed: u64) -> Option<Self> {
+        let labels = programs.iter().zip(spans).map(|(program, spans)| label(target, level, program, spans));
+        let labels = labels.collect::<Option<Vec<String>>>()?;
+        let distinct: BTreeSet<&String> = labels.iter().collect();
+        let class_of: BTreeMap<&String, usize> = distinct.into_iter().zip(0..).collect();
+        let classes: Vec<usize> = labels.iter().map(|label| class_of[label]).collect();
+        let mut shuffled = classes.clone();
+        Random::new(seed, "shuffled labels", &[level]).shuffle(&mut shuffled);
+        Some(Self { target, level, classes, shuffled })
+    }
+
+    /// How many held-out programs have a class that none of the first `train` has.
+    pub fn unseen(&self, train: usize) -> usize {
+        let (fitted, held_out) = self.classes.split_at(train);
+        let seen: BTreeSet<&usize> = fitted.iter().collect();
+        held_out.iter().filter(|class| !seen.contains(class)).count()
+    }
+
+    /// Refuses labels that a probe on the first `train` programs could not learn.
+    pub fn check(&self, train: usize) -> Result<()> {
+        let target = self.target;
+        require!(
+            self.classes[..train].iter().any(|&class| class != self.classes[0]),
+            "the target `{target}` has a single class in the training programs; use at least 2 --chains and a larger --n"
+        );
+        require!(
+            target != Target::Chain || self.unseen(train) == 0,
+            "a class of the target `chain` appears only in the held-out programs; use a larger --n"
+        );
+        Ok(())
+    }
+}
+
+fn label(target: Target, level: usize, program: &Program, spans: &Spans) -> Option<String> {
+    let chain = program.queried_chain();
+    let name_at = |level: usize| program.lines[spans.line(chain, level).index].name.clone();
+    let root_line = |chain: usize| spans.line(chain, 1).index;
+    match target {
+        Target::Chain => {
+            let earlier_roots = (0..spans.chains).filter(|&other| root_line(other) < root_line(chain));
+            Some(earlier_roots.count().to_string())
+        }
+        Target::Root => Some(name_at(1)),
+        Target::Ancestor(up) if up < level => Some(name_at(level - up)),
+        Target::Ancestor(_) => None,
+    }
+}

@@ -1,0 +1,209 @@
+//! Gradients as reads: against PyTorch's autograd, against finite differences, and against the same run alone.
+
+use chainprobe::engine::{Batch, CutMode, Device, Edit, Metric, Model, Run, Site, SiteKind};
+use proptest::prelude::*;
+
+use crate::branches::{KINDS, LENGTH, edit, prompt, recipes};
+use crate::common::*;
+
+const VALUE: Tolerance = Tolerance { f32: 2e-5, split: 4e-5, bf16: 0.05 };
+const GRADIENT: Tolerance = Tolerance { f32: 1e-4, split: 2e-4, bf16: 0.08 };
+/// As in tests/reference/gradients.py.
+const EDGES: [(usize, usize); 9] =
+    [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
+
+fn sites(model: &Model) -> Vec<Site> {
+    KINDS.iter().flat_map(|kind| (0..kind.layers(model.architecture())).map(|layer| kind.at(layer))).collect()
+}
+
+fn wave(site: Site, model: &Model) -> Vec<f32> {
+    (0..site.kind().width(model.architecture())).map(|i| (1.7 * i as f32).cos()).collect()
+}
+
+/// For each position, its gradient's projection on a fixed wave.
+fn along(gradient: &[f32], wave: &[f32]) -> Vec<f32> {
+    gradient.chunks(wave.len()).map(|row| row.iter().zip(wave).map(|(x, w)| x * w).sum()).collect()
+}
+
+/// The cases of tests/reference/gradients.py. They share one batch, and the prompts share their first tokens.
+fn cases(model: &Model, batch: &mut Batch) -> Vec<(&'static str, Run, Metric)> {
+    let ids = |text| model.tokenizer().ids(text).unwrap();
+    let clean = batch.prompt(&ids(CLEAN)).unwrap();
+    let corrupt = batch.prompt(&ids(CORRUPT)).unwrap();
+    let last = ids(CLEAN).len() - 1;
+    let margin = Metric::Margin { position: last, answer: 300, foil: 301 };
+    let mut branch = |edits: Vec<Edit>| batch.branch(corrupt, edits).unwrap();
+    let cut = |mode| vec![Edit::cut(1..3, EDGES, mode)];
+    let edited = branch(vec![
+        Edit::adapt(&adapter()),
+        Edit::add(Site::Mlp(0), [4], wave(Site::Mlp(0), model)),
+        Edit::replace(Site::Attn(1), [17], clean),
+        Edit::replace_head(1, 2, 0..=last, clean),
+        Edit::replace(Site::Resid(2), [15], clean),
+        Edit::zero_heads(2, [0, 3]),
+    ]);
+    vec![
+        ("clean", clean, margin.clone()),
+        ("corrupt", corrupt, margin.clone()),
+        ("edited", edited, margin.clone()),
+        ("renormalized", branch(cut(CutMode::Renormalize)), margin.clone()),
+        ("dropped", branch(cut(CutMode::Drop)), margin.clone()),
+        ("mass-matched", branch(cut(CutMode::MassMatched)), margin),
+        ("cross-entropy", clean, Metric::CrossEntropy { position: 9, tokens: ids(CLEAN)[10..14].to_vec() }),
+        ("divergence", edited, Metric::Divergence { positions: 16..last + 1, reference: clean }),
+    ]
+}
+
+#[test]
+fn every_sites_gradient_matches_autograd_in_branches_and_through_cut_edges() {
+    for (family, options) in families_in_every_precision().into_iter().filter(|(family, _)| *family != "gemma3") {
+        let model = load(&fixture(family), &options);
+        let expected = tensors(fixture(family) + "/gradients.safetensors");
+        let mut batch = model.batch();
+        let mut asked = Vec::new();
+        for (name, run, metric) in cases(&model, &mut batch) {
+            let positions = 0..batch.length(run).unwrap();
+            let metric = batch.metric(run, metric).unwrap();
+            let read = |site| (site, batch.gradient(metric, site, positions.clone()).unwrap());
+            asked.push((name, metric, sites(&model).into_iter().map(read).collect::<Vec<_>>()));
+        }
+        let results = model.run(&batch).unwrap();
+        for (name, metric, reads) in asked {
+            let what = format!("{family} {name} {options:?}");
+            let value = results.get(metric).unwrap().value as f32;
+            assert_close(&[value], &numbers(&expected[&format!("{name} value")]), VALUE.of(family, &options), &what);
+            for (index, (site, read)) in reads.into_iter().enumerate() {
+                let found = along(&numbers(results.get(read).unwrap()), &wave(site, &model));
+                let expected = numbers(&expected[name].get(index).unwrap());
+                assert_close(&found, &expected, GRADIENT.of(family, &options), &format!("{what} at {site}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn every_sites_gradient_matches_finite_differences() {
+    const STEP: f32 = 1e-3;
+    // OLMo's clipped projections have kinks, which finite differences cannot follow.
+    for (family, options) in ["gpt2", "qwen3", "olmo3"].iter().flat_map(|f| engines().into_iter().map(move |o| (f, o)))
+    {
+        let model = load(&fixture(family), &options);
+        let mut batch = model.batch();
+        let mut asked = Vec::new();
+        for (name, run, metric) in cases(&model, &mut batch) {
+            let own = batch.metric(run, metric.clone()).unwrap();
+            let last = batch.length(run).unwrap() - 1;
+            for (site, position) in sites(&model).into_iter().zip([10, 14, last].into_iter().cycle()) {
+                let [up, down] = [STEP, -STEP].map(|step| {
+                    let vector = wave(site, &model).iter().map(|x| step * x).collect();
+                    let moved = batch.branch(run, [Edit::add(site, [position], vector)]).unwrap();
+                    batch.metric(moved, metric.clone()).unwrap()
+                });
+                asked.push((name, site, batch.gradient(own, site, [position]).unwrap(), up, down));
+            }
+        }
+        let results = model.run(&batch).unwrap();
+        let mut large = 0;
+        for &(name, site, gradient, up, down) in &asked {
+            let found = along(&numbers(results.get(gradient).unwrap()), &wave(site, &model))[0];
+            let difference = (results.get(up).unwrap().value - results.get(down).unwrap().value) as f32 / (2.0 * STEP);
+            let agrees = (found - difference).abs() < 4e-3 + 0.01 * found.abs();
+            assert!(agrees, "{family} {name} at {site}: {found} against {difference}, {options:?}");
+            large += usize::from(found.abs() > 0.04);
+        }
+        assert!(large > asked.len() / 4, "{family}: only {large} gradients are large enough to test");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_gradient_does_not_depend_on_what_else_is_in_its_batch_or_on_the_budget(
+        options in prop::sample::select(engines()),
+        mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
+        (tokens, others) in (prompt(), prompt()),
+        own in recipes(3),
+        (kind, layer, position) in (0..4usize, 0..4usize, 0..LENGTH),
+    ) {
+        let site = KINDS[kind].at(layer);
+        let margin = Metric::Margin { position: LENGTH - 1, answer: 5, foil: 6 };
+        let ask = |model: &Model, batch: &mut Batch, tokens: &[u32], positions: Vec<usize>| {
+            let donor = batch.prompt(&others).unwrap();
+            let plain = batch.prompt(tokens).unwrap();
+            let run = batch.branch(plain, own.iter().map(|recipe| edit(model, recipe, donor, mode))).unwrap();
+            let metric = batch.metric(run, margin.clone()).unwrap();
+            batch.gradient(metric, site, positions).ok()
+        };
+
+        // Alone, at every position, with every block's activations kept.
+        let model = crate::common::model("olmo3");
+        let mut batch = model.batch();
+        let Some(read) = ask(&model, &mut batch, &tokens, (0..LENGTH).collect()) else { return Ok(()) };
+        let expected = numbers(&model.run(&batch).unwrap().get(read).unwrap().get(position).unwrap());
+
+        // Among its twin, its donor and a prompt that differs only in its last token, all with gradients of their own.
+        let mut options = options;
+        options.memory = Some(if options.device == Device::Cpu { 50_300_000 } else { 502_000_000 });
+        let model = load(&fixture("olmo3"), &options);
+        let mut batch = model.batch();
+        let read = ask(&model, &mut batch, &tokens, vec![position]).unwrap();
+        for neighbour in [tokens.clone(), others.clone(), [&tokens[..LENGTH - 1], &[9]].concat()] {
+            ask(&model, &mut batch, &neighbour, vec![position]);
+            let plain = batch.prompt(&neighbour).unwrap();
+            let metric = batch.metric(plain, margin.clone()).unwrap();
+            batch.gradient(metric, Site::Resid(0), [LENGTH / 2]).unwrap();
+        }
+        assert_close(&numbers(model.run(&batch).unwrap().get(read).unwrap()), &expected, 5e-5, "among others");
+    }
+}
+
+#[test]
+fn a_closure_stops_only_the_gradients_under_it() {
+    let model = model("qwen3");
+    let mut batch = model.batch();
+    let plain = batch.prompt(&[1, 2, 3]).unwrap();
+    let mapped = batch.branch(plain, [Edit::map(Site::Attn(1), [1], |x| x + 0.5)]).unwrap();
+    let added = batch.branch(plain, [Edit::add(Site::Attn(1), [1], vec![0.5; 40])]).unwrap();
+    let [mapped, added] =
+        [mapped, added].map(|run| batch.metric(run, Metric::Margin { position: 2, answer: 5, foil: 6 }).unwrap());
+    for site in [Site::Resid(1), Site::Head(1), Site::Mlp(0)] {
+        assert_says(
+            &batch.gradient(mapped, site, [1]).unwrap_err().to_string(),
+            &["closure", "blocks.1.hook_attn_out"],
+        );
+    }
+    let reads = [Site::Attn(1), Site::Mlp(1), Site::Resid(2)]
+        .map(|site| [mapped, added].map(|metric| batch.gradient(metric, site, [1, 2]).unwrap()));
+    let results = model.run(&batch).unwrap();
+    for [found, expected] in reads.map(|pair| pair.map(|read| numbers(results.get(read).unwrap()))) {
+        assert_close(&found, &expected, 1e-6, "above the closure");
+    }
+}
+
+#[test]
+fn misuse_of_a_metric_is_an_error() {
+    let model = model("qwen3");
+    let (mut batch, mut other) = (model.batch(), model.batch());
+    let run = batch.prompt(&[1, 2, 3]).unwrap();
+    let short = batch.prompt(&[1]).unwrap();
+    for wrong in [
+        Metric::Margin { position: 3, answer: 1, foil: 2 },
+        Metric::Margin { position: usize::MAX, answer: 1, foil: 2 },
+        Metric::Margin { position: 0, answer: 1, foil: 442 },
+        Metric::CrossEntropy { position: 0, tokens: vec![] },
+        Metric::CrossEntropy { position: 0, tokens: vec![7, 3] },
+        Metric::CrossEntropy { position: 2, tokens: vec![4, 5] },
+        Metric::Divergence { positions: 0..2, reference: short },
+        Metric::Divergence { positions: 0..usize::MAX, reference: run },
+    ] {
+        assert!(batch.metric(run, wrong.clone()).is_err(), "{wrong:?}");
+    }
+    let metric = batch.metric(run, Metric::CrossEntropy { position: 0, tokens: vec![2, 9] }).unwrap();
+    assert!(other.gradient(metric, Site::Resid(0), [0]).is_err());
+    assert!(batch.gradient(metric, SiteKind::Mlp.at(4), [0]).is_err());
+    assert!(
+        batch.gradient(metric, Site::Resid(0), [3]).is_err() && batch.gradient(metric, Site::Resid(0), []).is_err()
+    );
+    assert!(model.run_by_layer(&batch, |_, _| Ok(())).is_err());
+}
