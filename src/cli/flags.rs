@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use super::values::{count, size};
 use crate::checkpoint::Prompting;
 use crate::engine::{Device, Dtype, Kernels};
-use crate::programs::Order;
-use crate::programs::table::{Columns, MAX_ROWS};
+use crate::tasks::Order;
+use crate::tasks::table::{Columns, MAX_ROWS};
 
 pub(super) const DEFAULT_MODEL: &str = "smollm2-360m";
 /// Settings that can name a checkpoint's folder. All but the first are the lab's.

@@ -18,9 +18,9 @@ use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, 
 use crate::experiments::Subject;
 use crate::experiments::held_out::Seen;
 use crate::experiments::spelling::{self, OtherSpelling};
-use crate::programs::Program;
-use crate::programs::table::Rows;
 use crate::report::{AdapterUsed, ModelUsed};
+use crate::tasks::Program;
+use crate::tasks::table::Rows;
 use crate::{Progress, Result, files};
 
 /// How many of the user's prompts are tried with AutoTokenizer's rule too.

@@ -8,8 +8,8 @@ use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::error::require;
 use crate::experiments::Question;
-use crate::programs::table::{Columns, Rows};
-use crate::programs::{Design, Format, Order, Program, Programs, user};
+use crate::tasks::table::{Columns, Rows};
+use crate::tasks::{Design, Format, Order, Program, Programs, user};
 
 /// How many unusable roots a note names.
 const NAMED_ROOTS: usize = 10;

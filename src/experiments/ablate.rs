@@ -13,9 +13,9 @@ use super::{Accuracy, Item, Question, Subject};
 use crate::Result;
 use crate::engine::{CutMode, Edit, Results, Site};
 use crate::error::require;
-use crate::programs::{Format, Program, Spans};
 use crate::random::Random;
 use crate::stats::{Estimate, mean_with_interval, paired_difference};
+use crate::tasks::{Format, Program, Spans};
 
 /// A set of attention edges.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Question;
 use crate::Result;
 use crate::checkpoint::{Architecture, Tokenizer};
-use crate::programs::{Pair, WrittenPair};
+use crate::tasks::{Pair, WrittenPair};
 
 pub(crate) struct Contrast {
     /// The pair as it is scored. A list of answers has bars between them.

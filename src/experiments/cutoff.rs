@@ -10,8 +10,8 @@ use super::pairs::{Candidate, Supply, arrives, leaves, settle};
 use super::{Keep, Subject};
 use crate::Result;
 use crate::error::require;
-use crate::programs::{Change, Pair, Programs};
 use crate::stats::{Estimate, bootstrap, mean};
+use crate::tasks::{Change, Pair, Programs};
 
 /// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
 const DEPTH_SHARE: f64 = 0.45;

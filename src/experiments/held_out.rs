@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Adapter;
 use crate::files;
-use crate::programs::Program;
-use crate::programs::table::Rows;
 use crate::random::Random;
+use crate::tasks::Program;
+use crate::tasks::table::Rows;
 
 /// One prompt in this many is held out, up to `MOST`.
 pub(crate) const ONE_IN: usize = 5;

@@ -5,7 +5,7 @@
 //! ```no_run
 //! use chainprobe::engine::Model;
 //! use chainprobe::experiments::{Subject, reach};
-//! use chainprobe::programs::{Design, Programs};
+//! use chainprobe::tasks::{Design, Programs};
 //!
 //! let model = Model::open("smollm2-135m")?;
 //! let programs = Programs::new(model.tokenizer(), Design::default()).sample(&[1, 2, 3], 50)?;

@@ -9,8 +9,8 @@ use crate::Result;
 use crate::checkpoint::Answer;
 use crate::engine::{Results, SiteKind};
 use crate::error::require;
-use crate::programs::{Change, Program, Programs, Spans, WrittenPair};
 use crate::stats::argmax;
+use crate::tasks::{Change, Program, Programs, Spans, WrittenPair};
 
 /// The most programs tried for each pair wanted.
 const TRIES: usize = 60;

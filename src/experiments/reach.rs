@@ -9,8 +9,8 @@ use super::{Accuracy, Item, Question, Subject, on_all_threads};
 use crate::Result;
 use crate::engine::Results;
 use crate::error::require;
-use crate::programs::Program;
 use crate::stats::{Reach, gap_of, mean};
+use crate::tasks::Program;
 
 /// The accuracy that reach is read from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

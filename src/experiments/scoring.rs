@@ -6,8 +6,8 @@ use crate::Result;
 use crate::checkpoint::{Architecture, Question, Tokenizer};
 use crate::engine::{Batch, Prediction, Read, Results, Run};
 use crate::error::require;
-use crate::programs::Program;
 use crate::stats::{argmax, wilson};
+use crate::tasks::Program;
 
 /// A program with the model's verdict on it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::pairs::{Candidate, Supply, arrives, leaves, settle};
 use super::restore::Restored;
 use super::{Keep, Subject};
 use crate::Result;
-use crate::programs::{Change, Pair, Programs, Span};
+use crate::tasks::{Change, Pair, Programs, Span};
 
 /// What to trace. The default is the pointer at level 2, on the cutoff's programs.
 #[derive(Debug, Clone, PartialEq)]

@@ -17,8 +17,8 @@ use crate::error::require;
 use crate::experiments::ablate::Edges;
 use crate::experiments::patch::{Metric, Prepared, Uneven};
 use crate::experiments::{Keep, ablate, cutoff, spelling, trace};
-use crate::programs::table::Rows;
-use crate::programs::{Change, Order, WrittenPair, user};
+use crate::tasks::table::Rows;
+use crate::tasks::{Change, Order, WrittenPair, user};
 
 #[derive(Args, Serialize)]
 #[command(after_help = "By default: 24 pairs at each level, on programs of 3 chains in level order.\n\n\

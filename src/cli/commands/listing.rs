@@ -10,8 +10,8 @@ use crate::cli::terminal::print;
 use crate::cli::values::{List, count};
 use crate::cli::{Cli, Context};
 use crate::experiments::published;
-use crate::programs::Order;
 use crate::report::{Cell, Shown, Table, row};
+use crate::tasks::Order;
 use crate::{Error, Progress, Result};
 
 #[derive(Args)]

@@ -15,8 +15,8 @@ use crate::experiments::reach::{Metric, Published};
 use crate::experiments::relay::{Target, Token};
 use crate::experiments::strides::Select;
 use crate::experiments::{published, reach, relay, strides};
-use crate::programs::table::Rows;
-use crate::programs::{Design, Order, Program};
+use crate::tasks::table::Rows;
+use crate::tasks::{Design, Order, Program};
 
 /// The paper's depths and count for a model with an adapter.
 pub(in crate::cli) const ADAPTED_DEPTHS: [usize; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 20, 24];

@@ -16,9 +16,9 @@ use crate::error::{input, require};
 use crate::experiments::probe::Data;
 use crate::experiments::record::Positions;
 use crate::experiments::{lens, probe, record};
-use crate::programs::labels::{self, Labels};
-use crate::programs::table::Rows;
-use crate::programs::{Order, user};
+use crate::tasks::labels::{self, Labels};
+use crate::tasks::table::Rows;
+use crate::tasks::{Order, user};
 
 #[derive(Args, Serialize)]
 #[command(after_help = "Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]

@@ -15,7 +15,7 @@ use crate::cli::Cli;
 use crate::cli::flags::{CHECKPOINTS, DEFAULT_MODEL, words};
 use crate::cli::job::{VERSION, slug};
 use crate::error::{input, require};
-use crate::programs::Format;
+use crate::tasks::Format;
 use crate::{Result, files};
 
 /// Slurm's usual limit on an array is 1,001.

@@ -13,7 +13,7 @@ use crate::Result;
 use crate::checkpoint::check_name;
 use crate::cli::flags::CHECKPOINTS;
 use crate::error::{input, require};
-use crate::programs::Format;
+use crate::tasks::Format;
 
 pub(super) const FILES: [&str; 8] = ["programs", "pairs", "data", "test", "text", "init", "adapter", "roots"];
 /// Those whose rows a recipe may hold.

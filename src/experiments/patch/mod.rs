@@ -17,9 +17,9 @@ use crate::Result;
 use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::SiteKind;
 use crate::error::{input, require};
-use crate::programs::table::Rows;
-use crate::programs::{Pair, WrittenPair};
 use crate::stats::mean;
+use crate::tasks::table::Rows;
+use crate::tasks::{Pair, WrittenPair};
 
 /// What to do with a pair whose prompts differ in length.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::Subject;
 use crate::engine::{Results, Site, Tensor};
 use crate::error::require;
-use crate::programs::labels::{Labelled, Labels};
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
 use crate::stats::{mean, r2_interval, wilson_in_groups};
+use crate::tasks::labels::{Labelled, Labels};
 use crate::{Error, Result, files};
 
 const FEWEST: usize = 8;

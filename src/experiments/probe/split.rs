@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::programs::labels::Labelled;
 use crate::random::Random;
+use crate::tasks::labels::Labelled;
 
 /// Each unit's examples, by index.
 pub(super) struct Split {

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Target;
 use crate::Result;
 use crate::error::require;
-use crate::programs::{Program, Spans};
 use crate::random::Random;
+use crate::tasks::{Program, Spans};
 
 /// One target at one level.
 pub(super) struct Labels {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Subject;
 use crate::error::input;
-use crate::programs::{Format, Program};
+use crate::tasks::{Format, Program};
 use crate::{Error, Result};
 use probes::{Probes, Scored, Side};
 

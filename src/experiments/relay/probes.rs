@@ -12,9 +12,9 @@ use crate::engine::{Batch, Held, Read, Results, Run, Site};
 use crate::error::require;
 use crate::experiments::probe::{features, training_rows};
 use crate::experiments::{Question, Subject, on_all_threads};
-use crate::programs::{Format, Program, Spans};
 use crate::stats::mean;
 use crate::stats::ridge::{DualRidge, Ridge, is_dual};
+use crate::tasks::{Format, Program, Spans};
 use crate::{Error, Result};
 
 pub(super) struct Probes<'a> {

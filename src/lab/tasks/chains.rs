@@ -7,8 +7,8 @@ use super::{Sample, Stage};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::engine::Example;
-use crate::programs::{Format, Programs, ROOTS, spaced};
 use crate::random::Random;
+use crate::tasks::{Format, Programs, ROOTS, spaced};
 
 /// All the words that programs are made of.
 pub(super) fn text() -> String {

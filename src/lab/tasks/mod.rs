@@ -17,8 +17,8 @@ use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::engine::Example;
 use crate::error::{input, require};
-use crate::programs::{Design, Order, Programs};
 use crate::random::Random;
+use crate::tasks::{Design, Order, Programs};
 use hierarchy::Hierarchy;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]

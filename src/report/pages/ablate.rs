@@ -5,11 +5,11 @@ use super::answers::prefix_caution;
 use super::reach::series;
 use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
 use crate::experiments::reach::Metric;
-use crate::programs::Order;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
 use crate::report::text::{counted, percent, shortened};
 use crate::report::{Page, Saved, Shown, Table, row};
 use crate::stats::{Estimate, mean};
+use crate::tasks::Order;
 
 fn name(condition: &Condition) -> String {
     let heads: Vec<String> = condition.heads.iter().map(|(block, head)| format!("{block}.{head}")).collect();

@@ -4,11 +4,11 @@ use super::answers::{commonest_caution, prefix_caution};
 use super::{FEW, command, flags};
 use crate::experiments::reach::{Curve, Metric, Outcome};
 use crate::experiments::{Accuracy, Item};
-use crate::programs::table::ranges;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent, visible};
 use crate::report::{Cell, Page, Saved, Shown, Table, row};
 use crate::stats::{Bound, Reach, mean, wilson};
+use crate::tasks::table::ranges;
 
 pub(super) fn metric_name(metric: Metric) -> &'static str {
     if metric == Metric::Exact { "exact" } else { "choice" }

@@ -21,10 +21,10 @@ use crate::engine::{Device, Dtype};
 use crate::lab::corpus;
 use crate::lab::net::{Net, resize};
 use crate::lab::tasks::{Kind, Task};
-use crate::programs::Order;
-use crate::programs::table::Columns;
-use crate::programs::user::Passages;
 use crate::report::ModelUsed;
+use crate::tasks::Order;
+use crate::tasks::table::Columns;
+use crate::tasks::user::Passages;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  chainprobe lab train set")]

@@ -19,7 +19,7 @@ use crate::experiments::held_out::{Seen, Source};
 use crate::experiments::passages::{self, HELD_OUT, POOL};
 use crate::experiments::reach::Metric;
 use crate::experiments::{Subject, cutoff, reach, spelling, train};
-use crate::programs::{Design, Program, Programs};
+use crate::tasks::{Design, Program, Programs};
 use crate::{Error, Progress, Result};
 use recipe::{Inputs, Recipe};
 

@@ -18,9 +18,9 @@ use crate::error::require;
 use crate::experiments::held_out::{self, Source, Test};
 use crate::experiments::passages::{self, HELD_OUT};
 use crate::experiments::{Question, train};
-use crate::programs::table::{Columns, Rows};
-use crate::programs::user::Passages;
-use crate::programs::{Order, Program, Programs};
+use crate::tasks::table::{Columns, Rows};
+use crate::tasks::user::Passages;
+use crate::tasks::{Order, Program, Programs};
 
 /// The flags of both commands. The defaults are the paper's.
 #[derive(Args, Serialize, Clone)]

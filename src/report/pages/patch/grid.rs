@@ -2,10 +2,10 @@
 
 use crate::engine::SiteKind;
 use crate::experiments::patch::{Outcome, Patched, Role};
-use crate::programs::table::ranges;
 use crate::report::pages::cells;
 use crate::report::text::{listed, shortened, visible};
 use crate::report::{Shown, Table, row};
+use crate::tasks::table::ranges;
 
 pub(super) struct Grid<'a> {
     outcome: &'a Outcome,

@@ -3,11 +3,11 @@
 use super::with_rows;
 use crate::engine::Dtype;
 use crate::experiments::patch::{Metric, Outcome, Patched};
-use crate::programs::table::ranges;
 use crate::report::Saved;
 use crate::report::pages::{FEW, rounding_note};
 use crate::report::text::{counted, shortened, visible};
 use crate::stats::mean;
+use crate::tasks::table::ranges;
 
 /// A pair is weak if its change is under this share of the median pair's, or goes the other way.
 const WEAK: f32 = 0.25;
