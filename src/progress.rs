@@ -10,6 +10,12 @@ pub trait Progress: Send + Sync {
     fn advance(&self, _fraction: f64) {}
     /// Something that the user should read.
     fn note(&self, _text: &str) {}
+    /// Something that the user should read even if they asked for quiet.
+    fn warn(&self, text: &str) {
+        self.note(text);
+    }
+    /// The current task is over.
+    fn end(&self) {}
     /// Asked at every advance, which for a model is after each layer. If it is true, the work ends with
     /// [`Error::Cancelled`]. The model stays usable, and a result folder keeps what was finished.
     fn is_cancelled(&self) -> bool {
@@ -37,5 +43,14 @@ pub(crate) fn bytes(count: u64) -> String {
         n if n >= 1e9 => format!("{:.1} GB", n / 1e9),
         n if n >= 1e6 => format!("{:.0} MB", n / 1e6),
         n => format!("{:.0} kB", (n / 1e3).ceil()),
+    }
+}
+
+/// A time for people to read.
+pub(crate) fn duration(seconds: f64) -> String {
+    match seconds {
+        s if s < 90.0 => format!("{:.0} s", s.ceil()),
+        s if s < 5400.0 => format!("{:.0} min", s / 60.0),
+        s => format!("{:.1} h", s / 3600.0),
     }
 }

@@ -1,14 +1,10 @@
 //! What is set once for the whole process: threads, the allocator, signals and panics.
 
-use std::backtrace::{Backtrace, BacktraceStatus};
-use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::terminal::Terminal;
-use crate::{Error, Result};
-
-/// Where the latest panic happened, on whichever thread.
-static PANIC_PLACE: Mutex<String> = Mutex::new(String::new());
+use crate::Progress;
+use crate::runs::{note_place, uninterrupted};
 
 /// Must be called before any other thread starts.
 pub(super) fn prepare(threads: Option<usize>) {
@@ -52,52 +48,11 @@ extern "C" fn exit_on_lost_mapping(_: libc::c_int) {
     unsafe { libc::_exit(2) }
 }
 
-fn note_place(panic: &std::panic::PanicHookInfo) {
-    let mut place = panic.location().map_or(String::new(), |location| format!(" (at {location})"));
-    let backtrace = Backtrace::capture();
-    if backtrace.status() == BacktraceStatus::Captured {
-        place += &format!("\n{backtrace}");
-    }
-    *PANIC_PLACE.lock().unwrap_or_else(PoisonError::into_inner) = place;
-}
-
-/// Ctrl-C waits for as long as this is held.
-pub(super) fn uninterrupted() -> MutexGuard<'static, ()> {
-    static BUSY: Mutex<()> = Mutex::new(());
-    BUSY.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub(super) fn exit_on_interrupt(terminal: Arc<Terminal>) {
     // Without the handler, Ctrl-C still ends the process.
     let _ = ctrlc::set_handler(move || {
         let _busy = uninterrupted();
-        terminal.alert("Interrupted. Run the same command again to resume.");
+        terminal.warn("Interrupted. Run the same command again to resume.");
         std::process::exit(130);
     });
-}
-
-/// Turns a panic, ours or a dependency's, into an error that says where it happened.
-pub(super) fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        let message = message.unwrap_or("no message");
-        let place = PANIC_PLACE.lock().unwrap_or_else(PoisonError::into_inner);
-        Err(Error::Failure(format!("internal error, which is a bug in chainprobe: {message}{place}")))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_on_another_thread_is_reported_with_its_place() {
-        let usual = std::panic::take_hook();
-        std::panic::set_hook(Box::new(note_place));
-        let line = line!() + 1;
-        let outcome = without_panics(|| Ok(rayon::join(|| (), || panic!("lost"))));
-        std::panic::set_hook(usual);
-        let message = outcome.map(drop).unwrap_err().to_string();
-        assert!(message.contains(&format!("lost (at {}:{line}:", file!())), "{message}");
-    }
 }

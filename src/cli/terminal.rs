@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::progress::duration;
 use crate::report::plain;
 use crate::{Error, Progress, Result};
 
@@ -14,24 +15,15 @@ const LOG_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) struct Terminal {
     quiet: bool,
-    task: Mutex<Task>,
+    task: Mutex<Activity>,
 }
 
-struct Task {
+struct Activity {
     name: String,
     /// The first news of the task. The time left is reckoned from here, since a resumed task starts part done.
     first: Option<(Instant, f64)>,
     logged: Instant,
     bar: Option<ProgressBar>,
-}
-
-/// A time for people to read.
-pub(super) fn duration(seconds: f64) -> String {
-    match seconds {
-        s if s < 90.0 => format!("{:.0} s", s.ceil()),
-        s if s < 5400.0 => format!("{:.0} min", s / 60.0),
-        s => format!("{:.1} h", s / 3600.0),
-    }
 }
 
 /// Writes to stdout. If its reader has gone, as `head` does, the program ends quietly.
@@ -50,27 +42,20 @@ fn log(text: &str) {
 
 impl Terminal {
     pub fn new(quiet: bool) -> Self {
-        Self { quiet, task: Mutex::new(Task { name: String::new(), first: None, logged: Instant::now(), bar: None }) }
+        Self {
+            quiet,
+            task: Mutex::new(Activity { name: String::new(), first: None, logged: Instant::now(), bar: None }),
+        }
     }
 
-    fn task(&self) -> MutexGuard<'_, Task> {
+    fn task(&self) -> MutexGuard<'_, Activity> {
         self.task.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn clear(&self) {
-        self.task().bar.take().inspect(|bar| bar.finish_and_clear());
-    }
-
-    /// Shown even with `--quiet`.
-    pub fn alert(&self, text: &str) {
-        self.clear();
-        log(text);
     }
 }
 
 impl Progress for Terminal {
     fn begin(&self, name: &str) {
-        self.clear();
+        self.end();
         let mut task = self.task();
         (task.name, task.first) = (name.to_owned(), None);
         if !self.quiet && std::io::stderr().is_terminal() {
@@ -101,5 +86,14 @@ impl Progress for Terminal {
             Some(bar) => bar.suspend(|| log(text)),
             None => log(text),
         }
+    }
+
+    fn warn(&self, text: &str) {
+        self.end();
+        log(text);
+    }
+
+    fn end(&self) {
+        self.task().bar.take().inspect(|bar| bar.finish_and_clear());
     }
 }

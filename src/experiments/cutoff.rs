@@ -4,20 +4,29 @@
 //! whole change. Once later tokens have read the pointer, it undoes nothing. The first layer at which the mean effect is
 //! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
 
+use std::rc::Rc;
+use std::sync::Arc;
+
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::pairs::{Candidate, Supply, arrives, leaves, settle};
+use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
+use super::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, with_default};
 use super::{Keep, Subject};
-use crate::Result;
 use crate::error::require;
 use crate::stats::{Estimate, bootstrap, mean};
+use crate::tasks::Order;
 use crate::tasks::{Change, Pair, Programs};
+use crate::{Progress, Result};
 
 /// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
 const DEPTH_SHARE: f64 = 0.45;
 const VALUE_COPY_LEAD: f64 = 11.5;
 
-/// How to measure the cutoff. The default is the paper's 24 pairs a level at depth 3, with the rule chosen to suit.
+/// The paper's programs, and its pairs at each level.
+pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 24 };
+
+/// How to measure the cutoff. The default is the paper's, with the rule chosen to suit.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -31,7 +40,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { depth: 3, n: 24, keep: Keep::Auto }
+        Self { depth: USUAL.depths[0], n: USUAL.n, keep: Keep::default() }
     }
 }
 
@@ -93,7 +102,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     let Settings { depth, n, keep } = *settings;
     require!(depth >= 2, "the cutoff needs a --depth of at least 2, for there to be a pointer");
     programs.of_depth(depth).next().transpose()?;
-    let supplies = (2..=depth).map(|level| Supply::new(subject, programs, depth, Change::Pointer(level)));
+    let supplies = (2..=depth).map(|level| Pairs::new(subject, programs, depth, Change::Pointer(level)));
     let mut supplies = supplies.collect::<Result<Vec<_>>>()?;
     let keep = settle(keep, &mut supplies)?;
 
@@ -110,7 +119,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     });
 
     let drawn = programs.drawn();
-    let mut supply = Supply::new(subject, &drawn, 1, Change::Value)?;
+    let mut supply = Pairs::new(subject, &drawn, 1, Change::Value)?;
     let value_pairs = Level::measure(1, &mut supply, keep, n, |pair| pair.spans.ids.len() - 1, arrives)?;
     Ok(Outcome {
         cutoff,
@@ -133,7 +142,7 @@ impl Outcome {
 impl Level {
     fn measure(
         level: usize,
-        supply: &mut Supply,
+        supply: &mut Pairs,
         keep: Keep,
         count: usize,
         position: fn(&Candidate) -> usize,
@@ -156,4 +165,49 @@ impl Level {
 fn curve(keep: Keep, pairs: &[&Restoration]) -> Vec<f64> {
     let layers = pairs.first().map_or(0, |pair| pair.effect.len());
     (0..layers).map(|layer| keep.mean(pairs.iter().map(|pair| (pair.change, pair.effect[layer])))).collect()
+}
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = format!(
+    "By default: {} pairs at each level, on programs of {}.\n\nExample:\n  chainprobe cutoff --model smollm2-135m",
+    USUAL.n,
+    USUAL.shape()
+))]
+pub(crate) struct CutoffSettings {
+    #[arg(long, alias = "depths", help = with_default("The programs' depth", USUAL.depths()))]
+    pub depth: Option<usize>,
+    /// Which pairs count
+    #[arg(long, value_enum, default_value_t)]
+    pub keep: Keep,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub source: ProgramSettings,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub measuring: Measuring,
+}
+
+impl CutoffSettings {
+    /// Fills in the defaults, and checks that the programs fit the model.
+    pub fn resolve(&mut self, session: &Session) -> Result<(Supply, Settings)> {
+        let usual = Settings::default();
+        let supply = self.source.supply(&session.checkpoint, session.seed, &USUAL)?;
+        let depth = *self.depth.get_or_insert(supply.only_depth().unwrap_or(usual.depth));
+        let to_check = if supply.given.is_some() { None } else { Some(1) };
+        supply.sample(&session.checkpoint, Some(&[depth]), to_check)?;
+        Ok((supply, Settings { depth, n: *self.source.n.get_or_insert(usual.n), keep: self.keep }))
+    }
+
+    pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
+        let (supply, settings) = self.resolve(session)?;
+        let draft = session.draft("cutoff", &self)?.using(&supply)?;
+        draft.on_subject(move |subject| Product::of(&run(subject, &supply.programs, &settings)?))
+    }
+}
+
+impl Experiment for CutoffSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::patching(progress, &mut self.measuring)?;
+        self.prepare_in(&session)
+    }
 }

@@ -1,11 +1,17 @@
 //! What would each layer answer? The logit lens: the final norm and the output head, applied to every layer's stream.
 
+use std::sync::Arc;
+
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::Subject;
-use crate::Result;
+use super::setup::names::Prompt;
+use super::setup::values::count;
+use super::setup::{Experiment, Job, Measuring, Product, Session};
 use crate::engine::{Site, Tensor};
 use crate::error::require;
+use crate::{Progress, Result};
 
 /// The result of [`run`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -43,7 +49,8 @@ pub struct Guess {
 
 /// The `top` likeliest next tokens at each layer.
 pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
-    let (model, shape) = (subject.model, subject.shape());
+    let model = subject.model;
+    let shape = subject.shape();
     require!((1..=shape.vocabulary).contains(&top), "--top must be from 1 to {}, not {top}", shape.vocabulary);
     let token_ids = subject.tokenizer().tokenize(shape, prompt, &[])?.ids;
     let mut batch = model.batch();
@@ -63,4 +70,26 @@ pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
         Layer { layer, top: ranked[..top].iter().map(guess).collect() }
     });
     Ok(Outcome { prompt: prompt.to_owned(), token_ids, layers: layers.collect() })
+}
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = "Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]
+pub(crate) struct LensSettings {
+    /// The text whose next token is read at each layer
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: Prompt,
+    /// How many tokens to keep for each layer
+    #[arg(long, default_value_t = 5, value_parser = count::<1, 1000>)]
+    top: usize,
+    #[command(flatten)]
+    #[serde(flatten)]
+    measuring: Measuring,
+}
+
+impl Experiment for LensSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::measuring(progress, &mut self.measuring)?;
+        let draft = session.draft("lens", &self)?.unseeded()?.corrected()?.reading([&*self.prompt]);
+        draft.on_subject(move |subject| Product::of(&run(subject, &self.prompt, self.top)?))
+    }
 }

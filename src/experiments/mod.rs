@@ -1,4 +1,5 @@
-//! One module for each question: settings go in and a result comes out. Nothing here prints or touches a file.
+//! One module for each question, with its defaults and its whole protocol. A module's `run` takes a [`Subject`] and gives
+//! a value: it prints nothing and writes no file. For a result in a folder, see [`runs`](crate::runs).
 //!
 //! `docs/method.md` defines each measurement, and the results serialise to the fields in `docs/results.md`.
 //!
@@ -17,22 +18,23 @@
 pub mod ablate;
 mod contrast;
 pub mod cutoff;
-pub(crate) mod held_out;
 pub mod lens;
+pub(crate) mod listing;
 mod pairs;
 pub(crate) mod passages;
 pub mod patch;
-pub(crate) mod probe;
+pub mod probe;
 pub(crate) mod published;
 pub mod reach;
-pub(crate) mod record;
+pub mod record;
 pub mod relay;
 mod restore;
 mod scoring;
+pub(crate) mod setup;
 pub(crate) mod spelling;
 pub mod strides;
 mod subject;
-pub(crate) mod sweep;
+pub mod sweep;
 pub mod trace;
 pub mod train;
 

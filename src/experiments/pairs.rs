@@ -57,7 +57,7 @@ pub(super) struct Candidate {
 }
 
 /// The pairs for one kind of change, drawn as they are needed.
-pub(super) struct Supply<'a> {
+pub(super) struct Pairs<'a> {
     subject: &'a Subject<'a>,
     programs: &'a Programs,
     source: std::iter::Enumerate<Box<dyn Iterator<Item = Result<Program>> + 'a>>,
@@ -70,7 +70,7 @@ pub(super) struct Supply<'a> {
     passed: usize,
 }
 
-impl<'a> Supply<'a> {
+impl<'a> Pairs<'a> {
     pub fn new(subject: &'a Subject, programs: &'a Programs, depth: usize, change: Change) -> Result<Self> {
         if let Change::Pointer(level) = change {
             require!(depth >= 2, "a pointer pair needs a --depth of at least 2");
@@ -199,7 +199,7 @@ impl<'a> Supply<'a> {
         }
     }
 
-    /// Explains why [`Supply::restore`] gave nothing, if it did.
+    /// Explains why [`Pairs::restore`] gave nothing, if it did.
     pub fn require_any(&self, keep: Keep, kept: usize) -> Result<()> {
         let (name, tried) = (self.name(), self.tried);
         require!(tried > 0, "there are no {name}: no program of this depth has such a change of exactly one token");
@@ -213,7 +213,7 @@ impl<'a> Supply<'a> {
 }
 
 /// The rule that `keep` comes to for these supplies.
-pub(super) fn settle(keep: Keep, supplies: &mut [Supply]) -> Result<Keep> {
+pub(super) fn settle(keep: Keep, supplies: &mut [Pairs]) -> Result<Keep> {
     if keep != Keep::Auto {
         return Ok(keep);
     }

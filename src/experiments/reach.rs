@@ -1,16 +1,23 @@
 //! How many lines of a chain does the model follow?
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
+use super::published;
 use super::scoring::by_depth;
+use super::setup::values::List;
+use super::setup::{Experiment, Job, Measuring, ProgramSettings, Sample, Session};
 use super::{Accuracy, Item, Question, Subject, on_all_threads};
-use crate::Result;
+use crate::checkpoint::Prompting;
 use crate::engine::Results;
 use crate::error::require;
 use crate::stats::{Reach, gap_of, mean};
 use crate::tasks::Program;
+use crate::tasks::{Design, Order};
+use crate::{Progress, Result};
 
 /// The accuracy that reach is read from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -79,7 +86,8 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
     require!(!programs.is_empty(), "there are no programs to score");
     let has_choice = programs.iter().all(|program| program.candidates.len() > 1);
     require!(has_choice || metric == Metric::Exact, "choice accuracy needs at least two candidates in each program");
-    let (tokenizer, shape) = (subject.tokenizer(), subject.shape());
+    let tokenizer = subject.tokenizer();
+    let shape = subject.shape();
     let questions = on_all_threads(programs, |program| Question::of(tokenizer, shape, program))?;
 
     let frozen = subject.adapter_layer().map(|_| subject.frozen());
@@ -145,5 +153,65 @@ impl Curve {
             other_top,
             items,
         }
+    }
+}
+
+/// The paper's programs for a frozen model, and for one with an adapter.
+pub(crate) const FROZEN: Sample = Sample { chains: 3, order: Order::Level, depths: &[1, 2, 3, 4, 5, 6], n: 200 };
+pub(crate) const ADAPTED: Sample =
+    Sample { chains: 2, order: Order::Level, depths: &[1, 2, 3, 4, 6, 8, 12, 16, 20, 24], n: 150 };
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = format!(
+    "By default: {FROZEN}. With an adapter: {ADAPTED}, beside the frozen model.\n\n\
+     Example:\n  chainprobe reach --model smollm2-135m --depths 1-4 --n 50"
+))]
+pub(crate) struct ReachSettings {
+    /// The depths to test: 1,2,4 or 1-6 or 1:7
+    #[arg(long, value_name = "LIST", alias = "depth")]
+    pub depths: Option<List>,
+    /// The accuracy that reach is read from [default: choice; exact with an adapter or without candidates]
+    #[arg(long)]
+    metric: Option<Metric>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub source: ProgramSettings,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub measuring: Measuring,
+}
+
+impl ReachSettings {
+    pub fn usual(&self) -> &'static Sample {
+        if self.measuring.adapter.is_some() { &ADAPTED } else { &FROZEN }
+    }
+
+    /// The paper's result for a model, if these settings are the paper's.
+    fn published(&self, model: &str, design: &Design) -> Option<Published> {
+        let of_paper = Design { chains: FROZEN.chains, order: FROZEN.order, ..Design::default() };
+        let is_comparable = Design { seed: 0, roots: None, ..design.clone() } == of_paper
+            && self.source.programs.is_none()
+            && self.measuring.adapter.is_none()
+            && self.measuring.prompting == Prompting::default()
+            && self.metric == Some(Metric::Choice);
+        let (choice, reach) = published::curve(model).filter(|_| is_comparable)?;
+        Some(Published { choice: choice.into(), reach })
+    }
+}
+
+impl Experiment for ReachSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::measuring(progress, &mut self.measuring)?;
+        let seed = session.seed;
+        let usual = self.usual();
+        let sampled = self.source.sample(&session.checkpoint, seed, &mut self.depths, usual)?;
+        let has_choice = sampled.programs.values.iter().all(|program| program.candidates.len() > 1);
+        let usual_metric = if has_choice && self.measuring.adapter.is_none() { Metric::Choice } else { Metric::Exact };
+        let metric = *self.metric.get_or_insert(usual_metric);
+        let published = self.published(session.checkpoint.id(), &sampled.supply.programs.design);
+        session.draft("reach", &self)?.measuring(&sampled)?.corrected()?.on_subject(move |subject| {
+            let outcome = Outcome { published, ..run(subject, &sampled.programs.values, metric, seed)? };
+            sampled.scored(subject, &outcome)
+        })
     }
 }

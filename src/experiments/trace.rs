@@ -4,14 +4,22 @@
 //! query. Positions differ from program to program, so effects are averaged by role.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::pairs::{Candidate, Supply, arrives, leaves, settle};
+use super::cutoff::{self, CutoffSettings};
+use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
 use super::restore::Restored;
+use super::setup::{Experiment, Job, Product, Session, with_default};
 use super::{Keep, Subject};
-use crate::Result;
+use crate::error::require;
 use crate::tasks::{Change, Pair, Programs, Span};
+use crate::{Progress, Result};
+
+/// That of the first pointer.
+const USUAL_LEVEL: usize = 2;
 
 /// What to trace. The default is the pointer at level 2, on the cutoff's programs.
 #[derive(Debug, Clone, PartialEq)]
@@ -29,8 +37,8 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let super::cutoff::Settings { depth, n, keep } = Default::default();
-        Self { change: Change::Pointer(2), depth, n, keep }
+        let cutoff::Settings { depth, n, keep } = Default::default();
+        Self { change: Change::Pointer(USUAL_LEVEL), depth, n, keep }
     }
 }
 
@@ -125,7 +133,7 @@ struct Players {
 
 /// Traces one kind of change.
 pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
-    let mut supply = Supply::new(subject, programs, settings.depth, settings.change)?;
+    let mut supply = Pairs::new(subject, programs, settings.depth, settings.change)?;
     let keep = settle(settings.keep, std::slice::from_mut(&mut supply))?;
     let positions = |candidate: &Candidate| traced_tokens(candidate).iter().map(|token| token.position).collect();
     let restored = supply.restore(keep, settings.n, positions)?;
@@ -216,5 +224,48 @@ impl Role {
             n: tokens.len(),
             effect: mean_effect(keep, &tokens),
         }
+    }
+}
+
+#[derive(clap::ValueEnum, Serialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Changed {
+    /// The queried chain's root
+    Value,
+    /// Its pointer at --level
+    Pointer,
+}
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = format!(
+    "By default: {} pairs, on programs of {}.\n\n\
+     Example:\n  chainprobe trace --model smollm2-135m --change pointer --depth 3 --level 2 --n 8",
+    cutoff::USUAL.n,
+    cutoff::USUAL.shape()
+))]
+pub(crate) struct TraceSettings {
+    /// The token in which the two prompts of a pair differ
+    #[arg(long, default_value = "pointer")]
+    change: Changed,
+    #[arg(long, help = with_default("The level of the changed pointer", USUAL_LEVEL))]
+    level: Option<usize>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub pairs: CutoffSettings,
+}
+
+impl Experiment for TraceSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::patching(progress, &mut self.pairs.measuring)?;
+        let (supply, cutoff::Settings { depth, n, keep }) = self.pairs.resolve(&session)?;
+        let change = match self.change {
+            Changed::Value => Change::Value,
+            Changed::Pointer => Change::Pointer(self.level.unwrap_or(USUAL_LEVEL)),
+        };
+        let level = *self.level.get_or_insert(change.level());
+        require!(level == change.level(), "--level {level} is for --change pointer; a value is always at level 1");
+        let settings = Settings { change, depth, n, keep };
+        let draft = session.draft("trace", &self)?.using(&supply)?;
+        draft.on_subject(move |subject| Product::of(&run(subject, &supply.programs, &settings)?))
     }
 }

@@ -1,6 +1,6 @@
 //! The lab: small models trained from scratch, saved as ordinary Hugging Face checkpoints. `docs/lab.md` has the protocols.
 //!
-//! It runs on the one decoder, on the CPU. Nothing but the command line and the reports depends on it.
+//! It runs on the one decoder, on the CPU. The engine and the other experiments know nothing of it.
 
 pub(crate) mod attention;
 pub(crate) mod corpus;
@@ -10,6 +10,7 @@ pub(crate) mod inspect;
 pub(crate) mod net;
 pub(crate) mod prune;
 pub(crate) mod score;
+pub(crate) mod settings;
 pub(crate) mod tasks;
 pub(crate) mod train;
 pub(crate) mod vocabulary;

@@ -18,7 +18,7 @@ use crate::{Result, files};
 /// The most weights in a model of the lab's.
 const MOST_WEIGHTS: usize = 200_000_000;
 /// The deviation of a fresh matrix, unless an initialisation rate is given.
-const DEVIATION: f64 = 0.02;
+pub(super) const DEVIATION: f64 = 0.02;
 /// The key of `config.json` that holds a checkpoint's [`Origin`].
 const ORIGIN: &str = "chainprobe";
 

@@ -1,9 +1,33 @@
 //! What steps on a formal language are worth, in steps on text.
 
-/// Test losses, each after its number of steps, in order.
-pub(crate) type Curve = [(f64, f64)];
+use serde::Serialize;
 
-#[derive(Debug, PartialEq)]
+use super::tasks::Kind;
+use super::train::Outcome;
+use crate::Result;
+use crate::saved::Saved;
+
+/// A baseline has these in common with the run that it is the baseline of, as well as its text.
+const TRAINING: [&str; 12] =
+    ["task", "words", "length", "symbols", "seed", "steps", "batch", "lr", "warmup", "weight_decay", "freeze", "n"];
+/// And these with the warm-up.
+const START: [&str; 6] = ["family", "blocks", "heads", "width", "mlp", "init_rate"];
+
+/// A training on text that went on from another task, beside one that began with the text. Each is named by its digest.
+#[derive(Serialize)]
+pub(crate) struct WarmUp {
+    pub run: String,
+    pub warm_up: String,
+    pub baseline: String,
+    /// `None` if the curves meet before a test.
+    pub worth: Option<Worth>,
+    pub published_rate: Option<f64>,
+}
+
+/// Test losses, each after its number of steps, in order.
+type Curve = [(f64, f64)];
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub(crate) struct Worth {
     /// The loss that is compared, and the steps on text that it takes without the warm-up and with it.
     pub loss: f64,
@@ -14,6 +38,53 @@ pub(crate) struct Worth {
     pub saving: f64,
 }
 
+struct Training<'a> {
+    saved: &'a Saved,
+    outcome: Outcome,
+}
+
+pub(crate) fn agree(a: &Saved, b: &Saved, settings: &[&str]) -> bool {
+    settings.iter().all(|&name| a.settings.get(name) == b.settings.get(name))
+}
+
+/// Each result whose warm-up and baseline are among the results too, and both began from scratch.
+pub(crate) fn among(results: &[Saved]) -> Result<Vec<WarmUp>> {
+    let mut trainings = Vec::new();
+    for saved in results.iter().filter(|saved| saved.kind == "lab-train") {
+        trainings.push(Training { saved, outcome: saved.outcome()? });
+    }
+    Ok(trainings.iter().filter_map(|own| own.warm_up(&trainings)).collect())
+}
+
+impl Training<'_> {
+    fn warm_up(&self, all: &[Self]) -> Option<WarmUp> {
+        let parent = self.outcome.parent_digest.as_ref()?;
+        let text = self.outcome.text_digest.as_ref()?;
+        let from_scratch = || all.iter().filter(|other| other.saved.setting::<String>("from").is_none());
+        let is_parent = |other: &&Self| other.saved.run.files.values().flatten().any(|digest| digest == parent);
+        // A model of `chains` has positions of another kind than any baseline.
+        let warm_up =
+            from_scratch().find(is_parent).filter(|found| found.saved.setting("task") != Some(Kind::Chains))?;
+        let baseline = from_scratch().find(|other| {
+            other.outcome.text_digest.as_ref() == Some(text)
+                && agree(other.saved, self.saved, &TRAINING)
+                && agree(other.saved, warm_up.saved, &START)
+        })?;
+        let language = warm_up.saved.setting::<String>("task").zip(warm_up.saved.setting("symbols"));
+        Some(WarmUp {
+            run: self.saved.run.digest.clone(),
+            warm_up: warm_up.saved.run.digest.clone(),
+            baseline: baseline.saved.run.digest.clone(),
+            worth: worth(&baseline.curve(), &self.curve(), warm_up.outcome.log.len() as f64),
+            published_rate: language.and_then(|(task, symbols)| published_rate(&task, symbols)),
+        })
+    }
+
+    fn curve(&self) -> Vec<(f64, f64)> {
+        self.outcome.tests.iter().map(|test| (test.step as f64, test.score.loss)).collect()
+    }
+}
+
 /// Where a curve first comes down to a loss, between its tests. `None` if it is under that by its first test.
 fn steps_to(curve: &Curve, loss: f64) -> Option<f64> {
     let at = curve.iter().position(|&(_, found)| found <= loss)?;
@@ -22,7 +93,7 @@ fn steps_to(curve: &Curve, loss: f64) -> Option<f64> {
 }
 
 /// The two are compared at the lowest loss that both reach.
-pub(crate) fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Option<Worth> {
+fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Option<Worth> {
     let best = |curve: &Curve| curve.iter().map(|&(_, loss)| loss).fold(f64::MAX, f64::min);
     let loss = best(baseline).max(best(warmed));
     let (without, with) = (steps_to(baseline, loss)?, steps_to(warmed, loss)?);
@@ -36,7 +107,7 @@ pub(crate) fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Opt
 }
 
 /// Hu et al.'s rate at 160 million weights, for a language and its number of symbols.
-pub(crate) fn published_rate(task: &str, symbols: usize) -> Option<f64> {
+fn published_rate(task: &str, symbols: usize) -> Option<f64> {
     match (task, symbols) {
         ("shuffle-dyck", 64) => Some(7.15),
         ("dyck", 64) => Some(3.57),

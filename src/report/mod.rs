@@ -5,16 +5,16 @@
 mod figure;
 mod html;
 mod pages;
-mod saved;
 mod table;
 mod text;
 
 pub(crate) use html::Explorer;
-pub(crate) use saved::{AdapterUsed, Comparison, ModelUsed, RESULT, Run, Saved, Study, Task};
 pub(crate) use table::{Cell, Shown, Table, row};
 pub(crate) use text::{plain, shell_word};
 
 use crate::Result;
+use crate::lab::warm_up::WarmUp;
+use crate::saved::{File, Run, Saved, Study};
 use figure::Figure;
 
 /// The name of a result's web page.
@@ -22,9 +22,6 @@ pub(crate) const PAGE: &str = "report.html";
 
 /// More results than this are too many to list on the terminal, or for the lab's to be shown one by one.
 const CROWD: usize = 24;
-
-/// A file's name and content.
-pub(crate) type File = (String, Vec<u8>);
 
 /// All that is shown of one result.
 #[derive(Default)]
@@ -56,10 +53,10 @@ impl Page {
     }
 
     /// An overview with the comparable results overlaid, and then each result's own page, but for a crowd of the lab's.
-    pub fn of_many(study: Option<&Study>, results: &[Saved]) -> Result<Vec<Self>> {
+    pub fn of_many(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<Vec<Self>> {
         let is_lab = |saved: &Saved| saved.kind.starts_with("lab-");
-        let (mut overview, is_crowd) =
-            (pages::overview(study, results)?, results.iter().filter(|saved| is_lab(saved)).count() > CROWD);
+        let mut overview = pages::overview(study, results, warm_ups)?;
+        let is_crowd = results.iter().filter(|saved| is_lab(saved)).count() > CROWD;
         overview.notes.extend(is_crowd.then(|| "Each of the lab's results has its own page, in its folder.".into()));
         let shown = results.iter().filter(|saved| !(is_crowd && is_lab(saved)));
         [Ok(overview)].into_iter().chain(shown.map(Self::of)).collect()

@@ -34,15 +34,31 @@ pub(crate) enum Labels {
 }
 
 /// A prompt with its label.
-#[derive(Clone, Serialize)]
-pub(crate) struct Labelled {
-    pub prompt: String,
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Labelled {
+    pub(crate) prompt: String,
     /// Of a class, the one spelling that stands for it.
-    pub label: String,
+    pub(crate) label: String,
     /// The label's value, if the labels are read as numbers.
-    pub value: Option<f64>,
-    /// Examples of one group stay on one side of a split.
-    pub group: Option<String>,
+    pub(crate) value: Option<f64>,
+    pub(crate) group: Option<String>,
+}
+
+impl Labelled {
+    /// An example of a class. Each spelling is a class of its own.
+    pub fn class(prompt: &str, class: &str) -> Self {
+        Self { prompt: prompt.into(), label: class.into(), value: None, group: None }
+    }
+
+    /// An example whose label is a number.
+    pub fn number(prompt: &str, value: f64) -> Self {
+        Self { prompt: prompt.into(), label: value.to_string(), value: Some(value), group: None }
+    }
+
+    /// Examples of one group stay on one side of a probe's split.
+    pub fn in_group(self, group: &str) -> Self {
+        Self { group: Some(group.into()), ..self }
+    }
 }
 
 pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Rows<Labelled>> {

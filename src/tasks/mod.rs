@@ -19,9 +19,11 @@ use crate::checkpoint::Answer;
 pub use format::Format;
 pub(crate) use generate::ROOTS;
 pub use generate::{Design, Order, Programs};
+pub use labels::Labelled;
 pub(crate) use pair::WrittenPair;
 pub use pair::{Change, Pair};
-pub(crate) use spans::{Span, Spans};
+pub(crate) use spans::Span;
+pub use spans::Spans;
 pub use user::{read_pairs, read_programs};
 
 /// A prompt with its right answer.

@@ -9,14 +9,15 @@ use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::error::{input, require};
 
-pub(crate) struct Spans {
-    pub ids: Vec<u32>,
-    pub chains: usize,
-    pub depth: usize,
+/// Where a program's lines are among its tokens. Chains count from 0, and levels from 1.
+pub struct Spans {
+    pub(crate) ids: Vec<u32>,
+    pub(crate) chains: usize,
+    pub(crate) depth: usize,
     /// Chain by chain.
     lines: Vec<Span>,
     /// Every token after the last line.
-    pub query: Span,
+    pub(crate) query: Span,
 }
 
 #[derive(Clone, Default)]
@@ -43,6 +44,7 @@ pub(crate) struct Role {
 }
 
 impl Spans {
+    /// `format` must be the program's.
     pub fn new(program: &Program, format: &Format, tokenizer: &Tokenizer) -> Result<Self> {
         let (Some(depth), Some(query), false) = (program.depth, &program.query, program.lines.is_empty()) else {
             return Err(input!(
@@ -84,12 +86,36 @@ impl Spans {
         Ok(Self { ids: encoding.ids, chains, depth, lines, query })
     }
 
-    pub fn line(&self, chain: usize, level: usize) -> &Span {
+    /// The tokens of the program's prompt.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The positions of a line's tokens, its end included. `None` if there is no such line.
+    pub fn tokens(&self, chain: usize, level: usize) -> Option<Range<usize>> {
+        self.find(chain, level).map(|line| line.tokens.clone())
+    }
+
+    /// The position of the last token of a line's right-hand side: its pointer, or at level 1 its root.
+    pub fn pointer(&self, chain: usize, level: usize) -> Option<usize> {
+        self.find(chain, level).map(|line| line.pointer)
+    }
+
+    /// The positions of every token after the last line.
+    pub fn query(&self) -> Range<usize> {
+        self.query.tokens.clone()
+    }
+
+    fn find(&self, chain: usize, level: usize) -> Option<&Span> {
+        (chain < self.chains && (1..=self.depth).contains(&level)).then(|| self.line(chain, level))
+    }
+
+    pub(crate) fn line(&self, chain: usize, level: usize) -> &Span {
         &self.lines[chain * self.depth + level - 1]
     }
 
     /// The chain and level of every line that has a parent.
-    pub fn pointers(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+    pub(crate) fn pointers(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         let depth = self.depth;
         (0..self.chains).flat_map(move |chain| (2..=depth).map(move |level| (chain, level)))
     }

@@ -1,6 +1,7 @@
 //! Where is the difference between two prompts carried? Activation patching on any pairs.
 
 mod pooling;
+mod settings;
 
 use std::collections::HashSet;
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub(crate) use super::contrast::Role;
 pub(crate) use super::restore::Metric;
 pub(crate) use pooling::{Pooling, pooled_by_token};
+pub(crate) use settings::PatchSettings;
 
 use super::Subject;
 use super::contrast::{Alignment, Contrast};
@@ -155,7 +157,8 @@ impl Prepared {
         };
         let grids: Vec<_> = kept.iter().map(|&(_, pair)| (pair, columns(pair))).collect();
 
-        let (mut pairs, mut equal_margins) = (Vec::new(), Vec::new());
+        let mut pairs = Vec::new();
+        let mut equal_margins = Vec::new();
         for (&(row, contrast), restored) in kept.iter().zip(sweep(subject, "Patching", site, metric, &grids)?) {
             match restored {
                 Some(restored) => pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, site, by_role)),

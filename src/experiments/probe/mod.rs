@@ -1,11 +1,15 @@
 //! Which layer knows my label? The relay's ridge probe, at the last token of the user's own prompts.
 
+mod settings;
 mod split;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use candle_core::Device;
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::ProbeSettings;
 
 use super::Subject;
 use crate::engine::{Results, Site, Tensor};
@@ -14,45 +18,77 @@ use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
 use crate::stats::{mean, r2_interval, wilson_in_groups};
 use crate::tasks::labels::{Labelled, Labels};
-use crate::{Error, Result, files};
+use crate::{Error, Result};
 
 const FEWEST: usize = 8;
 const MOST_CLASSES: usize = 1000;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Outcome {
+/// The result of [`run`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Probed {
+    /// The scores.
+    pub outcome: Outcome,
+    /// `[layer, output, width]`. The outputs are `stream · weightᵀ + bias`: one for each class, or the number.
+    pub weight: Tensor,
+    /// `[layer, output]`.
+    pub bias: Tensor,
+}
+
+/// How well each layer's probe does.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
     /// As applied.
-    pub labels: Labels,
+    pub(crate) labels: Labels,
     /// In the order of the directions' outputs. Empty for numbers.
     pub classes: Vec<String>,
+    /// How many of the first examples were fitted on.
     pub train: usize,
     /// How many groups, or else distinct prompts, are held out. Results from before the split by group have none.
-    pub held_out_units: Option<usize>,
+    pub(crate) held_out_units: Option<usize>,
     /// The held-out accuracy of always guessing the commonest training class.
     pub majority: Option<f64>,
+    /// Layers 0 to N.
     pub layers: Vec<Layer>,
-    /// In the order used: the first `train` were fitted on.
+    /// In the order used.
     pub examples: Vec<Example>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Layer {
+/// One layer's probe.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The layer.
     pub layer: usize,
     /// Held-out accuracy or R².
     pub score: f64,
+    /// Its 95% interval, if enough is held out for one.
     pub interval: Option<[f64; 2]>,
     /// The score with shuffled labels.
     pub control: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Example {
+/// An example as it was used.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Example {
+    /// The prompt.
     pub prompt: String,
+    /// Its class, or its number as text.
     pub label: String,
+    /// Its group, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    /// In the file.
+    /// Its place among those that were given.
     pub row: Option<usize>,
+}
+
+/// A probe's held-out score.
+struct Fitted {
+    fit: Fit,
+    score: f64,
+    interval: Option<[f64; 2]>,
 }
 
 enum Targets {
@@ -62,7 +98,7 @@ enum Targets {
 
 /// Examples in the order of the split, with their targets checked.
 #[derive(Serialize)]
-pub(crate) struct Data {
+struct Data {
     examples: Vec<Labelled>,
     /// Each example's place in its file.
     rows: Vec<usize>,
@@ -70,9 +106,11 @@ pub(crate) struct Data {
     train: usize,
     /// The size of each held-out unit.
     held_out: Vec<usize>,
-    /// The true ones, and the control's.
     #[serde(skip)]
-    targets: [Targets; 2],
+    targets: Targets,
+    /// The same in a random order, for the control.
+    #[serde(skip)]
+    shuffled: Targets,
 }
 
 /// How many of `count` rows a probe is fitted on.
@@ -94,6 +132,8 @@ pub(super) fn features(streams: &[&Tensor], row: usize) -> Result<Array2<f64>> {
 impl Data {
     /// The labels are numbers if they have values, and otherwise classes.
     pub fn new(given: &[Labelled], seed: u64) -> Result<Self> {
+        let numbers = given.iter().filter(|example| example.value.is_some()).count();
+        require!(numbers == 0 || numbers == given.len(), "some of the labels are numbers, and others classes");
         let prompts: BTreeSet<&String> = given.iter().map(|example| &example.prompt).collect();
         training_rows(prompts.len(), if prompts.len() < given.len() { "different prompts" } else { "examples" })?;
         let labels = given.iter().filter(|example| example.value.is_none()).map(|example| &example.label);
@@ -103,7 +143,8 @@ impl Data {
         let class_of = |example: &Labelled| classes.binary_search(&example.label).unwrap_or(0);
 
         let split = split::split(split::units(given), &given.iter().map(class_of).collect::<Vec<_>>(), seed);
-        let (fitted, held_out) = (split.fitted.concat(), split.held_out.concat());
+        let fitted = split.fitted.concat();
+        let held_out = split.held_out.concat();
         let way_out =
             if given[0].group.is_some() { "add groups, or ignore them with --columns group=" } else { "add examples" };
         let tested: BTreeSet<usize> = held_out.iter().map(|&row| class_of(&given[row])).collect();
@@ -117,7 +158,7 @@ impl Data {
 
         let mut control = examples.clone();
         Random::new(seed, "shuffled labels", &[]).shuffle(&mut control);
-        let targets = if classes.is_empty() {
+        let [targets, shuffled] = if classes.is_empty() {
             let [values, shuffled] =
                 [&examples, &control].map(|side| side.iter().filter_map(|example| example.value).collect::<Vec<_>>());
             require!(values.iter().all(|value| value.abs() < 1e30), "a label is beyond 1e30; rescale the labels");
@@ -129,11 +170,12 @@ impl Data {
         } else {
             [&examples, &control].map(|side| Targets::Classes(side.iter().map(class_of).collect()))
         };
-        Ok(Self { examples, rows, classes, train, held_out: split.held_out.iter().map(Vec::len).collect(), targets })
+        let held_out = split.held_out.iter().map(Vec::len).collect();
+        Ok(Self { examples, rows, classes, train, held_out, targets, shuffled })
     }
 
     fn majority(&self) -> Option<f64> {
-        let Targets::Classes(targets) = &self.targets[0] else { return None };
+        let Targets::Classes(targets) = &self.targets else { return None };
         let mut counts = vec![0; self.classes.len()];
         targets[..self.train].iter().for_each(|&class| counts[class] += 1);
         let commonest = crate::stats::argmax(counts);
@@ -142,28 +184,34 @@ impl Data {
 }
 
 impl Targets {
-    /// The fit, its score, and that score's interval. `units` has the size of each held-out unit.
-    fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<(Fit, f64, Option<[f64; 2]>)> {
+    /// `units` has the size of each held-out unit.
+    fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<Fitted> {
         match self {
             Self::Numbers(values) => {
                 let (fit, score) = ridge.regress(values)?;
                 let predicted: Vec<f64> = fit.held_out.iter().copied().collect();
                 let interval = r2_interval(&values[values.len() - predicted.len()..], &predicted, units);
-                Ok((fit, score, interval))
+                Ok(Fitted { fit, score, interval })
             }
             Self::Classes(classes) => {
                 let (fit, right) = ridge.classify(classes)?;
                 let accuracy = wilson_in_groups(&right, units);
-                Ok((fit, accuracy.value, Some([accuracy.low, accuracy.high])))
+                Ok(Fitted { fit, score: accuracy.value, interval: Some([accuracy.low, accuracy.high]) })
             }
         }
     }
 }
 
-/// The scores, and a safetensors file of the directions: `weight` `[layer, output, width]` and `bias` `[layer, output]`.
-pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> {
-    let (model, shape) = (subject.model, subject.shape());
-    let (mut batch, mut reads) = (model.batch(), vec![Vec::new(); shape.layers + 1]);
+/// Fits a ridge probe at every layer on about three quarters of the examples, which `seed` picks, and scores it on the rest.
+pub fn run(subject: &Subject, examples: &[Labelled], seed: u64) -> Result<Probed> {
+    fit(subject, &Data::new(examples, seed)?)
+}
+
+fn fit(subject: &Subject, data: &Data) -> Result<Probed> {
+    let model = subject.model;
+    let shape = subject.shape();
+    let mut batch = model.batch();
+    let mut reads = vec![Vec::new(); shape.layers + 1];
     for example in &data.examples {
         let ids = subject.tokenizer().tokenize(shape, &example.prompt, &[])?.ids;
         let run = subject.prompt(&mut batch, &ids)?;
@@ -172,7 +220,9 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
         }
     }
 
-    let (mut layers, mut weights, mut biases) = (Vec::new(), Vec::new(), Vec::new());
+    let mut layers = Vec::new();
+    let mut weights = Vec::new();
+    let mut biases = Vec::new();
     let mut fit_layer = |layer: usize, results: &Results| {
         let streams = reads[layer].iter().map(|&read| results.get(read)).collect::<Result<Vec<_>>>()?;
         let mut gram = None;
@@ -181,8 +231,8 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
             gram = model.grams(&training, &[(0..data.train as u32).collect()], data.train)?.pop();
         }
         let ridge = Ridge::with_gram(features(&streams, 0)?, data.train, gram)?;
-        let (fit, score, interval) = data.targets[0].fit(&ridge, &data.held_out)?;
-        let (_, control, _) = data.targets[1].fit(&ridge, &data.held_out)?;
+        let Fitted { fit, score, interval } = data.targets.fit(&ridge, &data.held_out)?;
+        let control = data.shuffled.fit(&ridge, &data.held_out)?.score;
         weights.extend(fit.weights.t().iter().map(|&weight| weight as f32));
         biases.extend(fit.bias.iter().map(|&bias| bias as f32));
         layers.push(Layer { layer, score, interval, control });
@@ -201,9 +251,9 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
         (0..=shape.layers).try_for_each(|layer| fit_layer(layer, &results))?;
     }
 
-    let (count, outputs) = (layers.len(), data.classes.len().max(1));
-    let tensors = [("weight", vec![count, outputs, shape.width], &*weights), ("bias", vec![count, outputs], &*biases)];
-    let notes = BTreeMap::from([("classes".to_owned(), serde_json::json!(data.classes).to_string())]);
+    let outputs = data.classes.len().max(1);
+    let weight = Tensor::from_vec(weights, (layers.len(), outputs, shape.width), &Device::Cpu)?;
+    let bias = Tensor::from_vec(biases, (layers.len(), outputs), &Device::Cpu)?;
     let example = |(Labelled { prompt, label, group, .. }, &row): (Labelled, &usize)| Example {
         prompt,
         label,
@@ -219,5 +269,5 @@ pub(crate) fn run(subject: &Subject, data: &Data) -> Result<(Outcome, Vec<u8>)> 
         layers,
         examples: data.examples.iter().cloned().zip(&data.rows).map(example).collect(),
     };
-    Ok((outcome, files::safetensors(&tensors, &notes)))
+    Ok(Probed { outcome, weight, bias })
 }

@@ -6,11 +6,14 @@
 
 mod labels;
 mod probes;
+mod settings;
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::RelaySettings;
 
 use super::Subject;
 use crate::error::input;

@@ -7,7 +7,8 @@ use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
 use crate::experiments::reach::Metric;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
 use crate::report::text::{counted, percent, shortened};
-use crate::report::{Page, Saved, Shown, Table, row};
+use crate::report::{Page, Shown, Table, row};
+use crate::saved::Saved;
 use crate::stats::{Estimate, mean};
 use crate::tasks::Order;
 

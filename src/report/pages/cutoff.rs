@@ -5,7 +5,8 @@ use crate::experiments::cutoff::Outcome;
 use crate::experiments::{Keep, sweep};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
 use crate::report::text::brief;
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
 use crate::stats::Estimate;
 
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {

@@ -20,13 +20,14 @@ pub(super) use overview::page as overview;
 use serde::Deserialize;
 
 use super::text::{counted, of_value, visible};
-use super::{Page, Saved, shell_word};
+use super::{Page, shell_word};
 use crate::Result;
 use crate::checkpoint::Prompting;
 use crate::engine::Dtype;
 use crate::error::input;
 use crate::experiments::Keep;
 use crate::experiments::spelling::{FAR, OtherSpelling, Spelling};
+use crate::saved::Saved;
 
 /// A bootstrap of fewer things than this is misleading.
 const FEW: usize = 10;

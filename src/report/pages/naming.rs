@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::report::Saved;
 use crate::report::text::of_value;
+use crate::saved::Saved;
 
 /// The settings that may tell results apart, each with what a result that lacks it had.
 const TELLING: [(&str, &str); 16] = [

@@ -5,9 +5,9 @@ use super::probe::{self, score_name};
 use super::relay::lower;
 use crate::experiments::relay::Condition;
 use crate::experiments::{self, cutoff, relay};
-use crate::report::Saved;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
 use crate::report::text::brief;
+use crate::saved::Saved;
 use crate::stats::mean;
 
 fn sources<'a, T>(results: &[(&'a Saved, T)]) -> Vec<&'a Saved> {

@@ -10,9 +10,11 @@ use super::reach::{self, metric_name};
 use crate::Result;
 use crate::experiments::reach::Outcome as Reach;
 use crate::experiments::{cutoff, sweep, train};
+use crate::lab::warm_up::WarmUp;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, listed};
-use crate::report::{CROWD, Cell, Page, Saved, Shown, Study, Table, row};
+use crate::report::{CROWD, Cell, Page, Shown, Table, row};
+use crate::saved::{Saved, Study};
 use crate::stats::mean;
 
 fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<Vec<(&'a Saved, T)>> {
@@ -26,7 +28,7 @@ fn predicts(cutoff: &Saved, other: &Saved) -> bool {
         && cutoff.settings.get("format") == other.settings.get("format")
 }
 
-pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Result<Page> {
+pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<Page> {
     let models: BTreeSet<&str> = results.iter().map(Saved::model_name).collect();
     let on = if (1..=3).contains(&models.len()) {
         listed(models.iter().map(|&name| name.into()))
@@ -55,7 +57,7 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved]) -> Resul
     page.figures.extend(overlay::cutoffs(&cutoffs));
     page.figures.extend(overlay::probes(&of_kind(results, "probe")?));
     page.figures.extend(overlay::fronts(&of_kind(results, "relay")?));
-    super::lab::compare(&mut page, study, results)?;
+    super::lab::compare(&mut page, study, results, warm_ups)?;
     if let Some(study) = study {
         tasks(&mut page, study);
     }
@@ -193,14 +195,14 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
 /// Adapters that were trained one by one, at several layers of a model.
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
     // Only adapters of one model and one recipe make a curve.
-    let recipe = [&train::RECIPE[..], &["text", "programs", "init", "depths"]].concat();
+    let recipe = [train::Recipe::method(), ["text", "programs", "init", "depths"].map(String::from).into()].concat();
     let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {
         let Some(evaluation) = &outcome.evaluation else { continue };
         let key = format!(
             "{:?} {:?}",
             saved.run.model,
-            recipe.iter().map(|name| saved.settings.get(*name)).collect::<Vec<_>>()
+            recipe.iter().map(|name| saved.settings.get(name)).collect::<Vec<_>>()
         );
         let (_, layers) = groups.entry(key).or_insert((saved, BTreeMap::new()));
         layers.entry(outcome.layer).or_default().push(sweep::reach(&evaluation.curve.depths).0);

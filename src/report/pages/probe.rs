@@ -4,7 +4,8 @@ use super::FEW;
 use crate::experiments::probe::{Layer, Outcome};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{counted, shortened};
-use crate::report::{Page, Saved, Shown, Table, row};
+use crate::report::{Page, Shown, Table, row};
+use crate::saved::Saved;
 
 pub(super) fn score_name(outcome: &Outcome) -> &'static str {
     if outcome.classes.is_empty() { "R²" } else { "accuracy" }

@@ -6,7 +6,8 @@ use crate::experiments::reach::{Curve, Metric, Outcome};
 use crate::experiments::{Accuracy, Item};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent, visible};
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
 use crate::stats::{Bound, Reach, mean, wilson};
 use crate::tasks::table::ranges;
 

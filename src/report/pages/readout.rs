@@ -4,7 +4,8 @@ use super::cells;
 use crate::experiments::{lens, record};
 use crate::report::figure::{Figure, Heatmap, Panel, Scale};
 use crate::report::text::{counted, percent, shortened, visible};
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
 
 /// The most ranks that the lens's figure shows.
 const RANKS: usize = 10;

@@ -4,7 +4,8 @@ use super::{EFFECT, filled, keep_note, rounding_note};
 use crate::experiments::trace::{self, Part, Role};
 use crate::report::figure::{Figure, Heatmap, Mark, Panel, Scale};
 use crate::report::text::{counted, visible};
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
 
 fn line_name(role: &Role) -> String {
     let level = role.level.unwrap_or(0);

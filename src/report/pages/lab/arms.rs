@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::Result;
 use crate::report::figure::Point;
 use crate::report::text::of_value;
-use crate::report::{CROWD, Cell, Saved, Shown, Study, Table, row};
+use crate::report::{CROWD, Cell, Shown, Table, row};
+use crate::saved::{Saved, Study};
 use crate::stats::{deviation, mean};
 
 /// Settings that do not make another arm.

@@ -8,9 +8,11 @@ use crate::lab::inspect::Outcome as Inspection;
 use crate::lab::score::Score;
 use crate::lab::tasks::Kind;
 use crate::lab::train::Outcome;
+use crate::lab::warm_up::WarmUp;
 use crate::report::figure::{Chart, Figure, Heatmap, Panel, Scale, Series, Style};
 use crate::report::text::{of_value, shortened};
-use crate::report::{Page, Saved, Shown, Study, Table, row};
+use crate::report::{Page, Shown, Table, row};
+use crate::saved::{Saved, Study};
 
 const CELLS: &str = "Each cell has the mean and the standard deviation of the seeds.";
 const GRID: [&str; 2] = ["init_rate", "weight_decay"];
@@ -20,7 +22,12 @@ const COMPLEXITIES: [[f64; 2]; 2] = [[0.5, 0.1], [1.0, 1.0]];
 /// A panel's title, a row's label and a column's, and what stands there.
 type Entry = ([String; 3], Spread);
 
-pub(in crate::report::pages) fn compare(page: &mut Page, study: Option<&Study>, results: &[Saved]) -> Result<()> {
+pub(in crate::report::pages) fn compare(
+    page: &mut Page,
+    study: Option<&Study>,
+    results: &[Saved],
+    warm_ups: &[WarmUp],
+) -> Result<()> {
     for saved in results.iter().filter(|saved| saved.kind == "lab-corpus") {
         page.notes.push(format!("The text is no real corpus: it is passages sampled from {}.", saved.model_name()));
     }
@@ -35,7 +42,7 @@ pub(in crate::report::pages) fn compare(page: &mut Page, study: Option<&Study>, 
     );
     weights(page, &inspected);
     attention::add_arms(page, &inspected);
-    warm_up::add_arms(page, &trained);
+    warm_up::add_arms(page, &trained, warm_ups);
     prune::add_arms(page, &arms(study, results, "lab-prune")?);
 
     let rows = trained.iter().flat_map(|arm| {
@@ -50,8 +57,8 @@ pub(in crate::report::pages) fn compare(page: &mut Page, study: Option<&Study>, 
     Ok(())
 }
 
-type Part = fn(Score) -> f64;
-const SCORES: [(&str, Part); 3] = [
+type OfScore = fn(Score) -> f64;
+const SCORES: [(&str, OfScore); 3] = [
     ("loss", |score| score.loss),
     ("token accuracy", |score| score.token_accuracy),
     ("answer accuracy", |score| score.answer_accuracy),

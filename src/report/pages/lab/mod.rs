@@ -19,7 +19,8 @@ use crate::lab::net::Part;
 use crate::lab::{corpus, graft, train};
 use crate::report::figure::{Chart, Figure, Point, Series, Style};
 use crate::report::text::{counted, listed};
-use crate::report::{Page, Saved, Shown, Table, row, shell_word};
+use crate::report::{Page, Shown, Table, row, shell_word};
+use crate::saved::Saved;
 use crate::stats::mean;
 
 /// What became of the embeddings of the model that a run started from, where that may surprise.

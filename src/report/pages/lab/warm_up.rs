@@ -1,21 +1,15 @@
 //! Models that went on to text from another task, against those that began with it.
 
 use super::arms::{Arm, Spread, table};
-use crate::lab::tasks::Kind;
 use crate::lab::train::{Outcome, Test};
-use crate::lab::warm_up::{Worth, published_rate, worth};
+use crate::lab::warm_up::{WarmUp, Worth, agree};
 use crate::report::figure::{Chart, Figure, Point, Series, Style};
-use crate::report::{Cell, Page, Saved, Table};
+use crate::report::{Cell, Page, Table};
+use crate::saved::Saved;
 
-/// A baseline has these in common with the run that it is the baseline of, as well as its text.
-const TRAINING: [&str; 12] =
-    ["task", "words", "length", "symbols", "seed", "steps", "batch", "lr", "warmup", "weight_decay", "freeze", "n"];
-/// And these with the warm-up.
-const START: [&str; 6] = ["family", "blocks", "heads", "width", "mlp", "init_rate"];
-
-type Part = fn(Worth) -> f64;
+type OfWorth = fn(Worth) -> f64;
 const RATE: &str = "rate of substitution";
-const FIGURES: [(&str, Part); 5] = [
+const FIGURES: [(&str, OfWorth); 5] = [
     (RATE, |worth| worth.rate),
     ("saving", |worth| worth.saving),
     ("loss compared", |worth| worth.loss),
@@ -30,14 +24,7 @@ struct Pair<'a> {
     own: &'a Run<'a>,
     warm_up: &'a Run<'a>,
     baseline: &'a Run<'a>,
-}
-
-fn agree((a, _): &Run, (b, _): &Run, names: &[&str]) -> bool {
-    names.iter().all(|&name| a.settings.get(name) == b.settings.get(name))
-}
-
-fn curve((_, outcome): &Run) -> Vec<(f64, f64)> {
-    outcome.tests.iter().map(|test| (test.step as f64, test.score.loss)).collect()
+    found: &'a WarmUp,
 }
 
 fn loss((_, outcome): &Run, step: usize) -> Option<f64> {
@@ -45,21 +32,10 @@ fn loss((_, outcome): &Run, step: usize) -> Option<f64> {
 }
 
 impl<'a> Pair<'a> {
-    /// If the run's warm-up and its baseline are both among the results, and both began from scratch.
-    fn of(own: &'a Run<'a>, all: &[&'a Run<'a>]) -> Option<Self> {
-        let (parent, _) = own.1.parent_digest.as_ref().zip(own.1.text_digest.as_ref())?;
-        let fresh = || all.iter().copied().filter(|(saved, _)| saved.setting::<String>("from").is_none());
-        let is_parent = |(saved, _): &&Run| saved.run.files.values().flatten().any(|digest| digest == parent);
-        // A model of `chains` has positions of another kind than any baseline.
-        let warm_up = fresh().find(is_parent).filter(|(saved, _)| saved.setting("task") != Some(Kind::Chains))?;
-        let is_baseline = |other: &&Run| {
-            other.1.text_digest == own.1.text_digest && agree(other, own, &TRAINING) && agree(other, warm_up, &START)
-        };
-        Some(Self { own, warm_up, baseline: fresh().find(is_baseline)? })
-    }
-
-    fn worth(self) -> Option<Worth> {
-        worth(&curve(self.baseline), &curve(self.own), self.warm_up.1.log.len() as f64)
+    fn of(own: &'a Run<'a>, all: &[&'a Run<'a>], warm_ups: &'a [WarmUp]) -> Option<Self> {
+        let found = warm_ups.iter().find(|found| found.run == own.0.run.digest)?;
+        let with_digest = |digest: &str| all.iter().copied().find(|(saved, _)| saved.run.digest == digest);
+        Some(Self { own, warm_up: with_digest(&found.warm_up)?, baseline: with_digest(&found.baseline)?, found })
     }
 }
 
@@ -75,18 +51,20 @@ fn points(pairs: &[Pair], figure: fn(f64, f64) -> f64) -> impl Iterator<Item = P
 }
 
 fn rates(label: &str, pairs: &[Pair]) -> Option<Table> {
-    let rows = FIGURES.map(|(name, part)| (label.into(), name.into(), spread(pairs, |pair| pair.worth().map(part))));
-    let (mut table, (language, _)) = (table("warm-up", rows)?, pairs[0].warm_up);
-    let published = published_rate(&language.setting::<String>("task")?, language.setting("symbols")?);
+    let rows =
+        FIGURES.map(|(name, part)| (label.into(), name.into(), spread(pairs, |pair| pair.found.worth.map(part))));
+    let mut table = table("warm-up", rows)?;
+    let published = pairs[0].found.published_rate;
     table.header.push("published".into());
     table.rows.iter_mut().for_each(|row| row.push(published.filter(|_| row[1] == Cell::from(RATE)).into()));
     Some(table)
 }
 
-pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
+pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>], warm_ups: &[WarmUp]) {
     let all: Vec<&Run> = arms.iter().flat_map(|arm| &arm.runs).collect();
-    let paired =
-        arms.iter().map(|arm| (arm.label(&[]), arm.runs.iter().filter_map(|run| Pair::of(run, &all)).collect()));
+    let paired = arms
+        .iter()
+        .map(|arm| (arm.label(&[]), arm.runs.iter().filter_map(|run| Pair::of(run, &all, warm_ups)).collect()));
     let paired: Vec<(String, Vec<Pair>)> = paired.filter(|(_, pairs): &(_, Vec<_>)| !pairs.is_empty()).collect();
     let Some((first, pairs)) = paired.first() else { return };
     let bound = pairs[0].own.1.log.len() as f64 / pairs[0].warm_up.1.log.len().max(1) as f64;
@@ -104,11 +82,11 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
         means(pairs, |_, baseline| baseline),
     ));
     for (look, (label, pairs)) in paired.iter().enumerate() {
-        if pairs.iter().any(|pair| pair.worth().is_none()) {
+        if pairs.iter().any(|pair| pair.found.worth.is_none()) {
             page.notes
                 .push(format!("{label} lacks a seed's rate, since its curves meet before a test; lower --test-every."));
         }
-        if pairs.iter().any(|pair| !agree(pair.own, pair.warm_up, &["batch", "length"])) {
+        if pairs.iter().any(|pair| !agree(pair.own.0, pair.warm_up.0, &["batch", "length"])) {
             page.notes
                 .push(format!("{label} has another batch or length than its warm-up, so their steps are not alike."));
         }

@@ -11,7 +11,8 @@ use crate::engine::SiteKind;
 use crate::experiments::patch::{Outcome, Patched, pooled_by_token};
 use crate::report::figure::{Figure, Heatmap, Panel, Scale};
 use crate::report::text::counted;
-use crate::report::{Cell, Page, Saved, Shown, Table, row};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
 use grid::{Grid, token_labels};
 
 /// Pairs of different lengths have a figure for each length, up to this many.

@@ -3,9 +3,9 @@
 use super::with_rows;
 use crate::engine::Dtype;
 use crate::experiments::patch::{Metric, Outcome, Patched};
-use crate::report::Saved;
 use crate::report::pages::{FEW, rounding_note};
 use crate::report::text::{counted, shortened, visible};
+use crate::saved::Saved;
 use crate::stats::mean;
 use crate::tasks::table::ranges;
 

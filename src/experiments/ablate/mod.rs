@@ -1,0 +1,326 @@
+//! Does the answer need this attention?
+//!
+//! Every condition is a branch of the uncut run on the same program. So it shares the layers under its band and the tokens
+//! before its first cut, and its difference from the uncut run is paired.
+
+mod settings;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::{AblateSettings, USUAL};
+
+use super::scoring::by_depth;
+use super::{Accuracy, Item, Question, Subject};
+use crate::Result;
+use crate::engine::{CutMode, Edit, Results, Site};
+use crate::error::require;
+use crate::random::Random;
+use crate::stats::{Estimate, mean_with_interval, paired_difference};
+use crate::tasks::{Format, Program, Spans};
+
+/// A set of attention edges.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Edges {
+    /// No edge
+    #[value(skip)]
+    None,
+    /// From each pointer to all of its parent line
+    Parent,
+    /// From each pointer to the line of its parent's level in the next chain
+    Control,
+    /// As much weight as `parent` removes, taken from all the other keys
+    MassMatched,
+    /// From every token of the query to every line of level 2 and up
+    Query,
+}
+
+/// What to cut. The default is `parent` and `control` over all blocks, renormalised.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Each is a condition of its own.
+    pub edges: Vec<Edges>,
+    /// The band of blocks to cut in; `None` is all of them.
+    pub layers: Option<Range<usize>>,
+    /// Instead of that band, every band of this width within it.
+    pub scan: Option<usize>,
+    /// Whether the weights that remain are scaled to sum to 1.
+    pub renormalize: bool,
+    /// (block, head) pairs to zero together, as one more condition.
+    pub heads: Vec<(usize, usize)>,
+    /// How many conditions zero as many random other heads in the same blocks.
+    pub controls: usize,
+    /// Heads that those conditions never zero.
+    pub(crate) spare: Vec<(usize, usize)>,
+    /// The seed of those.
+    pub seed: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let edges = vec![Edges::Parent, Edges::Control];
+        Self {
+            edges,
+            layers: None,
+            scan: None,
+            renormalize: true,
+            heads: Vec::new(),
+            controls: 3,
+            spare: Vec::new(),
+            seed: 0,
+        }
+    }
+}
+
+/// The result of [`run`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The uncut run first.
+    pub conditions: Vec<Condition>,
+}
+
+/// One ablation, and how the model did under it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Condition {
+    /// The edges that are cut.
+    pub edges: Edges,
+    /// The half-open band in which they are cut.
+    pub layers: [usize; 2],
+    /// Whether the weights that remain were scaled to sum to 1.
+    pub renormalize: bool,
+    /// The (block, head) pairs that are zeroed.
+    pub heads: Vec<(usize, usize)>,
+    /// Whether those heads are a random control.
+    pub random: bool,
+    /// The mean over programs of the answer's log-probability less that of the likeliest other candidate.
+    #[serde(default)]
+    pub margin: Estimate,
+    /// That less the uncut run's, with a paired interval.
+    #[serde(default)]
+    pub margin_difference: Estimate,
+    /// Over all depths.
+    pub overall: Change,
+    /// At each depth.
+    pub depths: Vec<Change>,
+    /// The evidence.
+    pub items: Vec<Item>,
+}
+
+/// Accuracy under a condition.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// The accuracies.
+    #[serde(flatten)]
+    pub accuracy: Accuracy,
+    /// Choice accuracy less that of the uncut run, with a paired interval.
+    pub difference: Estimate,
+}
+
+#[derive(Clone)]
+struct Ablation {
+    edges: Edges,
+    band: Range<usize>,
+    renormalize: bool,
+    heads: Vec<(usize, usize)>,
+    random: bool,
+}
+
+/// Scores the programs under each condition. `format` is theirs, and is needed to find their lines.
+pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
+    require!(!programs.is_empty(), "there are no programs to score");
+    let ablations = ablations(subject, settings)?;
+    let tokenizer = subject.tokenizer();
+    let mut cases = Vec::new();
+    for program in programs {
+        require!(
+            program.candidates.len() > 1,
+            "ablation is scored by choice, which needs at least 2 chains or candidates"
+        );
+        let spans = (!settings.edges.is_empty()).then(|| Spans::new(program, format, tokenizer));
+        cases.push((Question::of(tokenizer, subject.shape(), program)?, spans.transpose()?));
+    }
+    for ablation in ablations.iter().skip(1).filter(|ablation| ablation.heads.is_empty()) {
+        require!(
+            cases.iter().any(|(_, spans)| spans.as_ref().is_some_and(|spans| ablation.cut(spans).is_some())),
+            "these programs have no `{}` edge to cut; that takes a depth of at least 2, and a line that comes before its reader",
+            ablation.edges.name()
+        );
+    }
+    // Made once, so that programs which begin alike share their zeroed rows.
+    let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| zeroing(&ablation.heads)).collect();
+
+    let scores = subject.measure(
+        "Ablating",
+        &cases,
+        |(question, _)| question.ids.len(),
+        |batch, (question, spans)| {
+            let uncut = subject.prompt(batch, &question.ids)?;
+            let mut asked = Vec::new();
+            for (ablation, zeroing) in ablations.iter().zip(&zeroings) {
+                let cut = spans.as_ref().and_then(|spans| ablation.cut(spans));
+                let run = batch.branch(uncut, zeroing.iter().cloned().chain(cut))?;
+                asked.push(question.ask(batch, run)?);
+            }
+            Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
+        },
+    )?;
+
+    let items_under = |index: usize| -> Vec<Item> {
+        let evidence = programs.iter().zip(&cases).zip(&scores);
+        evidence.map(|((program, (question, _)), all)| question.item(tokenizer, program, all[index].clone())).collect()
+    };
+    let uncut = items_under(0);
+    let conditions = ablations.into_iter().enumerate().map(|(index, ablation)| {
+        let Ablation { edges, band, renormalize, heads, random } = ablation;
+        let items = items_under(index);
+        let overall = Change::new(None, &uncut.iter().collect::<Vec<_>>(), &items.iter().collect::<Vec<_>>());
+        let groups = by_depth(&uncut).into_iter().zip(by_depth(&items));
+        let depths = groups.map(|((depth, before), (_, after))| Change::new(depth, &before, &after)).collect();
+        let layers = [band.start, band.end];
+        let (margin, margin_difference) = Default::default();
+        Condition { edges, layers, renormalize, heads, random, margin, margin_difference, overall, depths, items }
+    });
+    Ok(Outcome { conditions: conditions.collect() }.with_margins())
+}
+
+impl Outcome {
+    /// Works the margins out from the items, which a result that was saved without margins has too.
+    pub(crate) fn with_margins(mut self) -> Self {
+        let margins = |condition: &Condition| -> Vec<f64> {
+            condition.items.iter().map(|item| f64::from(item.margin().unwrap_or(0.0))).collect()
+        };
+        let uncut = self.conditions.first().map_or(Vec::new(), margins);
+        for condition in &mut self.conditions {
+            let own = margins(condition);
+            let differences: Vec<f64> = own.iter().zip(&uncut).map(|(cut, uncut)| cut - uncut).collect();
+            condition.margin = mean_with_interval(&own);
+            condition.margin_difference = mean_with_interval(&differences);
+        }
+        self
+    }
+}
+
+impl Edges {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Parent => "parent",
+            Self::Control => "control",
+            Self::MassMatched => "mass-matched",
+            Self::Query => "query",
+        }
+    }
+}
+
+impl Change {
+    fn new(depth: Option<usize>, uncut: &[&Item], cut: &[&Item]) -> Self {
+        let outcomes = |items: &[&Item]| items.iter().map(|item| item.chose_answer()).collect::<Vec<_>>();
+        Self { accuracy: Accuracy::new(depth, cut), difference: paired_difference(&outcomes(uncut), &outcomes(cut)) }
+    }
+}
+
+fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
+    let shape = subject.shape();
+    let whole = settings.layers.clone().unwrap_or(0..shape.layers);
+    require!(
+        !whole.is_empty() && whole.end <= shape.layers,
+        "--layers {}:{} is out of range: the model has blocks 0 to {}",
+        whole.start,
+        whole.end,
+        shape.layers - 1
+    );
+    let width = settings.scan.unwrap_or(whole.len());
+    require!((1..=whole.len()).contains(&width), "--scan must be from 1 to {} blocks, not {width}", whole.len());
+
+    let uncut =
+        Ablation { edges: Edges::None, band: 0..0, renormalize: settings.renormalize, heads: vec![], random: false };
+    let mut all = vec![uncut.clone()];
+    for &edges in &settings.edges {
+        let renormalize = settings.renormalize && edges != Edges::MassMatched;
+        let band = |start| Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() };
+        all.extend((whole.start..=whole.end - width).map(band));
+    }
+    let chosen: BTreeSet<(usize, usize)> = settings.heads.iter().copied().collect();
+    let named = chosen.iter().map(|head| ("--heads", head)).chain(settings.spare.iter().map(|head| ("--spare", head)));
+    for (flag, &(block, head)) in named {
+        Site::Head(block).check(shape).map_err(|e| e.at(format_args!("{flag} {block}.{head}")))?;
+        require!(
+            head < shape.heads,
+            "{flag} {block}.{head}: head {head} is out of range: a block has 0 to {}",
+            shape.heads - 1
+        );
+    }
+    if !chosen.is_empty() {
+        let chosen: Vec<_> = chosen.into_iter().collect();
+        all.push(Ablation { heads: chosen.clone(), ..uncut.clone() });
+        for draw in 0..settings.controls {
+            let heads =
+                other_heads(&chosen, &settings.spare, shape.heads, &mut Random::new(settings.seed, "heads", &[draw]))?;
+            all.push(Ablation { heads, random: true, ..uncut.clone() });
+        }
+    }
+    Ok(all)
+}
+
+/// As many other heads in each block as the sorted `chosen` has there.
+fn other_heads(
+    chosen: &[(usize, usize)],
+    spare: &[(usize, usize)],
+    heads: usize,
+    random: &mut Random,
+) -> Result<Vec<(usize, usize)>> {
+    let mut drawn = Vec::new();
+    for own in chosen.chunk_by(|a, b| a.0 == b.0) {
+        let block = own[0].0;
+        let mut others: Vec<_> =
+            (0..heads).map(|head| (block, head)).filter(|head| !own.contains(head) && !spare.contains(head)).collect();
+        require!(
+            others.len() >= own.len(),
+            "--heads takes {} of block {block}'s {heads} heads, which leaves too few for a control; add --controls 0",
+            own.len()
+        );
+        drawn.extend(own.iter().map(|_| random.take(&mut others)));
+    }
+    drawn.sort_unstable();
+    Ok(drawn)
+}
+
+fn zeroing(heads: &[(usize, usize)]) -> Vec<Edit> {
+    heads.chunk_by(|a, b| a.0 == b.0).map(|own| Edit::zero_heads(own[0].0, own.iter().map(|head| head.1))).collect()
+}
+
+impl Ablation {
+    fn cut(&self, spans: &Spans) -> Option<Edit> {
+        let mut edges = Vec::new();
+        for (chain, level) in spans.pointers() {
+            let line = spans.line(chain, level);
+            let to_parent_in = |chain| spans.line(chain, level - 1).tokens.clone().map(|key| (line.pointer, key));
+            match self.edges {
+                Edges::None => return None,
+                Edges::Parent | Edges::MassMatched => edges.extend(to_parent_in(chain)),
+                Edges::Control => edges.extend(to_parent_in((chain + 1) % spans.chains)),
+                Edges::Query => {
+                    edges.extend(
+                        spans.query.tokens.clone().flat_map(|query| line.tokens.clone().map(move |key| (query, key))),
+                    );
+                }
+            }
+        }
+        // In some orders a line comes after the pointer that would read it, and there is no such edge.
+        edges.retain(|(query, key)| key <= query);
+        let mode = match self.edges {
+            Edges::MassMatched => CutMode::MassMatched,
+            _ if self.renormalize => CutMode::Renormalize,
+            _ => CutMode::Drop,
+        };
+        (!edges.is_empty()).then(|| Edit::cut(self.band.clone(), edges, mode))
+    }
+}

@@ -1,0 +1,66 @@
+//! The programs that the experiments draw, without a model's weights.
+
+use std::sync::Arc;
+
+use clap::Args;
+
+use super::reach::{ADAPTED, FROZEN};
+use super::setup::values::{List, count};
+use super::setup::{DEFAULT_MODEL, ProgramSettings, Sampled, with_default};
+use crate::checkpoint::Checkpoint;
+use crate::tasks::Program;
+use crate::{Progress, Result};
+
+#[derive(Args)]
+#[command(after_help = format!(
+    "By default these are the programs that `reach` scores: {FROZEN}.\n\n\
+     Example:\n  chainprobe programs --model smollm2-135m --chains 2 --depths 3 --n 5"
+))]
+pub(crate) struct ListingSettings {
+    #[arg(long, value_name = "LIST", alias = "depth")]
+    #[arg(help = with_default("The depths: 1,2,4 or 1-6 or 1:7", FROZEN.depths()))]
+    depths: Option<List>,
+    #[arg(long, value_parser = count::<1, 1_000_000>, conflicts_with_all = ["depths", "programs"])]
+    #[arg(help = format!(
+        "Instead, the first --n programs that `train` draws with this --max-depth, of {} chains by default",
+        ADAPTED.chains
+    ))]
+    max_depth: Option<usize>,
+    /// The model whose tokenizer decides which names and roots are single tokens
+    #[arg(long, default_value = DEFAULT_MODEL)]
+    model: String,
+    /// The seed of all random draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Show no progress
+    #[arg(long)]
+    quiet: bool,
+    /// The output is JSON Lines either way.
+    #[arg(long, hide = true)]
+    json: bool,
+    #[command(flatten)]
+    source: ProgramSettings,
+}
+
+impl ListingSettings {
+    pub fn programs(mut self, progress: &Arc<dyn Progress>) -> Result<Vec<Program>> {
+        let checkpoint = Checkpoint::open_with(&self.model, progress.clone())?;
+        let (supply, programs) = match self.max_depth {
+            Some(max_depth) => {
+                let supply = self.source.supply(&checkpoint, self.seed, &ADAPTED)?;
+                let indices = 0..self.source.n.unwrap_or(FROZEN.n);
+                let programs =
+                    indices.map(|index| supply.programs.for_training(max_depth, index)).collect::<Result<_>>()?;
+                (supply, programs)
+            }
+            None => {
+                let Sampled { supply, programs } =
+                    self.source.sample(&checkpoint, self.seed, &mut self.depths, &FROZEN)?;
+                (supply, programs.values)
+            }
+        };
+        progress.end();
+        supply.notes().iter().for_each(|note| progress.note(note));
+        Ok(programs)
+    }
+}

@@ -1,0 +1,58 @@
+//! The settings of `probe`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::{Data, Probed, fit};
+use crate::experiments::setup::names::TableFile;
+use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session, TableSettings};
+use crate::tasks::labels::{self, Labels};
+use crate::{Progress, Result, files};
+
+#[derive(Args, Serialize, Clone)]
+#[command(
+    after_help = "The probes are fitted on about 75% of each class and scored on the rest, as --seed picks them. \
+    Examples that share a `group` or a prompt stay on one side.\n\n\
+    Example:\n  chainprobe probe --model smollm2-135m --data sentiment.csv"
+)]
+pub(crate) struct ProbeSettings {
+    /// JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
+    #[arg(long, value_name = "FILE")]
+    data: TableFile,
+    /// How to read the labels
+    #[arg(long, default_value = "auto")]
+    labels: Labels,
+    #[command(flatten)]
+    #[serde(flatten)]
+    table: TableSettings,
+    #[command(flatten)]
+    #[serde(flatten)]
+    measuring: Measuring,
+}
+
+impl Experiment for ProbeSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let examples = labels::read(self.data.as_ref(), &self.table.columns(), self.labels)?;
+        let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&*self.data))?;
+        let session = Session::measuring(progress, &mut self.measuring)?;
+        let tokenizer = session.checkpoint.tokenizer();
+        let shape = session.checkpoint.architecture();
+        examples.try_map(|example| tokenizer.tokenize(shape, &example.prompt, &[]).map(drop))?;
+        let draft = session.draft("probe", &self)?.depends("data", &data)?.corrected()?.noting(examples.notes.clone());
+        draft.reading(examples.values.iter().map(|example| example.prompt.as_str())).on_subject(move |subject| {
+            let probed = fit(subject, &data)?;
+            Ok(Product::of(&probed.outcome)?.with_data("directions", directions_file(&probed)?))
+        })
+    }
+}
+
+fn directions_file(Probed { outcome, weight, bias }: &Probed) -> Result<Vec<u8>> {
+    let weights = weight.flatten_all()?.to_vec1()?;
+    let biases = bias.flatten_all()?.to_vec1()?;
+    let tensors = [("weight", weight.dims().to_vec(), &*weights), ("bias", bias.dims().to_vec(), &*biases)];
+    let notes = BTreeMap::from([("classes".to_owned(), serde_json::json!(outcome.classes).to_string())]);
+    Ok(files::safetensors(&tensors, &notes))
+}

@@ -1,0 +1,146 @@
+//! Activations of some prompts, for other tools. Each site is a tensor with one row for each recorded token.
+
+mod settings;
+
+use candle_core::Device;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::RecordSettings;
+
+use super::Subject;
+use crate::Result;
+use crate::engine::{Read, Site, Tensor};
+use crate::error::{input, require};
+use crate::tasks::table::Rows;
+
+/// The tokens of each prompt to record.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Positions {
+    /// Every token.
+    All,
+    /// The last.
+    Last,
+    /// These, from 0. Every prompt must have them.
+    These(Vec<usize>),
+}
+
+/// The result of [`run`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Recorded {
+    /// What the activations' rows are.
+    pub outcome: Outcome,
+    /// For each site, `[tokens, width]`.
+    pub activations: Vec<Tensor>,
+}
+
+/// What was recorded.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// One for each site.
+    pub(crate) tensors: Vec<Stored>,
+    /// The prompts.
+    pub prompts: Vec<String>,
+    /// One for each row of every tensor.
+    pub tokens: Vec<Row>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stored {
+    pub name: String,
+    pub layer: usize,
+    pub shape: [usize; 2],
+}
+
+/// A recorded token.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// An index into [`Outcome::prompts`].
+    pub prompt: usize,
+    /// Its place in that prompt.
+    pub position: usize,
+    /// Its id.
+    pub id: u32,
+    /// Its text.
+    pub token: String,
+}
+
+impl Positions {
+    /// Those of a prompt that has this many tokens.
+    fn within(&self, length: usize) -> Result<Vec<usize>> {
+        match self {
+            Self::All => Ok((0..length).collect()),
+            Self::Last => Ok(vec![length - 1]),
+            Self::These(positions) => match positions.iter().find(|&&position| position >= length) {
+                Some(beyond) => Err(input!("--positions {beyond} is out of range: the prompt has {length} tokens")),
+                None => Ok(positions.clone()),
+            },
+        }
+    }
+}
+
+/// Records some sites at some positions of each prompt. All that is recorded must fit the model's memory budget.
+pub fn run(subject: &Subject, prompts: &[&str], sites: &[Site], positions: &Positions) -> Result<Recorded> {
+    require!(!prompts.is_empty(), "there are no prompts to record");
+    let prompts = Rows::of(prompts.iter().map(|&prompt| prompt.to_owned()).collect());
+    let (outcome, by_site) = read(subject, &prompts, sites, positions)?;
+    let mut activations = Vec::new();
+    for (stored, numbers) in outcome.tensors.iter().zip(by_site) {
+        activations.push(Tensor::from_vec(numbers, &stored.shape, &Device::Cpu)?);
+    }
+    Ok(Recorded { outcome, activations })
+}
+
+/// With each site's numbers.
+fn read(
+    subject: &Subject,
+    prompts: &Rows<String>,
+    sites: &[Site],
+    which: &Positions,
+) -> Result<(Outcome, Vec<Vec<f32>>)> {
+    let model = subject.model;
+    let shape = subject.shape();
+    let tokenized = prompts.try_map(|prompt| {
+        let ids = model.tokenizer().tokenize(shape, prompt, &[])?.ids;
+        Ok((which.within(ids.len())?, ids))
+    })?;
+    let rows: usize = tokenized.values.iter().map(|(positions, _)| positions.len()).sum();
+    model.check_reads(rows * sites.iter().map(|site| site.kind().width(shape)).sum::<usize>())?;
+
+    let mut batch = model.batch();
+    let mut reads: Vec<Vec<Read<Tensor>>> = vec![Vec::new(); sites.len()];
+    let mut tokens = Vec::new();
+    for (prompt, (positions, ids)) in tokenized.values.into_iter().enumerate() {
+        for &position in &positions {
+            let id = ids[position];
+            tokens.push(Row { prompt, position, id, token: subject.tokenizer().token(id) });
+        }
+        let run = subject.prompt(&mut batch, &ids)?;
+        for (&site, reads) in sites.iter().zip(&mut reads) {
+            reads.push(batch.record(run, site, positions.iter().copied())?);
+        }
+    }
+
+    subject.progress.begin("Recording");
+    let results = subject.run(&batch)?;
+    let mut tensors = Vec::new();
+    let mut by_site = Vec::new();
+    for (&site, reads) in sites.iter().zip(reads) {
+        let width = site.kind().width(shape);
+        let mut numbers = Vec::with_capacity(rows * width);
+        for read in reads {
+            numbers.extend(results.get(read)?.flatten_all()?.to_vec1::<f32>()?);
+        }
+        by_site.push(numbers);
+        // TransformerLens has no block N, and calls the stream there the last block's output.
+        let name = match site {
+            Site::Resid(layer) if layer == shape.layers => format!("blocks.{}.hook_resid_post", layer - 1),
+            _ => site.to_string(),
+        };
+        tensors.push(Stored { name, layer: site.layer(), shape: [rows, width] });
+    }
+    Ok((Outcome { tensors, prompts: prompts.values.clone(), tokens }, by_site))
+}

@@ -1,0 +1,317 @@
+//! A result in the making: what identifies it, and the work that computes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::Flags;
+use super::names::Role;
+use crate::engine::{Device, Dtype};
+use crate::experiments::Journal;
+use crate::saved::{AdapterUsed, File, METHOD, ModelUsed, Saved, VERSION};
+use crate::{Error, Result, files};
+
+/// The shared settings that cannot change a result.
+pub(crate) const INCIDENTAL: [&str; 6] = ["out", "json", "quiet", "force", "threads", "memory"];
+/// The shared settings that the digest covers in another form.
+const DIGESTED_OTHERWISE: [&str; 5] = ["model", "device", "adapter", "adapter_layer", "columns"];
+
+/// The settings that are in a kind's digest even at their defaults, because stored results have them there. Any other
+/// counts only if it is given, so a new setting changes no stored digest, and this table never grows.
+fn is_always_digested(kind: &str, name: &str) -> bool {
+    const MODEL: &str = "model device dtype kernels seed";
+    const PROGRAMS: &str = "chains n order format shots programs";
+    const TRAINING: &str = "rank steps batch lr max_depth kl text text_batch text_tokens depths";
+    const TASK: &str = "task length symbols text seed";
+    let groups: &[&str] = match kind {
+        "reach" => &[MODEL, PROGRAMS, "depths metric"],
+        "cutoff" => &[MODEL, PROGRAMS, "depth keep"],
+        "trace" => &[MODEL, PROGRAMS, "depth keep change level"],
+        "patch" => &[MODEL, "clean corrupt answer foil pairs site uneven metric"],
+        "ablate" => &[MODEL, PROGRAMS, "edges layers scan no_renormalize heads controls depths"],
+        "relay" => &[MODEL, PROGRAMS, "depth target token"],
+        "strides" => &[MODEL, PROGRAMS, "depth"],
+        "probe" => &[MODEL, "data labels"],
+        "lens" => &[MODEL, "prompt top"],
+        "record" => &[MODEL, PROGRAMS, "prompt data site layers positions depths"],
+        "train" => &[MODEL, PROGRAMS, TRAINING, "layer init no_eval"],
+        "sweep" => &[MODEL, PROGRAMS, TRAINING, "layers seeds"],
+        "lab-train" => &[
+            TASK,
+            "from embeddings freeze init_rate steps batch lr warmup weight_decay no_curriculum test_every n save_every",
+            "family blocks heads width mlp",
+        ],
+        "lab-graft" => &[TASK, "attention mlp embeddings noise shuffle"],
+        "lab-inspect" => &["models no_attention clusters text n seed"],
+        "lab-prune" => &["checkpoint descendant keep steps batch sets text n seed"],
+        "lab-corpus" => &[MODEL, "n tokens"],
+        _ => &[],
+    };
+    groups.iter().flat_map(|group| group.split(' ')).any(|own| own == name)
+}
+
+/// What a job runs on.
+pub(crate) trait Host {
+    /// For the default folder.
+    fn name(&self) -> &str;
+    /// For a result in this folder.
+    fn used(&self, folder: &Path) -> Used;
+    fn download_time(&self) -> Duration {
+        Duration::ZERO
+    }
+    /// An error if the model's files have been written to since the work began.
+    fn check_files(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Names the cache that its jobs share. It changes with the model and its arithmetic.
+    fn cache_key(&self) -> String {
+        String::new()
+    }
+}
+
+pub(crate) struct Used {
+    pub device: Device,
+    pub dtype: Dtype,
+    pub model: ModelUsed,
+    pub adapter: Option<AdapterUsed>,
+}
+
+/// What a job's work is lent.
+pub(crate) struct Workspace<'a> {
+    /// The result's folder, and the digest of its job.
+    pub folder: &'a Path,
+    pub digest: &'a str,
+    /// For its own unfinished work.
+    pub journal: &'a dyn Journal,
+    /// For what other jobs on the same model can use too.
+    pub cache: &'a dyn Journal,
+    pub parts: &'a dyn Parts,
+}
+
+/// Runs the jobs that a job is made of. Each has a folder, a command and a time of its own.
+pub(crate) trait Parts {
+    /// If it is done, even `--force` reuses it.
+    fn run(&self, job: Job) -> Result<Part>;
+    fn is_done(&self, job: Job) -> bool;
+}
+
+pub(crate) struct Part {
+    pub saved: Saved,
+    pub folder: PathBuf,
+    pub reused: bool,
+}
+
+/// Whether what a finished result in a folder needs, beyond its own files, is there.
+type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn Parts) -> bool>;
+type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
+
+pub(crate) struct Job {
+    pub kind: &'static str,
+    pub host: Rc<dyn Host>,
+    /// With the defaults filled in.
+    pub settings: Map<String, Value>,
+    /// Those that it would take to run it again.
+    pub stated: Map<String, Value>,
+    /// Of all that changes the result.
+    pub digest: String,
+    /// The files and folders that it reads, and must not replace.
+    pub inputs: Vec<PathBuf>,
+    /// Files that it is known to write.
+    pub writes: &'static [&'static str],
+    pub notes: Vec<String>,
+    pub started: Instant,
+    pub is_whole: IsWhole,
+    /// Until it is done.
+    work: Option<Work>,
+}
+
+impl Job {
+    pub fn work(&mut self, workspace: &Workspace) -> Result<Product> {
+        let work = self.work.take().ok_or_else(|| Error::Failure("a job's work is done only once".into()))?;
+        work(workspace)
+    }
+}
+
+/// A [`Job`] that has no work yet.
+pub(crate) struct Draft<H> {
+    pub host: Rc<H>,
+    kind: &'static str,
+    flags: Flags,
+    settings: Map<String, Value>,
+    /// What stands in the digest for some settings, or beside them.
+    contents: BTreeMap<String, String>,
+    replaceable: BTreeSet<&'static str>,
+    writes: &'static [&'static str],
+    notes: Vec<String>,
+    started: Instant,
+    is_whole: IsWhole,
+}
+
+/// What an experiment gives.
+pub(crate) struct Product {
+    pub fields: Map<String, Value>,
+    /// Files that cannot be drawn again from the fields.
+    pub data: Vec<File>,
+    /// Such files that are in the folder already.
+    pub written: Vec<String>,
+    /// Settings that were chosen by measuring.
+    pub chosen: Map<String, Value>,
+}
+
+pub(crate) fn object(value: &impl Serialize) -> Result<Map<String, Value>> {
+    // By way of text, so that an f32 keeps its short decimal form.
+    serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text)).map_err(|e| Error::Failure(e.to_string()))
+}
+
+impl Product {
+    pub fn of(outcome: &impl Serialize) -> Result<Self> {
+        Ok(Self { fields: object(outcome)?, data: Vec::new(), written: Vec::new(), chosen: Map::new() })
+    }
+
+    /// A safetensors file, whose path the result gives in the field that is also its stem.
+    pub fn with_data(self, field: &str, bytes: Vec<u8>) -> Self {
+        self.with_files(vec![(format!("{field}.safetensors"), bytes)])
+    }
+
+    pub fn with_files(mut self, files: Vec<File>) -> Self {
+        self.data.extend(files);
+        self
+    }
+
+    pub fn with_written(self, written: Vec<String>) -> Self {
+        Self { written, ..self }
+    }
+
+    /// Adds a field, if there is a value for it.
+    pub fn with_field(mut self, name: &str, value: Option<impl Serialize>) -> Result<Self> {
+        if let Some(value) = value {
+            self.fields.extend(object(&BTreeMap::from([(name, value)]))?);
+        }
+        Ok(self)
+    }
+
+    pub fn with_setting(mut self, name: &str, value: Value) -> Self {
+        self.chosen.insert(name.into(), value);
+        self
+    }
+}
+
+impl<H: Host + 'static> Draft<H> {
+    /// `settings` has its defaults filled in.
+    pub fn new<S: Args + Serialize>(host: Rc<H>, kind: &'static str, settings: &S) -> Result<Self> {
+        let draft = Self {
+            host,
+            kind,
+            flags: Flags::of::<S>(),
+            settings: object(settings)?,
+            contents: BTreeMap::new(),
+            replaceable: BTreeSet::new(),
+            writes: &[],
+            notes: Vec::new(),
+            started: Instant::now(),
+            is_whole: Box::new(|_, _, _| true),
+        };
+        draft.depends("version", &(VERSION, kind))
+    }
+
+    /// Counts its time from earlier.
+    pub fn since(self, started: Instant) -> Self {
+        Self { started, ..self }
+    }
+
+    /// Has it checked that these files may be replaced before the work, and not only after it.
+    pub fn writing(self, writes: &'static [&'static str]) -> Self {
+        Self { writes, ..self }
+    }
+
+    /// Lets the result replace the file that a setting names.
+    pub fn may_replace(mut self, setting: &'static str) -> Self {
+        self.replaceable.insert(setting);
+        self
+    }
+
+    /// Digests `content` in place of a setting: a file's rows, say, which stay the same when it is saved in another way.
+    /// Without this, a file is digested by its bytes.
+    pub fn depends(mut self, setting: &str, content: &impl Serialize) -> Result<Self> {
+        let text = serde_json::to_vec(content).map_err(|e| Error::Failure(e.to_string()))?;
+        self.contents.insert(setting.into(), files::digest(text));
+        Ok(self)
+    }
+
+    /// For an experiment that draws nothing at random.
+    pub fn unseeded(self) -> Result<Self> {
+        self.depends("seed", &())
+    }
+
+    /// For a result that [`METHOD`] corrects.
+    pub fn corrected(self) -> Result<Self> {
+        self.depends("method", &METHOD)
+    }
+
+    /// Adds to `run.notes`.
+    pub fn noting(mut self, notes: impl IntoIterator<Item = String>) -> Self {
+        self.notes.extend(notes);
+        self
+    }
+
+    /// Reuses a finished result in a folder only if this holds too.
+    pub fn whole_if(self, is_whole: impl Fn(&Saved, &Path, &dyn Parts) -> bool + 'static) -> Self {
+        Self { is_whole: Box::new(is_whole), ..self }
+    }
+
+    /// The settings, less those that came later than their kind's digests and are at their defaults.
+    pub fn stated(&self) -> Map<String, Value> {
+        let mut stated = self.settings.clone();
+        stated.retain(|name, value| is_always_digested(self.kind, name) || !self.flags.is_default(name, value));
+        stated
+    }
+
+    pub fn with_work(self, work: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Result<Job> {
+        Ok(Job {
+            kind: self.kind,
+            stated: self.stated(),
+            digest: self.digest()?,
+            inputs: self.inputs(),
+            host: self.host,
+            settings: self.settings,
+            writes: self.writes,
+            notes: self.notes,
+            started: self.started,
+            is_whole: self.is_whole,
+            work: Some(Box::new(work)),
+        })
+    }
+
+    fn digest(&self) -> Result<String> {
+        let mut essence = BTreeMap::<String, Value>::new();
+        for (name, value) in self.stated() {
+            let is_left_out = INCIDENTAL.contains(&name.as_str()) || DIGESTED_OTHERWISE.contains(&name.as_str());
+            if is_left_out || self.contents.contains_key(&name) {
+                continue;
+            }
+            let path = value.as_str().filter(|_| self.flags.role(&name).is_file());
+            let bytes = path.map(|path| files::read(Path::new(path))).transpose()?;
+            essence.insert(name, bytes.map_or(value, |bytes| files::digest(bytes).into()));
+        }
+        essence.extend(self.contents.iter().map(|(name, digest)| (name.clone(), digest.as_str().into())));
+        Ok(files::digest(json!(essence).to_string()))
+    }
+
+    fn inputs(&self) -> Vec<PathBuf> {
+        let mut inputs = Vec::new();
+        for (name, value) in &self.settings {
+            let role = self.flags.role(name);
+            let is_read = role.is_file() || matches!(role, Role::Format | Role::Checkpoint);
+            if is_read && !self.replaceable.contains(name.as_str()) {
+                let paths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                inputs.extend(paths.iter().filter_map(Value::as_str).map(PathBuf::from));
+            }
+        }
+        inputs
+    }
+}

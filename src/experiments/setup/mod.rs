@@ -1,0 +1,28 @@
+//! From an experiment's settings to a [`Job`]: all that identifies a result, and the work that makes it.
+//!
+//! An experiment's settings are one struct. Its fields are its flags, a recipe's keys, the library's names, and the
+//! `settings` of its result. Nothing here writes a file: `runs` does that with the job.
+
+mod flags;
+mod job;
+pub(crate) mod names;
+mod session;
+mod settings;
+mod supply;
+pub(crate) mod values;
+
+use std::sync::Arc;
+
+pub(crate) use flags::{Flags, nearest, with_default, words};
+pub(crate) use job::{Draft, Host, INCIDENTAL, Job, Part, Parts, Product, Used, Workspace, object};
+pub(crate) use session::{Session, seen_note};
+pub(crate) use settings::{Common, DEFAULT_MODEL, Measuring, Output, ProgramSettings, TableSettings};
+pub(crate) use supply::{Sample, Sampled, Supply, read_programs, select};
+
+use crate::{Progress, Result};
+
+/// The settings of one experiment.
+pub(crate) trait Experiment {
+    /// Fills in the defaults, and reads and checks all that can be checked before the weights are fetched.
+    fn prepare(self, progress: &Arc<dyn Progress>) -> Result<Job>;
+}

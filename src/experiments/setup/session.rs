@@ -1,0 +1,266 @@
+//! The model that an experiment runs: its checkpoint and adapter, and its weights once a result needs them.
+
+use std::cell::OnceCell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Common, Draft, Host, Job, Measuring, Product, Sampled, Supply, Used, Workspace};
+use crate::checkpoint::{Architecture, Checkpoint, Prompting};
+use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
+use crate::experiments::Subject;
+use crate::experiments::train::held_out::Seen;
+use crate::saved::{AdapterUsed, ModelUsed};
+use crate::{Progress, Result, files};
+
+/// How many of the user's prompts are tried with AutoTokenizer's rule too.
+const COMPARED_PROMPTS: usize = 1000;
+
+/// A model whose weights are loaded when a result first needs them.
+pub(crate) struct Session {
+    pub checkpoint: Rc<Checkpoint>,
+    /// The `--seed` of the whole command.
+    pub seed: u64,
+    pub progress: Arc<dyn Progress>,
+    /// Changes whenever the model's files do.
+    fingerprint: String,
+    runtime: Runtime,
+    kernels: Kernels,
+    model: OnceCell<Model>,
+    adapter: Option<(Adapter, AdapterUsed)>,
+    started: Instant,
+}
+
+impl Session {
+    /// Reads the config and the tokenizer, and fills in the defaults of `common`.
+    pub fn open(progress: &Arc<dyn Progress>, common: &mut Common, prompting: Prompting) -> Result<Rc<Self>> {
+        Self::frozen(progress, common, prompting).map(Rc::new)
+    }
+
+    /// As [`Session::open`], with the adapter if one is given.
+    pub fn measuring(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Rc<Self>> {
+        Self::adapted(progress, settings).map(Rc::new)
+    }
+
+    /// As [`Session::measuring`], for an experiment that divides one small difference by another.
+    pub fn patching(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Rc<Self>> {
+        let is_chosen = settings.common.dtype.is_some();
+        let mut session = Self::adapted(progress, settings)?;
+        if !is_chosen {
+            session.runtime = session.runtime.for_patching();
+            settings.common.dtype = Some(session.dtype());
+        }
+        Ok(Rc::new(session))
+    }
+
+    fn frozen(progress: &Arc<dyn Progress>, common: &mut Common, prompting: Prompting) -> Result<Self> {
+        let started = Instant::now();
+        let Common { device, dtype, memory, kernels, .. } = *common;
+        let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
+        if let Some(note) = &runtime.note {
+            progress.note(note);
+        }
+        common.dtype = Some(runtime.dtype);
+        common.threads = Some(rayon::current_num_threads());
+        let checkpoint = Checkpoint::open_with(&common.model, progress.clone())?.with_prompting(prompting)?;
+        Ok(Self {
+            fingerprint: files::digest(checkpoint.fingerprint()?),
+            checkpoint: Rc::new(checkpoint),
+            seed: common.seed,
+            progress: progress.clone(),
+            runtime,
+            kernels,
+            model: OnceCell::new(),
+            adapter: None,
+            started,
+        })
+    }
+
+    fn adapted(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Self> {
+        let mut session = Self::frozen(progress, &mut settings.common, settings.prompting)?;
+        if let Some(path) = &settings.adapter {
+            session.adapter = Some(session.load_adapter(path, settings.adapter_layer)?);
+        }
+        Ok(session)
+    }
+
+    /// The same model in a precision that is fine enough for a cutoff. If that is another, it loads weights of its own.
+    pub fn for_patching(self: &Rc<Self>) -> Rc<Self> {
+        let runtime = self.runtime.for_patching();
+        if runtime.dtype == self.dtype() {
+            return self.clone();
+        }
+        Rc::new(Self {
+            checkpoint: self.checkpoint.clone(),
+            progress: self.progress.clone(),
+            fingerprint: self.fingerprint.clone(),
+            runtime,
+            model: OnceCell::new(),
+            adapter: self.adapter.clone(),
+            ..**self
+        })
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.runtime.dtype
+    }
+
+    pub fn load_adapter(&self, path: &str, layer: Option<usize>) -> Result<(Adapter, AdapterUsed)> {
+        let adapter = Adapter::load(Path::new(path), layer)?;
+        adapter.check(self.checkpoint.architecture()).map_err(|e| e.at(path))?;
+        let note = |key: &str| adapter.notes.get(key);
+        let id = self.checkpoint.id();
+        let by_times = self.checkpoint.fingerprint_by_times().map(files::digest);
+        let has_our_files = note("model_fingerprint")
+            .is_some_and(|theirs| *theirs == self.fingerprint || Some(theirs) == by_times.as_ref());
+        let is_ours = |model: &&String| *model == id || has_our_files;
+        let other_model = note("model").filter(|model| !is_ours(model)).cloned();
+        if let Some(other) = &other_model {
+            self.progress.note(&format!("Note: {path} was trained on {other}, not on {id}."));
+        }
+        let used = AdapterUsed { path: path.into(), layer: adapter.layer(), other_model };
+        Ok((adapter, used))
+    }
+
+    /// What an adapter's file records of the model that it is trained on.
+    pub fn provenance(&self) -> [(String, String); 2] {
+        [("model".into(), self.checkpoint.id().into()), ("model_fingerprint".into(), self.fingerprint.clone())]
+    }
+
+    /// The model and its arithmetic. Which GPU does the arithmetic changes nothing.
+    fn identity(&self) -> Value {
+        let is_cpu = self.runtime.device == Device::Cpu;
+        let is_portable = self.kernels == Kernels::Portable;
+        let kernels = if self.runtime.kernels == KernelSet::Cuda { json!("cuda") } else { json!(is_portable) };
+        json!([self.fingerprint, is_cpu, self.dtype(), kernels])
+    }
+
+    fn model(&self) -> Result<&Model> {
+        if let Some(model) = self.model.get() {
+            return Ok(model);
+        }
+        let id = self.checkpoint.id();
+        let Architecture { family, layers: blocks, .. } = self.checkpoint.architecture();
+        let Runtime { device, dtype, .. } = self.runtime;
+        let emulated = if self.runtime.is_emulated() { ", with the CUDA kernels emulated" } else { "" };
+        self.progress.note(&format!("{id}: {family}, {blocks} blocks, on {device} in {dtype}{emulated}"));
+        let model = Model::load_on(&self.checkpoint, self.runtime.clone())?;
+        if model.splits_nothing() {
+            self.progress.note("Its weights are not stored in bf16, so `split` keeps them in f32.");
+        }
+        Ok(self.model.get_or_init(|| model))
+    }
+
+    /// The model with its adapter, keeping its unfinished work in a journal.
+    pub fn subject<'a>(&'a self, workspace: &Workspace<'a>) -> Result<Subject<'a>> {
+        let subject = Subject::new(self.model()?).with_progress(&*self.progress).with_journal(workspace.journal);
+        Ok(self.adapter.iter().fold(subject, |subject, (adapter, _)| subject.with_adapter(adapter)))
+    }
+
+    /// `settings` has its defaults filled in.
+    pub fn draft(self: &Rc<Self>, kind: &'static str, settings: &(impl Args + Serialize)) -> Result<Draft<Self>> {
+        let adapter = self.adapter.as_ref().map(|(adapter, _)| (adapter.layer(), adapter.parameters()));
+        let tokenizer = self.checkpoint.tokenizer();
+        let draft = Draft::new(self.clone(), kind, settings)?.since(self.started);
+        let mut draft = draft.depends("model", &self.identity())?.depends("adapter", &adapter)?;
+        if let Some(identity) = tokenizer.identity() {
+            draft = draft.depends("tokenizer", &identity)?;
+        }
+        // A corpus is sampled from no prompt.
+        let template_note = tokenizer.template_note().filter(|_| kind != "lab-corpus");
+        Ok(draft.noting(self.checkpoint.notes.clone()).noting(template_note).noting(self.prompting_note()))
+    }
+
+    /// Warns of an adapter that was trained on prompts in another form.
+    fn prompting_note(&self) -> Option<String> {
+        let (adapter, _) = self.adapter.as_ref()?;
+        let trained: Prompting = serde_json::from_str(adapter.notes.get("settings")?).ok()?;
+        let flags = if trained == Prompting::default() { "the defaults".into() } else { trained.flags().join(" ") };
+        let note = format!("The adapter was trained with other --chat, --bos or --answer-space than these: {flags}.");
+        (trained != self.checkpoint.tokenizer().prompting()).then_some(note)
+    }
+}
+
+/// Warns of prompts that an adapter was trained on.
+pub(crate) fn seen_note(adapter: &Adapter, prompts: &[&str]) -> Option<String> {
+    let seen = Seen::by(adapter);
+    let count = prompts.iter().filter(|prompt| seen.has(prompt)).count();
+    let total = prompts.len();
+    (count > 0)
+        .then(|| format!("The adapter was trained on {count} of these {total} prompts, so this is no held-out test."))
+}
+
+impl Host for Session {
+    fn name(&self) -> &str {
+        self.checkpoint.id()
+    }
+
+    fn used(&self, _: &Path) -> Used {
+        let revision = self.checkpoint.revision().map(String::from);
+        let model =
+            ModelUsed { id: self.checkpoint.id().into(), revision, layers: self.checkpoint.architecture().layers };
+        Used {
+            device: self.runtime.device,
+            dtype: self.dtype(),
+            model,
+            adapter: self.adapter.as_ref().map(|(_, used)| used.clone()),
+        }
+    }
+
+    fn download_time(&self) -> Duration {
+        self.checkpoint.download_time()
+    }
+
+    fn check_files(&self) -> Result<()> {
+        self.model.get().map_or(Ok(()), Model::check_files)
+    }
+
+    fn cache_key(&self) -> String {
+        files::digest(self.identity().to_string())[..24].to_owned()
+    }
+}
+
+impl Draft<Session> {
+    /// For a job on programs.
+    pub fn using(self, supply: &Supply) -> Result<Self> {
+        let design = &supply.programs.design;
+        let given = supply.given.as_ref().map(|given| &given.values);
+        let mut draft = self.depends("programs", &given)?.depends("format", &design.format)?.noting(supply.notes());
+        if let Some(roots) = &design.roots {
+            draft = draft.depends("roots", roots)?;
+        }
+        if supply.has_own_text() { draft.corrected() } else { Ok(draft) }
+    }
+
+    /// As [`Draft::using`], for a job that measures on a sample of them.
+    pub fn measuring(self, Sampled { supply, programs }: &Sampled) -> Result<Self> {
+        let given = programs.values.iter().filter(|_| supply.given.is_some());
+        Ok(self.using(supply)?.reading(given.map(|program| program.prompt.as_str())))
+    }
+
+    /// Notes what could mislead about the user's own prompts.
+    pub fn reading<'p>(self, prompts: impl IntoIterator<Item = &'p str>) -> Self {
+        let prompts: Vec<&str> = prompts.into_iter().collect();
+        let seen = self.host.adapter.as_ref().and_then(|(adapter, _)| seen_note(adapter, &prompts));
+        let sample = prompts.iter().copied().step_by(prompts.len().div_ceil(COMPARED_PROMPTS).max(1));
+        let split = self.host.checkpoint.tokenizer().split_otherwise(sample).first().map(|prompt| {
+            format!(
+                "Tokens follow this model's tokenizer.json. AutoTokenizer in transformers 5 takes GPT-2's rule instead, \
+                 which splits some of these prompts otherwise, such as {:?}.",
+                &prompt[..prompt.floor_char_boundary(80)]
+            )
+        });
+        self.noting(seen).noting(split)
+    }
+
+    /// As [`Draft::with_work`]. The model is loaded if there turns out to be work to do.
+    pub fn on_subject(self, work: impl FnOnce(&Subject) -> Result<Product> + 'static) -> Result<Job> {
+        let session = self.host.clone();
+        self.with_work(move |workspace| work(&session.subject(workspace)?))
+    }
+}

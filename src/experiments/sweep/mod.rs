@@ -1,0 +1,192 @@
+//! Where does the adapter really stop working? The verdict on adapters trained at several layers.
+//!
+//! With R0 the frozen reach, a layer *works* if its reach is at least R0 + (best reach − R0) / 2. The *bracket* is the
+//! highest working layer and the next one tested. A prediction *passes* if it lies within one layer of the bracket.
+//!
+//! A sweep is made of results that have folders of their own, so it is run as a [`Command`](crate::runs::Command).
+
+mod settings;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::SweepSettings;
+
+use super::{Accuracy, Keep, cutoff};
+use crate::stats::{Bound, Estimate, mean, reach_of};
+
+/// The most layers that [`layers_around`] gives.
+const LAYERS_AROUND: usize = 5;
+
+/// The result of a sweep.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// R0, as a mean over the runs.
+    pub frozen_reach: f64,
+    /// The reach at which a layer works.
+    pub threshold: f64,
+    /// `None` if no adapter improves on the frozen model.
+    pub bracket: Option<Bracket>,
+    /// The frozen model's cutoff.
+    pub cutoff: Estimate,
+    /// The rule that it was measured under.
+    pub keep: Keep,
+    /// The cutoff, and the weaker rules.
+    pub predictions: Vec<Prediction>,
+    /// In rising order.
+    pub layers: Vec<Layer>,
+}
+
+/// The layers between which adapters stop working.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Bracket {
+    /// The highest layer tested that works.
+    pub last_working: usize,
+    /// The next one tested; `None` if there is none.
+    pub first_failing: Option<usize>,
+}
+
+/// One rule's prediction of the last useful layer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// `cutoff`, `depth` or `value-copy`.
+    pub rule: String,
+    /// The layer that it predicts.
+    pub layer: f64,
+    /// `None` if the layers tested do not settle it.
+    pub passes: Option<bool>,
+}
+
+/// The adapters at one layer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The layer.
+    pub layer: usize,
+    /// The mean over seeds.
+    pub reach: f64,
+    /// Whether that is at the threshold or above.
+    pub works: bool,
+    /// One for each seed.
+    pub runs: Vec<Trained>,
+}
+
+/// One adapter.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trained {
+    /// Its seed.
+    pub seed: u64,
+    /// Its own result's folder.
+    pub folder: String,
+    /// By exact accuracy, with depth 1 taken as passed.
+    pub reach: f64,
+    /// Whether that is only a bound.
+    pub bound: Option<Bound>,
+    /// The frozen model's, on the same programs.
+    pub frozen_reach: f64,
+    /// Its accuracy at each depth.
+    pub depths: Vec<Accuracy>,
+}
+
+/// Reach by exact accuracy with depth 1's taken as 1, so that learning the answer's format is no gain.
+pub(crate) fn reach(depths: &[Accuracy]) -> (f64, Option<Bound>) {
+    let deeper = depths.iter().filter_map(|row| Some((row.depth.filter(|&depth| depth > 1)?, row.exact)));
+    reach_of(&[(1, 1.0)].into_iter().chain(deeper).collect::<Vec<_>>())
+}
+
+/// Five layers to try: one safely before the cutoff, and four around it.
+pub(crate) fn layers_around(cutoff: &cutoff::Outcome, blocks: usize) -> Vec<usize> {
+    let step = (blocks as f64 / 16.0).max(1.0);
+    let near =
+        [-1.0, 0.0, 1.0, 3.0].map(|steps| ((cutoff.cutoff.value + steps * step).round() as usize).min(blocks - 1));
+    near.into_iter().chain([cutoff.safe_layer()]).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+impl Bracket {
+    pub(crate) fn passes(self, prediction: f64) -> Option<bool> {
+        let last = self.last_working as f64;
+        match self.first_failing {
+            Some(failing) => Some((last - 1.0..=failing as f64 + 1.0).contains(&prediction)),
+            // The true bracket is here or higher, so only a prediction well under it is known to fail.
+            None => (prediction < last - 1.0).then_some(false),
+        }
+    }
+}
+
+/// `runs` has each layer's adapters, in rising order of layer.
+fn judge(runs: Vec<(usize, Vec<Trained>)>, cutoff: &cutoff::Outcome) -> Outcome {
+    let frozen_reach = mean(runs.iter().flat_map(|(_, runs)| runs).map(|run| run.frozen_reach));
+    let reaches: Vec<(usize, f64)> =
+        runs.iter().map(|(layer, runs)| (*layer, mean(runs.iter().map(|run| run.reach)))).collect();
+    let (threshold, bracket) = bracket(frozen_reach, &reaches);
+    let rules = [
+        ("cutoff", Some(cutoff.cutoff.value)),
+        ("depth", Some(cutoff.depth_rule)),
+        ("value-copy", cutoff.value_copy_rule),
+    ];
+    let predictions = rules.into_iter().filter_map(|(rule, layer)| {
+        let layer = layer?;
+        Some(Prediction { rule: rule.into(), layer, passes: bracket.and_then(|bracket| bracket.passes(layer)) })
+    });
+    let layer =
+        |((layer, runs), (_, reach))| Layer { layer, reach, works: bracket.is_some() && reach >= threshold, runs };
+    Outcome {
+        frozen_reach,
+        threshold,
+        bracket,
+        cutoff: cutoff.cutoff,
+        keep: cutoff.keep,
+        predictions: predictions.collect(),
+        layers: runs.into_iter().zip(reaches).map(layer).collect(),
+    }
+}
+
+/// The threshold and the bracket, from (layer, reach).
+fn bracket(frozen: f64, reaches: &[(usize, f64)]) -> (f64, Option<Bracket>) {
+    let best = reaches.iter().map(|&(_, reach)| reach).fold(frozen, f64::max);
+    let threshold = frozen + (best - frozen) / 2.0;
+    let last = reaches.iter().rposition(|&(_, reach)| reach >= threshold).filter(|_| best > frozen + 1e-9);
+    let first_failing = |index: usize| reaches.get(index + 1).map(|&(layer, _)| layer);
+    (threshold, last.map(|index| Bracket { last_working: reaches[index].0, first_failing: first_failing(index) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reference_run_has_the_bracket_17_to_20() {
+        let exact = [[1.0, 1.0, 0.78, 0.5], [1.0, 1.0, 0.56, 0.45], [1.0, 0.58, 0.47, 0.44], [0.73, 0.64, 0.55, 0.45]];
+        let row = |(depth, exact)| Accuracy {
+            depth: Some(depth),
+            n: 64,
+            choice: None,
+            choice_interval: None,
+            exact,
+            exact_interval: [0.0, 1.0],
+        };
+        let reaches = exact.map(|exact| reach(&(1..).zip(exact).map(row).collect::<Vec<_>>()).0);
+        assert_eq!(reaches.map(|reach| (reach * 10.0).round()), [29.0, 25.0, 15.0, 16.0]);
+        let found = bracket(1.2, &[10, 17, 20, 24].into_iter().zip(reaches).collect::<Vec<_>>()).1;
+        assert_eq!(found, Some(Bracket { last_working: 17, first_failing: Some(20) }));
+    }
+
+    #[test]
+    fn the_published_verdicts_follow_from_the_published_brackets() {
+        for (cutoff, last_working, failing, passes) in
+            [(20.5, 20, 21, true), (12.5, 13, 15, true), (23.0, 24, 27, true), (19.0, 22, 26, false)]
+        {
+            assert_eq!(Bracket { last_working, first_failing: Some(failing) }.passes(cutoff), Some(passes));
+        }
+    }
+
+    #[test]
+    fn without_a_gain_or_a_failing_layer_nothing_passes() {
+        assert_eq!(bracket(1.2, &[(3, 1.2), (5, 1.1)]).1, None);
+        let open = bracket(1.2, &[(3, 3.0), (5, 3.0)]).1.unwrap();
+        assert_eq!((open.passes(5.0), open.passes(3.0)), (None, Some(false)));
+    }
+}

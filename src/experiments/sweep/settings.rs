@@ -1,0 +1,144 @@
+//! The whole of `sweep`, which is a `cutoff` and many runs of `train`, each with a result of its own.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Trained, judge, layers_around, reach};
+use crate::engine::Adapter;
+use crate::error::{input, require};
+use crate::experiments::cutoff::{self, CutoffSettings};
+use crate::experiments::setup::values::List;
+use crate::experiments::setup::{Common, Experiment, Job, Measuring, Parts, Product, Session};
+use crate::experiments::train::{self, Recipe, TrainSettings};
+use crate::experiments::{Keep, sweep};
+use crate::saved::Saved;
+use crate::{Progress, Result};
+
+/// The most adapters in a sweep.
+const MOST_RUNS: usize = 1000;
+
+#[derive(Args, Serialize, Clone)]
+#[command(
+    after_help = "Each adapter gets the folder that `train` would give it, or with --out one within that. Adapters that are \
+    done are never trained again, even with --force, so a sweep can be run again with more layers or seeds.\n\n\
+    Example:\n  chainprobe sweep --model smollm2-135m --layers 10,17,20,24 --max-depth 4 --steps 400 --lr 3e-3 --kl 0"
+)]
+pub(crate) struct SweepSettings {
+    /// The layers to train an adapter at [default: five, around the measured cutoff]
+    #[arg(long, value_name = "LIST")]
+    layers: Option<List>,
+    /// The seeds to train each layer with, as a list: 0,1 or 0-2 [default: --seed]
+    #[arg(long, value_name = "LIST")]
+    seeds: Option<List>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub recipe: Recipe,
+}
+
+/// A sweep whose settings have been checked.
+#[derive(Clone)]
+struct Sweep {
+    session: Rc<Session>,
+    layers: Option<List>,
+    seeds: Vec<usize>,
+    recipe: Recipe,
+}
+
+impl SweepSettings {
+    /// How many adapters it trains, at most.
+    pub fn adapters(&self) -> usize {
+        let layers = self.layers.as_ref().map_or(sweep::LAYERS_AROUND, |layers| layers.0.len());
+        layers * self.seeds.as_ref().map_or(1, |seeds| seeds.0.len())
+    }
+}
+
+impl Experiment for SweepSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::open(progress, &mut self.recipe.common, self.recipe.prompting)?;
+        let rank = *self.recipe.rank.get_or_insert(Recipe::RANK);
+        let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied());
+        Adapter::new(session.checkpoint.architecture(), highest.unwrap_or(0), rank, 0)?;
+        let seeds = self.seeds.get_or_insert(List(vec![self.recipe.common.seed as usize])).0.clone();
+        let count = self.adapters();
+        require!(count <= MOST_RUNS, "--layers and --seeds make {count} adapters, over the limit of {MOST_RUNS}");
+        let inputs = self.recipe.resolve(&session, true)?;
+        require!(
+            inputs.tested().iter().any(|program| program.depth.is_some()),
+            "a sweep compares reach, so its test needs examples that have a `depth`; `train` needs none"
+        );
+        require!(
+            inputs.tested().iter().any(|program| program.depth > Some(1)),
+            "a sweep takes depth 1 as passed, so --depths needs a greater one"
+        );
+
+        let draft = inputs.add_to(session.draft("sweep", &self)?)?;
+        let sweep = Sweep { session, layers: self.layers, seeds, recipe: self.recipe };
+        let checked = sweep.clone();
+        let draft = draft.whole_if(move |saved, _, parts| checked.has_parts(saved, parts));
+        draft.with_work(move |workspace| sweep.run(workspace.parts))
+    }
+}
+
+impl Sweep {
+    fn run(&self, parts: &dyn Parts) -> Result<Product> {
+        let cutoff: cutoff::Outcome = parts.run(self.cutoff()?)?.saved.outcome()?;
+        let layers = match &self.layers {
+            Some(List(layers)) => layers.clone(),
+            None => layers_around(&cutoff, self.session.checkpoint.architecture().layers),
+        };
+        let mut by_layer = Vec::new();
+        for &layer in &layers {
+            let runs = self.seeds.iter().map(|&seed| self.trained(parts, layer, seed));
+            by_layer.push((layer, runs.collect::<Result<_>>()?));
+        }
+        Ok(Product::of(&judge(by_layer, &cutoff))?.with_setting("layers", json!(layers)))
+    }
+
+    fn has_parts(&self, saved: &Saved, parts: &dyn Parts) -> bool {
+        let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
+        let layers: Vec<usize> = saved.setting("layers").unwrap_or_default();
+        let has_adapters = |layer: usize| self.seeds.iter().all(|&seed| is_done(self.training(layer, seed)));
+        is_done(self.cutoff()) && layers.into_iter().all(has_adapters)
+    }
+
+    /// The shared settings of one part.
+    fn part(&self, name: &str) -> Common {
+        let mut common = self.recipe.common.clone();
+        common.output.out = common.output.out.map(|out| Path::new(&out).join(name).display().to_string());
+        common
+    }
+
+    fn cutoff(&self) -> Result<Job> {
+        let session = self.session.for_patching();
+        let common = Common { dtype: Some(session.dtype()), ..self.part("cutoff") };
+        let measuring = Measuring { adapter: None, adapter_layer: None, prompting: self.recipe.prompting, common };
+        let source = self.recipe.source.wording();
+        CutoffSettings { depth: None, keep: Keep::default(), source, measuring }.prepare_in(&session)
+    }
+
+    fn training(&self, layer: usize, seed: usize) -> Result<Job> {
+        let common = Common { seed: seed as u64, ..self.part(&format!("layer-{layer}-seed-{seed}")) };
+        let recipe = Recipe { common, ..self.recipe.clone() };
+        TrainSettings { layer: Some(layer), init: None, no_eval: false, recipe }.prepare_in(&self.session)
+    }
+
+    fn trained(&self, parts: &dyn Parts, layer: usize, seed: usize) -> Result<Trained> {
+        self.session.progress.note(&format!("Layer {layer}, seed {seed}"));
+        let part = parts.run(self.training(layer, seed)?)?;
+        if part.reused {
+            self.session.progress.note("It is already done.");
+        }
+        let folder = part.folder.display().to_string();
+        let untested = || input!("{folder} has no final test");
+        let evaluation = part.saved.outcome::<train::Outcome>()?.evaluation.ok_or_else(untested)?;
+        let (frozen_reach, _) = reach(&evaluation.frozen.ok_or_else(untested)?.depths);
+        let depths = evaluation.curve.depths;
+        let (reach, bound) = reach(&depths);
+        Ok(Trained { seed: seed as u64, folder, reach, bound, frozen_reach, depths })
+    }
+}

@@ -1,0 +1,105 @@
+//! The programs that a trained adapter is tested on. None of them is trained on.
+
+use std::collections::HashSet;
+
+use super::Recipe;
+use super::held_out::{self, Source, Test};
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::error::require;
+use crate::experiments::reach::ADAPTED;
+use crate::experiments::setup::values::List;
+use crate::experiments::setup::{Supply, select};
+use crate::tasks::table::Rows;
+use crate::tasks::{Program, Programs};
+
+pub(super) struct FinalTest {
+    pub about: Test,
+    pub programs: Vec<Program>,
+    pub notes: Vec<String>,
+}
+
+impl Recipe {
+    /// The paper's depths, up to the first beyond `deepest`.
+    pub fn usual_test_depths(deepest: usize) -> List {
+        let within = ADAPTED.depths.iter().filter(|&&depth| depth <= deepest).count();
+        List(ADAPTED.depths.iter().copied().take(within + 1).collect())
+    }
+
+    pub(super) fn fill_test_design(&mut self, given: Option<&Rows<Program>>) {
+        let deepest = given.and_then(|given| given.values.iter().filter_map(|program| program.depth).max());
+        self.depths.get_or_insert(Self::usual_test_depths(deepest.unwrap_or(self.max_depth)));
+        self.source.n.get_or_insert(ADAPTED.n);
+    }
+
+    /// Fresh programs, passing over any that is trained on.
+    pub(super) fn draw_test(
+        &self,
+        checkpoint: &Checkpoint,
+        drawn: &Programs,
+        given: Option<&Rows<Program>>,
+    ) -> Result<FinalTest> {
+        let depths = self.depths.as_ref().map_or(&[][..], |list| &list.0);
+        let n = self.source.n.unwrap_or(0);
+        let mut programs = Supply::new(drawn.clone(), None).sample(checkpoint, Some(depths), Some(n))?.values;
+        let seen = prompts_of(given);
+        if programs.iter().any(|program| seen.contains(program.prompt.trim())) {
+            let is_new =
+                |program: &Result<Program>| !program.as_ref().is_ok_and(|own| seen.contains(own.prompt.trim()));
+            let new = |&depth: &usize| drawn.of_depth(depth).take(n + 2 * seen.len()).filter(is_new).take(n);
+            programs = depths.iter().flat_map(new).collect::<Result<_>>()?;
+        }
+        Ok(FinalTest { about: Test { source: Source::Drawn, rows: None, overlap: 0 }, programs, notes: Vec::new() })
+    }
+
+    /// The rows of `--test` whose prompts are not trained on.
+    pub(super) fn test_on_file(
+        &self,
+        checkpoint: &Checkpoint,
+        tested: &Rows<Program>,
+        given: Option<&Rows<Program>>,
+    ) -> Result<FinalTest> {
+        let seen = prompts_of(given);
+        let unseen = tested.filter(|program| !seen.contains(program.prompt.trim()));
+        require!(
+            !unseen.values.is_empty(),
+            "every prompt of --test is also in --programs, so none is held out; leave --test out to hold out a part"
+        );
+        let mut test = self.test_on_rows(checkpoint, &unseen, Source::File)?;
+        test.about.overlap = tested.values.len() - unseen.values.len();
+        test.notes.extend(unseen.notes);
+        Ok(test)
+    }
+
+    /// Takes a part out of the given programs.
+    pub(super) fn hold_out(&self, checkpoint: &Checkpoint, given: &mut Rows<Program>) -> Result<FinalTest> {
+        let [trained_on, tested] = held_out::split(given);
+        *given = trained_on;
+        if tested.values.is_empty() {
+            let about = Test { source: Source::TooFew, rows: None, overlap: 0 };
+            return Ok(FinalTest { about, programs: Vec::new(), notes: Vec::new() });
+        }
+        self.test_on_rows(checkpoint, &tested, Source::HeldOut)
+    }
+
+    /// Those that `--depths` and `--n` pick.
+    fn test_on_rows(&self, checkpoint: &Checkpoint, rows: &Rows<Program>, source: Source) -> Result<FinalTest> {
+        let is_among =
+            |List(depths): &&List| rows.values.iter().filter_map(|row| row.depth).any(|own| depths.contains(&own));
+        let depths = self.depths.as_ref().filter(is_among).map(|list| &*list.0);
+        let mut notes = Vec::new();
+        if self.depths.is_some() && depths.is_none() {
+            notes.push("No example of the test has one of --depths, so that flag picks nothing.".into());
+        }
+        let picked = select(rows, checkpoint, depths, self.source.n)?;
+        Ok(FinalTest {
+            about: Test { source, rows: Some(picked.numbers()), overlap: 0 },
+            programs: picked.values,
+            notes,
+        })
+    }
+}
+
+fn prompts_of(programs: Option<&Rows<Program>>) -> HashSet<&str> {
+    programs.into_iter().flat_map(|rows| &rows.values).map(|program| program.prompt.trim()).collect()
+}

@@ -1,0 +1,321 @@
+//! Training an adapter: the answer's cross-entropy on fresh programs, plus a KL penalty that keeps it from changing
+//! the model on plain text.
+//!
+//! A step's programs and passages depend on its number alone. So the parameters, AdamW's moments and the log are all
+//! the state there is, and a resumed run ends where an unbroken one does.
+
+mod final_test;
+pub(crate) mod held_out;
+mod recipe;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::sync_channel;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use recipe::Recipe;
+pub(crate) use settings::TrainSettings;
+
+use super::Subject;
+use crate::engine::optimizer::{AdamW, Saved};
+use crate::engine::{Adapter, AdapterLoss, Example, LowRank, Model};
+use crate::error::{input, require};
+use crate::stats::mean;
+use crate::tasks::Programs;
+use crate::{Error, Result};
+
+const STATE: &str = "Training";
+/// The state is saved after this many steps or this much time, whichever comes first.
+const SAVE_STEPS: usize = 50;
+const SAVE_TIME: Duration = Duration::from_secs(10);
+
+/// How to train. The default is the paper's recipe.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Steps of AdamW.
+    pub steps: usize,
+    /// Programs in a step.
+    pub batch: usize,
+    /// The learning rate, which is constant.
+    pub lr: f64,
+    /// Depths are uniform from 1 to this.
+    pub max_depth: usize,
+    /// The weight of KL(frozen ‖ adapted) on the passages.
+    pub kl: f64,
+    /// Passages in a step.
+    pub text_batch: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { steps: 1200, batch: 16, lr: 1e-3, max_depth: 20, kl: 1.0, text_batch: 8 }
+    }
+}
+
+/// One step, as measured before its update.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// From 1.
+    pub step: usize,
+    /// The cross-entropy plus the weighted KL.
+    pub loss: f64,
+    /// The gradient's norm before clipping.
+    pub grad_norm: f64,
+    /// The KL before its weight; `None` if that weight is 0.
+    pub kl: Option<f64>,
+    /// For each depth in the step.
+    pub correct: Vec<Tally>,
+}
+
+/// How many programs of one depth were answered exactly.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// 0 for programs that have no depth.
+    pub depth: usize,
+    /// Those that were.
+    pub right: usize,
+    /// All of them.
+    pub total: usize,
+}
+
+/// What a run that is cut short resumes from.
+#[derive(Serialize, Deserialize)]
+struct State {
+    parameters: Vec<f32>,
+    /// Those of the last step whose loss was finite.
+    last_good: Vec<f32>,
+    optimizer: Saved,
+    log: Vec<Step>,
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<()> {
+        require!(self.steps > 0 && self.batch > 0, "--steps and --batch must be at least 1");
+        require!(self.max_depth > 0, "--max-depth must be at least 1");
+        require!(self.lr > 0.0 && self.lr.is_finite(), "--lr must be a positive number, not {}", self.lr);
+        require!(self.kl >= 0.0 && self.kl.is_finite(), "--kl must be 0 or a positive number, not {}", self.kl);
+        Ok(())
+    }
+}
+
+/// Trains `adapter` on the subject's frozen model, and returns the log. Passages are lists of tokens, taken in order and
+/// again when they run out; none are needed if the KL's weight is 0.
+///
+/// If the loss stops being finite, that is an error, and `adapter` is left as the last one whose loss was finite.
+pub fn run(
+    subject: &Subject,
+    programs: &Programs,
+    passages: &[Vec<u32>],
+    adapter: &mut Adapter,
+    settings: &Settings,
+) -> Result<Vec<Step>> {
+    settings.check()?;
+    require!(settings.kl == 0.0 || (!passages.is_empty() && settings.text_batch > 0), "the KL penalty needs passages");
+    adapter.check(subject.shape())?;
+    let mut trainer = Trainer::resume(subject, adapter, settings)?;
+    let planner = Planner {
+        model: subject.model,
+        programs,
+        passages,
+        layer: adapter.layer(),
+        adapter: trainer.adapter.clone(),
+        settings,
+    };
+    let remaining = trainer.log.len()..settings.steps;
+    subject.progress.begin(STATE);
+    let outcome = std::thread::scope(|scope| {
+        // The next step is drawn, tokenised and planned while this one runs.
+        let (to_trainer, planned) = sync_channel(0);
+        scope.spawn(move || remaining.into_iter().all(|index| to_trainer.send(planner.plan(index)).is_ok()));
+        planned.into_iter().try_for_each(|planned| trainer.step(planned?))
+    });
+    let kept = if outcome.is_ok() { &trainer.adapter } else { &trainer.last_good };
+    adapter.parameters_mut().copy_from_slice(&kept.numbers()?);
+    outcome.map(|()| trainer.log)
+}
+
+/// Makes all of a step that does not depend on the adapter's parameters.
+struct Planner<'a> {
+    model: &'a Model,
+    programs: &'a Programs,
+    passages: &'a [Vec<u32>],
+    layer: usize,
+    adapter: LowRank,
+    settings: &'a Settings,
+}
+
+struct Planned {
+    loss: AdapterLoss,
+    /// Each program's.
+    depths: Vec<usize>,
+}
+
+impl Planner<'_> {
+    /// `index` counts steps from 0.
+    fn plan(&self, index: usize) -> Result<Planned> {
+        let Self { model, programs, passages, settings, .. } = *self;
+        let mut examples = Vec::new();
+        let mut depths = Vec::new();
+        for number in index * settings.batch..(index + 1) * settings.batch {
+            let program = programs.for_training(settings.max_depth, number)?;
+            let (prompt, answer) = program
+                .case()
+                .ok_or_else(|| input!("the answer {:?} is not among its program's candidates", program.answer))?;
+            let question = model.tokenizer().tokenize(model.architecture(), prompt, &[answer])?;
+            examples.push(Example { prompt: question.ids, answer: question.answers.concat() });
+            depths.push(program.depth.unwrap_or(0));
+        }
+        let text_batch = if settings.kl > 0.0 { settings.text_batch } else { 0 };
+        let numbers = index * text_batch..(index + 1) * text_batch;
+        let text: Vec<Vec<u32>> = numbers.map(|number| passages[number % passages.len()].clone()).collect();
+        let loss = AdapterLoss::plan(model, self.layer, &self.adapter, &examples, &text, settings.kl)?;
+        Ok(Planned { loss, depths })
+    }
+}
+
+struct Trainer<'a> {
+    subject: &'a Subject<'a>,
+    settings: &'a Settings,
+    adapter: LowRank,
+    /// As it was at the last step whose loss was finite.
+    last_good: LowRank,
+    optimizer: AdamW<'a>,
+    log: Vec<Step>,
+    saved_at: Instant,
+}
+
+impl<'a> Trainer<'a> {
+    /// From the journal's state if it has one, and otherwise from `start`.
+    fn resume(subject: &'a Subject, start: &Adapter, settings: &'a Settings) -> Result<Self> {
+        let model = subject.model;
+        let state = subject.recall::<State>(STATE).filter(|state| {
+            [&state.parameters, &state.last_good].iter().all(|saved| saved.len() == start.parameters().len())
+        });
+        let on_device = |saved: Option<&Vec<f32>>| {
+            let mut adapter = start.clone();
+            if let Some(saved) = saved {
+                adapter.parameters_mut().copy_from_slice(saved);
+            }
+            adapter.beside(model)
+        };
+        let adapter = on_device(state.as_ref().map(|state| &state.parameters))?;
+        let last_good = on_device(state.as_ref().map(|state| &state.last_good))?;
+        let mut optimizer = AdamW::new(model, adapter.parameters())?;
+        let mut log = Vec::new();
+        if let Some(state) = state {
+            optimizer.restore(&state.optimizer)?;
+            log = state.log;
+            subject.progress.note(&format!("Resuming after step {} of {}.", log.len(), settings.steps));
+        }
+        Ok(Self { subject, settings, adapter, last_good, optimizer, log, saved_at: Instant::now() })
+    }
+
+    fn step(&mut self, Planned { loss, depths }: Planned) -> Result<()> {
+        let Self { subject, settings, .. } = *self;
+        let step = self.log.len() + 1;
+        let terms = loss.compute(subject.model)?;
+        let loss = terms.cross_entropy + settings.kl * terms.divergence;
+        if !loss.is_finite() {
+            return self.diverged(step);
+        }
+        self.last_good.copy_from(&self.adapter)?;
+        let gradients: Vec<_> = terms.gradients.into_iter().map(Some).collect();
+        let stepped = self.optimizer.step(&gradients, settings.lr, 0.0)?;
+        if !(stepped.norm.is_finite() && stepped.is_finite) {
+            return self.diverged(step);
+        }
+
+        let outcomes = depths.into_iter().zip(terms.correct);
+        self.log.push(Step {
+            step,
+            loss,
+            grad_norm: stepped.norm,
+            kl: (settings.kl > 0.0).then_some(terms.divergence),
+            correct: tally(outcomes.map(|(depth, right)| Tally { depth, right: usize::from(right), total: 1 })),
+        });
+        if step.is_multiple_of(SAVE_STEPS) || step == settings.steps || self.saved_at.elapsed() >= SAVE_TIME {
+            self.save()?;
+        }
+        let shown_every = settings.steps.div_ceil(20);
+        if step.is_multiple_of(shown_every) {
+            subject.progress.note(&news(&self.log[step - shown_every..]));
+        }
+        subject.progress.proceed(step as f64 / settings.steps as f64)
+    }
+
+    fn diverged(&self, step: usize) -> Result<()> {
+        self.subject.model.check_weights()?;
+        Err(Error::Failure(format!("the loss stopped being finite at step {step}; try a lower --lr")))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let state = State {
+            parameters: self.adapter.numbers()?,
+            last_good: self.last_good.numbers()?,
+            optimizer: self.optimizer.save()?,
+            log: self.log.clone(),
+        };
+        self.subject.remember(STATE, &state)?;
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+}
+
+/// Adds up the tallies of each depth.
+fn tally(counts: impl Iterator<Item = Tally>) -> Vec<Tally> {
+    let mut sums = BTreeMap::<usize, Tally>::new();
+    for Tally { depth, right, total } in counts {
+        let sum = sums.entry(depth).or_insert(Tally { depth, right: 0, total: 0 });
+        sum.right = sum.right.saturating_add(right);
+        sum.total = sum.total.saturating_add(total);
+    }
+    sums.into_values().collect()
+}
+
+/// Exact accuracy over some steps, in at most five ranges of depth, each with its name.
+pub(crate) fn accuracy_by_depth(steps: &[Step], max_depth: usize) -> Vec<(String, f64)> {
+    let width = max_depth.div_ceil(5).max(1);
+    let counts =
+        steps.iter().flat_map(|step| &step.correct).map(|&tally| Tally { depth: tally.depth.div_ceil(width), ..tally });
+    let name = |group: usize| match (group, width) {
+        (0, _) => "any".to_owned(),
+        (_, 1) => group.to_string(),
+        _ => format!("{}-{}", (group - 1) * width + 1, group.saturating_mul(width).min(max_depth)),
+    };
+    tally(counts)
+        .into_iter()
+        .map(|Tally { depth, right, total }| (name(depth), right as f64 / total.max(1) as f64))
+        .collect()
+}
+
+/// The greatest depth in some steps.
+pub(crate) fn deepest(steps: &[Step]) -> usize {
+    steps.iter().flat_map(|step| &step.correct).map(|tally| tally.depth).max().unwrap_or(0)
+}
+
+fn news(steps: &[Step]) -> String {
+    let accuracies = accuracy_by_depth(steps, deepest(steps));
+    let accuracies: Vec<String> =
+        accuracies.iter().map(|(name, share)| format!("{name}: {:3.0}%", 100.0 * share)).collect();
+    let step = steps[steps.len() - 1].step;
+    let loss = mean(steps.iter().map(|step| step.loss));
+    format!("step {step:>5}  loss {loss:.3}  exact at depth {}", accuracies.join("  "))
+}
+
+/// What `chainprobe train` saves.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub layer: usize,
+    /// The cutoff, if it was measured to choose the layer.
+    pub cutoff: Option<crate::stats::Estimate>,
+    pub perplexity: Option<super::passages::Perplexity>,
+    /// `None` with `--no-eval`, and in results that were always tested on drawn programs.
+    pub test: Option<held_out::Test>,
+    pub evaluation: Option<super::reach::Outcome>,
+    pub log: Vec<Step>,
+}

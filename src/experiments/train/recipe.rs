@@ -1,0 +1,178 @@
+//! The settings that `train` and `sweep` share, and what they come to: the examples, the final test and the plain text.
+
+use clap::Args;
+use serde::Serialize;
+
+use super::Settings;
+use super::final_test::FinalTest;
+use super::held_out::Source;
+use crate::Result;
+use crate::checkpoint::{Checkpoint, Prompting};
+use crate::error::require;
+use crate::experiments::Question;
+use crate::experiments::passages::{self, HELD_OUT};
+use crate::experiments::reach::ADAPTED;
+use crate::experiments::setup::names::{TableFile, TextFile};
+use crate::experiments::setup::values::{List, count, not_negative, positive};
+use crate::experiments::setup::{
+    Common, Draft, Flags, ProgramSettings, Sample, Session, Supply, read_programs, select, with_default,
+};
+use crate::tasks::Program;
+use crate::tasks::table::{Columns, Rows};
+use crate::tasks::user::Passages;
+
+// The defaults are the paper's.
+#[derive(Args, Serialize, Clone)]
+pub(crate) struct Recipe {
+    #[arg(long, help = with_default("The adapter's rank", Self::RANK))]
+    pub rank: Option<usize>,
+    /// Steps of AdamW
+    #[arg(long, default_value_t = Settings::default().steps, value_parser = count::<1, 1_000_000>)]
+    pub steps: usize,
+    /// Programs in a step
+    #[arg(long, default_value_t = Settings::default().batch, value_parser = count::<1, 4096>)]
+    pub batch: usize,
+    /// The learning rate
+    #[arg(long, default_value_t = Settings::default().lr, value_parser = positive, allow_negative_numbers = true)]
+    pub lr: f64,
+    /// Depths in training are uniform from 1 to this
+    #[arg(long, default_value_t = Settings::default().max_depth, value_parser = count::<1, 1_000_000>)]
+    pub max_depth: usize,
+    /// The weight of the KL penalty on plain text; 0 turns it off
+    #[arg(long, default_value_t = Settings::default().kl, value_parser = not_negative, allow_negative_numbers = true)]
+    pub kl: f64,
+    /// That text, with a passage on each line or in a column `text` [default: passages sampled from the frozen model]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<TextFile>,
+    /// Passages in a step
+    #[arg(long, default_value_t = Settings::default().text_batch, value_parser = count::<1, 4096>)]
+    pub text_batch: usize,
+    /// Passages are cut to this many tokens
+    #[arg(long, default_value_t = 160, value_parser = count::<2, 1_000_000>)]
+    pub text_tokens: usize,
+    /// Examples for the final test, in the form of --programs
+    #[arg(long, value_name = "FILE")]
+    pub test: Option<TableFile>,
+    #[arg(long, value_name = "LIST")]
+    #[arg(help = with_default("The depths of the final test", format!("{}, up to the first beyond --max-depth", ADAPTED.depths())))]
+    pub depths: Option<List>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub source: ProgramSettings,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub prompting: Prompting,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+/// What a recipe comes to.
+pub(crate) struct Inputs {
+    pub(super) settings: Settings,
+    /// What is trained on.
+    pub(super) supply: Supply,
+    pub(super) test: Option<FinalTest>,
+    pub(super) text: Option<Text>,
+}
+
+/// The user's passages, in tokens.
+pub(super) struct Text {
+    pub trained_on: Vec<Vec<u32>>,
+    /// Those that training never reaches.
+    pub held_out: Vec<Vec<u32>>,
+    notes: Vec<String>,
+}
+
+impl Recipe {
+    pub const RANK: usize = 8;
+
+    /// The settings that say how an adapter is trained: not on which model, seed or files, nor how it is tested.
+    pub fn method() -> Vec<String> {
+        let of_model = Flags::of::<Common>();
+        let of_files_and_test = ["programs", "text", "columns", "test", "depths", "n"];
+        let flags = Flags::of::<Self>();
+        flags
+            .names()
+            .filter(|name| !of_model.has(name) && !of_files_and_test.contains(name))
+            .map(String::from)
+            .collect()
+    }
+
+    /// Checks all that can be checked before the weights are fetched.
+    pub fn resolve(&mut self, session: &Session, with_test: bool) -> Result<Inputs> {
+        let checkpoint = &*session.checkpoint;
+        let Self { steps, batch, lr, max_depth, kl, text_batch, text_tokens, .. } = *self;
+        let settings = Settings { steps, batch, lr, max_depth, kl, text_batch };
+        settings.check()?;
+        let [text_columns, columns] = self.source.table.columns().part("text");
+        let mut given =
+            self.source.programs.as_ref().map(|path| read_programs(path, &columns, checkpoint)).transpose()?;
+        let first = given.as_ref().and_then(|given| given.values.first());
+        let chains =
+            first.filter(|first| !first.lines.is_empty()).map_or(ADAPTED.chains, |first| first.candidates.len());
+        let drawn = self.source.drawn(checkpoint, self.common.seed, &Sample { chains, ..ADAPTED })?;
+        match &given {
+            Some(given) => drop(select(given, checkpoint, None, None)?),
+            None => {
+                let longest = drawn.longest_for_training(max_depth);
+                for program in longest.map_err(|e| e.at(format_args!("--max-depth {max_depth}")))? {
+                    Question::of(checkpoint.tokenizer(), checkpoint.architecture(), &program)?;
+                }
+            }
+        }
+
+        let is_own_task = |given: &Rows<Program>| !given.values.iter().all(|program| drawn.could_draw(program));
+        let test = match (&self.test, &mut given) {
+            (Some(path), given) => {
+                let tested = read_programs(path, &columns, checkpoint)?;
+                Some(self.test_on_file(checkpoint, &tested, given.as_ref())?)
+            }
+            (None, Some(given)) if is_own_task(given) => {
+                with_test.then(|| self.hold_out(checkpoint, given)).transpose()?
+            }
+            (None, given) => {
+                self.fill_test_design(given.as_ref());
+                let test = with_test.then(|| self.draw_test(checkpoint, &drawn, given.as_ref()));
+                test.transpose().map_err(|e| e.at("the final test (see --depths)"))?
+            }
+        };
+
+        let context = checkpoint.architecture().context;
+        require!(
+            text_tokens <= context || (kl == 0.0 && !with_test),
+            "--text-tokens {text_tokens} is beyond the model's context of {context}"
+        );
+        let text = self.text.as_ref().map(|path| self.read_text(checkpoint, path, &text_columns)).transpose()?;
+        Ok(Inputs { settings, supply: Supply::new(drawn, given), test, text })
+    }
+
+    fn read_text(&self, checkpoint: &Checkpoint, path: &str, columns: &Columns) -> Result<Text> {
+        let needed = if self.kl > 0.0 { self.steps * self.text_batch } else { 0 };
+        let text = Passages::read(path.as_ref(), columns)?;
+        let passages = passages::from_text(checkpoint.tokenizer(), &text, self.text_tokens);
+        let mut trained_on = passages.take(needed + HELD_OUT).collect::<Result<Vec<_>>>()?;
+        require!(!trained_on.is_empty(), "{path} has no passages; write one on each line");
+        let mut held_out = trained_on.split_off(needed.min(trained_on.len()));
+        held_out.retain(|passage| passage.len() > 1);
+        Ok(Text { trained_on, held_out, notes: text.notes(path, needed + HELD_OUT) })
+    }
+}
+
+impl Inputs {
+    /// The programs of the final test.
+    pub fn tested(&self) -> &[Program] {
+        self.test.as_ref().map_or(&[], |test| &test.programs)
+    }
+
+    pub fn add_to(&self, draft: Draft<Session>) -> Result<Draft<Session>> {
+        let text = self.text.as_ref().map(|text| [&text.trained_on, &text.held_out]);
+        let given = self.supply.given.iter().flat_map(|given| &given.values).map(|program| program.prompt.as_str());
+        let draft = draft.using(&self.supply)?.depends("text", &text)?.reading(given);
+        let draft = draft.noting(self.text.iter().flat_map(|text| text.notes.clone()));
+        match self.test.as_ref().filter(|test| test.about.source != Source::Drawn) {
+            Some(test) => draft.noting(test.notes.clone()).depends("test", &(&test.about, &test.programs)),
+            None => Ok(draft),
+        }
+    }
+}

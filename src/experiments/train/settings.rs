@@ -1,0 +1,194 @@
+//! The whole of `train`: the choice of layer, the passages, the training, and the final test.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::held_out::{Seen, Source};
+use super::recipe::{Inputs, Recipe};
+use super::{Outcome, Step};
+use crate::engine::Adapter;
+use crate::error::require;
+use crate::experiments::passages::{self, HELD_OUT, POOL};
+use crate::experiments::reach::{ADAPTED, Metric};
+use crate::experiments::setup::names::AdapterFile;
+use crate::experiments::setup::{Experiment, Job, Product, Session, Workspace, seen_note};
+use crate::experiments::spelling::{self, OtherSpelling};
+use crate::experiments::{Subject, cutoff, reach};
+use crate::tasks::{Design, Program, Programs};
+use crate::{Error, Progress, Result};
+
+/// The file that a failed run leaves its last good adapter in.
+const LAST_GOOD: &str = "adapter-last-good.safetensors";
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = format!(
+    "By default: programs of {}, and a final test on {} at each depth. --programs are trained on in their file's order, \
+     and tested on --test, or else on a fifth of them that is held out.\n\n\
+     Example:\n  chainprobe train --model smollm2-135m --layer 10 --max-depth 4 --steps 400 --lr 3e-3 --kl 0",
+    ADAPTED.shape(),
+    ADAPTED.n
+))]
+pub(crate) struct TrainSettings {
+    /// The adapter edits the stream entering this block [default: 70% of the measured cutoff]
+    #[arg(long, alias = "adapter-layer")]
+    pub layer: Option<usize>,
+    /// Start from this adapter
+    #[arg(long, value_name = "FILE")]
+    pub init: Option<AdapterFile>,
+    /// Skip the final test of reach and perplexity
+    #[arg(long, conflicts_with = "test")]
+    pub no_eval: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub recipe: Recipe,
+}
+
+/// A training whose inputs have been read and checked.
+struct Training {
+    session: Rc<Session>,
+    inputs: Inputs,
+    init: Option<Adapter>,
+    layer: Option<usize>,
+    rank: usize,
+    seed: u64,
+    passage_tokens: usize,
+    /// The settings that the adapter's file records.
+    method: Map<String, Value>,
+}
+
+impl Experiment for TrainSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let session = Session::open(progress, &mut self.recipe.common, self.recipe.prompting)?;
+        self.prepare_in(&session)
+    }
+}
+
+impl TrainSettings {
+    pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
+        let mut init = None;
+        if let Some(path) = &self.init {
+            init = Some(session.load_adapter(path, self.layer)?.0);
+        }
+        let rank = *self.recipe.rank.get_or_insert(init.as_ref().map_or(Recipe::RANK, Adapter::rank));
+        require!(
+            init.as_ref().is_none_or(|init| init.rank() == rank),
+            "--rank {rank} is not the rank of the --init adapter"
+        );
+        self.layer = self.layer.or(init.as_ref().map(Adapter::layer));
+        let seed = self.recipe.common.seed;
+        Adapter::new(session.checkpoint.architecture(), self.layer.unwrap_or(0), rank, seed)?;
+        let inputs = self.recipe.resolve(session, !self.no_eval)?;
+
+        let tested: Vec<&str> = inputs.tested().iter().map(|program| program.prompt.as_str()).collect();
+        let draft = inputs.add_to(session.draft("train", &self)?)?;
+        let draft = draft.depends("init", &init.as_ref().map(Adapter::parameters))?;
+        let draft = draft.noting(init.as_ref().and_then(|init| seen_note(init, &tested)));
+        // Training may go on in the folder of the adapter that it starts from.
+        let draft = draft.writing(&["adapter.safetensors"]).may_replace("init");
+
+        let of_method = Recipe::method();
+        let mut method = draft.stated();
+        method.retain(|name, _| name == "seed" || of_method.contains(name));
+        let passage_tokens = self.recipe.text_tokens;
+        let training =
+            Training { session: session.clone(), inputs, init, layer: self.layer, rank, seed, passage_tokens, method };
+        draft.with_work(move |workspace| training.run(workspace))
+    }
+}
+
+impl Training {
+    fn run(&self, workspace: &Workspace) -> Result<Product> {
+        let (layer, cutoff) = match self.layer {
+            Some(layer) => (layer, None),
+            None => self.measure_cutoff(workspace).map(|found| (found.safe_layer(), Some(found.cutoff)))?,
+        };
+        let mut adapter = match &self.init {
+            Some(init) => init.clone(),
+            None => Adapter::new(self.session.checkpoint.architecture(), layer, self.rank, self.seed)?,
+        };
+        self.describe(&mut adapter);
+
+        let frozen = self.session.subject(workspace)?;
+        let log = self.fit(&frozen, workspace, &mut adapter)?;
+        let mut outcome = Outcome { layer, cutoff, perplexity: None, test: None, evaluation: None, log };
+        self.test(&frozen.clone().with_adapter(&adapter), workspace, &mut outcome)?;
+
+        let product = Product::of(&outcome)?.with_field("other_spelling", self.other_spelling(&frozen)?)?;
+        Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
+    }
+
+    /// As `chainprobe cutoff` measures it, in the training's format.
+    fn measure_cutoff(&self, workspace: &Workspace) -> Result<cutoff::Outcome> {
+        let session = self.session.for_patching();
+        let subject = session.subject(workspace)?;
+        subject.progress.note("No --layer was given, so the cutoff is measured first.");
+        let trained_on = self.inputs.supply.programs.design.clone();
+        let design = Design { chains: cutoff::USUAL.chains, order: cutoff::USUAL.order, shots: 0, ..trained_on };
+        let found = cutoff::run(&subject, &Programs::new(subject.tokenizer(), design), &cutoff::Settings::default())?;
+        let layer = found.safe_layer();
+        subject
+            .progress
+            .note(&format!("The cutoff is {}. Training at layer {layer}, safely before it.", found.cutoff.value));
+        Ok(found)
+    }
+
+    /// Records in an adapter's file what it is trained on, and how.
+    fn describe(&self, adapter: &mut Adapter) {
+        let Inputs { settings, supply, .. } = &self.inputs;
+        let mut seen = Seen::by(adapter);
+        adapter.notes = self.session.provenance().into();
+        adapter.notes.insert("settings".into(), json!(self.method).to_string());
+        if let Some(given) = &supply.given {
+            seen.add(given.values.iter().take(settings.steps * settings.batch));
+            adapter.notes.insert("programs".into(), given.file.clone());
+        }
+        seen.record_in(adapter);
+    }
+
+    fn fit(&self, frozen: &Subject, workspace: &Workspace, adapter: &mut Adapter) -> Result<Vec<Step>> {
+        let Inputs { settings, supply, text, .. } = &self.inputs;
+        let passages = match text {
+            _ if settings.kl == 0.0 => Vec::new(),
+            Some(text) => text.trained_on.clone(),
+            None => {
+                let count = POOL.min(settings.steps * settings.text_batch);
+                passages::sampled(frozen, workspace.cache, "training", count, self.passage_tokens)?
+            }
+        };
+        let path = workspace.folder.join(LAST_GOOD);
+        match super::run(frozen, &supply.programs, &passages, adapter, settings) {
+            Err(Error::Failure(cause)) if adapter.save(&path).is_ok() => {
+                Err(Error::Failure(format!("{cause}\nThe last good adapter is in {}", path.display())))
+            }
+            log => log,
+        }
+    }
+
+    /// Reach, and perplexity on the user's passages that training never reached, or else on sampled ones.
+    fn test(&self, adapted: &Subject, workspace: &Workspace, outcome: &mut Outcome) -> Result<()> {
+        let Some(test) = &self.inputs.test else { return Ok(()) };
+        let own = self.inputs.text.as_ref().map(|text| &text.held_out).filter(|held_out| !held_out.is_empty());
+        let held_out = match own {
+            Some(own) => own.clone(),
+            None => passages::sampled(&adapted.frozen(), workspace.cache, "held-out", HELD_OUT, self.passage_tokens)?,
+        };
+        if !test.programs.is_empty() {
+            outcome.evaluation = Some(reach::run(adapted, &test.programs, Metric::Exact, self.seed)?);
+        }
+        outcome.test = Some(test.about.clone());
+        outcome.perplexity = Some(passages::perplexity(adapted, &held_out, own.is_none())?);
+        Ok(())
+    }
+
+    fn other_spelling(&self, frozen: &Subject) -> Result<Option<OtherSpelling>> {
+        let tested = self.inputs.tested();
+        match &self.inputs.test {
+            Some(test) if test.about.source == Source::Drawn => self.inputs.supply.other_spelling(frozen, tested),
+            _ => spelling::check(frozen, &tested.iter().filter_map(Program::case).collect::<Vec<_>>()),
+        }
+    }
+}

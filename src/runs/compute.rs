@@ -1,0 +1,204 @@
+//! What is done around every job's work: reuse its finished result, or else compute one and save it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::folder::{Folder, Leave, Wanted};
+use super::store::Store;
+use super::{Context, Done, command_line, slug};
+use crate::error::input;
+use crate::experiments::setup::{Job, Part, Parts, Product, Used, Workspace, words};
+use crate::report::{self, PAGE, Page};
+use crate::saved::{METHOD, Run, Saved, VERSION};
+use crate::{Result, files};
+
+/// A job on its way to its folder.
+struct Runner<'a> {
+    job: Job,
+    context: &'a Context,
+    path: PathBuf,
+    /// As it could be typed.
+    command: String,
+    /// Whether a finished result is computed again.
+    recomputes: bool,
+    only_reuse: bool,
+    /// How much had been spent on downloads when its time began.
+    downloading: Duration,
+}
+
+impl Context {
+    pub(super) fn compute(&self, job: Job) -> Result<Done> {
+        Runner::new(job, self).run()
+    }
+
+    fn compute_part(&self, mut job: Job, only_reuse: bool) -> Result<Done> {
+        job.started = Instant::now();
+        job.stated.retain(|name, _| !["threads", "json", "quiet", "force"].contains(&name.as_str()));
+        let command = command_line(&[vec![job.kind.to_owned()], words(&job.stated)].concat());
+        let downloading = job.host.download_time();
+        Runner { command, recomputes: false, only_reuse, downloading, ..Runner::new(job, self) }.run()
+    }
+}
+
+impl Parts for Context {
+    fn run(&self, job: Job) -> Result<Part> {
+        let Done { saved, folder, reused, .. } = self.compute_part(job, self.only_reuse)?;
+        Ok(Part { saved, folder, reused })
+    }
+
+    fn is_done(&self, job: Job) -> bool {
+        self.compute_part(job, true).is_ok()
+    }
+}
+
+fn is_forced(job: &Job) -> bool {
+    job.settings.get("force") == Some(&Value::Bool(true))
+}
+
+impl<'a> Runner<'a> {
+    fn new(mut job: Job, context: &'a Context) -> Self {
+        let usual = || format!("reports/{}/{}-{}", slug(job.host.name()), job.kind, &job.digest[..10]);
+        let out = job.settings.get("out").and_then(Value::as_str).map_or_else(usual, String::from);
+        job.settings.insert("out".into(), out.as_str().into());
+        Self {
+            context,
+            path: out.into(),
+            command: context.line.clone(),
+            recomputes: is_forced(&job),
+            only_reuse: context.only_reuse,
+            downloading: Duration::ZERO,
+            job,
+        }
+    }
+
+    fn wanted(&self) -> Wanted<'_> {
+        Wanted { kind: self.job.kind, digest: &self.job.digest, settings: &self.job.settings }
+    }
+
+    fn leave(&self) -> Leave<'_> {
+        Leave { force: is_forced(&self.job), inputs: &self.job.inputs }
+    }
+
+    fn run(mut self) -> Result<Done> {
+        let progress = &*self.context.progress;
+        match self.finished()? {
+            Some(saved) if has_drawings(&saved, &self.path) => return self.reuse(saved),
+            None if self.only_reuse => return Err(input!("{} has no result", self.path.display())),
+            _ => {}
+        }
+
+        let folder = Folder::claim(&self.path, &self.job.digest, progress)?;
+        // Another run may have finished it while this one waited, or only a figure may be missing.
+        if let Some(mut saved) = self.finished()? {
+            if !has_drawings(&saved, &self.path) {
+                self.draw_again(&mut saved, &folder)?;
+            }
+            return self.reuse(saved);
+        }
+        folder.check_replaceable(self.job.writes.iter().copied().chain([PAGE]), self.leave())?;
+        folder.keep_earlier(&self.wanted(), progress)?;
+        if folder.journal.0.exists() {
+            progress.note(&format!("Resuming the unfinished work in {}.", self.path.display()));
+        }
+
+        let cache = Store(files::own_cache().join("passages").join(self.job.host.cache_key()));
+        let workspace = Workspace {
+            folder: &folder.path,
+            digest: &folder.digest,
+            journal: &folder.journal,
+            cache: &cache,
+            parts: self.context,
+        };
+        let product = self.job.work(&workspace);
+        // Changed weights spoil a result, and explain a failure.
+        self.job.host.check_files()?;
+        self.save(product?, &folder)
+    }
+
+    /// The folder's result, if it is of this job and all that cannot be drawn again is as it was written.
+    fn finished(&self) -> Result<Option<Saved>> {
+        if self.recomputes {
+            return Ok(None);
+        }
+        let found = self.wanted().found_in(&self.path);
+        let found = if is_forced(&self.job) { found.unwrap_or(None) } else { found? };
+        Ok(found.filter(|saved| has_data(saved, &self.path) && (self.job.is_whole)(saved, &self.path, self.context)))
+    }
+
+    fn draw_again(&self, saved: &mut Saved, folder: &Folder) -> Result<()> {
+        let progress = &*self.context.progress;
+        progress.note("A table or figure was missing or changed, so they are drawn again.");
+        let drawn = report::files(&[Page::of(saved)?])?;
+        saved.run.record_drawn(&drawn);
+        folder.keep_earlier(&self.wanted(), progress)?;
+        folder.publish(saved, &drawn, self.leave())
+    }
+
+    fn save(&self, Product { fields, data, written, chosen }: Product, folder: &Folder) -> Result<Done> {
+        let job = &self.job;
+        let mut sums: BTreeMap<_, _> =
+            data.iter().map(|(name, bytes)| (name.clone(), Some(files::digest(bytes)))).collect();
+        for name in written {
+            sums.insert(name.clone(), Some(folder.checksum_of_written(&name)?));
+        }
+        let Used { device, dtype, model, adapter } = job.host.used(&folder.path);
+        let run = Run {
+            version: VERSION.into(),
+            command: self.command.clone(),
+            seed: job.settings.get("seed").and_then(Value::as_u64).unwrap_or(0),
+            device: device.to_string(),
+            dtype,
+            seconds: 0.0,
+            model,
+            adapter,
+            digest: folder.digest.clone(),
+            files: sums,
+            drawn: BTreeMap::new(),
+            method: METHOD,
+            notes: job.notes.clone(),
+        };
+        let mut settings = job.settings.clone();
+        settings.extend(chosen);
+        let mut saved = Saved { format: files::FORMAT, kind: job.kind.into(), run, settings, fields };
+        name_data(&mut saved, &folder.path);
+
+        let page = Page::of(&saved)?;
+        let drawn = report::files(std::slice::from_ref(&page))?;
+        saved.run.record_drawn(&drawn);
+        let downloading = job.host.download_time() - self.downloading;
+        saved.run.seconds = job.started.elapsed().saturating_sub(downloading).as_secs_f64();
+        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), self.leave())?;
+        Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
+    }
+
+    /// Paths in a result open from where the command runs, which may not be where it first ran.
+    fn reuse(self, mut saved: Saved) -> Result<Done> {
+        saved.settings.extend(self.job.settings.into_iter().filter(|(_, value)| !value.is_null()));
+        saved.run.notes = self.job.notes;
+        Used { model: saved.run.model, adapter: saved.run.adapter, .. } = self.job.host.used(&self.path);
+        name_data(&mut saved, &self.path);
+        Ok(Done { page: Page::of(&saved)?, saved, folder: self.path, reused: true })
+    }
+}
+
+/// Gives each data file's path in the field of its name.
+pub(super) fn name_data(saved: &mut Saved, folder: &Path) {
+    for name in saved.run.files.keys().filter(|name| !name.contains('/')) {
+        if let Some(field) = name.strip_suffix(".safetensors") {
+            saved.fields.insert(field.into(), folder.join(name).display().to_string().into());
+        }
+    }
+}
+
+/// Whether the files that cannot be drawn again are as they were written.
+fn has_data(Saved { run, .. }: &Saved, folder: &Path) -> bool {
+    run.files.iter().all(|(name, sum)| sum.is_none() || run.is_intact(folder, name))
+}
+
+/// Whether the others are.
+fn has_drawings(Saved { run, .. }: &Saved, folder: &Path) -> bool {
+    run.files.iter().all(|(name, sum)| sum.is_some() || run.is_intact(folder, name))
+}

@@ -1,0 +1,262 @@
+//! A result's folder: one writer at a time, unfinished work in `.progress`, and files that appear whole.
+//!
+//! A finished result is first written whole under `.progress/ready`, and then moved into place with `result.json` last.
+//! If that is cut short, the next run in the folder completes the move.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde_json::{Map, Value};
+
+use super::store::Store;
+use crate::error::{input, require};
+use crate::experiments::setup::INCIDENTAL;
+use crate::saved::{self, METHOD, RESULT, Saved};
+use crate::{Error, Progress, Result, files};
+
+const PROGRESS: &str = ".progress";
+/// Where files are kept that a result replaces without `--force`.
+const EARLIER: &str = "earlier";
+
+/// Ctrl-C waits for as long as this is held.
+pub(crate) fn uninterrupted() -> MutexGuard<'static, ()> {
+    static BUSY: Mutex<()> = Mutex::new(());
+    BUSY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What a result may replace besides its own earlier files.
+#[derive(Clone, Copy)]
+pub(crate) struct Leave<'a> {
+    /// Any other file.
+    pub force: bool,
+    /// But never these.
+    pub inputs: &'a [PathBuf],
+}
+
+/// The result that a command is after.
+pub(crate) struct Wanted<'a> {
+    pub kind: &'a str,
+    pub digest: &'a str,
+    pub settings: &'a Map<String, Value>,
+}
+
+impl Wanted<'_> {
+    /// That result, if a folder has it. Any other result there is an error, unless this one corrects it.
+    pub fn found_in(&self, path: &Path) -> Result<Option<Saved>> {
+        if !path.join(RESULT).exists() {
+            return Ok(None);
+        }
+        let saved = Saved::load(&path.join(RESULT));
+        let saved = saved.map_err(|e| input!("{e}; choose another --out, or replace it with --force"))?;
+        if saved.run.digest == self.digest {
+            return Ok(Some(saved));
+        }
+        require!(
+            self.corrects(&saved),
+            "{} holds a `{}` result of other settings; choose another --out, or replace it with --force",
+            path.display(),
+            saved.kind
+        );
+        Ok(None)
+    }
+
+    /// Whether a result is of the same command, by an earlier method.
+    fn corrects(&self, old: &Saved) -> bool {
+        // The old result has filled in what the command leaves open: a layer from the cutoff, or a test on chains.
+        let was_left_open = |name: &str| match name {
+            "layer" | "layers" => old.fields.get("cutoff").is_some_and(|cutoff| !cutoff.is_null()),
+            "depths" | "n" => old.kind == "train" || old.kind == "sweep",
+            _ => false,
+        };
+        let is_same = |(name, value): (&String, &Value)| {
+            let agrees = |own: &Value| own == value || (own.is_null() && was_left_open(name));
+            INCIDENTAL.contains(&name.as_str()) || self.settings.get(name).is_none_or(agrees)
+        };
+        old.run.method < METHOD
+            && old.run.digest != self.digest
+            && old.kind == self.kind
+            && old.settings.iter().all(is_same)
+    }
+}
+
+/// A folder that this process may write to.
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    /// Of the settings that it was claimed for.
+    pub digest: String,
+    pub journal: Store,
+    /// The folders that did not exist before, deepest first.
+    created: Vec<PathBuf>,
+    _lock: File,
+}
+
+impl Folder {
+    /// Waits for any other run in the folder, and proves that it can be written.
+    pub fn claim(path: &Path, digest: &str, progress: &dyn Progress) -> Result<Self> {
+        let unusable = |error: std::io::Error| match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Error::writing(path, error),
+            _ => input!("the output folder {} cannot be written ({error}); choose another with --out", path.display()),
+        };
+        let created = path.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
+        let created = created.map(Path::to_owned).collect();
+        let journal = Store(path.join(PROGRESS).join(&digest[..16]));
+        let lock =
+            lock(&path.join(PROGRESS), || progress.note(&format!("Waiting for another run in {}.", path.display())));
+        let folder =
+            Self { path: path.to_owned(), digest: digest.into(), journal, created, _lock: lock.map_err(unusable)? };
+        let probe = path.join(format!("{}probe", files::PARTIAL));
+        let written = fs::write(&probe, [0; 4096]);
+        written.and(fs::remove_file(&probe)).map_err(unusable)?;
+        folder.move_into_place().map_err(|e| Error::writing(path, e))?;
+        Ok(folder)
+    }
+
+    /// Refuses to replace a file that the folder's result did not write, unless forced, and an input file even then.
+    pub fn check_replaceable<'a>(&self, names: impl IntoIterator<Item = &'a str>, leave: Leave) -> Result<()> {
+        let owned = Saved::load(&self.path).map(|old| old.run.files).unwrap_or_default();
+        let inputs: Vec<PathBuf> = leave.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        for (name, file) in names.into_iter().map(|name| (name, self.path.join(name))).filter(|(_, file)| file.exists())
+        {
+            let is_input =
+                [&file, &self.path].iter().any(|path| path.canonicalize().is_ok_and(|path| inputs.contains(&path)));
+            require!(!is_input, "the result would replace its own input, {}; choose another --out", file.display());
+            require!(
+                leave.force || owned.contains_key(name),
+                "{} exists; choose another --out, or allow replacing it with --force",
+                file.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Of a file that the work wrote on its way. If it is gone, the work must start over to write it again.
+    pub fn checksum_of_written(&self, name: &str) -> Result<String> {
+        let file = self.path.join(name);
+        let bytes = fs::read(&file).ok().filter(|bytes| !bytes.is_empty()).ok_or_else(|| {
+            let _ = fs::remove_dir_all(&self.journal.0);
+            input!("{} was deleted or emptied before the run ended; run the command again", file.display())
+        })?;
+        Ok(files::digest(bytes))
+    }
+
+    /// Copies aside what the work would replace: a result that `wanted` corrects, and files that someone has changed.
+    pub fn keep_earlier(&self, wanted: &Wanted, progress: &dyn Progress) -> Result<()> {
+        let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
+        let is_corrected = wanted.corrects(&old);
+        let own = old.run.files.keys().map(String::as_str).filter(|name| is_inside(name));
+        let names: Vec<&str> = if is_corrected {
+            own.chain([RESULT]).collect()
+        } else {
+            own.filter(|name| !old.run.is_intact(&self.path, name)).collect()
+        };
+        let content = |name| Some((name, fs::read(self.path.join(name)).ok().filter(|bytes| !bytes.is_empty())?));
+        let kept: Vec<(&str, Vec<u8>)> = names.into_iter().filter_map(content).collect();
+        let sums: String = kept.iter().map(|(_, bytes)| files::digest(bytes)).collect();
+        let aside = self.path.join(EARLIER).join(&files::digest(sums)[..10]);
+        for (name, bytes) in &kept {
+            files::write_whole(&aside.join(name), bytes).map_err(|e| Error::writing(&aside, e))?;
+        }
+        if !kept.is_empty() {
+            let what = if is_corrected { "The result of an earlier release is" } else { "Files that were changed are" };
+            progress.note(&format!("{what} kept in {}.", aside.display()));
+        }
+        Ok(())
+    }
+
+    /// Replaces the folder's result.
+    pub fn publish(&self, saved: &Saved, files: &[saved::File], leave: Leave) -> Result<()> {
+        self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), leave)?;
+        let stage = self.path.join(PROGRESS).join("stage");
+        let json = saved.to_json()?;
+        let _ = fs::remove_dir_all(&stage);
+        for (name, bytes) in
+            files.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice())).chain([(RESULT, json.as_bytes())])
+        {
+            if let Err(error) = files::write_whole(&stage.join(name), bytes) {
+                let _ = fs::remove_dir_all(&stage);
+                return Err(Error::writing(&self.path.join(name), error));
+            }
+        }
+        let moved = fs::rename(&stage, self.path.join(PROGRESS).join("ready")).and_then(|()| self.move_into_place());
+        moved.map_err(|e| Error::writing(&self.path, e))?;
+        let _ = fs::remove_dir_all(&self.journal.0);
+        Ok(())
+    }
+
+    fn move_into_place(&self) -> std::io::Result<()> {
+        let ready = self.path.join(PROGRESS).join("ready");
+        let _busy = uninterrupted();
+        if ready.join(RESULT).exists() {
+            // The old result goes first, so that it never stands beside the new one's files.
+            let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
+            let _ = fs::remove_file(self.path.join(RESULT));
+            // Its figures and tables would mislead. Its adapter or other data is kept, unless the new result has its own.
+            for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_inside(name) && !name.contains('/')) {
+                let _ = fs::remove_file(self.path.join(name));
+            }
+            let mut names =
+                ready.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+            names.sort_by_key(|name| name == RESULT);
+            names.iter().try_for_each(|name| fs::rename(ready.join(name), self.path.join(name)))?;
+        }
+        let _ = fs::remove_dir(ready);
+        Ok(())
+    }
+}
+
+/// Whether a name from a result's file stays in its folder.
+fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+impl Drop for Folder {
+    /// Leaves nothing behind but results and unfinished work.
+    fn drop(&mut self) {
+        let progress = self.path.join(PROGRESS);
+        let _ = fs::remove_file(progress.join("lock"));
+        for folder in [&self.journal.0, &progress].into_iter().chain(&self.created) {
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+/// The holder removes the file when it is done, so a lock counts only if its file is still the one in the folder.
+fn lock(folder: &Path, mut on_wait: impl FnMut()) -> std::io::Result<File> {
+    let (path, mut misses) = (folder.join("lock"), 0);
+    loop {
+        let file = match fs::create_dir_all(folder).and_then(|()| File::options().append(true).create(true).open(&path))
+        {
+            // Another run has just removed the empty folder.
+            Err(error) if error.kind() == ErrorKind::NotFound && misses < 10 => {
+                misses += 1;
+                continue;
+            }
+            opened => opened?,
+        };
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                on_wait();
+                file.lock()?;
+            }
+            // Some cluster file systems have no locks. Files still appear whole there.
+            Err(TryLockError::Error(_)) => return Ok(file),
+        }
+        if path.metadata().is_ok_and(|named| file.metadata().is_ok_and(|held| is_same_file(&named, &held))) {
+            return Ok(file);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+#[cfg(not(unix))]
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    a.created().ok() == b.created().ok()
+}

@@ -1,0 +1,173 @@
+//! The stored form of a result: `result.json`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::engine::Dtype;
+use crate::error::input;
+use crate::{Error, Result, files};
+
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// `run.method`. It enters the digests of the results that it corrects, so that earlier ones are not reused.
+pub(crate) const METHOD: u64 = 1;
+
+/// A file's name and content.
+pub(crate) type File = (String, Vec<u8>);
+
+/// The name of a result's file.
+pub(crate) const RESULT: &str = "result.json";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub format: u64,
+    pub kind: String,
+    pub run: Run,
+    pub settings: Map<String, Value>,
+    /// Those of its kind.
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub version: String,
+    pub command: String,
+    pub seed: u64,
+    pub device: String,
+    pub dtype: Dtype,
+    pub seconds: f64,
+    pub model: ModelUsed,
+    pub adapter: Option<AdapterUsed>,
+    /// Of all that changes the result.
+    pub digest: String,
+    /// The other files of the result's folder. Those that cannot be drawn again from this one have their SHA-256.
+    pub files: BTreeMap<String, Option<String>>,
+    /// The SHA-256 of those that can.
+    #[serde(default)]
+    pub drawn: BTreeMap<String, String>,
+    /// Rises with each release that corrects some results.
+    #[serde(default)]
+    pub method: u64,
+    /// How the inputs were understood, and what about them could mislead.
+    #[serde(default)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ModelUsed {
+    pub id: String,
+    pub revision: Option<String>,
+    pub layers: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct AdapterUsed {
+    pub path: String,
+    pub layer: usize,
+    /// The model that it was trained on, if that is known to be another.
+    pub other_model: Option<String>,
+}
+
+/// The fields of a study's result.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Study {
+    pub title: String,
+    pub tasks: Vec<TaskSummary>,
+    pub published: Vec<Comparison>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct TaskSummary {
+    /// Also its folder's, within the study's.
+    pub name: String,
+    pub kind: String,
+    /// Why it has no result, if it has none.
+    pub error: Option<String>,
+    /// That of its result.
+    pub digest: Option<String>,
+    /// Its recipe's step, and its place in the matrices.
+    #[serde(default)]
+    pub step: String,
+    #[serde(default)]
+    pub axes: BTreeMap<String, Value>,
+}
+
+/// A published figure beside ours.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Comparison {
+    pub task: String,
+    pub figure: String,
+    pub published: f64,
+    pub measured: Option<f64>,
+}
+
+impl Run {
+    /// Lists these figures and tables, in place of any others.
+    pub fn record_drawn(&mut self, drawn: &[File]) {
+        self.files.retain(|_, sum| sum.is_some());
+        self.files.extend(drawn.iter().map(|(name, _)| (name.clone(), None)));
+        self.drawn = drawn.iter().map(|(name, bytes)| (name.clone(), files::digest(bytes))).collect();
+    }
+
+    /// Whether one of its files is as it was written. Of one that has no checksum, only that it is not empty can be told.
+    pub fn is_intact(&self, folder: &Path, name: &str) -> bool {
+        let sum = self.files.get(name).and_then(Option::as_ref).or(self.drawn.get(name));
+        let bytes = std::fs::read(folder.join(name));
+        bytes.is_ok_and(|bytes| sum.map_or(!bytes.is_empty(), |sum| files::digest(bytes) == *sum))
+    }
+}
+
+impl Saved {
+    /// Reads a `result.json`, or the one in a folder.
+    pub fn load(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { path.join(RESULT) } else { path.to_owned() };
+        let bytes = std::fs::read(&path).map_err(|e| Error::in_file(&path, e))?;
+        let parse = || {
+            let foreign = |error| input!("not a chainprobe result ({error})");
+            let value: Value =
+                serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).map_err(foreign)?;
+            files::check_format(value["format"].as_u64().unwrap_or(0))?;
+            serde_json::from_value(value).map_err(foreign)
+        };
+        parse().map_err(|e| e.at(path.display()))
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        serde_json::to_string(self).map(|text| text + "\n").map_err(|e| Error::Failure(e.to_string()))
+    }
+
+    /// The fields of its kind, typed.
+    pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.fields).map_err(|e| input!("not a whole `{}` result ({e})", self.kind))
+    }
+
+    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        T::deserialize(self.settings.get(name)?).ok()
+    }
+
+    /// The row in the user's file of each of its items, if they came from one.
+    pub fn rows(&self, items: usize) -> Vec<Option<usize>> {
+        let rows = self.fields.get("rows").and_then(|rows| Vec::deserialize(rows).ok());
+        let is_given = self.setting::<String>("programs").is_some();
+        rows.unwrap_or_else(|| (0..items).map(|row| (is_given && self.run.method > 0).then_some(row)).collect())
+    }
+
+    /// The model's name without its owner or its parent folders.
+    pub fn model_name(&self) -> &str {
+        let id = self.run.model.id.as_str();
+        Path::new(id).file_name().and_then(|name| name.to_str()).unwrap_or(id)
+    }
+
+    /// The model, with its adapter if it has one.
+    pub fn subject(&self) -> String {
+        match &self.run.adapter {
+            Some(adapter) => format!("{} with the adapter at layer {}", self.model_name(), adapter.layer),
+            None => self.model_name().to_owned(),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What a study knows of the commands: their settings, and what one can take from another.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::recipe::{Recipe, Step};
+use crate::Result;
+use crate::error::{input, require};
+use crate::experiments::setup::Flags;
+use crate::experiments::setup::names::Role;
+use crate::experiments::{cutoff, strides};
+use crate::lab::{corpus, train};
+use crate::saved::Saved;
+
+/// Flags that the study itself sets.
+pub(super) const RESERVED: [&str; 5] = ["out", "json", "quiet", "force", "threads"];
+
+pub(super) fn flags_of(step: &Step) -> Result<&'static Flags> {
+    crate::runs::flags_of(&step.kind()).map_err(|e| e.at(&step.command.place))
+}
+
+/// The settings that a recipe may give a command.
+pub(super) fn settings_of(flags: &Flags) -> impl Iterator<Item = &str> {
+    flags.names().filter(|name| !RESERVED.contains(name))
+}
+
+/// Whether it is one of those.
+pub(super) fn takes(flags: &Flags, name: &str) -> bool {
+    settings_of(flags).any(|own| own == name)
+}
+
+/// Whether a setting that is meant for every step that has it makes sense for this one.
+pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
+    let own = |name: &str| step.matrix.get(name).or(step.settings.get(name)).map(|entry| &entry.value);
+    let task = own("task").or(recipe.matrix.get("task").or(recipe.defaults.get("task")).map(|entry| &entry.value));
+    match (step.kind().as_str(), name) {
+        (_, "model") => !own(name).is_some_and(Value::is_object),
+        (_, "task") => !step.settings.contains_key(name),
+        // For `lab train` these are a width and a rule, and here they are donors.
+        ("lab-graft", "mlp" | "embeddings") => false,
+        ("lab-train", "family" | "blocks" | "heads" | "width" | "mlp") => own("from").is_none(),
+        ("lab-train", "embeddings") => own("from").is_some(),
+        (kind, "text" | "words") if kind.starts_with("lab-") => {
+            own(name).is_some() || task.is_some_and(|task| *task == json!("text") || *task == json!(["text"]))
+        }
+        _ => true,
+    }
+}
+
+/// How a setting can come from an earlier step.
+pub(super) struct Link {
+    /// The kinds of that step's result.
+    pub kinds: &'static [&'static str],
+    /// A value for the setting while the recipe is checked.
+    pub stand_in: &'static str,
+}
+
+pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
+    match flags.role(setting) {
+        Role::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
+        Role::Heads => Some(Link { kinds: &["strides"], stand_in: "0.0" }),
+        Role::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
+        Role::Model | Role::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
+        _ if setting == "layer" => Some(Link { kinds: &["cutoff"], stand_in: "0" }),
+        _ => None,
+    }
+}
+
+/// What a later step's setting takes from the result in a folder.
+pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
+    let named = |path: &Path| json!(path.display().to_string());
+    Ok(match saved.kind.as_str() {
+        "cutoff" => saved.outcome::<cutoff::Outcome>()?.safe_layer().into(),
+        "strides" if setting == "spare" => {
+            let heads = saved.outcome::<strides::Outcome>()?.far_heads;
+            if heads.is_empty() { Value::Null } else { strides::flag(&heads).into() }
+        }
+        "strides" => {
+            let heads = strides::flag(&saved.outcome::<strides::Outcome>()?.parent_heads);
+            require!(!heads.is_empty(), "that found no parent-reading head");
+            heads.into()
+        }
+        "lab-corpus" => named(&folder.join(corpus::FILE)),
+        "lab-train" if setting == "models" => {
+            let (steps, every) = (saved.outcome::<train::Outcome>()?.log.len(), saved.setting::<usize>("save_every"));
+            let earlier = every.into_iter().flat_map(|every| (every..steps).step_by(every.max(1)));
+            let earlier = earlier.map(|step| named(&train::periodic(folder, &saved.run.digest, step)));
+            earlier.chain([named(folder)]).collect()
+        }
+        "lab-train" | "lab-graft" => named(folder),
+        _ => saved.fields.get("adapter").cloned().ok_or_else(|| input!("that has no adapter"))?,
+    })
+}

@@ -1,0 +1,105 @@
+//! `study --dry-run`: the tasks, with what each would cost. It fetches no weights, and for aliases nothing.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::cost::{self, Cost, THREAD_RATE};
+use super::plan::Plan;
+use crate::Progress;
+use crate::checkpoint::{Checkpoint, aliases, hub};
+use crate::engine::{Device, Options, Runtime};
+use crate::progress::{bytes, duration};
+use crate::report::{Shown, Table, plain, row};
+use crate::runs::typed;
+use crate::saved::RESULT;
+
+/// Operations a second on a data-centre GPU, as assumed.
+const GPU_RATE: f64 = 100e12;
+
+#[derive(Clone, Copy)]
+struct Size {
+    bytes: f64,
+    blocks: f64,
+    is_at_hand: bool,
+}
+
+fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
+    if let Some(alias) = aliases::find(model).filter(|_| !Path::new(model).join("config.json").exists()) {
+        return Some(Size {
+            bytes: 1e9 * alias.gigabytes,
+            blocks: alias.blocks as f64,
+            is_at_hand: hub::is_cached(alias.id),
+        });
+    }
+    let checkpoint = Checkpoint::open_with(model, progress.clone()).ok()?;
+    let (shape, is_at_hand) =
+        (checkpoint.architecture(), checkpoint.revision().is_none() || hub::is_cached(checkpoint.id()));
+    let block = shape.width * (2 * shape.head_dim * (shape.heads + shape.kv_heads) + 3 * shape.mlp.width);
+    Some(Size {
+        bytes: 2.0 * (shape.layers * block + shape.vocabulary * shape.width) as f64,
+        blocks: shape.layers as f64,
+        is_at_hand,
+    })
+}
+
+pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dyn Progress>) -> String {
+    let (mut sizes, mut rows, mut entries) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let (mut total_seconds, mut total_download) = (0.0, 0.0);
+    let has_gpu = Runtime::new(&Options::default()).is_ok_and(|runtime| runtime.device != Device::Cpu);
+    for task in &plan.tasks {
+        let is_first = !sizes.contains_key(task.model());
+        let model = (!task.is_in_lab()).then(|| task.model());
+        let size = model.and_then(|model| *sizes.entry(model).or_insert_with(|| size(model, progress)));
+        let device = task
+            .settings
+            .get("device")
+            .and_then(Value::as_str)
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(Device::Auto);
+        let on_gpu = matches!(device, Device::Cuda(_)) || (device == Device::Auto && has_gpu);
+        let rate = if on_gpu { GPU_RATE } else { THREAD_RATE * rayon::current_num_threads() as f64 };
+        let download = size.filter(|size| is_first && !size.is_at_hand).map(|size| size.bytes);
+        // A weight is two bytes, and costs two operations for each token; the embeddings cost none.
+        let of_size = |size: Size| Cost {
+            seconds: 1.0 + 0.8 * size.bytes * cost::tokens(task, size.blocks) / rate,
+            bytes: 1.15 * size.bytes + 5e8,
+        };
+        let cost = if task.is_in_lab() { cost::in_lab(plan, task) } else { size.map(of_size) };
+        let (seconds, memory) = cost.map(|cost| (cost.seconds, cost.bytes)).unzip();
+        let has_result = out.join(&task.name).join(RESULT).exists();
+        total_seconds += seconds.filter(|_| !has_result).unwrap_or(0.0);
+        total_download += download.unwrap_or(0.0);
+        let needs: Vec<&str> = task.links.iter().map(|(_, parent)| plan.tasks[*parent].name.as_str()).collect();
+        entries.push(json!({
+            "name": task.name, "kind": task.command, "settings": task.settings, "needs": needs,
+            "download_bytes": download.map(f64::round), "memory_bytes": memory.map(f64::round), "seconds": seconds.map(f64::ceil), "done": has_result,
+        }));
+        let time = if has_result { "done".into() } else { seconds.map_or("unknown".into(), duration) };
+        let [download, memory] = [download, memory].map(|size| size.map(|size| bytes(size as u64)));
+        rows.push(row![
+            &*task.name,
+            typed(&task.command),
+            model,
+            (!needs.is_empty()).then(|| needs.join(", ")),
+            download,
+            memory,
+            time
+        ]);
+    }
+    progress.end();
+    if as_json {
+        return format!("{}\n", json!({ "out": out.display().to_string(), "tasks": entries }));
+    }
+    let table =
+        Table::new("plan", Shown::Everywhere, "task, command, model, needs, download, memory, time", rows).text();
+    let download = if total_download > 0.0 { bytes(total_download as u64) } else { "nothing".into() };
+    plain(&format!(
+        "{table}\nAbout {} in all, with {download} to download, into {}.\n\
+         Times may be off by a factor of two, or more on a GPU. Memory includes the weights; --memory lowers it.\n",
+        duration(total_seconds),
+        out.display()
+    ))
+}

@@ -1,0 +1,296 @@
+//! A study: a recipe's tasks, each an ordinary command with a folder of its own, and one report.
+//!
+//! A study keeps no state. A task is done if its folder holds the result of its settings, so running anything twice is
+//! harmless, and tasks on different machines need to share only the file system.
+
+mod commands;
+mod cost;
+mod estimate;
+mod plan;
+mod recipe;
+mod settings;
+mod slurm;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::error::{input, require};
+use crate::experiments::setup::values::count;
+use crate::experiments::setup::{Output, object};
+use crate::report::PAGE;
+use crate::runs::{self, AnyExperiment, Context, Done, Folder, Leave, Summary, Wanted, command_line, slug};
+use crate::saved::{Comparison, Saved, Study, TaskSummary};
+use crate::stats::mean;
+use crate::{Error, Progress, Result, files};
+use plan::{Plan, Task};
+use recipe::Recipe;
+
+#[derive(Args, Serialize)]
+#[command(after_help = "Example:\n  chainprobe study quick --model smollm2-135m --dry-run")]
+pub(crate) struct StudySettings {
+    #[arg(help = format!("A TOML file, or one of: {}", recipe::names()))]
+    recipe: String,
+    /// Use this model in place of the recipe's; give it again for each further model
+    #[arg(long)]
+    model: Vec<String>,
+    /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
+    #[arg(long, value_name = "[STEP.]NAME=VALUE")]
+    set: Vec<String>,
+    /// For every task: auto, cpu, cuda or cuda:N
+    #[arg(long)]
+    device: Option<String>,
+    /// For every task: f32, bf16 or split
+    #[arg(long)]
+    dtype: Option<String>,
+    /// For every task: the memory to use, such as 4GB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// For every task: the seed
+    #[arg(long)]
+    seed: Option<u64>,
+    /// CPU threads [default: all]
+    #[arg(long, value_parser = count::<1, 1024>)]
+    threads: Option<usize>,
+    /// List the tasks, with estimates of download, memory and time, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    cluster: slurm::Cluster,
+    #[command(flatten)]
+    #[serde(flatten)]
+    output: Output,
+    /// On Slurm: the one task to run, or the number of tasks to write the report.
+    #[arg(long, hide = true, requires = "plan")]
+    #[serde(skip)]
+    task: Option<usize>,
+    /// On Slurm: the digest of the plan that was submitted.
+    #[arg(long, hide = true)]
+    #[serde(skip)]
+    plan: Option<String>,
+}
+
+/// What a study comes to.
+pub(crate) enum Outcome {
+    /// With what went wrong, if only some of its tasks could be done.
+    Done { done: Box<Done>, failure: Option<Error> },
+    /// The plan of a dry run, or the jobs that were submitted.
+    Text(String),
+}
+
+/// Runs a recipe in this process, as `chainprobe study` does. `settings` is a JSON object with `recipe` and any other of
+/// that command's flags but `dry_run` and those for Slurm. If a task fails, the report is still written, and that task's
+/// error is returned.
+pub fn run(settings: &Value, progress: Arc<dyn Progress>) -> Result<Done> {
+    let (study, arguments) = runs::parse::<StudySettings>(settings)?;
+    require!(!study.dry_run && !study.cluster.slurm, "`dry_run` and `slurm` are for the command line");
+    let line = command_line(&[vec!["study".to_owned()], arguments].concat());
+    match runs::on_threads(study.threads, || study.run(&Context { progress, line, only_reuse: false }))? {
+        Outcome::Done { done, failure } => failure.map_or(Ok(*done), Err),
+        Outcome::Text(text) => Err(Error::Failure(text)),
+    }
+}
+
+/// A plan in its folder.
+struct Runner<'a> {
+    plan: &'a Plan,
+    out: &'a Path,
+    context: &'a Context,
+    force: bool,
+}
+
+impl StudySettings {
+    pub fn run(mut self, context: &Context) -> Result<Outcome> {
+        let started = Instant::now();
+        let recipe = Recipe::open(&self.recipe)?;
+        self.use_booked_gpus(&recipe, context)?;
+        let plan = Plan::new(&recipe, &self.model, &self.overrides())?;
+        let digest = plan.digest()?;
+        let name = slug(self.recipe.trim_end_matches(".toml"));
+        let usual = format!("reports/{}/study-{name}-{}", slug(plan.subject()), &digest[..10]);
+        let out = PathBuf::from(self.output.out.get_or_insert(usual).clone());
+        if self.dry_run {
+            return Ok(Outcome::Text(estimate::describe(&plan, &out, self.output.json, &context.progress)));
+        }
+        require!(
+            self.plan.as_ref().is_none_or(|plan| *plan == digest),
+            "{} changed after the study was submitted",
+            self.recipe
+        );
+        let force = self.output.force;
+        let settings = object(&self)?;
+        if !force {
+            Wanted { kind: "study", digest: &digest, settings: &settings }.found_in(&out)?;
+        }
+
+        let runner = Runner { plan: &plan, out: &out, context, force };
+        if let Some(index) = self.task.filter(|&index| index < plan.tasks.len()) {
+            let done = runner.run(index, false, &|parent| runner.recall(parent))?;
+            return Ok(Outcome::Done { done: Box::new(done), failure: None });
+        }
+        let folder = Folder::claim(&out, &digest, &*context.progress)?;
+        folder.check_replaceable([PAGE], Leave { force, inputs: &[] })?;
+        if self.cluster.slurm {
+            drop(folder);
+            return slurm::submit(&self, &plan, &digest, &out).map(Outcome::Text);
+        }
+        let (results, reused) = runner.run_all(self.task.is_some())?;
+        let failure = match failure(&plan, &results) {
+            Some(failure) if results.iter().all(Result::is_err) => return Err(failure),
+            failure => failure,
+        };
+
+        let study = summary(&plan, &results);
+        let results: Vec<Saved> = results.into_iter().flatten().collect();
+        let summary = Summary {
+            kind: "study",
+            settings,
+            fields: object(&study)?,
+            study: Some(&study),
+            results: &results,
+            started,
+        };
+        let done = Done { reused, ..summary.publish(context, &folder, force)? };
+        Ok(Outcome::Done { done: Box::new(done), failure })
+    }
+
+    /// Each as `name=value` or `step.name=value`.
+    fn overrides(&self) -> Vec<String> {
+        let seed = self.seed.map(|seed| seed.to_string());
+        let shared = [("device", &self.device), ("dtype", &self.dtype), ("memory", &self.memory), ("seed", &seed)];
+        let shared = shared.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?)));
+        shared.chain(self.set.clone()).collect()
+    }
+
+    /// A job that books a GPU must use it or fail, and not fall back to the CPU.
+    fn use_booked_gpus(&mut self, recipe: &Recipe, context: &Context) -> Result<()> {
+        if !self.cluster.books_gpus() {
+            return Ok(());
+        }
+        let flags = recipe.steps.iter().map(commands::flags_of).collect::<Result<Vec<_>>>()?;
+        if self.device.as_deref() == Some("cpu") || !flags.iter().any(|flags| flags.has("device")) {
+            context.progress.warn("Warning: every task runs on the CPU, so the jobs' GPUs will be idle.");
+            return Ok(());
+        }
+        self.device = self.device.take().filter(|device| device != "auto").or(Some("cuda".into()));
+        if !cfg!(feature = "cuda") && self.cluster.binary.is_none() {
+            context
+                .progress
+                .warn("Warning: this build has no CUDA, so its jobs will fail. Name one that has with --binary.");
+        }
+        Ok(())
+    }
+}
+
+impl Runner<'_> {
+    /// Each task's result, and whether all were there already.
+    fn run_all(&self, only_reuse: bool) -> Result<(Vec<Result<Saved>>, bool)> {
+        let progress = &self.context.progress;
+        let mut results = Vec::<Result<Saved>>::new();
+        let mut all_reused = !only_reuse;
+        for (index, task) in self.plan.tasks.iter().enumerate() {
+            progress.note(&format!("[{}/{}] {}", index + 1, self.plan.tasks.len(), task.name));
+            let parent = |parent: usize| results[parent].as_ref().cloned().map_err(|_| input!("it has no result"));
+            let done = runs::without_panics(|| self.run(index, only_reuse, &parent));
+            progress.end();
+            all_reused &= done.as_ref().is_ok_and(|done| done.reused);
+            match &done {
+                Ok(done) => {
+                    progress.note(&format!("{}{}", if done.reused { "Already done. " } else { "" }, done.page.answer));
+                    done.page.cautions.iter().for_each(|caution| progress.note(caution));
+                }
+                Err(Error::Cancelled) => return Err(Error::Cancelled),
+                Err(error) => progress.warn(&format!("{} failed: {error}", task.name)),
+            }
+            results.push(done.map(|done| done.saved));
+        }
+        Ok((results, all_reused))
+    }
+
+    /// A finished task's result.
+    fn recall(&self, index: usize) -> Result<Saved> {
+        self.run(index, true, &|parent| self.recall(parent)).map(|done| done.saved)
+    }
+
+    fn run(&self, index: usize, only_reuse: bool, result_of: &dyn Fn(usize) -> Result<Saved>) -> Result<Done> {
+        let task = &self.plan.tasks[index];
+        let mut settings = task.settings.clone();
+        for (flag, parent) in &task.links {
+            let folder = self.out.join(&self.plan.tasks[*parent].name);
+            let value = result_of(*parent).and_then(|saved| commands::taken_from(&saved, &folder, flag));
+            settings.insert(
+                flag.clone(),
+                value.map_err(|e| e.at(format_args!("it needs {}", self.plan.tasks[*parent].name)))?,
+            );
+        }
+        for (flag, rows) in &task.rows {
+            let path = self.out.join(format!("{}.{flag}.jsonl", task.name));
+            let text: String = rows.iter().map(|row| format!("{row}\n")).collect();
+            files::write_whole(&path, text.as_bytes()).map_err(|e| Error::writing(&path, e))?;
+            settings.insert(flag.clone(), json!(path.display().to_string()));
+        }
+        settings.insert("out".into(), json!(self.out.join(&task.name).display().to_string()));
+        let mut arguments = task.flags.arguments(&settings);
+        let name = task.command.split('-').map(String::from).collect();
+        let context =
+            Context { line: command_line(&[name, arguments.clone()].concat()), only_reuse, ..self.context.clone() };
+        if self.force && !only_reuse {
+            arguments.push("--force".into());
+        }
+        let experiment = AnyExperiment::from_arguments(&task.command, &arguments);
+        context.run(experiment.map_err(|error| Error::Input(runs::first_paragraph(&error)))?)
+    }
+}
+
+/// It is the user's error only if every task's is.
+fn failure(plan: &Plan, results: &[Result<Saved>]) -> Option<Error> {
+    let failures: Vec<(&Task, &Error)> =
+        plan.tasks.iter().zip(results).filter_map(|(task, result)| Some((task, result.as_ref().err()?))).collect();
+    let (task, error) = failures.first()?;
+    let message = format!("{} of {} tasks failed; the first is {}: {error}", failures.len(), results.len(), task.name);
+    let is_input = failures.iter().all(|(_, error)| matches!(error, Error::Input(_)));
+    Some(if is_input { Error::Input(message) } else { Error::Failure(message) })
+}
+
+fn summary(plan: &Plan, results: &[Result<Saved>]) -> Study {
+    let (mut tasks, mut published) = (Vec::new(), Vec::<(Comparison, Vec<Option<f64>>)>::new());
+    for (task, result) in plan.tasks.iter().zip(results) {
+        tasks.push(TaskSummary {
+            name: task.name.clone(),
+            kind: task.command.clone(),
+            error: result.as_ref().err().map(Error::to_string),
+            digest: result.as_ref().ok().map(|saved| saved.run.digest.clone()),
+            step: task.step.clone(),
+            axes: task.axes.clone(),
+        });
+        let fields = result.as_ref().map_or(Value::Null, |saved| json!(saved.fields));
+        for figure in &task.published {
+            let seed = task.axes.get("seed").filter(|_| figure.model.is_none()).map(|seed| format!("-seed-{seed}"));
+            let task = task.name.replacen(&seed.unwrap_or_default().replace('"', ""), "", 1);
+            let (found, row) = (
+                figure.find(&fields),
+                Comparison { task, figure: figure.figure.clone(), published: figure.value, measured: None },
+            );
+            match published.iter_mut().find(|(other, _)| *other == row) {
+                Some((_, seeds)) => seeds.push(found),
+                None => published.push((row, vec![found])),
+            }
+        }
+    }
+    let averaged = |(row, seeds): (Comparison, Vec<Option<f64>>)| Comparison {
+        measured: seeds.into_iter().collect::<Option<Vec<f64>>>().map(mean),
+        ..row
+    };
+    let published: Vec<Comparison> = published.into_iter().map(averaged).collect();
+    let title = if plan.altered && !published.is_empty() {
+        format!("{} (with settings changed from the published ones)", plan.title)
+    } else {
+        plan.title.clone()
+    };
+    Study { title, tasks, published }
+}

@@ -1,0 +1,337 @@
+//! From a recipe to its tasks: matrices expanded, and each task tied to those it needs.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use clap::error::ContextKind;
+use serde_json::{Map, Value, json};
+
+use super::commands::{Link, flags_of, inherits, link, settings_of, takes};
+use super::recipe::{Entries, Entry, Published, Recipe, Step};
+use super::settings::{check_value, merged, names};
+use crate::checkpoint::{Checkpoint, aliases};
+use crate::error::{input, require};
+use crate::experiments::setup::names::Role;
+use crate::experiments::setup::{DEFAULT_MODEL, Flags, nearest, words};
+use crate::runs::{AnyExperiment, first_paragraph, slug, typed};
+use crate::saved::VERSION;
+use crate::tasks::Format;
+use crate::{Result, files};
+
+/// Slurm's usual limit on an array is 1,001.
+const MOST_TASKS: usize = 1000;
+
+pub(super) struct Plan {
+    pub title: String,
+    /// Step by step. A task needs only earlier ones.
+    pub tasks: Vec<Task>,
+    /// Whether the command line changed settings that affect results, other than the model.
+    pub altered: bool,
+}
+
+pub(super) struct Task {
+    pub name: String,
+    pub step: String,
+    /// The kind of its result.
+    pub command: String,
+    pub flags: &'static Flags,
+    pub settings: Map<String, Value>,
+    /// Its settings as they are parsed, with stand-ins for those of `links` and `rows`.
+    pub parsed: AnyExperiment,
+    /// Settings that come from the results of other tasks.
+    pub links: Vec<(String, usize)>,
+    /// Settings whose file is written out in the recipe.
+    pub rows: Vec<(String, Vec<Value>)>,
+    pub published: Vec<Published>,
+    /// Its place in the matrices, its own and those of the tasks that it needs.
+    pub axes: Axes,
+}
+
+pub(super) type Axes = BTreeMap<String, Value>;
+
+/// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
+fn content(role: Role, value: &str) -> Result<String> {
+    Ok(match role {
+        _ if role.is_checkpoint() && Path::new(value).join("config.json").exists() => {
+            Checkpoint::open(value).and_then(|checkpoint| checkpoint.fingerprint()).unwrap_or_else(|_| value.into())
+        }
+        Role::Model => hub_id(value),
+        Role::Format => json!(Format::open(value)?).to_string(),
+        _ if role.is_file() => files::digest(files::read(Path::new(value))?),
+        _ => value.into(),
+    })
+}
+
+fn hub_id(name: &str) -> String {
+    aliases::find(name).map_or(name, |alias| alias.id).to_lowercase()
+}
+
+impl Task {
+    /// The earlier task that a setting comes from.
+    pub fn parent(&self, setting: &str) -> Option<usize> {
+        self.links.iter().find(|(linked, _)| linked == setting).map(|&(_, parent)| parent)
+    }
+
+    /// Whether it makes or runs a model of the lab's, and so has none to download.
+    pub fn is_in_lab(&self) -> bool {
+        (self.command.starts_with("lab-") && self.command != "lab-corpus") || self.parent("model").is_some()
+    }
+
+    pub fn model(&self) -> &str {
+        self.settings.get("model").and_then(Value::as_str).unwrap_or(DEFAULT_MODEL)
+    }
+}
+
+impl Plan {
+    /// `overrides` are `name=value` or `step.name=value`.
+    pub fn new(recipe: &Recipe, models: &[String], overrides: &[String]) -> Result<Self> {
+        let flags = recipe.steps.iter().map(flags_of).collect::<Result<Vec<_>>>()?;
+        let (mut forced, mut altered) = (vec![Entries::new(); flags.len()], false);
+        for text in overrides {
+            let place = format!("--set {text}");
+            let (key, value) =
+                text.split_once('=').ok_or_else(|| input!("{place}: write NAME=VALUE or STEP.NAME=VALUE"))?;
+            let (step, name) = key.split_once('.').map_or((None, key), |(step, name)| (Some(step), name));
+            let (name, value) = (name.replace('-', "_"), value.parse::<bool>().map_or(json!(value), Value::Bool));
+            let applies = |&index: &usize| {
+                let own = &recipe.steps[index];
+                takes(flags[index], &name) && step.map_or_else(|| inherits(recipe, own, &name), |step| step == own.name)
+            };
+            let steps: Vec<usize> = (0..flags.len()).filter(applies).collect();
+            require!(
+                !steps.is_empty(),
+                "{place}: no step{} has the setting `{name}`",
+                step.map_or(String::new(), |step| format!(" named `{step}`"))
+            );
+            altered |= !["device", "dtype", "memory", "seed", "model"].contains(&name.as_str());
+            for index in steps {
+                forced[index].insert(name.clone(), Entry { value: value.clone(), place: place.clone() });
+            }
+        }
+        for (name, place) in recipe
+            .defaults
+            .iter()
+            .map(|(name, entry)| (name.clone(), &entry.place))
+            .chain(recipe.matrix.iter().flat_map(names))
+        {
+            let hint = nearest(&name, flags.iter().flat_map(|flags| settings_of(flags)));
+            require!(hint == name, "{place}: no step has the setting `{name}`; did you mean `{hint}`?");
+        }
+
+        let mut plan = Self { title: recipe.title.clone(), tasks: Vec::new(), altered };
+        let takes_model = |step: &Step, flags: &Flags| flags.has("model") && inherits(recipe, step, "model");
+        require!(
+            models.is_empty() || recipe.steps.iter().zip(&flags).any(|(step, flags)| takes_model(step, flags)),
+            "--model: no step of this recipe runs a given model"
+        );
+        // With a text of the user's for every step, none needs to be sampled.
+        let has_text = overrides.iter().any(|text| text.starts_with("text="));
+        let steps = recipe.steps.iter().zip(&flags).zip(forced);
+        for ((step, flags), forced) in steps.filter(|((step, _), _)| !(has_text && step.kind() == "lab-corpus")) {
+            let place = &step.command.place;
+            require!(
+                plan.tasks.iter().all(|task| task.step != step.name),
+                "{place}: two steps are called `{}`; give one a `name`",
+                step.name
+            );
+            let (entries, mut matrix) = merged(recipe, step, flags, forced)?;
+            if !models.is_empty() && takes_model(step, flags) {
+                matrix.insert("model".into(), Entry { value: json!(models), place: "--model".into() });
+            }
+            plan.add_step(step, flags, &entries, &matrix)?;
+        }
+        require!(!plan.tasks.is_empty(), "{}: every step is `only_for` another model", recipe.steps[0].command.place);
+        Ok(plan)
+    }
+
+    /// Of what changes the tasks' results: files count by their content, and the commonest defaults as not given.
+    pub fn digest(&self) -> Result<String> {
+        let mut known = BTreeMap::<(Role, &str), String>::new();
+        let mut tasks = Vec::new();
+        for task in &self.tasks {
+            let mut settings = task.settings.clone();
+            let given = task.settings.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)));
+            for (name, value) in given.chain([("model", task.model())]) {
+                let role = if name == "model" { Role::Model } else { task.flags.role(name) };
+                let found = known.get(&(role, value)).cloned().map_or_else(|| content(role, value), Ok)?;
+                settings.insert(name.into(), json!(found));
+                known.insert((role, value), found);
+            }
+            settings.sort_keys();
+            let mut words = words(&settings);
+            words.retain(|word| {
+                !word.starts_with("--memory=")
+                    && !["--seed=0", "--device=auto", "--device=cpu"].contains(&word.as_str())
+            });
+            tasks.push(json!([task.name, task.command, words, task.links, task.rows]));
+        }
+        Ok(files::digest(json!([VERSION, tasks]).to_string()))
+    }
+
+    /// What it is about, for its folder's name.
+    pub fn subject(&self) -> &str {
+        match self.tasks.first().map(Task::model) {
+            _ if self.tasks.iter().any(Task::is_in_lab) => "lab",
+            Some(model) if self.tasks.iter().all(|task| task.model() == model) => model,
+            _ => "studies",
+        }
+    }
+
+    fn add_step(&mut self, step: &Step, flags: &'static Flags, entries: &Entries, matrix: &Entries) -> Result<()> {
+        let check_count = |count: usize| {
+            require!(
+                self.tasks.len() + count <= MOST_TASKS,
+                "{}: the study has more than the limit of {MOST_TASKS} tasks",
+                step.command.place
+            );
+            Ok(())
+        };
+        let mut cells: Vec<(Axes, Vec<(String, usize)>)> = vec![Default::default()];
+        for (name, Entry { value, place }) in matrix {
+            let values = value
+                .as_array()
+                .filter(|values| !values.is_empty())
+                .ok_or_else(|| input!("{place}: a matrix takes a list for `{name}`"))?;
+            check_count(cells.len() * values.len())?;
+            let is_named = |value: &Value| !value.is_object() || !value[name].is_null();
+            require!(
+                values.iter().all(is_named),
+                "{place}: each table in the matrix's `{name}` needs a `{name}` of its own"
+            );
+            let with = |axes: &Axes, value: &Value| {
+                axes.clone().into_iter().chain([(name.clone(), value.get(name).unwrap_or(value).clone())]).collect()
+            };
+            cells = cells
+                .iter()
+                .flat_map(|(axes, _)| values.iter().map(move |value| (with(axes, value), Vec::new())))
+                .collect();
+        }
+        // A task that takes from an earlier step is made once for each of that step's tasks that it agrees with.
+        for (name, entry) in
+            entries.iter().filter(|(name, entry)| entry.value.is_object() && !matrix.contains_key(*name))
+        {
+            let (parents, mut joined) = (self.parents(flags, name, entry)?, Vec::new());
+            for ((axes, links), &parent) in
+                cells.iter().flat_map(|cell| parents.iter().map(move |parent| (cell, parent)))
+            {
+                let theirs = &self.tasks[parent].axes;
+                if theirs.iter().all(|(axis, value)| axes.get(axis).is_none_or(|own| own == value)) {
+                    joined.push((
+                        axes.clone().into_iter().chain(theirs.clone()).collect(),
+                        [links.clone(), vec![(name.clone(), parent)]].concat(),
+                    ));
+                    check_count(joined.len())?;
+                }
+            }
+            require!(!joined.is_empty(), "{}: no task of that step agrees with this step's matrix", entry.place);
+            cells = joined;
+        }
+        if let Some(wanted) = &step.only_for {
+            let model = |axes: &Axes| {
+                axes.get("model").or(entries.get("model").map(|entry| &entry.value)).and_then(Value::as_str).map(hub_id)
+            };
+            cells.retain(|(axes, _)| model(axes).unwrap_or_else(|| hub_id(DEFAULT_MODEL)) == hub_id(wanted));
+        }
+        check_count(cells.len())?;
+
+        let varies = |axis: &String| cells.iter().any(|(axes, _)| axes.get(axis) != cells[0].0.get(axis));
+        for (axes, links) in &cells {
+            let part = |(axis, value): (&String, &Value)| {
+                let value = slug(&value.as_str().map_or(value.to_string(), String::from));
+                if axis == "model" { format!("-{value}") } else { format!("-{axis}-{value}") }
+            };
+            let name = step.name.clone() + &axes.iter().filter(|(axis, _)| varies(axis)).map(part).collect::<String>();
+            require!(
+                self.tasks.iter().all(|task| task.name != name),
+                "{}: two tasks would be called `{name}`",
+                step.command.place
+            );
+            let (mut entries, mut links) = (entries.clone(), links.clone());
+            // A task runs on the model of the one that it takes from, unless its step names another.
+            let leader = links.iter().find(|(_, parent)| !self.tasks[*parent].command.starts_with("lab-")).cloned();
+            if let Some((link, parent)) = leader.filter(|_| !step.settings.contains_key("model")) {
+                let (parent, place) = (&self.tasks[parent], entries[&link].place.clone());
+                entries.insert("model".into(), Entry { value: json!(parent.model()), place });
+                links.extend(parent.parent("model").map(|trained| ("model".into(), trained)));
+            }
+            // A model of the lab's goes on with the seed that it began with, unless it is given another.
+            if let Some(seed) = axes.get("seed").filter(|_| step.kind().starts_with("lab-")) {
+                entries
+                    .entry("seed".into())
+                    .or_insert(Entry { value: seed.clone(), place: step.command.place.clone() });
+            }
+            for (axis, Entry { value, place }) in matrix {
+                let table = value.as_array().into_iter().flatten().find(|table| table[axis] == axes[axis]);
+                let settings = table.and_then(Value::as_object).into_iter().flatten().chain([(axis, &axes[axis])]);
+                entries.extend(
+                    settings.map(|(name, value)| (name.clone(), Entry { value: value.clone(), place: place.clone() })),
+                );
+            }
+            self.tasks.push(task(step, flags, name, &entries, axes.clone(), links)?);
+        }
+        Ok(())
+    }
+
+    /// The tasks of the step that a setting such as `layer = { from = "cutoff" }` names.
+    fn parents(&self, flags: &Flags, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
+        let Link { kinds, .. } = link(flags, name).ok_or_else(|| {
+            input!(
+                "{place}: only `layer`, `adapter`, `init`, `heads`, `spare`, `text` and checkpoints can come from another step"
+            )
+        })?;
+        let from = value["from"].as_str().filter(|_| value.as_object().is_some_and(|table| table.len() == 1));
+        let from = from.ok_or_else(|| input!("{place}: write {name} = {{ from = \"STEP\" }}"))?;
+        let parents: Vec<usize> = (0..self.tasks.len()).filter(|&index| self.tasks[index].step == from).collect();
+        require!(!parents.is_empty(), "{place}: no earlier step is called `{from}`");
+        require!(
+            kinds.contains(&self.tasks[parents[0]].command.as_str()),
+            "{place}: `{name}` comes from a `{}` step, and `{from}` is not one",
+            typed(&kinds.join("` or `"))
+        );
+        Ok(parents)
+    }
+}
+
+/// Checks a task's settings as the command line would, and blames the line that gave a bad one.
+fn task(
+    step: &Step,
+    flags: &'static Flags,
+    name: String,
+    entries: &Entries,
+    axes: Axes,
+    links: Vec<(String, usize)>,
+) -> Result<Task> {
+    let mut settings = Map::new();
+    let mut stand_ins = Map::new();
+    let mut rows = Vec::new();
+    for (name, Entry { value, place }) in entries {
+        let linked = link(flags, name).filter(|_| links.iter().any(|(linked, _)| linked == name));
+        let table = value.as_array().filter(|items| !items.is_empty() && items.iter().all(Value::is_object));
+        if let Some(Link { stand_in, .. }) = linked {
+            stand_ins.insert(name.clone(), json!(stand_in));
+        } else if let Some(table) = table.filter(|_| flags.role(name) == Role::Table) {
+            stand_ins.insert(name.clone(), json!("rows"));
+            rows.push((name.clone(), table.clone()));
+        } else {
+            check_value(flags, name, value).map_err(|e| e.at(place))?;
+            settings.insert(name.clone(), value.clone());
+        }
+    }
+    let command = step.kind();
+    let arguments = flags.arguments(&settings.clone().into_iter().chain(stand_ins).collect());
+    let parsed = AnyExperiment::from_arguments(&command, &arguments).map_err(|error| {
+        let flag = error.get(ContextKind::InvalidArg).map(|flag| flag.to_string()).unwrap_or_default();
+        let name =
+            flag.trim_matches(['-', '<', '>']).split(' ').next().unwrap_or_default().replace('-', "_").to_lowercase();
+        input!("{}: {}", entries.get(&name).unwrap_or(&step.command).place, first_paragraph(&error))
+    })?;
+    let published = Vec::new();
+    let mut task =
+        Task { name, step: step.name.clone(), command, flags, settings, parsed, links, rows, published, axes };
+    let is_for = |figure: &&Published| {
+        figure.model.as_ref().is_none_or(|model| hub_id(model) == hub_id(task.model()))
+            && figure.task.as_deref().is_none_or(|wanted| task.settings.get("task").is_some_and(|own| own == wanted))
+    };
+    task.published = step.published.iter().filter(is_for).cloned().collect();
+    Ok(task)
+}

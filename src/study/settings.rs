@@ -1,0 +1,100 @@
+//! A step's settings, merged from their sources and checked.
+//!
+//! Later sources of a setting win: the recipe's defaults, its matrix, the step, the step's matrix, the command line.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::commands::{RESERVED, inherits, settings_of, takes};
+use super::recipe::{Entries, Entry, Recipe, Step};
+use crate::Result;
+use crate::checkpoint::check_name;
+use crate::error::{input, require};
+use crate::experiments::setup::names::Role;
+use crate::experiments::setup::{Flags, nearest};
+use crate::tasks::Format;
+
+/// The settings that one of a matrix's axes sets: its own, and any others in its tables.
+pub(super) fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) -> Vec<(String, &'a String)> {
+    let tables = value.as_array().into_iter().flatten().filter_map(Value::as_object);
+    [axis].into_iter().chain(tables.flat_map(Map::keys)).map(|name| (name.replace('-', "_"), place)).collect()
+}
+
+/// A step's settings and its matrix. The recipe's paths become relative to where the command runs.
+pub(super) fn merged(recipe: &Recipe, step: &Step, flags: &Flags, forced: Entries) -> Result<(Entries, Entries)> {
+    let own = step.settings.iter().map(|(name, entry)| (name.clone(), &entry.place));
+    for (name, place) in own.chain(step.matrix.iter().flat_map(names)) {
+        require!(
+            !RESERVED.contains(&name.as_str()),
+            "{place}: `{name}` is for the whole study; give it on the command line"
+        );
+        require!(
+            takes(flags, &name),
+            "{place}: {} has no setting `{name}`; did you mean `{}`?",
+            step.command.value,
+            nearest(&name, settings_of(flags))
+        );
+    }
+    let accepted = |entries: &Entries| {
+        entries
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| takes(flags, name) && inherits(recipe, step, name))
+            .collect::<Entries>()
+    };
+    let (mut entries, mut matrix) = (accepted(&recipe.defaults), accepted(&recipe.matrix));
+    matrix.retain(|name, _| !step.settings.contains_key(name));
+    entries.extend(step.settings.clone());
+    matrix.extend(step.matrix.clone());
+    entries
+        .iter_mut()
+        .chain(&mut matrix)
+        .for_each(|(name, entry)| relocate(&recipe.folder, flags.role(name), &mut entry.value));
+    // A forced value ends its axis, but keeps the table that it has there.
+    matrix.retain(|axis, Entry { value, .. }| {
+        let Some(forced) = forced.get(axis) else { return true };
+        let table = value.as_array().into_iter().flatten().find(|table| table[axis] == forced.value).cloned();
+        table.map(|table| *value = json!([table])).is_some()
+    });
+    let axes: BTreeSet<String> = matrix.keys().cloned().collect();
+    for (axis, Entry { value, .. }) in &mut matrix {
+        let is_free = |name: &String| !forced.contains_key(name) && !axes.contains(name);
+        let reaches = |name: &String| {
+            step.matrix.contains_key(axis) || (!step.settings.contains_key(name) && inherits(recipe, step, name))
+        };
+        let applies = |name: &String| name == axis || (takes(flags, name) && is_free(name) && reaches(name));
+        for table in value.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
+            let settings = std::mem::take(table).into_iter().map(|(name, value)| (name.replace('-', "_"), value));
+            *table = settings.filter(|(name, _)| applies(name)).collect();
+            table.iter_mut().for_each(|(name, value)| relocate(&recipe.folder, flags.role(name), value));
+        }
+    }
+    entries.extend(forced);
+    Ok((entries, matrix))
+}
+
+/// Makes a path relative to the recipe's folder. A model or a format is one only if that folder has it.
+fn relocate(folder: &Path, role: Role, value: &mut Value) {
+    let may_be_path = role.is_checkpoint() || role == Role::Format;
+    match value {
+        Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, role, value)),
+        Value::String(path) if role.is_file() || (may_be_path && folder.join(&path).exists()) => {
+            *path = folder.join(&path).display().to_string();
+        }
+        _ => {}
+    }
+}
+
+/// What the parser cannot see.
+pub(super) fn check_value(flags: &Flags, name: &str, value: &Value) -> Result<()> {
+    flags.check(name, value)?;
+    let text = value.as_str().unwrap_or_default();
+    match flags.role(name) {
+        Role::Model => check_name(text),
+        Role::Format => Format::open(text).map(drop),
+        role if role.is_file() && !Path::new(text).is_file() => Err(input!("the file {text} does not exist")),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,162 @@
+//! Submitting a study to Slurm: a job array for each step, and a last job that writes the report.
+//!
+//! Jobs wait for those they need to end in any way (`afterany`). A task whose input is missing then fails by itself, so
+//! no job waits for ever, and the report is written whatever happens.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::StudySettings;
+use super::plan::Plan;
+use crate::error::{input, require};
+use crate::experiments::setup::{object, words};
+use crate::report::{PAGE, plain, shell_word};
+use crate::{Error, Result, files};
+
+#[derive(Args, Serialize)]
+#[command(next_help_heading = "Slurm")]
+pub(super) struct Cluster {
+    /// Submit the tasks to Slurm, and return
+    #[arg(long)]
+    pub slurm: bool,
+    /// The partition of every job
+    #[arg(long, requires = "slurm")]
+    partition: Option<String>,
+    /// The GPUs of every job, such as 1 or h100:1; it implies --device cuda
+    #[arg(long, requires = "slurm")]
+    gpus: Option<String>,
+    /// The chainprobe that the jobs run, such as a CUDA build [default: this one]
+    #[arg(long, requires = "slurm", value_name = "FILE")]
+    pub binary: Option<String>,
+    /// The time limit of every job, such as 2:00:00
+    #[arg(long, requires = "slurm")]
+    time: Option<String>,
+    /// Any other option for sbatch, such as --sbatch=--mem=64G; it may be given many times
+    #[arg(long, requires = "slurm", value_name = "OPTION", allow_hyphen_values = true)]
+    sbatch: Vec<String>,
+}
+
+/// A job that Slurm has accepted.
+struct Submitted {
+    id: String,
+    /// Slurm names it if there are several.
+    cluster: Option<String>,
+}
+
+impl Cluster {
+    pub fn books_gpus(&self) -> bool {
+        let is_none = |count: &str| count.rsplit([':', '=', ' ']).next() == Some("0");
+        let asks = |option: &&String| {
+            ["--gpus", "--gres=gpu", "--gres gpu", "-G"].iter().any(|start| option.starts_with(start))
+        };
+        self.gpus.iter().chain(self.sbatch.iter().filter(asks)).any(|count| !is_none(count))
+    }
+
+    /// The jobs' program. Another build is not started here, where its driver may be missing.
+    fn program(&self) -> Result<PathBuf> {
+        let Some(binary) = &self.binary else {
+            return std::env::current_exe()
+                .map_err(|e| Error::Failure(format!("cannot find this program's path: {e}")));
+        };
+        require!(Path::new(binary).is_file(), "--binary {binary} is not a file");
+        std::path::absolute(binary).map_err(|e| Error::in_file(Path::new(binary), e))
+    }
+}
+
+impl Submitted {
+    fn cancel(&self) {
+        let cluster = self.cluster.iter().map(|cluster| format!("--clusters={cluster}"));
+        let _ = Command::new("scancel").args(cluster).arg(&self.id).output();
+    }
+}
+
+/// The shell command that runs this study again, short of the number of a task.
+fn command(study: &StudySettings, digest: &str) -> Result<String> {
+    let program = study.cluster.program()?;
+    let folder = std::env::current_dir().map_err(|e| Error::Failure(format!("cannot find the current folder: {e}")))?;
+    let mut settings = object(study)?;
+    settings
+        .retain(|name, _| ["device", "dtype", "memory", "seed", "threads", "out", "force"].contains(&name.as_str()));
+    let repeated = study
+        .model
+        .iter()
+        .map(|model| format!("--model={model}"))
+        .chain(study.set.iter().map(|set| format!("--set={set}")));
+    let recipe = if study.recipe.starts_with('-') { format!("./{}", study.recipe) } else { study.recipe.clone() };
+    let start = [program.display().to_string(), "study".into(), recipe, format!("--plan={digest}")];
+    let line: Vec<String> =
+        start.into_iter().chain(repeated).chain(words(&settings)).map(|word| shell_word(&word)).collect();
+    Ok(format!("cd {} && exec {}", shell_word(&folder.display().to_string()), line.join(" ")))
+}
+
+/// Gives what is to be printed.
+pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Path) -> Result<String> {
+    let (command, folder, cluster) = (command(study, digest)?, out.join("slurm"), &study.cluster);
+    let passed = [("partition", &cluster.partition), ("gpus", &cluster.gpus), ("time", &cluster.time)];
+    let mut options: Vec<String> =
+        passed.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect();
+    options.extend(
+        study.threads.map(|threads| format!("--cpus-per-task={threads}")).into_iter().chain(cluster.sbatch.clone()),
+    );
+
+    // Each job's name, its first task, the length of its array, and the steps that it waits for.
+    let (mut jobs, mut first) = (Vec::new(), 0);
+    for tasks in plan.tasks.chunk_by(|a, b| a.step == b.step) {
+        let needs = tasks.iter().flat_map(|task| &task.links).map(|(_, parent)| plan.tasks[*parent].step.as_str());
+        jobs.push((tasks[0].step.as_str(), first, tasks.len(), needs.collect::<BTreeSet<_>>()));
+        first += tasks.len();
+    }
+    jobs.push(("study.report", first, 1, plan.tasks.iter().map(|task| task.step.as_str()).collect()));
+
+    let (mut ids, mut submitted) = (BTreeMap::<&str, Submitted>::new(), Vec::new());
+    for (name, first, count, needs) in jobs {
+        let script = folder.join(format!("{name}.sh"));
+        let text = format!("#!/bin/sh\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
+        files::write_whole(&script, text.as_bytes()).map_err(|e| Error::writing(&script, e))?;
+        let log = format!("{}/{name}-%A_%a.log", folder.display().to_string().replace('%', "%%"));
+        let mut own = vec![
+            format!("--job-name=chainprobe-{name}"),
+            format!("--array=0-{}", count - 1),
+            format!("--output={log}"),
+        ];
+        let after: String = needs.iter().map(|step| format!(":{}", ids[step].id)).collect();
+        own.extend((!after.is_empty()).then(|| format!("--dependency=afterany{after}")));
+        // Half a study would never get its report.
+        let job = sbatch(&[own, options.clone()].concat(), &script)
+            .inspect_err(|_| ids.values().for_each(Submitted::cancel))?;
+        submitted.push(json!({ "step": name, "job": job.id, "cluster": job.cluster, "tasks": count }));
+        ids.insert(name, job);
+    }
+    Ok(if study.output.json {
+        format!("{}\n", json!({ "out": out.display().to_string(), "jobs": submitted }))
+    } else {
+        let (tasks, last, page) = (plan.tasks.len(), &ids["study.report"], out.join(PAGE));
+        let cluster = last.cluster.as_ref().map_or(String::new(), |cluster| format!(" to {cluster}"));
+        plain(&format!(
+            "Submitted {tasks} tasks{cluster}. Job {} will write {}; the logs are in {}.\n",
+            last.id,
+            page.display(),
+            folder.display()
+        ))
+    })
+}
+
+fn sbatch(options: &[String], script: &Path) -> Result<Submitted> {
+    let output = Command::new("sbatch").arg("--parsable").args(options).arg(Path::new(".").join(script)).output();
+    let output = output.map_err(|e| input!("--slurm cannot run sbatch ({e}); use it on a cluster's login node"))?;
+    let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
+    let last = out.lines().last().unwrap_or_default();
+    let (id, cluster) = last.split_once(';').map_or((last, None), |(id, cluster)| (id, Some(cluster.to_owned())));
+    require!(
+        output.status.success() && id.parse::<u64>().is_ok(),
+        "sbatch refused {}: {}",
+        script.display(),
+        if errors.is_empty() { &out } else { &errors }
+    );
+    Ok(Submitted { id: id.into(), cluster })
+}

@@ -1,0 +1,167 @@
+//! What the commands do, from the library.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use chainprobe::engine::{Site, SiteKind};
+use chainprobe::experiments::record::{self, Positions};
+use chainprobe::experiments::{Subject, probe, reach, sweep};
+use chainprobe::runs::{Command, Done};
+use chainprobe::tasks::{Design, Format, Labelled, Programs, Spans};
+use chainprobe::{Error, Progress, Silent, study};
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+fn run(name: &str, settings: Value) -> Done {
+    Command::new(name, &settings).unwrap().run(Arc::new(Silent)).unwrap()
+}
+
+fn on_cpu(desk: &Desk, out: &str, mut settings: Value) -> Value {
+    let shared = json!({"model": fixture("qwen3"), "device": "cpu", "out": desk.path(out)});
+    settings.as_object_mut().unwrap().extend(shared.as_object().unwrap().clone());
+    settings
+}
+
+#[test]
+fn a_command_gives_the_command_lines_result_and_each_reuses_the_others() {
+    let desk = Desk::new();
+    let done = run("reach", on_cpu(&desk, "own", json!({"depths": [1, 2], "n": 3, "threads": 1})));
+    let typed = desk.json("reach --model @qwen3 --depths 1-2 --n 3 --out typed");
+    assert_eq!(figures(done.json().unwrap()), figures(typed.clone()));
+    assert_eq!(done.json().unwrap()["run"]["digest"], typed["run"]["digest"]);
+    assert_eq!(done.json().unwrap()["settings"]["threads"], 1);
+    assert_eq!(done.outcome::<reach::Outcome>().unwrap().curve.items.len(), 6);
+    assert!(!done.is_reused() && done.page().is_file());
+
+    let printed = desk.run("reach --model @qwen3 --depths 1-2 --n 3 --out own");
+    assert!(printed.starts_with(&done.text()) && printed.contains("Reused"), "{printed}");
+    assert!(run("reach", on_cpu(&desk, "typed", json!({"depths": "1-2", "n": 3}))).is_reused());
+    assert_eq!(Done::open(&desk.path("typed")).unwrap().text(), done.text());
+
+    let report = run("report", json!({"folders": [desk.path("own")], "out": desk.path("page")}));
+    assert_eq!(report.text(), done.text());
+    assert!(Done::open(report.folder()).is_err() && Done::open(&desk.path("none")).is_err());
+}
+
+#[test]
+fn wrong_settings_are_refused_by_name_before_anything_runs() {
+    for (name, settings, part) in [
+        ("rech", json!({}), "is not one of"),
+        ("reach", json!([1]), "a map"),
+        ("reach", json!({"depts": 2}), "did you mean `depths`"),
+        ("reach", json!({"n": 0}), "from 1 to"),
+        ("reach", json!({"n": false}), "`n` cannot be false"),
+        ("reach", json!({"chat": "no"}), "`chat` cannot be"),
+        ("reach", json!({"n": {"a": 1}}), "`n` must be"),
+        ("reach", json!({"model": ["a", "b"]}), "`model` must be text"),
+        ("lens", json!({"prompt": ["a", "b"]}), "`prompt` must be text"),
+        ("lens", json!({}), "--prompt"),
+        ("ablate", json!({"heads": 10.1}), "in quotes"),
+        ("train", json!({"no_eval": true, "no-eval": true}), "twice"),
+        ("lab train", json!({"task": "set", "from": "a", "width": 8}), "cannot be used with"),
+    ] {
+        let Err(Error::Input(message)) = Command::new(name, &settings) else { panic!("{name} {settings} was taken") };
+        assert_says(&message, &[part]);
+    }
+}
+
+#[test]
+fn a_sweep_and_a_study_run_from_the_library() {
+    let desk = Desk::new();
+    let training = json!({"layers": [0, 2], "steps": 2, "max_depth": 2, "kl": 0, "n": 2, "text_tokens": 4});
+    desk.write("text.txt", "K = bear and T = egg\n");
+    let mut settings = on_cpu(&desk, "sweep", training);
+    settings["text"] = json!(desk.path("text.txt"));
+    let outcome: sweep::Outcome = run("sweep", settings).outcome().unwrap();
+    assert_eq!(outcome.layers.iter().map(|layer| layer.layer).collect::<Vec<_>>(), [0, 2]);
+    let part = Done::open(outcome.layers[1].runs[0].folder.as_ref()).unwrap().json().unwrap();
+    assert_eq!((&part["kind"], &part["layer"]), (&json!("train"), &json!(2)));
+
+    desk.write("r.toml", "[[step]]\ncommand = 'record'\nprompt = ['K, T', 'b']\nlayers = 1\n");
+    let settings = on_cpu(&desk, "study", json!({"recipe": desk.path("r.toml")}));
+    let done = study::run(&settings, Arc::new(Silent)).unwrap();
+    assert_eq!(done.json().unwrap()["tasks"][0]["error"], Value::Null);
+    assert_eq!(desk.result("study/record")["prompts"], json!(["K, T", "b"]));
+}
+
+#[test]
+fn probes_and_records_equal_the_commands() {
+    let (desk, model) = (Desk::new(), model("qwen3"));
+    let subject = Subject::new(&model);
+    let rows: Vec<(String, &str)> = ('a'..='p')
+        .zip(["bear", "egg"].into_iter().cycle())
+        .map(|(name, root)| (format!("{name} = {root}"), root))
+        .collect();
+    desk.write(
+        "d.jsonl",
+        rows.iter().map(|(p, l)| format!("{}\n", json!({"prompt": p, "label": l}))).collect::<String>(),
+    );
+    let examples: Vec<Labelled> = rows.iter().map(|(prompt, label)| Labelled::class(prompt, label)).collect();
+    let probed = probe::run(&subject, &examples, 3).unwrap();
+    desk.run("probe --model @qwen3 --data d.jsonl --seed 3 --out p");
+    assert_eq!(probed.outcome, Done::open(&desk.path("p")).unwrap().outcome().unwrap());
+    let saved = tensors(desk.path("p/directions.safetensors"));
+    assert_eq!((probed.weight.dims(), numbers(&probed.bias)), (&[5, 2, 40][..], numbers(&saved["bias"])));
+    let mixed = [examples, vec![Labelled::number("z", 1.0).in_group("g")]].concat();
+    assert!(probe::run(&subject, &mixed, 0).is_err() && probe::run(&subject, &[], 0).is_err());
+
+    let sites = [Site::Resid(2), SiteKind::Head.at(1)];
+    let recorded = record::run(&subject, &["K = bear", "T"], &sites, &Positions::Last).unwrap();
+    desk.run("record --model @qwen3 --prompt 'K = bear' --prompt T --site resid.2,head.1 --positions last --out r");
+    let saved = tensors(desk.path("r/activations.safetensors"));
+    for (site, found) in sites.iter().zip(&recorded.activations) {
+        assert_close(&numbers(found), &numbers(&saved[&site.to_string()]), 1e-6, "recorded");
+    }
+    assert!(record::run(&subject, &["K"], &[Site::Mlp(4)], &Positions::All).is_err());
+    assert!(record::run(&subject, &["K"], &sites, &Positions::These(vec![])).is_err());
+}
+
+#[test]
+fn spans_find_each_lines_text() {
+    let model = model("llama");
+    let tokenizer = model.tokenizer();
+    for program in Programs::new(tokenizer, Design::default()).sample(&[3], 4).unwrap() {
+        let spans = Spans::new(&program, &Format::default(), tokenizer).unwrap();
+        let text = |positions: std::ops::Range<usize>| tokenizer.tokens(&spans.ids()[positions]).concat();
+        for line in &program.lines {
+            assert_eq!(
+                text(spans.tokens(line.chain, line.level).unwrap()),
+                format!("{} = {}\n", line.name, line.value)
+            );
+            let pointer = spans.pointer(line.chain, line.level).unwrap();
+            assert_eq!(text(pointer..pointer + 1).trim(), line.value);
+        }
+        assert!(text(spans.query()).starts_with("print("));
+        assert_eq!([(3, 1), (0, 0), (0, 4)].map(|(chain, level)| spans.pointer(chain, level)), [None; 3]);
+    }
+}
+
+/// Cancels after some advances.
+struct Impatient(AtomicUsize);
+
+impl Progress for Impatient {
+    fn is_cancelled(&self) -> bool {
+        self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_err()
+    }
+}
+
+#[test]
+fn cancelled_work_stops_and_can_be_taken_up_again() {
+    let desk = Desk::new();
+    let training = json!({"layer": 1, "steps": 60, "batch": 1, "max_depth": 2, "kl": 0, "no_eval": true});
+    for (name, advances, settings) in [
+        ("train", 55, on_cpu(&desk, "train", training.clone())),
+        ("relay", 2, on_cpu(&desk, "relay", json!({"depth": 2, "n": 16}))),
+        ("cutoff", 7, on_cpu(&desk, "cutoff", json!({"n": 2}))),
+        ("lab train", 3, json!({"task": "set", "steps": 6, "batch": 4, "n": 4, "out": desk.path("lab train")})),
+    ] {
+        let stopped = Command::new(name, &settings).unwrap().run(Arc::new(Impatient(advances.into())));
+        assert!(matches!(stopped, Err(Error::Cancelled)), "{name}");
+        assert!(!desk.path(name).join("result.json").exists());
+        assert!(name != "train" || desk.has_progress(name));
+        assert!(!run(name, settings).is_reused());
+    }
+    run("train", on_cpu(&desk, "unbroken", training));
+    assert_eq!(desk.read("train/adapter.safetensors"), desk.read("unbroken/adapter.safetensors"));
+}
