@@ -2,6 +2,7 @@
 
     python benches/compare.py                 every case, once
     python benches/compare.py reach --runs 3  the median of three
+    python benches/compare.py --beside OTHER  in turns with another build of chainprobe, in place of transformers
 
 chainprobe's time is its whole process. The baseline's leaves out Python's start and the model's loading. The two take
 turns, so run this on a machine that is doing nothing else.
@@ -37,10 +38,16 @@ def output(command: list[str], folder: str, given: str = "") -> str:
     return done.stdout
 
 
-def time_both(command: list[str], folder: str) -> tuple[float, float]:
+def timed(command: list[str], folder: str) -> tuple[float, str]:
     start = time.perf_counter()
     result = output([*command, "--json", "--force"], folder)
-    own = time.perf_counter() - start
+    return time.perf_counter() - start, result
+
+
+def time_both(command: list[str], folder: str, beside: Path | None) -> tuple[float, float]:
+    own, result = timed(command, folder)
+    if beside:
+        return own, timed([str(beside), *command[1:]], folder)[0]
     baseline = json.loads(output([sys.executable, str(HERE / "baseline.py"), "-"], folder, result))
     return own, float(baseline["baseline_seconds"])
 
@@ -50,6 +57,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--binary", type=Path, default=HERE.parent / "target" / "release" / "chainprobe")
+    parser.add_argument("--beside", type=lambda path: Path(path).resolve(), metavar="OTHER")
     parser.add_argument("--model", help="in place of each case's own")
     arguments = parser.parse_args()
     binary = str(arguments.binary.resolve())
@@ -62,7 +70,7 @@ def main() -> None:
             output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
             programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)
             Path(folder, "programs.jsonl").write_text(programs)
-            times = [time_both([binary, *words], folder) for _ in range(arguments.runs)]
+            times = [time_both([binary, *words], folder, arguments.beside) for _ in range(arguments.runs)]
             own, baseline = (median(side) for side in zip(*times, strict=True))
             print(f"| `{shlex.join(words)}` | {own:.1f} s | {baseline:.1f} s | {baseline / own:.2f} |", flush=True)
 

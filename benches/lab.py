@@ -1,6 +1,7 @@
 """Time a training step of the lab's smallest model on `haystack`, beside the same step in PyTorch.
 
     python benches/lab.py
+    python benches/lab.py --beside OTHER  in turns with another build of chainprobe too
 
 PyTorch gets the same samples, already tokenised and left-padded, and computes logits at the last position alone.
 chainprobe's time is its whole process, with drawing the samples, over the number of steps.
@@ -8,10 +9,12 @@ chainprobe's time is its whole process, with drawing the samples, over the numbe
 
 from __future__ import annotations
 
+import argparse
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -41,14 +44,26 @@ def pytorch_step(folder: str, samples: list[str]) -> float:
     return sum(times[1:]) / len(times[1:])
 
 
+def own_step(binary: str, folder: str) -> float:
+    flags = ["--steps", str(STEPS), "--batch", str(BATCH), "--test-every", str(STEPS), "--quiet", "--force"]
+    start = time.perf_counter()
+    subprocess.run([binary, "lab", "train", "haystack", *flags, "--out", folder], check=True, capture_output=True)
+    return (time.perf_counter() - start) / STEPS
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--beside", metavar="OTHER")
+    parser.add_argument("--runs", type=int, default=1, help="gives the median")
+    arguments = parser.parse_args()
+    binaries = [BINARY, arguments.beside] if arguments.beside else [BINARY]
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--steps", str(STEPS), "--batch", str(BATCH), "--test-every", str(STEPS), "--quiet", "--out", folder]
-        start = time.perf_counter()
-        subprocess.run([BINARY, "lab", "train", "haystack", *flags], check=True, capture_output=True)
-        own = (time.perf_counter() - start) / STEPS
+        runs = [[own_step(binary, folder) for binary in binaries] for _ in range(arguments.runs)]
+        own, *others = (median(times) for times in zip(*runs, strict=True))
         samples = subprocess.check_output([BINARY, "lab", "data", "haystack", "--n", str(STEPS * BATCH)], text=True)
         baseline = pytorch_step(folder, samples.splitlines())
+    for other in others:
+        print(f"the other build {1000 * other:.0f} ms a step")
     print(
         f"chainprobe {1000 * own:.0f} ms, PyTorch {1000 * baseline:.0f} ms a step: {baseline / own:.2f} times as fast"
     )
