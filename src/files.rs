@@ -54,7 +54,8 @@ pub(crate) fn check_format(format: u64) -> Result<()> {
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let file = std::fs::File::open(path).map_err(|e| Error::in_file(path, e))?;
-    let (size, mut bytes) = (file.metadata().map_or(0, |file| file.len()), Vec::new());
+    let size = file.metadata().map_or(0, |file| file.len());
+    let mut bytes = Vec::new();
     if size <= MAX_FILE {
         file.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(|e| Error::in_file(path, e))?;
     }
@@ -114,7 +115,8 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 /// A safetensors file of f32 tensors. The crate's own writer orders metadata at random, and equal runs should give
 /// equal bytes.
 pub(crate) fn safetensors(tensors: &[(&str, Vec<usize>, &[f32])], metadata: &BTreeMap<String, String>) -> Vec<u8> {
-    let (mut header, mut end) = (json!({ "__metadata__": metadata }), 0);
+    let mut header = json!({ "__metadata__": metadata });
+    let mut end = 0;
     for (name, shape, numbers) in tensors {
         header[name] = json!({ "dtype": "F32", "shape": shape, "data_offsets": [end, end + 4 * numbers.len()] });
         end += 4 * numbers.len();

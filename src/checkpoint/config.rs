@@ -131,7 +131,8 @@ impl Architecture {
                 fields.whole("head_dim", 1, 1 << 12)?.or(defaults.head_dim),
             )
         };
-        let (kv_heads, head_dim) = (kv_heads.unwrap_or(heads), head_dim.unwrap_or(width / heads));
+        let kv_heads = kv_heads.unwrap_or(heads);
+        let head_dim = head_dim.unwrap_or(width / heads);
         require!(
             heads % kv_heads == 0,
             "`num_attention_heads` ({heads}) is not a multiple of `num_key_value_heads` ({kv_heads})"

@@ -66,14 +66,17 @@ pub(super) fn digest(path: &Path, progress: &dyn Progress) -> Result<String> {
     let real_path = path.canonicalize().map_err(unreadable)?;
     let key = (real_path, stamp.length, stamp.inode, since_epoch(stamp.modified), since_epoch(stamp.changed));
     let memo = files::own_cache().join("hashes").join(files::digest(format!("{key:?}")));
-    let (is_large, has_settled) = (stamp.length >= LARGE, stamp.has_settled());
+    let is_large = stamp.length >= LARGE;
+    let has_settled = stamp.has_settled();
     if is_large {
         if let Some(known) = std::fs::read_to_string(&memo).ok().filter(|known| known.len() == 64) {
             return Ok(known);
         }
         progress.begin(&format!("Hashing {}", path.file_name().unwrap_or_default().display()));
     }
-    let (mut hasher, mut buffer, mut done) = (Sha256::new(), vec![0; 1 << 20], 0);
+    let mut hasher = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
+    let mut done = 0;
     while let count @ 1.. = file.read(&mut buffer).map_err(unreadable)? {
         hasher.update(&buffer[..count]);
         done += count;

@@ -84,7 +84,8 @@ impl Checkpoint {
                  alone: merge the adapter into them to measure it."
             ));
         }
-        let (architecture, tokenizer) = (Arc::new(architecture), Arc::new(tokenizer));
+        let architecture = Arc::new(architecture);
+        let tokenizer = Arc::new(tokenizer);
         Ok(Self { id, files, architecture, tokenizer, notes, fingerprint: OnceLock::new(), progress })
     }
 
@@ -137,7 +138,8 @@ impl Checkpoint {
         if let Some(known) = self.fingerprint.get() {
             return Ok(known.text.clone());
         }
-        let (mut text, mut stamps) = (self.config()?.to_string(), Vec::new());
+        let mut text = self.config()?.to_string();
+        let mut stamps = Vec::new();
         for name in self.shard_names()?.iter().map(String::as_str).chain(["tokenizer.json"]) {
             let path = folder.join(name);
             stamps.push((path.clone(), Stamp::of(&path.metadata().map_err(|_| self.files.missing(name))?)));

@@ -189,11 +189,13 @@ impl Tokenizer {
         answers: &[Answer],
         spell: &dyn Fn(&str) -> String,
     ) -> Result<Question> {
-        let (start, context) = (self.start_of_prompt(), shape.context);
+        let start = self.start_of_prompt();
+        let context = shape.context;
         let (ids, is_whole) = self.leading_ids_after(start, text, context)?;
         require!(is_whole, "a prompt of {} bytes does not fit the model's context of {context}", text.len());
         require!(!ids.is_empty(), "a prompt has no tokens");
-        let (mut tokens, mut spellings) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut spellings = Vec::new();
         for answer in answers {
             let spelling = match answer {
                 Answer::Text(answer) | Answer::OneToken(answer) => spell(answer),

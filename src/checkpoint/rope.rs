@@ -25,7 +25,8 @@ impl Rope {
         context: usize,
     ) -> Result<Self> {
         let empty = serde_json::Map::new();
-        let (old, new) = (config.table("rope_scaling")?, config.table("rope_parameters")?);
+        let old = config.table("rope_scaling")?;
+        let new = config.table("rope_parameters")?;
         let layer_type = if windowed { "sliding_attention" } else { "full_attention" };
         let is_keyed = |table: &Fields| table.get("full_attention").or(table.get("sliding_attention")).is_some();
         // In these families flat settings, `rope_theta` among them, are for the full blocks alone.

@@ -89,7 +89,9 @@ impl Adapter {
         files::check_format(notes.remove("chainprobe_format").and_then(|text| text.parse().ok()).unwrap_or(FORMAT))?;
         require!(!tensors.keys().any(|name| name.starts_with("base_model.") || name.contains("lora_")), "{IS_PEFT}");
         let [a, b, s] = NAMES.map(|name| tensors.get(name).ok_or_else(|| input!("the tensor {name} is missing")));
-        let (a, b, s) = (a?, b?, s?);
+        let a = a?;
+        let b = b?;
+        let s = s?;
         let parse = |text: String| text.parse::<usize>().map_err(|_| input!("its `layer`, {text:?}, is not a layer"));
         let layer = match (notes.remove("layer").map(parse).transpose()?, given) {
             (Some(own), Some(given)) if own != given => return Err(input!("it is for layer {own}, not layer {given}")),

@@ -129,7 +129,8 @@ impl Segment {
 
     /// The indices into `keys` that a cut removes, of those that its query sees.
     pub fn severed<'a>(&self, cut: &'a Cut, window: usize) -> impl Iterator<Item = usize> + use<'a> {
-        let (first, visible) = (self.first_position, self.visible(cut.query, window));
+        let first = self.first_position;
+        let visible = self.visible(cut.query, window);
         cut.keys.iter().filter_map(move |key| key.checked_sub(first).filter(|index| visible.contains(index)))
     }
 }

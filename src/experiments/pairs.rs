@@ -37,7 +37,8 @@ pub enum Keep {
 impl Keep {
     /// The mean of some (change in margin, effect) under this rule.
     pub(super) fn mean(self, effects: impl IntoIterator<Item = (f32, f32)>) -> f64 {
-        let (mut sum, mut total) = (0.0, 0.0);
+        let mut sum = 0.0;
+        let mut total = 0.0;
         for (change, effect) in effects {
             let weight = if self == Self::All { f64::from(change).powi(2) } else { 1.0 };
             (sum, total) = (sum + weight * f64::from(effect), total + weight);
@@ -99,7 +100,8 @@ impl<'a> Pairs<'a> {
         let mut misses = 0;
         while self.waiting.len() < count && misses < HOPELESS {
             let Some((index, program)) = self.source.next() else { break };
-            let (program, tokenizer) = (program?, self.subject.tokenizer());
+            let program = program?;
+            let tokenizer = self.subject.tokenizer();
             Question::of(tokenizer, self.subject.shape(), &program)?;
             let spans = Spans::new(&program, &self.programs.design.format, tokenizer)?;
             require!(spans.chains > 1 || self.change == Change::Value, "a pointer pair needs at least 2 chains");
@@ -120,7 +122,8 @@ impl<'a> Pairs<'a> {
     /// corrupt one, among the roots and the foil. Returns how many.
     fn screen(&mut self, count: usize) -> Result<usize> {
         self.draw(count)?;
-        let (subject, task) = (self.subject, format!("Screening {}, {} done", self.name(), self.tried));
+        let subject = self.subject;
+        let task = format!("Screening {}, {} done", self.name(), self.tried);
         let mut sides = Vec::new();
         for (Candidate { program, written, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
             let mut words: Vec<Answer> = [&written.answers[..], &written.foils].concat();
@@ -180,7 +183,8 @@ impl<'a> Pairs<'a> {
         let mut kept = Vec::new();
         // Pairs whose margins are equal are replaced, for as long as others are to be had.
         loop {
-            let (before, start) = (kept.len(), self.tried);
+            let before = kept.len();
+            let start = self.tried;
             let candidates = self.take(keep, count - before, count.saturating_mul(TRIES))?;
             let task = format!(
                 "Restoring {}{}",
@@ -201,7 +205,8 @@ impl<'a> Pairs<'a> {
 
     /// Explains why [`Pairs::restore`] gave nothing, if it did.
     pub fn require_any(&self, keep: Keep, kept: usize) -> Result<()> {
-        let (name, tried) = (self.name(), self.tried);
+        let name = self.name();
+        let tried = self.tried;
         require!(tried > 0, "there are no {name}: no program of this depth has such a change of exactly one token");
         require!(
             kept > 0 || keep == Keep::All,

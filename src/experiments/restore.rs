@@ -143,7 +143,8 @@ pub(super) fn sweep(
         },
     )?;
     let restored = rows.chunks(layers).map(|rows| {
-        let (clean_margin, corrupt_margin) = (rows[0].clean, rows[0].corrupt);
+        let clean_margin = rows[0].clean;
+        let corrupt_margin = rows[0].corrupt;
         let change = clean_margin - corrupt_margin;
         // Adding 0 turns −0 into 0.
         let effects = |row: &Margins| row.restored.iter().map(|margin| (margin - row.corrupt) / change + 0.0).collect();

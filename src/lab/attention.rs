@@ -61,20 +61,25 @@ fn pieces(ids: &[u32], separator: Option<u32>) -> Vec<Option<usize>> {
 
 /// One sample's `[head, feature]` sums, and the number of positions in each feature's.
 fn sums(model: &Model, ids: &[u32], separator: Option<u32>) -> Result<(Array2<f64>, [f64; 4])> {
-    let (shape, pieces, mut batch) = (model.architecture(), pieces(ids, separator), model.batch());
-    let (run, query) = (batch.prompt(&ids[..ids.len() - 1])?, pieces[ids.len() - 1]);
+    let shape = model.architecture();
+    let pieces = pieces(ids, separator);
+    let mut batch = model.batch();
+    let run = batch.prompt(&ids[..ids.len() - 1])?;
+    let query = pieces[ids.len() - 1];
     let pieces = &pieces[..ids.len() - 1];
     let reads =
         (0..shape.layers).map(|block| batch.attention(run, block, 0..pieces.len())).collect::<Result<Vec<_>>>()?;
     let counted = |own: Option<usize>| {
-        let (is_query, is_demonstration) = (own == query && query > Some(0), own.is_some() && own != query);
+        let is_query = own == query && query > Some(0);
+        let is_demonstration = own.is_some() && own != query;
         [true, is_demonstration, is_demonstration, is_query].map(f64::from)
     };
     let mut sums = Array2::zeros((shape.layers * shape.heads, 4));
     model.run_by_layer(&batch, |block, results| {
         let Some(&read) = reads.get(block) else { return Ok(()) };
         for (index, weights) in results.get(read)?.flatten_all()?.to_vec1::<f32>()?.chunks(pieces.len()).enumerate() {
-            let (own, mut totals) = (pieces[index / shape.heads], [0.0; 3]);
+            let own = pieces[index / shape.heads];
+            let mut totals = [0.0; 3];
             for (&weight, piece) in weights.iter().zip(pieces).filter(|&(&weight, _)| weight > 0.0) {
                 totals[0] -= f64::from(weight * weight.ln());
                 totals[if *piece == own { 1 } else { 2 }] += f64::from(weight) * f64::from(piece.is_some());
@@ -95,9 +100,11 @@ fn specialisation(features: ArrayView2<f64>, heads: usize) -> Vec<f64> {
 }
 
 fn states(model: &Model, samples: &[Sample]) -> Result<Vec<Projection>> {
-    let (layers, width) = (model.architecture().layers + 1, model.architecture().width);
+    let layers = model.architecture().layers + 1;
+    let width = model.architecture().width;
     let of = |sample: &Sample| {
-        let (ids, mut batch) = (sample.ids(), model.batch());
+        let ids = sample.ids();
+        let mut batch = model.batch();
         let run = batch.prompt(&ids[..ids.len() - 1])?;
         let reads = (0..layers).map(|layer| batch.record(run, Site::Resid(layer), [ids.len() - 2]));
         let reads = reads.collect::<Result<Vec<_>>>()?;
@@ -111,14 +118,17 @@ fn states(model: &Model, samples: &[Sample]) -> Result<Vec<Projection>> {
 }
 
 pub(crate) fn run(model: &Model, task: &Task, origin: &Origin, settings: &Settings) -> Result<Outcome> {
-    let (shape, mut samples, mut tests) = (model.architecture(), Vec::new(), Vec::new());
+    let shape = model.architecture();
+    let mut samples = Vec::new();
+    let mut tests = Vec::new();
     for (number, &condition) in task.conditions().iter().enumerate() {
         let drawn = task.tests(number, settings.samples)?;
         tests.push(Test { step: origin.step, condition: condition.into(), score: score(model, &drawn)? });
         samples.extend(drawn);
     }
 
-    let (mut features, mut counts) = (Array2::zeros((shape.layers * shape.heads, 4)), ndarray::arr1(&[0.0; 4]));
+    let mut features = Array2::zeros((shape.layers * shape.heads, 4));
+    let mut counts = ndarray::arr1(&[0.0; 4]);
     let parts = samples[..settings.samples].par_iter().map(|sample| sums(model, &sample.ids(), task.separator()));
     for (sums, positions) in parts.collect::<Result<Vec<_>>>()? {
         (features, counts) = (features + sums, counts + ndarray::arr1(&positions));
@@ -129,7 +139,8 @@ pub(crate) fn run(model: &Model, task: &Task, origin: &Origin, settings: &Settin
     let head = |(index, cluster): (usize, usize)| {
         let [within, across, query] =
             [1, 2, 3].map(|feature| (counts[feature] > 0.0).then(|| features[[index, feature]]));
-        let (block, head) = (index / shape.heads, index % shape.heads);
+        let block = index / shape.heads;
+        let head = index % shape.heads;
         Head { block, head, entropy: features[[index, 0]], within, across, query, cluster }
     };
     Ok(Outcome {

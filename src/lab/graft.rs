@@ -35,7 +35,8 @@ pub(crate) struct Source {
 /// Gives `fresh` the blocks and norms of `old`, which it must match in all but vocabulary and context.
 pub(crate) fn transfer(old: &Net, mut fresh: Net, embeddings: Embeddings) -> Net {
     for (slot, (_, numbers)) in fresh.slots.iter().filter_map(|slot| Some((slot, old.tensor(&slot.name)?))) {
-        let (own, width) = (&mut fresh.numbers[slot.range.clone()], fresh.architecture.width);
+        let own = &mut fresh.numbers[slot.range.clone()];
+        let width = fresh.architecture.width;
         match if slot.part == Part::Embeddings { embeddings } else { Embeddings::Keep } {
             Embeddings::Keep => own.iter_mut().zip(numbers).for_each(|(own, old)| *own = *old),
             Embeddings::Random => {}
@@ -65,13 +66,15 @@ pub(crate) fn graft(
     seed: u64,
 ) -> Result<Outcome> {
     for &(part, name, donor) in donors.iter().filter(|(part, ..)| *part != Part::Embeddings) {
-        let (theirs, ours) = (&donor.architecture.family, &net.architecture.family);
+        let theirs = &donor.architecture.family;
+        let ours = &net.architecture.family;
         let why = if theirs == ours { String::new() } else { format!("it is a {theirs}, and the graft a {ours}; ") };
         let extra = donor.slots.iter().find(|slot| slot.part == part && net.tensor(&slot.name).is_none());
         extra.map_or(Ok(()), |slot| {
             Err(input!("{name} does not fit: {why}the graft has no place for its tensor {}", slot.name))
         })?;
-        let (theirs, ours) = (donor.architecture.heads, net.architecture.heads);
+        let theirs = donor.architecture.heads;
+        let ours = net.architecture.heads;
         require!(part != Part::Attention || theirs == ours, "{name} does not fit: it has {theirs} heads, not {ours}");
     }
     let mut tensors = Vec::new();
@@ -88,8 +91,8 @@ pub(crate) fn graft(
             theirs.shape,
             slot.shape
         );
-        let (own, mut random) =
-            (&mut net.numbers[slot.range.clone()], Random::new(seed, &format!("graft {}", slot.name), &[]));
+        let own = &mut net.numbers[slot.range.clone()];
+        let mut random = Random::new(seed, &format!("graft {}", slot.name), &[]);
         own.copy_from_slice(numbers);
         if redraw.contains(&slot.part) {
             let scale = mean(numbers.iter().map(|&number| f64::from(number).powi(2))).sqrt();

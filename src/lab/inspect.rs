@@ -54,7 +54,9 @@ pub(crate) struct Statistics {
 }
 
 pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<Inspected> {
-    let (weights, mut matrices, mut embeddings) = (checkpoint.weights()?, Vec::new(), None);
+    let weights = checkpoint.weights()?;
+    let mut matrices = Vec::new();
+    let mut embeddings = None;
     let slots: Vec<Slot> = slots(checkpoint.architecture()).into_iter().filter(|slot| slot.shape.len() == 2).collect();
     progress.begin(&format!("Inspecting {}", checkpoint.id()));
     for slot in &slots {
@@ -82,7 +84,8 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
 
 /// A vocabulary of the lab's has its commonest words first.
 fn likeness(table: ArrayView2<f32>, tokenizer: &Tokenizer) -> Option<Embeddings> {
-    let (words, is_ours) = (FREQUENT.split(' '), tokenizer.token(UNKNOWN) == "UNK");
+    let words = FREQUENT.split(' ');
+    let is_ours = tokenizer.token(UNKNOWN) == "UNK";
     let ids =
         words.zip(1..).filter_map(|(word, first)| match tokenizer.answer_ids(":", &format!(" {word}")).as_deref() {
             _ if is_ours => Some(first),
@@ -136,7 +139,8 @@ fn spectrum(tall: ArrayView2<f32>) -> Result<(f64, Option<f64>)> {
 /// By iterating on a block of vectors, which needs few passes over the matrix even where its top values are close.
 fn largest_singular_value(tall: ArrayView2<f32>) -> f64 {
     let mut random = Random::new(0, "singular value", &[]);
-    let (mut basis, mut top) = (Array2::from_shape_simple_fn((16, tall.ncols()), || random.normal() as f32), 0.0);
+    let mut basis = Array2::from_shape_simple_fn((16, tall.ncols()), || random.normal() as f32);
+    let mut top = 0.0;
     for _ in 0..200 {
         for index in 0..basis.nrows() {
             let (done, mut rest) = basis.view_mut().split_at(Axis(0), index);

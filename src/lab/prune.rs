@@ -78,7 +78,8 @@ fn sigmoid(x: f64) -> f64 {
 
 /// A gate's opening for a uniform draw, and its slope in the log-odds.
 fn opening(odds: f32, unit: f64) -> (f64, f64) {
-    let (soft, span) = (sigmoid(((unit / (1.0 - unit)).ln() + f64::from(odds)) / TEMPERATURE), STRETCH.1 - STRETCH.0);
+    let soft = sigmoid(((unit / (1.0 - unit)).ln() + f64::from(odds)) / TEMPERATURE);
+    let span = STRETCH.1 - STRETCH.0;
     let stretched = STRETCH.0 + span * soft;
     (stretched.clamp(0.0, 1.0), f64::from((0.0..1.0).contains(&stretched)) * span * soft * (1.0 - soft) / TEMPERATURE)
 }
@@ -111,9 +112,11 @@ impl Trained<'_> {
     /// Each block's mean output of its heads, over every position of some training samples.
     fn means(&self, count: usize) -> Result<Vec<Vec<f32>>> {
         let shape = self.model.architecture();
-        let (mut totals, mut positions) = (vec![vec![0.0; shape.heads * shape.head_dim]; shape.layers], 0.0);
+        let mut totals = vec![vec![0.0; shape.heads * shape.head_dim]; shape.layers];
+        let mut positions = 0.0;
         for sample in self.task.trainings(self.task.whole(), 0..count)? {
-            let (ids, mut batch) = (sample.ids(), self.model.batch());
+            let ids = sample.ids();
+            let mut batch = self.model.batch();
             let run = batch.prompt(&ids[..ids.len() - 1])?;
             let reads = (0..shape.layers).map(|block| batch.record(run, Site::Head(block), 0..ids.len() - 1));
             let reads = reads.collect::<Result<Vec<_>>>()?;
@@ -171,7 +174,8 @@ impl Trained<'_> {
     /// Every model is given the same random sets.
     fn test(&self, kept: &[bool], settings: &Settings, progress: &dyn Progress) -> Result<Test> {
         progress.begin(&format!("Testing the heads in {}", self.model.id()));
-        let (means, samples) = (self.means(settings.samples)?, self.task.tests(0, settings.samples)?);
+        let means = self.means(settings.samples)?;
+        let samples = self.task.tests(0, settings.samples)?;
         let loss = |kept: &[bool]| {
             let openings: Vec<f32> = kept.iter().copied().map(f32::from).collect();
             let loss = Gates::new(self.model, &openings, &means)?.loss(&samples)?;

@@ -96,7 +96,8 @@ fn steps_to(curve: &Curve, loss: f64) -> Option<f64> {
 fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Option<Worth> {
     let best = |curve: &Curve| curve.iter().map(|&(_, loss)| loss).fold(f64::MAX, f64::min);
     let loss = best(baseline).max(best(warmed));
-    let (without, with) = (steps_to(baseline, loss)?, steps_to(warmed, loss)?);
+    let without = steps_to(baseline, loss)?;
+    let with = steps_to(warmed, loss)?;
     let worth = Worth {
         loss,
         steps: [without, with],

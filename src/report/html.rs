@@ -67,7 +67,8 @@ pub(super) fn render(pages: &[Page]) -> Result<String> {
             origin => page.origin,
         }
     };
-    let (style, script) = (include_str!("report.css"), include_str!("report.js"));
+    let style = include_str!("report.css");
+    let script = include_str!("report.js");
     let values = context! { pages => pages.iter().map(page).collect::<Vec<_>>(), style, script };
     let html = Environment::new().render_named_str("report.html", include_str!("report.html"), values);
     html.map_err(|e| Error::Failure(format!("cannot make the web page: {e}")))

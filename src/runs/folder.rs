@@ -224,7 +224,8 @@ impl Drop for Folder {
 
 /// The holder removes the file when it is done, so a lock counts only if its file is still the one in the folder.
 fn lock(folder: &Path, mut on_wait: impl FnMut()) -> std::io::Result<File> {
-    let (path, mut misses) = (folder.join("lock"), 0);
+    let path = folder.join("lock");
+    let mut misses = 0;
     loop {
         let file = match fs::create_dir_all(folder).and_then(|()| File::options().append(true).create(true).open(&path))
         {

@@ -41,8 +41,11 @@ fn wilson_of(value: f64, n: f64) -> Estimate {
 /// interval after adding half an item to each of the four cells. Unlike a bootstrap, it has width when nothing changed.
 pub(crate) fn paired_difference(before: &[bool], after: &[bool]) -> Estimate {
     let count = |from, to| before.iter().zip(after).filter(|&(&b, &a)| (b, a) == (from, to)).count() as f64;
-    let (gained, lost, n) = (count(false, true), count(true, false), before.len().max(1) as f64);
-    let (value, centre) = ((gained - lost) / n, (gained - lost) / (n + 2.0));
+    let gained = count(false, true);
+    let lost = count(true, false);
+    let n = before.len().max(1) as f64;
+    let value = (gained - lost) / n;
+    let centre = (gained - lost) / (n + 2.0);
     let half = Z * (gained + lost + 1.0 - (gained - lost).powi(2) / (n + 2.0)).sqrt() / (n + 2.0);
     Estimate { value, low: (centre - half).clamp(-1.0, value), high: (centre + half).clamp(value, 1.0) }
 }
@@ -61,13 +64,15 @@ pub(crate) fn r2_interval(values: &[f64], predicted: &[f64], sizes: &[usize]) ->
     // Of some rows: their count, and the sums of their deviations, squared deviations and squared errors.
     let sums = |rows: std::ops::Range<usize>| {
         rows.fold([0.0; 4], |[count, plain, squared, errors], row| {
-            let (deviation, error) = (values[row] - centre, values[row] - predicted[row]);
+            let deviation = values[row] - centre;
+            let error = values[row] - predicted[row];
             [count + 1.0, plain + deviation, squared + deviation * deviation, errors + error * error]
         })
     };
     // The logarithm of 1 − R² is nearer to normal than R² is.
     let unexplained = |[count, plain, squared, errors]: [f64; 4]| (errors / (squared - plain * plain / count)).ln();
-    let (all, mut start) = (sums(0..values.len()), 0);
+    let all = sums(0..values.len());
+    let mut start = 0;
     let without = |&size: &usize| {
         let own = sums(start..start + size);
         start += size;

@@ -48,7 +48,8 @@ pub fn reach_of(curve: &[(usize, f64)]) -> (f64, Option<Bound>) {
 /// [`Reach::between`] of a curve.
 pub(crate) fn gap_of(curve: &[(usize, f64)]) -> Option<[usize; 2]> {
     let failed = curve.iter().position(|&(_, accuracy)| accuracy < Reach::THRESHOLD)?;
-    let (near, far) = (curve[failed.checked_sub(1)?].0, curve[failed].0);
+    let near = curve[failed.checked_sub(1)?].0;
+    let far = curve[failed].0;
     (far.saturating_sub(near) > 1).then_some([near, far])
 }
 

@@ -76,7 +76,8 @@ impl Ridge {
 
     /// Fits targets `[training rows, outputs]`.
     pub fn fit(&self, targets: ArrayView2<f64>) -> Result<Fit> {
-        let (x, target_means) = (self.centred.slice(s![..self.train, ..]), column_means(targets));
+        let x = self.centred.slice(s![..self.train, ..]);
+        let target_means = column_means(targets);
         let y = &targets - &target_means;
         let weights = match &self.factor {
             None => Array2::zeros((x.ncols(), y.ncols())),

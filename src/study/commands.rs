@@ -83,7 +83,8 @@ pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<
         }
         "lab-corpus" => named(&folder.join(corpus::FILE)),
         "lab-train" if setting == "models" => {
-            let (steps, every) = (saved.outcome::<train::Outcome>()?.log.len(), saved.setting::<usize>("save_every"));
+            let steps = saved.outcome::<train::Outcome>()?.log.len();
+            let every = saved.setting::<usize>("save_every");
             let earlier = every.into_iter().flat_map(|every| (every..steps).step_by(every.max(1)));
             let earlier = earlier.map(|step| named(&train::periodic(folder, &saved.run.digest, step)));
             earlier.chain([named(folder)]).collect()

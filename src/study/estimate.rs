@@ -35,8 +35,8 @@ fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
         });
     }
     let checkpoint = Checkpoint::open_with(model, progress.clone()).ok()?;
-    let (shape, is_at_hand) =
-        (checkpoint.architecture(), checkpoint.revision().is_none() || hub::is_cached(checkpoint.id()));
+    let shape = checkpoint.architecture();
+    let is_at_hand = checkpoint.revision().is_none() || hub::is_cached(checkpoint.id());
     let block = shape.width * (2 * shape.head_dim * (shape.heads + shape.kv_heads) + 3 * shape.mlp.width);
     Some(Size {
         bytes: 2.0 * (shape.layers * block + shape.vocabulary * shape.width) as f64,
@@ -46,8 +46,11 @@ fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
 }
 
 pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dyn Progress>) -> String {
-    let (mut sizes, mut rows, mut entries) = (BTreeMap::new(), Vec::new(), Vec::new());
-    let (mut total_seconds, mut total_download) = (0.0, 0.0);
+    let mut sizes = BTreeMap::new();
+    let mut rows = Vec::new();
+    let mut entries = Vec::new();
+    let mut total_seconds = 0.0;
+    let mut total_download = 0.0;
     let has_gpu = Runtime::new(&Options::default()).is_ok_and(|runtime| runtime.device != Device::Cpu);
     for task in &plan.tasks {
         let is_first = !sizes.contains_key(task.model());

@@ -258,7 +258,8 @@ fn failure(plan: &Plan, results: &[Result<Saved>]) -> Option<Error> {
 }
 
 fn summary(plan: &Plan, results: &[Result<Saved>]) -> Study {
-    let (mut tasks, mut published) = (Vec::new(), Vec::<(Comparison, Vec<Option<f64>>)>::new());
+    let mut tasks = Vec::new();
+    let mut published = Vec::<(Comparison, Vec<Option<f64>>)>::new();
     for (task, result) in plan.tasks.iter().zip(results) {
         tasks.push(TaskSummary {
             name: task.name.clone(),
@@ -272,10 +273,8 @@ fn summary(plan: &Plan, results: &[Result<Saved>]) -> Study {
         for figure in &task.published {
             let seed = task.axes.get("seed").filter(|_| figure.model.is_none()).map(|seed| format!("-seed-{seed}"));
             let task = task.name.replacen(&seed.unwrap_or_default().replace('"', ""), "", 1);
-            let (found, row) = (
-                figure.find(&fields),
-                Comparison { task, figure: figure.figure.clone(), published: figure.value, measured: None },
-            );
+            let found = figure.find(&fields);
+            let row = Comparison { task, figure: figure.figure.clone(), published: figure.value, measured: None };
             match published.iter_mut().find(|(other, _)| *other == row) {
                 Some((_, seeds)) => seeds.push(found),
                 None => published.push((row, vec![found])),

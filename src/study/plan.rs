@@ -86,13 +86,15 @@ impl Plan {
     /// `overrides` are `name=value` or `step.name=value`.
     pub fn new(recipe: &Recipe, models: &[String], overrides: &[String]) -> Result<Self> {
         let flags = recipe.steps.iter().map(flags_of).collect::<Result<Vec<_>>>()?;
-        let (mut forced, mut altered) = (vec![Entries::new(); flags.len()], false);
+        let mut forced = vec![Entries::new(); flags.len()];
+        let mut altered = false;
         for text in overrides {
             let place = format!("--set {text}");
             let (key, value) =
                 text.split_once('=').ok_or_else(|| input!("{place}: write NAME=VALUE or STEP.NAME=VALUE"))?;
             let (step, name) = key.split_once('.').map_or((None, key), |(step, name)| (Some(step), name));
-            let (name, value) = (name.replace('-', "_"), value.parse::<bool>().map_or(json!(value), Value::Bool));
+            let name = name.replace('-', "_");
+            let value = value.parse::<bool>().map_or(json!(value), Value::Bool);
             let applies = |&index: &usize| {
                 let own = &recipe.steps[index];
                 takes(flags[index], &name) && step.map_or_else(|| inherits(recipe, own, &name), |step| step == own.name)
@@ -210,7 +212,8 @@ impl Plan {
         for (name, entry) in
             entries.iter().filter(|(name, entry)| entry.value.is_object() && !matrix.contains_key(*name))
         {
-            let (parents, mut joined) = (self.parents(flags, name, entry)?, Vec::new());
+            let parents = self.parents(flags, name, entry)?;
+            let mut joined = Vec::new();
             for ((axes, links), &parent) in
                 cells.iter().flat_map(|cell| parents.iter().map(move |parent| (cell, parent)))
             {
@@ -246,11 +249,13 @@ impl Plan {
                 "{}: two tasks would be called `{name}`",
                 step.command.place
             );
-            let (mut entries, mut links) = (entries.clone(), links.clone());
+            let mut entries = entries.clone();
+            let mut links = links.clone();
             // A task runs on the model of the one that it takes from, unless its step names another.
             let leader = links.iter().find(|(_, parent)| !self.tasks[*parent].command.starts_with("lab-")).cloned();
             if let Some((link, parent)) = leader.filter(|_| !step.settings.contains_key("model")) {
-                let (parent, place) = (&self.tasks[parent], entries[&link].place.clone());
+                let parent = &self.tasks[parent];
+                let place = entries[&link].place.clone();
                 entries.insert("model".into(), Entry { value: json!(parent.model()), place });
                 links.extend(parent.parent("model").map(|trained| ("model".into(), trained)));
             }

@@ -131,7 +131,8 @@ impl Recipe {
         let entries = |table: Table| {
             let mut entries = Entries::new();
             for (key, value) in table {
-                let (name, place) = (key.get_ref().replace('-', "_"), place(key.span().start));
+                let name = key.get_ref().replace('-', "_");
+                let place = place(key.span().start);
                 require!(!entries.contains_key(&name), "{place}: `{name}` is given twice");
                 entries.insert(name, Entry { value, place });
             }

@@ -44,7 +44,8 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, flags: &Flags, forced: Entrie
             .filter(|(name, _)| takes(flags, name) && inherits(recipe, step, name))
             .collect::<Entries>()
     };
-    let (mut entries, mut matrix) = (accepted(&recipe.defaults), accepted(&recipe.matrix));
+    let mut entries = accepted(&recipe.defaults);
+    let mut matrix = accepted(&recipe.matrix);
     matrix.retain(|name, _| !step.settings.contains_key(name));
     entries.extend(step.settings.clone());
     matrix.extend(step.matrix.clone());

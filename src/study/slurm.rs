@@ -96,7 +96,9 @@ fn command(study: &StudySettings, digest: &str) -> Result<String> {
 
 /// Gives what is to be printed.
 pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Path) -> Result<String> {
-    let (command, folder, cluster) = (command(study, digest)?, out.join("slurm"), &study.cluster);
+    let command = command(study, digest)?;
+    let folder = out.join("slurm");
+    let cluster = &study.cluster;
     let passed = [("partition", &cluster.partition), ("gpus", &cluster.gpus), ("time", &cluster.time)];
     let mut options: Vec<String> =
         passed.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect();
@@ -105,7 +107,8 @@ pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Pat
     );
 
     // Each job's name, its first task, the length of its array, and the steps that it waits for.
-    let (mut jobs, mut first) = (Vec::new(), 0);
+    let mut jobs = Vec::new();
+    let mut first = 0;
     for tasks in plan.tasks.chunk_by(|a, b| a.step == b.step) {
         let needs = tasks.iter().flat_map(|task| &task.links).map(|(_, parent)| plan.tasks[*parent].step.as_str());
         jobs.push((tasks[0].step.as_str(), first, tasks.len(), needs.collect::<BTreeSet<_>>()));
@@ -113,7 +116,8 @@ pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Pat
     }
     jobs.push(("study.report", first, 1, plan.tasks.iter().map(|task| task.step.as_str()).collect()));
 
-    let (mut ids, mut submitted) = (BTreeMap::<&str, Submitted>::new(), Vec::new());
+    let mut ids = BTreeMap::<&str, Submitted>::new();
+    let mut submitted = Vec::new();
     for (name, first, count, needs) in jobs {
         let script = folder.join(format!("{name}.sh"));
         let text = format!("#!/bin/sh\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
@@ -135,7 +139,9 @@ pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Pat
     Ok(if study.output.json {
         format!("{}\n", json!({ "out": out.display().to_string(), "jobs": submitted }))
     } else {
-        let (tasks, last, page) = (plan.tasks.len(), &ids["study.report"], out.join(PAGE));
+        let tasks = plan.tasks.len();
+        let last = &ids["study.report"];
+        let page = out.join(PAGE);
         let cluster = last.cluster.as_ref().map_or(String::new(), |cluster| format!(" to {cluster}"));
         plain(&format!(
             "Submitted {tasks} tasks{cluster}. Job {} will write {}; the logs are in {}.\n",

@@ -173,7 +173,8 @@ impl Programs {
             })
         };
         // The program comes first and from its own pool, so that it is the same with and without shots.
-        let (mut spare_names, mut roots) = (smallest(needed)?, self.roots.clone());
+        let mut spare_names = smallest(needed)?;
+        let mut roots = self.roots.clone();
         let mut program = self.one(depth, &mut smallest(chains * depth)?, &mut roots, random);
         spare_names.retain(|name| program.lines.iter().all(|line| line.name != *name));
         let shots = (0..shots).map(|_| self.one(depth, &mut spare_names, &mut roots, random));

@@ -89,7 +89,8 @@ impl Programs {
         change: Change,
         index: usize,
     ) -> Option<(WrittenPair, Option<usize>)> {
-        let (queried, level) = (program.queried_chain(), change.level());
+        let queried = program.queried_chain();
+        let level = change.level();
         let line = spans.line(queried, level);
         let mut options: Vec<(&String, &String, Option<usize>)> = match change {
             Change::Value => {

@@ -70,7 +70,8 @@ impl Spans {
             encoding.spans[tokens].iter().map(|span| role(&(span.start..span.end.min(end)), start, filled)).collect()
         };
         let mut lines = vec![Span::default(); chains * depth];
-        let (mut start, mut next_token) = (program.prompt.len() - body.len(), 0);
+        let mut start = program.prompt.len() - body.len();
+        let mut next_token = 0;
         for (index, line) in program.lines.iter().enumerate() {
             let filled = format.line(line);
             let tokens = overlapping(start..start + filled.text.len())?;

@@ -57,7 +57,8 @@ pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
 }
 
 pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> Result<Rows<Program>> {
-    let (mut first, mut first_index) = (None, None);
+    let mut first = None;
+    let mut first_index = None;
     let mut rows = table::read(path, &PROGRAM, columns, |record| {
         let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
@@ -180,8 +181,8 @@ impl Choice {
             return Ok(Self { answer, candidates, token_ids: Vec::new() });
         }
         let written = record.text("answer")?;
-        let (answer, is_place) =
-            (written.trim(), written.trim().parse().is_ok_and(|place: usize| place < candidates.len()));
+        let answer = written.trim();
+        let is_place = written.trim().parse().is_ok_and(|place: usize| place < candidates.len());
         let hint = if is_place || place_of_letter(answer).is_some() {
             "; if it is a place among them, from 0 or from A, name its column as in --columns answer_index=answer"
         } else {
@@ -229,7 +230,8 @@ fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
 
 pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>> {
     let rows = table::read(path, &PAIR, columns, |record| {
-        let (clean, corrupt) = (record.text("clean")?, record.text("corrupt")?);
+        let clean = record.text("clean")?;
+        let corrupt = record.text("corrupt")?;
         require!(
             record.delimiter.is_none() || clean.starts_with(' ') == corrupt.starts_with(' '),
             "only one of its prompts starts with a space. Remove the spaces after the separators, or if this one is meant, \
@@ -345,7 +347,8 @@ pub(crate) fn roots(path: &Path) -> Result<Vec<String>> {
         };
         (table::Place { row, line: Some(line) }, check())
     });
-    let (mut words, mut seen) = (Rows::gather(&path.display().to_string(), checked)?.values, HashSet::new());
+    let mut words = Rows::gather(&path.display().to_string(), checked)?.values;
+    let mut seen = HashSet::new();
     words.retain(|word| seen.insert(word.clone()));
     require!(!words.is_empty(), "{} has no words; write one on a line", path.display());
     Ok(words)

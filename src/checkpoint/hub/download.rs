@@ -137,7 +137,8 @@ impl Download<'_> {
             require!(partial.length <= size, "the server sent more than the file's {size} bytes");
             self.progress.proceed(partial.length as f64 / size as f64)?;
         }
-        let (arrived, size) = (partial.length, self.size.unwrap_or(partial.length));
+        let arrived = partial.length;
+        let size = self.size.unwrap_or(partial.length);
         require!(arrived == size, "the download was cut off ({arrived} of {size} bytes arrived)");
         partial.file.sync_all().map_err(unwritable)
     }

@@ -153,7 +153,8 @@ impl Repository {
 
     /// Parses a file, fetching it first if the cache lacks it or holds a damaged copy.
     pub fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<T> {
-        let (path, started) = (self.snapshot.join(name), Instant::now());
+        let path = self.snapshot.join(name);
+        let started = Instant::now();
         let opens = |path: &Path| parse(path).map(drop);
         if !path.exists() {
             self.fetch(name, &opens)?;

@@ -122,9 +122,13 @@ impl Backend for Portable {
     fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
         let groups = Group::all(attention, attention.layout.segments.iter().collect(), qkv.q.device())?;
         let dtype = qkv.q.dtype();
-        let (mut dq, mut dk, mut dv) = (Vec::new(), wide(&qkv.k)?.zeros_like()?, wide(&qkv.v)?.zeros_like()?);
+        let mut dq = Vec::new();
+        let mut dk = wide(&qkv.k)?.zeros_like()?;
+        let mut dv = wide(&qkv.v)?.zeros_like()?;
         for group in &groups {
-            let (q, k, v) = (group.queries_of(&qkv.q)?, group.keys_of(&qkv.k)?, group.keys_of(&qkv.v)?);
+            let q = group.queries_of(&qkv.q)?;
+            let k = group.keys_of(&qkv.k)?;
+            let v = group.keys_of(&qkv.v)?;
             let dy = group.without_padding(&group.queries_of(dy)?)?;
             let probabilities = group.probabilities(&q, &k)?;
             let weights = group.cut(&probabilities)?;
@@ -157,7 +161,9 @@ impl Backend for Portable {
         dy: &Tensor,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let ((a, b), dtype) = (activation.coefficients(), x.dtype());
-        let (a, b, x) = (f64::from(a), f64::from(b), wide(x)?);
+        let a = f64::from(a);
+        let b = f64::from(b);
+        let x = wide(x)?;
         let square = x.sqr()?;
         let gate = sigmoid(&(&x * square.affine(b, a)?)?)?;
         let y = (&x * &gate)?;

@@ -26,7 +26,8 @@ pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
         }
         index
     };
-    let (mut by_prompt, mut by_group) = (HashMap::new(), HashMap::new());
+    let mut by_prompt = HashMap::new();
+    let mut by_group = HashMap::new();
     for (index, Labelled { prompt, group, .. }) in examples.iter().enumerate() {
         let same_prompt = *by_prompt.entry(prompt).or_insert(index);
         let same_group = group.as_ref().map_or(index, |group| *by_group.entry(group).or_insert(index));

@@ -48,8 +48,11 @@ struct Shelf {
 /// For a checkpoint whose config has no record, that of the training whose result is in its folder.
 fn trained_on(folder: &str) -> Option<Origin> {
     let saved = Saved::load(Path::new(folder)).ok().filter(|saved| saved.kind == "lab-train")?;
-    let (task, length, symbols) = (saved.setting("task")?, saved.setting("length")?, saved.setting("symbols")?);
-    let (order, step) = (saved.setting("order"), saved.setting("steps")?);
+    let task = saved.setting("task")?;
+    let length = saved.setting("length")?;
+    let symbols = saved.setting("symbols")?;
+    let order = saved.setting("order");
+    let step = saved.setting("steps")?;
     Some(Origin { task, length, symbols, order, text: None, seed: saved.run.seed, run: Some(saved.run.digest), step })
 }
 

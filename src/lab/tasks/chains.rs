@@ -33,7 +33,8 @@ pub(super) fn draw(
         Some(words) => programs.narrowed(words, 2 + random.below(3)).with_letters(stage.length, random)?,
         None => programs.with_letters(stage.length, random)?,
     };
-    let (ids, word) = (tokenizer.ids(&program.prompt)?, |word: &str| tokenizer.ids(&spaced(word)));
+    let ids = tokenizer.ids(&program.prompt)?;
+    let word = |word: &str| tokenizer.ids(&spaced(word));
     let asked = word(program.query.as_deref().unwrap_or_default())?;
     let opening = &ids[..ids.iter().rposition(|id| asked.contains(id)).unwrap_or(0)];
     let mut examples = vec![Example { prompt: ids.clone(), answer: word(&program.answer)? }];

@@ -47,7 +47,8 @@ impl Hierarchy {
     pub fn draw(&self, condition: usize, random: &mut Random) -> Sample {
         let new =
             condition.checked_sub(2).map(|deeper| Grammar::new(self.grammar.0.len() + deeper, self.symbols, random));
-        let (mut ids, demonstrations) = (Vec::new(), 1 + random.below(DEMONSTRATIONS));
+        let mut ids = Vec::new();
+        let demonstrations = 1 + random.below(DEMONSTRATIONS);
         for number in 0..=demonstrations {
             let is_wanted = |string: &Vec<usize>| {
                 new.is_some() || is_held_out(string) == (condition == 1 && number == demonstrations)

@@ -160,7 +160,8 @@ impl Task {
             );
             Ok(given.unwrap_or(default))
         });
-        let (length, symbols) = (length?, symbols?);
+        let length = length?;
+        let symbols = symbols?;
         require!(text.is_some() == (kind == Kind::Text), "the task `text` needs --text, and no other task takes it");
         require!(length % 2 == 0 || ![Kind::Dyck, Kind::Copy].contains(&kind), "--length must be even for this task");
         require!(
@@ -202,7 +203,8 @@ impl Task {
         let Source::Text([training, _]) = &mut self.source else {
             return Err(input!("--words is for the task `text`"));
         };
-        let (least, most) = (self.length, training.len());
+        let least = self.length;
+        let most = training.len();
         require!(
             (least..=most).contains(&count),
             "--words must be from {least} to the {most} words that are not held out"

@@ -77,7 +77,9 @@ pub(super) fn draw(kind: Kind, length: usize, symbols: usize, random: &mut Rando
 }
 
 fn stack(length: usize, symbols: usize, random: &mut Random) -> Sample {
-    let (mut free, mut stack, mut input) = ((0..symbols).map(symbol).collect::<Vec<_>>(), Vec::new(), Vec::new());
+    let mut free = (0..symbols).map(symbol).collect::<Vec<_>>();
+    let mut stack = Vec::new();
+    let mut input = Vec::new();
     for at in 0..length {
         let pushes = stack.len() <= 1 || random.unit() < if 3 * at < 2 * length { 0.75 } else { 0.25 };
         if pushes && !free.is_empty() {
@@ -93,7 +95,8 @@ fn stack(length: usize, symbols: usize, random: &mut Random) -> Sample {
 }
 
 fn brackets(nested: bool, length: usize, types: usize, random: &mut Random) -> Sample {
-    let (mut open, mut ids) = (Vec::new(), Vec::new());
+    let mut open = Vec::new();
+    let mut ids = Vec::new();
     for at in 0..length {
         let (most, chance) = if nested { (length - at, 0.49) } else { (MOST_OPEN, 0.5) };
         if open.is_empty() || (open.len() < most && random.unit() < chance) {

@@ -41,7 +41,8 @@ impl LayerAxis {
 }
 
 pub(super) fn cutoffs(results: &[(&Saved, cutoff::Outcome)]) -> Option<Figure> {
-    let (axis, legend) = (LayerAxis::of(&sources(results)), legend(&sources(results)));
+    let axis = LayerAxis::of(&sources(results));
+    let legend = legend(&sources(results));
     let mut chart = axis.chart("mean effect", &[0.0, 1.0]);
     for (look, ((saved, outcome), label)) in results.iter().zip(&legend.labels).enumerate() {
         let layers = outcome.levels.iter().map(|level| level.curve.len()).min().unwrap_or(0);
@@ -61,7 +62,8 @@ pub(super) fn probes(results: &[(&Saved, experiments::probe::Outcome)]) -> Vec<F
     let figure = |(score, name): (&str, &str)| {
         let results: Vec<_> = results.iter().filter(|(_, outcome)| score_name(outcome) == score).collect();
         let all: Vec<&Saved> = results.iter().map(|(saved, _)| *saved).collect();
-        let (axis, legend) = (LayerAxis::of(&all), legend(&all));
+        let axis = LayerAxis::of(&all);
+        let legend = legend(&all);
         let mut chart = axis.chart(&format!("held-out {score}"), &[0.0, 1.0]);
         for (look, ((saved, outcome), label)) in results.iter().zip(&legend.labels).enumerate() {
             chart.series.push(probe::series(label, look, outcome, |layer| axis.x(saved, layer)));
@@ -76,7 +78,8 @@ pub(super) fn probes(results: &[(&Saved, experiments::probe::Outcome)]) -> Vec<F
 }
 
 pub(super) fn fronts(results: &[(&Saved, relay::Outcome)]) -> Option<Figure> {
-    let (axis, legend) = (LayerAxis::of(&sources(results)), legend(&sources(results)));
+    let axis = LayerAxis::of(&sources(results));
+    let legend = legend(&sources(results));
     let probed = |grid: &relay::Grid| format!("{} at {}", grid.target, lower(grid.token));
     let mut grids = results.iter().flat_map(|(_, outcome)| &outcome.grids).map(probed);
     let shared = grids.next().filter(|first| grids.all(|other| other == *first));

@@ -66,7 +66,8 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups
 
 /// The results' own cautions, each once, so that the first page claims no more than they do.
 fn cautions(results: &[Saved]) -> Result<Vec<String>> {
-    let (mut cautions, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut cautions = Vec::new();
+    let mut seen = BTreeSet::new();
     for saved in results {
         let own = super::of(saved)?.cautions.into_iter().filter(|caution| seen.insert(caution.clone()));
         cautions.extend(own.map(|caution| format!("`{}` on {}: {caution}", saved.kind, saved.subject())));
@@ -106,7 +107,8 @@ fn tasks(page: &mut Page, Study { tasks, published, .. }: &Study) {
 
 /// One figure for each metric that several results share.
 fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
-    let (mut by_metric, mut rows) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    let mut by_metric = BTreeMap::<_, Vec<_>>::new();
+    let mut rows = Vec::new();
     for result in results.iter().filter(|(_, outcome)| outcome.curve.reach.is_some()) {
         by_metric.entry(metric_name(result.1.metric)).or_default().push(result);
     }
@@ -155,11 +157,13 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
     let unpaired = sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| !predicts(other, saved)));
     found.extend(unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.bracket)));
 
-    let (mut chart, mut rows, mut ends) = (Chart::new("pointer cutoff", "measured bracket"), Vec::new(), vec![0.0]);
+    let mut chart = Chart::new("pointer cutoff", "measured bracket");
+    let mut rows = Vec::new();
+    let mut ends = vec![0.0];
     for (look, (name, saved, cutoff, bracket)) in found.into_iter().enumerate() {
         let [value, low, high] = [cutoff.value, cutoff.low, cutoff.high].map(|layer| Cell::Number(layer, 1));
-        let (last, failing) =
-            (bracket.map(|bracket| bracket.last_working), bracket.and_then(|bracket| bracket.first_failing));
+        let last = bracket.map(|bracket| bracket.last_working);
+        let failing = bracket.and_then(|bracket| bracket.first_failing);
         rows.push(row![
             &*name,
             saved.run.model.layers,
@@ -209,7 +213,8 @@ fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &
     }
     let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
     for (look, (saved, layers)) in groups.into_values().filter(|(_, layers)| layers.len() > 1).enumerate() {
-        let (model, steps) = (saved.model_name(), counted(saved.setting("steps").unwrap_or(0), "step"));
+        let model = saved.model_name();
+        let steps = counted(saved.setting("steps").unwrap_or(0), "step");
         let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
         chart.series.push(Series::new(format!("{model}, {steps}"), look, Style::Solid, points));
         let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved)).map(|(_, outcome)| outcome.cutoff.value);

@@ -18,7 +18,8 @@ pub(super) fn lens(saved: &Saved, outcome: &lens::Outcome) -> Page {
             .iter()
             .rposition(|top| top.first().is_none_or(|guess| guess.id != last.id))
             .map_or(0, |layer| layer + 1);
-        let (token, share) = (visible(&last.token), percent(probability(last)));
+        let token = visible(&last.token);
+        let share = percent(probability(last));
         format!("{} answers \"{token}\" ({share}), which is the top token from layer {settled} on.", saved.subject())
     });
     let mut notes = vec![format!("The prompt: {}", shortened(&outcome.prompt.replace('\n', "↵"), 300))];
@@ -28,7 +29,8 @@ pub(super) fn lens(saved: &Saved, outcome: &lens::Outcome) -> Page {
 
     let short = tops.iter().enumerate().map(|(layer, top)| {
         let others: Vec<String> = top.iter().skip(1).take(4).map(|guess| visible(&guess.token)).collect();
-        let (first, others) = (top.first(), (!others.is_empty()).then(|| others.join("  ")));
+        let first = top.first();
+        let others = (!others.is_empty()).then(|| others.join("  "));
         row![layer, first.map(|guess| Cell::Token(guess.token.clone())), first.map(|guess| probability(guess)), others]
     });
     let all = cells(&tops).map(|(layer, rank, guess)| {
@@ -63,8 +65,9 @@ pub(super) fn lens(saved: &Saved, outcome: &lens::Outcome) -> Page {
 
 pub(super) fn record(saved: &Saved, outcome: &record::Outcome) -> Page {
     let record::Outcome { tensors, prompts, tokens } = outcome;
-    let (count, rows, prompts) =
-        (counted(tensors.len(), "tensor"), counted(tokens.len(), "token"), counted(prompts.len(), "prompt"));
+    let count = counted(tensors.len(), "tensor");
+    let rows = counted(tokens.len(), "token");
+    let prompts = counted(prompts.len(), "prompt");
     let shapes = tensors.iter().map(|tensor| row![&*tensor.name, tensor.layer, tensor.shape[0], tensor.shape[1]]);
     let index = tokens
         .iter()

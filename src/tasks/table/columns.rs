@@ -199,7 +199,8 @@ impl Columns {
         if let Some(absent) = self.sources().find(|column| !columns.contains(column)) {
             return Err(input!("--columns names `{absent}`, but the file has {found}"));
         }
-        let (mut roles, mut lacking) = (Vec::new(), Vec::new());
+        let mut roles = Vec::new();
+        let mut lacking = Vec::new();
         for need in needs {
             let mut offers = self.offers(need, columns);
             if let [first, second, ..] = &offers[..] {

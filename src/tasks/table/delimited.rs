@@ -62,7 +62,8 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
 }
 
 fn find_header<'a>(text: &'a str, needs: &[Need], given: &Columns) -> Result<Header<'a>> {
-    let (mut readings, mut end) = (Vec::new(), 0);
+    let mut readings = Vec::new();
+    let mut end = 0;
     for (row, line) in text.split_inclusive('\n').take(HEADER_LINES).zip(1..) {
         end += row.len();
         for delimiter in [b',', b'\t', b';', b'|'] {
@@ -93,8 +94,11 @@ fn find_header<'a>(text: &'a str, needs: &[Need], given: &Columns) -> Result<Hea
 impl<'a> Header<'a> {
     /// Those that are neither blank nor the header again.
     fn rows(&self, most_rows: usize) -> Result<Vec<Raw<'a>>> {
-        let (mut reader, mut cells, mut rows) = (reader(self.body, self.delimiter), StringRecord::new(), Vec::new());
-        let (mut start, mut next_line) = (0, self.line + 1);
+        let mut reader = reader(self.body, self.delimiter);
+        let mut cells = StringRecord::new();
+        let mut rows = Vec::new();
+        let mut start = 0;
+        let mut next_line = self.line + 1;
         while reader.read_record(&mut cells).map_err(|e| input!("line {next_line}: {e}"))? {
             let end = reader.position().byte() as usize;
             let with_blanks = &self.body[start..end];

@@ -32,7 +32,8 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     }
     require!(values.len() <= most_rows, "{too_many}");
 
-    let (mut columns, mut seen) = (Vec::new(), std::collections::HashSet::new());
+    let mut columns = Vec::new();
+    let mut seen = std::collections::HashSet::new();
     let mut cells_of = |value: Value| {
         let Value::Object(object) = value else { return Err(input!("it is not a JSON object")) };
         let names: Vec<String> = object.keys().map(|key| column_name(key)).collect();
@@ -57,7 +58,9 @@ fn in_array(items: Vec<Value>) -> Vec<(Place, Result<Value>)> {
 
 /// Each value, which may take several lines. After a bad one, reading goes on at the next line that starts an object.
 fn lines(text: &str, most_rows: usize) -> Vec<(Place, Result<Value>)> {
-    let (mut rows, mut rest, mut line) = (Vec::new(), text, 1);
+    let mut rows = Vec::new();
+    let mut rest = text;
+    let mut line = 1;
     while rows.len() <= most_rows && !rest.trim_start().is_empty() {
         let (blank, start) = rest.split_at(rest.len() - rest.trim_start().len());
         line += blank.matches('\n').count();

@@ -41,7 +41,8 @@ impl<'a> Inputs<'a> {
     }
 
     fn groups(self, segment: &'a Segment) -> impl Iterator<Item = HeadGroup<'a>> {
-        let (narrow, broad) = (self.attention.head_dim, self.query_width() / self.attention.kv_heads);
+        let narrow = self.attention.head_dim;
+        let broad = self.query_width() / self.attention.kv_heads;
         (0..self.attention.kv_heads).map(move |head| HeadGroup {
             inputs: self,
             segment,
@@ -70,8 +71,9 @@ impl<'a> Inputs<'a> {
 
     /// The gradients of `q`, `k` and `v`. Segments share keys, so theirs are added up afterwards, in a fixed order.
     pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
-        let (mut dq, mut dk, mut dv) =
-            (super::zeros(self.q.len()), super::zeros(self.k.len()), super::zeros(self.v.len()));
+        let mut dq = super::zeros(self.q.len());
+        let mut dk = super::zeros(self.k.len());
+        let mut dv = super::zeros(self.v.len());
         for wave in self.share_out(&mut dq).chunks_mut(WAVE) {
             let parts: Vec<Vec<_>> = (wave.par_iter_mut())
                 .map(|(segment, dq)| self.groups(segment).map(|group| (group.backward(dy, dq), group)).collect())
@@ -121,7 +123,8 @@ impl<'a> HeadGroup<'a> {
             #[inline(always)]
             || {
                 for (query, heads) in segment.queries.clone().zip(weights.chunks_mut(per_query)) {
-                    let (visible, cut) = (segment.visible(query, *window), layout.cut(query));
+                    let visible = segment.visible(query, *window);
+                    let cut = layout.cut(query);
                     let severed: Vec<usize> = cut.iter().flat_map(|cut| segment.severed(cut, *window)).collect();
                     let mode = cut.map(|cut| cut.mode);
                     for row in heads.chunks_mut(segment.keys.len()) {
@@ -174,7 +177,8 @@ impl<'a> HeadGroup<'a> {
     fn backward(&self, dy: &[f32], dq: &mut [f32]) -> [Vec<f32>; 2] {
         let Attention { head_dim, scale, .. } = *self.inputs.attention;
         let span = self.segment.keys.len();
-        let (q, dy) = (self.stack(self.inputs.q, scale), self.stack(dy, 1.0));
+        let q = self.stack(self.inputs.q, scale);
+        let dy = self.stack(dy, 1.0);
         let mut weights = self.probabilities(&q);
         let mut dscores = multiply(Left::new(&dy, head_dim), self.keys(self.inputs.v).t());
         self.cut_back(&weights, &mut dscores);

@@ -104,7 +104,8 @@ fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> 
             // Groups of a fixed size, copied out first, are what the compiler reliably vectorises.
             let (groups, rest) = out.as_chunks_mut::<16>();
             for (group, out) in groups.iter_mut().enumerate() {
-                let (mut given, mut mapped) = ([[0.0; 16]; N], [0.0; 16]);
+                let mut given = [[0.0; 16]; N];
+                let mut mapped = [0.0; 16];
                 for (given, input) in given.iter_mut().zip(inputs) {
                     given.copy_from_slice(&input[16 * group..][..16]);
                 }

@@ -40,7 +40,8 @@ pub(super) fn arms<'a, T: DeserializeOwned>(
             .iter()
             .find(|task| task.digest.as_ref() == Some(&saved.run.digest) && Path::new(&out).ends_with(&task.name))
     };
-    let (results, mut arms) = (results.iter().filter(|saved| saved.kind == kind), Vec::<Arm<T>>::new());
+    let results = results.iter().filter(|saved| saved.kind == kind);
+    let mut arms = Vec::<Arm<T>>::new();
     for saved in results.clone() {
         let differs = |(name, value): &(String, Value)| {
             results.clone().any(|other| task_of(other).is_none() && other.settings.get(name) != Some(value))

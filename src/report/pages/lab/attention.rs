@@ -136,7 +136,8 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) -> Option<()> {
     let seeds: Vec<_> =
         arm.runs.iter().filter_map(|(saved, outcome)| Some((saved.run.seed, stages(&outcome.models)?))).collect();
     let tops: Vec<usize> = arm.runs.iter().filter_map(|(_, outcome)| most_specialised(&last(outcome)?)).collect();
-    let (first, count) = (tops.iter().filter(|&&block| block == 0).count(), counted(tops.len(), "seed"));
+    let first = tops.iter().filter(|&&block| block == 0).count();
+    let count = counted(tops.len(), "seed");
     page.notes.extend(
         (!tops.is_empty())
             .then(|| format!("In {}, block 0 ends as the most specialised in {first} of {count}.", arm.label(&[]))),

@@ -31,8 +31,8 @@ pub(in crate::report::pages) fn compare(
     for saved in results.iter().filter(|saved| saved.kind == "lab-corpus") {
         page.notes.push(format!("The text is no real corpus: it is passages sampled from {}.", saved.model_name()));
     }
-    let (trained, inspected) =
-        (arms::<Outcome>(study, results, "lab-train")?, arms::<Inspection>(study, results, "lab-inspect")?);
+    let trained = arms::<Outcome>(study, results, "lab-train")?;
+    let inspected = arms::<Inspection>(study, results, "lab-inspect")?;
     transfer(page, &trained);
     page.figures.extend(grid("loss", "Loss", &trained, &|outcome| last(outcome, 0).map(|score| score.loss)));
     page.figures.extend(
@@ -91,7 +91,8 @@ fn heatmap(
             ..Panel::new(&shortened(title, 60), spreads().map(|row| row.map(|cell| cell?.mean()).collect()).collect())
         }
     };
-    let (panels, scale) = (panels.iter().map(panel).collect(), Scale::Sequential(low, high.max(low + 1e-6)));
+    let panels = panels.iter().map(panel).collect();
+    let scale = Scale::Sequential(low, high.max(low + 1e-6));
     (entries.len() > 1).then(|| Heatmap {
         x_label: x_label.into(),
         columns,

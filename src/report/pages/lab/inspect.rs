@@ -29,7 +29,8 @@ pub(super) fn of_attention(model: &Inspected, block: Option<usize>, statistic: S
 pub(super) fn embeddings<'a>(models: impl IntoIterator<Item = (String, &'a Inspected)>) -> Option<Figure> {
     let mut models = models.into_iter().filter_map(|(label, model)| Some((label, model.embeddings.as_ref()?)));
     let first = models.next()?;
-    let (tokens, last) = (&first.1.tokens, models.last());
+    let tokens = &first.1.tokens;
+    let last = models.last();
     let last = last.filter(|(_, last)| last.tokens == *tokens);
     let panels = [first].into_iter().chain(last).map(|(label, embeddings)| {
         Panel::new(&shortened(&label, 50), embeddings.cosines.iter().map(|row| filled(row)).collect())

@@ -142,7 +142,8 @@ pub(super) fn graft(saved: &Saved, outcome: &graft::Outcome) -> Page {
 }
 
 pub(super) fn corpus(saved: &Saved, outcome: &corpus::Outcome) -> Page {
-    let (passages, words) = (counted(outcome.passages, "passage"), counted(outcome.words, "word"));
+    let passages = counted(outcome.passages, "passage");
+    let words = counted(outcome.words, "word");
     let file = Path::new(&saved.setting::<String>("out").unwrap_or_default()).join(corpus::FILE).display().to_string();
     Page {
         answer: format!("{file} has {words}, in {passages} sampled from {}.", saved.model_name()),

@@ -106,7 +106,8 @@ pub(in crate::report::pages) fn page(Outcome { heads, log, tests }: &Outcome) ->
 }
 
 pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
-    let (mut rows, mut series) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut series = Vec::new();
     for (look, arm) in arms.iter().enumerate() {
         let tests = &arm.runs[0].1.tests;
         for (index, test) in tests.iter().enumerate() {
@@ -121,7 +122,8 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
                 let rises = (0..4).filter_map(|kept| of(&|losses| losses[kept] - losses[0]).at(kept as f64));
                 series.push(Series::new(&*label, look, Style::Scatter, rises));
                 let holds = of(&|[_, found, random, other]| f64::from(found < random && random < other)).0;
-                let (count, seeds) = (holds.iter().map(|&(_, holds)| holds).sum::<f64>(), counted(holds.len(), "seed"));
+                let count = holds.iter().map(|&(_, holds)| holds).sum::<f64>();
+                let seeds = counted(holds.len(), "seed");
                 let lead = of(&|[_, found, random, _]| random - found).text(3);
                 page.notes.push(format!("In {label}, the losses rank found < random < other heads in {count} of {seeds}; the found ones lead the random by {lead}."));
             }

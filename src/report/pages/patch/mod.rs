@@ -71,7 +71,8 @@ fn by_length(saved: &Saved, outcome: &Outcome) -> Vec<Figure> {
     groups.retain(|pairs| lengths.insert(pairs[0].tokens.len()));
 
     let of_group = |pairs: &Vec<&Patched>| {
-        let (length, count) = (pairs[0].tokens.len(), counted(pairs.len(), "pair"));
+        let length = pairs[0].tokens.len();
+        let count = counted(pairs.len(), "pair");
         let mut caption = format!("By token, for {count} of {length} tokens with the change at the same positions.");
         if pairs[0].aligned.is_some() {
             caption += " A grey token has no partner in the corrupt prompt.";
