@@ -16,7 +16,7 @@ pub trait Progress: Send + Sync {
     }
     /// The current task is over.
     fn end(&self) {}
-    /// Asked at every advance, which for a model is after each layer. If it is true, the work ends with
+    /// Asked at every advance, which is after each layer of a pass or each step of training. If it is true, the work ends with
     /// [`Error::Cancelled`]. The model stays usable, and a result folder keeps what was finished.
     fn is_cancelled(&self) -> bool {
         false

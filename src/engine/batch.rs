@@ -245,7 +245,7 @@ impl Batch {
         for &token in tokens {
             require!(
                 (token as usize) < vocabulary,
-                "token {token} is beyond the model's {vocabulary} embeddings: the tokenizer is larger than `vocab_size`"
+                "token {token} is beyond the model's {vocabulary} embeddings: the id is wrong, or the tokenizer is larger than `vocab_size`"
             );
         }
         Ok(())

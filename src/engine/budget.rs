@@ -166,7 +166,12 @@ impl Budget {
 
     /// Rows in a forward pass.
     pub fn rows(&self) -> usize {
-        (self.working / self.row.peak).min(self.ideal_rows)
+        self.most_rows().min(self.ideal_rows)
+    }
+
+    /// The most that would fit in one.
+    pub fn most_rows(&self) -> usize {
+        self.working / self.row.peak
     }
 
     pub fn check_pass(&self, rows: usize) -> Result<()> {

@@ -104,7 +104,8 @@ impl Edit {
         Self::at(Site::Head(block), None, Action::ZeroHeads(heads.into_iter().collect()))
     }
 
-    /// Cuts attention edges, each a (query, key) pair of positions, in all heads of some blocks.
+    /// Cuts attention edges, each a (query, key) pair of positions, in all heads of some blocks. In one block, all of a
+    /// run's cuts from one query must have the same mode.
     pub fn cut(blocks: Range<usize>, edges: impl IntoIterator<Item = (usize, usize)>, mode: CutMode) -> Self {
         let mut keys = BTreeMap::<usize, BTreeSet<usize>>::new();
         for (query, key) in edges {
@@ -171,6 +172,7 @@ impl Change {
             Action::ZeroHeads(heads) => check_heads(heads, architecture)?,
             Action::Add(vector) => {
                 require!(vector.len() == width, "the added vector has {} numbers, not {width}", vector.len());
+                require!(vector.iter().all(|x| x.is_finite()), "the added vector holds NaN or infinity");
             }
             Action::Cut(edges, _) => {
                 for (query, keys) in edges {

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::checkpoint::Architecture;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Token {
+pub(super) struct TokenAt {
     pub id: u32,
     pub position: u32,
 }
@@ -23,17 +23,17 @@ pub(super) struct Embedded {
     rows: Vec<u32>,
 }
 
-fn ids(tokens: &[Token]) -> Vec<u32> {
+fn ids(tokens: &[TokenAt]) -> Vec<u32> {
     tokens.iter().map(|token| token.id).collect()
 }
 
-fn positions(tokens: &[Token]) -> Vec<u32> {
+fn positions(tokens: &[TokenAt]) -> Vec<u32> {
     tokens.iter().map(|token| token.position).collect()
 }
 
 impl Model {
     /// Layer 0: each token's embedding times the family's scale, plus its position's if those are learned.
-    pub(super) fn embed(&self, tokens: &[Token]) -> Result<Tensor> {
+    pub(super) fn embed(&self, tokens: &[TokenAt]) -> Result<Tensor> {
         if let Some(embedded) = self.look_up(tokens) {
             return self.send_embedded(&embedded);
         }
@@ -47,7 +47,7 @@ impl Model {
     }
 
     /// Adds to the gradients of the embeddings, which must be trained.
-    pub(super) fn embed_back(&self, tokens: &[Token], dx: &Tensor, gradients: &mut Gradients) -> Result<()> {
+    pub(super) fn embed_back(&self, tokens: &[TokenAt], dx: &Tensor, gradients: &mut Gradients) -> Result<()> {
         let mut add_to = |table: &Weight, rows: &[u32], dx: &Tensor| {
             let table = table.parameter()?;
             gradients.add(table, self.backend().select_back(dx, rows, table.dim(0)?)?)
@@ -58,7 +58,7 @@ impl Model {
     }
 
     /// `None` if the embeddings are trained, and so are on the device.
-    pub(super) fn look_up(&self, tokens: &[Token]) -> Option<Embedded> {
+    pub(super) fn look_up(&self, tokens: &[TokenAt]) -> Option<Embedded> {
         let Weight::Mapped(embedding) = &self.weights.embedding else { return None };
         let Architecture { width, embedding_scale, .. } = *self.architecture();
         // A GPU is sent each distinct row once, and repeats it. On a CPU, finding them would cost more than it saves.
@@ -80,11 +80,11 @@ impl Model {
     }
 
     /// The tokens whose rows of layer 0 differ, and each token's place among them.
-    fn distinct(&self, tokens: &[Token]) -> (Vec<Token>, Vec<u32>) {
+    fn distinct(&self, tokens: &[TokenAt]) -> (Vec<TokenAt>, Vec<u32>) {
         let mut distinct = Vec::new();
         let mut known = HashMap::new();
-        let place_of = |&token: &Token| {
-            let key = if self.architecture().learned_positions { token } else { Token { position: 0, ..token } };
+        let place_of = |&token: &TokenAt| {
+            let key = if self.architecture().learned_positions { token } else { TokenAt { position: 0, ..token } };
             *known.entry(key).or_insert_with(|| {
                 distinct.push(token);
                 distinct.len() as u32 - 1

@@ -25,9 +25,18 @@ pub(crate) struct Loss {
 }
 
 /// A micro-batch of metrics.
-pub(super) struct Planned {
-    objectives: Range<usize>,
+pub(super) struct Metrics {
+    /// Their places in the batch.
+    objectives: Vec<usize>,
     /// `None` if no gradient is wanted.
+    floor: Option<usize>,
+    /// At least as many as any taped layer has, or without a floor, any layer.
+    pub rows: usize,
+}
+
+/// The same, with its plans.
+pub(super) struct Planned {
+    objectives: Vec<usize>,
     floor: Option<usize>,
     /// How many blocks can keep their activations.
     pub kept_blocks: usize,
@@ -50,8 +59,8 @@ impl Model {
         let of_weights = of_edits.is_none() && self.is_trained();
         let floor = if of_weights { Some(0) } else { of_edits };
         let mut micro_batches = Vec::new();
-        for micro_batch in self.divide_metrics(&batch, floor) {
-            let mut planned = self.plan_metrics(&batch, micro_batch, floor)?;
+        for metrics in self.divide_metrics(&batch, &all_of(&batch), floor) {
+            let mut planned = self.plan_metrics(&batch, metrics)?;
             if self.is_on_gpu() {
                 self.prepare(&batch, &mut planned, micro_batches.is_empty())?;
             }
@@ -73,30 +82,49 @@ impl Model {
     /// Each metric's value, which may be NaN, and nothing else.
     pub(crate) fn scores(&self, batch: &Batch) -> Result<Results> {
         let mut results = Results::new(batch);
-        for micro_batch in self.divide_metrics(batch, None) {
-            let planned = self.plan_metrics(batch, micro_batch, None)?;
+        for metrics in self.divide_metrics(batch, &all_of(batch), None) {
+            let planned = self.plan_metrics(batch, metrics)?;
             self.run_planned(batch, &planned, &mut results, &mut Gradients::default(), &mut |_| Ok(()))?;
         }
         Ok(results)
     }
 
-    pub(super) fn divide_metrics(&self, batch: &Batch, floor: Option<usize>) -> Vec<MicroBatch> {
-        let objectives = batch.objectives.iter();
-        match floor {
-            Some(floor) => {
-                let limit = self.budget.backward_rows(self.architecture().layers - floor);
-                divide(batch, objectives.map(|objective| objective.rows.iter().copied()), floor, limit)
-            }
-            None => {
-                let rows = objectives.map(|objective| objective.rows.iter().chain(objective.reference_rows()).copied());
-                divide(batch, rows, 0, self.budget.rows())
-            }
-        }
+    /// The metrics of a batch that is read. Those whose gradients nobody reads run apart, and forward only.
+    pub(super) fn divide_read_metrics(&self, batch: &Batch) -> Vec<Metrics> {
+        let (plain, differentiated): (Vec<usize>, Vec<usize>) =
+            all_of(batch).into_iter().partition(|&index| batch.objectives[index].gradients.is_empty());
+        let requests = batch.objectives.iter().flat_map(|objective| &objective.gradients);
+        let floor = requests.map(|request| request.site.layer()).min();
+        let mut all = self.divide_metrics(batch, &plain, None);
+        all.extend(self.divide_metrics(batch, &differentiated, floor));
+        all
     }
 
-    pub(super) fn plan_metrics(&self, batch: &Batch, micro_batch: MicroBatch, floor: Option<usize>) -> Result<Planned> {
+    /// First so that each part's forward pass fits, references and all, and then so that its backward pass does.
+    fn divide_metrics(&self, batch: &Batch, objectives: &[usize], floor: Option<usize>) -> Vec<Metrics> {
+        let own = |&index: &usize| batch.objectives[index].rows.iter().copied();
+        let with_references =
+            |index: &usize| own(index).chain(batch.objectives[*index].reference_rows().iter().copied());
+        let limit = if floor.is_some() { self.budget.most_rows() } else { self.budget.rows() };
+        let mut all = Vec::new();
+        for MicroBatch { reads, rows } in divide(batch, objectives.iter().map(with_references), 0, limit) {
+            let objectives = &objectives[reads];
+            let Some(lowest) = floor else {
+                all.push(Metrics { objectives: objectives.to_vec(), floor, rows });
+                continue;
+            };
+            let limit = self.budget.backward_rows(self.architecture().layers - lowest);
+            for MicroBatch { reads, rows } in divide(batch, objectives.iter().map(own), lowest, limit) {
+                all.push(Metrics { objectives: objectives[reads].to_vec(), floor, rows });
+            }
+        }
+        all
+    }
+
+    pub(super) fn plan_metrics(&self, batch: &Batch, metrics: Metrics) -> Result<Planned> {
         let layers = self.architecture().layers;
-        let objectives = &batch.objectives[micro_batch.reads.clone()];
+        let floor = metrics.floor;
+        let objectives = picked(batch, &metrics.objectives);
         let top = Site::Resid(layers);
         let own = || objectives.iter().map(|objective| (top, objective.rows.as_slice()));
         let of_references = || objectives.iter().map(|objective| (top, objective.reference_rows()));
@@ -107,9 +135,9 @@ impl Model {
             let together = Plan::new(batch, own().chain(of_references()));
             references = Some(References { alone: Plan::new(batch, of_references()), together });
         }
-        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(micro_batch.rows, layers - floor))?;
+        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(metrics.rows, layers - floor))?;
         self.budget.check_pass(references.as_ref().map_or(&scored, |references| &references.together).widest())?;
-        Ok(Planned { objectives: micro_batch.reads, floor, kept_blocks, scored, references })
+        Ok(Planned { objectives: metrics.objectives, floor, kept_blocks, scored, references })
     }
 
     /// Lays out every block's attention, and for a step's first micro-batch looks up layer 0, so that a GPU need not wait.
@@ -146,7 +174,7 @@ impl Model {
     ) -> Result<()> {
         let layers = self.architecture().layers;
         let floor = planned.floor.unwrap_or(layers);
-        let objectives = &batch.objectives[planned.objectives.clone()];
+        let objectives = &picked(batch, &planned.objectives);
 
         let mut under = Pass::new(self, batch, planned.under_floor());
         under.forward(0..floor, results, after_layer)?;
@@ -184,7 +212,10 @@ impl Planned {
     }
 }
 
-/// The lowest layer at which a gradient is read.
-pub(super) fn floor_of(objectives: &[Objective]) -> Option<usize> {
-    objectives.iter().flat_map(|objective| &objective.gradients).map(|request| request.site.layer()).min()
+fn all_of(batch: &Batch) -> Vec<usize> {
+    (0..batch.objectives.len()).collect()
+}
+
+fn picked<'a>(batch: &'a Batch, objectives: &[usize]) -> Vec<&'a Objective> {
+    objectives.iter().map(|&index| &batch.objectives[index]).collect()
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::edit::{Action, CutMode};
-use super::embed::{Embedded, Token};
+use super::embed::{Embedded, TokenAt};
 use super::layout::{Attention, Cut, Layout, NONE};
 use super::site::Stage;
 use super::{Batch, Site};
@@ -74,9 +74,9 @@ impl Plan {
     }
 
     /// Those of layer 0.
-    pub fn tokens(&self, batch: &Batch) -> Vec<Token> {
+    pub fn tokens(&self, batch: &Batch) -> Vec<TokenAt> {
         let rows = self.layers[0].entering.iter().map(|&id| batch.row(id));
-        rows.map(|row| Token { id: row.token, position: row.position }).collect()
+        rows.map(|row| TokenAt { id: row.token, position: row.position }).collect()
     }
 
     /// The rows of the tensor at a site.
@@ -208,7 +208,10 @@ fn cut_of(batch: &Batch, id: u32, layer: usize, query: usize) -> Result<Option<C
         if let Action::Cut(edges, own_mode) = &change.action
             && change.layers.contains(&layer)
         {
-            require!(mode.is_none_or(|mode| mode == *own_mode), "position {position} has cuts of two modes");
+            require!(
+                mode.is_none_or(|mode| mode == *own_mode),
+                "position {position} has cuts of two modes in block {layer}"
+            );
             mode = Some(*own_mode);
             keys.extend(edges.get(&position).into_iter().flatten());
         }

@@ -1,6 +1,5 @@
 //! Running a batch: all at once, or a layer at a time.
 
-use super::loss::floor_of;
 use super::micro_batch::{MicroBatch, divide};
 use super::pass::Pass;
 use super::plan::Plan;
@@ -51,10 +50,9 @@ impl Model {
     /// As [`Model::run_with`], and an error from `report` stops it.
     pub(crate) fn run_reporting(&self, batch: &Batch, report: &dyn Fn(f64) -> Result<()>) -> Result<Results> {
         self.check_batch(batch)?;
-        let floor = floor_of(&batch.objectives);
         let of_reads = self.divide_reads(batch, self.budget.rows())?;
-        let of_metrics = self.divide_metrics(batch, floor);
-        let total = of_reads.iter().chain(&of_metrics).map(|micro_batch| micro_batch.rows).sum::<usize>();
+        let of_metrics = self.divide_read_metrics(batch);
+        let total = of_reads.iter().map(|part| part.rows).chain(of_metrics.iter().map(|part| part.rows)).sum::<usize>();
         let mut meter = Meter { report, total: total as f64, done: 0.0 };
         let mut results = Results::new(batch);
 
@@ -65,9 +63,9 @@ impl Model {
             let mut after_layer = meter.after_layer(rows, plan.work(layers.clone()));
             Pass::new(self, batch, &plan).reading(requests).forward(layers.clone(), &mut results, &mut after_layer)?;
         }
-        for micro_batch in of_metrics {
-            let rows = micro_batch.rows;
-            let planned = self.plan_metrics(batch, micro_batch, floor)?;
+        for metrics in of_metrics {
+            let rows = metrics.rows;
+            let planned = self.plan_metrics(batch, metrics)?;
             let mut after_layer = meter.after_layer(rows, planned.work());
             self.run_planned(batch, &planned, &mut results, &mut Gradients::default(), &mut after_layer)?;
         }
@@ -77,7 +75,8 @@ impl Model {
     }
 
     /// Takes the whole batch through one layer at a time, and shows `visit` the reads of that layer alone. So only one
-    /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once.
+    /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once,
+    /// and so is one with a metric.
     pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
         self.check_batch(batch)?;
         require!(batch.objectives.is_empty(), "a batch with a metric cannot be run by layer; use `Model::run`");

@@ -17,7 +17,7 @@ pub(super) struct Top<'a> {
 pub(super) struct Scorer<'a> {
     pub model: &'a Model,
     pub batch: &'a Batch,
-    pub objectives: &'a [Objective],
+    pub objectives: &'a [&'a Objective],
     pub top: Top<'a>,
     /// Of the runs that divergences are from.
     pub reference: Option<Top<'a>>,
@@ -40,7 +40,7 @@ enum Kind {
 }
 
 /// What some terms of one kind come to.
-struct Scored {
+struct Evaluated {
     /// Their rows of the stream, in the type that their logits were computed from.
     stream: Tensor,
     values: Vec<f32>,
@@ -116,7 +116,7 @@ impl Scorer<'_> {
         top.plan.locate(self.batch, Site::Resid(self.batch.architecture.layers), &rows.collect::<Vec<_>>())
     }
 
-    fn margins(&self, stream: &Tensor, terms: &[Term]) -> Result<Scored> {
+    fn margins(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {
         let stream = self.model.backend().convert(stream, DType::F32)?;
         let logits = self.model.logits(&stream)?;
         let tokens = terms.iter().flat_map(|term| [term.target, term.foil]);
@@ -124,29 +124,29 @@ impl Scorer<'_> {
         let signs = Tensor::from_vec([1f32, -1.0].repeat(terms.len()), tokens.shape(), logits.device())?;
         let values = to_host(&(logits.gather(&tokens, 1)? * &signs)?.sum(1)?)?;
         let dlogits = logits.zeros_like()?.scatter_add(&tokens, &signs, 1)?;
-        Ok(Scored { stream, values, tops: Vec::new(), dlogits })
+        Ok(Evaluated { stream, values, tops: Vec::new(), dlogits })
     }
 
-    fn cross_entropies(&self, stream: &Tensor, terms: &[Term]) -> Result<Scored> {
+    fn cross_entropies(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {
         let backend = self.model.backend();
         let stream = backend.convert(stream, DType::F32)?;
         let tokens: Vec<u32> = terms.iter().map(|term| term.target).collect();
         let found = backend.cross_entropy(&self.model.logits(&stream)?, &tokens)?;
-        Ok(Scored { stream, values: found.losses, tops: found.tops, dlogits: found.dlogits })
+        Ok(Evaluated { stream, values: found.losses, tops: found.tops, dlogits: found.dlogits })
     }
 
     /// The stream keeps its type: a passage has a row for each token, and tensor cores are much faster on those.
-    fn divergences(&self, stream: Tensor, terms: &[Term]) -> Result<Scored> {
+    fn divergences(&self, stream: Tensor, terms: &[Term]) -> Result<Evaluated> {
         let backend = self.model.backend();
         let reference = self.reference.as_ref().ok_or_else(|| Error::Failure("a reference was not run".into()))?;
         let rows = self.locate(reference, terms.iter().map(|term| term.target));
         let target = self.model.logits(&backend.select(&reference.stream, &rows)?)?;
         let found = backend.divergence(&target, &self.model.logits(&stream)?)?;
-        Ok(Scored { stream, values: found.losses, tops: Vec::new(), dlogits: found.dlogits })
+        Ok(Evaluated { stream, values: found.losses, tops: Vec::new(), dlogits: found.dlogits })
     }
 
     /// In the type of the model's stream.
-    fn stream_gradient(&self, scored: &Scored, weight: f64, gradients: &mut Gradients) -> Result<Tensor> {
+    fn stream_gradient(&self, scored: &Evaluated, weight: f64, gradients: &mut Gradients) -> Result<Tensor> {
         let backend = self.model.backend();
         // The weight goes on whichever is smaller, unless the head's own gradient needs it. In bf16 it would be rounded.
         let dstream = if gradients.are_of_weights() {

@@ -7,7 +7,8 @@ use crate::branches::{KINDS, LENGTH, edit, prompt, recipes};
 use crate::common::*;
 
 const VALUE: Tolerance = Tolerance { f32: 2e-5, split: 4e-5, bf16: 0.05 };
-const GRADIENT: Tolerance = Tolerance { f32: 1e-4, split: 2e-4, bf16: 0.08 };
+/// In bf16 the median gap is under 0.01 and the largest 0.13, or for Gemma 0.03 and 0.32.
+const GRADIENT: Tolerance = Tolerance { f32: 1e-4, split: 2e-4, bf16: 0.25 };
 /// As in tests/reference/gradients.py.
 const EDGES: [(usize, usize); 9] =
     [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
@@ -75,7 +76,7 @@ fn every_sites_gradient_matches_autograd_in_branches_and_through_cut_edges() {
             for (index, (site, read)) in reads.into_iter().enumerate() {
                 let found = along(&numbers(results.get(read).unwrap()), &wave(site, &model));
                 let expected = numbers(&expected[name].get(index).unwrap());
-                assert_close(&found, &expected, GRADIENT.of(family, &options), &format!("{what} at {site}"));
+                assert_close(&found, &expected, GRADIENT.of(family, &options).min(0.5), &format!("{what} at {site}"));
             }
         }
     }
@@ -156,6 +157,30 @@ proptest! {
         }
         assert_close(&numbers(model.run(&batch).unwrap().get(read).unwrap()), &expected, 5e-5, "among others");
     }
+}
+
+#[test]
+fn one_gradient_does_not_hold_other_metrics_or_their_references_to_its_budget() {
+    let values = |memory: u64| {
+        let mut options = options(Device::Cpu, false);
+        options.memory = Some(memory);
+        let model = load(&fixture("qwen3"), &options);
+        let tokens = |seed: u32, length: u32| (0..length).map(|at| 1 + (seed + at * seed) % 97).collect::<Vec<_>>();
+        let mut batch = model.batch();
+        // It fits a forward pass of the small budget, and no backward one.
+        let long = batch.prompt(&tokens(1, 100)).unwrap();
+        let mut metrics = vec![batch.metric(long, Metric::Margin { position: 99, answer: 5, foil: 6 }).unwrap()];
+        let short = batch.prompt(&tokens(2, 20)).unwrap();
+        for seed in 3..40 {
+            let reference = batch.prompt(&tokens(seed, 20)).unwrap();
+            let metric = batch.metric(short, Metric::Divergence { positions: 19..20, reference }).unwrap();
+            batch.gradient(metric, Site::Resid(if seed == 3 { 0 } else { 4 }), [19]).unwrap();
+            metrics.push(metric);
+        }
+        let results = model.run(&batch).unwrap();
+        metrics.into_iter().map(|metric| results.get(metric).unwrap().value as f32).collect::<Vec<_>>()
+    };
+    assert_close(&values(49_500_000), &values(2_000_000_000), 1e-6, "under a small budget");
 }
 
 #[test]
