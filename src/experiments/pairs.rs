@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::contrast::Contrast;
-use super::restore::{Column, Metric, Restored, sweep};
+use super::restore::{Column, MarginKind, Restored, sweep};
 use super::{Question, Subject};
 use crate::Result;
 use crate::checkpoint::Answer;
@@ -193,7 +193,7 @@ impl<'a> Pairs<'a> {
             );
             let columns = |candidate| positions(candidate).into_iter().map(|at| Column::Tokens(vec![at])).collect();
             let grids: Vec<_> = candidates.iter().map(|candidate| (&candidate.contrast, columns(candidate))).collect();
-            let restored = sweep(self.subject, &task, SiteKind::Resid, Metric::Margin, &grids)?;
+            let restored = sweep(self.subject, &task, SiteKind::Resid, MarginKind::Margin, &grids)?;
             kept.extend(
                 candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))),
             );

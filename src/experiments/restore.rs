@@ -20,7 +20,7 @@ pub(super) const EQUAL_MARGINS: f32 = 1e-4;
 /// What a margin is made of. With lists, p is the sum over the list.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Metric {
+pub(crate) enum MarginKind {
     /// log p(answer) − log p(foil)
     #[default]
     Margin,
@@ -72,25 +72,25 @@ fn edit(pair: &Contrast, kind: SiteKind, layer: usize, column: &Column, clean: R
     (!targets.is_empty()).then(|| Edit::replace_shifted(kind.at(layer), head, targets, clean, alignment.shift))
 }
 
-enum Scored<'a> {
+enum AskedMargin<'a> {
     /// Between single tokens, their logits are enough.
     Logits(Read<Vec<f32>>),
     Logprobs(Asked<'a>),
 }
 
-impl Metric {
-    fn ask<'a>(self, batch: &mut Batch, run: Run, question: &'a Question) -> Result<Scored<'a>> {
+impl MarginKind {
+    fn ask<'a>(self, batch: &mut Batch, run: Run, question: &'a Question) -> Result<AskedMargin<'a>> {
         if self == Self::Margin && question.answers.iter().all(|answer| answer.len() == 1) {
-            return Ok(Scored::Logits(batch.logits(run, question.ids.len() - 1, &question.answers.concat())?));
+            return Ok(AskedMargin::Logits(batch.logits(run, question.ids.len() - 1, &question.answers.concat())?));
         }
-        question.ask(batch, run).map(Scored::Logprobs)
+        question.ask(batch, run).map(AskedMargin::Logprobs)
     }
 
     /// The first `right` scores are of answers, and the rest of foils.
-    fn margin(self, scored: &Scored, right: usize, results: &Results) -> Result<f32> {
+    fn margin(self, scored: &AskedMargin, right: usize, results: &Results) -> Result<f32> {
         let scores = match scored {
-            Scored::Logits(read) => results.get(*read)?.clone(),
-            Scored::Logprobs(asked) => asked.scores(results)?.logprobs,
+            AskedMargin::Logits(read) => results.get(*read)?.clone(),
+            AskedMargin::Logprobs(asked) => asked.scores(results)?.logprobs,
         };
         let (answers, foils) = scores.split_at(right);
         Ok(match self {
@@ -111,7 +111,7 @@ pub(super) fn sweep(
     subject: &Subject,
     task: &str,
     kind: SiteKind,
-    metric: Metric,
+    metric: MarginKind,
     pairs: &[(&Contrast, Vec<Column>)],
 ) -> Result<Vec<Option<Restored>>> {
     let layers = kind.layers(subject.shape());
@@ -132,7 +132,7 @@ pub(super) fn sweep(
                 cells.push(restored.map(|run| metric.ask(batch, run, &pair.corrupt)).transpose()?);
             }
             Ok(move |results: &Results| {
-                let margin = |scored: &Scored| metric.margin(scored, pair.right, results);
+                let margin = |scored: &AskedMargin| metric.margin(scored, pair.right, results);
                 let restored = cells.iter().map(|cell| margin(cell.as_ref().unwrap_or(&of_corrupt)));
                 Ok(Margins {
                     clean: margin(&of_clean)?,

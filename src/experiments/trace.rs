@@ -117,7 +117,7 @@ struct RoleKey {
 }
 
 /// A token of one pair at which the stream is restored.
-struct Token {
+struct TracedToken {
     position: usize,
     role: RoleKey,
     /// `name`, `root` or `pointer`, unless it is the format's own text.
@@ -151,7 +151,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
 }
 
 /// Every token of the queried chain, of the chain that a changed pointer leads into, and of the query.
-fn traced_tokens(Candidate { program, spans, other, .. }: &Candidate) -> Vec<Token> {
+fn traced_tokens(Candidate { program, spans, other, .. }: &Candidate) -> Vec<TracedToken> {
     let mut chains = vec![(Part::Queried, program.queried_chain())];
     chains.extend(other.map(|chain| (Part::Other, chain)));
     let mut tokens = Vec::new();
@@ -164,21 +164,21 @@ fn traced_tokens(Candidate { program, spans, other, .. }: &Candidate) -> Vec<Tok
     tokens
 }
 
-fn tokens_of(span: &Span, part: Part, level: usize) -> impl Iterator<Item = Token> {
+fn tokens_of(span: &Span, part: Part, level: usize) -> impl Iterator<Item = TracedToken> {
     span.tokens.clone().zip(&span.roles).map(move |(position, role)| {
         let word = match role.part {
             Some("value") if level == 1 => Some("root"),
             Some("value") => Some("pointer"),
             other => other,
         };
-        Token { position, role: RoleKey { level, part, slot: role.slot }, word }
+        TracedToken { position, role: RoleKey { level, part, slot: role.slot }, word }
     })
 }
 
 fn players<'a>(subject: &Subject, pairs: impl Iterator<Item = &'a Candidate>) -> BTreeMap<RoleKey, Players> {
     let mut roles = BTreeMap::new();
     for (pair, candidate) in pairs.enumerate() {
-        for Token { position, role, word } in traced_tokens(candidate) {
+        for TracedToken { position, role, word } in traced_tokens(candidate) {
             let label = word.map_or_else(|| subject.tokenizer().token(candidate.spans.ids[position]), String::from);
             let players = roles.entry(role).or_insert(Players { label, positions: BTreeMap::new() });
             players.positions.insert(pair, position);

@@ -10,7 +10,7 @@ use super::folder::{Folder, Leave, Wanted};
 use super::store::Store;
 use super::{Context, Done, command_line, slug};
 use crate::error::input;
-use crate::experiments::setup::{Job, Part, Parts, Product, Used, Workspace, words};
+use crate::experiments::setup::{Job, Product, SubJobs, SubResult, Used, Workspace, words};
 use crate::report::{self, PAGE, Page};
 use crate::saved::{METHOD, Run, Saved, VERSION};
 use crate::{Result, files};
@@ -43,10 +43,10 @@ impl Context {
     }
 }
 
-impl Parts for Context {
-    fn run(&self, job: Job) -> Result<Part> {
+impl SubJobs for Context {
+    fn run(&self, job: Job) -> Result<SubResult> {
         let Done { saved, folder, reused, .. } = self.compute_part(job, self.only_reuse)?;
-        Ok(Part { saved, folder, reused })
+        Ok(SubResult { saved, folder, reused })
     }
 
     fn is_done(&self, job: Job) -> bool {

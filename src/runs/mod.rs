@@ -74,7 +74,8 @@ pub(crate) struct Context {
 
 impl Command {
     /// `name` is as it is typed: `reach`, `lab train` or `report`. `settings` is a JSON object whose keys are the command's
-    /// flags, as in a recipe, and those that it lacks take their defaults.
+    /// flags, and those that it lacks take their defaults. The arguments that have no flag are `folders` for `report`, and
+    /// `task`, `models` or `checkpoint` in the lab.
     pub fn new(name: &str, settings: &Value) -> Result<Self> {
         let kind = name.replace(' ', "-");
         let (action, arguments) = if kind == "report" {
@@ -106,15 +107,15 @@ impl Context {
 }
 
 impl Done {
-    /// Reads an experiment's result from its folder, without the model.
+    /// Reads a result from its folder, without the model. A study or a report needs the results that it sums up too.
     pub fn open(folder: &Path) -> Result<Self> {
         let mut saved = Saved::load(folder)?;
         let folder = if folder.is_dir() { folder } else { folder.parent().unwrap_or(folder) };
-        if ["study", "report"].contains(&saved.kind.as_str()) {
-            return Err(input!("{} sums up other results; open those, or run `report` on it", folder.display()));
-        }
         compute::name_data(&mut saved, folder);
-        let page = Page::of(&saved).map_err(|e| e.at(folder.display()))?;
+        let page = match saved.kind.as_str() {
+            "study" | "report" => report::first_page(&saved, folder)?,
+            _ => Page::of(&saved).map_err(|e| e.at(folder.display()))?,
+        };
         Ok(Self { saved, page, folder: folder.to_owned(), reused: true })
     }
 
@@ -125,7 +126,8 @@ impl Done {
 
     /// The fields of its kind, as the `Outcome` of that kind's module in [`experiments`](crate::experiments).
     pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
-        self.saved.outcome()
+        T::deserialize(&self.saved.fields)
+            .map_err(|e| input!("a `{}` result cannot be read as {}: {e}", self.saved.kind, std::any::type_name::<T>()))
     }
 
     /// What the command prints: its short tables, the sentence that answers its question, and what could mislead.

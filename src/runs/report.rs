@@ -12,7 +12,7 @@ use super::{Context, Done};
 use crate::engine::Dtype;
 use crate::error::require;
 use crate::experiments::setup::{Output, object};
-use crate::lab::warm_up;
+use crate::lab::warm_up::{self, WarmUp};
 use crate::report::{self, Page};
 use crate::saved::{METHOD, ModelUsed, RESULT, Run, Saved, Study, VERSION};
 use crate::{Error, Result, files};
@@ -34,19 +34,7 @@ pub(crate) struct ReportSettings {
 impl ReportSettings {
     pub fn run(mut self, context: &Context) -> Result<Done> {
         let started = Instant::now();
-        let mut found = Vec::new();
-        let mut studies = Vec::new();
-        for folder in &self.folders {
-            let before = found.len();
-            find(Path::new(folder), DEPTH, &mut found, &mut studies)?;
-            require!(found.len() > before, "{folder} holds no {RESULT} of a measurement");
-        }
-        let mut seen = std::collections::HashSet::new();
-        found.retain(|(_, saved)| seen.insert(saved.run.digest.clone()));
-        for (path, saved) in &found {
-            Page::of(saved).map_err(|e| e.at(path.display()))?;
-        }
-        let (paths, results): (Vec<PathBuf>, Vec<Saved>) = found.into_iter().unzip();
+        let Gathered { paths, results, study } = Gathered::from(&self.folders)?;
         let digest = files::digest(
             json!([VERSION, results.iter().map(|saved| &saved.run.digest).collect::<Vec<_>>()]).to_string(),
         );
@@ -63,11 +51,38 @@ impl ReportSettings {
             kind: "report",
             settings: object(&self)?,
             fields: object(&json!({ "results": paths }))?,
-            study: studies.first().filter(|_| studies.len() == 1),
+            study: study.as_ref(),
             results: &results,
             started,
         };
         summary.publish(context, &folder, self.output.force)
+    }
+}
+
+/// The distinct measurements in some folders.
+struct Gathered {
+    paths: Vec<PathBuf>,
+    results: Vec<Saved>,
+    /// If they hold exactly one.
+    study: Option<Study>,
+}
+
+impl Gathered {
+    fn from(folders: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut found = Vec::new();
+        let mut studies = Vec::new();
+        for folder in folders.iter().map(AsRef::as_ref) {
+            let before = found.len();
+            find(folder, DEPTH, &mut found, &mut studies)?;
+            require!(found.len() > before, "{} holds no {RESULT} of a measurement", folder.display());
+        }
+        let mut seen = std::collections::HashSet::new();
+        found.retain(|(_, saved)| seen.insert(saved.run.digest.clone()));
+        for (path, saved) in &found {
+            Page::of(saved).map_err(|e| e.at(path.display()))?;
+        }
+        let (paths, results) = found.into_iter().unzip();
+        Ok(Self { paths, results, study: if studies.len() == 1 { studies.pop() } else { None } })
     }
 }
 
@@ -99,6 +114,21 @@ fn find(path: &Path, depth: usize, found: &mut Vec<(PathBuf, Saved)>, studies: &
     Ok(())
 }
 
+/// An overview and then each result's page, or a lone result's page alone.
+fn pages(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<Vec<Page>> {
+    match (results, study) {
+        ([only], None) => Ok(vec![Page::of(only)?]),
+        _ => Page::of_many(study, results, warm_ups),
+    }
+}
+
+/// The first page of a saved study or report, from the results that it sums up.
+pub(super) fn first_page(summary: &Saved, folder: &Path) -> Result<Page> {
+    let sources: Vec<PathBuf> = summary.setting("folders").unwrap_or(vec![folder.to_owned()]);
+    let Gathered { results, study, .. } = Gathered::from(&sources)?;
+    Ok(pages(study.as_ref(), &results, &warm_up::among(&results)?)?.swap_remove(0))
+}
+
 /// A result that sums up others.
 pub(crate) struct Summary<'a> {
     pub kind: &'static str,
@@ -116,10 +146,7 @@ impl Summary<'_> {
         if !warm_ups.is_empty() {
             self.fields.insert("warm_ups".into(), json!(warm_ups));
         }
-        let mut pages = match (self.results, self.study) {
-            ([only], None) => vec![Page::of(only)?],
-            _ => Page::of_many(self.study, self.results, &warm_ups)?,
-        };
+        let mut pages = pages(self.study, self.results, &warm_ups)?;
         let run = self.run(context, &folder.digest);
         pages[0].origin.get_or_insert((run.command.clone(), format!("chainprobe {VERSION}")));
         let Self { kind, settings, fields, .. } = self;

@@ -8,7 +8,7 @@ use super::recipe::{Recipe, Step};
 use crate::Result;
 use crate::error::{input, require};
 use crate::experiments::setup::Flags;
-use crate::experiments::setup::names::Role;
+use crate::experiments::setup::names::Meaning;
 use crate::experiments::{cutoff, strides};
 use crate::lab::{corpus, train};
 use crate::saved::Saved;
@@ -57,11 +57,11 @@ pub(super) struct Link {
 }
 
 pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
-    match flags.role(setting) {
-        Role::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
-        Role::Heads => Some(Link { kinds: &["strides"], stand_in: "0.0" }),
-        Role::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
-        Role::Model | Role::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
+    match flags.meaning(setting) {
+        Meaning::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
+        Meaning::Heads => Some(Link { kinds: &["strides"], stand_in: "0.0" }),
+        Meaning::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
+        Meaning::Model | Meaning::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
         _ if setting == "layer" => Some(Link { kinds: &["cutoff"], stand_in: "0" }),
         _ => None,
     }

@@ -87,7 +87,7 @@ pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
 /// A task, and then each task whose checkpoint the one before it takes.
 fn lineage<'a>(plan: &'a Plan, task: &'a Task) -> impl Iterator<Item = &'a Task> {
     std::iter::successors(Some(task), |task| {
-        let (_, parent) = task.links.iter().find(|(setting, _)| task.flags.role(setting).is_checkpoint())?;
+        let (_, parent) = task.links.iter().find(|(setting, _)| task.flags.meaning(setting).is_checkpoint())?;
         Some(&plan.tasks[*parent])
     })
 }

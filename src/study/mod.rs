@@ -84,14 +84,17 @@ pub(crate) enum Outcome {
 }
 
 /// Runs a recipe in this process, as `chainprobe study` does. `settings` is a JSON object with `recipe` and any other of
-/// that command's flags but `dry_run` and those for Slurm. If a task fails, the report is still written, and that task's
-/// error is returned.
+/// that command's flags but `dry_run` and those for Slurm. If a task fails, the report is still written, and can be
+/// opened with [`Done::open`], but that task's error is returned.
 pub fn run(settings: &Value, progress: Arc<dyn Progress>) -> Result<Done> {
     let (study, arguments) = runs::parse::<StudySettings>(settings)?;
     require!(!study.dry_run && !study.cluster.slurm, "`dry_run` and `slurm` are for the command line");
     let line = command_line(&[vec!["study".to_owned()], arguments].concat());
     match runs::on_threads(study.threads, || study.run(&Context { progress, line, only_reuse: false }))? {
-        Outcome::Done { done, failure } => failure.map_or(Ok(*done), Err),
+        Outcome::Done { done, failure } => match failure {
+            Some(failure) => Err(failure.at(done.folder.display())),
+            None => Ok(*done),
+        },
         Outcome::Text(text) => Err(Error::Failure(text)),
     }
 }
@@ -110,6 +113,7 @@ impl StudySettings {
         let recipe = Recipe::open(&self.recipe)?;
         self.use_booked_gpus(&recipe, context)?;
         let plan = Plan::new(&recipe, &self.model, &self.overrides())?;
+        plan.notes.iter().for_each(|note| context.progress.note(note));
         let digest = plan.digest()?;
         let name = slug(self.recipe.trim_end_matches(".toml"));
         let usual = format!("reports/{}/study-{name}-{}", slug(plan.subject()), &digest[..10]);
@@ -145,7 +149,7 @@ impl StudySettings {
             failure => failure,
         };
 
-        let study = summary(&plan, &results);
+        let study = summary(&plan, &results, &*context.progress);
         let results: Vec<Saved> = results.into_iter().flatten().collect();
         let summary = Summary {
             kind: "study",
@@ -257,7 +261,7 @@ fn failure(plan: &Plan, results: &[Result<Saved>]) -> Option<Error> {
     Some(if is_input { Error::Input(message) } else { Error::Failure(message) })
 }
 
-fn summary(plan: &Plan, results: &[Result<Saved>]) -> Study {
+fn summary(plan: &Plan, results: &[Result<Saved>], progress: &dyn Progress) -> Study {
     let mut tasks = Vec::new();
     let mut published = Vec::<(Comparison, Vec<Option<f64>>)>::new();
     for (task, result) in plan.tasks.iter().zip(results) {
@@ -275,6 +279,9 @@ fn summary(plan: &Plan, results: &[Result<Saved>]) -> Study {
             let task = task.name.replacen(&seed.unwrap_or_default().replace('"', ""), "", 1);
             let found = figure.find(&fields);
             let row = Comparison { task, figure: figure.figure.clone(), published: figure.value, measured: None };
+            if found.is_none() && result.is_ok() {
+                progress.warn(&format!("Warning: the result of {} has no number at `{}`.", row.task, figure.field));
+            }
             match published.iter_mut().find(|(other, _)| *other == row) {
                 Some((_, seeds)) => seeds.push(found),
                 None => published.push((row, vec![found])),

@@ -1,18 +1,18 @@
 //! From a recipe to its tasks: matrices expanded, and each task tied to those it needs.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::error::ContextKind;
 use serde_json::{Map, Value, json};
 
 use super::commands::{Link, flags_of, inherits, link, settings_of, takes};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-use super::settings::{check_value, merged, names};
+use super::settings::{check_value, merged, names, nearest};
 use crate::checkpoint::{Checkpoint, aliases};
 use crate::error::{input, require};
-use crate::experiments::setup::names::Role;
-use crate::experiments::setup::{DEFAULT_MODEL, Flags, nearest, words};
+use crate::experiments::setup::names::Meaning;
+use crate::experiments::setup::{DEFAULT_MODEL, Flags, words};
 use crate::runs::{AnyExperiment, first_paragraph, slug, typed};
 use crate::saved::VERSION;
 use crate::tasks::Format;
@@ -27,6 +27,10 @@ pub(super) struct Plan {
     pub tasks: Vec<Task>,
     /// Whether the command line changed settings that affect results, other than the model.
     pub altered: bool,
+    /// The steps that are left out, and why.
+    pub notes: Vec<String>,
+    /// The recipe's.
+    folder: PathBuf,
 }
 
 pub(super) struct Task {
@@ -50,20 +54,25 @@ pub(super) struct Task {
 pub(super) type Axes = BTreeMap<String, Value>;
 
 /// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
-fn content(role: Role, value: &str) -> Result<String> {
-    Ok(match role {
-        _ if role.is_checkpoint() && Path::new(value).join("config.json").exists() => {
+fn content(meaning: Meaning, value: &str) -> Result<String> {
+    Ok(match meaning {
+        _ if meaning.is_checkpoint() && Path::new(value).join("config.json").exists() => {
             Checkpoint::open(value).and_then(|checkpoint| checkpoint.fingerprint()).unwrap_or_else(|_| value.into())
         }
-        Role::Model => hub_id(value),
-        Role::Format => json!(Format::open(value)?).to_string(),
-        _ if role.is_file() => files::digest(files::read(Path::new(value))?),
+        Meaning::Model => hub_id(value),
+        Meaning::Format => json!(Format::open(value)?).to_string(),
+        _ if meaning.is_file() => files::digest(files::read(Path::new(value))?),
         _ => value.into(),
     })
 }
 
 fn hub_id(name: &str) -> String {
     aliases::find(name).map_or(name, |alias| alias.id).to_lowercase()
+}
+
+/// Whether a recipe in a folder means this model by a name.
+fn is_named(model: &str, name: &str, folder: &Path) -> bool {
+    hub_id(model) == hub_id(name) || Path::new(model) == folder.join(name)
 }
 
 impl Task {
@@ -120,7 +129,13 @@ impl Plan {
             require!(hint == name, "{place}: no step has the setting `{name}`; did you mean `{hint}`?");
         }
 
-        let mut plan = Self { title: recipe.title.clone(), tasks: Vec::new(), altered };
+        let mut plan = Self {
+            title: recipe.title.clone(),
+            tasks: Vec::new(),
+            altered,
+            notes: Vec::new(),
+            folder: recipe.folder.clone(),
+        };
         let takes_model = |step: &Step, flags: &Flags| flags.has("model") && inherits(recipe, step, "model");
         require!(
             models.is_empty() || recipe.steps.iter().zip(&flags).any(|(step, flags)| takes_model(step, flags)),
@@ -148,16 +163,16 @@ impl Plan {
 
     /// Of what changes the tasks' results: files count by their content, and the commonest defaults as not given.
     pub fn digest(&self) -> Result<String> {
-        let mut known = BTreeMap::<(Role, &str), String>::new();
+        let mut known = BTreeMap::<(Meaning, &str), String>::new();
         let mut tasks = Vec::new();
         for task in &self.tasks {
             let mut settings = task.settings.clone();
             let given = task.settings.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)));
             for (name, value) in given.chain([("model", task.model())]) {
-                let role = if name == "model" { Role::Model } else { task.flags.role(name) };
-                let found = known.get(&(role, value)).cloned().map_or_else(|| content(role, value), Ok)?;
+                let meaning = if name == "model" { Meaning::Model } else { task.flags.meaning(name) };
+                let found = known.get(&(meaning, value)).cloned().map_or_else(|| content(meaning, value), Ok)?;
                 settings.insert(name.into(), json!(found));
-                known.insert((role, value), found);
+                known.insert((meaning, value), found);
             }
             settings.sort_keys();
             let mut words = words(&settings);
@@ -180,9 +195,10 @@ impl Plan {
     }
 
     fn add_step(&mut self, step: &Step, flags: &'static Flags, entries: &Entries, matrix: &Entries) -> Result<()> {
+        let before = self.tasks.len();
         let check_count = |count: usize| {
             require!(
-                self.tasks.len() + count <= MOST_TASKS,
+                before + count <= MOST_TASKS,
                 "{}: the study has more than the limit of {MOST_TASKS} tasks",
                 step.command.place
             );
@@ -195,9 +211,9 @@ impl Plan {
                 .filter(|values| !values.is_empty())
                 .ok_or_else(|| input!("{place}: a matrix takes a list for `{name}`"))?;
             check_count(cells.len() * values.len())?;
-            let is_named = |value: &Value| !value.is_object() || !value[name].is_null();
+            let has_own = |value: &Value| !value.is_object() || !value[name].is_null();
             require!(
-                values.iter().all(is_named),
+                values.iter().all(has_own),
                 "{place}: each table in the matrix's `{name}` needs a `{name}` of its own"
             );
             let with = |axes: &Axes, value: &Value| {
@@ -230,10 +246,14 @@ impl Plan {
             cells = joined;
         }
         if let Some(wanted) = &step.only_for {
-            let model = |axes: &Axes| {
-                axes.get("model").or(entries.get("model").map(|entry| &entry.value)).and_then(Value::as_str).map(hub_id)
-            };
-            cells.retain(|(axes, _)| model(axes).unwrap_or_else(|| hub_id(DEFAULT_MODEL)) == hub_id(wanted));
+            let given = entries.get("model").map(|entry| &entry.value);
+            cells.retain(|(axes, _)| {
+                let model = axes.get("model").or(given).and_then(Value::as_str).unwrap_or(DEFAULT_MODEL);
+                is_named(model, wanted, &self.folder)
+            });
+            if cells.is_empty() {
+                self.notes.push(format!("The step `{}` is left out: it is only for {wanted}.", step.name));
+            }
         }
         check_count(cells.len())?;
 
@@ -246,7 +266,7 @@ impl Plan {
             let name = step.name.clone() + &axes.iter().filter(|(axis, _)| varies(axis)).map(part).collect::<String>();
             require!(
                 self.tasks.iter().all(|task| task.name != name),
-                "{}: two tasks would be called `{name}`",
+                "{}: two tasks would be called `{name}`; a matrix's values must differ, and so must its tables' own keys",
                 step.command.place
             );
             let mut entries = entries.clone();
@@ -272,9 +292,16 @@ impl Plan {
                     settings.map(|(name, value)| (name.clone(), Entry { value: value.clone(), place: place.clone() })),
                 );
             }
-            self.tasks.push(task(step, flags, name, &entries, axes.clone(), links)?);
+            let mut task = task(step, flags, name, &entries, axes.clone(), links)?;
+            task.published = step.published.iter().filter(|figure| self.is_for(figure, &task)).cloned().collect();
+            self.tasks.push(task);
         }
         Ok(())
+    }
+
+    fn is_for(&self, figure: &Published, task: &Task) -> bool {
+        figure.model.as_ref().is_none_or(|name| is_named(task.model(), name, &self.folder))
+            && figure.task.as_deref().is_none_or(|wanted| task.settings.get("task").is_some_and(|own| own == wanted))
     }
 
     /// The tasks of the step that a setting such as `layer = { from = "cutoff" }` names.
@@ -314,7 +341,7 @@ fn task(
         let table = value.as_array().filter(|items| !items.is_empty() && items.iter().all(Value::is_object));
         if let Some(Link { stand_in, .. }) = linked {
             stand_ins.insert(name.clone(), json!(stand_in));
-        } else if let Some(table) = table.filter(|_| flags.role(name) == Role::Table) {
+        } else if let Some(table) = table.filter(|_| flags.meaning(name) == Meaning::Table) {
             stand_ins.insert(name.clone(), json!("rows"));
             rows.push((name.clone(), table.clone()));
         } else {
@@ -330,13 +357,16 @@ fn task(
             flag.trim_matches(['-', '<', '>']).split(' ').next().unwrap_or_default().replace('-', "_").to_lowercase();
         input!("{}: {}", entries.get(&name).unwrap_or(&step.command).place, first_paragraph(&error))
     })?;
-    let published = Vec::new();
-    let mut task =
-        Task { name, step: step.name.clone(), command, flags, settings, parsed, links, rows, published, axes };
-    let is_for = |figure: &&Published| {
-        figure.model.as_ref().is_none_or(|model| hub_id(model) == hub_id(task.model()))
-            && figure.task.as_deref().is_none_or(|wanted| task.settings.get("task").is_some_and(|own| own == wanted))
-    };
-    task.published = step.published.iter().filter(is_for).cloned().collect();
-    Ok(task)
+    Ok(Task {
+        name,
+        step: step.name.clone(),
+        command,
+        flags,
+        settings,
+        parsed,
+        links,
+        rows,
+        published: Vec::new(),
+        axes,
+    })
 }

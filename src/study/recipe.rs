@@ -90,7 +90,7 @@ pub(super) struct Published {
     pub figure: String,
     /// Keys and indices with slashes between them. `depth=24` picks the element of a list that has that value,
     /// and `last` its last.
-    field: String,
+    pub field: String,
     pub value: f64,
 }
 

@@ -12,9 +12,14 @@ use super::recipe::{Entries, Entry, Recipe, Step};
 use crate::Result;
 use crate::checkpoint::check_name;
 use crate::error::{input, require};
-use crate::experiments::setup::names::Role;
-use crate::experiments::setup::{Flags, nearest};
+use crate::experiments::setup::names::Meaning;
+use crate::experiments::setup::{Flags, items};
 use crate::tasks::Format;
+
+/// The known name that a misspelt one is most like.
+pub(super) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
+    known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or("")
+}
 
 /// The settings that one of a matrix's axes sets: its own, and any others in its tables.
 pub(super) fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) -> Vec<(String, &'a String)> {
@@ -52,7 +57,7 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, flags: &Flags, forced: Entrie
     entries
         .iter_mut()
         .chain(&mut matrix)
-        .for_each(|(name, entry)| relocate(&recipe.folder, flags.role(name), &mut entry.value));
+        .for_each(|(name, entry)| relocate(&recipe.folder, flags.meaning(name), &mut entry.value));
     // A forced value ends its axis, but keeps the table that it has there.
     matrix.retain(|axis, Entry { value, .. }| {
         let Some(forced) = forced.get(axis) else { return true };
@@ -69,7 +74,7 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, flags: &Flags, forced: Entrie
         for table in value.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
             let settings = std::mem::take(table).into_iter().map(|(name, value)| (name.replace('-', "_"), value));
             *table = settings.filter(|(name, _)| applies(name)).collect();
-            table.iter_mut().for_each(|(name, value)| relocate(&recipe.folder, flags.role(name), value));
+            table.iter_mut().for_each(|(name, value)| relocate(&recipe.folder, flags.meaning(name), value));
         }
     }
     entries.extend(forced);
@@ -77,11 +82,11 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, flags: &Flags, forced: Entrie
 }
 
 /// Makes a path relative to the recipe's folder. A model or a format is one only if that folder has it.
-fn relocate(folder: &Path, role: Role, value: &mut Value) {
-    let may_be_path = role.is_checkpoint() || role == Role::Format;
+fn relocate(folder: &Path, meaning: Meaning, value: &mut Value) {
+    let may_be_path = meaning.is_checkpoint() || meaning == Meaning::Format;
     match value {
-        Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, role, value)),
-        Value::String(path) if role.is_file() || (may_be_path && folder.join(&path).exists()) => {
+        Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, meaning, value)),
+        Value::String(path) if meaning.is_file() || (may_be_path && folder.join(&path).exists()) => {
             *path = folder.join(&path).display().to_string();
         }
         _ => {}
@@ -90,12 +95,11 @@ fn relocate(folder: &Path, role: Role, value: &mut Value) {
 
 /// What the parser cannot see.
 pub(super) fn check_value(flags: &Flags, name: &str, value: &Value) -> Result<()> {
-    flags.check(name, value)?;
-    let text = value.as_str().unwrap_or_default();
-    match flags.role(name) {
-        Role::Model => check_name(text),
-        Role::Format => Format::open(text).map(drop),
-        role if role.is_file() && !Path::new(text).is_file() => Err(input!("the file {text} does not exist")),
+    flags.check(name, value, "use a matrix")?;
+    items(value).iter().filter_map(Value::as_str).try_for_each(|text| match flags.meaning(name) {
+        Meaning::Model => check_name(text),
+        Meaning::Format => Format::open(text).map(drop),
+        meaning if meaning.is_file() && !Path::new(text).is_file() => Err(input!("the file {text} does not exist")),
         _ => Ok(()),
-    }
+    })
 }

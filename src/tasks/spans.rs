@@ -31,12 +31,12 @@ pub(crate) struct Span {
     /// The bytes of the right-hand side in the prompt.
     pub(super) value_bytes: Range<usize>,
     /// What each of `tokens` is, in terms that hold across programs.
-    pub roles: Vec<Role>,
+    pub roles: Vec<InTemplate>,
 }
 
 /// A token's place in its template.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Role {
+pub(crate) struct InTemplate {
     /// Where the token ends, with the name and the value counted as one byte each.
     pub slot: usize,
     /// `name`, `value`, or `None` for the template's own text.
@@ -139,11 +139,11 @@ fn check_chains(program: &Program, chains: usize, depth: usize) -> Result<()> {
     Ok(())
 }
 
-fn role(token: &Range<usize>, start: usize, filled: &Filled) -> Role {
+fn role(token: &Range<usize>, start: usize, filled: &Filled) -> InTemplate {
     let own = token.start.saturating_sub(start)..token.end.saturating_sub(start);
     let words = [("value", &filled.value), ("name", &filled.name)];
     let word = words.into_iter().find(|(_, word)| own.start < word.end && own.end > word.start);
     let end = word.map_or(own.end, |(_, word)| word.end);
     let before = words.iter().filter(|(_, word)| word.end <= end).map(|(_, word)| word.len().saturating_sub(1));
-    Role { slot: end - before.sum::<usize>(), part: word.map(|(part, _)| part) }
+    InTemplate { slot: end - before.sum::<usize>(), part: word.map(|(part, _)| part) }
 }

@@ -41,7 +41,8 @@ fn a_command_gives_the_command_lines_result_and_each_reuses_the_others() {
 
     let report = run("report", json!({"folders": [desk.path("own")], "out": desk.path("page")}));
     assert_eq!(report.text(), done.text());
-    assert!(Done::open(report.folder()).is_err() && Done::open(&desk.path("none")).is_err());
+    assert_eq!(Done::open(report.folder()).unwrap().text(), done.text());
+    assert!(Done::open(&desk.path("none")).is_err() && done.outcome::<sweep::Outcome>().is_err());
 }
 
 #[test]
@@ -49,13 +50,14 @@ fn wrong_settings_are_refused_by_name_before_anything_runs() {
     for (name, settings, part) in [
         ("rech", json!({}), "is not one of"),
         ("reach", json!([1]), "a map"),
-        ("reach", json!({"depts": 2}), "did you mean `depths`"),
+        ("reach", json!({"depts": 2}), "the settings are depths"),
         ("reach", json!({"n": 0}), "from 1 to"),
         ("reach", json!({"n": false}), "`n` cannot be false"),
         ("reach", json!({"chat": "no"}), "`chat` cannot be"),
         ("reach", json!({"n": {"a": 1}}), "`n` must be"),
         ("reach", json!({"model": ["a", "b"]}), "`model` must be text"),
         ("lens", json!({"prompt": ["a", "b"]}), "`prompt` must be text"),
+        ("patch", json!({"pairs": [{"clean": "a"}]}), "the name of a file"),
         ("lens", json!({}), "--prompt"),
         ("ablate", json!({"heads": 10.1}), "in quotes"),
         ("train", json!({"no_eval": true, "no-eval": true}), "twice"),
@@ -82,6 +84,7 @@ fn a_sweep_and_a_study_run_from_the_library() {
     let settings = on_cpu(&desk, "study", json!({"recipe": desk.path("r.toml")}));
     let done = study::run(&settings, Arc::new(Silent)).unwrap();
     assert_eq!(done.json().unwrap()["tasks"][0]["error"], Value::Null);
+    assert_eq!(Done::open(done.folder()).unwrap().text(), done.text());
     assert_eq!(desk.result("study/record")["prompts"], json!(["K, T", "b"]));
 }
 

@@ -190,3 +190,25 @@ fn slurm_jobs_give_a_local_runs_results_whatever_the_names_hold() {
     }
     assert!(!desk.path("x").exists());
 }
+
+#[test]
+fn only_for_and_published_name_models_as_the_recipe_does_and_say_when_they_find_nothing() {
+    let desk = Desk::new();
+    desk.copy("qwen3", "recipes/own");
+    let step = |name: &str, rest: &str| format!("[[step]]\nname = '{name}'\ncommand = 'reach'\n{rest}\n");
+    let figures = "published = [{ model = 'own', figure = 'a', field = 'chance', value = 1 }, \
+                   { figure = 'b', field = 'chanse', value = 1 }]";
+    let steps = [step("kept", &format!("only_for = 'own'\n{figures}")), step("other", "only_for = 'gtp2'")].concat();
+    desk.write("recipes/r.toml", format!("[defaults]\nmodel = 'own'\nn = 1\ndepths = 1\n{steps}"));
+    let (_, notes) = desk.expect(0, "study recipes/r.toml --out s");
+    assert_says(&notes, &["`other` is left out: it is only for gtp2", "no number at `chanse`"]);
+    assert_eq!(each(&desk.result("s")["tasks"], "name"), json!(["kept"]));
+    assert_near(&flat(&each(&desk.result("s")["published"], "measured")), &[1.0 / 3.0], 1e-6);
+}
+
+#[test]
+fn false_leaves_a_checkpoint_out() {
+    let desk = Desk::new();
+    desk.write("r.toml", "[[step]]\ncommand = 'lab train'\ntask = 'set'\nmatrix.from = [false, 'parent']\n");
+    assert_eq!(list(&desk.json("study r.toml --dry-run")["tasks"]).len(), 2);
+}

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(crate) use super::contrast::Role;
-pub(crate) use super::restore::Metric;
+pub(crate) use super::restore::MarginKind;
 pub(crate) use pooling::{Pooling, pooled_by_token};
 pub(crate) use settings::PatchSettings;
 
@@ -42,7 +42,7 @@ pub struct Outcome {
     /// What was restored.
     pub site: SiteKind,
     #[serde(default)]
-    pub(crate) metric: Metric,
+    pub(crate) metric: MarginKind,
     /// The plain mean of the pairs' effects, unless their grids differ in shape. One weak pair can decide it, so prefer
     /// [`Outcome::pooled`].
     pub mean: Option<Vec<Vec<f64>>>,
@@ -108,9 +108,9 @@ pub(crate) struct Prepared {
 pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome> {
     let pairs = Rows::of(pairs.iter().map(WrittenPair::from).collect());
     let prepared = Prepared::new(subject.tokenizer(), subject.shape(), &pairs, Uneven::Refuse)?;
-    let outcome = prepared.run(subject, site, Metric::Margin, 0)?;
+    let outcome = prepared.run(subject, site, MarginKind::Margin, 0)?;
     // Here the result has one entry for each pair that was given.
-    prepared.refuse(&outcome.equal_margins, Metric::Margin)?;
+    prepared.refuse(&outcome.equal_margins, MarginKind::Margin)?;
     Ok(outcome)
 }
 
@@ -147,7 +147,7 @@ impl Prepared {
     }
 
     /// `seed` is that of the bootstrap.
-    pub fn run(&self, subject: &Subject, site: SiteKind, metric: Metric, seed: u64) -> Result<Outcome> {
+    pub fn run(&self, subject: &Subject, site: SiteKind, metric: MarginKind, seed: u64) -> Result<Outcome> {
         let kept: Vec<(usize, &Contrast)> =
             self.contrasts.iter().filter_map(|(place, pair)| Some((place.row, pair.as_ref()?))).collect();
         let by_role = site != SiteKind::Head && kept.iter().any(|(_, pair)| pair.alignment != kept[0].1.alignment);
@@ -175,10 +175,12 @@ impl Prepared {
     }
 
     /// An error for these rows, if there are any.
-    fn refuse(&self, equal_margins: &[usize], metric: Metric) -> Result<()> {
+    fn refuse(&self, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
         let way_out = match metric {
-            Metric::Margin => "change what the model reads",
-            Metric::Probability => "if all the probabilities are near 0, the answers may need another --answer-space",
+            MarginKind::Margin => "change what the model reads",
+            MarginKind::Probability => {
+                "if all the probabilities are near 0, the answers may need another --answer-space"
+            }
         };
         let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; {way_out}");
         let verdict = |row: usize| if equal_margins.binary_search(&row).is_ok() { Err(equal()) } else { Ok(()) };

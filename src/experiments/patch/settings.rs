@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde::Serialize;
 
-use super::{Metric, Prepared, Uneven};
+use super::{MarginKind, Prepared, Uneven};
 use crate::engine::SiteKind;
 use crate::error::require;
 use crate::experiments::setup::names::{Prompt, TableFile};
@@ -44,7 +44,7 @@ pub(crate) struct PatchSettings {
     uneven: Uneven,
     /// How the answer is compared with the foil
     #[arg(long, value_enum, default_value_t)]
-    metric: Metric,
+    metric: MarginKind,
     #[command(flatten)]
     #[serde(flatten)]
     table: TableSettings,

@@ -12,12 +12,14 @@ use serde::{Deserialize, Serialize};
 pub(crate) use settings::ProbeSettings;
 
 use super::Subject;
+use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::{Results, Site, Tensor};
 use crate::error::require;
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
 use crate::stats::{mean, r2_interval, wilson_in_groups};
 use crate::tasks::labels::{Labelled, Labels};
+use crate::tasks::table::Rows;
 use crate::{Error, Result};
 
 const FEWEST: usize = 8;
@@ -161,7 +163,10 @@ impl Data {
         let [targets, shuffled] = if classes.is_empty() {
             let [values, shuffled] =
                 [&examples, &control].map(|side| side.iter().filter_map(|example| example.value).collect::<Vec<_>>());
-            require!(values.iter().all(|value| value.abs() < 1e30), "a label is beyond 1e30; rescale the labels");
+            require!(
+                values.iter().all(|value| value.abs() < 1e30),
+                "a label is NaN, or is beyond 1e30 and needs rescaling"
+            );
             for part in [&values[..train], &values[train..], &shuffled[train..]] {
                 let varies = part.iter().any(|&value| value != part[0]);
                 require!(varies, "the labels are all {} on one side of the split; {way_out}", part[0]);
@@ -204,7 +209,13 @@ impl Targets {
 
 /// Fits a ridge probe at every layer on about three quarters of the examples, which `seed` picks, and scores it on the rest.
 pub fn run(subject: &Subject, examples: &[Labelled], seed: u64) -> Result<Probed> {
+    check_prompts(subject.tokenizer(), subject.shape(), &Rows::of(examples.to_vec()))?;
     fit(subject, &Data::new(examples, seed)?)
+}
+
+/// An error names each row whose prompt the model cannot read.
+fn check_prompts(tokenizer: &Tokenizer, shape: &Architecture, examples: &Rows<Labelled>) -> Result<()> {
+    examples.try_map(|example| tokenizer.tokenize(shape, &example.prompt, &[]).map(drop)).map(drop)
 }
 
 fn fit(subject: &Subject, data: &Data) -> Result<Probed> {

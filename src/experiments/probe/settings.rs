@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde::Serialize;
 
-use super::{Data, Probed, fit};
+use super::{Data, Probed, check_prompts, fit};
 use crate::experiments::setup::names::TableFile;
 use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session, TableSettings};
 use crate::tasks::labels::{self, Labels};
@@ -38,9 +38,7 @@ impl Experiment for ProbeSettings {
         let examples = labels::read(self.data.as_ref(), &self.table.columns(), self.labels)?;
         let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&*self.data))?;
         let session = Session::measuring(progress, &mut self.measuring)?;
-        let tokenizer = session.checkpoint.tokenizer();
-        let shape = session.checkpoint.architecture();
-        examples.try_map(|example| tokenizer.tokenize(shape, &example.prompt, &[]).map(drop))?;
+        check_prompts(session.checkpoint.tokenizer(), session.checkpoint.architecture(), &examples)?;
         let draft = session.draft("probe", &self)?.depends("data", &data)?.corrected()?.noting(examples.notes.clone());
         draft.reading(examples.values.iter().map(|example| example.prompt.as_str())).on_subject(move |subject| {
             let probed = fit(subject, &data)?;

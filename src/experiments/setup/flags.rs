@@ -8,7 +8,7 @@ use std::fmt::Display;
 use clap::{Arg, ArgAction, Args};
 use serde_json::{Map, Value};
 
-use super::names::Role;
+use super::names::Meaning;
 use crate::Result;
 use crate::error::{input, require};
 
@@ -44,7 +44,8 @@ pub(crate) fn words(settings: &Map<String, Value>) -> Vec<String> {
     settings.iter().filter_map(|(name, value)| word(name, value)).collect()
 }
 
-fn items(value: &Value) -> &[Value] {
+/// The values of a list, or a lone value.
+pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
@@ -70,8 +71,8 @@ impl Flags {
         self.0.get_arguments().find(|flag| flag.get_id() == name)
     }
 
-    pub fn role(&self, name: &str) -> Role {
-        self.find(name).map_or(Role::Plain, Role::of)
+    pub fn meaning(&self, name: &str) -> Meaning {
+        self.find(name).map_or(Meaning::Plain, Meaning::of)
     }
 
     /// Whether a value is what a setting has when it is not given.
@@ -84,8 +85,8 @@ impl Flags {
         }
     }
 
-    /// Refuses a value that would change its meaning as a word.
-    pub fn check(&self, name: &str, value: &Value) -> Result<()> {
+    /// Refuses a value that would change its meaning as a word. `for_several` is the way out, if it is a list.
+    pub fn check(&self, name: &str, value: &Value, for_several: &str) -> Result<()> {
         let is_plain = |value: &Value| value.is_string() || value.is_number();
         let is_list = value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_plain));
         require!(
@@ -94,17 +95,15 @@ impl Flags {
         );
         let is_text = items(value).iter().all(Value::is_string);
         let may_be_list = self.find(name).is_some_and(is_repeated);
-        match self.role(name) {
-            Role::Plain => {}
+        match self.meaning(name) {
+            Meaning::Plain | Meaning::Checkpoint => {}
             // As numbers, the heads 10.1 and 10.10 would be the same.
-            Role::Heads => {
+            Meaning::Heads => {
                 require!(is_text, "write `{name}` in quotes");
             }
             _ => {
-                require!(
-                    is_text && (may_be_list || !is_list),
-                    "`{name}` must be text in quotes; for several, use a matrix"
-                );
+                require!(is_text, "`{name}` must be text in quotes");
+                require!(may_be_list || !is_list, "`{name}` must be text in quotes; for several, {for_several}");
             }
         }
         Ok(())
@@ -135,17 +134,14 @@ impl Flags {
         let mut settings = Map::new();
         for (name, value) in given.iter().filter(|(_, value)| !value.is_null()) {
             let name = name.replace('-', "_");
-            require!(self.has(&name), "there is no setting `{name}`; did you mean `{}`?", nearest(&name, self.names()));
-            self.check(&name, value)?;
+            let known = || self.names().collect::<Vec<_>>().join(", ");
+            require!(self.has(&name), "there is no setting `{name}`; the settings are {}", known());
+            require!(value.is_string() || !self.meaning(&name).is_file(), "`{name}` must be the name of a file");
+            self.check(&name, value, "run it once for each")?;
             let takes_value = self.find(&name).is_some_and(|flag| flag.get_action().takes_values());
             require!(value.is_boolean() != takes_value, "`{name}` cannot be {value}");
             require!(settings.insert(name.clone(), value.clone()).is_none(), "`{name}` is given twice");
         }
         Ok(self.arguments(&settings))
     }
-}
-
-/// The known name that a misspelt one is most like.
-pub(crate) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
-    known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or("")
 }

@@ -9,8 +9,8 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Flags;
-use super::names::Role;
+use super::names::Meaning;
+use super::{Flags, items};
 use crate::engine::{Device, Dtype};
 use crate::experiments::Journal;
 use crate::saved::{AdapterUsed, File, METHOD, ModelUsed, Saved, VERSION};
@@ -90,24 +90,24 @@ pub(crate) struct Workspace<'a> {
     pub journal: &'a dyn Journal,
     /// For what other jobs on the same model can use too.
     pub cache: &'a dyn Journal,
-    pub parts: &'a dyn Parts,
+    pub parts: &'a dyn SubJobs,
 }
 
 /// Runs the jobs that a job is made of. Each has a folder, a command and a time of its own.
-pub(crate) trait Parts {
+pub(crate) trait SubJobs {
     /// If it is done, even `--force` reuses it.
-    fn run(&self, job: Job) -> Result<Part>;
+    fn run(&self, job: Job) -> Result<SubResult>;
     fn is_done(&self, job: Job) -> bool;
 }
 
-pub(crate) struct Part {
+pub(crate) struct SubResult {
     pub saved: Saved,
     pub folder: PathBuf,
     pub reused: bool,
 }
 
 /// Whether what a finished result in a folder needs, beyond its own files, is there.
-type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn Parts) -> bool>;
+type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn SubJobs) -> bool>;
 type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
 
 pub(crate) struct Job {
@@ -260,7 +260,7 @@ impl<H: Host + 'static> Draft<H> {
     }
 
     /// Reuses a finished result in a folder only if this holds too.
-    pub fn whole_if(self, is_whole: impl Fn(&Saved, &Path, &dyn Parts) -> bool + 'static) -> Self {
+    pub fn whole_if(self, is_whole: impl Fn(&Saved, &Path, &dyn SubJobs) -> bool + 'static) -> Self {
         Self { is_whole: Box::new(is_whole), ..self }
     }
 
@@ -294,9 +294,10 @@ impl<H: Host + 'static> Draft<H> {
             if is_left_out || self.contents.contains_key(&name) {
                 continue;
             }
-            let path = value.as_str().filter(|_| self.flags.role(&name).is_file());
-            let bytes = path.map(|path| files::read(Path::new(path))).transpose()?;
-            essence.insert(name, bytes.map_or(value, |bytes| files::digest(bytes).into()));
+            let paths = items(&value).iter().filter_map(Value::as_str).filter(|_| self.flags.meaning(&name).is_file());
+            let contents =
+                paths.map(|path| files::read(Path::new(path)).map(files::digest)).collect::<Result<Vec<_>>>()?;
+            essence.insert(name, if contents.is_empty() { value } else { json!(contents) });
         }
         essence.extend(self.contents.iter().map(|(name, digest)| (name.clone(), digest.as_str().into())));
         Ok(files::digest(json!(essence).to_string()))
@@ -305,11 +306,10 @@ impl<H: Host + 'static> Draft<H> {
     fn inputs(&self) -> Vec<PathBuf> {
         let mut inputs = Vec::new();
         for (name, value) in &self.settings {
-            let role = self.flags.role(name);
-            let is_read = role.is_file() || matches!(role, Role::Format | Role::Checkpoint);
+            let meaning = self.flags.meaning(name);
+            let is_read = meaning.is_file() || matches!(meaning, Meaning::Format | Meaning::Checkpoint);
             if is_read && !self.replaceable.contains(name.as_str()) {
-                let paths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                inputs.extend(paths.iter().filter_map(Value::as_str).map(PathBuf::from));
+                inputs.extend(items(value).iter().filter_map(Value::as_str).map(PathBuf::from));
             }
         }
         inputs

@@ -13,8 +13,8 @@ pub(crate) mod values;
 
 use std::sync::Arc;
 
-pub(crate) use flags::{Flags, nearest, with_default, words};
-pub(crate) use job::{Draft, Host, INCIDENTAL, Job, Part, Parts, Product, Used, Workspace, object};
+pub(crate) use flags::{Flags, items, with_default, words};
+pub(crate) use job::{Draft, Host, INCIDENTAL, Job, Product, SubJobs, SubResult, Used, Workspace, object};
 pub(crate) use session::{Session, seen_note};
 pub(crate) use settings::{Common, DEFAULT_MODEL, Measuring, Output, ProgramSettings, TableSettings};
 pub(crate) use supply::{Sample, Sampled, Supply, read_programs, select};

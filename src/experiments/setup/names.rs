@@ -9,21 +9,21 @@ use serde::Serialize;
 use super::values::Heads;
 
 macro_rules! names {
-    ($($(#[$doc:meta])* $name:ident is $role:ident;)*) => {
+    ($($(#[$doc:meta])* $name:ident is $meaning:ident;)*) => {
         /// What a setting's value stands for.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        pub(crate) enum Role {
-            $($role,)*
+        pub(crate) enum Meaning {
+            $($meaning,)*
             Heads,
             /// Itself.
             Plain,
         }
 
-        impl Role {
+        impl Meaning {
             pub fn of(flag: &clap::Arg) -> Self {
                 let own = flag.get_value_parser().type_id();
                 $(if own == TypeId::of::<$name>() {
-                    return Self::$role;
+                    return Self::$meaning;
                 })*
                 if own == TypeId::of::<Heads>() { Self::Heads } else { Self::Plain }
             }
@@ -76,7 +76,7 @@ names! {
     Prompt is Prompt;
 }
 
-impl Role {
+impl Meaning {
     pub fn is_file(self) -> bool {
         matches!(self, Self::Adapter | Self::Table | Self::Text | Self::File)
     }

@@ -13,7 +13,7 @@ use crate::engine::Adapter;
 use crate::error::{input, require};
 use crate::experiments::cutoff::{self, CutoffSettings};
 use crate::experiments::setup::values::List;
-use crate::experiments::setup::{Common, Experiment, Job, Measuring, Parts, Product, Session};
+use crate::experiments::setup::{Common, Experiment, Job, Measuring, Product, Session, SubJobs};
 use crate::experiments::train::{self, Recipe, TrainSettings};
 use crate::experiments::{Keep, sweep};
 use crate::saved::Saved;
@@ -85,7 +85,7 @@ impl Experiment for SweepSettings {
 }
 
 impl Sweep {
-    fn run(&self, parts: &dyn Parts) -> Result<Product> {
+    fn run(&self, parts: &dyn SubJobs) -> Result<Product> {
         let cutoff: cutoff::Outcome = parts.run(self.cutoff()?)?.saved.outcome()?;
         let layers = match &self.layers {
             Some(List(layers)) => layers.clone(),
@@ -99,7 +99,7 @@ impl Sweep {
         Ok(Product::of(&judge(by_layer, &cutoff))?.with_setting("layers", json!(layers)))
     }
 
-    fn has_parts(&self, saved: &Saved, parts: &dyn Parts) -> bool {
+    fn has_parts(&self, saved: &Saved, parts: &dyn SubJobs) -> bool {
         let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
         let layers: Vec<usize> = saved.setting("layers").unwrap_or_default();
         let has_adapters = |layer: usize| self.seeds.iter().all(|&seed| is_done(self.training(layer, seed)));
@@ -127,7 +127,7 @@ impl Sweep {
         TrainSettings { layer: Some(layer), init: None, no_eval: false, recipe }.prepare_in(&self.session)
     }
 
-    fn trained(&self, parts: &dyn Parts, layer: usize, seed: usize) -> Result<Trained> {
+    fn trained(&self, parts: &dyn SubJobs, layer: usize, seed: usize) -> Result<Trained> {
         self.session.progress.note(&format!("Layer {layer}, seed {seed}"));
         let part = parts.run(self.training(layer, seed)?)?;
         if part.reused {

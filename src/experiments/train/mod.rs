@@ -19,6 +19,7 @@ pub(crate) use recipe::Recipe;
 pub(crate) use settings::TrainSettings;
 
 use super::Subject;
+pub use super::passages::Perplexity;
 use crate::engine::optimizer::{AdamW, Saved};
 use crate::engine::{Adapter, AdapterLoss, Example, LowRank, Model};
 use crate::error::{input, require};
@@ -307,15 +308,20 @@ fn news(steps: &[Step]) -> String {
     format!("step {step:>5}  loss {loss:.3}  exact at depth {}", accuracies.join("  "))
 }
 
-/// What `chainprobe train` saves.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Outcome {
+/// What the command `train` saves beside its adapter.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The adapter's.
     pub layer: usize,
     /// The cutoff, if it was measured to choose the layer.
     pub cutoff: Option<crate::stats::Estimate>,
-    pub perplexity: Option<super::passages::Perplexity>,
+    /// `None` with `--no-eval`.
+    pub perplexity: Option<Perplexity>,
     /// `None` with `--no-eval`, and in results that were always tested on drawn programs.
-    pub test: Option<held_out::Test>,
+    pub(crate) test: Option<held_out::Test>,
+    /// The final test, if there was one.
     pub evaluation: Option<super::reach::Outcome>,
+    /// Every step.
     pub log: Vec<Step>,
 }

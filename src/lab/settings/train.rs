@@ -10,7 +10,7 @@ use super::{Bench, TaskSettings, open, reshaped};
 use crate::error::require;
 use crate::experiments::setup::names::CheckpointName;
 use crate::experiments::setup::values::{count, not_negative, positive};
-use crate::experiments::setup::{Draft, Experiment, Job, Output, Parts, Product, with_default};
+use crate::experiments::setup::{Draft, Experiment, Job, Output, Product, SubJobs, with_default};
 use crate::lab::graft::{self, Embeddings};
 use crate::lab::net::{DEVIATION, Family, Net, Part, Shape};
 use crate::lab::tasks::Kind;
@@ -74,7 +74,7 @@ pub(crate) struct TrainSettings {
     /// What becomes of its embeddings, if its vocabulary is not the task's
     #[arg(long, default_value = "mean", requires = "from")]
     embeddings: Embeddings,
-    /// Parts that are not trained, with commas
+    /// SubJobs that are not trained, with commas
     #[arg(long, value_delimiter = ',')]
     freeze: Vec<Part>,
     #[arg(help = with_default(
@@ -155,7 +155,7 @@ impl Experiment for TrainSettings {
             draft = draft.depends("curriculum", &task.curriculum().stages)?;
         }
         let checked = self.clone();
-        let has_checkpoints = move |saved: &Saved, folder: &Path, _: &dyn Parts| {
+        let has_checkpoints = move |saved: &Saved, folder: &Path, _: &dyn SubJobs| {
             checked.periodic_files(&saved.run.digest).iter().all(|name| saved.run.is_intact(folder, name))
         };
         let progress = progress.clone();

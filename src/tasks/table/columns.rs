@@ -22,7 +22,7 @@ pub(crate) struct Need {
 pub(crate) struct Columns(BTreeMap<String, String>);
 
 /// A column of the file, and the name under which it is read.
-pub(super) struct Role {
+pub(super) struct Mapping {
     pub name: &'static str,
     pub column: String,
 }
@@ -93,7 +93,7 @@ pub(super) fn required(needs: &[Need]) -> String {
 }
 
 /// Says which columns were read under another name.
-pub(super) fn note(file: &str, roles: &[Role]) -> Option<String> {
+pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<String> {
     let renamed = roles.iter().filter(|role| role.name != role.column);
     let renamed: Vec<String> = renamed.map(|role| format!("`{}` as `{}`", role.column, role.name)).collect();
     (!renamed.is_empty()).then(|| format!("Columns of {file} were read under other names: {}.", renamed.join(", ")))
@@ -130,25 +130,25 @@ impl Columns {
     }
 
     /// The columns that could supply a need. One that the user names wins, and then one that has our own name.
-    fn offers(&self, need: &Need, columns: &[String]) -> Vec<Role> {
+    fn offers(&self, need: &Need, columns: &[String]) -> Vec<Mapping> {
         let chosen = need.columns.iter().filter_map(|(name, _)| Some((*name, self.0.get(*name)?)));
         let chosen: Vec<_> = chosen.collect();
         if !chosen.is_empty() {
             // `answer=correct_idx` still means token ids.
             let role = |(name, column): (&'static str, &String)| {
                 let name = need.known_as(column).filter(|_| name == need.name()).unwrap_or(name);
-                Role { name, column: column.clone() }
+                Mapping { name, column: column.clone() }
             };
             return chosen.into_iter().filter(|(_, column)| columns.contains(column)).map(role).collect();
         }
         let free = columns.iter().filter(|column| self.sources().all(|taken| taken != *column));
-        let offers = free.filter_map(|column| Some(Role { name: need.known_as(column)?, column: column.clone() }));
-        let (own, others): (Vec<Role>, Vec<Role>) = offers.partition(|role| role.column == need.name());
+        let offers = free.filter_map(|column| Some(Mapping { name: need.known_as(column)?, column: column.clone() }));
+        let (own, others): (Vec<Mapping>, Vec<Mapping>) = offers.partition(|role| role.column == need.name());
         if own.is_empty() { others } else { own }
     }
 
     /// Names the columns that are ours, and that gave way to another, as `answer_id` does to `answer`.
-    pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Role], columns: &[String]) -> Vec<String> {
+    pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Mapping], columns: &[String]) -> Vec<String> {
         let is_free = |column: &&String| roles.iter().all(|role| role.column != **column);
         let note = |column: &String| {
             let need = needs.iter().find(|need| need.known_as(column).is_some_and(|name| name != need.name()))?;
@@ -173,7 +173,7 @@ impl Columns {
     pub(super) fn check_names(&self, needs: &[Need], columns: &[String]) -> Result<()> {
         for need in needs {
             let offers = self.offers(need, columns);
-            for Role { column, .. } in &offers {
+            for Mapping { column, .. } in &offers {
                 require!(
                     columns.iter().filter(|other| *other == column).count() == 1,
                     "there are two columns `{column}`"
@@ -194,7 +194,7 @@ impl Columns {
         Ok(())
     }
 
-    pub(super) fn assign(&self, needs: &[Need], columns: &[String]) -> Result<Vec<Role>> {
+    pub(super) fn assign(&self, needs: &[Need], columns: &[String]) -> Result<Vec<Mapping>> {
         let found = listed(columns);
         if let Some(absent) = self.sources().find(|column| !columns.contains(column)) {
             return Err(input!("--columns names `{absent}`, but the file has {found}"));

@@ -2,7 +2,7 @@
 
 use super::with_rows;
 use crate::engine::Dtype;
-use crate::experiments::patch::{Metric, Outcome, Patched};
+use crate::experiments::patch::{MarginKind, Outcome, Patched};
 use crate::report::pages::{FEW, rounding_note};
 use crate::report::text::{counted, shortened, visible};
 use crate::saved::Saved;
@@ -64,7 +64,7 @@ fn signal_caution(outcome: &Outcome) -> Option<String> {
             change.value, change.low, change.high
         ));
     }
-    if outcome.metric == Metric::Margin && change.value.abs() < SLIGHT {
+    if outcome.metric == MarginKind::Margin && change.value.abs() < SLIGHT {
         return Some(format!("The margin changes by less than {SLIGHT}, which inflates effects."));
     }
     (change.value < 0.0)
@@ -96,11 +96,11 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome) -> Vec<String> {
         notes.push(format!("With fewer than {FEW} pairs, the intervals are too narrow to trust."));
     }
     match outcome.metric {
-        Metric::Margin => notes.extend(rounding_note(saved, pairs.iter().map(|pair| pair.change))),
-        Metric::Probability if saved.run.dtype == Dtype::Bf16 => {
+        MarginKind::Margin => notes.extend(rounding_note(saved, pairs.iter().map(|pair| pair.change))),
+        MarginKind::Probability if saved.run.dtype == Dtype::Bf16 => {
             notes.push("In bf16, small effects may be rounding: run again with --dtype split.".into());
         }
-        Metric::Probability => {}
+        MarginKind::Probability => {}
     }
     notes
 }
@@ -112,7 +112,7 @@ fn margins_note(outcome: &Outcome) -> Option<String> {
     let [answer, foil] = [&first.answer_tokens, &first.foil_tokens]
         .map(|tokens| shortened(&tokens.iter().map(|token| visible(token)).collect::<Vec<_>>().join(" "), 60));
     let (whose, average) = if pairs.len() > 1 { ("The first pair's", "mean ") } else { ("The", "") };
-    let kind = if outcome.metric == Metric::Probability { ", in probability," } else { "" };
+    let kind = if outcome.metric == MarginKind::Probability { ", in probability," } else { "" };
     let mean_of = |margin: fn(&Patched) -> Option<f32>| pairs.iter().map(margin).collect::<Option<Vec<_>>>().map(mean);
     let margins = match (mean_of(|pair| pair.clean_margin), mean_of(|pair| pair.corrupt_margin)) {
         (Some(clean), Some(corrupt)) => format!("is {clean:.2} when clean and {corrupt:.2} when corrupt"),
