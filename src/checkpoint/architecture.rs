@@ -38,7 +38,12 @@ pub struct Architecture {
     pub(crate) clip_qkv: Option<f32>,
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
+    /// Attention's scaled scores, and the logits, are held under these by `cap · tanh(x / cap)`.
+    pub(crate) score_cap: Option<f32>,
+    pub(crate) logit_cap: Option<f32>,
     pub(crate) mlp: Mlp,
+    /// For each stored block, the experts that it has in place of that MLP.
+    pub(crate) mixtures: Vec<Option<Mixture>>,
     /// One for each layer.
     pub(crate) mixing: Vec<Mixing>,
     /// For each layer, the stored block whose weights it uses.
@@ -73,9 +78,22 @@ pub(crate) struct Mlp {
     pub has_bias: bool,
 }
 
+/// A block's experts. Each is an MLP of the family's kind.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Mixture {
+    pub experts: usize,
+    /// How many of them a token goes through.
+    pub chosen: usize,
+    /// How many neurons each has.
+    pub width: usize,
+    /// Whether the chosen experts' weights are scaled to sum to 1.
+    pub renormalises: bool,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Activation {
     Silu,
+    Gelu,
     TanhGelu,
 }
 
@@ -102,6 +120,22 @@ impl Architecture {
     /// The width of all the keys side by side, and of the values.
     pub(crate) fn key_width(&self) -> usize {
         self.kv_heads * self.head_dim
+    }
+
+    /// How many numbers a stored block's matrices have, if every MLP is taken to be gated.
+    pub(crate) fn block_weights(&self, block: usize) -> usize {
+        self.weights_with(block, |mixture| mixture.experts)
+    }
+
+    /// How many of those one token is multiplied by.
+    pub(crate) fn active_weights(&self, block: usize) -> usize {
+        self.weights_with(block, |mixture| mixture.chosen)
+    }
+
+    fn weights_with(&self, block: usize, counted: fn(Mixture) -> usize) -> usize {
+        let of_attention = 2 * (self.query_width() + self.key_width());
+        let of_experts = |mixture: Mixture| mixture.experts + 3 * counted(mixture) * mixture.width;
+        self.width * (of_attention + self.mixtures[block].map_or(3 * self.mlp.width, of_experts))
     }
 
     /// How many keys a query sees at a layer, at most.

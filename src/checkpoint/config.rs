@@ -3,7 +3,9 @@
 
 use serde_json::Value;
 
-use super::architecture::{Activation, Architecture, Mixing, Mlp, NormKind, QkNorm};
+use super::architecture::{Activation, Architecture, Mixing, Mixture, Mlp, NormKind, QkNorm};
+use super::family::FAMILIES;
+use super::family::Family::{self, *};
 use super::fields::Fields;
 use super::names;
 use super::rope::Rope;
@@ -12,92 +14,8 @@ use crate::error::{input, require};
 
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 20;
+const MAX_EXPERTS: usize = 4096;
 const MAX_COUNT: usize = 1 << 30;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Family {
-    Llama,
-    Mistral,
-    Qwen2,
-    Qwen3,
-    Olmo,
-    Olmo2,
-    Olmo3,
-    Gemma3,
-    Gpt2,
-}
-
-use Family::*;
-
-const FAMILIES: [(&str, Family); 10] = [
-    ("llama", Llama),
-    ("mistral", Mistral),
-    ("qwen2", Qwen2),
-    ("qwen3", Qwen3),
-    ("olmo", Olmo),
-    ("olmo2", Olmo2),
-    ("olmo3", Olmo3),
-    ("gemma3", Gemma3),
-    ("gemma3_text", Gemma3),
-    ("gpt2", Gpt2),
-];
-
-struct Defaults {
-    layers: usize,
-    width: usize,
-    heads: usize,
-    mlp_width: Option<usize>,
-    kv_heads: Option<usize>,
-    head_dim: Option<usize>,
-    vocabulary: usize,
-    context: usize,
-    eps: f64,
-}
-
-impl Family {
-    fn defaults(self) -> Defaults {
-        let llama = Defaults {
-            layers: 32,
-            width: 4096,
-            heads: 32,
-            mlp_width: Some(11008),
-            kv_heads: None,
-            head_dim: None,
-            vocabulary: 32000,
-            context: 2048,
-            eps: 1e-6,
-        };
-        let qwen = Defaults { mlp_width: Some(22016), kv_heads: Some(32), vocabulary: 151936, context: 32768, ..llama };
-        let olmo = Defaults { vocabulary: 50304, eps: 1e-5, ..llama };
-        match self {
-            Llama => llama,
-            Mistral => Defaults { mlp_width: Some(14336), kv_heads: Some(8), context: 131072, ..llama },
-            Qwen2 => qwen,
-            Qwen3 => Defaults { head_dim: Some(128), ..qwen },
-            Olmo | Olmo2 | Olmo3 => olmo,
-            Gpt2 => Defaults {
-                layers: 12,
-                width: 768,
-                heads: 12,
-                mlp_width: None,
-                vocabulary: 50257,
-                context: 1024,
-                ..olmo
-            },
-            Gemma3 => Defaults {
-                layers: 26,
-                width: 2304,
-                heads: 8,
-                mlp_width: Some(9216),
-                kv_heads: Some(4),
-                head_dim: Some(256),
-                vocabulary: 262208,
-                context: 131072,
-                eps: 1e-6,
-            },
-        }
-    }
-}
 
 impl Architecture {
     pub(crate) fn from_config(config: &Value) -> Result<Self> {
@@ -108,8 +26,8 @@ impl Architecture {
             return Err(input!("`model_type` {name:?} is not supported; the supported families are {known}"));
         };
         let fields = if name == "gemma3" { outer.table("text_config")?.unwrap_or(outer) } else { outer };
-        refuse_unsupported(outer)?;
-        refuse_unsupported(fields)?;
+        refuse_unsupported(family, outer)?;
+        refuse_unsupported(family, fields)?;
 
         let defaults = family.defaults();
         let size = |key: &str, gpt2_key: &str, most: usize| -> Result<Option<usize>> {
@@ -123,6 +41,12 @@ impl Architecture {
         let (mlp_width, kv_heads, head_dim) = if family == Gpt2 {
             require!(width % heads == 0, "`n_embd` ({width}) is not a multiple of `n_head` ({heads})");
             (fields.whole("n_inner", 1, MAX_WIDTH)?, None, None)
+        } else if family == GptNeox {
+            require!(
+                width % heads == 0,
+                "`hidden_size` ({width}) is not a multiple of `num_attention_heads` ({heads})"
+            );
+            (fields.whole("intermediate_size", 1, MAX_WIDTH)?.or(defaults.mlp_width), None, None)
         } else {
             let default_kv_heads = defaults.kv_heads.filter(|_| !fields.is_null("num_key_value_heads"));
             (
@@ -131,6 +55,7 @@ impl Architecture {
                 fields.whole("head_dim", 1, 1 << 12)?.or(defaults.head_dim),
             )
         };
+        let mlp_width = mlp_width.unwrap_or(4 * width);
         let kv_heads = kv_heads.unwrap_or(heads);
         let head_dim = head_dim.unwrap_or(width / heads);
         require!(
@@ -145,13 +70,17 @@ impl Architecture {
         let eps = match family {
             Olmo => None,
             Gpt2 => fields.positive("layer_norm_epsilon")?,
+            GptNeox => fields.positive("layer_norm_eps")?,
             _ => fields.positive("rms_norm_eps")?,
         };
         let attention_bias = match family {
             Gpt2 => true,
             Mistral | Qwen2 => false,
-            _ => fields.flag("attention_bias")?.unwrap_or(false),
+            _ => fields.flag("attention_bias")?.unwrap_or(family == GptNeox),
         };
+        let is_gpt = matches!(family, Gpt2 | GptNeox);
+        let is_gemma = matches!(family, Gemma2 | Gemma3);
+        let clip_qkv = if matches!(family, Olmo | Olmoe) { fields.positive("clip_qkv")? } else { None };
         let mixing = (windows(family, fields, layers)?.into_iter().enumerate()).map(|(block, window)| {
             let rope = (family != Gpt2).then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
             Ok(Mixing { window, rope: rope.transpose()?, scale: score_scale(family, fields, head_dim, block)? })
@@ -167,31 +96,34 @@ impl Architecture {
             kv_heads,
             learned_positions: family == Gpt2,
             norm: match family {
-                Gpt2 => NormKind::Layer,
+                Gpt2 | GptNeox => NormKind::Layer,
                 Olmo => NormKind::LayerWithoutWeights,
-                Gemma3 => NormKind::RmsPlusOne,
+                Gemma2 | Gemma3 => NormKind::RmsPlusOne,
                 _ => NormKind::Rms,
             },
             eps: eps.unwrap_or(defaults.eps) as f32,
             pre_norm: !matches!(family, Olmo2 | Olmo3),
-            post_norm: matches!(family, Olmo2 | Olmo3 | Gemma3),
+            post_norm: matches!(family, Olmo2 | Olmo3) || is_gemma,
             qk_norm: match family {
-                Qwen3 | Gemma3 => Some(QkNorm::PerHead),
-                Olmo2 | Olmo3 => Some(QkNorm::WholeProjection),
+                Qwen3 | Qwen3Moe | Gemma3 => Some(QkNorm::PerHead),
+                Olmo2 | Olmo3 | Olmoe => Some(QkNorm::WholeProjection),
                 _ => None,
             },
-            clip_qkv: if family == Olmo { fields.positive("clip_qkv")?.map(|clip| clip as f32) } else { None },
-            parallel_residual: false,
+            clip_qkv: clip_qkv.map(|clip| clip as f32),
+            parallel_residual: family == GptNeox && fields.flag("use_parallel_residual")?.unwrap_or(true),
             qkv_bias: attention_bias || family == Qwen2,
             output_bias: attention_bias,
+            score_cap: soft_cap(family, fields, "attn_logit_softcapping", 50.0)?,
+            logit_cap: soft_cap(family, fields, "final_logit_softcapping", 30.0)?,
+            mixtures: mixtures(family, fields, layers, mlp_width)?,
             mlp: Mlp {
-                width: mlp_width.unwrap_or(4 * width),
-                is_gated: family != Gpt2,
+                width: mlp_width,
+                is_gated: !is_gpt,
                 activation: activation(family, fields)?,
-                has_bias: family == Gpt2 || (family == Llama && fields.flag("mlp_bias")?.unwrap_or(false)),
+                has_bias: is_gpt || (family == Llama && fields.flag("mlp_bias")?.unwrap_or(false)),
             },
-            embedding_scale: if family == Gemma3 { (width as f32).sqrt() } else { 1.0 },
-            tied: outer.flag("tie_word_embeddings")?.unwrap_or(matches!(family, Gemma3 | Gpt2)),
+            embedding_scale: if is_gemma { (width as f32).sqrt() } else { 1.0 },
+            tied: outer.flag("tie_word_embeddings")?.unwrap_or(is_gemma || family == Gpt2),
             document_start: ["bos_token_id", "eos_token_id"].into_iter().find_map(|key| {
                 let value = fields.get(key).or(outer.get(key))?;
                 value.get(0).unwrap_or(value).as_u64()?.try_into().ok()
@@ -200,47 +132,87 @@ impl Architecture {
             schedule: (0..layers).collect(),
             names: match family {
                 Gpt2 => &names::GPT2,
-                Olmo2 | Olmo3 | Gemma3 => &names::POST_NORM,
+                GptNeox => &names::GPT_NEOX,
+                Olmo2 | Olmo3 | Gemma2 | Gemma3 => &names::POST_NORM,
                 _ => &names::LLAMA,
             },
         })
     }
 }
 
-fn refuse_unsupported(fields: Fields) -> Result<()> {
+fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
     require!(
         fields.get("quantization_config").is_none(),
         "`quantization_config` marks a quantised model, which is not supported; use the bf16, f16 or f32 checkpoint"
     );
     let is_set = |key| fields.get(key).is_some_and(|value| *value != false && *value != 0);
     for key in ["num_experts", "num_local_experts", "n_routed_experts"] {
-        require!(!is_set(key), "`{key}` marks a mixture of experts, which is not supported");
+        require!(
+            !is_set(key) || matches!(family, Qwen3Moe | Olmoe),
+            "`{key}` marks a mixture of experts, which is supported only in qwen3_moe and olmoe"
+        );
     }
-    for key in
-        ["final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention", "add_cross_attention"]
-    {
+    for key in ["final_logit_softcapping", "attn_logit_softcapping"] {
+        require!(!is_set(key) || family == Gemma2, "`{key}` is set, which is supported only in gemma2");
+    }
+    for key in ["use_bidirectional_attention", "add_cross_attention"] {
         require!(!is_set(key), "`{key}` is set, which is not supported");
     }
     require!(fields.flag("is_causal")? != Some(false), "`is_causal` is false, which is not supported");
     Ok(())
 }
 
+/// Gemma 2 has the `usual` cap unless the key is null.
+fn soft_cap(family: Family, fields: Fields, key: &str, usual: f64) -> Result<Option<f32>> {
+    if family != Gemma2 || fields.is_null(key) {
+        return Ok(None);
+    }
+    Ok(Some(fields.positive(key)?.unwrap_or(usual) as f32))
+}
+
+/// Each block's experts. Qwen may leave some blocks dense.
+fn mixtures(family: Family, fields: Fields, layers: usize, mlp_width: usize) -> Result<Vec<Option<Mixture>>> {
+    let (usual_experts, width) = match family {
+        Qwen3Moe => (128, fields.whole("moe_intermediate_size", 1, MAX_WIDTH)?.unwrap_or(768)),
+        Olmoe => (64, mlp_width),
+        _ => return Ok(vec![None; layers]),
+    };
+    let count = |key| fields.whole(key, 1, MAX_EXPERTS);
+    let experts = count("num_experts")?.or(count("num_local_experts")?).unwrap_or(usual_experts);
+    let chosen = count("num_experts_per_tok")?.unwrap_or(8);
+    require!(chosen <= experts, "`num_experts_per_tok` is {chosen}, but there are only {experts} experts");
+    let mixture = Mixture { experts, chosen, width, renormalises: fields.flag("norm_topk_prob")?.unwrap_or(false) };
+    if family == Olmoe {
+        return Ok(vec![Some(mixture); layers]);
+    }
+
+    let period = fields.whole("decoder_sparse_step", 1, MAX_LAYERS)?.unwrap_or(1);
+    let block_number =
+        |entry: &Value| entry.as_f64().ok_or_else(|| input!("`mlp_only_layers` has {entry}, which is no block"));
+    let dense: Vec<f64> =
+        fields.list("mlp_only_layers")?.into_iter().flatten().map(block_number).collect::<Result<_>>()?;
+    let is_sparse = |block: usize| (block + 1).is_multiple_of(period) && !dense.contains(&(block as f64));
+    Ok((0..layers).map(|block| is_sparse(block).then_some(mixture)).collect())
+}
+
 fn activation(family: Family, fields: Fields) -> Result<Activation> {
     let (key, default) = match family {
         Gpt2 => ("activation_function", "gelu_new"),
-        Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
+        GptNeox => ("hidden_act", "gelu"),
+        Gemma2 | Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
         _ => ("hidden_act", "silu"),
     };
     match fields.text(key)?.unwrap_or(default) {
         "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
         "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::TanhGelu),
-        other => Err(input!("`{key}` {other:?} is not supported; silu, gelu_new and gelu_pytorch_tanh are")),
+        other => Err(input!("`{key}` {other:?} is not supported; silu, gelu, gelu_new and gelu_pytorch_tanh are")),
     }
 }
 
 fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) -> Result<f32> {
     let mut divisor = (head_dim as f64).sqrt();
-    if family == Gemma3 {
+    if matches!(family, Gemma2 | Gemma3) {
         divisor = fields.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt();
     }
     if family == Gpt2 && fields.flag("scale_attn_weights")? == Some(false) {
@@ -255,8 +227,8 @@ fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) ->
 /// Each block's window. A block marked as sliding in a model without a window size sees the whole context.
 fn windows(family: Family, fields: Fields, layers: usize) -> Result<Vec<Option<usize>>> {
     let has_windows = match family {
-        Mistral | Olmo3 | Gemma3 => true,
-        Qwen2 | Qwen3 => fields.flag("use_sliding_window")?.unwrap_or(false),
+        Mistral | Olmo3 | Gemma2 | Gemma3 => true,
+        Qwen2 | Qwen3 | Qwen3Moe => fields.flag("use_sliding_window")?.unwrap_or(false),
         _ => false,
     };
     if !has_windows {
@@ -277,6 +249,7 @@ fn windows(family: Family, fields: Fields, layers: usize) -> Result<Vec<Option<u
     let first = fields.whole("max_window_layers", 0, MAX_LAYERS)?.unwrap_or(28);
     let slides = |block: usize| match family {
         Olmo3 => !(block + 1).is_multiple_of(4),
+        Gemma2 => block.is_multiple_of(2),
         Gemma3 => !(block + 1).is_multiple_of(period),
         Qwen2 | Qwen3 => block >= first,
         _ => true,

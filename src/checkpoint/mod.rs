@@ -5,6 +5,7 @@ mod architecture;
 mod chat;
 mod config;
 mod content;
+mod family;
 mod fields;
 pub(crate) mod hub;
 pub(crate) mod names;
@@ -19,7 +20,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use architecture::Architecture;
-pub(crate) use architecture::{Activation, NormKind, QkNorm};
+pub(crate) use architecture::{Activation, Mixture, NormKind, QkNorm};
 pub(crate) use prompting::{Answer, AnswerSpace, Bos, Prompting, Question};
 pub(crate) use rope::Rope;
 pub use tokenizer::{Encoding, Tokenizer};

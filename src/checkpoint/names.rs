@@ -3,7 +3,7 @@
 //! A name here is a module's. Its tensors are `NAME.weight` and `NAME.bias`.
 
 /// The output head's names. It stands outside the decoder, so it has none of [`Names::prefixes`].
-pub(crate) const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
+pub(crate) const HEADS: [&str; 3] = ["lm_head", "language_model.lm_head", "embed_out"];
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Names {
@@ -35,6 +35,17 @@ pub(crate) enum QkvNames {
     Apart([&'static str; 3]),
     /// One matrix, whose outputs are all the queries, then all the keys, and then all the values.
     Fused(&'static str),
+    /// One matrix, whose outputs are the first head's query, key and value, then the second head's, and so on.
+    ByHead(&'static str),
+}
+
+/// The names in a block with experts. Each expert is stored as an MLP under `EXPERTS.NUMBER.`, or all are stacked.
+pub(crate) mod experts {
+    pub const ROUTER: &str = "mlp.gate";
+    pub const EXPERTS: &str = "mlp.experts";
+    pub const APART: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+    /// Tensors, not modules: `[experts, 2 · neurons, width]` with the gate first, and `[experts, width, neurons]`.
+    pub const STACKED: [&str; 2] = ["gate_up_proj", "down_proj"];
 }
 
 pub(super) const LLAMA: Names = Names {
@@ -74,5 +85,16 @@ pub(super) const GPT2: Names = Names {
     before_mlp: "ln_2",
     gate_proj: "mlp.c_fc",
     down_proj: "mlp.c_proj",
+    ..LLAMA
+};
+
+pub(super) const GPT_NEOX: Names = Names {
+    prefixes: &["gpt_neox.", ""],
+    embedding: "embed_in",
+    final_norm: "final_layer_norm",
+    qkv: QkvNames::ByHead("attention.query_key_value"),
+    o_proj: "attention.dense",
+    gate_proj: "mlp.dense_h_to_4h",
+    down_proj: "mlp.dense_4h_to_h",
     ..LLAMA
 };

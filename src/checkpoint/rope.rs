@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::config::Family;
+use super::family::Family;
 use super::fields::Fields;
 use crate::Result;
 use crate::error::{input, require};
@@ -42,17 +42,17 @@ impl Rope {
             (Family::Gemma3, false) => config.positive("rope_theta")?.unwrap_or(1e6),
             (Family::Olmo3, true) => 5e5,
             (Family::Olmo3, false) => config.positive("rope_theta")?.unwrap_or(5e5),
+            (Family::GptNeox, _) => {
+                config.positive("rotary_emb_base")?.or(config.positive("rope_theta")?).unwrap_or(1e4)
+            }
             _ => config.positive("rope_theta")?.unwrap_or(1e4),
         };
         for table in tables.iter().rev() {
             theta = table.positive("rope_theta")?.unwrap_or(theta);
         }
-        for fields in [table, config] {
-            let share = fields.positive("partial_rotary_factor")?.unwrap_or(1.0);
-            require!(share == 1.0, "`partial_rotary_factor` {share} is not supported");
-        }
 
-        let plain: Vec<f64> = (0..head_dim / 2).map(|i| theta.powf(-2.0 * i as f64 / head_dim as f64)).collect();
+        let rotated = rotated_width(family, table, config, head_dim)?;
+        let plain: Vec<f64> = (0..rotated.div_ceil(2)).map(|i| theta.powf(-2.0 * i as f64 / rotated as f64)).collect();
         let key = "original_max_position_embeddings";
         let trained = config.positive(key)?.or(table.positive(key)?).unwrap_or(context as f64);
         let kind = table.text("rope_type")?.or(table.text("type")?).unwrap_or("default");
@@ -70,7 +70,7 @@ impl Rope {
             }
             "yarn" => {
                 let factor = table.positive("factor")?.unwrap_or(context as f64 / trained);
-                (factor, yarn_shares(table, theta, head_dim, trained)?, yarn_amplitude(table, factor)?)
+                (factor, yarn_shares(table, theta, rotated, trained)?, yarn_amplitude(table, factor)?)
             }
             _ => return Err(input!("`rope_type` {kind:?} is not supported; default, linear, llama3 and yarn are")),
         };
@@ -79,20 +79,38 @@ impl Rope {
     }
 }
 
+/// How many of a head's coordinates the frequencies are spread over. Only GPT-NeoX may leave some out.
+fn rotated_width(family: Family, table: Fields, config: Fields, head_dim: usize) -> Result<usize> {
+    let key = "partial_rotary_factor";
+    if family != Family::GptNeox {
+        for share in [table.positive(key)?, config.positive(key)?].into_iter().flatten() {
+            require!(share == 1.0, "`{key}` {share} is supported only in gpt_neox");
+        }
+        return Ok(head_dim);
+    }
+    let share = table.positive(key)?.or(config.positive("rotary_pct")?).or(config.positive(key)?).unwrap_or(0.25);
+    let rotated = (head_dim as f64 * share) as usize;
+    require!(
+        (1..=head_dim).contains(&rotated),
+        "`rotary_pct` or `{key}` is {share}, which rotates {rotated} of a head's {head_dim} coordinates"
+    );
+    Ok(rotated)
+}
+
 /// 0 up to `low`, 1 from `high`, and linear between.
 fn ramp(x: f64, low: f64, high: f64) -> f64 {
     ((x - low) / if high == low { 1e-3 } else { high - low }).clamp(0.0, 1.0)
 }
 
-fn yarn_shares(table: Fields, theta: f64, head_dim: usize, trained: f64) -> Result<Vec<f64>> {
+fn yarn_shares(table: Fields, theta: f64, rotated: usize, trained: f64) -> Result<Vec<f64>> {
     // The pair of coordinates that turns this many times over the trained context.
-    let pair = |turns: f64| head_dim as f64 * (trained / (turns * TAU)).ln() / (2.0 * theta.ln());
+    let pair = |turns: f64| rotated as f64 * (trained / (turns * TAU)).ln() / (2.0 * theta.ln());
     let mut low = pair(table.positive("beta_fast")?.unwrap_or(32.0));
     let mut high = pair(table.positive("beta_slow")?.unwrap_or(1.0));
     if table.flag("truncate")?.unwrap_or(true) {
         (low, high) = (low.floor(), high.ceil());
     }
-    Ok((0..head_dim / 2).map(|i| ramp(i as f64, low.max(0.0), high.min(head_dim as f64 - 1.0))).collect())
+    Ok((0..rotated.div_ceil(2)).map(|i| ramp(i as f64, low.max(0.0), high.min(rotated as f64 - 1.0))).collect())
 }
 
 fn yarn_amplitude(table: Fields, factor: f64) -> Result<f64> {

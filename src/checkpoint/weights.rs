@@ -79,6 +79,8 @@ pub(crate) struct Matrix {
     pub stride: usize,
     /// Whether the stored lines are this view's columns.
     pub transposed: bool,
+    /// Which stored lines it has, if not all in order.
+    lines: Option<Arc<[u32]>>,
 }
 
 impl Matrix {
@@ -91,27 +93,48 @@ impl Matrix {
         Self { rows: self.columns, columns: self.rows, transposed: !self.transposed, ..self.clone() }
     }
 
+    pub fn lines(&self) -> Option<&[u32]> {
+        self.lines.as_deref()
+    }
+
     pub fn narrow(&self, rows: Range<usize>) -> Self {
+        if !self.transposed && self.lines.is_some() {
+            return self.select(rows);
+        }
         let step = if self.transposed { 1 } else { self.stride };
         let skipped = rows.start * step;
         Self { start: self.start + skipped * self.precision.bytes(), rows: rows.len(), ..self.clone() }
     }
 
+    /// Some rows of a view that is not transposed.
+    pub fn select(&self, rows: impl Iterator<Item = usize>) -> Self {
+        debug_assert!(!self.transposed);
+        let lines: Arc<[u32]> = rows.map(|row| self.line(row) as u32).collect();
+        Self { rows: lines.len(), lines: Some(lines), ..self.clone() }
+    }
+
+    fn line(&self, row: usize) -> usize {
+        self.lines().map_or(row, |lines| lines[row] as usize)
+    }
+
+    fn stored_row(&self, row: usize) -> &[u8] {
+        debug_assert!(!self.transposed && row < self.rows);
+        let size = self.precision.bytes();
+        &self.bytes()[self.line(row) * self.stride * size..][..self.columns * size]
+    }
+
     /// Widens one row of a view that is not transposed.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        debug_assert!(!self.transposed && row < self.rows && out.len() == self.columns);
-        self.precision.widen(&self.bytes()[row * self.stride * self.precision.bytes()..], out);
+        self.precision.widen(self.stored_row(row), out);
     }
 
     /// The numbers of a view that is not transposed, row after row, as they are stored.
     pub fn packed(&self) -> Cow<'_, [u8]> {
         debug_assert!(!self.transposed);
-        let size = self.precision.bytes();
-        if self.stride == self.columns {
-            return Cow::Borrowed(&self.bytes()[..self.rows * self.columns * size]);
+        if self.stride == self.columns && self.lines.is_none() {
+            return Cow::Borrowed(&self.bytes()[..self.rows * self.columns * self.precision.bytes()]);
         }
-        let lines = self.bytes().chunks(self.stride * size).take(self.rows);
-        Cow::Owned(lines.map(|line| &line[..self.columns * size]).collect::<Vec<_>>().concat())
+        Cow::Owned((0..self.rows).map(|row| self.stored_row(row)).collect::<Vec<_>>().concat())
     }
 }
 
@@ -250,10 +273,10 @@ impl WeightFiles {
         self.0.iter().any(|shard| shard.tensors.keys().any(|name| name.starts_with(prefix)))
     }
 
-    /// Among the matrices.
+    /// Among the matrices, and the stacks of experts.
     pub fn finest_precision(&self) -> Precision {
         let tensors = self.0.iter().flat_map(|shard| shard.tensors.values());
-        let matrices = tensors.filter(|info| info.shape.len() == 2);
+        let matrices = tensors.filter(|info| matches!(info.shape.len(), 2 | 3));
         matrices.filter_map(|info| Precision::of(info.dtype)).max().unwrap_or(Precision::F32)
     }
 
@@ -265,19 +288,16 @@ impl WeightFiles {
         self.find(name).is_some()
     }
 
-    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
-        self.view(name, &[rows, columns])
-    }
-
     /// All of a tensor, widened.
     pub fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let view = self.view(name, shape)?;
+        let view = self.matrix(name, shape)?;
         let mut values = vec![0.0; shape.iter().product()];
         view.precision.widen(view.bytes(), &mut values);
         Ok(values)
     }
 
-    fn view(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+    /// A tensor of this shape, as a matrix whose columns are its last dimension.
+    pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
         let (shard, info) = self.find(name).ok_or_else(|| input!("the tensor {name} is missing from the weights"))?;
         let precision = Precision::of(info.dtype).ok_or_else(|| {
             input!("the tensor {name} is stored as {:?}; quantised weights are not supported", info.dtype)
@@ -290,7 +310,16 @@ impl WeightFiles {
         let columns = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / columns;
         let start = shard.data_start + info.data_offsets.0;
-        Ok(Matrix { map: shard.map.clone(), start, precision, rows, columns, stride: columns, transposed: false })
+        Ok(Matrix {
+            map: shard.map.clone(),
+            start,
+            precision,
+            rows,
+            columns,
+            stride: columns,
+            transposed: false,
+            lines: None,
+        })
     }
 
     /// The first tensor that holds a NaN or an infinity. This reads every weight.
@@ -298,7 +327,10 @@ impl WeightFiles {
         let mut buffer = [0.0; 4096];
         self.0.iter().find_map(|shard| {
             let found = shard.tensors.iter().find(|(_, info)| {
-                let Some(precision) = Precision::of(info.dtype) else { return false };
+                // GPT-NeoX stores the score of a masked key, which is no weight, and in f16 is minus infinity.
+                let Some(precision) = Precision::of(info.dtype).filter(|_| !info.shape.is_empty()) else {
+                    return false;
+                };
                 let stored = &shard.map[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
                 stored.chunks(buffer.len() * precision.bytes()).any(|chunk| {
                     let values = &mut buffer[..chunk.len() / precision.bytes()];

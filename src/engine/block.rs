@@ -11,20 +11,16 @@
 
 use candle_core::Tensor;
 
-use super::backend::{Backend, Norm, Qkv, Weight};
+use super::backend::{Backend, Norm, Qkv};
+use super::experts::{Experts, Routed};
 use super::layout::Attention;
+use super::linear::{Linear, normed, normed_back};
+use super::mlp::{Mlp, Preactivations};
 use super::{Dtype, Gradients, SiteKind};
-use crate::Result;
-use crate::checkpoint::Activation;
+use crate::{Error, Result};
 
 /// Shown each site's activation, or backward its gradient, and may change it.
 type Visit<'a> = &'a mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>;
-
-#[derive(Clone)]
-pub(super) struct Linear {
-    pub weight: Weight,
-    pub bias: Option<Tensor>,
-}
 
 #[derive(Clone)]
 pub(super) struct Block {
@@ -39,12 +35,21 @@ pub(super) struct Block {
     pub after_attn: Option<Norm>,
     pub parallel_residual: bool,
     pub before_mlp: Option<Norm>,
-    /// The projection that is activated: GPT-2's `c_fc`.
-    pub gate_proj: Linear,
-    pub up_proj: Option<Linear>,
-    pub activation: Activation,
-    pub down_proj: Linear,
+    pub feed_forward: FeedForward,
     pub after_mlp: Option<Norm>,
+}
+
+/// What the site Mlp is the output of.
+#[derive(Clone)]
+pub(super) enum FeedForward {
+    Dense(Mlp),
+    Sparse(Experts),
+}
+
+/// What a [`FeedForward`] needs for its backward pass.
+enum FedForward {
+    Dense(Preactivations),
+    Sparse(Routed),
 }
 
 /// What the first half of a block gives.
@@ -63,8 +68,7 @@ pub(super) struct Finished {
     raw_mlp: Option<Tensor>,
     /// The stream that the MLP read.
     mlp_stream: Tensor,
-    gate: Tensor,
-    up: Option<Tensor>,
+    fed_forward: FedForward,
 }
 
 /// The gradients in the two inputs of [`Block::finish`].
@@ -73,56 +77,17 @@ pub(super) struct Halfway {
     pub dheads: Tensor,
 }
 
-impl Linear {
-    fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
-        let y = backend.linear(x, &self.weight)?;
-        match &self.bias {
-            Some(bias) => backend.add(&y, bias),
-            None => Ok(y),
-        }
-    }
-
-    /// Only the weights' own gradients need the input `x`.
-    fn backward(
-        &self,
-        backend: &dyn Backend,
-        x: Option<&Tensor>,
-        dy: &Tensor,
-        gradients: &mut Gradients,
-    ) -> Result<Tensor> {
-        if let Some(x) = x {
-            gradients.add_for_linear(backend, &self.weight, self.bias.as_ref(), x, dy)?;
-        }
-        backend.linear(dy, &self.weight.t()?)
-    }
-}
-
-fn normed(backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
-    match norm {
-        Some(norm) => backend.norm(x, norm),
-        None => Ok(x.clone()),
-    }
-}
-
-/// `x` is the norm's input, which is kept wherever there is a norm.
-fn normed_back(
-    backend: &dyn Backend,
-    norm: &Option<Norm>,
-    x: Option<&Tensor>,
-    dy: &Tensor,
-    gradients: &mut Gradients,
-) -> Result<Tensor> {
-    let (Some(norm), Some(x)) = (norm, x) else { return Ok(dy.clone()) };
-    gradients.add_for_norm(backend, norm, x, dy)?;
-    backend.norm_back(x, norm, dy)
-}
-
 impl Block {
     /// A copy whose weights are on the backend's device.
     pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
         let mut block = self.clone();
-        let Self { q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, .. } = &mut block;
-        for linear in [q_proj, k_proj, v_proj, o_proj, gate_proj, down_proj].into_iter().chain(up_proj) {
+        let Self { q_proj, k_proj, v_proj, o_proj, feed_forward, .. } = &mut block;
+        let mut linears = vec![q_proj, k_proj, v_proj, o_proj];
+        match feed_forward {
+            FeedForward::Dense(mlp) => linears.extend(mlp.linears()),
+            FeedForward::Sparse(experts) => linears.extend(experts.linears()),
+        }
+        for linear in linears {
             linear.weight = linear.weight.load(backend, dtype)?;
         }
         Ok(block)
@@ -171,11 +136,12 @@ impl Block {
         normed_back(backend, &self.before_attn, Some(x), &dinput, gradients)
     }
 
-    /// A projection's clip or its norm. No family has both.
+    /// A projection's norm, and then its clip.
     fn limit(&self, backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
+        let x = normed(backend, norm, x)?;
         match self.clip_qkv {
-            Some(clip) => backend.clip(x, clip),
-            None => normed(backend, norm, x),
+            Some(clip) => backend.clip(&x, clip),
+            None => Ok(x),
         }
     }
 
@@ -187,10 +153,11 @@ impl Block {
         dy: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        match self.clip_qkv {
-            Some(clip) => backend.clip_back(x, clip, dy),
-            None => normed_back(backend, norm, Some(x), dy, gradients),
-        }
+        let dnormed = match self.clip_qkv {
+            Some(clip) => backend.clip_back(&normed(backend, norm, x)?, clip, dy)?,
+            None => dy.clone(),
+        };
+        normed_back(backend, norm, Some(x), &dnormed, gradients)
     }
 
     /// From the queries' stream and their heads' outputs to the stream leaving the block.
@@ -204,14 +171,16 @@ impl Block {
 
         let mlp_stream = if self.parallel_residual { x.clone() } else { middle.clone() };
         let input = normed(backend, &self.before_mlp, &mlp_stream)?;
-        let gate = self.gate_proj.forward(backend, &input)?; // [queries, neurons]
-        let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(backend, &input)).transpose()?;
-        drop(input);
-        let raw_mlp = self.down_proj.forward(backend, &backend.activate(self.activation, &gate, up.as_ref())?)?;
+        let (raw_mlp, fed_forward) = match &self.feed_forward {
+            FeedForward::Dense(mlp) => mlp.forward(backend, input).map(|(y, kept)| (y, FedForward::Dense(kept)))?,
+            FeedForward::Sparse(experts) => {
+                experts.forward(backend, &input).map(|(y, kept)| (y, FedForward::Sparse(kept)))?
+            }
+        };
         let mlp = visit(SiteKind::Mlp, normed(backend, &self.after_mlp, &raw_mlp)?)?;
         let y = backend.add(&middle, &mlp)?;
         let raw_mlp = self.after_mlp.as_ref().and(Some(raw_mlp));
-        Ok((y, Finished { heads, raw_attn, raw_mlp, mlp_stream, gate, up }))
+        Ok((y, Finished { heads, raw_attn, raw_mlp, mlp_stream, fed_forward }))
     }
 
     pub fn finish_back(
@@ -237,20 +206,20 @@ impl Block {
     fn mlp_back(
         &self,
         backend: &dyn Backend,
-        Finished { raw_mlp, mlp_stream, gate, up, .. }: &Finished,
+        Finished { raw_mlp, mlp_stream, fed_forward, .. }: &Finished,
         dmlp: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
         let draw_mlp = normed_back(backend, &self.after_mlp, raw_mlp.as_ref(), dmlp, gradients)?;
-        let neurons = gradients.if_of_weights(|| backend.activate(self.activation, gate, up.as_ref()))?;
-        let dneurons = self.down_proj.backward(backend, neurons.as_ref(), &draw_mlp, gradients)?;
-        let (dgate, dup) = backend.activate_back(self.activation, gate, up.as_ref(), &dneurons)?;
-
-        let input = gradients.if_of_weights(|| normed(backend, &self.before_mlp, mlp_stream))?;
-        let mut dinput = self.gate_proj.backward(backend, input.as_ref(), &dgate, gradients)?;
-        if let (Some(up_proj), Some(dup)) = (&self.up_proj, dup) {
-            dinput = backend.add(&dinput, &up_proj.backward(backend, input.as_ref(), &dup, gradients)?)?;
-        }
+        let dinput = match (&self.feed_forward, fed_forward) {
+            (FeedForward::Dense(mlp), FedForward::Dense(kept)) => {
+                let input = gradients.if_of_weights(|| normed(backend, &self.before_mlp, mlp_stream))?;
+                let dneurons = mlp.down_back(backend, kept, &draw_mlp, gradients)?;
+                mlp.neurons_back(backend, input.as_ref(), kept, &dneurons, gradients)?
+            }
+            (FeedForward::Sparse(experts), FedForward::Sparse(kept)) => experts.backward(backend, kept, &draw_mlp)?,
+            _ => return Err(Error::Failure("a block was given another block's activations".into())),
+        };
         normed_back(backend, &self.before_mlp, Some(mlp_stream), &dinput, gradients)
     }
 }

@@ -8,7 +8,7 @@ use candle_core::DType;
 use super::Device;
 use super::runtime::{KernelSet, Runtime};
 use crate::Result;
-use crate::checkpoint::{Architecture, Precision};
+use crate::checkpoint::{Architecture, Mixture, Precision};
 use crate::error::{input, require};
 use crate::progress::bytes;
 
@@ -68,7 +68,6 @@ struct RowBytes {
 impl RowBytes {
     fn new(shape: &Architecture, runtime: &Runtime) -> Self {
         let width = shape.width;
-        let neurons = shape.mlp.width;
         let queries = shape.query_width();
         let keys = shape.key_width();
         let number = DType::from(runtime.dtype).size_in_bytes();
@@ -79,17 +78,39 @@ impl RowBytes {
             KernelSet::Portable => 8,
         };
         let in_attention = 3 * width + 4 * queries + 6 * keys;
-        let in_mlp = 6 * width + 3 * neurons;
+        let of_blocks = || shape.mixtures.iter().map(|&mixture| MlpNumbers::new(shape, mixture));
+        let in_mlp = 6 * width + of_blocks().map(|mlp| mlp.peak).max().unwrap_or(0);
+        let kept_by_mlp = of_blocks().map(|mlp| mlp.kept).max().unwrap_or(0);
         Self {
             stream: width * number,
             peak: in_attention.max(in_mlp) * number_with_temporaries,
-            kept: (4 * width + 3 * queries + 4 * keys + 2 * neurons) * number,
+            kept: (4 * width + 3 * queries + 4 * keys + kept_by_mlp) * number,
         }
+    }
+}
+
+/// Numbers for each row, in a block's MLP or in the experts that the row goes through.
+struct MlpNumbers {
+    peak: usize,
+    kept: usize,
+}
+
+impl MlpNumbers {
+    fn new(shape: &Architecture, mixture: Option<Mixture>) -> Self {
+        let Some(Mixture { experts, chosen, width: neurons, .. }) = mixture else {
+            return Self { peak: 3 * shape.mlp.width, kept: 2 * shape.mlp.width };
+        };
+        // The router's probabilities, and the row's place and weight in each chosen expert, are on the host.
+        let routing = 2 * (experts + 2 * chosen);
+        // Each chosen expert has a copy of the row, and an output of its own until they are mixed.
+        let of_expert = 3 * neurons + 2 * shape.width;
+        Self { peak: routing + chosen * of_expert, kept: routing + chosen * 2 * neurons }
     }
 }
 
 /// Bytes of weights on the device.
 struct WeightBytes {
+    /// The largest, with all of its experts.
     block: usize,
     head: usize,
 }
@@ -101,9 +122,8 @@ impl WeightBytes {
             return None;
         }
         let number = runtime.dtype.of_weights(stored).size_in_bytes();
-        let of_attention = 2 * shape.width * (shape.query_width() + shape.key_width());
-        let of_mlp = 3 * shape.width * shape.mlp.width;
-        Some(Self { block: (of_attention + of_mlp) * number, head: shape.vocabulary * shape.width * number })
+        let block = (0..shape.stored_blocks()).map(|block| shape.block_weights(block)).max().unwrap_or(1);
+        Some(Self { block: block * number, head: shape.vocabulary * shape.width * number })
     }
 
     /// What is on its way in when nothing is resident: a block as it is stored and as it is used, and a slab of the head.

@@ -29,10 +29,23 @@ impl Model {
 
     /// In f32. The norm's output is of the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.backend().linear_in_f32(&self.backend().norm(stream, &self.weights.final_norm)?, self.head()?)
+        let backend = self.backend();
+        let logits = backend.linear_in_f32(&backend.norm(stream, &self.weights.final_norm)?, self.head()?)?;
+        match self.architecture().logit_cap {
+            Some(cap) => backend.soft_cap(&logits, cap),
+            None => Ok(logits),
+        }
     }
 
-    /// The backward pass of [`Model::logits`], in the stream's type.
+    /// From the gradient in some [`Model::logits`] to that in the output head's products.
+    pub(super) fn cap_back(&self, logits: &Tensor, dlogits: Tensor) -> Result<Tensor> {
+        match self.architecture().logit_cap {
+            Some(cap) => self.backend().soft_cap_back(logits, cap, &dlogits),
+            None => Ok(dlogits),
+        }
+    }
+
+    /// The rest of the backward pass of [`Model::logits`], after [`Model::cap_back`], in the stream's type.
     pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, gradients: &mut Gradients) -> Result<Tensor> {
         let backend = self.backend();
         let norm = &self.weights.final_norm;
@@ -80,12 +93,14 @@ impl Model {
         }
         let rows = self.asked_rows(stream, asked)?;
         let normed = to_host(&self.backend().norm(&rows, &self.weights.final_norm)?)?;
+        let cap = self.architecture().logit_cap.map(f64::from);
         let mut found = Vec::new();
         for (asked, normed) in asked.iter().zip(normed.chunks(self.architecture().width)) {
             let mut logits = Vec::new();
             for &token in asked.tokens {
                 let products = normed.iter().zip(self.head_row(token)?).map(|(&x, w)| f64::from(x) * f64::from(w));
-                logits.push(products.sum::<f64>() as f32);
+                let logit: f64 = products.sum();
+                logits.push(cap.map_or(logit, |cap| cap * (logit / cap).tanh()) as f32);
             }
             found.push(self.finite(logits)?);
         }

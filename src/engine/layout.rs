@@ -53,6 +53,8 @@ pub(crate) struct Attention {
     pub head_dim: usize,
     pub window: usize,
     pub scale: f32,
+    /// Scaled scores are held under this by a tanh.
+    pub score_cap: Option<f32>,
     pub rope: Option<Rope>,
     /// Bytes that a kernel may use for temporaries.
     pub scratch: usize,
@@ -74,6 +76,7 @@ impl Attention {
             head_dim,
             window,
             scale: mixing.scale,
+            score_cap: shape.score_cap,
             rope,
             scratch,
             prepared: OnceLock::new(),

@@ -123,7 +123,7 @@ impl Scorer<'_> {
         let tokens = Tensor::from_iter(tokens, logits.device())?.reshape((terms.len(), 2))?;
         let signs = Tensor::from_vec([1f32, -1.0].repeat(terms.len()), tokens.shape(), logits.device())?;
         let values = to_host(&(logits.gather(&tokens, 1)? * &signs)?.sum(1)?)?;
-        let dlogits = logits.zeros_like()?.scatter_add(&tokens, &signs, 1)?;
+        let dlogits = self.model.cap_back(&logits, logits.zeros_like()?.scatter_add(&tokens, &signs, 1)?)?;
         Ok(Evaluated { stream, values, tops: Vec::new(), dlogits })
     }
 
@@ -131,8 +131,10 @@ impl Scorer<'_> {
         let backend = self.model.backend();
         let stream = backend.convert(stream, DType::F32)?;
         let tokens: Vec<u32> = terms.iter().map(|term| term.target).collect();
-        let found = backend.cross_entropy(&self.model.logits(&stream)?, &tokens)?;
-        Ok(Evaluated { stream, values: found.losses, tops: found.tops, dlogits: found.dlogits })
+        let logits = self.model.logits(&stream)?;
+        let found = backend.cross_entropy(&logits, &tokens)?;
+        let dlogits = self.model.cap_back(&logits, found.dlogits)?;
+        Ok(Evaluated { stream, values: found.losses, tops: found.tops, dlogits })
     }
 
     /// The stream keeps its type: a passage has a row for each token, and tensor cores are much faster on those.
@@ -141,8 +143,10 @@ impl Scorer<'_> {
         let reference = self.reference.as_ref().ok_or_else(|| Error::Failure("a reference was not run".into()))?;
         let rows = self.locate(reference, terms.iter().map(|term| term.target));
         let target = self.model.logits(&backend.select(&reference.stream, &rows)?)?;
-        let found = backend.divergence(&target, &self.model.logits(&stream)?)?;
-        Ok(Evaluated { stream, values: found.losses, tops: Vec::new(), dlogits: found.dlogits })
+        let logits = self.model.logits(&stream)?;
+        let found = backend.divergence(&target, &logits)?;
+        let dlogits = self.model.cap_back(&logits, found.dlogits)?;
+        Ok(Evaluated { stream, values: found.losses, tops: Vec::new(), dlogits })
     }
 
     /// In the type of the model's stream.

@@ -7,10 +7,13 @@ use candle_core::{DType, Device, Tensor};
 
 use super::Parameter;
 use super::backend::{Norm, Weight};
-use super::block::{Block, Linear};
+use super::block::{Block, FeedForward};
+use super::experts::Experts;
+use super::linear::Linear;
+use super::mlp::Mlp;
 use crate::Result;
-use crate::checkpoint::names::{HEADS, QkvNames};
-use crate::checkpoint::{Architecture, NormKind, QkNorm, WeightFiles};
+use crate::checkpoint::names::{HEADS, QkvNames, experts};
+use crate::checkpoint::{Architecture, Matrix, Mixture, NormKind, QkNorm, WeightFiles};
 use crate::error::require;
 
 /// Norm weights and biases are on the device. Matrices stay mapped, unless they are trained.
@@ -41,12 +44,10 @@ struct Loader<'a> {
 
 impl Weights {
     pub fn load(files: &WeightFiles, shape: &Architecture, device: &Device, purpose: Use) -> Result<Self> {
-        require!(
-            purpose == Use::Frozen || shape.norm != NormKind::RmsPlusOne,
-            "the weights of a {} model cannot be trained",
-            shape.family
-        );
         let names = shape.names;
+        let is_rearranged = shape.norm == NormKind::RmsPlusOne || matches!(names.qkv, QkvNames::ByHead(_));
+        let is_trainable = !is_rearranged && shape.mixtures.iter().all(Option::is_none);
+        require!(purpose == Use::Frozen || is_trainable, "the weights of a {} model cannot be trained", shape.family);
         let has_blocks = |prefix: &&&str| files.has_prefix(&format!("{prefix}{}.0.", names.blocks));
         let prefix = names.prefixes.iter().find(has_blocks).unwrap_or(&names.prefixes[0]);
         let mut loader = Loader { files, shape, device, purpose, parameters: BTreeMap::new() };
@@ -61,7 +62,7 @@ impl Weights {
         }
         let mut blocks = Vec::new();
         for block in 0..stored {
-            blocks.push(loader.block(&format!("{prefix}{}.{block}.", names.blocks))?);
+            blocks.push(loader.block(&format!("{prefix}{}.{block}.", names.blocks), shape.mixtures[block])?);
         }
         let final_norm = loader.norm(&format!("{prefix}{}", names.final_norm), shape.width)?;
         Ok(Self { embedding, positions, blocks, final_norm, head, parameters: loader.parameters })
@@ -89,9 +90,9 @@ impl Loader<'_> {
         }
     }
 
-    fn block(&mut self, prefix: &str) -> Result<Block> {
+    fn block(&mut self, prefix: &str, mixture: Option<Mixture>) -> Result<Block> {
         let shape = self.shape;
-        let Architecture { names, width, mlp, .. } = *shape;
+        let Architecture { names, width, .. } = *shape;
         let named = |module: &str| format!("{prefix}{module}");
         let before = shape.pre_norm.then_some(width);
         let after = shape.post_norm.then_some(width);
@@ -100,11 +101,12 @@ impl Loader<'_> {
 
         let before_attn = self.optional_norm(&named(names.before_attn), before)?;
         let [q_proj, k_proj, v_proj] = self.qkv(prefix)?;
-        let gate_proj = self.linear(&named(names.gate_proj), mlp.width, width, mlp.has_bias)?;
-        let mut up_proj = None;
-        if mlp.is_gated {
-            up_proj = Some(self.linear(&named(names.up_proj), mlp.width, width, mlp.has_bias)?);
-        }
+        let feed_forward = match mixture {
+            Some(mixture) => FeedForward::Sparse(self.experts(prefix, mixture)?),
+            None => FeedForward::Dense(
+                self.mlp([names.gate_proj, names.up_proj, names.down_proj].map(named), shape.mlp.width)?,
+            ),
+        };
         Ok(Block {
             before_attn,
             q_proj,
@@ -117,12 +119,48 @@ impl Loader<'_> {
             after_attn: self.optional_norm(&named(names.after_attn), after)?,
             parallel_residual: shape.parallel_residual,
             before_mlp: self.optional_norm(&named(names.before_mlp), before)?,
-            gate_proj,
-            up_proj,
-            activation: mlp.activation,
-            down_proj: self.linear(&named(names.down_proj), width, mlp.width, mlp.has_bias)?,
+            feed_forward,
             after_mlp: self.optional_norm(&named(names.after_mlp), after)?,
         })
+    }
+
+    fn mlp(&mut self, [gate, up, down]: [String; 3], neurons: usize) -> Result<Mlp> {
+        let Architecture { width, mlp, .. } = *self.shape;
+        Ok(Mlp {
+            gate_proj: self.linear(&gate, neurons, width, mlp.has_bias)?,
+            up_proj: mlp.is_gated.then(|| self.linear(&up, neurons, width, mlp.has_bias)).transpose()?,
+            activation: mlp.activation,
+            down_proj: self.linear(&down, width, neurons, mlp.has_bias)?,
+        })
+    }
+
+    fn experts(&mut self, prefix: &str, mixture: Mixture) -> Result<Experts> {
+        let router = self.linear(&format!("{prefix}{}", experts::ROUTER), mixture.experts, self.shape.width, false)?;
+        let prefix = format!("{prefix}{}.", experts::EXPERTS);
+        let stacked = experts::STACKED.map(|tensor| format!("{prefix}{tensor}"));
+        if self.files.has(&stacked[0]) {
+            return Ok(Experts { router, experts: self.stacked_experts(stacked, mixture)?, mixture });
+        }
+        let apart = |expert| self.mlp(experts::APART.map(|module| format!("{prefix}{expert}.{module}")), mixture.width);
+        Ok(Experts { router, experts: (0..mixture.experts).map(apart).collect::<Result<_>>()?, mixture })
+    }
+
+    fn stacked_experts(&self, [gate_up, down]: [String; 2], mixture: Mixture) -> Result<Vec<Mlp>> {
+        let width = self.shape.width;
+        let neurons = mixture.width;
+        let gate_up = self.files.matrix(&gate_up, &[mixture.experts, 2 * neurons, width])?;
+        let down = self.files.matrix(&down, &[mixture.experts, width, neurons])?;
+        let slice = |stack: &Matrix, index: usize, rows: usize| Linear {
+            weight: Weight::Mapped(stack.narrow(index * rows..(index + 1) * rows)),
+            bias: None,
+        };
+        let expert = |expert: usize| Mlp {
+            gate_proj: slice(&gate_up, 2 * expert, neurons),
+            up_proj: Some(slice(&gate_up, 2 * expert + 1, neurons)),
+            activation: self.shape.mlp.activation,
+            down_proj: slice(&down, expert, width),
+        };
+        Ok((0..mixture.experts).map(expert).collect())
     }
 
     fn qkv(&mut self, prefix: &str) -> Result<[Linear; 3]> {
@@ -130,11 +168,25 @@ impl Loader<'_> {
         let outputs = [self.shape.query_width(), self.shape.key_width(), self.shape.key_width()];
         match self.shape.names.qkv {
             QkvNames::Fused(module) => self.linears(&format!("{prefix}{module}"), outputs, width, qkv_bias),
+            QkvNames::ByHead(module) => self.qkv_by_head(&format!("{prefix}{module}")),
             QkvNames::Apart(modules) => {
                 let mut load = |i: usize| self.linear(&format!("{prefix}{}", modules[i]), outputs[i], width, qkv_bias);
                 Ok([load(0)?, load(1)?, load(2)?])
             }
         }
+    }
+
+    fn qkv_by_head(&self, module: &str) -> Result<[Linear; 3]> {
+        let Architecture { width, heads, head_dim, qkv_bias, .. } = *self.shape;
+        let outputs = 3 * heads * head_dim;
+        let matrix = self.files.matrix(&format!("{module}.weight"), &[outputs, width])?;
+        let bias = qkv_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
+        let projection = |which: usize| -> Result<Linear> {
+            let rows = (0..outputs).filter(|output| output / head_dim % 3 == which);
+            let bias = bias.as_ref().map(|bias| Tensor::from_iter(rows.clone().map(|row| bias[row]), self.device));
+            Ok(Linear { bias: bias.transpose()?, weight: Weight::Mapped(matrix.select(rows)) })
+        };
+        Ok([projection(0)?, projection(1)?, projection(2)?])
     }
 
     fn linear(&mut self, module: &str, outputs: usize, inputs: usize, has_bias: bool) -> Result<Linear> {
@@ -199,7 +251,7 @@ impl Loader<'_> {
         if self.purpose == Use::Trained {
             return Ok(self.upload(name, &stored, transposed, pieces)?.into_iter().map(Weight::Loaded).collect());
         }
-        let matrix = self.files.matrix(name, stored[0], stored[1])?;
+        let matrix = self.files.matrix(name, &stored)?;
         let matrix = if transposed { matrix.t() } else { matrix };
         Ok(pieces.iter().map(|piece| Weight::Mapped(matrix.narrow(piece.clone()))).collect())
     }

@@ -9,12 +9,15 @@ use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
-use super::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, with_default};
+use super::setup::{
+    Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, object, with_default,
+};
 use super::{Keep, Subject};
 use crate::error::require;
-use crate::stats::{Estimate, bootstrap, mean};
+use crate::stats::{Estimate, bootstrap, mean, mean_with_interval};
 use crate::tasks::Order;
 use crate::tasks::{Change, Pair, Programs};
 use crate::{Progress, Result};
@@ -48,13 +51,13 @@ impl Default for Settings {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The predicted last useful layer, with a bootstrap interval over pairs.
+    /// The mean crossing, with a bootstrap interval over pairs.
     pub cutoff: Estimate,
     /// The rule as applied: never `auto`.
     pub keep: Keep,
     /// The first weaker rule: 45% of the blocks.
     pub depth_rule: f64,
-    /// The second weaker rule: the value-copy layer less 11.5.
+    /// The second weaker rule: the value-copy layer less 11.5, or 0 if that is less.
     pub value_copy_rule: Option<f64>,
     /// The first layer at which the last token holds half the effect of value pairs. `None` if no such pair was kept.
     pub value_copy_layer: Option<usize>,
@@ -62,6 +65,36 @@ pub struct Outcome {
     pub levels: Vec<Level>,
     /// Value pairs of depth 1, restored at the last token.
     pub value_pairs: Level,
+}
+
+/// How much a changed pointer moves the model's answer, over the pairs that count at all levels.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Signal {
+    /// The mean of the clean margin less the corrupt one. It is positive if the model follows the pointer.
+    pub mean_change: f64,
+    /// The lower end of its 95% interval, by Student's t.
+    pub low: f64,
+    /// The upper end.
+    pub high: f64,
+    /// The share of pairs whose change is positive.
+    pub right: f64,
+    /// How many pairs there are.
+    pub pairs: usize,
+}
+
+/// The predicted last layer at which an adapter works. It and its interval lie within the model's blocks.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The layer.
+    pub value: f64,
+    /// The lower end of its interval.
+    pub low: f64,
+    /// The upper end.
+    pub high: f64,
+    /// The rule that gives it.
+    pub rule: String,
 }
 
 /// The pairs whose change is at one level.
@@ -125,7 +158,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
         cutoff,
         keep,
         depth_rule: DEPTH_SHARE * layers as f64,
-        value_copy_rule: value_pairs.crossing.map(|layer| layer as f64 - VALUE_COPY_LEAD),
+        value_copy_rule: value_pairs.crossing.map(|layer| (layer as f64 - VALUE_COPY_LEAD).max(0.0)),
         value_copy_layer: value_pairs.crossing,
         levels,
         value_pairs,
@@ -133,6 +166,24 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
 }
 
 impl Outcome {
+    /// The last layer at which an adapter should work.
+    pub fn prediction(&self) -> Prediction {
+        // A curve has a point for each of layers 0 to N, and the last block is N − 1.
+        let last_block = self.levels.first().map_or(0, |level| level.curve.len().saturating_sub(2)) as f64;
+        let [value, low, high] =
+            [self.cutoff.value, self.cutoff.low, self.cutoff.high].map(|layer| layer.clamp(0.0, last_block));
+        Prediction { value, low, high, rule: "cutoff".into() }
+    }
+
+    /// Whether there was a chain to measure.
+    pub fn signal(&self) -> Signal {
+        let pairs = self.levels.iter().flat_map(|level| &level.pairs);
+        let changes: Vec<f64> = pairs.map(|pair| f64::from(pair.change)).collect();
+        let Estimate { value: mean_change, low, high } = mean_with_interval(&changes);
+        let right = mean(changes.iter().map(|&change| change > 0.0));
+        Signal { mean_change, low, high, right, pairs: changes.len() }
+    }
+
     /// A layer safely before the cutoff: 70% of it, which is where the paper's Qwen3-8B adapter sits.
     pub fn safe_layer(&self) -> usize {
         (0.7 * self.cutoff.value) as usize
@@ -201,6 +252,10 @@ impl CutoffSettings {
     pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
         let (supply, settings) = self.resolve(session)?;
         let draft = session.draft("cutoff", &self)?.using(&supply)?;
+        let draft = draft.deriving(|saved| {
+            let outcome: Outcome = saved.outcome()?;
+            object(&json!({ "signal": outcome.signal(), "prediction": outcome.prediction() }))
+        });
         draft.on_subject(move |subject| Product::of(&run(subject, &supply.programs, &settings)?))
     }
 }

@@ -140,7 +140,9 @@ impl Module {
         let qkv = [shape.query_width(), shape.key_width(), shape.key_width()];
         let mut modules = vec![Self::norm(shape, format!("{prefix}{}", names.before_attn))];
         match names.qkv {
-            QkvNames::Fused(name) => modules.push(linear(name, Part::Attention, qkv.iter().sum(), width, qkv_bias)),
+            QkvNames::Fused(name) | QkvNames::ByHead(name) => {
+                modules.push(linear(name, Part::Attention, qkv.iter().sum(), width, qkv_bias))
+            }
             QkvNames::Apart(names) => {
                 modules.extend((0..3).map(|i| linear(names[i], Part::Attention, qkv[i], width, qkv_bias)));
             }

@@ -163,6 +163,7 @@ impl<'a> Runner<'a> {
         let mut settings = job.settings.clone();
         settings.extend(chosen);
         let mut saved = Saved { format: files::FORMAT, kind: job.kind.into(), run, settings, fields };
+        saved.fields.extend((job.derive)(&saved)?);
         name_data(&mut saved, &folder.path);
 
         let page = Page::of(&saved)?;
@@ -179,6 +180,7 @@ impl<'a> Runner<'a> {
         saved.settings.extend(self.job.settings.into_iter().filter(|(_, value)| !value.is_null()));
         saved.run.notes = self.job.notes;
         Used { model: saved.run.model, adapter: saved.run.adapter, .. } = self.job.host.used(&self.path);
+        saved.fields.extend((self.job.derive)(&saved)?);
         name_data(&mut saved, &self.path);
         Ok(Done { page: Page::of(&saved)?, saved, folder: self.path, reused: true })
     }

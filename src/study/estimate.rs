@@ -22,6 +22,8 @@ const GPU_RATE: f64 = 100e12;
 #[derive(Clone, Copy)]
 struct Size {
     bytes: f64,
+    /// Those that a token goes through: with experts, the chosen ones alone.
+    active_bytes: f64,
     blocks: f64,
     is_at_hand: bool,
 }
@@ -30,6 +32,7 @@ fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
     if let Some(alias) = aliases::find(model).filter(|_| !Path::new(model).join("config.json").exists()) {
         return Some(Size {
             bytes: 1e9 * alias.gigabytes,
+            active_bytes: 1e9 * alias.gigabytes * alias.active_share,
             blocks: alias.blocks as f64,
             is_at_hand: hub::is_cached(alias.id),
         });
@@ -37,9 +40,10 @@ fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
     let checkpoint = Checkpoint::open_with(model, progress.clone()).ok()?;
     let shape = checkpoint.architecture();
     let is_at_hand = checkpoint.revision().is_none() || hub::is_cached(checkpoint.id());
-    let block = shape.width * (2 * shape.head_dim * (shape.heads + shape.kv_heads) + 3 * shape.mlp.width);
+    let with_embedding = |of_blocks: usize| 2.0 * (of_blocks + shape.vocabulary * shape.width) as f64;
     Some(Size {
-        bytes: 2.0 * (shape.layers * block + shape.vocabulary * shape.width) as f64,
+        bytes: with_embedding((0..shape.stored_blocks()).map(|block| shape.block_weights(block)).sum()),
+        active_bytes: with_embedding(shape.schedule.iter().map(|&block| shape.active_weights(block)).sum()),
         blocks: shape.layers as f64,
         is_at_hand,
     })
@@ -67,7 +71,7 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
         let download = size.filter(|size| is_first && !size.is_at_hand).map(|size| size.bytes);
         // A weight is two bytes, and costs two operations for each token; the embeddings cost none.
         let of_size = |size: Size| Cost {
-            seconds: 1.0 + 0.8 * size.bytes * cost::tokens(task, size.blocks) / rate,
+            seconds: 1.0 + 0.8 * size.active_bytes * cost::tokens(task, size.blocks) / rate,
             bytes: 1.15 * size.bytes + 5e8,
         };
         let cost = if task.is_in_lab() { cost::in_lab(plan, task) } else { size.map(of_size) };

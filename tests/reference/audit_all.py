@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ import torch
 from transformers.utils import cached_file, logging
 
 from audit import Json, audit
-from checkpoint import FAMILIES, TOKENIZER, write_small
+from checkpoint import FAMILIES, TOKENIZER, old_spelling, write_small
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -38,16 +39,22 @@ OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old ca
 TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
 
 
-def checkpoints(folder: Path, plain: Path) -> Iterator[str]:
-    """Each family, and some again with a tokenizer that merges `(b` and `)\\n`, or one that adds a BOS."""
+def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]:
+    """Each family in both spellings of its config, and some with a tokenizer that merges `(b`, or that adds a BOS."""
     merging, with_bos = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
     cases = [(family, family, plain) for family in FAMILIES]
     for family in ("qwen3", "olmo3", "gemma3_text", "gpt2"):
         cases += [(f"{family}-merging", family, merging), (f"{family}-bos", family, with_bos)]
     for name, family, tokenizer in cases:
+        if family not in families:
+            continue
         torch.manual_seed(0)
         write_small(family, folder / name, tokenizer)
         yield str(folder / name)
+        if name == family:
+            old = shutil.copytree(folder / name, folder / f"{name}-old")
+            (old / "config.json").write_text(json.dumps(old_spelling(json.loads((old / "config.json").read_text()))))
+            yield str(old)
 
 
 def commands(folder: Path) -> list[str]:
@@ -90,6 +97,7 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), help="with random weights")
     parser.add_argument("--binary", default=str(ROOT / "target" / "release" / "chainprobe"))
     parser.add_argument("--flags", default="", help="added to every command")
     parser.add_argument("--tokenizer", type=Path, help=f"a tokenizer.json (default: that of {TOKENIZER})")
@@ -98,9 +106,10 @@ def main() -> None:
     logging.disable_progress_bar()
     failures = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
-        models = arguments.models or list(
-            checkpoints(Path(scratch), arguments.tokenizer or Path(cached_file(TOKENIZER, "tokenizer.json")))
-        )
+        models = arguments.models
+        if not models:
+            tokenizer = arguments.tokenizer or Path(cached_file(TOKENIZER, "tokenizer.json"))
+            models = list(checkpoints(Path(scratch), tokenizer, arguments.families))
 
         def results_of(model: str) -> list[Json]:
             return results(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch)))

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from audit import line_tokens, text_divergence
-from checkpoint import FAMILIES, write_small
+from checkpoint import FAMILIES, old_spelling, write_small
 from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,6 +40,10 @@ CHECKPOINTS = {
     "olmo2": ("plain", torch.bfloat16, "1GB", {}),
     "olmo3": ("merging", torch.bfloat16, "1GB", dict(layer_types=None)),
     "gemma3_text": ("bos", torch.bfloat16, "1GB", {}),
+    "gemma2": ("bos", torch.bfloat16, "1GB", {}),
+    "gpt_neox": ("plain", torch.float16, "1GB", {}),
+    "qwen3_moe": ("merging", torch.bfloat16, "1GB", dict(moe_intermediate_size=16)),
+    "olmoe": ("plain", torch.bfloat16, "1GB", dict(intermediate_size=16)),
 }
 
 
@@ -75,22 +79,11 @@ def rename_tensors(folder, rename, extra=None):
     save_file(tensors | (extra or {}), folder / "model.safetensors", {"format": "pt"})
 
 
-def old_spelling(config):
-    """The same config as transformers 4 wrote it."""
-    old = {key: value for key, value in config.items() if key not in ("rope_parameters", "dtype")}
-    old["torch_dtype"] = config["dtype"]
-    if config["model_type"] == "gemma3_text":
-        old["sliding_window_pattern"] = 2
-        old["rope_local_base_freq"] = config["rope_parameters"]["sliding_attention"]["rope_theta"]
-    for key in ("layer_types", "_sliding_window_pattern"):
-        old.pop(key, None)
-    if rope := config.get("rope_parameters"):
-        rope = dict(rope.get("full_attention", rope))
-        old["rope_theta"] = int(rope.pop("rope_theta"))
-        if rope["rope_type"] == "linear":
-            rope["type"] = rope["rope_type"]
-        old["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    return old
+def stack_experts(folder):
+    """Store the experts as transformers holds them, where save_pretrained writes each apart."""
+    tensors = Oracle(str(folder)).model.bfloat16().state_dict()
+    assert "model.layers.0.mlp.experts.gate_up_proj" in tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def mass_matched(weights):
@@ -250,10 +243,12 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer, copy = Path(scratch) / "tokenizer.json", Path(scratch) / "old"
             make_tokenizer(kind).save(str(tokenizer), pretty=False)
-            write_small(family, folder, tokenizer, dtype, shard, **SHAPE, **overrides)
+            write_small(family, folder, tokenizer, dtype, shard, **(SHAPE | overrides))
             (folder / "generation_config.json").unlink()
             if family == "gpt2":
                 rename_tensors(folder, lambda name: name.removeprefix("transformer."))
+            if family == "olmoe":
+                stack_experts(folder)
             save_file(expectations(folder), folder / "expected.safetensors")
             if family in ("gpt2", "llama"):
                 (folder / "training.json").write_text(json.dumps(whole_training(folder)))

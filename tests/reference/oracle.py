@@ -28,12 +28,21 @@ logging.disable_progress_bar()
 
 
 def editable_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, scaling: float, **_: object
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float,
+    softcap: float | None = None,
+    **_: object,
 ) -> tuple[Tensor, Tensor]:
     """Plain attention whose weights pass through `module.pattern`, where a hook can reach them."""
     group = query.shape[1] // key.shape[1]
-    scores = query @ key.repeat_interleave(group, 1).mT * scaling + attention_mask
-    weights = module.pattern(scores.softmax(-1))
+    scores = query @ key.repeat_interleave(group, 1).mT * scaling
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    weights = module.pattern((scores + attention_mask).softmax(-1))
     return (weights @ value.repeat_interleave(group, 1)).transpose(1, 2).contiguous(), weights
 
 
@@ -42,7 +51,7 @@ AttentionMaskInterface.register("editable", eager_mask)
 
 
 def part(module: nn.Module, *names: str) -> Any:
-    """The first of the children `names` that `module` has; GPT-2 spells them differently."""
+    """The first of the children `names` that `module` has; GPT-2 and GPT-NeoX spell them differently."""
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 
 
@@ -86,12 +95,13 @@ class Oracle:
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="editable")
         self.model.eval().requires_grad_(False)
         decoder = part(self.model.base_model, "language_model") or self.model.base_model
-        self.blocks, self.final_norm = part(decoder, "layers", "h"), part(decoder, "norm", "ln_f")
+        self.blocks = part(decoder, "layers", "h")
+        self.final_norm = part(decoder, "norm", "ln_f", "final_layer_norm")
         self.layers = len(self.blocks)
         self.heads = decoder.config.num_attention_heads
         self.adapter = adapter
         for block in self.blocks:
-            part(block, "self_attn", "attn").pattern = nn.Identity()
+            part(block, "self_attn", "attn", "attention").pattern = nn.Identity()
 
     def framed(self, prompt: str) -> str:
         """The text that the model reads."""
@@ -154,8 +164,8 @@ class Oracle:
         if site == "resid":
             return before([*self.blocks, self.final_norm][layer], edit)
         block = self.blocks[layer]
-        attention = part(block, "self_attn", "attn")
-        output = part(attention, "o_proj", "c_proj")
+        attention = part(block, "self_attn", "attn", "attention")
+        output = part(attention, "o_proj", "c_proj", "dense")
         if site == "head":
             return before(output, edit)
         post_norm = hasattr(block, "post_feedforward_layernorm")

@@ -9,8 +9,22 @@ use chainprobe::checkpoint::Checkpoint;
 use chainprobe::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Tensor};
 use serde_json::Value;
 
-pub const FAMILIES: [&str; 10] =
-    ["gpt2", "llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "olmo3", "gemma3_text", "gemma3"];
+pub const FAMILIES: [&str; 14] = [
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "olmo",
+    "olmo2",
+    "olmo3",
+    "gemma3_text",
+    "gemma3",
+    "gemma2",
+    "gpt_neox",
+    "qwen3_moe",
+    "olmoe",
+];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
 pub const PAIR_FLAGS: &str = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer bear --foil egg";

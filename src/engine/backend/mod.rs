@@ -25,6 +25,11 @@ use crate::checkpoint::{Activation, Matrix, Precision, Rope};
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> &Device;
 
+    /// Whether its kernels run on the host's pool of threads, so that small ones are best called side by side.
+    fn shares_threads(&self) -> bool {
+        false
+    }
+
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Ok(Tensor::from_raw_buffer(bytes, dtype, shape, self.device())?)
     }
@@ -44,6 +49,16 @@ pub(crate) trait Backend: Send + Sync {
             return Ok(dy.clone());
         }
         Ok(Tensor::zeros((total, dy.dim(1)?), dy.dtype(), dy.device())?.index_add(&indices(rows, dy)?, dy, 0)?)
+    }
+
+    /// A tensor of `total` rows, each the weighted sum of what the shares have for it, taken in their order.
+    fn mix(&self, shares: &[Share], total: usize) -> Result<Tensor> {
+        let values = Tensor::cat(&shares.iter().map(|share| &share.values).collect::<Vec<_>>(), 0)?;
+        let rows: Vec<u32> = shares.iter().flat_map(|share| share.rows).copied().collect();
+        let weights: Vec<f32> = shares.iter().flat_map(|share| share.weights).copied().collect();
+        let weights = self.upload(bytemuck::cast_slice(&weights), DType::F32, &[rows.len(), 1])?;
+        let weighted = values.broadcast_mul(&self.convert(&weights, values.dtype())?)?;
+        self.select_back(&weighted, &rows, total)
     }
 
     /// Of a layout's rows, its queries.
@@ -91,6 +106,16 @@ pub(crate) trait Backend: Send + Sync {
 
     fn clip_back(&self, x: &Tensor, limit: f32, dy: &Tensor) -> Result<Tensor> {
         Ok((x.abs()?.le(limit)?.to_dtype(dy.dtype())? * dy)?)
+    }
+
+    /// `cap · tanh(x / cap)`, in f32.
+    fn soft_cap(&self, x: &Tensor, cap: f32) -> Result<Tensor> {
+        soft_cap(x, cap)
+    }
+
+    /// `y` is the output.
+    fn soft_cap_back(&self, y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+        soft_cap_back(y, cap, dy)
     }
 
     fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor>;
@@ -185,6 +210,15 @@ pub(crate) struct Qkv {
     pub v: Tensor,
 }
 
+/// What one expert has for some rows.
+pub(crate) struct Share<'a> {
+    /// In rising order.
+    pub rows: &'a [u32],
+    pub weights: &'a [f32],
+    /// `[rows, width]`, not yet weighted.
+    pub values: Tensor,
+}
+
 pub(crate) struct CrossEntropy {
     /// One for each row.
     pub losses: Vec<f32>,
@@ -267,14 +301,27 @@ impl Angles {
 }
 
 impl Activation {
-    /// Both activations are `x · sigmoid(a·x + b·x³)`; this gives `(a, b)`.
-    fn coefficients(self) -> (f32, f32) {
+    /// An activation is `x · gate(x)`. This gives `(a, b)` if its gate is `sigmoid(a·x + b·x³)`, and `None` for the
+    /// exact GELU, whose gate is the normal distribution function.
+    fn coefficients(self) -> Option<(f32, f32)> {
         let slope = (8.0 / std::f32::consts::PI).sqrt();
         match self {
-            Self::Silu => (1.0, 0.0),
-            Self::TanhGelu => (slope, slope * 0.044715),
+            Self::Silu => Some((1.0, 0.0)),
+            Self::TanhGelu => Some((slope, slope * 0.044715)),
+            Self::Gelu => None,
         }
     }
+}
+
+/// The normal density at 0, 1 / √(2π).
+const NORMAL_PEAK: f32 = 0.398_942_3;
+
+fn soft_cap(x: &Tensor, cap: f32) -> Result<Tensor> {
+    Ok(((x / f64::from(cap))?.tanh()? * f64::from(cap))?)
+}
+
+fn soft_cap_back(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+    Ok((y.sqr()?.affine(-f64::from(cap).powi(-2), 1.0)? * dy)?)
 }
 
 /// [`Backend::rope`], from a function that rotates each row of a tensor by the angles of a position.

@@ -6,7 +6,8 @@
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
-use super::{Angles, Backend, Divergence, Norm, Qkv, Weight, indices, rope_by, select, to_host, upload};
+use super::{Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Weight};
+use super::{indices, rope_by, select, soft_cap, soft_cap_back, to_host, upload};
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::engine::edit::CutMode;
@@ -42,6 +43,20 @@ fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
     }
     let spread = (runs.sqr()?.mean_keepdim(1)? + f64::from(norm.eps))?.sqrt()?;
     Ok((runs.broadcast_div(&spread)?, spread))
+}
+
+/// An activation's gate, and the gate's slope.
+fn gate_of(activation: Activation, x: &Tensor) -> Result<(Tensor, Tensor)> {
+    let square = x.sqr()?;
+    let Some((a, b)) = activation.coefficients() else {
+        let distribution = (x * std::f64::consts::FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)?;
+        let density = ((square * -0.5)?.exp()? * f64::from(NORMAL_PEAK))?;
+        return Ok((distribution, density));
+    };
+    let [a, b] = [a, b].map(f64::from);
+    let gate = sigmoid(&(x * square.affine(b, a)?)?)?;
+    let slope = ((&gate * gate.affine(-1.0, 1.0)?)? * square.affine(3.0 * b, a)?)?;
+    Ok((gate, slope))
 }
 
 impl Backend for Portable {
@@ -130,11 +145,15 @@ impl Backend for Portable {
             let k = group.keys_of(&qkv.k)?;
             let v = group.keys_of(&qkv.v)?;
             let dy = group.without_padding(&group.queries_of(dy)?)?;
-            let probabilities = group.probabilities(&q, &k)?;
+            let probabilities = group.probabilities(&group.scores(&q, &k)?)?;
             let weights = group.cut(&probabilities)?;
             let dprobabilities = group.cut_back(&probabilities, &wide(&dy.matmul(&v.t()?)?)?)?;
             let centred = dprobabilities.broadcast_sub(&(&dprobabilities * &probabilities)?.sum_keepdim(D::Minus1)?)?;
-            let dscores = ((centred * &probabilities)? * f64::from(attention.scale))?.to_dtype(dtype)?;
+            let mut dscores = (centred * &probabilities)?;
+            if let Some(cap) = attention.score_cap {
+                dscores = soft_cap_back(&group.scores(&q, &k)?, cap, &dscores)?;
+            }
+            let dscores = (dscores * f64::from(attention.scale))?.to_dtype(dtype)?;
             dq.push(group.query_rows(&dscores.matmul(&k)?)?);
             dk = group.add_to_keys(&dk, &dscores.t()?.matmul(&q)?)?;
             dv = group.add_to_keys(&dv, &weights.to_dtype(dtype)?.t()?.matmul(&dy)?)?;
@@ -146,6 +165,7 @@ impl Backend for Portable {
         let y = match activation {
             Activation::Silu => x.silu()?,
             Activation::TanhGelu => wide(x)?.gelu()?.to_dtype(x.dtype())?,
+            Activation::Gelu => wide(x)?.gelu_erf()?.to_dtype(x.dtype())?,
         };
         Ok(match up {
             Some(up) => (y * up)?,
@@ -160,14 +180,11 @@ impl Backend for Portable {
         up: Option<&Tensor>,
         dy: &Tensor,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let ((a, b), dtype) = (activation.coefficients(), x.dtype());
-        let a = f64::from(a);
-        let b = f64::from(b);
+        let dtype = x.dtype();
         let x = wide(x)?;
-        let square = x.sqr()?;
-        let gate = sigmoid(&(&x * square.affine(b, a)?)?)?;
+        let (gate, gate_slope) = gate_of(activation, &x)?;
         let y = (&x * &gate)?;
-        let slope = (&gate + ((&y * gate.affine(-1.0, 1.0)?)? * square.affine(3.0 * b, a)?)?)?;
+        let slope = (gate + (x * gate_slope)?)?;
         let dx = (slope.to_dtype(dtype)? * dy)?;
         Ok(match up {
             Some(up) => ((dx * up)?, Some((y.to_dtype(dtype)? * dy)?)),
@@ -301,7 +318,7 @@ impl<'a> Group<'a> {
 
     /// The attention weights in f32, `[segments, kv_heads, heads / kv_heads · height, span]`.
     fn weights(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
-        self.cut(&self.probabilities(q, k)?)
+        self.cut(&self.probabilities(&self.scores(q, k)?)?)
     }
 
     /// From the shape of the weights to `[segments, heads, height, span]`.
@@ -309,8 +326,17 @@ impl<'a> Group<'a> {
         Ok(x.reshape(((), self.attention.heads, self.height, self.span))?)
     }
 
+    /// Scaled and capped, in f32 and in the shape of the weights.
+    fn scores(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
+        let scaled = (wide(&q.matmul(&k.t()?)?)? * f64::from(self.attention.scale))?;
+        match self.attention.score_cap {
+            Some(cap) => soft_cap(&scaled, cap),
+            None => Ok(scaled),
+        }
+    }
+
     /// The softmax, which leaves out the edges that are cut with renormalising.
-    fn probabilities(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
+    fn probabilities(&self, scores: &Tensor) -> Result<Tensor> {
         let window = self.attention.window;
         let keys = Tensor::arange(0f32, self.span as f32, self.device)?;
         let from = self.per_slot(|segment, query, _| segment.visible(query, window).start as f32)?;
@@ -319,8 +345,7 @@ impl<'a> Group<'a> {
         if let Some(cut) = self.severed(CutMode::Renormalize)? {
             open = (open - cut)?;
         }
-        let scores = wide(&q.matmul(&k.t()?)?)?;
-        let masked = (self.by_head(&scores)? * f64::from(self.attention.scale))?.broadcast_add(&open.log()?)?;
+        let masked = self.by_head(scores)?.broadcast_add(&open.log()?)?;
         Ok(softmax_last_dim(&masked)?.reshape(scores.shape())?)
     }
 

@@ -108,6 +108,8 @@ pub(crate) struct SubResult {
 
 /// Whether what a finished result in a folder needs, beyond its own files, is there.
 type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn SubJobs) -> bool>;
+/// Fields that follow from a result's others. A stored result that lacks them gets them when it is reused.
+type Derive = fn(&Saved) -> Result<Map<String, Value>>;
 type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
 
 pub(crate) struct Job {
@@ -126,6 +128,7 @@ pub(crate) struct Job {
     pub notes: Vec<String>,
     pub started: Instant,
     pub is_whole: IsWhole,
+    pub derive: Derive,
     /// Until it is done.
     work: Option<Work>,
 }
@@ -150,6 +153,7 @@ pub(crate) struct Draft<H> {
     notes: Vec<String>,
     started: Instant,
     is_whole: IsWhole,
+    derive: Derive,
 }
 
 /// What an experiment gives.
@@ -215,6 +219,7 @@ impl<H: Host + 'static> Draft<H> {
             notes: Vec::new(),
             started: Instant::now(),
             is_whole: Box::new(|_, _, _| true),
+            derive: |_| Ok(Map::new()),
         };
         draft.depends("version", &(VERSION, kind))
     }
@@ -264,6 +269,10 @@ impl<H: Host + 'static> Draft<H> {
         Self { is_whole: Box::new(is_whole), ..self }
     }
 
+    pub fn deriving(self, derive: Derive) -> Self {
+        Self { derive, ..self }
+    }
+
     /// The settings, less those that came later than their kind's digests and are at their defaults.
     pub fn stated(&self) -> Map<String, Value> {
         let mut stated = self.settings.clone();
@@ -283,6 +292,7 @@ impl<H: Host + 'static> Draft<H> {
             notes: self.notes,
             started: self.started,
             is_whole: self.is_whole,
+            derive: self.derive,
             work: Some(Box::new(work)),
         })
     }

@@ -2,10 +2,14 @@
 //!
 //! With R0 the frozen reach, a layer *works* if its reach is at least R0 + (best reach − R0) / 2. The *bracket* is the
 //! highest working layer and the next one tested. A prediction *passes* if it lies within one layer of the bracket.
+//! If no adapter gains half a line, no layer works.
 //!
 //! A sweep is made of results that have folders of their own, so it is run as a [`Command`](crate::runs::Command).
 
+mod search;
 mod settings;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +21,9 @@ use crate::stats::{Bound, Estimate, mean, reach_of};
 /// The most layers that [`layers_around`] gives.
 const LAYERS_AROUND: usize = 5;
 
+/// The least gain in reach that counts. An adapter that learns only to guess among two roots gains 0.2, from 1.2 to 1.4.
+pub(crate) const LEAST_GAIN: f64 = 0.5;
+
 /// The result of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -25,8 +32,12 @@ pub struct Outcome {
     pub frozen_reach: f64,
     /// The reach at which a layer works.
     pub threshold: f64,
-    /// `None` if no adapter improves on the frozen model.
+    /// `None` if no layer works: no adapter gains half a line on the frozen model.
     pub bracket: Option<Bracket>,
+    /// Whether every seed alone works at the bracket's first end and fails at its second. `None` unless each end has
+    /// two seeds.
+    #[serde(default)]
+    pub confirmed: Option<bool>,
     /// The frozen model's cutoff.
     pub cutoff: Estimate,
     /// The rule that it was measured under.
@@ -102,7 +113,7 @@ pub(crate) fn layers_around(cutoff: &cutoff::Outcome, blocks: usize) -> Vec<usiz
     let step = (blocks as f64 / 16.0).max(1.0);
     let near =
         [-1.0, 0.0, 1.0, 3.0].map(|steps| ((cutoff.cutoff.value + steps * step).round() as usize).min(blocks - 1));
-    near.into_iter().chain([cutoff.safe_layer()]).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    near.into_iter().chain([cutoff.safe_layer()]).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Bracket {
@@ -114,13 +125,50 @@ impl Bracket {
             None => (prediction < last - 1.0).then_some(false),
         }
     }
+
+    /// How many layers a prediction lies above the bracket, or if negative, under it. It is 0 within the bracket, and
+    /// `None` above one that has no failing layer.
+    pub(crate) fn error(self, prediction: f64) -> Option<f64> {
+        let last = self.last_working as f64;
+        if prediction <= last {
+            return Some(prediction - last);
+        }
+        self.first_failing.map(|failing| (prediction - failing as f64).max(0.0))
+    }
+
+    fn ends(self) -> impl Iterator<Item = usize> {
+        [self.last_working].into_iter().chain(self.first_failing)
+    }
 }
 
-/// `runs` has each layer's adapters, in rising order of layer.
-fn judge(runs: Vec<(usize, Vec<Trained>)>, cutoff: &cutoff::Outcome) -> Outcome {
-    let frozen_reach = mean(runs.iter().flat_map(|(_, runs)| runs).map(|run| run.frozen_reach));
-    let reaches: Vec<(usize, f64)> =
-        runs.iter().map(|(layer, runs)| (*layer, mean(runs.iter().map(|run| run.reach)))).collect();
+/// The adapters trained so far, by layer.
+#[derive(Default)]
+struct Adapters(BTreeMap<usize, Vec<Trained>>);
+
+impl Adapters {
+    fn frozen_reach(&self) -> f64 {
+        mean(self.0.values().flatten().map(|run| run.frozen_reach))
+    }
+
+    /// Each layer with its mean reach, in rising order of layer.
+    fn reaches(&self) -> Vec<(usize, f64)> {
+        self.0.iter().map(|(&layer, runs)| (layer, mean(runs.iter().map(|run| run.reach)))).collect()
+    }
+
+    /// See [`Outcome::confirmed`].
+    fn confirm(&self, bracket: Bracket, threshold: f64) -> Option<bool> {
+        let agrees = |end: usize| {
+            let runs = self.0.get(&end).filter(|runs| runs.len() > 1)?;
+            Some(runs.iter().all(|run| (run.reach >= threshold) == (end == bracket.last_working)))
+        };
+        let verdicts: Option<Vec<bool>> = bracket.ends().map(agrees).collect();
+        verdicts.map(|verdicts| verdicts.into_iter().all(|agrees| agrees))
+    }
+}
+
+fn judge(adapters: Adapters, cutoff: &cutoff::Outcome) -> Outcome {
+    let frozen_reach = adapters.frozen_reach();
+    let reaches = adapters.reaches();
     let (threshold, bracket) = bracket(frozen_reach, &reaches);
     let rules = [
         ("cutoff", Some(cutoff.cutoff.value)),
@@ -137,10 +185,11 @@ fn judge(runs: Vec<(usize, Vec<Trained>)>, cutoff: &cutoff::Outcome) -> Outcome 
         frozen_reach,
         threshold,
         bracket,
+        confirmed: bracket.and_then(|bracket| adapters.confirm(bracket, threshold)),
         cutoff: cutoff.cutoff,
         keep: cutoff.keep,
         predictions: predictions.collect(),
-        layers: runs.into_iter().zip(reaches).map(layer).collect(),
+        layers: adapters.0.into_iter().zip(reaches).map(layer).collect(),
     }
 }
 
@@ -148,7 +197,7 @@ fn judge(runs: Vec<(usize, Vec<Trained>)>, cutoff: &cutoff::Outcome) -> Outcome 
 fn bracket(frozen: f64, reaches: &[(usize, f64)]) -> (f64, Option<Bracket>) {
     let best = reaches.iter().map(|&(_, reach)| reach).fold(frozen, f64::max);
     let threshold = frozen + (best - frozen) / 2.0;
-    let last = reaches.iter().rposition(|&(_, reach)| reach >= threshold).filter(|_| best > frozen + 1e-9);
+    let last = reaches.iter().rposition(|&(_, reach)| reach >= threshold).filter(|_| best >= frozen + LEAST_GAIN);
     let first_failing = |index: usize| reaches.get(index + 1).map(|&(layer, _)| layer);
     (threshold, last.map(|index| Bracket { last_working: reaches[index].0, first_failing: first_failing(index) }))
 }
@@ -184,8 +233,39 @@ mod tests {
     }
 
     #[test]
+    fn the_error_is_the_distance_to_the_bracket() {
+        let closed = Bracket { last_working: 22, first_failing: Some(26) };
+        assert_eq!([19.0, 22.0, 25.0, 27.5].map(|layer| closed.error(layer)), [-3.0, 0.0, 0.0, 1.5].map(Some));
+        let open = Bracket { first_failing: None, ..closed };
+        assert_eq!([19.0, 23.0].map(|layer| open.error(layer)), [Some(-3.0), None]);
+    }
+
+    #[test]
+    fn a_bracket_is_confirmed_only_if_two_seeds_agree_at_both_ends() {
+        let run = |&reach: &f64| Trained {
+            seed: 0,
+            folder: String::new(),
+            reach,
+            bound: None,
+            frozen_reach: 1.2,
+            depths: vec![],
+        };
+        let confirmed = |working: &[f64], failing: &[f64]| {
+            let adapters = Adapters(
+                [(4, working), (6, failing)].map(|(layer, all)| (layer, all.iter().map(run).collect())).into(),
+            );
+            adapters.confirm(Bracket { last_working: 4, first_failing: Some(6) }, 2.0)
+        };
+        assert_eq!(confirmed(&[2.5, 2.1], &[1.4, 1.9]), Some(true));
+        assert_eq!(confirmed(&[2.5, 1.9], &[1.4, 1.9]), Some(false));
+        assert_eq!(confirmed(&[2.5, 2.1], &[1.4, 2.1]), Some(false));
+        assert_eq!(confirmed(&[2.5, 2.1], &[1.4]), None);
+    }
+
+    #[test]
     fn without_a_gain_or_a_failing_layer_nothing_passes() {
         assert_eq!(bracket(1.2, &[(3, 1.2), (5, 1.1)]).1, None);
+        assert_eq!(bracket(1.2, &[(3, 1.55), (5, 1.3)]).1, None, "guessing is no gain");
         let open = bracket(1.2, &[(3, 3.0), (5, 3.0)]).1.unwrap();
         assert_eq!((open.passes(5.0), open.passes(3.0)), (None, Some(false)));
     }

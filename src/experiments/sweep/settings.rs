@@ -8,7 +8,8 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Trained, judge, layers_around, reach};
+use super::search::{Search, TRIES};
+use super::{Adapters, Trained, bracket, judge, layers_around, reach};
 use crate::engine::Adapter;
 use crate::error::{input, require};
 use crate::experiments::cutoff::{self, CutoffSettings};
@@ -26,13 +27,16 @@ const MOST_RUNS: usize = 1000;
 #[command(
     after_help = "Each adapter gets the folder that `train` would give it, or with --out one within that. Adapters that are \
     done are never trained again, even with --force, so a sweep can be run again with more layers or seeds.\n\n\
-    Example:\n  chainprobe sweep --model smollm2-135m --layers 10,17,20,24 --max-depth 4 --steps 400 --lr 3e-3 --kl 0"
+    Example:\n  chainprobe sweep --model smollm2-135m --bisect --max-depth 4 --steps 400 --lr 3e-3 --kl 0"
 )]
 pub(crate) struct SweepSettings {
     /// The layers to train an adapter at [default: five, around the measured cutoff]
     #[arg(long, value_name = "LIST")]
     layers: Option<List>,
-    /// The seeds to train each layer with, as a list: 0,1 or 0-2 [default: --seed]
+    /// Find the bracket by bisection from the prediction, on the first seed, and train its two ends on the others
+    #[arg(long, conflicts_with = "layers")]
+    bisect: bool,
+    /// The seeds to train each layer with, as a list: 0,1 or 0-2 [default: --seed, and with --bisect the next one too]
     #[arg(long, value_name = "LIST")]
     seeds: Option<List>,
     #[command(flatten)]
@@ -45,6 +49,7 @@ pub(crate) struct SweepSettings {
 struct Sweep {
     session: Rc<Session>,
     layers: Option<List>,
+    bisect: bool,
     seeds: Vec<usize>,
     recipe: Recipe,
 }
@@ -52,6 +57,9 @@ struct Sweep {
 impl SweepSettings {
     /// How many adapters it trains, at most.
     pub fn adapters(&self) -> usize {
+        if self.bisect {
+            return TRIES + 2 * self.seeds.as_ref().map_or(1, |seeds| seeds.0.len().saturating_sub(1));
+        }
         let layers = self.layers.as_ref().map_or(sweep::LAYERS_AROUND, |layers| layers.0.len());
         layers * self.seeds.as_ref().map_or(1, |seeds| seeds.0.len())
     }
@@ -63,7 +71,9 @@ impl Experiment for SweepSettings {
         let rank = *self.recipe.rank.get_or_insert(Recipe::RANK);
         let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied());
         Adapter::new(session.checkpoint.architecture(), highest.unwrap_or(0), rank, 0)?;
-        let seeds = self.seeds.get_or_insert(List(vec![self.recipe.common.seed as usize])).0.clone();
+        let seed = self.recipe.common.seed as usize;
+        let usual_seeds = if self.bisect { vec![seed, seed.wrapping_add(1)] } else { vec![seed] };
+        let seeds = self.seeds.get_or_insert(List(usual_seeds)).0.clone();
         let count = self.adapters();
         require!(count <= MOST_RUNS, "--layers and --seeds make {count} adapters, over the limit of {MOST_RUNS}");
         let inputs = self.recipe.resolve(&session, true)?;
@@ -77,7 +87,7 @@ impl Experiment for SweepSettings {
         );
 
         let draft = inputs.add_to(session.draft("sweep", &self)?)?;
-        let sweep = Sweep { session, layers: self.layers, seeds, recipe: self.recipe };
+        let sweep = Sweep { session, layers: self.layers, bisect: self.bisect, seeds, recipe: self.recipe };
         let checked = sweep.clone();
         let draft = draft.whole_if(move |saved, _, parts| checked.has_parts(saved, parts));
         draft.with_work(move |workspace| sweep.run(workspace.parts))
@@ -87,23 +97,49 @@ impl Experiment for SweepSettings {
 impl Sweep {
     fn run(&self, parts: &dyn SubJobs) -> Result<Product> {
         let cutoff: cutoff::Outcome = parts.run(self.cutoff()?)?.saved.outcome()?;
+        let blocks = self.session.checkpoint.architecture().layers;
+        if self.bisect {
+            let start = cutoff.prediction().value as usize;
+            return Product::of(&judge(self.bisected(parts, &Search { start, blocks })?, &cutoff));
+        }
         let layers = match &self.layers {
             Some(List(layers)) => layers.clone(),
-            None => layers_around(&cutoff, self.session.checkpoint.architecture().layers),
+            None => layers_around(&cutoff, blocks),
         };
-        let mut by_layer = Vec::new();
+        let mut adapters = Adapters::default();
         for &layer in &layers {
-            let runs = self.seeds.iter().map(|&seed| self.trained(parts, layer, seed));
-            by_layer.push((layer, runs.collect::<Result<_>>()?));
+            self.train(parts, layer, &self.seeds, &mut adapters)?;
         }
-        Ok(Product::of(&judge(by_layer, &cutoff))?.with_setting("layers", json!(layers)))
+        Ok(Product::of(&judge(adapters, &cutoff))?.with_setting("layers", json!(layers)))
+    }
+
+    fn bisected(&self, parts: &dyn SubJobs, search: &Search) -> Result<Adapters> {
+        let (first_seed, other_seeds) = self.seeds.split_at(self.seeds.len().min(1));
+        let mut adapters = Adapters::default();
+        while let Some(layer) = search.next(adapters.frozen_reach(), &adapters.reaches()) {
+            self.train(parts, layer, first_seed, &mut adapters)?;
+        }
+        let (_, found) = bracket(adapters.frozen_reach(), &adapters.reaches());
+        for layer in found.into_iter().flat_map(|bracket| bracket.ends()) {
+            self.train(parts, layer, other_seeds, &mut adapters)?;
+        }
+        Ok(adapters)
+    }
+
+    fn train(&self, parts: &dyn SubJobs, layer: usize, seeds: &[usize], adapters: &mut Adapters) -> Result<()> {
+        let runs = adapters.0.entry(layer).or_default();
+        for &seed in seeds {
+            runs.push(self.trained(parts, layer, seed)?);
+        }
+        Ok(())
     }
 
     fn has_parts(&self, saved: &Saved, parts: &dyn SubJobs) -> bool {
         let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
-        let layers: Vec<usize> = saved.setting("layers").unwrap_or_default();
-        let has_adapters = |layer: usize| self.seeds.iter().all(|&seed| is_done(self.training(layer, seed)));
-        is_done(self.cutoff()) && layers.into_iter().all(has_adapters)
+        let has_adapters =
+            |layer: &sweep::Layer| layer.runs.iter().all(|run| is_done(self.training(layer.layer, run.seed as usize)));
+        let has_all = |outcome: sweep::Outcome| outcome.layers.iter().all(has_adapters);
+        is_done(self.cutoff()) && saved.outcome().is_ok_and(has_all)
     }
 
     /// The shared settings of one part.

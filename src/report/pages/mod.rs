@@ -12,6 +12,7 @@ mod probe;
 mod reach;
 mod readout;
 mod relay;
+mod sweep;
 mod trace;
 mod train;
 
@@ -47,8 +48,8 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "strides" => ("Strides", relay::strides(saved, &saved.outcome()?)),
         "probe" => ("Probe", probe::page(saved, &saved.outcome()?)),
         "record" => ("Recorded activations", readout::record(saved, &saved.outcome()?)),
-        "train" => ("Adapter training", train::train(saved, saved.outcome()?)),
-        "sweep" => ("Placement sweep", train::sweep(saved, &saved.outcome()?)),
+        "train" => ("Adapter training", train::page(saved, saved.outcome()?)),
+        "sweep" => ("Placement sweep", sweep::page(saved, &saved.outcome()?)),
         "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
         "lab-graft" => ("Graft", lab::graft(saved, &saved.outcome()?)),
         "lab-inspect" => ("Inspection", lab::inspect(&saved.outcome()?)),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::gemm::{Left, Right, multiply};
-use super::simd::{dot, softmax, vectorised};
+use super::simd::{dot, soft_cap, soft_cap_slope, softmax, vectorised};
 use crate::engine::edit::CutMode;
 use crate::engine::layout::{Attention, Segment};
 
@@ -61,7 +61,7 @@ impl<'a> Inputs<'a> {
         let mut out = super::zeros(self.q.len());
         self.share_out(&mut out).into_par_iter().for_each(|(segment, out)| {
             for group in self.groups(segment) {
-                let mut weights = group.probabilities(&group.stack(self.q, self.attention.scale));
+                let mut weights = group.probabilities(group.scores(&group.stack(self.q, self.attention.scale)));
                 group.cut(&mut weights);
                 group.unstack(&multiply(Left::new(&weights, segment.keys.len()), group.keys(self.v)), out);
             }
@@ -113,11 +113,27 @@ impl<'a> HeadGroup<'a> {
         }
     }
 
-    /// The softmax `[queries · sharing heads, keys]` of the stacked and scaled queries. It leaves out the edges that are
-    /// cut with renormalising.
-    fn probabilities(&self, q: &[f32]) -> Vec<f32> {
-        let (Attention { layout, window, head_dim, .. }, segment) = (self.inputs.attention, self.segment);
-        let mut weights = multiply(Left::new(q, *head_dim), self.keys(self.inputs.k).t());
+    /// The scores `[queries · sharing heads, keys]` of the stacked and scaled queries, capped if the family caps them.
+    fn scores(&self, q: &[f32]) -> Vec<f32> {
+        let Attention { head_dim, score_cap, .. } = *self.inputs.attention;
+        let mut scores = multiply(Left::new(q, head_dim), self.keys(self.inputs.k).t());
+        if let Some(cap) = score_cap {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for score in &mut scores {
+                        *score = soft_cap(*score, cap);
+                    }
+                },
+            );
+        }
+        scores
+    }
+
+    /// The softmax of the scores. It leaves out the edges that are cut with renormalising.
+    fn probabilities(&self, scores: Vec<f32>) -> Vec<f32> {
+        let (Attention { layout, window, .. }, segment) = (self.inputs.attention, self.segment);
+        let mut weights = scores;
         let per_query = weights.len() / segment.queries.len();
         vectorised(
             #[inline(always)]
@@ -175,11 +191,13 @@ impl<'a> HeadGroup<'a> {
 
     /// Writes this group's part of `dq`, and returns the gradients of its keys and values, `[keys, head_dim]`.
     fn backward(&self, dy: &[f32], dq: &mut [f32]) -> [Vec<f32>; 2] {
-        let Attention { head_dim, scale, .. } = *self.inputs.attention;
+        let Attention { head_dim, scale, score_cap, .. } = *self.inputs.attention;
         let span = self.segment.keys.len();
         let q = self.stack(self.inputs.q, scale);
         let dy = self.stack(dy, 1.0);
-        let mut weights = self.probabilities(&q);
+        let scores = self.scores(&q);
+        let capped = score_cap.map(|cap| (cap, scores.clone()));
+        let mut weights = self.probabilities(scores);
         let mut dscores = multiply(Left::new(&dy, head_dim), self.keys(self.inputs.v).t());
         self.cut_back(&weights, &mut dscores);
         vectorised(
@@ -193,6 +211,9 @@ impl<'a> HeadGroup<'a> {
                 }
             },
         );
+        if let Some((cap, scores)) = capped {
+            dscores.iter_mut().zip(scores).for_each(|(dscore, score)| *dscore *= soft_cap_slope(score, cap));
+        }
         self.cut(&mut weights);
         let mut stacked = multiply(Left::new(&dscores, span), self.keys(self.inputs.k));
         stacked.iter_mut().for_each(|x| *x *= scale);

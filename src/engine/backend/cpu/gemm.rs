@@ -63,7 +63,7 @@ pub(super) struct Right<'a> {
 impl<'a> Right<'a> {
     pub fn stored(matrix: &'a Matrix) -> Self {
         let Matrix { precision, stride, rows: depth, columns, transposed, .. } = *matrix;
-        Self { bytes: matrix.bytes(), precision, stride, chosen: None, depth, columns, transposed }
+        Self { bytes: matrix.bytes(), precision, stride, chosen: matrix.lines(), depth, columns, transposed }
     }
 
     pub fn new(data: &'a [f32], columns: usize) -> Self {

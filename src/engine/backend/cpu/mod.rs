@@ -9,14 +9,14 @@ use std::mem::MaybeUninit;
 use candle_core::{CpuStorage, D, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Angles, Backend, Divergence, Norm, Qkv, Weight, rope_by};
+use super::{Angles, Backend, Divergence, Norm, Qkv, Share, Weight, rope_by};
 use crate::checkpoint::Activation;
 use crate::engine::layout::Attention;
 use crate::engine::optimizer::{AdamStep, Moments};
 use crate::{Error, Result};
 use attention::Inputs;
 use gemm::{Left, Right};
-use simd::{dot, exp, softmax, sum, vectorised};
+use simd::{dot, exp, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
 
 /// About how many numbers a thread takes at a time.
 const CHUNK: usize = 1 << 14;
@@ -31,14 +31,18 @@ fn f32_numbers(storage: &Storage) -> Result<&[f32]> {
 }
 
 /// Lends out the numbers of some tensors.
-fn with_numbers<const N: usize, R>(tensors: [&Tensor; N], work: impl FnOnce([&[f32]; N]) -> R) -> Result<R> {
+fn with_all_numbers<R>(tensors: &[&Tensor], work: impl FnOnce(Vec<&[f32]>) -> R) -> Result<R> {
     let tensors = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>, _>>()?;
     let guards: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
-    let mut slices = [[].as_slice(); N];
-    for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
-        *slice = &f32_numbers(storage)?[layout.start_offset()..][..layout.shape().elem_count()];
+    let mut slices = Vec::with_capacity(guards.len());
+    for (storage, layout) in &guards {
+        slices.push(&f32_numbers(storage)?[layout.start_offset()..][..layout.shape().elem_count()]);
     }
     Ok(work(slices))
+}
+
+fn with_numbers<const N: usize, R>(tensors: [&Tensor; N], work: impl FnOnce([&[f32]; N]) -> R) -> Result<R> {
+    with_all_numbers(&tensors, |slices| work(std::array::from_fn(|which| slices[which])))
 }
 
 fn shaped_like(numbers: Vec<f32>, like: &Tensor) -> Result<Tensor> {
@@ -135,11 +139,18 @@ fn standardise(x: &[f32], norm: &Norm, out: &mut [f32]) -> f32 {
     factor
 }
 
-/// An activation's value and slope.
+/// The value and slope of `x · sigmoid(a·x + b·x³)`.
 #[inline(always)]
-fn activated((a, b): (f32, f32), x: f32) -> (f32, f32) {
+fn sigmoid_gated((a, b): (f32, f32), x: f32) -> (f32, f32) {
     let gate = 1.0 / (1.0 + exp(-x * (a + b * x * x)));
     (x * gate, gate + x * gate * (1.0 - gate) * (a + 3.0 * b * x * x))
+}
+
+/// The value and slope of the exact GELU.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    let (distribution, density) = normal(x);
+    (x * distribution, distribution + x * density)
 }
 
 /// Keeps the closures below readable: each must be inlined to be compiled for the processor's vectors.
@@ -152,9 +163,64 @@ macro_rules! inlined {
     };
 }
 
+/// [`Backend::activate`], from a function that gives the activation's value and slope.
+fn activate_by(activated: impl Fn(f32) -> (f32, f32) + Sync, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+    match up {
+        Some(up) => map_numbers([x, up], inlined!(|[x, up]: [f32; 2]| activated(x).0 * up)),
+        None => map_numbers([x], inlined!(|[x]: [f32; 1]| activated(x).0)),
+    }
+}
+
+/// Likewise the gradient of `x`.
+fn activate_back_by(
+    activated: impl Fn(f32) -> (f32, f32) + Sync,
+    x: &Tensor,
+    up: Option<&Tensor>,
+    dy: &Tensor,
+) -> Result<Tensor> {
+    match up {
+        Some(up) => map_numbers([x, up, dy], inlined!(|[x, up, dy]: [f32; 3]| activated(x).1 * up * dy)),
+        None => map_numbers([x, dy], inlined!(|[x, dy]: [f32; 2]| activated(x).1 * dy)),
+    }
+}
+
 impl Backend for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
+    }
+
+    fn shares_threads(&self) -> bool {
+        true
+    }
+
+    fn mix(&self, shares: &[Share], total: usize) -> Result<Tensor> {
+        let width = shares.first().map_or(Ok(1), |share| share.values.dim(1))?;
+        let values: Vec<&Tensor> = shares.iter().map(|share| &share.values).collect();
+        let sums = with_all_numbers(&values, |values| {
+            let mut terms = vec![Vec::new(); total];
+            for (share, values) in shares.iter().zip(values) {
+                for ((&row, &weight), values) in share.rows.iter().zip(share.weights).zip(values.chunks(width)) {
+                    terms[row as usize].push((weight, values));
+                }
+            }
+            let fill = inlined!(|row: usize, out: &mut [f32]| {
+                for &(weight, values) in &terms[row] {
+                    for (out, value) in out.iter_mut().zip(values) {
+                        *out += weight * value;
+                    }
+                }
+            });
+            rows(total, width, fill)
+        })?;
+        Ok(Tensor::from_vec(sums, (total, width), &Device::Cpu)?)
+    }
+
+    fn soft_cap(&self, x: &Tensor, cap: f32) -> Result<Tensor> {
+        map_numbers([x], inlined!(|[x]: [f32; 1]| soft_cap(x, cap)))
+    }
+
+    fn soft_cap_back(&self, y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+        map_numbers([y, dy], inlined!(|[y, dy]: [f32; 2]| soft_cap_slope(y, cap) * dy))
     }
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
@@ -262,10 +328,9 @@ impl Backend for Cpu {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let shape = activation.coefficients();
-        match up {
-            Some(up) => map_numbers([x, up], inlined!(|[x, up]: [f32; 2]| activated(shape, x).0 * up)),
-            None => map_numbers([x], inlined!(|[x]: [f32; 1]| activated(shape, x).0)),
+        match activation.coefficients() {
+            Some(shape) => activate_by(inlined!(|x| sigmoid_gated(shape, x)), x, up),
+            None => activate_by(gelu, x, up),
         }
     }
 
@@ -276,14 +341,12 @@ impl Backend for Cpu {
         up: Option<&Tensor>,
         dy: &Tensor,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let shape = activation.coefficients();
-        Ok(match up {
-            Some(up) => (
-                map_numbers([x, up, dy], inlined!(|[x, up, dy]: [f32; 3]| activated(shape, x).1 * up * dy))?,
-                Some(self.activate(activation, x, Some(dy))?),
-            ),
-            None => (map_numbers([x, dy], inlined!(|[x, dy]: [f32; 2]| activated(shape, x).1 * dy))?, None),
-        })
+        let dx = match activation.coefficients() {
+            Some(shape) => activate_back_by(inlined!(|x| sigmoid_gated(shape, x)), x, up, dy)?,
+            None => activate_back_by(gelu, x, up, dy)?,
+        };
+        let dup = up.map(|_| self.activate(activation, x, Some(dy))).transpose()?;
+        Ok((dx, dup))
     }
 
     fn log_softmax(&self, logits: &Tensor) -> Result<Tensor> {

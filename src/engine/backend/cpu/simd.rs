@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+use crate::engine::backend::NORMAL_PEAK;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Isa {
     #[cfg(target_arch = "x86_64")]
@@ -229,6 +231,29 @@ pub(super) fn exp(x: f32) -> f32 {
     f32::from_bits((series * scale).to_bits() & u32::from(x < -80.0).wrapping_sub(1))
 }
 
+/// `cap · tanh(x / cap)`, within `3e-7 · cap`.
+#[inline(always)]
+pub(super) fn soft_cap(x: f32, cap: f32) -> f32 {
+    let falling = exp(-2.0 * x.abs() / cap);
+    (cap * (1.0 - falling) / (1.0 + falling)).copysign(x)
+}
+
+/// The slope of [`soft_cap`] where its value is `y`.
+#[inline(always)]
+pub(super) fn soft_cap_slope(y: f32, cap: f32) -> f32 {
+    1.0 - (y / cap) * (y / cap)
+}
+
+/// The normal distribution function within 3e-7, and the density: formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+pub(super) fn normal(x: f32) -> (f32, f32) {
+    let density = NORMAL_PEAK * exp(-0.5 * x * x);
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let series = t * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
+    let tail = density * series;
+    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+}
+
 /// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.
 #[inline(always)]
 pub(super) fn softmax(x: &mut [f32]) -> f32 {
@@ -266,5 +291,16 @@ mod tests {
         }
         assert_eq!(super::exp(f32::NEG_INFINITY), 0.0);
         assert!(super::exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn the_cap_and_the_normal_distribution_match_f64() {
+        for step in -12_000..=12_000 {
+            let x = step as f32 / 1000.0;
+            assert!((f64::from(super::soft_cap(x, 2.0)) - 2.0 * (f64::from(x) / 2.0).tanh()).abs() < 6e-7, "at {x}");
+            let distribution = 0.5 + 0.5 * candle_core::cpu::erf::erf_f64(f64::from(x) / 2f64.sqrt());
+            assert!((f64::from(super::normal(x).0) - distribution).abs() < 3e-7, "at {x}");
+        }
+        assert!(super::soft_cap(f32::NAN, 2.0).is_nan() && super::normal(f32::NAN).0.is_nan());
     }
 }

@@ -61,6 +61,7 @@ impl Inputs<'_> {
             Size(attention.head_dim),
             Size(attention.window.min(i32::MAX as usize)),
             Real(attention.scale),
+            Real(attention.score_cap.unwrap_or(0.0)),
         ];
         [&common, own].concat()
     }

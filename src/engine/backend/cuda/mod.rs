@@ -20,7 +20,7 @@ use crate::Result;
 use crate::checkpoint::Activation;
 use crate::engine::Prediction;
 use crate::engine::layout::Attention;
-use driver::Argument::{In, Null, Out, Real, Size};
+use driver::Argument::{self, In, Null, Out, Real, Size};
 use driver::{Driver, Grid};
 use launch::{Sources, WARP, aligned, alike, check_rows};
 
@@ -65,6 +65,14 @@ impl Cuda {
         let arguments = [In(&x), dy.as_ref().map_or(Null, In), Out(&out), Size(x.elem_count()), Real(limit)];
         self.launch("clip", x.dtype(), Grid::of_numbers(&out), &arguments)?;
         Ok(out)
+    }
+}
+
+/// The fields of `Activation` in elementwise.cuh.
+fn gate_arguments(activation: Activation) -> [Argument<'static>; 3] {
+    match activation.coefficients() {
+        Some((linear, cubic)) => [Size(0), Real(linear), Real(cubic)],
+        None => [Size(1), Real(0.0), Real(0.0)],
     }
 }
 
@@ -189,9 +197,9 @@ impl Backend for Cuda {
         let x = aligned(x)?;
         let up = up.map(|up| alike(up, &x)).transpose()?;
         let out = self.empty_like(&x)?;
-        let (linear, cubic) = activation.coefficients();
+        let [is_exact, linear, cubic] = gate_arguments(activation);
         let arguments =
-            [In(&x), up.as_ref().map_or(Null, In), Out(&out), Size(x.elem_count()), Real(linear), Real(cubic)];
+            [In(&x), up.as_ref().map_or(Null, In), Out(&out), Size(x.elem_count()), is_exact, linear, cubic];
         self.launch("activate", x.dtype(), Grid::of_numbers(&out), &arguments)?;
         Ok(out)
     }
@@ -208,7 +216,7 @@ impl Backend for Cuda {
         let dy = alike(dy, &x)?;
         let dx = self.empty_like(&x)?;
         let dup = up.as_ref().map(|up| self.empty_like(up)).transpose()?;
-        let (linear, cubic) = activation.coefficients();
+        let [is_exact, linear, cubic] = gate_arguments(activation);
         let arguments = [
             In(&x),
             up.as_ref().map_or(Null, In),
@@ -216,8 +224,9 @@ impl Backend for Cuda {
             Out(&dx),
             dup.as_ref().map_or(Null, Out),
             Size(x.elem_count()),
-            Real(linear),
-            Real(cubic),
+            is_exact,
+            linear,
+            cubic,
         ];
         self.launch("activate_back", x.dtype(), Grid::of_numbers(&dx), &arguments)?;
         Ok((dx, dup))

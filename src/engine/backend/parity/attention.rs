@@ -23,13 +23,22 @@ pub struct Case {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub window: usize,
+    pub score_cap: Option<f32>,
     pub scratch: usize,
     pub seed: u64,
 }
 
 /// Its longest segments have three tiles of keys.
-pub const LONG: Case =
-    Case { trunk: 70, heads: 4, kv_heads: 2, head_dim: 32, window: usize::MAX, scratch: 1 << 28, seed: 0 };
+pub const LONG: Case = Case {
+    trunk: 70,
+    heads: 4,
+    kv_heads: 2,
+    head_dim: 32,
+    window: usize::MAX,
+    score_cap: None,
+    scratch: 1 << 28,
+    seed: 0,
+};
 
 impl Case {
     fn parents(&self) -> Vec<u32> {
@@ -49,7 +58,7 @@ impl Case {
     }
 
     pub fn attention(&self) -> Attention {
-        let Self { heads, kv_heads, head_dim, window, scratch, .. } = *self;
+        let Self { heads, kv_heads, head_dim, window, score_cap, scratch, .. } = *self;
         let mut random = Random::new(self.seed, "cuts", &[]);
         let rows = 0..self.parents().len() as u32;
         let positions: Vec<u32> = rows.clone().map(|row| self.path(row).len() as u32 - 1).collect();
@@ -66,7 +75,18 @@ impl Case {
         let frequencies = (0..head_dim / 2).map(|pair| 0.7f32.powi(pair as i32)).collect();
         let rope = (head_dim % 2 == 0).then_some(Rope { frequencies, amplitude: 1.2 });
         let scale = 1.5 / (head_dim as f32).sqrt();
-        Attention { layout, heads, kv_heads, head_dim, window, scale, rope, scratch, prepared: OnceLock::new() }
+        Attention {
+            layout,
+            heads,
+            kv_heads,
+            head_dim,
+            window,
+            scale,
+            score_cap,
+            rope,
+            scratch,
+            prepared: OnceLock::new(),
+        }
     }
 
     /// The inputs, and the output's gradient.
@@ -89,10 +109,12 @@ impl Case {
             for head in 0..heads {
                 let own = &q[(query * heads + head) * head_dim..][..head_dim];
                 let start = |position: usize| (path[position] as usize * kv_heads + head * kv_heads / heads) * head_dim;
-                let score = |position: usize| own.iter().zip(&k[start(position)..]).map(|(q, k)| q * k).sum::<f64>();
+                let product = |position: usize| own.iter().zip(&k[start(position)..]).map(|(q, k)| q * k).sum::<f64>();
+                let capped = |score: f64| self.score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+                let score = |position: usize| capped(product(position) * f64::from(scale));
                 let kept = || seen.clone().filter(|&position| mode_at(position) != Some(CutMode::Renormalize));
-                let total: f64 = kept().map(|position| (score(position) * f64::from(scale)).exp()).sum();
-                let probability = |position: usize| (score(position) * f64::from(scale)).exp() / total;
+                let total: f64 = kept().map(|position| score(position).exp()).sum();
+                let probability = |position: usize| score(position).exp() / total;
                 let spared: f64 = kept().filter(|&at| mode_at(at) == Some(CutMode::MassMatched)).map(probability).sum();
                 let weight = |position: usize| match mode_at(position) {
                     Some(CutMode::MassMatched) => probability(position),
@@ -145,7 +167,8 @@ fn in_f64(x: &Tensor) -> Vec<f64> {
 
 #[test]
 fn the_cpus_attention_matches_the_definition_and_its_finite_differences() {
-    for case in [Case { head_dim: 6, ..LONG }, Case { trunk: 45, head_dim: 4, window: 9, seed: 1, ..LONG }] {
+    let windowed = Case { trunk: 45, head_dim: 4, window: 9, seed: 1, ..LONG };
+    for case in [Case { head_dim: 6, ..LONG }, windowed, Case { score_cap: Some(1.5), ..windowed }] {
         let (qkv, dy) = case.inputs();
         let inputs = [&qkv.q, &qkv.k, &qkv.v].map(in_f64);
         let expected: Vec<f32> = case.by_definition(&inputs).into_iter().map(|x| x as f32).collect();
@@ -236,9 +259,10 @@ proptest! {
         (kv_heads, sharing) in (1..3usize, 1..4usize),
         head_dim in prop::sample::select(&[8, 18, 48][..]),
         window in prop::sample::select(&[2, 31, 32, 33, 70, usize::MAX][..]),
+        score_cap in prop::sample::select(&[None, None, Some(2f32)][..]),
         seed in 0..1000u64,
     ) {
-        let case = Case { trunk, heads: kv_heads * sharing, kv_heads, head_dim, window, seed, ..LONG };
+        let case = Case { trunk, heads: kv_heads * sharing, kv_heads, head_dim, window, score_cap, seed, ..LONG };
         for tested in tested() {
             let gap = case.worst_gap(&tested).unwrap();
             prop_assert!(gap < 1.0, "{}: {gap}", tested.name);

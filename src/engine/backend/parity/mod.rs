@@ -7,7 +7,7 @@ pub mod vocabulary;
 
 use candle_core::{DType, Tensor};
 
-use super::{Backend, Cpu, Norm, Weight, to_host};
+use super::{Backend, Cpu, Norm, Share, Weight, to_host};
 use crate::checkpoint::Activation;
 use crate::engine::runtime::{KernelSet, Runtime};
 use crate::engine::{Device, Dtype, Kernels, Options};
@@ -110,11 +110,17 @@ fn elementwise_kernels_match() {
         check(backend.add(&own_x, &tested.placed(&bias)), Cpu.add(&x, &bias), "bias");
         check(backend.clip(&own_x, 0.75), Cpu.clip(&x, 0.75), "clip");
         check(backend.clip_back(&own_x, 0.75, &own_dy), Cpu.clip_back(&x, 0.75, &dy), "clip_back");
+        let capped = backend.soft_cap(&tested.placed(&x), 1.5).unwrap();
+        let dcapped = backend.soft_cap_back(&capped, 1.5, &tested.placed(&dy)).unwrap();
+        let tanh: Vec<f32> = to_host(&x).unwrap().iter().map(|x| (x / 1.5).tanh()).collect();
+        let slopes = tanh.iter().zip(to_host(&dy).unwrap()).map(|(tanh, dy)| (1.0 - tanh * tanh) * dy);
+        assert!(gap(&to_host(&(capped / 1.5).unwrap()).unwrap(), &tanh) < 1e-5, "soft_cap, {}", tested.name);
+        assert!(gap(&to_host(&dcapped).unwrap(), &slopes.collect::<Vec<_>>()) < 1e-5, "soft_cap_back, {}", tested.name);
         let fine = (&x / 3.0).unwrap();
         check(backend.convert(&tested.placed(&fine), tested.dtype), Ok(fine), "convert");
         assert_eq!(to_host(&backend.convert(&own_x, DType::F32).unwrap()).unwrap(), to_host(&x).unwrap());
 
-        for activation in [Activation::Silu, Activation::TanhGelu] {
+        for activation in [Activation::Silu, Activation::TanhGelu, Activation::Gelu] {
             for (up, own_up) in [(None, None), (Some(&y), Some(&own_y))] {
                 check(backend.activate(activation, &own_x, own_up), Cpu.activate(activation, &x, up), "activate");
                 let (dx, dup) = backend.activate_back(activation, &own_x, own_up, &own_dy).unwrap();
@@ -165,6 +171,25 @@ fn picking_and_summing_rows_match_even_from_a_view() {
         );
         let sums = tested.backend.select_back(&own_view, &rows, 6).unwrap();
         tested.assert_rounded(&sums, &Cpu.select_back(&view, &rows, 6).unwrap(), "select_back");
+    }
+}
+
+#[test]
+fn mixing_experts_matches_a_plain_sum() {
+    for (tested, [_, width]) in tested().iter().flat_map(|tested| SHAPES.map(|shape| (tested, shape))) {
+        let assigned: [(&[u32], &[f32]); 3] =
+            [(&[0, 2, 3], &[0.5, 1.0, 0.25]), (&[2], &[2.0]), (&[0, 2], &[0.125, 0.5])];
+        let mut expected = vec![0.0; 4 * width];
+        let mut shares = Vec::new();
+        for (seed, (rows, weights)) in (0..).zip(assigned) {
+            let values = noise(&[rows.len(), width], seed);
+            for (at, value) in to_host(&values).unwrap().into_iter().enumerate() {
+                expected[rows[at / width] as usize * width + at % width] += weights[at / width] * value;
+            }
+            shares.push(Share { rows, weights, values: tested.given(&values) });
+        }
+        let expected = Tensor::from_vec(expected, (4, width), &candle_core::Device::Cpu).unwrap();
+        tested.assert_rounded(&tested.backend.mix(&shares, 4).unwrap(), &expected, "mix");
     }
 }
 

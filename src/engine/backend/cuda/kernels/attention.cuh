@@ -20,7 +20,18 @@ template <class T> struct Attention {
     const Segment *segments;
     const u32 *keys, *cuts;
     u64 heads, kv_heads, head_dim, window;
-    Real scale;
+    // Scaled scores are held under `cap` by a tanh, unless it is 0.
+    Real scale, cap;
+
+    DEVICE float score(float product) const {
+        float scaled = product * scale.value;
+        return cap.value > 0 ? cap.value * tanhf(scaled / cap.value) : scaled;
+    }
+    // The slope in the product where a score has this value. It is 0 at the minus infinity of a key that is left out.
+    DEVICE float slope(float score) const {
+        float share = cap.value > 0 ? fmaxf(score / cap.value, -1.f) : 0.f;
+        return scale.value * (1 - share * share);
+    }
 };
 
 // Outside the products, a few neighbouring threads share a query, and each takes every QUERY_THREADS-th key.
@@ -148,7 +159,7 @@ template <Purpose For, class T> struct Sweep {
             int distance = own_key - (tile * TILE + edge.key);
             bool is_seen = distance >= 0 && distance < int(a.window);
             bool is_removed = edge.is_cut && mode == RENORMALIZE;
-            edge.score = is_seen && !is_removed ? scores(query, edge.key) * a.scale.value : -INFINITY;
+            edge.score = is_seen && !is_removed ? a.score(scores(query, edge.key)) : -INFINITY;
         }
     }
 
@@ -276,7 +287,7 @@ template <class T> DEVICE void attend_back(const AttendBack<T> &a) {
             EACH(j, THREAD_KEYS) {
                 float dscore = weighting.dscore(edges[j], s.dweights(s.query, edges[j].key));
                 s.weights(s.query, edges[j].key) = round_to<T>(weighting.weight(edges[j]));
-                s.dscores(s.query, edges[j].key) = round_to<T>(dscore * a.attention.scale.value);
+                s.dscores(s.query, edges[j].key) = round_to<T>(dscore * a.attention.slope(edges[j].score));
             }
             u64 start = (u64(s.segment.first_key + tile * TILE) * count + blockIdx.x % count) * s.padded;
             Tile<float> dk{a.dk + start, int(count) * s.padded};

@@ -65,14 +65,20 @@ template <class T> DEVICE void clip(const Clip<T> &a) {
     });
 }
 
-// x · sigmoid(linear · x + cubic · x³), which is SiLU or the tanh GELU.
+// x · gate(x). The gate is the normal distribution function in the exact GELU, and sigmoid(linear · x + cubic · x³) in
+// SiLU and the tanh GELU.
 struct Activation {
+    u64 is_exact;
     Real linear, cubic;
 
-    DEVICE float gate(float x) const { return 1 / (1 + expf(-x * (linear.value + cubic.value * x * x))); }
+    DEVICE float gate(float x) const {
+        if (is_exact) return 0.5f + 0.5f * erff(0.70710678f * x);
+        return 1 / (1 + expf(-x * (linear.value + cubic.value * x * x)));
+    }
     DEVICE float operator()(float x) const { return x * gate(x); }
     DEVICE float slope(float x) const {
         float open = gate(x);
+        if (is_exact) return open + x * 0.39894228f * expf(-0.5f * x * x);
         return open + x * open * (1 - open) * (linear.value + 3 * cubic.value * x * x);
     }
 };

@@ -1,0 +1,101 @@
+//! The families that the engine runs, and the size that each has in transformers where its config is silent.
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    Olmo,
+    Olmo2,
+    Olmo3,
+    Olmoe,
+    Gemma2,
+    Gemma3,
+    Gpt2,
+    GptNeox,
+}
+
+use Family::*;
+
+pub(super) const FAMILIES: [(&str, Family); 14] = [
+    ("llama", Llama),
+    ("mistral", Mistral),
+    ("qwen2", Qwen2),
+    ("qwen3", Qwen3),
+    ("qwen3_moe", Qwen3Moe),
+    ("olmo", Olmo),
+    ("olmo2", Olmo2),
+    ("olmo3", Olmo3),
+    ("olmoe", Olmoe),
+    ("gemma2", Gemma2),
+    ("gemma3", Gemma3),
+    ("gemma3_text", Gemma3),
+    ("gpt2", Gpt2),
+    ("gpt_neox", GptNeox),
+];
+
+pub(super) struct Defaults {
+    pub layers: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub mlp_width: Option<usize>,
+    pub kv_heads: Option<usize>,
+    pub head_dim: Option<usize>,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub eps: f64,
+}
+
+impl Family {
+    pub fn defaults(self) -> Defaults {
+        let llama = Defaults {
+            layers: 32,
+            width: 4096,
+            heads: 32,
+            mlp_width: Some(11008),
+            kv_heads: None,
+            head_dim: None,
+            vocabulary: 32000,
+            context: 2048,
+            eps: 1e-6,
+        };
+        let qwen = Defaults { mlp_width: Some(22016), kv_heads: Some(32), vocabulary: 151936, context: 32768, ..llama };
+        let olmo = Defaults { vocabulary: 50304, eps: 1e-5, ..llama };
+        let gemma = Defaults {
+            layers: 26,
+            width: 2304,
+            heads: 8,
+            mlp_width: Some(9216),
+            kv_heads: Some(4),
+            head_dim: Some(256),
+            vocabulary: 256000,
+            context: 8192,
+            eps: 1e-6,
+        };
+        match self {
+            Llama => llama,
+            Mistral => Defaults { mlp_width: Some(14336), kv_heads: Some(8), context: 131072, ..llama },
+            Qwen2 => qwen,
+            Qwen3 => Defaults { head_dim: Some(128), ..qwen },
+            Qwen3Moe => Defaults { layers: 24, width: 2048, mlp_width: Some(6144), kv_heads: Some(4), ..qwen },
+            Olmo | Olmo2 | Olmo3 => olmo,
+            Olmoe => Defaults { layers: 16, width: 2048, heads: 16, mlp_width: Some(2048), context: 4096, ..olmo },
+            GptNeox => {
+                Defaults { layers: 44, width: 6144, heads: 64, mlp_width: Some(24576), vocabulary: 50432, ..olmo }
+            }
+            Gpt2 => Defaults {
+                layers: 12,
+                width: 768,
+                heads: 12,
+                mlp_width: None,
+                vocabulary: 50257,
+                context: 1024,
+                ..olmo
+            },
+            Gemma2 => gemma,
+            Gemma3 => Defaults { vocabulary: 262208, context: 131072, ..gemma },
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! An MLP, forward and backward: a block's own, or one expert.
+//!
+//! ```text
+//! neurons = activation(gate_proj(x)) · up_proj(x)       without the second factor if it is not gated
+//! y       = down_proj(neurons)
+//! ```
+
+use candle_core::Tensor;
+
+use super::Gradients;
+use super::backend::Backend;
+use super::linear::Linear;
+use crate::Result;
+use crate::checkpoint::Activation;
+
+#[derive(Clone)]
+pub(super) struct Mlp {
+    /// The projection that is activated: GPT-2's `c_fc`.
+    pub gate_proj: Linear,
+    pub up_proj: Option<Linear>,
+    pub activation: Activation,
+    pub down_proj: Linear,
+}
+
+/// The outputs `[rows, neurons]` of the first two projections, which is all that the backward pass needs.
+pub(super) struct Preactivations {
+    gate: Tensor,
+    up: Option<Tensor>,
+}
+
+impl Mlp {
+    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)
+    }
+
+    pub fn forward(&self, backend: &dyn Backend, x: Tensor) -> Result<(Tensor, Preactivations)> {
+        let gate = self.gate_proj.forward(backend, &x)?;
+        let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(backend, &x)).transpose()?;
+        drop(x);
+        let kept = Preactivations { gate, up };
+        let y = self.down_proj.forward(backend, &self.neurons(backend, &kept)?)?;
+        Ok((y, kept))
+    }
+
+    pub fn neurons(&self, backend: &dyn Backend, Preactivations { gate, up }: &Preactivations) -> Result<Tensor> {
+        backend.activate(self.activation, gate, up.as_ref())
+    }
+
+    /// From the gradient in the output to that in the neurons.
+    pub fn down_back(
+        &self,
+        backend: &dyn Backend,
+        kept: &Preactivations,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let neurons = gradients.if_of_weights(|| self.neurons(backend, kept))?;
+        self.down_proj.backward(backend, neurons.as_ref(), dy, gradients)
+    }
+
+    /// From the gradient in the neurons to that in the input. Only the weights' own gradients need the input `x`.
+    pub fn neurons_back(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        Preactivations { gate, up }: &Preactivations,
+        dneurons: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let (dgate, dup) = backend.activate_back(self.activation, gate, up.as_ref(), dneurons)?;
+        let by_gate = self.gate_proj.backward(backend, x, &dgate, gradients)?;
+        let (Some(up_proj), Some(dup)) = (&self.up_proj, dup) else { return Ok(by_gate) };
+        backend.add(&by_gate, &up_proj.backward(backend, x, &dup, gradients)?)
+    }
+}

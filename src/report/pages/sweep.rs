@@ -1,0 +1,138 @@
+//! The page of `sweep`.
+
+use super::reach;
+use crate::experiments::reach::Metric;
+use crate::experiments::sweep::{self, Bracket, LEAST_GAIN, Prediction};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
+use crate::report::text::{brief, listed};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
+use crate::stats::Bound;
+
+fn rule_name(prediction: &Prediction) -> &str {
+    match prediction.rule.as_str() {
+        "cutoff" => "pointer cutoff",
+        "depth" => "45% of the blocks",
+        "value-copy" => "value-copy layer less 11.5",
+        other => other,
+    }
+}
+
+fn verdict(prediction: &Prediction) -> &'static str {
+    prediction.passes.map_or("is not settled", |passes| if passes { "passes" } else { "fails" })
+}
+
+fn answer(model: &str, outcome: &sweep::Outcome) -> String {
+    let cutoff = outcome
+        .predictions
+        .first()
+        .map_or(String::new(), |p| format!("; the prediction, {}, {}", brief(p.layer), verdict(p)));
+    match outcome.bracket {
+        Some(Bracket { last_working, first_failing: Some(failing) }) => {
+            format!(
+                "In {model} an adapter works at layer {last_working} and fails at {failing}, the next tested{cutoff}."
+            )
+        }
+        Some(Bracket { last_working, .. }) => {
+            format!("In {model} an adapter still works at layer {last_working}, the highest tested{cutoff}.")
+        }
+        None => format!(
+            "No layer works in {model}, of those tested ({}): no adapter gains half a line on the frozen reach of {}.",
+            listed(outcome.layers.iter().map(|layer| layer.layer.to_string())),
+            brief(outcome.frozen_reach)
+        ),
+    }
+}
+
+fn notes(outcome: &sweep::Outcome) -> Vec<String> {
+    let mut notes = Vec::new();
+    match (outcome.bracket, outcome.confirmed) {
+        (None, _) => notes.push("So there is no bracket. More --steps, or a lower --max-depth, may find one.".into()),
+        (_, Some(true)) => notes.push("Each seed alone gives the same verdict at the bracket.".into()),
+        (_, Some(false)) => {
+            notes.push("The seeds disagree at the bracket, so take it as wider than it is given.".into())
+        }
+        (_, None) => notes.push("The bracket is not confirmed: an end of it has only one seed.".into()),
+    }
+    if outcome.bracket.is_some() {
+        notes.push(format!(
+            "A layer works if its reach is at least {}, halfway from the frozen {} to the best.",
+            brief(outcome.threshold),
+            brief(outcome.frozen_reach)
+        ));
+    }
+    notes.push(
+        "Reach is by exact accuracy, with depth 1's taken as 1, and is interpolated between the tested depths.".into(),
+    );
+    if outcome.layers.iter().flat_map(|layer| &layer.runs).any(|run| run.bound == Some(Bound::Lower)) {
+        notes.push("Some adapters passed every depth tested; their reach counts as the greatest of those.".into());
+    }
+    // Only a stored result can have a bracket on so small a gain.
+    if outcome.bracket.is_some() && 2.0 * (outcome.threshold - outcome.frozen_reach) < LEAST_GAIN - 1e-9 {
+        notes.push("The best gain is under half a line, so the bracket may be noise.".into());
+    }
+    notes
+}
+
+pub(super) fn page(saved: &Saved, outcome: &sweep::Outcome) -> Page {
+    let model = saved.model_name();
+    let two = |number: f64| Cell::Number(number, 2);
+    let layers = outcome.layers.iter().map(|layer| row![layer.layer, layer.runs.len(), two(layer.reach), layer.works]);
+    let error = |p: &Prediction| Some(Cell::Number(outcome.bracket?.error(p.layer)?, 1));
+    let predictions =
+        outcome.predictions.iter().map(|p| row![rule_name(p), Cell::Number(p.layer, 1), verdict(p), error(p)]);
+    let runs = outcome.layers.iter().flat_map(|layer| {
+        layer
+            .runs
+            .iter()
+            .map(|run| row![layer.layer, run.seed.to_string(), two(run.reach), two(run.frozen_reach), &*run.folder])
+    });
+    let tables = vec![
+        Table::new("sweep", Shown::Everywhere, "layer, seeds, reach, works", layers),
+        Table::new("predictions", Shown::Everywhere, "rule, layer, verdict, error", predictions),
+        Table::new("runs", Shown::OnPage, "layer, seed, reach, frozen_reach, folder", runs),
+    ];
+
+    let mut curves = reach::chart("exact accuracy", None);
+    for (look, layer) in outcome.layers.iter().enumerate() {
+        curves.series.extend(layer.runs.first().map(|run| {
+            reach::series(&format!("layer {}", layer.layer), look, Style::Solid, &run.depths, Metric::Exact)
+        }));
+    }
+    let curves = Figure::new(
+        "curves",
+        &format!("Adapters in {model}"),
+        "Each layer's first seed, with 95% Wilson intervals.",
+        curves,
+    );
+    let figures = vec![placement(model, outcome), curves];
+    Page { answer: answer(model, outcome), notes: notes(outcome), tables, figures, ..Page::default() }
+}
+
+fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
+    let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
+    let means = outcome.layers.iter().map(|layer| Point::new(layer.layer as f64, layer.reach));
+    chart.series.push(Series::new("with the adapter", 0, Style::Solid, means));
+    if outcome.layers.iter().any(|layer| layer.runs.len() > 1) {
+        let each = outcome
+            .layers
+            .iter()
+            .flat_map(|layer| layer.runs.iter().map(|run| Point::new(layer.layer as f64, run.reach)));
+        chart.series.push(Series::new("each seed", 5, Style::Scatter, each));
+    }
+    chart.rules.push((Rule::Horizontal(outcome.frozen_reach), "frozen".into()));
+    if let Some(Bracket { last_working, first_failing }) = outcome.bracket {
+        chart.rules.push((Rule::Horizontal(outcome.threshold), "works above this".into()));
+        chart.rules.extend(
+            first_failing
+                .map(|to| (Rule::Band(last_working as f64, to as f64), format!("bracket, {last_working} to {to}"))),
+        );
+    }
+    for (look, p) in (1..).zip(&outcome.predictions).filter(|(_, p)| p.layer >= 0.0) {
+        chart
+            .rules
+            .push((Rule::Vertical(p.layer, look), format!("{}, {}: {}", rule_name(p), brief(p.layer), verdict(p))));
+    }
+    let caption = "The bracket is the highest working layer and the next one tested. A prediction passes if it is within one layer of it.";
+    Figure::new("placement", &format!("Adapter placement in {model}"), caption, chart)
+}
