@@ -21,8 +21,11 @@ from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).resolve().parent
+CHECKPOINT = HERE.parent / "tests" / "reference" / "checkpoint.py"
 CASES = {
     "reach": "reach --model smollm2-360m --n 16",
+    "pythia": "reach --model pythia-160m --n 50",
+    "experts": "reach --model experts --n 50",
     "trace": "trace --model smollm2-135m --change pointer --depth 3 --level 2 --keep all --n 2",
     "cutoff": "cutoff --model smollm2-135m --keep all --n 6",
     "scan": "ablate --model smollm2-135m --edges parent --scan 4 --depths 3 --n 16",
@@ -66,6 +69,8 @@ def main() -> None:
         for name in arguments.cases or CASES:
             words = shlex.split(CASES[name])
             words[2] = arguments.model or words[2]
+            if words[2] == "experts":
+                output([sys.executable, str(CHECKPOINT), "experts", "experts"], folder)
             # Downloads the model if need be, and draws programs of depths 1 to 20 for `train`.
             output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
             programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)

@@ -8,7 +8,6 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use half::slice::HalfFloatSliceExt;
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -57,14 +56,24 @@ impl Precision {
                 }
             }
             Self::F16 => {
-                let mut halves = [half::f16::ZERO; 64];
-                for (out, stored) in out.chunks_mut(64).zip(stored.chunks(128)) {
-                    halves.iter_mut().zip(stored.as_chunks().0).for_each(|(h, b)| *h = half::f16::from_le_bytes(*b));
-                    halves[..out.len()].convert_to_f32_slice(out);
+                for (x, b) in out.iter_mut().zip(stored.as_chunks().0) {
+                    *x = widen_f16(u16::from_le_bytes(*b));
                 }
             }
         }
     }
+}
+
+/// Exact, and in arithmetic that the compiler vectorises within a matrix product's loops, as it does no library's call.
+#[inline(always)]
+fn widen_f16(bits: u16) -> f32 {
+    let sign = u32::from(bits & 0x8000) << 16;
+    let magnitude = u32::from(bits & 0x7fff);
+    let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
+    // The exponent's bias rises from 15 to 127, and that of infinity and NaN to 255.
+    let raise = if magnitude >= 0x7c00 { 255 - 31 } else { 127 - 15 };
+    let normal = (magnitude << 13) + (raise << 23);
+    f32::from_bits(sign | if magnitude < 0x0400 { subnormal } else { normal })
 }
 
 /// A view of a stored matrix.
@@ -340,5 +349,16 @@ impl WeightFiles {
             });
             found.map(|(name, _)| name.clone())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_f16_widens_to_its_own_value() {
+        for bits in 0..=u16::MAX {
+            let (found, expected) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
+            assert!(found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan()), "{bits:#x}");
+        }
     }
 }

@@ -254,3 +254,31 @@ impl Budget {
         Err(input!("--memory {} cannot hold {}; {advice}", bytes(self.total), what()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::engine::{Kernels, Options};
+
+    #[test]
+    fn a_row_pays_for_its_chosen_experts_and_the_device_for_all() {
+        let runtime =
+            Runtime::new(&Options { device: Device::Cpu, kernels: Kernels::Portable, ..Options::default() }).unwrap();
+        // Qwen3-30B-A3B, whose card gives 29.9 billion weights outside the embeddings.
+        let shape = |experts: usize, chosen: usize| {
+            let config = json!({
+                "model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128,
+                "num_experts": experts, "num_experts_per_tok": chosen,
+            });
+            Architecture::from_config(&config).unwrap()
+        };
+        let block = WeightBytes::new(&shape(128, 8), &runtime, Precision::Bf16).unwrap().block;
+        assert_eq!((48.0 * block as f64 / 4e8).round(), 299.0);
+
+        let peak = |experts, chosen| RowBytes::new(&shape(experts, chosen), &runtime).peak as f64;
+        assert!(peak(256, 8) < 1.01 * peak(128, 8));
+        assert!(peak(128, 16) > 1.7 * peak(128, 8));
+    }
+}

@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn cached_sampling_draws_what_full_forward_passes_would() {
-        let families = ["gemma3_text", "gpt2", "olmo3"];
+        let families = ["gemma3_text", "gpt2", "olmo3", "gemma2", "gpt_neox", "qwen3_moe"];
         for (family, options) in families.into_iter().flat_map(|family| engines().into_iter().map(move |o| (family, o)))
         {
             let model = Model::load(&Checkpoint::open(&fixture(family)).unwrap(), &options).unwrap();

@@ -45,6 +45,21 @@ CHECKPOINTS = {
     "qwen3_moe": ("merging", torch.bfloat16, "1GB", dict(moe_intermediate_size=16)),
     "olmoe": ("plain", torch.bfloat16, "1GB", dict(intermediate_size=16)),
 }
+# Changes to a fixture's config that need no other weights.
+VARIANTS = [
+    ("gpt_neox", dict(use_parallel_residual=False)),
+    ("gpt_neox", dict(hidden_act="gelu_fast", layer_norm_eps=0.1)),
+    ("gpt_neox", dict(rope_parameters=dict(rope_theta=1e4, partial_rotary_factor=1.0))),
+    ("gpt_neox", dict(rope_parameters=dict(rope_theta=1e2, partial_rotary_factor=0.5))),
+    ("gpt_neox", dict(rope_parameters=dict(rope_type="linear", factor=4.0))),
+    ("qwen3_moe", dict(norm_topk_prob=False)),
+    ("qwen3_moe", dict(num_experts_per_tok=1)),
+    ("qwen3_moe", dict(num_experts_per_tok=5)),
+    ("qwen3_moe", dict(use_sliding_window=True, sliding_window=8)),
+    ("olmoe", dict(norm_topk_prob=True, clip_qkv=None)),
+    ("gemma2", dict(attn_logit_softcapping=None)),
+    ("gemma2", dict(final_logit_softcapping=None)),
+]
 
 
 def make_tokenizer(kind):
@@ -225,6 +240,19 @@ def write_multimodal_gemma():
     check_same(folder, text)
 
 
+def write_variants():
+    """For each variant, the first log-probabilities after the clean prompt."""
+    lines = []
+    for family, changes in VARIANTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = shutil.copytree(FIXTURES / family, Path(scratch) / family)
+            (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+            oracle = Oracle(str(folder))
+            logprobs = [round(x, 6) for x in oracle.logprobs(oracle.ids(CLEAN))[0, :16].tolist()]
+        lines.append(json.dumps(dict(family=family, changes=changes, logprobs=logprobs)) + "\n")
+    (FIXTURES / "variants.jsonl").write_text("".join(lines))
+
+
 def check_same(folder, original):
     oracle = Oracle(str(folder))
     expected = load_file(original / "expected.safetensors")["logprobs"]
@@ -258,6 +286,7 @@ def main():
             (copy / "config.json").write_text(old)
             check_same(copy, folder)
     write_multimodal_gemma()
+    write_variants()
 
 
 if __name__ == "__main__":

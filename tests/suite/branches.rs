@@ -54,7 +54,7 @@ proptest! {
 
     #[test]
     fn a_branch_equals_a_full_recomputation(
-        family in prop::sample::select(&["gpt2", "qwen3", "olmo3", "gemma3_text"][..]),
+        family in prop::sample::select(&["gpt2", "qwen3", "olmo3", "gemma3_text", "gemma2", "gpt_neox", "olmoe"][..]),
         options in prop::sample::select(engines()),
         mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
         (tokens, others) in (prompt(), prompt()),

@@ -38,6 +38,27 @@ fn a_bad_config_names_its_key() {
 }
 
 #[test]
+fn bad_experts_caps_and_rotary_shares_name_their_key() {
+    let cases = [
+        ("qwen3_moe", "num_experts_per_tok", json!(6), "only 5 experts"),
+        ("qwen3_moe", "moe_intermediate_size", json!(17), "mlp.experts.0.gate_proj.weight"),
+        ("qwen3_moe", "mlp_only_layers", json!(["last"]), "`mlp_only_layers`"),
+        // Block 0 is then dense.
+        ("qwen3_moe", "decoder_sparse_step", json!(2), "layers.0.mlp.gate_proj.weight"),
+        ("olmoe", "intermediate_size", json!(17), "mlp.experts.gate_up_proj"),
+        ("olmoe", "num_experts", json!(4), "mlp.gate.weight"),
+        ("gemma2", "final_logit_softcapping", json!(-1), "`final_logit_softcapping`"),
+        ("gemma3_text", "attn_logit_softcapping", json!(50), "only in gemma2"),
+        ("gpt_neox", "rope_parameters", json!({"partial_rotary_factor": 2}), "rotates 20 of a head's 10"),
+        ("gpt_neox", "num_attention_heads", json!(3), "`hidden_size` (40)"),
+        ("qwen3", "partial_rotary_factor", json!(0.5), "only in gpt_neox"),
+    ];
+    for (family, key, value, message) in cases {
+        with_config(family, |config| config[key] = value).refuses(REACH, &[message]);
+    }
+}
+
+#[test]
 fn a_config_with_fewer_blocks_than_the_weights_is_refused() {
     with_config("llama", |config| config["num_hidden_layers"] = json!(3)).refuses(REACH, &["layers.3", "3 blocks"]);
 }

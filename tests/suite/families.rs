@@ -98,6 +98,33 @@ fn configs_in_the_old_spelling_give_the_same_model() {
 }
 
 #[test]
+fn each_switch_of_a_config_matches_transformers() {
+    for line in std::fs::read_to_string(fixture("variants.jsonl")).unwrap().lines() {
+        let (desk, variant) = (Desk::new(), serde_json::from_str::<serde_json::Value>(line).unwrap());
+        desk.copy(text(&variant["family"]), "m");
+        let changes = variant["changes"].as_object().unwrap().clone();
+        desk.edit_json("m/config.json", |config| config.as_object_mut().unwrap().extend(changes));
+        for options in engines() {
+            let found = last_logprobs(&load(desk.path("m").to_str().unwrap(), &options), 1);
+            assert_close(&found[..16], &flat(&variant["logprobs"]), LOGPROBS.f32, line);
+        }
+    }
+}
+
+#[test]
+fn chosen_logits_differ_as_the_log_probabilities_do() {
+    for family in FAMILIES {
+        let model = model(family);
+        let (mut batch, ids) = (model.batch(), model.tokenizer().ids(CLEAN).unwrap());
+        let run = batch.prompt(&ids).unwrap();
+        let read = batch.logits(run, ids.len() - 1, &(0..32).collect::<Vec<_>>()).unwrap();
+        let from_first = |scores: &[f32]| scores[..32].iter().map(|score| score - scores[0]).collect::<Vec<_>>();
+        let last = &expected(family)["logprobs"][2 * model.architecture().vocabulary..];
+        assert_near(&from_first(model.run(&batch).unwrap().get(read).unwrap()), &from_first(last), 1e-4);
+    }
+}
+
+#[test]
 fn bf16_arithmetic_stays_near_f32() {
     for (family, mut options) in
         FAMILIES.iter().flat_map(|family| engines().into_iter().skip(1).map(move |options| (family, options)))

@@ -19,6 +19,7 @@ mod keep;
 mod lab;
 mod lab_studies;
 mod library;
+mod placement;
 mod programs;
 mod prompts;
 mod real_inputs;

@@ -74,7 +74,7 @@ pub(crate) struct TrainSettings {
     /// What becomes of its embeddings, if its vocabulary is not the task's
     #[arg(long, default_value = "mean", requires = "from")]
     embeddings: Embeddings,
-    /// SubJobs that are not trained, with commas
+    /// Parts that are not trained, with commas
     #[arg(long, value_delimiter = ',')]
     freeze: Vec<Part>,
     #[arg(help = with_default(

@@ -28,7 +28,7 @@ pub(crate) enum Ticks {
     Whole,
     Any,
     /// A few short names, at 0, 1 and so on.
-    Named(&'static [&'static str]),
+    Named(Vec<String>),
     /// This many places, from 0, which the legend names.
     Unnamed(usize),
 }
@@ -123,9 +123,9 @@ impl Chart {
             xs.push(point.x);
             ys.extend(point.interval.into_iter().flatten().chain([point.y]));
         }
-        match self.x_ticks {
+        match &self.x_ticks {
             Ticks::Named(names) => xs.extend([-0.3, names.len() as f64 - 0.7]),
-            Ticks::Unnamed(count) => xs.extend([-0.5, count as f64 - 0.5]),
+            Ticks::Unnamed(count) => xs.extend([-0.5, *count as f64 - 0.5]),
             Ticks::Whole | Ticks::Any => {}
         }
         for (rule, _) in &self.rules {
@@ -156,8 +156,8 @@ impl Chart {
             canvas.line(vec![(left, to_y(*y)), (right, to_y(*y))], Stroke::solid(FAINT, 0.7));
             canvas.text((left - 6.0, to_y(*y)), label, 11.0, Anchor::End, INK);
         }
-        let x_ticks = match self.x_ticks {
-            Ticks::Named(names) => (0..).zip(names).map(|(x, &name)| (f64::from(x), name.into())).collect(),
+        let x_ticks = match &self.x_ticks {
+            Ticks::Named(names) => (0..).zip(names).map(|(x, name)| (f64::from(x), name.clone())).collect(),
             Ticks::Unnamed(_) => Vec::new(),
             _ => ticks(x_low, x_high, 10.0, self.x_ticks == Ticks::Whole),
         };

@@ -1,34 +1,57 @@
 //! The page of `cutoff`.
 
 use super::{FEW, command, keep_note, rounding_note};
-use crate::experiments::cutoff::Outcome;
-use crate::experiments::{Keep, sweep};
+use crate::experiments::Keep;
+use crate::experiments::cutoff::{Outcome, Signal};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
-use crate::report::text::brief;
+use crate::report::text::{brief, counted, percent};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Estimate;
 
+/// How far to trust the prediction. reports/examples/panel.md has the evidence that is ours.
+fn trust(keep: Keep, signal: &Signal) -> &'static str {
+    if keep == Keep::Solved {
+        "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
+         held-out models."
+    } else if signal.low > 0.0 && signal.pairs >= FEW {
+        "Treat it as an estimate: the pointer does move this model's answer, but the weighted cutoff is our extension of \
+         the paper's rule, and has little evidence yet."
+    } else {
+        "Treat it as a guess: these pairs do not show that the model follows the pointer, so the cutoff shows only when \
+         a token stops being read."
+    }
+}
+
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (Estimate { value, low, high }, blocks) = (outcome.cutoff, saved.run.model.layers);
+    let (prediction, signal) = (outcome.prediction(), outcome.signal());
     let answer = format!(
-        "The cutoff of {} is {} (95% interval {} to {}): an adapter should work up to about that layer, of {blocks}.",
+        "In {} an adapter should work up to about layer {} (95% interval {} to {}), of {blocks}. {}",
         saved.subject(),
-        brief(value),
-        brief(low),
-        brief(high)
+        brief(prediction.value),
+        brief(prediction.low),
+        brief(prediction.high),
+        trust(outcome.keep, &signal)
     );
     let mut notes = vec![
+        format!(
+            "The pointer moves the margin the right way in {} of {}, and by {:.3} on average (95% interval {:.3} to {:.3}).",
+            percent(signal.right),
+            counted(signal.pairs, "pair"),
+            signal.mean_change,
+            signal.low,
+            signal.high
+        ),
         keep_note(saved, outcome.keep),
-        "Trust it to a few layers: in the paper it was within one layer of the measured bracket on three of four held-out models.".into(),
     ];
-    notes.extend(rounding_note(saved, outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change)));
-    if outcome.keep == Keep::All {
-        notes.push(
-            "The weighted cutoff is our extension of the paper's, and has been checked on one model, SmolLM2-135M."
-                .into(),
-        );
+    if value > prediction.value {
+        notes.push(format!(
+            "The cutoff is {}, which is past the last block, so the prediction is that block.",
+            brief(value)
+        ));
     }
+    notes.extend(rounding_note(saved, outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change)));
     if saved.run.adapter.is_some() {
         notes.push(
             "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
@@ -44,10 +67,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
             notes.push(format!("Level {} has only {} of the {wanted} pairs wanted.", level.level, level.kept));
         }
     }
-    let layers: Vec<String> = sweep::layers_around(outcome, blocks.max(1)).iter().map(usize::to_string).collect();
     let next = vec![
         command(saved, "train", &format!("--layer {}", outcome.safe_layer())),
-        command(saved, "sweep", &format!("--layers {}", layers.join(","))),
+        command(saved, "sweep", "--bisect"),
     ];
 
     let layer = |layer: f64| Cell::Number(layer, 1);

@@ -7,6 +7,7 @@ mod lab;
 mod naming;
 mod overlay;
 mod overview;
+mod panel;
 mod patch;
 mod probe;
 mod reach;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::de::DeserializeOwned;
 
 use super::naming::{legend, row_names};
-use super::overlay;
 use super::reach::{self, metric_name};
+use super::{overlay, panel};
 use crate::Result;
 use crate::experiments::reach::Outcome as Reach;
 use crate::experiments::{cutoff, sweep, train};
@@ -52,7 +52,9 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups
     let completed = |(saved, outcome)| (saved, Reach::completed(outcome));
     reaches(&mut page, &of_kind(results, "reach")?.into_iter().map(completed).collect::<Vec<_>>());
     let cutoffs = of_kind(results, "cutoff")?;
-    brackets(&mut page, &cutoffs, &of_kind(results, "sweep")?);
+    let sweeps = of_kind(results, "sweep")?;
+    panel::add_to(&mut page, &sweeps);
+    brackets(&mut page, &cutoffs, &sweeps);
     placements(&mut page, &cutoffs, &of_kind(results, "train")?);
     page.figures.extend(overlay::cutoffs(&cutoffs));
     page.figures.extend(overlay::probes(&of_kind(results, "probe")?));

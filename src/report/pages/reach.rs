@@ -46,8 +46,10 @@ fn outcomes(curve: &Curve, metric: Metric) -> Vec<bool> {
 }
 
 fn verdict(curve: &Curve, metric: Metric) -> String {
-    if let Some(reach) = &curve.reach {
-        return format!("follows {}", lines(reach));
+    match &curve.reach {
+        Some(Reach { value: 0.0, high: 0.0, .. }) => return "does not follow even one line".into(),
+        Some(reach) => return format!("follows {}", lines(reach)),
+        None => {}
     }
     let outcomes = outcomes(curve, metric);
     let right = outcomes.iter().filter(|&&right| right).count();
@@ -72,8 +74,28 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
             .push(format!("The first answer was scored as the tokens [{}]; items.csv has the rest.", tokens.join(" ")));
     } else {
         page.next.extend(gap_command(saved, &outcome, &flags(saved, &["adapter", "adapter_layer", "metric"])));
+        if saved.run.adapter.is_none() && outcome.curve.reach.is_some_and(|reach| reach.value == 0.0) {
+            suggest_for_depth_one(saved, &outcome, &mut page);
+        }
     }
     page
+}
+
+/// What to try on a frozen model that fails at depth 1.
+fn suggest_for_depth_one(saved: &Saved, outcome: &Outcome, page: &mut Page) {
+    let mut ways = Vec::new();
+    if outcome.metric == Metric::Exact {
+        ways.push("choice accuracy forgives a model that would print something else first");
+        page.next.push(command(saved, "reach", &format!("--metric choice{}", flags(saved, &["chains", "shots", "n"]))));
+    }
+    if saved.setting::<usize>("shots").unwrap_or(0) == 0 {
+        ways.push("solved examples show it the format");
+        page.next.push(command(saved, "reach", &format!("--shots 2 --depths 1-3{}", flags(saved, &["chains", "n"]))));
+    }
+    ways.push("a short training shows how far an adapter takes it");
+    page.next.push(command(saved, "train", "--max-depth 4 --steps 400 --lr 3e-3 --kl 0"));
+    page.notes
+        .push(format!("Small models often fail at depth 1. To go on: {}. Or try a larger model.", ways.join("; ")));
 }
 
 /// The command that also tests the depths of the gap in which the reach lies.

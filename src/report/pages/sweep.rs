@@ -9,7 +9,7 @@ use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Bound;
 
-fn rule_name(prediction: &Prediction) -> &str {
+pub(super) fn rule_name(prediction: &Prediction) -> &str {
     match prediction.rule.as_str() {
         "cutoff" => "pointer cutoff",
         "depth" => "45% of the blocks",

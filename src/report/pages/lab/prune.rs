@@ -17,7 +17,7 @@ fn losses(test: &Test) -> [f64; 4] {
 
 fn chart(series: impl Iterator<Item = Series>) -> Chart {
     Chart {
-        x_ticks: Ticks::Named(&KEPT),
+        x_ticks: Ticks::Named(KEPT.map(String::from).into()),
         series: series.collect(),
         ..Chart::new("what is not replaced by its mean", "rise in loss")
     }

@@ -1,0 +1,113 @@
+//! Several sweeps together: how far each rule's prediction fell from each model's bracket.
+
+use super::naming::row_names;
+use super::sweep::rule_name;
+use crate::experiments::sweep::{Bracket, Outcome, Prediction};
+use crate::report::figure::{Chart, Figure, Point, Series, Style, Ticks};
+use crate::report::text::{brief, counted};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
+use crate::stats::mean;
+
+/// One model of the panel.
+struct Member<'a> {
+    name: String,
+    blocks: usize,
+    sweep: &'a Outcome,
+}
+
+impl Member<'_> {
+    fn prediction(&self, rule: &str) -> Option<&Prediction> {
+        self.sweep.predictions.iter().find(|prediction| prediction.rule == rule)
+    }
+
+    fn error(&self, rule: &str) -> Option<f64> {
+        self.sweep.bracket?.error(self.prediction(rule)?.layer)
+    }
+
+    fn bracket(&self) -> String {
+        match self.sweep.bracket {
+            Some(Bracket { last_working, first_failing: Some(failing) }) => format!("{last_working} to {failing}"),
+            Some(Bracket { last_working, .. }) => format!("{last_working} or later"),
+            None => "no layer works".into(),
+        }
+    }
+}
+
+pub(super) fn add_to(page: &mut Page, sweeps: &[(&Saved, Outcome)]) {
+    if sweeps.len() < 2 {
+        return;
+    }
+    let names = row_names(&sweeps.iter().map(|(saved, _)| *saved).collect::<Vec<_>>());
+    let members: Vec<Member> = (sweeps.iter().zip(names))
+        .map(|((saved, sweep), name)| Member { name, blocks: saved.run.model.layers, sweep })
+        .collect();
+    // Each rule, as it was first met.
+    let mut rules: Vec<&Prediction> = Vec::new();
+    for prediction in members.iter().flat_map(|member| &member.sweep.predictions) {
+        if rules.iter().all(|known| known.rule != prediction.rule) {
+            rules.push(prediction);
+        }
+    }
+    page.notes.extend(rules.iter().filter_map(|rule| record(&members, rule)));
+    page.tables.push(table(&members, &rules));
+    page.figures.push(figure(&members, &rules));
+}
+
+/// How one rule did on the models that can judge it.
+fn record(members: &[Member], rule: &Prediction) -> Option<String> {
+    let errors: Vec<f64> = members.iter().filter_map(|member| member.error(&rule.rule)).map(f64::abs).collect();
+    let worst = errors.iter().copied().reduce(f64::max)?;
+    Some(format!(
+        "The rule \"{}\" is within one layer of the bracket on {} of {}; its mean error is {} layers, and its worst {}.",
+        rule_name(rule),
+        errors.iter().filter(|&&error| error <= 1.0).count(),
+        counted(errors.len(), "model"),
+        brief(mean(errors.iter().copied())),
+        brief(worst)
+    ))
+}
+
+fn table(members: &[Member], rules: &[&Prediction]) -> Table {
+    let mut header = "model, blocks, frozen_reach, best_reach, bracket, seeds_agree".to_owned();
+    for rule in rules {
+        header += &format!(", {0}, {0}_error", rule.rule.replace(['-', ',', ' '], "_"));
+    }
+    let layer = |layer: f64| Cell::Number(layer, 1);
+    let rows = members.iter().map(|member| {
+        let Member { name, blocks, sweep } = member;
+        let best = sweep.layers.iter().map(|layer| layer.reach).reduce(f64::max);
+        let [frozen, best] = [Some(sweep.frozen_reach), best].map(|reach| reach.map(|reach| Cell::Number(reach, 2)));
+        let mut cells = Vec::from(row![&**name, *blocks, frozen, best, member.bracket(), sweep.confirmed]);
+        for Prediction { rule, .. } in rules {
+            let predicted = member.prediction(rule).map(|prediction| layer(prediction.layer));
+            cells.extend(row![predicted, member.error(rule).map(layer)]);
+        }
+        cells
+    });
+    Table::new("panel", Shown::Everywhere, &header, rows)
+}
+
+fn figure(members: &[Member], rules: &[&Prediction]) -> Figure {
+    let x_ticks = Ticks::Named(members.iter().map(|member| member.name.clone()).collect());
+    let mut chart = Chart { x_ticks, ..Chart::of_shares("model", "layer / blocks") };
+    let share = |member: &Member, layer: f64| layer / member.blocks.max(1) as f64;
+
+    let brackets = (0..).zip(members).filter_map(|(place, member)| {
+        let Bracket { last_working, first_failing } = member.sweep.bracket?;
+        let ends = [last_working, first_failing.unwrap_or(member.blocks)].map(|layer| share(member, layer as f64));
+        Some(Point::new(f64::from(place), ends[0]).within(Some(ends)))
+    });
+    chart.series.push(Series::new("measured bracket", 0, Style::Scatter, brackets));
+    for (look, rule) in (1..).zip(rules) {
+        // Beside the bracket, so that no marker hides another.
+        let offset = 0.25 * look as f64 / rules.len() as f64;
+        let points = (0..).zip(members).filter_map(|(place, member)| {
+            Some(Point::new(f64::from(place) + offset, share(member, member.prediction(&rule.rule)?.layer)))
+        });
+        chart.series.push(Series::new(rule_name(rule), look, Style::Scatter, points));
+    }
+    let caption = "A bracket's marker is the last working layer, and its bar runs up to the first failing one, or to the top if \
+                   none failed. A model in which no layer works has none.";
+    Figure::new("panel", "Each rule's prediction against the measured bracket", caption, chart)
+}

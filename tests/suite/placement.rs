@@ -1,0 +1,123 @@
+//! The prediction of the last useful layer, and the sweep that tests it.
+
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+const LAB_MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/reports/examples/lab-chains/model");
+const TINY: &str = "--steps 1 --batch 1 --max-depth 2 --kl 0 --text-tokens 8 --depths 1,2 --n 2";
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+#[test]
+fn the_signal_is_that_of_the_pairs_and_the_prediction_lies_within_the_model() {
+    let desk = Desk::new();
+    for (family, seed) in ["llama", "gpt_neox", "gemma2", "olmoe"].into_iter().zip(0..) {
+        let result = desk.json(&format!("cutoff --model @{family} --keep all --n 5 --seed {seed}"));
+        let pairs = list(&result["levels"]).iter().flat_map(|level| list(&level["pairs"]));
+        let changes: Vec<f64> = pairs.map(|pair| number(&pair["change"])).collect();
+        let mean = changes.iter().sum::<f64>() / 10.0;
+        let variance = changes.iter().map(|change| (change - mean).powi(2)).sum::<f64>() / 9.0;
+        // Student's t for 9 degrees of freedom.
+        let half = 2.262 * (variance / 10.0).sqrt();
+        let right = changes.iter().filter(|&&change| change > 0.0).count() as f64 / 10.0;
+        let found = ["mean_change", "low", "high", "right", "pairs"].map(|name| number(&result["signal"][name]) as f32);
+        assert_near(&found, &[mean, mean - half, mean + half, right, 10.0].map(|x| x as f32), 1e-3);
+
+        for end in ["value", "low", "high"] {
+            assert_eq!(number(&result["prediction"][end]), number(&result["cutoff"][end]).min(3.0));
+        }
+        assert_eq!(result["value_copy_rule"], json!(0.0));
+    }
+}
+
+#[test]
+fn the_sentence_says_how_far_to_trust_it() {
+    let desk = Desk::new();
+    assert_says(&desk.run("cutoff --model @llama --keep all --n 8"), &["a guess", "the right way in", "--bisect"]);
+    let lab = format!("cutoff --model '{LAB_MODEL}' --n 8");
+    assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 16 pairs"]);
+    assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate"]);
+}
+
+#[test]
+fn a_stored_cutoff_past_the_last_block_gets_a_prediction_within_it() {
+    let (desk, command) = (Desk::new(), "cutoff --model @llama --keep all --n 2 --out c");
+    let first = desk.json(command);
+    desk.edit_json("c/result.json", |result| {
+        result.as_object_mut().unwrap().retain(|name, _| name != "signal" && name != "prediction");
+        result["cutoff"] = json!({"value": 3.5, "low": 2.0, "high": 4.0});
+    });
+    let reused = desk.json(command);
+    assert_eq!(reused["signal"], first["signal"]);
+    assert_eq!(reused["prediction"], json!({"value": 3.0, "low": 2.0, "high": 3.0, "rule": "cutoff"}));
+    assert_says(&desk.run(command), &["up to about layer 3 ", "past the last block"]);
+}
+
+#[test]
+fn a_bisection_in_which_nothing_gains_says_that_no_layer_works() {
+    let (desk, command) = (Desk::new(), format!("sweep --model @qwen3_moe --bisect {TINY}"));
+    assert_says(&desk.run(&command), &["No layer works", "More --steps"]);
+    let sweep = desk.json(&command);
+    assert_eq!((&sweep["bracket"], &sweep["confirmed"]), (&Value::Null, &Value::Null));
+    assert!(list(&sweep["layers"]).iter().all(|layer| layer["works"] == false && list(&layer["runs"]).len() == 1));
+    desk.refuses(&format!("{command} --layers 1"), &["--bisect", "--layers"]);
+}
+
+/// Adapters that are done are reused, so their stored tests can say where they work.
+#[test]
+fn a_bisection_finds_the_bracket_and_trains_its_ends_on_a_second_seed() {
+    let desk = Desk::new();
+    let recipe = format!("--model '{LAB_MODEL}' {TINY} --out s");
+    desk.run(&format!("sweep {recipe} --layers 0-6 --seeds 0,1"));
+    for (last_working, first_seed) in [(3, vec![2, 3, 4, 5]), (4, vec![2, 4, 5]), (5, vec![2, 5, 6])] {
+        for (layer, seed) in (0..7).flat_map(|layer| [(layer, 0), (layer, 1)]) {
+            desk.edit_json(&format!("s/layer-{layer}-seed-{seed}/result.json"), |result| {
+                result["evaluation"]["frozen"]["depths"][1]["exact"] = json!(0.0);
+                result["evaluation"]["depths"][1]["exact"] = json!(if layer <= last_working { 1.0 } else { 0.5 });
+            });
+        }
+        let sweep = desk.json(&format!("sweep {recipe} --bisect --force"));
+        assert_eq!(sweep["cutoff"]["value"], json!(5.0));
+        assert_eq!(sweep["bracket"], json!({"last_working": last_working, "first_failing": last_working + 1}));
+        assert_eq!((each(&sweep["layers"], "layer"), &sweep["confirmed"]), (json!(first_seed), &json!(true)));
+        let twice = list(&sweep["layers"]).iter().filter(|layer| each(&layer["runs"], "seed") == json!([0, 1]));
+        assert_eq!(
+            twice.map(|layer| number(&layer["layer"]) as usize).collect::<Vec<_>>(),
+            [last_working, last_working + 1]
+        );
+    }
+}
+
+#[test]
+fn several_sweeps_make_a_panel_with_each_rules_error() {
+    let desk = Desk::new();
+    for (name, bracket) in [("a", json!({"last_working": 0, "first_failing": 1})), ("b", Value::Null)] {
+        desk.write(
+            &format!("{name}/result.json"),
+            std::fs::read(fixture("stored/format-1/sweep/result.json")).unwrap(),
+        );
+        desk.edit_json(&format!("{name}/result.json"), |sweep| {
+            (sweep["run"]["digest"], sweep["run"]["model"]["id"], sweep["bracket"]) =
+                (json!(name), json!(name), bracket);
+            sweep["predictions"][0]["layer"] = json!(3.5);
+        });
+    }
+    assert_says(&desk.run("report a b --out r"), &["on 0 of 1 model; its mean error is 2.5 layers"]);
+    assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works"]);
+    assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["2.5", ""]);
+    assert!(desk.path("r/panel.png").exists());
+}
+
+#[test]
+fn a_frozen_model_that_fails_at_depth_one_is_told_what_to_try() {
+    let desk = Desk::new();
+    let output = desk.run("reach --model @llama --depths 1,2 --n 40");
+    assert_says(&output, &["does not follow even one line", "To go on"]);
+    let suggested: Vec<&str> = output.lines().filter_map(|line| Some(line.split_once("chainprobe ")?.1)).collect();
+    assert_eq!(suggested.len(), 2, "{output}");
+    desk.run(suggested[0]);
+    assert!(!desk.run(&format!("reach --model '{LAB_MODEL}' --chains 2 --depths 1,2 --n 20")).contains("To go on"));
+}
