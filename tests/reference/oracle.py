@@ -132,6 +132,13 @@ class Oracle:
         with self._hooks(edits or {}):
             return self.model(torch.tensor([ids]), use_cache=False, logits_to_keep=last).logits[0].log_softmax(-1)
 
+    def unembed(self, stream: Tensor) -> Tensor:
+        """The log-probabilities that the model would give if this stream left its last block."""
+        logits = self.model.lm_head(self.final_norm(stream))
+        if cap := getattr(self.model.config, "final_logit_softcapping", None):
+            logits = cap * (logits / cap).tanh()
+        return logits.log_softmax(-1)
+
     def score(self, prompt: str, answer: str, edits: Mapping[Point, Edit] | None = None) -> float:
         """Summed log-probability of the answer's tokens."""
         answer_ids = self.answer_ids(prompt, answer)

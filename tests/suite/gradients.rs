@@ -46,8 +46,8 @@ fn both_losses_and_their_gradients_match_pytorch() {
 #[test]
 fn a_b_and_s_match_finite_differences() {
     const STEP: f32 = 2e-3;
-    // OLMo's clipped projections have kinks, which finite differences cannot follow.
-    let smooth = FAMILIES.iter().filter(|&&family| family != "olmo");
+    // The clipped projections of OLMo and OLMoE have kinks, which finite differences cannot follow.
+    let smooth = FAMILIES.iter().filter(|&&family| !["olmo", "olmoe"].contains(&family));
     for (family, options) in smooth.flat_map(|family| engines().into_iter().map(move |options| (family, options))) {
         let model = load(&fixture(family), &options);
         let exact = gradients(&model, &adapter());
