@@ -137,6 +137,13 @@ impl Matrix {
         self.precision.widen(self.stored_row(row), out);
     }
 
+    /// All of a view that is not transposed, widened.
+    pub fn numbers(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        self.precision.widen(&self.packed(), &mut values);
+        values
+    }
+
     /// The numbers of a view that is not transposed, row after row, as they are stored.
     pub fn packed(&self) -> Cow<'_, [u8]> {
         debug_assert!(!self.transposed);
@@ -299,10 +306,7 @@ impl WeightFiles {
 
     /// All of a tensor, widened.
     pub fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let view = self.matrix(name, shape)?;
-        let mut values = vec![0.0; shape.iter().product()];
-        view.precision.widen(view.bytes(), &mut values);
-        Ok(values)
+        Ok(self.matrix(name, shape)?.numbers())
     }
 
     /// A tensor of this shape, as a matrix whose columns are its last dimension.

@@ -175,6 +175,11 @@ impl Outcome {
         Prediction { value, low, high, rule: "cutoff".into() }
     }
 
+    /// [`Outcome::value_copy_rule`], which in a result of format 1 may be negative.
+    pub(crate) fn value_copy_prediction(&self) -> Option<f64> {
+        self.value_copy_rule.map(|layer| layer.max(0.0))
+    }
+
     /// Whether there was a chain to measure.
     pub fn signal(&self) -> Signal {
         let pairs = self.levels.iter().flat_map(|level| &level.pairs);
@@ -254,7 +259,7 @@ impl CutoffSettings {
         let draft = session.draft("cutoff", &self)?.using(&supply)?;
         let draft = draft.deriving(|saved| {
             let outcome: Outcome = saved.outcome()?;
-            object(&json!({ "signal": outcome.signal(), "prediction": outcome.prediction() }))
+            object(&json!({ "signal": outcome.signal(), "prediction": outcome.prediction(), "value_copy_rule": outcome.value_copy_prediction() }))
         });
         draft.on_subject(move |subject| Product::of(&run(subject, &supply.programs, &settings)?))
     }

@@ -60,7 +60,7 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
     let slots: Vec<Slot> = slots(checkpoint.architecture()).into_iter().filter(|slot| slot.shape.len() == 2).collect();
     progress.begin(&format!("Inspecting {}", checkpoint.id()));
     for slot in &slots {
-        let numbers = slot.read(&weights).map_err(|e| e.at(checkpoint.id()))?;
+        let numbers = slot.read(&weights, checkpoint.architecture()).map_err(|e| e.at(checkpoint.id()))?;
         require!(
             numbers.iter().all(|x| x.is_finite()),
             "{}: the tensor {} holds NaN or infinity",
@@ -74,7 +74,7 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
             slot.block,
             if slot.transposed { stored.t() } else { stored.view() },
         )?);
-        if ["wte.weight", "embed_tokens.weight"].iter().any(|name| slot.name.ends_with(name)) {
+        if slot.name.ends_with(&format!("{}.weight", checkpoint.architecture().names.embedding)) {
             embeddings = likeness(stored, checkpoint.tokenizer());
         }
         progress.proceed(matrices.len() as f64 / slots.len() as f64)?;

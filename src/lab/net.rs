@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::tasks::Origin;
-use crate::checkpoint::names::{HEADS, QkvNames};
+use crate::checkpoint::names::{HEADS, QkvNames, experts};
 use crate::checkpoint::{Architecture, Checkpoint, NormKind, Tokenizer, WeightFiles};
 use crate::engine::{Device, Model, Options, Parameter};
 use crate::error::{input, require};
@@ -128,7 +128,7 @@ impl Module {
         Self { name, part: Part::Embeddings, outputs: rows, inputs: Some(shape.width), has_bias: false }
     }
 
-    fn of_block(shape: &Architecture, prefix: &str) -> Vec<Self> {
+    fn of_block(shape: &Architecture, block: usize, prefix: &str) -> Vec<Self> {
         let Architecture { names, width, mlp, qkv_bias, output_bias, .. } = *shape;
         let linear = |name: &str, part, outputs, inputs, has_bias| Self {
             name: format!("{prefix}{name}"),
@@ -149,6 +149,15 @@ impl Module {
         }
         modules.push(linear(names.o_proj, Part::Attention, width, shape.query_width(), output_bias));
         modules.push(Self::norm(shape, format!("{prefix}{}", names.before_mlp)));
+        if let Some(mixture) = shape.mixtures[block] {
+            modules.push(linear(experts::ROUTER, Part::Mlp, mixture.experts, width, false));
+            for expert in 0..mixture.experts {
+                let [gate, up, down] = experts::APART.map(|module| format!("{}.{expert}.{module}", experts::EXPERTS));
+                modules.extend([gate, up].map(|name| linear(&name, Part::Mlp, mixture.width, width, false)));
+                modules.push(linear(&down, Part::Mlp, width, mixture.width, false));
+            }
+            return modules;
+        }
         modules.push(linear(names.gate_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
         if mlp.is_gated {
             modules.push(linear(names.up_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
@@ -185,7 +194,7 @@ pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
     }
     add(Module::table(shape, named(names.embedding), shape.vocabulary), None);
     for block in 0..shape.stored_blocks() {
-        for module in Module::of_block(shape, &named(&format!("{}.{block}.", names.blocks))) {
+        for module in Module::of_block(shape, block, &named(&format!("{}.{block}.", names.blocks))) {
             add(module, Some(block));
         }
     }
@@ -197,13 +206,36 @@ pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
 }
 
 impl Slot {
-    /// Its numbers in a checkpoint, under whichever prefix that uses.
-    pub fn read(&self, weights: &WeightFiles) -> Result<Vec<f32>> {
-        let bare = self.name.trim_start_matches("transformer.").trim_start_matches("model.");
-        let names = ["", "language_model.model.", "model.language_model.", "language_model."]
-            .map(|prefix| format!("{prefix}{bare}"));
-        let other = names.iter().find(|name| !weights.has(&self.name) && weights.has(name));
-        weights.numbers(other.unwrap_or(&self.name), &self.shape)
+    /// Its numbers in a checkpoint of this shape, however that names and stores them.
+    pub fn read(&self, weights: &WeightFiles, shape: &Architecture) -> Result<Vec<f32>> {
+        let prefixes = shape.names.prefixes;
+        let spellings: Vec<String> = match self.name.strip_prefix(prefixes[0]) {
+            Some(bare) => prefixes.iter().map(|prefix| format!("{prefix}{bare}")).collect(),
+            None => HEADS.iter().map(|head| format!("{head}.weight")).collect(),
+        };
+        if let Some(name) = spellings.iter().find(|name| weights.has(name)) {
+            return weights.numbers(name, &self.shape);
+        }
+        let stacked = spellings.iter().find_map(|name| self.read_from_stack(weights, shape, name));
+        stacked.unwrap_or_else(|| weights.numbers(&self.name, &self.shape))
+    }
+
+    /// `None` unless `name` is that of an expert's matrix, and the checkpoint stacks its experts.
+    fn read_from_stack(&self, weights: &WeightFiles, shape: &Architecture, name: &str) -> Option<Result<Vec<f32>>> {
+        let mixture = shape.mixtures[self.block?]?;
+        let (of_expert, module) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+        let (of_experts, expert) = of_expert.rsplit_once('.')?;
+        let expert: usize = expert.parse().ok()?;
+        let [gate_up, down] = experts::STACKED;
+        let (stack, matrices_each, place) = match experts::APART.iter().position(|known| *known == module)? {
+            2 => (down, 1, 0),
+            place => (gate_up, 2, place),
+        };
+        let stack = Some(format!("{of_experts}.{stack}")).filter(|stack| weights.has(stack))?;
+        let [rows, columns] = self.shape[..] else { return None };
+        let first = (matrices_each * expert + place) * rows;
+        let stack = weights.matrix(&stack, &[mixture.experts, matrices_each * rows, columns]);
+        Some(stack.map(|stack| stack.narrow(first..first + rows).numbers()))
     }
 }
 
@@ -236,7 +268,7 @@ impl Net {
             let mut net = Self::fresh(checkpoint.config()?, checkpoint.tokenizer.clone(), None, 0)?;
             let weights = checkpoint.weights()?;
             for slot in &net.slots {
-                net.numbers[slot.range.clone()].copy_from_slice(&slot.read(&weights)?);
+                net.numbers[slot.range.clone()].copy_from_slice(&slot.read(&weights, &net.architecture)?);
             }
             Ok(net)
         };

@@ -340,3 +340,25 @@ fn heads_are_tested_in_a_descendant_on_its_own_text() {
     desk.refuses(&format!("lab train text --text corpus.txt {small} --words 361"), &["--words", "360"]);
     assert!(desk.json("lab inspect b")["models"][0]["attention"].is_null());
 }
+
+#[test]
+fn inspection_reads_every_matrix_of_every_family_however_it_is_stored() {
+    let desk = Desk::new();
+    for family in ["gemma2", "gemma3", "gpt_neox", "qwen3_moe", "olmoe"] {
+        let inspected = desk.json(&format!("lab inspect @{family}"))["models"][0].clone();
+        let stored = tensors(fixture(&format!("{family}/model.safetensors")));
+        let squares = |numbers: Vec<f32>| numbers.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>();
+        let widened = |tensor: &chainprobe::engine::Tensor| numbers(&tensor.to_dtype(candle_core::DType::F32).unwrap());
+        let of_each = |tensor: &chainprobe::engine::Tensor| {
+            let each = if tensor.rank() == 3 { tensor.dim(0).unwrap() } else { 1 };
+            each as f64 * squares(widened(tensor)) / tensor.elem_count() as f64
+        };
+        // A stack of gates and ups holds two matrices for each expert.
+        let expected: f64 = (stored.iter().filter(|(_, tensor)| tensor.rank() > 1))
+            .map(|(name, tensor)| of_each(tensor) * if name.ends_with("gate_up_proj") { 2.0 } else { 1.0 })
+            .sum();
+        let found: f64 =
+            list(&inspected["matrices"]).iter().map(|matrix| matrix["rms"].as_f64().unwrap().powi(2)).sum();
+        assert!((found / expected - 1.0).abs() < 1e-6, "{family}: {found} for {expected}");
+    }
+}

@@ -40,6 +40,7 @@ fn the_sentence_says_how_far_to_trust_it() {
     let lab = format!("cutoff --model '{LAB_MODEL}' --n 8");
     assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 16 pairs"]);
     assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate"]);
+    assert_says(&desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 2")), &["a guess", "very few pairs"]);
 }
 
 #[test]
@@ -49,9 +50,10 @@ fn a_stored_cutoff_past_the_last_block_gets_a_prediction_within_it() {
     desk.edit_json("c/result.json", |result| {
         result.as_object_mut().unwrap().retain(|name, _| name != "signal" && name != "prediction");
         result["cutoff"] = json!({"value": 3.5, "low": 2.0, "high": 4.0});
+        result["value_copy_rule"] = json!(-9.5);
     });
     let reused = desk.json(command);
-    assert_eq!(reused["signal"], first["signal"]);
+    assert_eq!((&reused["signal"], &reused["value_copy_rule"]), (&first["signal"], &json!(0.0)));
     assert_eq!(reused["prediction"], json!({"value": 3.0, "low": 2.0, "high": 3.0, "rule": "cutoff"}));
     assert_says(&desk.run(command), &["up to about layer 3 ", "past the last block"]);
 }
@@ -63,6 +65,10 @@ fn a_bisection_in_which_nothing_gains_says_that_no_layer_works() {
     let sweep = desk.json(&command);
     assert_eq!((&sweep["bracket"], &sweep["confirmed"]), (&Value::Null, &Value::Null));
     assert!(list(&sweep["layers"]).iter().all(|layer| layer["works"] == false && list(&layer["runs"]).len() == 1));
+    // A stored bracket on so small a gain is judged again.
+    let stored = format!("{}/result.json", text(&sweep["settings"]["out"]));
+    desk.edit_json(&stored, |sweep| sweep["bracket"] = json!({"last_working": 0, "first_failing": 1}));
+    assert_eq!(desk.json(&command)["bracket"], Value::Null);
     desk.refuses(&format!("{command} --layers 1"), &["--bisect", "--layers"]);
 }
 
@@ -102,12 +108,15 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
         desk.edit_json(&format!("{name}/result.json"), |sweep| {
             (sweep["run"]["digest"], sweep["run"]["model"]["id"], sweep["bracket"]) =
                 (json!(name), json!(name), bracket);
-            sweep["predictions"][0]["layer"] = json!(3.5);
+            sweep["predictions"][0]["layer"] = json!(2.5);
         });
     }
-    assert_says(&desk.run("report a b --out r"), &["on 0 of 1 model; its mean error is 2.5 layers"]);
+    assert_says(
+        &desk.run("report a b --out r"),
+        &["on 0 of 1 model with a closed one; its error in layers is 1.5 on average"],
+    );
     assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works"]);
-    assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["2.5", ""]);
+    assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["1.5", ""]);
     assert!(desk.path("r/panel.png").exists());
 }
 
@@ -115,7 +124,7 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
 fn a_frozen_model_that_fails_at_depth_one_is_told_what_to_try() {
     let desk = Desk::new();
     let output = desk.run("reach --model @llama --depths 1,2 --n 40");
-    assert_says(&output, &["does not follow even one line", "To go on"]);
+    assert_says(&output, &["is under 80% already at depth 1", "To go on"]);
     let suggested: Vec<&str> = output.lines().filter_map(|line| Some(line.split_once("chainprobe ")?.1)).collect();
     assert_eq!(suggested.len(), 2, "{output}");
     desk.run(suggested[0]);

@@ -22,7 +22,7 @@ use crate::stats::{Bound, Estimate, mean, reach_of};
 const LAYERS_AROUND: usize = 5;
 
 /// The least gain in reach that counts. An adapter that learns only to guess among two roots gains 0.2, from 1.2 to 1.4.
-pub(crate) const LEAST_GAIN: f64 = 0.5;
+const LEAST_GAIN: f64 = 0.5;
 
 /// The result of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -34,10 +34,6 @@ pub struct Outcome {
     pub threshold: f64,
     /// `None` if no layer works: no adapter gains half a line on the frozen model.
     pub bracket: Option<Bracket>,
-    /// Whether every seed alone works at the bracket's first end and fails at its second. `None` unless each end has
-    /// two seeds.
-    #[serde(default)]
-    pub confirmed: Option<bool>,
     /// The frozen model's cutoff.
     pub cutoff: Estimate,
     /// The rule that it was measured under.
@@ -127,13 +123,11 @@ impl Bracket {
     }
 
     /// How many layers a prediction lies above the bracket, or if negative, under it. It is 0 within the bracket, and
-    /// `None` above one that has no failing layer.
+    /// unknown if no layer failed.
     pub(crate) fn error(self, prediction: f64) -> Option<f64> {
-        let last = self.last_working as f64;
-        if prediction <= last {
-            return Some(prediction - last);
-        }
-        self.first_failing.map(|failing| (prediction - failing as f64).max(0.0))
+        let above = (prediction - self.first_failing? as f64).max(0.0);
+        let under = (self.last_working as f64 - prediction).max(0.0);
+        Some(above - under)
     }
 
     fn ends(self) -> impl Iterator<Item = usize> {
@@ -154,15 +148,24 @@ impl Adapters {
     fn reaches(&self) -> Vec<(usize, f64)> {
         self.0.iter().map(|(&layer, runs)| (layer, mean(runs.iter().map(|run| run.reach)))).collect()
     }
+}
 
-    /// See [`Outcome::confirmed`].
-    fn confirm(&self, bracket: Bracket, threshold: f64) -> Option<bool> {
-        let agrees = |end: usize| {
-            let runs = self.0.get(&end).filter(|runs| runs.len() > 1)?;
-            Some(runs.iter().all(|run| (run.reach >= threshold) == (end == bracket.last_working)))
-        };
-        let verdicts: Option<Vec<bool>> = bracket.ends().map(agrees).collect();
-        verdicts.map(|verdicts| verdicts.into_iter().all(|agrees| agrees))
+impl Outcome {
+    /// Whether each seed's adapter is on the same side of the threshold as the mean, at both ends of the bracket.
+    /// `None` if there is no bracket, or if none differs but an end has only one seed.
+    pub fn confirmed(&self) -> Option<bool> {
+        let bracket = self.bracket?;
+        let ends = || self.layers.iter().filter(|layer| bracket.ends().any(|end| end == layer.layer));
+        let agrees = |end: &Layer| end.runs.iter().all(|run| (run.reach >= self.threshold) == end.works);
+        if !ends().all(agrees) {
+            return Some(false);
+        }
+        ends().all(|end| end.runs.len() > 1).then_some(true)
+    }
+
+    /// Whether it has a bracket though the gain is under [`LEAST_GAIN`], as a result of format 1 may.
+    pub(crate) fn rests_on_noise(&self) -> bool {
+        self.bracket.is_some() && 2.0 * (self.threshold - self.frozen_reach) < LEAST_GAIN - 1e-9
     }
 }
 
@@ -171,9 +174,9 @@ fn judge(adapters: Adapters, cutoff: &cutoff::Outcome) -> Outcome {
     let reaches = adapters.reaches();
     let (threshold, bracket) = bracket(frozen_reach, &reaches);
     let rules = [
-        ("cutoff", Some(cutoff.cutoff.value)),
+        ("cutoff", Some(cutoff.prediction().value)),
         ("depth", Some(cutoff.depth_rule)),
-        ("value-copy", cutoff.value_copy_rule),
+        ("value-copy", cutoff.value_copy_prediction()),
     ];
     let predictions = rules.into_iter().filter_map(|(rule, layer)| {
         let layer = layer?;
@@ -185,7 +188,6 @@ fn judge(adapters: Adapters, cutoff: &cutoff::Outcome) -> Outcome {
         frozen_reach,
         threshold,
         bracket,
-        confirmed: bracket.and_then(|bracket| adapters.confirm(bracket, threshold)),
         cutoff: cutoff.cutoff,
         keep: cutoff.keep,
         predictions: predictions.collect(),
@@ -237,7 +239,7 @@ mod tests {
         let closed = Bracket { last_working: 22, first_failing: Some(26) };
         assert_eq!([19.0, 22.0, 25.0, 27.5].map(|layer| closed.error(layer)), [-3.0, 0.0, 0.0, 1.5].map(Some));
         let open = Bracket { first_failing: None, ..closed };
-        assert_eq!([19.0, 23.0].map(|layer| open.error(layer)), [Some(-3.0), None]);
+        assert_eq!([19.0, 23.0].map(|layer| open.error(layer)), [None, None]);
     }
 
     #[test]
@@ -251,15 +253,28 @@ mod tests {
             depths: vec![],
         };
         let confirmed = |working: &[f64], failing: &[f64]| {
-            let adapters = Adapters(
-                [(4, working), (6, failing)].map(|(layer, all)| (layer, all.iter().map(run).collect())).into(),
-            );
-            adapters.confirm(Bracket { last_working: 4, first_failing: Some(6) }, 2.0)
+            let layer = |layer, reaches: &[f64]| Layer {
+                layer,
+                reach: 0.0,
+                works: layer == 4,
+                runs: reaches.iter().map(run).collect(),
+            };
+            let outcome = Outcome {
+                frozen_reach: 1.2,
+                threshold: 2.0,
+                bracket: Some(Bracket { last_working: 4, first_failing: Some(6) }),
+                cutoff: Estimate { value: 5.0, low: 5.0, high: 5.0 },
+                keep: Keep::All,
+                predictions: Vec::new(),
+                layers: vec![layer(4, working), layer(6, failing)],
+            };
+            outcome.confirmed()
         };
         assert_eq!(confirmed(&[2.5, 2.1], &[1.4, 1.9]), Some(true));
         assert_eq!(confirmed(&[2.5, 1.9], &[1.4, 1.9]), Some(false));
         assert_eq!(confirmed(&[2.5, 2.1], &[1.4, 2.1]), Some(false));
         assert_eq!(confirmed(&[2.5, 2.1], &[1.4]), None);
+        assert_eq!(confirmed(&[3.0], &[2.4, 1.4]), Some(false));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::engine::Adapter;
 use crate::error::{input, require};
 use crate::experiments::cutoff::{self, CutoffSettings};
 use crate::experiments::setup::values::List;
-use crate::experiments::setup::{Common, Experiment, Job, Measuring, Product, Session, SubJobs};
+use crate::experiments::setup::{Common, Experiment, Job, Measuring, Product, Session, SubJobs, object};
 use crate::experiments::train::{self, Recipe, TrainSettings};
 use crate::experiments::{Keep, sweep};
 use crate::saved::Saved;
@@ -90,6 +90,8 @@ impl Experiment for SweepSettings {
         let sweep = Sweep { session, layers: self.layers, bisect: self.bisect, seeds, recipe: self.recipe };
         let checked = sweep.clone();
         let draft = draft.whole_if(move |saved, _, parts| checked.has_parts(saved, parts));
+        let draft =
+            draft.deriving(|saved| object(&json!({ "confirmed": saved.outcome::<sweep::Outcome>()?.confirmed() })));
         draft.with_work(move |workspace| sweep.run(workspace.parts))
     }
 }
@@ -138,7 +140,8 @@ impl Sweep {
         let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
         let has_adapters =
             |layer: &sweep::Layer| layer.runs.iter().all(|run| is_done(self.training(layer.layer, run.seed as usize)));
-        let has_all = |outcome: sweep::Outcome| outcome.layers.iter().all(has_adapters);
+        // A verdict that rests on noise is given again, from the same adapters.
+        let has_all = |outcome: sweep::Outcome| !outcome.rests_on_noise() && outcome.layers.iter().all(has_adapters);
         is_done(self.cutoff()) && saved.outcome().is_ok_and(has_all)
     }
 

@@ -11,10 +11,12 @@ use crate::stats::Estimate;
 
 /// How far to trust the prediction. reports/examples/panel.md has the evidence that is ours.
 fn trust(keep: Keep, signal: &Signal) -> &'static str {
-    if keep == Keep::Solved {
+    if signal.pairs < FEW {
+        "Treat it as a guess: it rests on very few pairs."
+    } else if keep == Keep::Solved {
         "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
          held-out models."
-    } else if signal.low > 0.0 && signal.pairs >= FEW {
+    } else if signal.low > 0.0 {
         "Treat it as an estimate: the pointer does move this model's answer, but the weighted cutoff is our extension of \
          the paper's rule, and has little evidence yet."
     } else {
@@ -36,9 +38,10 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     );
     let mut notes = vec![
         format!(
-            "The pointer moves the margin the right way in {} of {}, and by {:.3} on average (95% interval {:.3} to {:.3}).",
+            "The pointer moves the margin the right way in {} of {}{}, and by {:.3} on average (95% interval {:.3} to {:.3}).",
             percent(signal.right),
             counted(signal.pairs, "pair"),
+            if outcome.keep == Keep::Solved { ", as it must in those that are solved" } else { "" },
             signal.mean_change,
             signal.low,
             signal.high
@@ -79,7 +82,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let rules = [
         row!["pointer cutoff", layer(value), layer(low), layer(high)],
         row!["45% of the blocks", layer(outcome.depth_rule), Cell::Empty, Cell::Empty],
-        row![copy, outcome.value_copy_rule.map(layer), Cell::Empty, Cell::Empty],
+        row![copy, outcome.value_copy_prediction().map(layer), Cell::Empty, Cell::Empty],
     ];
     let levels = outcome.levels.iter().map(|level| row![level.level, level.tried, level.kept, level.crossing]);
     let curves = (outcome.levels.iter().chain([&outcome.value_pairs]))

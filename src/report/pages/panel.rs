@@ -17,12 +17,14 @@ struct Member<'a> {
 }
 
 impl Member<'_> {
-    fn prediction(&self, rule: &str) -> Option<&Prediction> {
-        self.sweep.predictions.iter().find(|prediction| prediction.rule == rule)
+    /// A rule's layer, held within the model, as one in a result of format 1 may not be.
+    fn prediction(&self, rule: &str) -> Option<f64> {
+        let found = self.sweep.predictions.iter().find(|prediction| prediction.rule == rule)?;
+        Some(found.layer.clamp(0.0, self.blocks.saturating_sub(1) as f64))
     }
 
     fn error(&self, rule: &str) -> Option<f64> {
-        self.sweep.bracket?.error(self.prediction(rule)?.layer)
+        self.sweep.bracket?.error(self.prediction(rule)?)
     }
 
     fn bracket(&self) -> String {
@@ -54,12 +56,12 @@ pub(super) fn add_to(page: &mut Page, sweeps: &[(&Saved, Outcome)]) {
     page.figures.push(figure(&members, &rules));
 }
 
-/// How one rule did on the models that can judge it.
+/// How one rule did on the models whose bracket has both ends.
 fn record(members: &[Member], rule: &Prediction) -> Option<String> {
     let errors: Vec<f64> = members.iter().filter_map(|member| member.error(&rule.rule)).map(f64::abs).collect();
     let worst = errors.iter().copied().reduce(f64::max)?;
     Some(format!(
-        "The rule \"{}\" is within one layer of the bracket on {} of {}; its mean error is {} layers, and its worst {}.",
+        "The rule \"{}\" is within one layer of the bracket on {} of {} with a closed one; its error in layers is {} on average, and {} at worst.",
         rule_name(rule),
         errors.iter().filter(|&&error| error <= 1.0).count(),
         counted(errors.len(), "model"),
@@ -78,9 +80,9 @@ fn table(members: &[Member], rules: &[&Prediction]) -> Table {
         let Member { name, blocks, sweep } = member;
         let best = sweep.layers.iter().map(|layer| layer.reach).reduce(f64::max);
         let [frozen, best] = [Some(sweep.frozen_reach), best].map(|reach| reach.map(|reach| Cell::Number(reach, 2)));
-        let mut cells = Vec::from(row![&**name, *blocks, frozen, best, member.bracket(), sweep.confirmed]);
+        let mut cells = row![&**name, *blocks, frozen, best, member.bracket(), sweep.confirmed()];
         for Prediction { rule, .. } in rules {
-            let predicted = member.prediction(rule).map(|prediction| layer(prediction.layer));
+            let predicted = member.prediction(rule).map(layer);
             cells.extend(row![predicted, member.error(rule).map(layer)]);
         }
         cells
@@ -103,7 +105,7 @@ fn figure(members: &[Member], rules: &[&Prediction]) -> Figure {
         // Beside the bracket, so that no marker hides another.
         let offset = 0.25 * look as f64 / rules.len() as f64;
         let points = (0..).zip(members).filter_map(|(place, member)| {
-            Some(Point::new(f64::from(place) + offset, share(member, member.prediction(&rule.rule)?.layer)))
+            Some(Point::new(f64::from(place) + offset, share(member, member.prediction(&rule.rule)?)))
         });
         chart.series.push(Series::new(rule_name(rule), look, Style::Scatter, points));
     }

@@ -47,7 +47,7 @@ fn outcomes(curve: &Curve, metric: Metric) -> Vec<bool> {
 
 fn verdict(curve: &Curve, metric: Metric) -> String {
     match &curve.reach {
-        Some(Reach { value: 0.0, high: 0.0, .. }) => return "does not follow even one line".into(),
+        Some(Reach { value: 0.0, high: 0.0, .. }) => return "is under 80% already at depth 1".into(),
         Some(reach) => return format!("follows {}", lines(reach)),
         None => {}
     }
@@ -132,7 +132,7 @@ pub(super) fn parts(subject: &str, outcome: &Outcome) -> Page {
     let answer = format!("By {} accuracy, {subject} {}{beside}.", metric_name(*metric), verdict(curve, *metric));
     let mut notes = Vec::new();
     match curve.reach {
-        Some(Reach { value: 0.0, .. }) => notes.push("Reach is 0 because depth 1 is already under 80%.".into()),
+        Some(Reach { value: 0.0, .. }) => notes.push("Reach counts as 0 when depth 1 is under 80%.".into()),
         Some(Reach { bound: Some(_), .. }) => {
             notes.push("That is a bound: give other --depths to find the reach.".into())
         }

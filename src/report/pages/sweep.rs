@@ -2,9 +2,9 @@
 
 use super::reach;
 use crate::experiments::reach::Metric;
-use crate::experiments::sweep::{self, Bracket, LEAST_GAIN, Prediction};
+use crate::experiments::sweep::{self, Bracket, Prediction};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
-use crate::report::text::{brief, listed};
+use crate::report::text::{brief, counted, listed};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Bound;
@@ -37,7 +37,7 @@ fn answer(model: &str, outcome: &sweep::Outcome) -> String {
             format!("In {model} an adapter still works at layer {last_working}, the highest tested{cutoff}.")
         }
         None => format!(
-            "No layer works in {model}, of those tested ({}): no adapter gains half a line on the frozen reach of {}.",
+            "No layer works in {model}, of those tested ({}): at none does reach gain half a line on the frozen {}.",
             listed(outcome.layers.iter().map(|layer| layer.layer.to_string())),
             brief(outcome.frozen_reach)
         ),
@@ -46,9 +46,17 @@ fn answer(model: &str, outcome: &sweep::Outcome) -> String {
 
 fn notes(outcome: &sweep::Outcome) -> Vec<String> {
     let mut notes = Vec::new();
-    match (outcome.bracket, outcome.confirmed) {
-        (None, _) => notes.push("So there is no bracket. More --steps, or a lower --max-depth, may find one.".into()),
-        (_, Some(true)) => notes.push("Each seed alone gives the same verdict at the bracket.".into()),
+    match (outcome.bracket, outcome.confirmed()) {
+        (None, _) => {
+            let seeds = outcome.layers.iter().map(|layer| layer.runs.len()).min().unwrap_or(0);
+            notes.push(format!(
+                "That is with this training, on {}. More --steps, or another --max-depth, may find a gain.",
+                counted(seeds, "seed")
+            ));
+        }
+        (_, Some(true)) => {
+            notes.push("The seeds agree at the bracket: each is on the same side of the threshold.".into())
+        }
         (_, Some(false)) => {
             notes.push("The seeds disagree at the bracket, so take it as wider than it is given.".into())
         }
@@ -67,8 +75,7 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
     if outcome.layers.iter().flat_map(|layer| &layer.runs).any(|run| run.bound == Some(Bound::Lower)) {
         notes.push("Some adapters passed every depth tested; their reach counts as the greatest of those.".into());
     }
-    // Only a stored result can have a bracket on so small a gain.
-    if outcome.bracket.is_some() && 2.0 * (outcome.threshold - outcome.frozen_reach) < LEAST_GAIN - 1e-9 {
+    if outcome.rests_on_noise() {
         notes.push("The best gain is under half a line, so the bracket may be noise.".into());
     }
     notes
