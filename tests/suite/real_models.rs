@@ -23,6 +23,22 @@ fn smollm2_135m_gives_transformers_log_probabilities() {
 }
 
 #[test]
+#[ignore = "runs SmolLM2-135M on 200 programs; CI runs it"]
+fn the_readmes_first_command_gives_its_table() {
+    let (desk, readme) = (Desk::new(), include_str!("../../README.md"));
+    let first = readme.lines().find_map(|line| line.strip_prefix("cargo run --release -- ")).unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_chainprobe"));
+    command.current_dir(env!("CARGO_MANIFEST_DIR")).args(first.split(' ')).arg("--out").arg(desk.path("first"));
+    assert!(command.output().unwrap().status.success());
+    let result = desk.result("first");
+    for depths in [&result["frozen"]["depths"], &result["depths"]] {
+        let percent = |row: &serde_json::Value| format!("| {:.0}% ", 100.0 * row["choice"].as_f64().unwrap());
+        let row: String = list(depths).iter().map(percent).collect();
+        assert!(list(depths).len() == 4 && readme.contains(&row), "{row}");
+    }
+}
+
+#[test]
 #[ignore = "downloads GPT-2; CI runs it"]
 fn head_patching_finds_the_indirect_object_circuit_in_gpt2() {
     let desk = Desk::new();
