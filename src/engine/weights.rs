@@ -180,13 +180,29 @@ impl Loader<'_> {
         let Architecture { width, heads, head_dim, qkv_bias, .. } = *self.shape;
         let outputs = 3 * heads * head_dim;
         let matrix = self.files.matrix(&format!("{module}.weight"), &[outputs, width])?;
-        let bias = qkv_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
+        let mut bias = qkv_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
+        if let Some(bias) = &mut bias {
+            self.drop_unrotated_key_bias(bias);
+        }
         let projection = |which: usize| -> Result<Linear> {
             let rows = (0..outputs).filter(|output| output / head_dim % 3 == which);
             let bias = bias.as_ref().map(|bias| Tensor::from_iter(rows.clone().map(|row| bias[row]), self.device));
             Ok(Linear { bias: bias.transpose()?, weight: Weight::Mapped(matrix.select(rows)) })
         };
         Ok([projection(0)?, projection(1)?, projection(2)?])
+    }
+
+    /// Where a key is not rotated, its bias adds one number to all of a query's scores, which the softmax takes away
+    /// again. In Pythia-160M that number reaches 100,000, and rounding at that size blurs the scores' differences.
+    fn drop_unrotated_key_bias(&self, bias_by_head: &mut [f32]) {
+        let head_dim = self.shape.head_dim;
+        let ropes = self.shape.mixing.iter().filter_map(|mixing| mixing.rope.as_ref());
+        let rotated = ropes.map(|rope| 2 * rope.frequencies.len()).max().unwrap_or(0);
+        let keys = bias_by_head.chunks_mut(head_dim).skip(1).step_by(3);
+        for unrotated in keys.flat_map(|key| key.iter_mut().skip(rotated)) {
+            // A NaN stays, to be reported.
+            *unrotated *= 0.0;
+        }
     }
 
     fn linear(&mut self, module: &str, outputs: usize, inputs: usize, has_bias: bool) -> Result<Linear> {

@@ -1,6 +1,6 @@
 """Slow, obvious versions of chainprobe's interventions on Hugging Face transformers.
 
-One prompt per forward pass, float32, nothing cached or shared. Definitions: docs/method.md.
+One prompt per forward pass, float32 by default, nothing cached or shared. Definitions: docs/method.md.
 """
 
 from __future__ import annotations
@@ -69,9 +69,10 @@ class Adapter:
     s: Tensor
 
     @classmethod
-    def load(cls, path: str) -> Adapter:
+    def load(cls, path: str, dtype: torch.dtype = torch.float32) -> Adapter:
         with safe_open(path, "pt") as file:
-            return cls(int(file.metadata()["layer"]), *map(file.get_tensor, ("A.weight", "B.weight", "s")))
+            tensors = (file.get_tensor(name).to(dtype) for name in ("A.weight", "B.weight", "s"))
+            return cls(int(file.metadata()["layer"]), *tensors)
 
     def __call__(self, h: Tensor) -> Tensor:
         return self.s * h + h @ self.a.T @ self.b.T
@@ -86,13 +87,19 @@ class Prompting:
 
 
 class Oracle:
-    def __init__(self, model: str, adapter: Adapter | None = None, prompting: Prompting | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        adapter: Adapter | None = None,
+        prompting: Prompting | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.prompting = prompting or Prompting()
         self.auto_tokenizer = AutoTokenizer.from_pretrained(model) if self.prompting != Prompting() else None
         self.tokenizer = Tokenizer.from_file(cached_file(model, "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="editable")
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="editable")
         self.model.eval().requires_grad_(False)
         decoder = part(self.model.base_model, "language_model") or self.model.base_model
         self.blocks = part(decoder, "layers", "h")

@@ -50,6 +50,24 @@ fn tokens_log_probabilities_and_every_site_match_transformers() {
     }
 }
 
+/// As in Pythia. The fixture's heads are 10 wide, and 4 of their coordinates rotate.
+#[test]
+fn a_huge_key_bias_that_the_softmax_ignores_costs_no_precision() {
+    let desk = Desk::new();
+    desk.copy("gpt_neox", "m");
+    let mut weights = tensors(desk.path("m/model.safetensors"));
+    for (_, bias) in weights.iter_mut().filter(|(name, _)| name.ends_with("query_key_value.bias")) {
+        let mut values = numbers(&bias.to_dtype(candle_core::DType::F32).unwrap());
+        values.chunks_mut(30).for_each(|head| head[14..20].fill(30_000.0));
+        *bias = candle_core::Tensor::new(values, bias.device()).unwrap().to_dtype(bias.dtype()).unwrap();
+    }
+    candle_core::safetensors::save(&weights, desk.path("m/model.safetensors")).unwrap();
+    for (family, options) in families_in_every_precision().into_iter().filter(|(family, _)| *family == "gpt_neox") {
+        let found = last_logprobs(&load(desk.path("m").to_str().unwrap(), &options), 3);
+        assert_close(&found, &expected(family)["logprobs"], LOGPROBS.of(family, &options), &format!("{options:?}"));
+    }
+}
+
 #[test]
 fn every_edit_matches_transformers() {
     for (family, options) in families_in_every_precision() {
