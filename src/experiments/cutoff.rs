@@ -4,6 +4,7 @@
 //! whole change. Once later tokens have read the pointer, it undoes nothing. The first layer at which the mean effect is
 //! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::setup::{
 };
 use super::{Keep, Subject};
 use crate::error::require;
-use crate::stats::{Estimate, bootstrap, mean, mean_with_interval};
+use crate::stats::{Estimate, bootstrap, mean, mean_in_groups};
 use crate::tasks::Order;
 use crate::tasks::{Change, Pair, Programs};
 use crate::{Progress, Result};
@@ -73,7 +74,7 @@ pub struct Outcome {
 pub struct Signal {
     /// The mean of the clean margin less the corrupt one. It is positive if the model follows the pointer.
     pub mean_change: f64,
-    /// The lower end of its 95% interval, by Student's t.
+    /// The lower end of its 95% interval, by Student's t over programs.
     pub low: f64,
     /// The upper end.
     pub high: f64,
@@ -182,11 +183,15 @@ impl Outcome {
 
     /// Whether there was a chain to measure.
     pub fn signal(&self) -> Signal {
-        let pairs = self.levels.iter().flat_map(|level| &level.pairs);
-        let changes: Vec<f64> = pairs.map(|pair| f64::from(pair.change)).collect();
-        let Estimate { value: mean_change, low, high } = mean_with_interval(&changes);
-        let right = mean(changes.iter().map(|&change| change > 0.0));
-        Signal { mean_change, low, high, right, pairs: changes.len() }
+        // The levels change the same programs, so only the programs are independent.
+        let mut by_program = BTreeMap::<&str, Vec<f64>>::new();
+        for restored in self.levels.iter().flat_map(|level| &level.pairs) {
+            by_program.entry(&restored.pair.clean).or_default().push(f64::from(restored.change));
+        }
+        let changes: Vec<Vec<f64>> = by_program.into_values().collect();
+        let Estimate { value: mean_change, low, high } = mean_in_groups(&changes);
+        let right = mean(changes.iter().flatten().map(|&change| change > 0.0));
+        Signal { mean_change, low, high, right, pairs: changes.iter().map(Vec::len).sum() }
     }
 
     /// A layer safely before the cutoff: 70% of it, which is where the paper's Qwen3-8B adapter sits.

@@ -58,6 +58,17 @@ pub(crate) fn mean_with_interval(numbers: &[f64]) -> Estimate {
     Estimate { value, low: value - half, high: value + half }
 }
 
+/// As [`mean_with_interval`], for numbers in groups that may vary as one. The standard error is the cluster-robust one,
+/// and the degrees of freedom are those of the groups.
+pub(crate) fn mean_in_groups(groups: &[Vec<f64>]) -> Estimate {
+    let value = super::mean(groups.iter().flatten().copied());
+    let count = groups.iter().map(Vec::len).sum::<usize>() as f64;
+    let residuals: Vec<f64> = groups.iter().map(|group| group.iter().map(|number| number - value).sum()).collect();
+    let standard_error = super::deviation(&residuals).map(|deviation| deviation * (groups.len() as f64).sqrt() / count);
+    let half = standard_error.map_or(0.0, |error| student(groups.len() - 1) * error);
+    Estimate { value, low: value - half, high: value + half }
+}
+
 /// The interval of R² for values that come in groups of these sizes, by the jackknife over groups. Under three have none.
 pub(crate) fn r2_interval(values: &[f64], predicted: &[f64], sizes: &[usize]) -> Option<[f64; 2]> {
     let centre = super::mean(values.iter().copied());
@@ -155,6 +166,16 @@ mod tests {
             assert!((score(low) - Z).abs() < 1e-9 && (score(high) + Z).abs() < 1e-9);
         }
         assert_eq!((wilson(&outcomes(0, 20)).low, wilson(&outcomes(20, 20)).high), (0.0, 1.0));
+    }
+
+    #[test]
+    fn repeating_a_number_within_its_group_does_not_narrow_the_interval() {
+        let numbers = [0.3, -1.2, 2.5, 0.9, 0.1];
+        let plain = mean_with_interval(&numbers);
+        for copies in 1..4 {
+            let grouped = mean_in_groups(&numbers.map(|number| vec![number; copies]));
+            assert!((grouped.low - plain.low).abs() < 1e-12 && (grouped.high - plain.high).abs() < 1e-12);
+        }
     }
 
     #[test]

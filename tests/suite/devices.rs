@@ -33,3 +33,11 @@ fn running_out_of_gpu_memory_names_the_way_out() {
     assert!(message.starts_with("the GPU ran out of memory") && message.contains("--memory"));
     assert!(matches!(candle_core::Error::Msg("other".into()).into(), chainprobe::Error::Tensor(_)));
 }
+
+#[test]
+fn gpt_neox_in_bf16_warns_that_answers_may_change() {
+    let desk = Desk::new();
+    let warns = |flags: &str| desk.run(&format!("reach --n 2 --depths 1 {flags}")).contains("sensitive to rounding");
+    assert!(warns("--model @gpt_neox --dtype bf16"));
+    assert!(!warns("--model @gpt_neox --dtype f32") && !warns("--model @qwen2 --dtype bf16"));
+}

@@ -16,12 +16,17 @@ fn the_signal_is_that_of_the_pairs_and_the_prediction_lies_within_the_model() {
     let desk = Desk::new();
     for (family, seed) in ["llama", "gpt_neox", "gemma2", "olmoe"].into_iter().zip(0..) {
         let result = desk.json(&format!("cutoff --model @{family} --keep all --n 5 --seed {seed}"));
-        let pairs = list(&result["levels"]).iter().flat_map(|level| list(&level["pairs"]));
-        let changes: Vec<f64> = pairs.map(|pair| number(&pair["change"])).collect();
+        let pairs: Vec<_> = list(&result["levels"]).iter().flat_map(|level| list(&level["pairs"])).collect();
+        let changes: Vec<f64> = pairs.iter().map(|pair| number(&pair["change"])).collect();
         let mean = changes.iter().sum::<f64>() / 10.0;
-        let variance = changes.iter().map(|change| (change - mean).powi(2)).sum::<f64>() / 9.0;
-        // Student's t for 9 degrees of freedom.
-        let half = 2.262 * (variance / 10.0).sqrt();
+        let mut residuals = std::collections::BTreeMap::<&str, f64>::new();
+        for pair in &pairs {
+            *residuals.entry(pair["clean"].as_str().unwrap()).or_default() += number(&pair["change"]) - mean;
+        }
+        let programs = residuals.len() as f64;
+        let variance = programs / (programs - 1.0) * residuals.values().map(|sum| sum * sum).sum::<f64>() / 100.0;
+        // Student's t for 4 to 9 degrees of freedom.
+        let half = [2.7764, 2.5706, 2.4469, 2.3646, 2.3060, 2.2622][residuals.len() - 5] * variance.sqrt();
         let right = changes.iter().filter(|&&change| change > 0.0).count() as f64 / 10.0;
         let found = ["mean_change", "low", "high", "right", "pairs"].map(|name| number(&result["signal"][name]) as f32);
         assert_near(&found, &[mean, mean - half, mean + half, right, 10.0].map(|x| x as f32), 1e-3);
@@ -36,11 +41,16 @@ fn the_signal_is_that_of_the_pairs_and_the_prediction_lies_within_the_model() {
 #[test]
 fn the_sentence_says_how_far_to_trust_it() {
     let desk = Desk::new();
-    assert_says(&desk.run("cutoff --model @llama --keep all --n 8"), &["a guess", "the right way in", "--bisect"]);
-    let lab = format!("cutoff --model '{LAB_MODEL}' --n 8");
-    assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 16 pairs"]);
+    assert_says(&desk.run("cutoff --model @llama --keep all --n 10"), &["do not show", "the right way in", "--bisect"]);
+    let lab = format!("cutoff --model '{LAB_MODEL}' --n 10");
+    assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 20 pairs"]);
     assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate"]);
-    assert_says(&desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 2")), &["a guess", "very few pairs"]);
+    assert_says(&desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 8")), &["a guess", "very few pairs"]);
+
+    let stored = format!("{lab} --out c");
+    desk.run(&stored);
+    desk.edit_json("c/result.json", |result| result["levels"][1]["tried"] = json!(90));
+    assert_says(&desk.run(&stored), &["a guess", "no more pairs than luck would"]);
 }
 
 #[test]
@@ -100,7 +110,9 @@ fn a_bisection_finds_the_bracket_and_trains_its_ends_on_a_second_seed() {
 #[test]
 fn several_sweeps_make_a_panel_with_each_rules_error() {
     let desk = Desk::new();
-    for (name, bracket) in [("a", json!({"last_working": 0, "first_failing": 1})), ("b", Value::Null)] {
+    let closed = json!({"last_working": 0, "first_failing": 1});
+    let open = json!({"last_working": 3, "first_failing": null});
+    for (name, bracket, prediction) in [("a", closed, 2.5), ("b", Value::Null, 2.5), ("c", open, 0.5)] {
         desk.write(
             &format!("{name}/result.json"),
             std::fs::read(fixture("stored/format-1/sweep/result.json")).unwrap(),
@@ -108,16 +120,36 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
         desk.edit_json(&format!("{name}/result.json"), |sweep| {
             (sweep["run"]["digest"], sweep["run"]["model"]["id"], sweep["bracket"]) =
                 (json!(name), json!(name), bracket);
-            sweep["predictions"][0]["layer"] = json!(2.5);
+            sweep["predictions"][0]["layer"] = json!(prediction);
         });
     }
     assert_says(
-        &desk.run("report a b --out r"),
-        &["on 0 of 1 model with a closed one; its error in layers is 1.5 on average"],
+        &desk.run("report a b c --out r"),
+        &["on 0 of 2 sweeps that can tell; its distance from the bracket in layers is 2 on average"],
     );
-    assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works"]);
-    assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["1.5", ""]);
+    assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works", "3 or later"]);
+    assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["1.5", "", "-2.5"]);
     assert!(desk.path("r/panel.png").exists());
+    desk.edit_json("b/result.json", |sweep| sweep["run"]["model"]["id"] = json!("a"));
+    assert_says(&desk.run("report a b --out again"), &["These 2 sweeps are of 1 model"]);
+}
+
+#[test]
+fn a_sweep_says_what_its_depths_cannot_show() {
+    let desk = Desk::new();
+    let sweep = |flags: &str| {
+        desk.run(&format!("sweep --steps 1 --batch 1 --max-depth 2 --kl 0 --text-tokens 8 --n 8 --layers 1 {flags}"))
+    };
+    assert_says(&sweep(&format!("--model '{LAB_MODEL}' --depths 2,3")), &["No gain could have shown"]);
+
+    // Guessing between two roots gains 0.6 of a line here, which is enough to work.
+    let wide = "--model @llama --depths 4,8 --out s";
+    sweep(wide);
+    desk.edit_json("s/layer-1-seed-0/result.json", |result| {
+        result["evaluation"]["depths"][0]["exact"] = json!(0.5);
+        result["evaluation"]["depths"][0]["exact_interval"] = json!([0.22, 0.78]);
+    });
+    assert_says(&sweep(&format!("{wide} --force")), &["may only be guessing", "a gap of --depths (1 to 4)"]);
 }
 
 #[test]

@@ -108,7 +108,7 @@ pub(crate) struct SubResult {
 
 /// Whether what a finished result in a folder needs, beyond its own files, is there.
 type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn SubJobs) -> bool>;
-/// Fields that follow from a result's others. A stored result that lacks them gets them when it is reused.
+/// Fields that follow from a result's others. A reused result is given with them; its files stay as they are.
 type Derive = fn(&Saved) -> Result<Map<String, Value>>;
 type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
 

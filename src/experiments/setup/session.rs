@@ -173,7 +173,18 @@ impl Session {
         }
         // A corpus is sampled from no prompt.
         let template_note = tokenizer.template_note().filter(|_| kind != "lab-corpus");
-        Ok(draft.noting(self.checkpoint.notes.clone()).noting(template_note).noting(self.prompting_note()))
+        Ok(draft
+            .noting(self.checkpoint.notes.clone())
+            .noting(template_note)
+            .noting(self.prompting_note())
+            .noting(self.precision_note()))
+    }
+
+    fn precision_note(&self) -> Option<String> {
+        let is_fragile = self.checkpoint.architecture().family == "gpt_neox" && self.dtype() == Dtype::Bf16;
+        is_fragile.then(|| {
+            "This family is sensitive to rounding: on Pythia-160M, bf16 changes some answers. Check with --dtype f32.".into()
+        })
     }
 
     /// Warns of an adapter that was trained on prompts in another form.

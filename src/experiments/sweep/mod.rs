@@ -22,13 +22,13 @@ use crate::stats::{Bound, Estimate, mean, reach_of};
 const LAYERS_AROUND: usize = 5;
 
 /// The least gain in reach that counts. An adapter that learns only to guess among two roots gains 0.2, from 1.2 to 1.4.
-const LEAST_GAIN: f64 = 0.5;
+pub(crate) const LEAST_GAIN: f64 = 0.5;
 
 /// The result of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// R0, as a mean over the runs.
+    /// R0, as a mean over the seeds.
     pub frozen_reach: f64,
     /// The reach at which a layer works.
     pub threshold: f64,
@@ -123,9 +123,10 @@ impl Bracket {
     }
 
     /// How many layers a prediction lies above the bracket, or if negative, under it. It is 0 within the bracket, and
-    /// unknown if no layer failed.
+    /// unknown if the layers tested do not settle whether it passes.
     pub(crate) fn error(self, prediction: f64) -> Option<f64> {
-        let above = (prediction - self.first_failing? as f64).max(0.0);
+        self.passes(prediction)?;
+        let above = self.first_failing.map_or(0.0, |failing| (prediction - failing as f64).max(0.0));
         let under = (self.last_working as f64 - prediction).max(0.0);
         Some(above - under)
     }
@@ -141,7 +142,8 @@ struct Adapters(BTreeMap<usize, Vec<Trained>>);
 
 impl Adapters {
     fn frozen_reach(&self) -> f64 {
-        mean(self.0.values().flatten().map(|run| run.frozen_reach))
+        let by_seed: BTreeMap<u64, f64> = self.0.values().flatten().map(|run| (run.seed, run.frozen_reach)).collect();
+        mean(by_seed.into_values())
     }
 
     /// Each layer with its mean reach, in rising order of layer.
@@ -239,7 +241,21 @@ mod tests {
         let closed = Bracket { last_working: 22, first_failing: Some(26) };
         assert_eq!([19.0, 22.0, 25.0, 27.5].map(|layer| closed.error(layer)), [-3.0, 0.0, 0.0, 1.5].map(Some));
         let open = Bracket { first_failing: None, ..closed };
-        assert_eq!([19.0, 23.0].map(|layer| open.error(layer)), [None, None]);
+        assert_eq!([19.0, 23.0].map(|layer| open.error(layer)), [Some(-3.0), None]);
+    }
+
+    #[test]
+    fn each_seed_counts_once_in_the_frozen_reach() {
+        let run = |seed, frozen_reach| Trained {
+            seed,
+            folder: String::new(),
+            reach: 3.0,
+            bound: None,
+            frozen_reach,
+            depths: vec![],
+        };
+        let adapters = Adapters([(2, vec![run(0, 1.0)]), (4, vec![run(0, 1.0), run(1, 2.0)])].into());
+        assert_eq!(adapters.frozen_reach(), 1.5);
     }
 
     #[test]

@@ -35,7 +35,8 @@ impl Search {
         let middle = (last_working + first_failing.unwrap_or(blocks)) / 2;
         let step = ((blocks + 4) / 8).max(1);
         let near = middle.clamp(start.saturating_sub(step), start + step);
-        let layer = if tried.len() == 2 { near } else { middle };
+        let is_inside = last_working < near && near < first_failing.unwrap_or(blocks);
+        let layer = if tried.len() == 2 && is_inside { near } else { middle };
         Some(layer).filter(is_new)
     }
 }
@@ -70,6 +71,11 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn it_does_not_go_back_under_a_layer_that_works() {
+        assert_eq!(tried(0, 12, Some(7)).iter().map(|&(layer, _)| layer).collect::<Vec<_>>(), [0, 6, 7, 9]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::{FEW, command, keep_note, rounding_note};
 use crate::experiments::Keep;
-use crate::experiments::cutoff::{Outcome, Signal};
+use crate::experiments::cutoff::{Outcome, Signal, USUAL};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent};
 use crate::report::{Cell, Page, Shown, Table, row};
@@ -10,9 +10,17 @@ use crate::saved::Saved;
 use crate::stats::Estimate;
 
 /// How far to trust the prediction. reports/examples/panel.md has the evidence that is ours.
-fn trust(keep: Keep, signal: &Signal) -> &'static str {
-    if signal.pairs < FEW {
-        "Treat it as a guess: it rests on very few pairs."
+fn trust(saved: &Saved, outcome: &Outcome, signal: &Signal) -> &'static str {
+    let keep = outcome.keep;
+    // Guessing among the roots gets both prompts of a pair right this often.
+    let luck = saved.setting::<f64>("chains").unwrap_or(USUAL.chains as f64).powi(-2);
+    if saved.run.adapter.is_some() {
+        "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
+    } else if outcome.levels.iter().any(|level| level.kept < FEW) {
+        "Treat it as a guess: it rests on very few pairs, so the interval is too narrow."
+    } else if keep == Keep::Solved && outcome.levels.iter().any(|level| level.kept as f64 <= luck * level.tried as f64)
+    {
+        "Treat it as a guess: at some level the model solves no more pairs than luck would. Compare it with --keep all."
     } else if keep == Keep::Solved {
         "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
          held-out models."
@@ -25,6 +33,21 @@ fn trust(keep: Keep, signal: &Signal) -> &'static str {
     }
 }
 
+fn signal_note(outcome: &Outcome, signal: &Signal) -> String {
+    let Signal { mean_change, low, high, right, pairs } = *signal;
+    let interval = if low < high { format!(" (95% interval {low:.3} to {high:.3})") } else { String::new() };
+    let mut note = format!(
+        "The pointer moves the margin the right way in {} of {}, and by {mean_change:.3} on average{interval}.",
+        percent(right),
+        counted(pairs, "pair"),
+    );
+    if outcome.keep == Keep::Solved {
+        let tried = outcome.levels.iter().fold(0, |sum: usize, level| sum.saturating_add(level.tried));
+        note += &format!(" Those are the solved ones of {tried} tried, so the sign follows from their selection.");
+    }
+    note
+}
+
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (Estimate { value, low, high }, blocks) = (outcome.cutoff, saved.run.model.layers);
     let (prediction, signal) = (outcome.prediction(), outcome.signal());
@@ -34,20 +57,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         brief(prediction.value),
         brief(prediction.low),
         brief(prediction.high),
-        trust(outcome.keep, &signal)
+        trust(saved, outcome, &signal)
     );
-    let mut notes = vec![
-        format!(
-            "The pointer moves the margin the right way in {} of {}{}, and by {:.3} on average (95% interval {:.3} to {:.3}).",
-            percent(signal.right),
-            counted(signal.pairs, "pair"),
-            if outcome.keep == Keep::Solved { ", as it must in those that are solved" } else { "" },
-            signal.mean_change,
-            signal.low,
-            signal.high
-        ),
-        keep_note(saved, outcome.keep),
-    ];
+    let mut notes = vec![signal_note(outcome, &signal), keep_note(saved, outcome.keep)];
     if value > prediction.value {
         notes.push(format!(
             "The cutoff is {}, which is past the last block, so the prediction is that block.",
@@ -55,15 +67,6 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         ));
     }
     notes.extend(rounding_note(saved, outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change)));
-    if saved.run.adapter.is_some() {
-        notes.push(
-            "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
-                .into(),
-        );
-    }
-    if outcome.levels.iter().any(|level| level.kept < FEW) {
-        notes.push(format!("With fewer than {FEW} pairs at a level, the interval is too narrow to trust."));
-    }
     let wanted = saved.setting::<usize>("n").unwrap_or(0);
     for level in &outcome.levels {
         if level.kept < wanted {
@@ -76,9 +79,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     ];
 
     let layer = |layer: f64| Cell::Number(layer, 1);
-    let copy = outcome
-        .value_copy_layer
-        .map_or("value-copy layer: none found".into(), |copy| format!("value-copy layer ({copy}) less 11.5"));
+    let copy = outcome.value_copy_layer.map_or("value-copy layer: none found".into(), |copy| {
+        format!("value-copy layer ({copy}) less 11.5, at least 0")
+    });
     let rules = [
         row!["pointer cutoff", layer(value), layer(low), layer(high)],
         row!["45% of the blocks", layer(outcome.depth_rule), Cell::Empty, Cell::Empty],

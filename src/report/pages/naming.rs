@@ -25,7 +25,16 @@ const TELLING: [(&str, &str); 16] = [
     ("metric", ""),
 ];
 /// Those that are named only where nothing else tells two results apart.
-const TIE_BREAKERS: [(&str, &str); 4] = [("model", ""), ("adapter", ""), ("n", ""), ("depths", "")];
+const TIE_BREAKERS: [(&str, &str); 8] = [
+    ("model", ""),
+    ("adapter", ""),
+    ("n", ""),
+    ("depths", ""),
+    ("seeds", ""),
+    ("steps", ""),
+    ("lr", ""),
+    ("max_depth", ""),
+];
 
 /// Those of some settings in which a result differs from any of some others, as `order chain`.
 fn differences(saved: &Saved, others: &[&Saved], settings: &[(&str, &str)]) -> Vec<String> {

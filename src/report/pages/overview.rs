@@ -164,6 +164,7 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
     let mut ends = vec![0.0];
     for (look, (name, saved, cutoff, bracket)) in found.into_iter().enumerate() {
         let [value, low, high] = [cutoff.value, cutoff.low, cutoff.high].map(|layer| Cell::Number(layer, 1));
+        let last_block = saved.run.model.layers.saturating_sub(1) as f64;
         let last = bracket.map(|bracket| bracket.last_working);
         let failing = bracket.and_then(|bracket| bracket.first_failing);
         rows.push(row![
@@ -174,7 +175,7 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
             high,
             last,
             failing,
-            bracket.and_then(|b| b.passes(cutoff.value))
+            bracket.and_then(|b| b.passes(cutoff.value.min(last_block)))
         ]);
         if let Some(last) = last {
             let point =

@@ -1,5 +1,7 @@
 //! Several sweeps together: how far each rule's prediction fell from each model's bracket.
 
+use std::collections::BTreeSet;
+
 use super::naming::row_names;
 use super::sweep::rule_name;
 use crate::experiments::sweep::{Bracket, Outcome, Prediction};
@@ -52,19 +54,27 @@ pub(super) fn add_to(page: &mut Page, sweeps: &[(&Saved, Outcome)]) {
         }
     }
     page.notes.extend(rules.iter().filter_map(|rule| record(&members, rule)));
+    let models: BTreeSet<&str> = sweeps.iter().map(|(saved, _)| saved.run.model.id.as_str()).collect();
+    if models.len() < sweeps.len() {
+        page.notes.push(format!(
+            "These {} sweeps are of {}, so they are not independent tests of a rule.",
+            sweeps.len(),
+            counted(models.len(), "model")
+        ));
+    }
     page.tables.push(table(&members, &rules));
     page.figures.push(figure(&members, &rules));
 }
 
-/// How one rule did on the models whose bracket has both ends.
+/// How one rule did on the sweeps that settle whether it passes.
 fn record(members: &[Member], rule: &Prediction) -> Option<String> {
     let errors: Vec<f64> = members.iter().filter_map(|member| member.error(&rule.rule)).map(f64::abs).collect();
     let worst = errors.iter().copied().reduce(f64::max)?;
     Some(format!(
-        "The rule \"{}\" is within one layer of the bracket on {} of {} with a closed one; its error in layers is {} on average, and {} at worst.",
+        "The rule \"{}\" is within one layer of the bracket on {} of {} that can tell; its distance from the bracket in layers is {} on average, and {} at worst.",
         rule_name(rule),
         errors.iter().filter(|&&error| error <= 1.0).count(),
-        counted(errors.len(), "model"),
+        counted(errors.len(), "sweep"),
         brief(mean(errors.iter().copied())),
         brief(worst)
     ))

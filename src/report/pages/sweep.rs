@@ -1,8 +1,10 @@
 //! The page of `sweep`.
 
+use std::collections::BTreeSet;
+
 use super::reach;
 use crate::experiments::reach::Metric;
-use crate::experiments::sweep::{self, Bracket, Prediction};
+use crate::experiments::sweep::{self, Bracket, LEAST_GAIN, Prediction};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, listed};
 use crate::report::{Cell, Page, Shown, Table, row};
@@ -44,9 +46,41 @@ fn answer(model: &str, outcome: &sweep::Outcome) -> String {
     }
 }
 
+/// Warns if no adapter of the last working layer is clearly above chance at the first depth that has a pointer.
+fn guessing(saved: &Saved, outcome: &sweep::Outcome) -> Option<String> {
+    let chance = 1.0 / saved.setting::<f64>("chains")?;
+    let last_working = outcome.bracket?.last_working;
+    let runs = &outcome.layers.iter().find(|layer| layer.layer == last_working)?.runs;
+    let mut first_pointers = runs.iter().filter_map(|run| run.depths.iter().find(|row| row.depth > Some(1)));
+    first_pointers.all(|row| row.exact_interval[0] <= chance).then(|| {
+        format!(" But at layer {last_working} it is not clearly above chance past depth 1, so it may only be guessing.")
+    })
+}
+
+/// The depths that reach is read from, in rising order. Depth 1 is always among them.
+fn tested_depths(outcome: &sweep::Outcome) -> Vec<usize> {
+    let rows = outcome.layers.iter().flat_map(|layer| &layer.runs).flat_map(|run| &run.depths);
+    rows.filter_map(|row| row.depth).chain([1]).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// Warns of reaches that lie between two tested depths which are not neighbours.
+fn gap_note(outcome: &sweep::Outcome, depths: &[usize]) -> Option<String> {
+    let reaches = || outcome.layers.iter().map(|layer| layer.reach).chain([outcome.frozen_reach]);
+    let holds_a_reach = |ends: &[usize]| reaches().any(|reach| (ends[0] as f64) < reach && reach < ends[1] as f64);
+    let gaps = depths.windows(2).filter(|ends| ends[1] - ends[0] > 1 && holds_a_reach(ends));
+    let gaps: Vec<String> = gaps.map(|ends| format!("{} to {}", ends[0], ends[1])).collect();
+    (!gaps.is_empty()).then(|| format!("A reach that lies in a gap of --depths ({}) could be far off.", listed(gaps)))
+}
+
 fn notes(outcome: &sweep::Outcome) -> Vec<String> {
+    let depths = tested_depths(outcome);
+    let deepest = depths.last().copied().unwrap_or(1);
     let mut notes = Vec::new();
     match (outcome.bracket, outcome.confirmed()) {
+        (None, _) if outcome.frozen_reach + LEAST_GAIN > deepest as f64 => notes.push(format!(
+            "No gain could have shown: the frozen model is at or near the greatest depth tested, {deepest}. Raise \
+             --max-depth and --depths."
+        )),
         (None, _) => {
             let seeds = outcome.layers.iter().map(|layer| layer.runs.len()).min().unwrap_or(0);
             notes.push(format!(
@@ -64,7 +98,8 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
     }
     if outcome.bracket.is_some() {
         notes.push(format!(
-            "A layer works if its reach is at least {}, halfway from the frozen {} to the best.",
+            "A layer works if its reach is at least {}, halfway from the frozen {} to the best. A prediction passes \
+             if it is within one layer of the bracket.",
             brief(outcome.threshold),
             brief(outcome.frozen_reach)
         ));
@@ -72,6 +107,7 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
     notes.push(
         "Reach is by exact accuracy, with depth 1's taken as 1, and is interpolated between the tested depths.".into(),
     );
+    notes.extend(gap_note(outcome, &depths));
     if outcome.layers.iter().flat_map(|layer| &layer.runs).any(|run| run.bound == Some(Bound::Lower)) {
         notes.push("Some adapters passed every depth tested; their reach counts as the greatest of those.".into());
     }
@@ -113,7 +149,8 @@ pub(super) fn page(saved: &Saved, outcome: &sweep::Outcome) -> Page {
         curves,
     );
     let figures = vec![placement(model, outcome), curves];
-    Page { answer: answer(model, outcome), notes: notes(outcome), tables, figures, ..Page::default() }
+    let answer = answer(model, outcome) + &guessing(saved, outcome).unwrap_or_default();
+    Page { answer, notes: notes(outcome), tables, figures, ..Page::default() }
 }
 
 fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
