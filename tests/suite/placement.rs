@@ -44,7 +44,7 @@ fn the_sentence_says_how_far_to_trust_it() {
     assert_says(&desk.run("cutoff --model @llama --keep all --n 10"), &["do not show", "the right way in", "--bisect"]);
     let lab = format!("cutoff --model '{LAB_MODEL}' --n 10");
     assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 20 pairs"]);
-    assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate"]);
+    assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate", "five small models"]);
     assert_says(&desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 8")), &["a guess", "very few pairs"]);
 
     let stored = format!("{lab} --out c");

@@ -9,7 +9,11 @@ use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Estimate;
 
-/// How far to trust the prediction. reports/examples/panel.md has the evidence that is ours.
+/// The outcome of reports/examples/panel.md, for the five of its models whose cutoff is weighted.
+const PANEL: &str = " On five small models that we swept, this rule was within two layers of the measured bracket on \
+                     three, and on two no adapter worked.";
+
+/// How far to trust the prediction.
 fn trust(saved: &Saved, outcome: &Outcome, signal: &Signal) -> &'static str {
     let keep = outcome.keep;
     // Guessing among the roots gets both prompts of a pair right this often.
@@ -23,10 +27,10 @@ fn trust(saved: &Saved, outcome: &Outcome, signal: &Signal) -> &'static str {
         "Treat it as a guess: at some level the model solves no more pairs than luck would. Compare it with --keep all."
     } else if keep == Keep::Solved {
         "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
-         held-out models."
+         held-out models. It does not promise that an adapter will gain anything."
     } else if signal.low > 0.0 {
         "Treat it as an estimate: the pointer does move this model's answer, but the weighted cutoff is our extension of \
-         the paper's rule, and has little evidence yet."
+         the paper's rule."
     } else {
         "Treat it as a guess: these pairs do not show that the model follows the pointer, so the cutoff shows only when \
          a token stops being read."
@@ -51,13 +55,17 @@ fn signal_note(outcome: &Outcome, signal: &Signal) -> String {
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (Estimate { value, low, high }, blocks) = (outcome.cutoff, saved.run.model.layers);
     let (prediction, signal) = (outcome.prediction(), outcome.signal());
+    let is_as_in_panel = outcome.keep == Keep::All
+        && saved.run.adapter.is_none()
+        && outcome.levels.iter().all(|level| level.kept >= FEW);
     let answer = format!(
-        "In {} an adapter should work up to about layer {} (95% interval {} to {}), of {blocks}. {}",
+        "In {} an adapter should work up to about layer {} (95% interval {} to {}), of {blocks}. {}{}",
         saved.subject(),
         brief(prediction.value),
         brief(prediction.low),
         brief(prediction.high),
-        trust(saved, outcome, &signal)
+        trust(saved, outcome, &signal),
+        if is_as_in_panel { PANEL } else { "" }
     );
     let mut notes = vec![signal_note(outcome, &signal), keep_note(saved, outcome.keep)];
     if value > prediction.value {
