@@ -135,6 +135,17 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
+    /// The token that `--bos always` puts first.
+    pub(crate) fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// The tokens under an id that are text, and not added for a special purpose, in rising order.
+    pub(crate) fn ordinary_tokens(&self, limit: usize) -> Vec<u32> {
+        let added = self.inner.get_added_tokens_decoder();
+        (0..limit as u32).filter(|id| !added.contains_key(id) && self.inner.id_to_token(*id).is_some()).collect()
+    }
+
     pub(crate) fn prompting(&self) -> Prompting {
         self.prompting
     }

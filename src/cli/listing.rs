@@ -1,20 +1,18 @@
 //! `programs`, `models` and `completions`, which only print.
 
 use clap::{Args, CommandFactory};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::Cli;
 use super::terminal::print;
+use crate::Result;
 use crate::checkpoint::aliases::ALIASES;
 use crate::checkpoint::hub;
 use crate::experiments::published;
 use crate::report::{Cell, Shown, Table, row};
-use crate::tasks::Program;
-use crate::{Error, Result};
 
-pub(super) fn print_programs(programs: &[Program]) -> Result<()> {
-    let line = |program| serde_json::to_string(program).map_err(|e| Error::Failure(e.to_string()));
-    programs.iter().try_for_each(|program| print(line(program)? + "\n"))
+pub(super) fn print_lines(rows: Vec<Map<String, Value>>) -> Result<()> {
+    rows.into_iter().try_for_each(|row| print(format!("{}\n", Value::Object(row))))
 }
 
 #[derive(Args)]

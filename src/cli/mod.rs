@@ -62,7 +62,7 @@ fn run(command: Command, context: &Context, as_json: bool) -> Result<()> {
             Outcome::Text(text) => print(text),
             Outcome::Done { done, failure } => show(*done).and(failure.map_or(Ok(()), Err)),
         },
-        Command::Programs(settings) => listing::print_programs(&settings.programs(&context.progress)?),
+        Command::Programs(settings) => listing::print_lines(settings.rows(&context.progress)?),
         Command::Lab(Lab::Data(settings)) => settings.samples()?.try_for_each(|sample| print(sample?)),
         Command::Models(flags) => flags.run(),
         Command::Completions(flags) => flags.run(),

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Device, Tensor};
 
 use super::backend::{Backend, is_identity};
-use super::edit::Action;
+use super::edit::{Action, Closure};
 use super::plan::Plan;
 use super::{Batch, Gradients, Site};
 use crate::Result;
@@ -19,6 +19,8 @@ pub(super) struct Editor<'a> {
     pub batch: &'a Batch,
     pub plan: &'a Plan,
     pub site: Site,
+    /// What the site's tensor lacks of the activation.
+    pub offset: Option<&'a Tensor>,
 }
 
 /// The turns that were taken at a site, in order.
@@ -28,8 +30,8 @@ pub(super) struct Applied(Vec<Turn>);
 #[derive(Default)]
 struct Turn {
     whole_copies: Vec<Copy>,
-    /// Each with the head that it copies.
-    head_copies: Vec<(Copy, usize)>,
+    /// Each with the units that it copies.
+    unit_copies: Vec<(Copy, Vec<usize>)>,
     /// By placement, the edits that need no rows but their own.
     functions: BTreeMap<u32, Function>,
 }
@@ -60,8 +62,8 @@ impl Editor<'_> {
             if !turn.whole_copies.is_empty() {
                 rewrites.push(self.copy_rows(&x, &turn.whole_copies)?);
             }
-            if !turn.head_copies.is_empty() {
-                rewrites.push(self.copy_heads(&x, &x, &turn.head_copies)?);
+            if !turn.unit_copies.is_empty() {
+                rewrites.push(self.copy_units(&x, &x, &turn.unit_copies)?);
             }
             for (&placement, function) in &mut turn.functions {
                 let change = self.batch.change(placement);
@@ -84,8 +86,8 @@ impl Editor<'_> {
             if !turn.whole_copies.is_empty() {
                 rewrites.push(self.copy_rows(&dx.zeros_like()?, &turn.whole_copies)?);
             }
-            if !turn.head_copies.is_empty() {
-                rewrites.push(self.copy_heads(&dx, &dx.zeros_like()?, &turn.head_copies)?);
+            if !turn.unit_copies.is_empty() {
+                rewrites.push(self.copy_units(&dx, &dx.zeros_like()?, &turn.unit_copies)?);
             }
             for (&placement, function) in &turn.functions {
                 let action = &self.batch.change(placement).action;
@@ -101,21 +103,21 @@ impl Editor<'_> {
         Ok(dx)
     }
 
-    /// Cuts are not among them: they are part of a block's layout, and its attention kernels apply them.
     fn turns(&self) -> Vec<Turn> {
         let Self { batch, plan, site, .. } = *self;
         let mut turns = BTreeMap::<u32, Turn>::new();
         for (&id, target) in plan.rows_at(site).iter().zip(0..) {
             for &placement in &batch.row(id).placements {
                 let change = batch.change(placement);
-                if change.site() != site || matches!(change.action, Action::Cut(..)) {
+                if change.site() != site {
                     continue;
                 }
                 let turn = turns.entry(batch.placements[placement as usize].turn).or_default();
                 let copy = || Copy { target, donor: plan.locate(batch, site, batch.sources(placement, id))[0] };
-                match change.action {
-                    Action::Replace { head: None, .. } => turn.whole_copies.push(copy()),
-                    Action::Replace { head: Some(head), .. } => turn.head_copies.push((copy(), head)),
+                match &change.action {
+                    Action::Replace { units: None, .. } => turn.whole_copies.push(copy()),
+                    Action::Replace { units: Some(units), .. } if units.is_empty() => {}
+                    Action::Replace { units: Some(units), .. } => turn.unit_copies.push((copy(), units.clone())),
                     _ => turn.functions.entry(placement).or_default().targets.push(target),
                 }
             }
@@ -129,25 +131,33 @@ impl Editor<'_> {
         Ok(Rewrite { targets, values: self.backend.select(donors, &rows)? })
     }
 
-    /// Each target row of `x`, with one head from its donor's row of `donors`.
-    fn copy_heads(&self, x: &Tensor, donors: &Tensor, copies: &[(Copy, usize)]) -> Result<Rewrite> {
-        let shape = &self.batch.architecture;
-        let heads = shape.heads as u32;
+    /// Each target row of `x`, with some units from its donor's row of `donors`.
+    fn copy_units(&self, x: &Tensor, donors: &Tensor, copies: &[(Copy, Vec<usize>)]) -> Result<Rewrite> {
+        let count = self.units() as u32;
         let targets: Vec<u32> = copies.iter().map(|(copy, _)| copy.target).collect();
-        // With a row for each head of each row, a head is copied as a row is.
-        let by_head = |x: &Tensor| x.reshape(((), shape.head_dim));
-        let mut head_copies = Vec::new();
-        for ((copy, head), index) in copies.iter().zip(0..) {
-            head_copies.push(Copy { target: index * heads + *head as u32, donor: copy.donor * heads + *head as u32 });
+        // With a row for each unit of each row, a unit is copied as a row is.
+        let by_unit = |x: &Tensor| x.reshape(((), x.dim(1)? / self.units()));
+        let mut unit_copies = Vec::new();
+        for ((copy, units), index) in copies.iter().zip(0..) {
+            for unit in units.iter().map(|&unit| unit as u32) {
+                unit_copies.push(Copy { target: index * count + unit, donor: copy.donor * count + unit });
+            }
         }
-        let own = by_head(&self.backend.select(x, &targets)?)?;
-        let values = self.rewritten(&own, vec![self.copy_rows(&by_head(donors)?, &head_copies)?])?;
+        let own = by_unit(&self.backend.select(x, &targets)?)?;
+        let values = self.rewritten(&own, vec![self.copy_rows(&by_unit(donors)?, &unit_copies)?])?;
         Ok(Rewrite { targets, values: values.reshape((copies.len(), ()))? })
+    }
+
+    fn units(&self) -> usize {
+        self.site.kind().units(&self.batch.architecture)
     }
 
     /// The new rows are appended to `x`, and one gather puts each in its place.
     fn rewritten(&self, x: &Tensor, rewrites: Vec<Rewrite>) -> Result<Tensor> {
         let count = x.dim(0)?;
+        if rewrites.is_empty() {
+            return Ok(x.clone());
+        }
         if let [only] = rewrites.as_slice()
             && is_identity(&only.targets, count)
         {
@@ -170,20 +180,17 @@ impl Editor<'_> {
     fn function(&self, action: &Action, x: &Tensor) -> Result<Tensor> {
         Ok(match action {
             Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
-            Action::ZeroHeads(heads) => x.broadcast_mul(&self.all_heads_but(heads)?)?,
+            Action::Zero(units) => x.broadcast_mul(&self.all_units_but(units)?)?,
             Action::Adapt(adapter) => adapter.on(x.device())?.forward(x)?,
             Action::Train(adapter) => adapter.forward(x)?,
             Action::Gate { openings, means } => {
                 let gated = x.broadcast_sub(means)?.broadcast_mul(&self.by_column(openings.value())?)?;
                 self.backend.add(&gated, means)?
             }
-            Action::Map(closure) => {
-                let site = self.site;
-                let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
-                let y = closure(&x.to_device(&Device::Cpu)?).map_err(failed)?;
-                require!(y.dims() == x.dims(), "the edit at {site} returned shape {:?} for {:?}", y.dims(), x.dims());
-                y.contiguous()?.to_device(x.device())?
-            }
+            Action::Map(closure) => match self.offset {
+                Some(offset) => mapped(closure, &x.broadcast_add(offset)?, self.site)?.broadcast_sub(offset)?,
+                None => mapped(closure, x, self.site)?,
+            },
             Action::Replace { .. } | Action::Cut(..) => x.clone(),
         })
     }
@@ -191,7 +198,7 @@ impl Editor<'_> {
     fn function_back(&self, action: &Action, dy: &Tensor) -> Result<Tensor> {
         Ok(match action {
             Action::Add(_) => dy.clone(),
-            Action::ZeroHeads(heads) => dy.broadcast_mul(&self.all_heads_but(heads)?)?,
+            Action::Zero(units) => dy.broadcast_mul(&self.all_units_but(units)?)?,
             Action::Adapt(adapter) => adapter.on(dy.device())?.backward(dy)?,
             Action::Train(adapter) => adapter.backward(dy)?,
             Action::Gate { openings, .. } => dy.broadcast_mul(&self.by_column(openings.value())?)?,
@@ -212,15 +219,23 @@ impl Editor<'_> {
         }
     }
 
-    /// A mask over the columns of the heads' outputs.
-    fn all_heads_but(&self, zeroed: &[usize]) -> Result<Tensor> {
-        let by_head = (0..self.batch.architecture.heads).map(|head| f32::from(!zeroed.contains(&head)));
-        self.by_column(&Tensor::from_iter(by_head, self.backend.device())?)
+    /// A mask over the site's columns.
+    fn all_units_but(&self, zeroed: &[usize]) -> Result<Tensor> {
+        let by_unit = (0..self.units()).map(|unit| f32::from(zeroed.binary_search(&unit).is_err()));
+        self.by_column(&Tensor::from_iter(by_unit, self.backend.device())?)
     }
 
-    /// From a number for each head to that number in each of the head's columns.
-    fn by_column(&self, by_head: &Tensor) -> Result<Tensor> {
-        let shape = &self.batch.architecture;
-        Ok(by_head.unsqueeze(1)?.broadcast_as((shape.heads, shape.head_dim))?.contiguous()?.flatten_all()?)
+    /// From a number for each unit to that number in each of the unit's columns.
+    fn by_column(&self, by_unit: &Tensor) -> Result<Tensor> {
+        let columns = self.site.kind().width(&self.batch.architecture) / self.units();
+        Ok(by_unit.unsqueeze(1)?.broadcast_as((self.units(), columns))?.contiguous()?.flatten_all()?)
     }
+}
+
+/// What a user's closure makes of some rows.
+pub(super) fn mapped(closure: &Closure, x: &Tensor, site: Site) -> Result<Tensor> {
+    let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
+    let y = closure(&x.to_device(&Device::Cpu)?).map_err(failed)?;
+    require!(y.dims() == x.dims(), "the edit at {site} returned shape {:?} for {:?}", y.dims(), x.dims());
+    Ok(y.to_dtype(DType::F32)?.contiguous()?.to_device(x.device())?)
 }

@@ -1,6 +1,6 @@
 //! The backward pass: down a forward pass's tape, with gradients read at their sites and added up for parameters.
 //!
-//! This is the engine's only loop down the layers. It mirrors `pass.rs` step for step.
+//! It mirrors `pass.rs` step for step.
 
 use candle_core::Tensor;
 
@@ -45,23 +45,42 @@ impl Backward<'_> {
         if activations.is_none() {
             activations = self.pass.block(layer, &input, &attention, true, self.results)?.1;
         }
-        let Activations { projected, finished, edits } =
+        let Activations { projected, finished, edits, edited_weights } =
             activations.ok_or_else(|| Error::Failure("a block kept no activations".into()))?;
         let block = self.pass.model.block(layer)?;
 
         let mut of_weights = self.gradients.fresh();
-        let mut visit = |kind: SiteKind, mut dvalue: Tensor| {
+        let halfway = block.finish_back(backend, finished, dy, &mut self.visitor(layer, &edits), &mut of_weights)?;
+
+        let patterns = self.pass.patterns(layer, &projected.qkv, &attention);
+        patterns.take_gradients(&self.requests, &halfway.dheads, self.results)?;
+        let dqkv = patterns.attend_back(&edited_weights, &halfway.dheads)?;
+        let draw = block.prepare_back(
+            backend,
+            &attention,
+            projected,
+            dqkv,
+            &mut self.visitor(layer, &edits),
+            &mut of_weights,
+        )?;
+        self.gradients.merge(of_weights)?;
+
+        let dx = block.project_back(backend, &input, &attention, draw, self.gradients)?;
+        backend.add(&dx, &backend.queries_back(&halfway.dx, &attention)?)
+    }
+
+    /// [`Backward::visit`] for the sites within a block.
+    fn visitor(
+        &mut self,
+        layer: usize,
+        edits: &[(SiteKind, Applied)],
+    ) -> impl FnMut(SiteKind, Tensor) -> Result<Tensor> {
+        move |kind, mut dvalue| {
             for (_, applied) in edits.iter().filter(|(edited, _)| *edited == kind) {
                 dvalue = self.visit(kind.at(layer), applied, dvalue)?;
             }
             Ok(dvalue)
-        };
-        let halfway = block.finish_back(backend, finished, dy, &mut visit, &mut of_weights)?;
-        self.gradients.merge(of_weights)?;
-
-        let dqkv = backend.attend_back(&projected.qkv, &attention, &halfway.dheads)?;
-        let dx = block.project_back(backend, &input, &attention, projected, dqkv, self.gradients)?;
-        backend.add(&dx, &backend.queries_back(&halfway.dx, &attention)?)
+        }
     }
 
     /// Reads the gradient at a site, and then takes it back through the site's edits.

@@ -1,10 +1,10 @@
 //! One block, forward and backward, for every family: a part that a family lacks is `None`.
 //!
 //! ```text
-//! q, k, v = project(x)
-//! heads   = attention(q, k, v)                                  the site Head
-//! middle  = x + after_attn(o_proj(heads))                       the site Attn is what is added
-//! y       = middle + after_mlp(mlp(before_mlp(middle)))         the site Mlp is what is added
+//! q, k, v = project(x)                                          the sites Q, K and V, before rotation
+//! heads   = attention(q, k, v)                                  the site Head; its weights are the site Pattern
+//! middle  = x + after_attn(o_proj(heads))                       the site Mid; Attn is what is added
+//! y       = middle + after_mlp(mlp(before_mlp(middle)))         the site Mlp is what is added; Neuron is within it
 //! ```
 //!
 //! With a parallel residual, the MLP reads `x` in place of `middle`. A name that starts with `d` is a gradient.
@@ -28,6 +28,8 @@ pub(super) struct Block {
     pub q_proj: Linear,
     pub k_proj: Linear,
     pub v_proj: Linear,
+    /// A part of the keys' bias that changes no attention weight, and is left out of `k_proj` for precision.
+    pub key_offset: Option<Tensor>,
     pub q_norm: Option<Norm>,
     pub k_norm: Option<Norm>,
     pub clip_qkv: Option<f32>,
@@ -47,7 +49,7 @@ pub(super) enum FeedForward {
 }
 
 /// What a [`FeedForward`] needs for its backward pass.
-enum FedForward {
+pub(super) enum FedForward {
     Dense(Preactivations),
     Sparse(Routed),
 }
@@ -71,10 +73,12 @@ pub(super) struct Finished {
     fed_forward: FedForward,
 }
 
-/// The gradients in the two inputs of [`Block::finish`].
+/// The gradients in the inputs of [`Block::finish`].
 pub(super) struct Halfway {
     pub dx: Tensor,
     pub dheads: Tensor,
+    /// The gradient in the MLP's input alone, before its norm.
+    pub by_mlp: Tensor,
 }
 
 impl Block {
@@ -94,38 +98,56 @@ impl Block {
     }
 
     /// From the stream `[rows, width]` to keys and values for every row, and queries for the layout's.
-    pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention) -> Result<Projected> {
+    pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention, visit: Visit) -> Result<Projected> {
         let input = normed(backend, &self.before_attn, x)?;
         let raw = Qkv {
             q: self.q_proj.forward(backend, &backend.queries(&input, attention)?)?, // [queries, heads · d]
             k: self.k_proj.forward(backend, &input)?,                               // [rows, kv_heads · d]
             v: self.v_proj.forward(backend, &input)?,
         };
+        self.prepare(backend, raw, attention, visit)
+    }
+
+    /// From the projections' outputs to what attention takes.
+    pub fn prepare(&self, backend: &dyn Backend, raw: Qkv, attention: &Attention, visit: Visit) -> Result<Projected> {
         let limited = Qkv {
-            q: self.limit(backend, &self.q_norm, &raw.q)?,
-            k: self.limit(backend, &self.k_norm, &raw.k)?,
-            v: self.limit(backend, &None, &raw.v)?,
+            q: visit(SiteKind::Q, self.limit(backend, &self.q_norm, &raw.q)?)?,
+            k: visit(SiteKind::K, self.limit(backend, &self.k_norm, &raw.k)?)?,
+            v: visit(SiteKind::V, self.limit(backend, &None, &raw.v)?)?,
         };
         let is_limited = self.q_norm.is_some() || self.clip_qkv.is_some();
         Ok(Projected { qkv: backend.rope(limited, attention, false)?, raw: is_limited.then_some(raw) })
     }
 
-    /// The gradient in the input `x` of [`Block::project`].
-    pub fn project_back(
+    /// The gradients in the projections' outputs.
+    pub fn prepare_back(
         &self,
         backend: &dyn Backend,
-        x: &Tensor,
         attention: &Attention,
         Projected { raw, .. }: Projected,
         dqkv: Qkv,
+        visit: Visit,
         gradients: &mut Gradients,
-    ) -> Result<Tensor> {
-        let mut d = backend.rope(dqkv, attention, true)?;
+    ) -> Result<Qkv> {
+        let Qkv { q, k, v } = backend.rope(dqkv, attention, true)?;
+        let mut d = Qkv { q: visit(SiteKind::Q, q)?, k: visit(SiteKind::K, k)?, v: visit(SiteKind::V, v)? };
         if let Some(raw) = raw {
             d.q = self.limit_back(backend, &self.q_norm, &raw.q, &d.q, gradients)?;
             d.k = self.limit_back(backend, &self.k_norm, &raw.k, &d.k, gradients)?;
             d.v = self.limit_back(backend, &None, &raw.v, &d.v, gradients)?;
         }
+        Ok(d)
+    }
+
+    /// From those to the gradient in the input `x` of [`Block::project`].
+    pub fn project_back(
+        &self,
+        backend: &dyn Backend,
+        x: &Tensor,
+        attention: &Attention,
+        d: Qkv,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
         let input = gradients.if_of_weights(|| normed(backend, &self.before_attn, x))?;
         let query_input = input.as_ref().map(|input| backend.queries(input, attention)).transpose()?;
         let by_queries = self.q_proj.backward(backend, query_input.as_ref(), &d.q, gradients)?;
@@ -165,22 +187,35 @@ impl Block {
         let heads = visit(SiteKind::Head, heads)?;
         let raw_attn = self.o_proj.forward(backend, &heads)?; // [queries, width]
         let attn = visit(SiteKind::Attn, normed(backend, &self.after_attn, &raw_attn)?)?;
-        let middle = backend.add(x, &attn)?;
+        let mut middle = backend.add(x, &attn)?;
         let raw_attn = self.after_attn.as_ref().and(Some(raw_attn));
         drop(attn);
 
-        let mlp_stream = if self.parallel_residual { x.clone() } else { middle.clone() };
-        let input = normed(backend, &self.before_mlp, &mlp_stream)?;
-        let (raw_mlp, fed_forward) = match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(backend, input).map(|(y, kept)| (y, FedForward::Dense(kept)))?,
-            FeedForward::Sparse(experts) => {
-                experts.forward(backend, &input).map(|(y, kept)| (y, FedForward::Sparse(kept)))?
-            }
-        };
+        let mut mlp_stream = x.clone();
+        if !self.parallel_residual {
+            middle = visit(SiteKind::Mid, middle)?;
+            mlp_stream = middle.clone();
+        }
+        let (raw_mlp, fed_forward) = self.feed(backend, &mlp_stream, visit)?;
         let mlp = visit(SiteKind::Mlp, normed(backend, &self.after_mlp, &raw_mlp)?)?;
         let y = backend.add(&middle, &mlp)?;
         let raw_mlp = self.after_mlp.as_ref().and(Some(raw_mlp));
         Ok((y, Finished { heads, raw_attn, raw_mlp, mlp_stream, fed_forward }))
+    }
+
+    /// From the stream that the MLP reads to its output, before any post-norm.
+    pub fn feed(&self, backend: &dyn Backend, stream: &Tensor, visit: Visit) -> Result<(Tensor, FedForward)> {
+        let input = normed(backend, &self.before_mlp, stream)?;
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => {
+                let (y, kept) = mlp.forward(backend, input, |neurons| visit(SiteKind::Neuron, neurons))?;
+                Ok((y, FedForward::Dense(kept)))
+            }
+            FeedForward::Sparse(experts) => {
+                let (y, kept) = experts.forward(backend, &input)?;
+                Ok((y, FedForward::Sparse(kept)))
+            }
+        }
     }
 
     pub fn finish_back(
@@ -192,14 +227,18 @@ impl Block {
         gradients: &mut Gradients,
     ) -> Result<Halfway> {
         let dmlp = visit(SiteKind::Mlp, dy.clone())?;
-        let dx = backend.add(dy, &self.mlp_back(backend, &finished, &dmlp, gradients)?)?;
+        let by_mlp = self.mlp_back(backend, &finished, &dmlp, visit, gradients)?;
+        let mut dx = backend.add(dy, &by_mlp)?;
+        if !self.parallel_residual {
+            dx = visit(SiteKind::Mid, dx)?;
+        }
 
         let dmiddle = if self.parallel_residual { dy } else { &dx };
         let dattn = visit(SiteKind::Attn, dmiddle.clone())?;
         let draw_attn = normed_back(backend, &self.after_attn, finished.raw_attn.as_ref(), &dattn, gradients)?;
         let heads = gradients.if_of_weights(|| Ok(finished.heads))?;
         let dheads = self.o_proj.backward(backend, heads.as_ref(), &draw_attn, gradients)?;
-        Ok(Halfway { dx, dheads: visit(SiteKind::Head, dheads)? })
+        Ok(Halfway { dx, dheads: visit(SiteKind::Head, dheads)?, by_mlp })
     }
 
     /// From the gradient in what the MLP adds to that in the stream that it read.
@@ -208,13 +247,14 @@ impl Block {
         backend: &dyn Backend,
         Finished { raw_mlp, mlp_stream, fed_forward, .. }: &Finished,
         dmlp: &Tensor,
+        visit: Visit,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
         let draw_mlp = normed_back(backend, &self.after_mlp, raw_mlp.as_ref(), dmlp, gradients)?;
         let dinput = match (&self.feed_forward, fed_forward) {
             (FeedForward::Dense(mlp), FedForward::Dense(kept)) => {
                 let input = gradients.if_of_weights(|| normed(backend, &self.before_mlp, mlp_stream))?;
-                let dneurons = mlp.down_back(backend, kept, &draw_mlp, gradients)?;
+                let dneurons = visit(SiteKind::Neuron, mlp.down_back(backend, kept, &draw_mlp, gradients)?)?;
                 mlp.neurons_back(backend, input.as_ref(), kept, &dneurons, gradients)?
             }
             (FeedForward::Sparse(experts), FedForward::Sparse(kept)) => experts.backward(backend, kept, &draw_mlp)?,

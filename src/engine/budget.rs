@@ -184,6 +184,11 @@ impl Budget {
         Ok(Self { total, larger: Vec::new(), working, scratch, resident_blocks, resident_head, ideal_rows, row })
     }
 
+    /// The same, for a model of another shape.
+    pub fn for_shape(&self, shape: &Architecture, runtime: &Runtime) -> Self {
+        Self { row: RowBytes::new(shape, runtime), ..self.clone() }
+    }
+
     /// Rows in a forward pass.
     pub fn rows(&self) -> usize {
         self.most_rows().min(self.ideal_rows)
@@ -224,11 +229,16 @@ impl Budget {
         keeping_all.max(FEW_ROWS.min(keeping_none)).min(self.ideal_rows)
     }
 
-    /// How many blocks of a backward pass can keep their activations. The others are run a second time.
-    pub fn kept_blocks(&self, rows: usize, blocks: usize) -> Result<usize> {
-        let base = rows * self.backward_base(blocks);
+    /// How many blocks of a backward pass can keep their activations, beside `held` bytes. The others are run a second time.
+    pub fn kept_blocks(&self, rows: usize, blocks: usize, held: usize) -> Result<usize> {
+        let base = held + rows * self.backward_base(blocks);
         self.check_rows(base, rows)?;
         Ok(((self.working - base) / (rows * self.row.kept)).min(blocks))
+    }
+
+    /// Whether a backward pass fits beside `held` bytes with every block's activations kept, and gains nothing by more rows.
+    pub fn has_ample_room(&self, rows: usize, blocks: usize, held: usize) -> bool {
+        rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.working
     }
 
     /// How many things of `size` bytes fit beside a pass of one row for each.

@@ -1,4 +1,5 @@
-//! Changes to a run, as values. `apply.rs` has what each does, forward and backward.
+//! Changes to a run, as values. `apply.rs` has what each does, forward and backward, and `pattern.rs` for attention
+//! weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -37,17 +38,19 @@ pub(super) struct Change {
     pub action: Action,
 }
 
-type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
+pub(super) type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
 
 pub(super) enum Action {
     Replace {
         donor: Run,
-        head: Option<usize>,
+        /// Sorted. `None` is the whole activation.
+        units: Option<Vec<usize>>,
         /// The donor's position less the edited run's.
         shift: isize,
     },
     Add(Vec<f32>),
-    ZeroHeads(Vec<usize>),
+    /// Of these units, which are sorted.
+    Zero(Vec<usize>),
     /// Each query's keys.
     Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
     Adapt(Adapter),
@@ -63,8 +66,8 @@ pub(super) enum Action {
     Map(Box<Closure>),
 }
 
-fn sorted(positions: impl IntoIterator<Item = usize>) -> Option<Vec<usize>> {
-    Some(positions.into_iter().collect::<BTreeSet<_>>().into_iter().collect())
+fn sorted(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    numbers.into_iter().collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Edit {
@@ -78,30 +81,41 @@ impl Edit {
         Self::replace_shifted(site, None, positions, donor, 0)
     }
 
-    /// Overwrites the activation, or one head's part of it, with the donor's from `shift` positions further on.
+    /// Overwrites the activation, or some units of it, with the donor's from `shift` positions further on.
     pub(crate) fn replace_shifted(
         site: Site,
-        head: Option<usize>,
+        units: Option<&[usize]>,
         positions: impl IntoIterator<Item = usize>,
         donor: Run,
         shift: isize,
     ) -> Self {
-        Self::at(site, sorted(positions), Action::Replace { donor, head, shift })
+        let units = units.map(|units| sorted(units.iter().copied()));
+        Self::at(site, Some(sorted(positions)), Action::Replace { donor, units, shift })
     }
 
     /// Overwrites one head's output at some positions with the donor's.
     pub fn replace_head(block: usize, head: usize, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
-        Self::replace_shifted(Site::Head(block), Some(head), positions, donor, 0)
+        Self::replace_units(Site::Head(block), &[head], positions, donor)
+    }
+
+    /// Overwrites some of a site's [units](SiteKind::units), which are heads or neurons, with the donor's.
+    pub fn replace_units(site: Site, units: &[usize], positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::replace_shifted(site, Some(units), positions, donor, 0)
     }
 
     /// Adds a vector to the activation at some positions.
     pub fn add(site: Site, positions: impl IntoIterator<Item = usize>, vector: Vec<f32>) -> Self {
-        Self::at(site, sorted(positions), Action::Add(vector))
+        Self::at(site, Some(sorted(positions)), Action::Add(vector))
     }
 
     /// Zeroes the output of some heads of a block, at every position.
     pub fn zero_heads(block: usize, heads: impl IntoIterator<Item = usize>) -> Self {
-        Self::at(Site::Head(block), None, Action::ZeroHeads(heads.into_iter().collect()))
+        Self::zero_units(Site::Head(block), heads)
+    }
+
+    /// Zeroes some of a site's units, at every position.
+    pub(crate) fn zero_units(site: Site, units: impl IntoIterator<Item = usize>) -> Self {
+        Self::at(site, None, Action::Zero(sorted(units)))
     }
 
     /// Cuts attention edges, each a (query, key) pair of positions, in all heads of some blocks. In one block, all of a
@@ -111,8 +125,8 @@ impl Edit {
         for (query, key) in edges {
             keys.entry(query).or_default().insert(key);
         }
-        let positions = sorted(keys.keys().copied());
-        Self(Arc::new(Change { kind: SiteKind::Head, layers: blocks, positions, action: Action::Cut(keys, mode) }))
+        let positions = Some(sorted(keys.keys().copied()));
+        Self(Arc::new(Change { kind: SiteKind::Pattern, layers: blocks, positions, action: Action::Cut(keys, mode) }))
     }
 
     /// Applies an adapter at its layer, at every position.
@@ -140,7 +154,7 @@ impl Edit {
         positions: impl IntoIterator<Item = usize>,
         function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self::at(site, sorted(positions), Action::Map(Box::new(function)))
+        Self::at(site, Some(sorted(positions)), Action::Map(Box::new(function)))
     }
 }
 
@@ -162,14 +176,27 @@ impl Change {
         self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
     }
 
+    /// That of the rows that it is given.
+    pub fn width(&self, architecture: &Architecture) -> usize {
+        let last = self.positions.iter().flatten().last().copied().unwrap_or(0);
+        self.kind.width(architecture) * if self.kind == SiteKind::Pattern { last + 1 } else { 1 }
+    }
+
     pub fn check(&self, architecture: &Architecture, length: usize) -> Result<()> {
         require!(!self.layers.is_empty(), "the band {}:{} has no blocks", self.layers.start, self.layers.end);
         self.kind.at(self.layers.end - 1).check(architecture)?;
         check_positions(self.positions.as_deref().unwrap_or_default(), length)?;
-        let width = self.kind.width(architecture);
+        let width = self.width(architecture);
+        let check_units = |units: &[usize]| units.iter().try_for_each(|&unit| self.kind.check_unit(unit, architecture));
         match &self.action {
-            Action::Replace { head, .. } => check_heads(head.as_slice(), architecture)?,
-            Action::ZeroHeads(heads) => check_heads(heads, architecture)?,
+            Action::Replace { units, shift, .. } => {
+                check_units(units.as_deref().unwrap_or_default())?;
+                require!(
+                    *shift == 0 || self.kind != SiteKind::Pattern,
+                    "a pattern cannot be moved to another position"
+                );
+            }
+            Action::Zero(units) => check_units(units)?,
             Action::Add(vector) => {
                 require!(vector.len() == width, "the added vector has {} numbers, not {width}", vector.len());
                 require!(vector.iter().all(|x| x.is_finite()), "the added vector holds NaN or infinity");
@@ -189,13 +216,6 @@ impl Change {
 pub(super) fn check_positions(positions: &[usize], length: usize) -> Result<()> {
     for &position in positions {
         require!(position < length, "position {position} is out of range: the run has {length} tokens");
-    }
-    Ok(())
-}
-
-fn check_heads(heads: &[usize], architecture: &Architecture) -> Result<()> {
-    for &head in heads {
-        require!(head < architecture.heads, "head {head} is out of range: a block has 0 to {}", architecture.heads - 1);
     }
     Ok(())
 }

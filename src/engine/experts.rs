@@ -12,7 +12,7 @@ use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
 use super::Gradients;
-use super::backend::{Backend, Share, to_host};
+use super::backend::{Backend, Share, each, to_host};
 use super::linear::Linear;
 use super::mlp::{Mlp, Preactivations};
 use crate::Result;
@@ -58,7 +58,8 @@ impl Experts {
         let assignments = route(self.mixture, &mut probabilities);
         let outputs = each(backend, assignments.len(), |index| {
             let assignment = &assignments[index];
-            let (y, kept) = self.experts[assignment.expert].forward(backend, backend.select(x, &assignment.rows)?)?;
+            let input = backend.select(x, &assignment.rows)?;
+            let (y, kept) = self.experts[assignment.expert].forward(backend, input, Ok)?;
             Ok((assignment.share(y), kept))
         })?;
         let (shares, kept): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
@@ -89,15 +90,6 @@ impl Experts {
             backend.upload(bytemuck::cast_slice(&dlogits), DType::F32, &[dy.dim(0)?, self.mixture.experts])?;
         let by_router = backend.linear(&backend.convert(&dlogits, dy.dtype())?, &self.router.weight.t()?)?;
         backend.add(&by_experts, &by_router)
-    }
-}
-
-/// Runs `work` for each index: side by side if the backend gains by that, and otherwise in turn.
-fn each<T: Send>(backend: &dyn Backend, count: usize, work: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
-    if backend.shares_threads() {
-        (0..count).into_par_iter().map(&work).collect()
-    } else {
-        (0..count).map(work).collect()
     }
 }
 

@@ -62,7 +62,7 @@ impl Model {
     }
 
     /// How many rows' logits may exist at once, with a few temporaries of their size.
-    pub(super) fn head_rows(&self) -> usize {
+    pub(crate) fn head_rows(&self) -> usize {
         (self.budget.scratch / (4 * 6 * self.architecture().vocabulary)).max(1)
     }
 
@@ -107,7 +107,7 @@ impl Model {
         Ok(found)
     }
 
-    fn head_row(&self, token: u32) -> Result<Vec<f32>> {
+    pub(super) fn head_row(&self, token: u32) -> Result<Vec<f32>> {
         match &self.weights.head {
             Weight::Loaded(head) => to_host(&head.get(token as usize)?),
             Weight::Mapped(head) => {

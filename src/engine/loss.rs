@@ -135,7 +135,7 @@ impl Model {
             let together = Plan::new(batch, own().chain(of_references()));
             references = Some(References { alone: Plan::new(batch, of_references()), together });
         }
-        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(metrics.rows, layers - floor))?;
+        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(metrics.rows, layers - floor, 0))?;
         self.budget.check_pass(references.as_ref().map_or(&scored, |references| &references.together).widest())?;
         Ok(Planned { objectives: metrics.objectives, floor, kept_blocks, scored, references })
     }

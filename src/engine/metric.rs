@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-use super::read::{Request, Wanted};
+use super::choice::Choice;
+use super::read::Request;
 use super::{Batch, Read, Run, Site};
 use crate::Result;
 use crate::error::{input, require};
@@ -24,6 +25,24 @@ pub enum Metric {
         answer: u32,
         /// Another.
         foil: u32,
+    },
+    /// log Σ p(answers) − log Σ p(foils).
+    LogRatio {
+        /// The position after which they are predicted.
+        position: usize,
+        /// Some tokens.
+        answers: Vec<u32>,
+        /// Others.
+        foils: Vec<u32>,
+    },
+    /// Σ p(answers) − Σ p(foils).
+    Probability {
+        /// The position after which they are predicted.
+        position: usize,
+        /// Some tokens.
+        answers: Vec<u32>,
+        /// Others.
+        foils: Vec<u32>,
     },
     /// The sum of −log p over some tokens. The run must hold each of them but the last, in its place.
     CrossEntropy {
@@ -69,10 +88,7 @@ pub(super) struct Objective {
 
 /// What an objective's rows are scored against.
 pub(super) enum Target {
-    Margin {
-        answer: u32,
-        foil: u32,
-    },
+    Choice(Choice),
     /// A token for each row.
     Tokens(Vec<u32>),
     /// A row of the reference run for each row.
@@ -96,11 +112,15 @@ impl Batch {
 
     /// A term of a loss, with its weight in that.
     pub(crate) fn weighted_metric(&mut self, run: Run, metric: Metric, weight: f64) -> Result<Read<Score>> {
+        let choice = |position: usize, answers: Vec<u32>, foils: Vec<u32>, in_logs: bool| -> Result<_> {
+            require!(!answers.is_empty() && !foils.is_empty(), "a metric needs at least one answer and one foil");
+            self.check_tokens(&[&answers[..], &foils].concat())?;
+            Ok((position..position.saturating_add(1), Target::Choice(Choice { answers, foils, in_logs })))
+        };
         let (positions, target) = match metric {
-            Metric::Margin { position, answer, foil } => {
-                self.check_tokens(&[answer, foil])?;
-                (position..position.saturating_add(1), Target::Margin { answer, foil })
-            }
+            Metric::Margin { position, answer, foil } => choice(position, vec![answer], vec![foil], true)?,
+            Metric::LogRatio { position, answers, foils } => choice(position, answers, foils, true)?,
+            Metric::Probability { position, answers, foils } => choice(position, answers, foils, false)?,
             Metric::CrossEntropy { position, tokens } => {
                 self.check_tokens(&tokens)?;
                 (position..position.saturating_add(tokens.len()), Target::Tokens(tokens))
@@ -163,7 +183,7 @@ impl Batch {
 
         let read = self.new_read();
         let rows = positions.iter().map(|&position| private_rows[position]).collect();
-        let request = Request { slot: read.slot, site, rows, wanted: Wanted::Activation };
+        let request = Request { slot: read.slot, site, rows, wanted: self.activation(run, site)? };
         self.read_bytes += request.bytes(&self.architecture);
         self.objectives[index].gradients.push(request);
         Ok(read)

@@ -33,12 +33,18 @@ impl Mlp {
         [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)
     }
 
-    pub fn forward(&self, backend: &dyn Backend, x: Tensor) -> Result<(Tensor, Preactivations)> {
+    /// `visit` is shown the neurons, and may change them.
+    pub fn forward(
+        &self,
+        backend: &dyn Backend,
+        x: Tensor,
+        visit: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<(Tensor, Preactivations)> {
         let gate = self.gate_proj.forward(backend, &x)?;
         let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(backend, &x)).transpose()?;
         drop(x);
         let kept = Preactivations { gate, up };
-        let y = self.down_proj.forward(backend, &self.neurons(backend, &kept)?)?;
+        let y = self.down_proj.forward(backend, &visit(self.neurons(backend, &kept)?)?)?;
         Ok((y, kept))
     }
 

@@ -19,12 +19,15 @@
 
 mod adapter;
 mod apply;
+mod attribution;
 mod backend;
 mod backward;
 mod batch;
 mod block;
 mod budget;
+mod choice;
 mod device;
+pub(crate) mod edges;
 mod edit;
 mod embed;
 mod experts;
@@ -41,6 +44,7 @@ mod model;
 pub(crate) mod optimizer;
 mod parameter;
 mod pass;
+mod pattern;
 mod plan;
 mod read;
 mod run;
@@ -55,11 +59,13 @@ mod weights;
 
 pub use adapter::Adapter;
 pub(crate) use adapter::LowRank;
+pub(crate) use attribution::{Attribution, AttributionReads};
 #[cfg(test)]
 pub(crate) use backend::parity::engines;
 pub use batch::{Batch, Run};
 /// The tensor type of recorded activations and of edits, from `candle-core`.
 pub use candle_core::Tensor;
+pub(crate) use choice::Choice;
 pub use device::{Device, Dtype, Kernels, Options};
 pub use edit::{CutMode, Edit};
 pub(crate) use gradient::AdapterLoss;

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use super::backend::{Backend, Weight};
 use super::block::Block;
 use super::budget::Budget;
+use super::linear::Linear;
 use super::runtime::{KernelSet, Runtime};
 use super::weights::{Use, Weights};
-use super::{Batch, Device, Dtype, Options, Parameter};
+use super::{Batch, Device, Dtype, Options, Parameter, Site, Tensor};
 use crate::checkpoint::{Architecture, Checkpoint, Precision, Tokenizer, WeightFiles};
 use crate::error::input;
 use crate::{Error, Result};
@@ -19,7 +20,7 @@ pub struct Model {
     architecture: Arc<Architecture>,
     tokenizer: Arc<Tokenizer>,
     files: WeightFiles,
-    runtime: Runtime,
+    pub(super) runtime: Runtime,
     /// The blocks that stay on the device, each uploaded when first used, and likewise the head.
     resident: Vec<OnceLock<Block>>,
     head: OnceLock<Weight>,
@@ -168,6 +169,19 @@ impl Model {
             None => Cow::Owned(load()?),
             Some(slot) => Cow::Borrowed(loaded_once(slot, load)?),
         })
+    }
+
+    /// A block's output projection, without uploading the rest of a block that is not resident.
+    pub(super) fn o_proj(&self, layer: usize) -> Result<Linear> {
+        let stored = self.architecture.schedule[layer];
+        let is_resident = stored < self.resident.len();
+        Ok(if is_resident { self.block(layer)?.o_proj.clone() } else { self.weights.blocks[stored].o_proj.clone() })
+    }
+
+    /// What the tensor at a site lacks of its activation, in f32: see [`Block::key_offset`].
+    pub(super) fn offset(&self, site: Site) -> Option<&Tensor> {
+        let Site::K(layer) = site else { return None };
+        self.weights.blocks[self.architecture.schedule[layer]].key_offset.as_ref()
     }
 
     /// A head that is not resident stays mapped.

@@ -1,6 +1,6 @@
 //! The forward pass: one micro-batch on its way up the model, with its edits applied and its reads taken.
 //!
-//! This is the engine's only loop up the layers. Reads, losses and sampling differ in what they give it: requests to
+//! Every batch goes through this one loop. Reads, losses and sampling differ in what they give it: requests to
 //! serve, a tape to keep for `backward.rs`, or a cache of keys and values.
 
 use std::ops::Range;
@@ -9,9 +9,10 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::apply::{Applied, Editor};
-use super::backend::Backend;
+use super::backend::{Backend, Qkv};
 use super::block::{Finished, Projected};
 use super::layout::Attention;
+use super::pattern::{EditedWeights, Patterns};
 use super::plan::{Plan, index_of};
 use super::read::Request;
 use super::sample::Cache;
@@ -72,6 +73,7 @@ pub(super) struct Activations {
     pub projected: Projected,
     pub finished: Finished,
     pub edits: Vec<(SiteKind, Applied)>,
+    pub edited_weights: EditedWeights,
 }
 
 impl<'a> Pass<'a> {
@@ -124,7 +126,14 @@ impl<'a> Pass<'a> {
     }
 
     pub fn editor(&self, site: Site) -> Editor<'a> {
-        Editor { backend: self.backend(), batch: self.batch, plan: self.plan, site }
+        Editor { backend: self.backend(), batch: self.batch, plan: self.plan, site, offset: self.model.offset(site) }
+    }
+
+    pub fn patterns<'b>(&self, layer: usize, qkv: &'b Qkv, attention: &'b Attention) -> Patterns<'b>
+    where
+        'a: 'b,
+    {
+        Patterns { model: self.model, batch: self.batch, plan: self.plan, layer, qkv, attention }
     }
 
     pub fn reader(&self, site: Site) -> Reader<'a> {
@@ -190,23 +199,27 @@ impl<'a> Pass<'a> {
         let backend = self.backend();
         let block = self.model.block(layer)?;
 
-        let mut projected = block.project(backend, x, attention)?;
-        if let Some(cache) = self.cache {
-            projected.qkv = cache.extend(layer, projected.qkv)?;
-        }
-        self.reader(Site::Head(layer)).take_patterns(self.requests, &projected.qkv, attention, results)?;
-        let heads = backend.attend(&projected.qkv, attention)?;
-        // Unless they are kept, the queries, keys and values are freed before the MLP needs the room.
-        let projected = keeps.then_some(projected);
-
         let mut edits = Vec::new();
-        let mut visit = |kind: SiteKind, value: Tensor| {
+        let mut visit = |kind: SiteKind, value: Tensor, results: &mut Results| {
             let (value, applied) = self.visit(kind.at(layer), value, results)?;
             edits.push((kind, applied));
             Ok(value)
         };
-        let (y, finished) = block.finish(backend, &backend.queries(x, attention)?, heads, &mut visit)?;
-        Ok((y, projected.map(|projected| Activations { projected, finished, edits })))
+        let mut projected = block.project(backend, x, attention, &mut |kind, value| visit(kind, value, results))?;
+        if let Some(cache) = self.cache {
+            projected.qkv = cache.extend(layer, projected.qkv)?;
+        }
+
+        let patterns = self.patterns(layer, &projected.qkv, attention);
+        let edited_weights = patterns.edit()?;
+        patterns.take(self.requests, &edited_weights, results)?;
+        let heads = patterns.attend(&edited_weights)?;
+        // Unless they are kept, the queries, keys and values are freed before the MLP needs the room.
+        let projected = keeps.then_some(projected);
+
+        let queries = backend.queries(x, attention)?;
+        let (y, finished) = block.finish(backend, &queries, heads, &mut |kind, value| visit(kind, value, results))?;
+        Ok((y, projected.map(|projected| Activations { projected, finished, edits, edited_weights })))
     }
 
     /// Edits the activation at a site, and then reads it.

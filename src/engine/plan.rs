@@ -1,7 +1,7 @@
 //! Which rows each layer must compute for some reads.
 //!
 //! A plan works down from the top. A row passes through a block if the layer above needs it, or if it is read inside the
-//! block. A row enters the block if it passes, if a row that passes attends to it, or if it is read on the way to the keys.
+//! block. A row enters the block if it passes, if a row that passes attends to it, or if its stream is read.
 //! At either stage, an edit also needs the rows that it copies from.
 
 use std::collections::BTreeSet;
@@ -45,9 +45,9 @@ impl Plan {
         let top = batch.architecture.layers;
         let mut wanted: Vec<Rows> = (0..=top).map(|_| Rows::default()).collect();
         for (site, rows) in reads {
-            match site.stage() {
-                Stage::Keys => wanted[site.layer()].entering.extend(rows),
-                Stage::Query => wanted[site.layer()].passing.extend(rows),
+            match site {
+                Site::Resid(layer) => wanted[layer].entering.extend(rows),
+                _ => wanted[site.layer()].passing.extend(rows),
             }
         }
 

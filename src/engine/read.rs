@@ -53,8 +53,12 @@ pub(super) struct Request {
 pub(super) enum Wanted {
     Activation,
     Held,
-    /// Attention weights, padded to this many keys.
-    Pattern(usize),
+    /// Attention weights, or their gradients, padded to this many keys.
+    Pattern {
+        keys: usize,
+        /// Whether the heads have an axis of their own.
+        by_head: bool,
+    },
     Prediction(Vec<u32>),
     Logits(Vec<u32>),
 }
@@ -63,7 +67,7 @@ impl Request {
     pub fn bytes(&self, architecture: &Architecture) -> usize {
         let numbers = match &self.wanted {
             Wanted::Activation | Wanted::Held => self.site.kind().width(architecture),
-            Wanted::Pattern(keys) => architecture.heads * keys,
+            Wanted::Pattern { keys, .. } => architecture.heads * keys,
             Wanted::Prediction(tokens) | Wanted::Logits(tokens) => tokens.len(),
         };
         4 * self.rows.len() * numbers
@@ -73,7 +77,14 @@ impl Request {
 impl Batch {
     /// Asks for an activation, after the run's edits at that site: f32 on the CPU, `[positions, width]`.
     pub fn record(&mut self, run: Run, site: Site, positions: impl IntoIterator<Item = usize>) -> Result<Read<Tensor>> {
-        self.request(run, site, positions, Wanted::Activation)
+        self.request(run, site, positions, self.activation(run, site)?)
+    }
+
+    pub(super) fn activation(&self, run: Run, site: Site) -> Result<Wanted> {
+        Ok(match site {
+            Site::Pattern(_) => Wanted::Pattern { keys: self.length(run)?, by_head: false },
+            _ => Wanted::Activation,
+        })
     }
 
     /// As [`Batch::record`], but the activation stays on the device, for [`Model::held_grams`](super::Model::held_grams).
@@ -93,7 +104,7 @@ impl Batch {
         block: usize,
         positions: impl IntoIterator<Item = usize>,
     ) -> Result<Read<Tensor>> {
-        self.request(run, Site::Head(block), positions, Wanted::Pattern(self.length(run)?))
+        self.request(run, Site::Pattern(block), positions, Wanted::Pattern { keys: self.length(run)?, by_head: true })
     }
 
     /// Asks for the log-probabilities of some tokens after a position, and for the top token.

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 
-use super::backend::to_host;
+use super::layout::NONE;
 use super::metric::{Objective, Target};
 use super::plan::Plan;
 use super::{Batch, Gradients, Model, Results, Score, Site};
@@ -27,14 +27,13 @@ pub(super) struct Scorer<'a> {
 struct Term {
     objective: usize,
     row: u32,
-    /// Its token, or its row of the reference. For a margin, the answer.
+    /// Its token, or its row of the reference. A choice has neither.
     target: u32,
-    foil: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    Margin,
+    Choice,
     CrossEntropy,
     Divergence,
 }
@@ -62,7 +61,7 @@ impl Scorer<'_> {
             let own_rows = self.locate(&self.top, terms.iter().map(|term| term.row));
             let stream = self.model.backend().select(&self.top.stream, &own_rows)?;
             let scored = match kind {
-                Kind::Margin => self.margins(&stream, terms)?,
+                Kind::Choice => self.choices(&stream, terms)?,
                 Kind::CrossEntropy => self.cross_entropies(&stream, terms)?,
                 Kind::Divergence => self.divergences(stream, terms)?,
             };
@@ -91,11 +90,11 @@ impl Scorer<'_> {
         let mut terms = Vec::new();
         for (index, objective) in self.objectives.iter().enumerate() {
             for (at, &row) in objective.rows.iter().enumerate() {
-                let (target, foil) = match &objective.target {
-                    Target::Margin { answer, foil } => (*answer, *foil),
-                    Target::Tokens(targets) | Target::Reference(targets) => (targets[at], 0),
+                let target = match &objective.target {
+                    Target::Choice(_) => NONE,
+                    Target::Tokens(targets) | Target::Reference(targets) => targets[at],
                 };
-                terms.push(Term { objective: index, row, target, foil });
+                terms.push(Term { objective: index, row, target });
             }
         }
         terms.sort_by_key(|term| self.kind_and_weight(term).0 as u8);
@@ -105,7 +104,7 @@ impl Scorer<'_> {
     fn kind_and_weight(&self, term: &Term) -> (Kind, f64) {
         let objective = &self.objectives[term.objective];
         let kind = match objective.target {
-            Target::Margin { .. } => Kind::Margin,
+            Target::Choice(_) => Kind::Choice,
             Target::Tokens(_) => Kind::CrossEntropy,
             Target::Reference(_) => Kind::Divergence,
         };
@@ -116,15 +115,15 @@ impl Scorer<'_> {
         top.plan.locate(self.batch, Site::Resid(self.batch.architecture.layers), &rows.collect::<Vec<_>>())
     }
 
-    fn margins(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {
+    fn choices(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {
+        let choice = |term: &Term| match &self.objectives[term.objective].target {
+            Target::Choice(choice) => Some(choice),
+            _ => None,
+        };
         let stream = self.model.backend().convert(stream, DType::F32)?;
-        let logits = self.model.logits(&stream)?;
-        let tokens = terms.iter().flat_map(|term| [term.target, term.foil]);
-        let tokens = Tensor::from_iter(tokens, logits.device())?.reshape((terms.len(), 2))?;
-        let signs = Tensor::from_vec([1f32, -1.0].repeat(terms.len()), tokens.shape(), logits.device())?;
-        let values = to_host(&(logits.gather(&tokens, 1)? * &signs)?.sum(1)?)?;
-        let dlogits = self.model.cap_back(&logits, logits.zeros_like()?.scatter_add(&tokens, &signs, 1)?)?;
-        Ok(Evaluated { stream, values, tops: Vec::new(), dlogits })
+        let weighed = self.model.weigh(&stream, &terms.iter().filter_map(choice).collect::<Vec<_>>())?;
+        let dlogits = self.model.weigh_back(&weighed)?;
+        Ok(Evaluated { stream, values: weighed.values, tops: Vec::new(), dlogits })
     }
 
     fn cross_entropies(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {

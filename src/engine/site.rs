@@ -9,7 +9,8 @@ use crate::checkpoint::Architecture;
 use crate::error::{input, require};
 use crate::{Error, Result};
 
-/// A kind of activation at a layer. In every family `Resid(l) + Attn(l) + Mlp(l)` is `Resid(l + 1)`.
+/// A kind of activation at a layer. In every family `Resid(l) + Attn(l) + Mlp(l)` is `Resid(l + 1)`, unless `Mid(l)` is
+/// edited.
 ///
 /// A site prints under its TransformerLens name, and parses from that or from the form `resid.3`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,6 +24,19 @@ pub enum Site {
     Attn(usize),
     /// What this block's MLP adds to the stream, after its post-norm if it has one.
     Mlp(usize),
+    /// The heads' queries side by side, after any norm or clip and before rotation.
+    Q(usize),
+    /// Their keys likewise. With grouped queries there is one for each key head.
+    K(usize),
+    /// Their values, one for each key head.
+    V(usize),
+    /// Each head's attention weights from a position, side by side, after any cut. A read has a weight for each position
+    /// of its run, and an edit for each up to the last that it edits. Those on later positions than the query are 0.
+    Pattern(usize),
+    /// The stream between this block's attention and its MLP. A parallel block has none.
+    Mid(usize),
+    /// The input of this block's down projection. A block with experts has none.
+    Neuron(usize),
 }
 
 /// A [`Site`] without its layer.
@@ -38,7 +52,33 @@ pub enum SiteKind {
     Mlp,
     /// The heads' outputs, before the output projection
     Head,
+    /// The heads' queries, before rotation
+    Q,
+    /// The keys, before rotation
+    K,
+    /// The values
+    V,
+    /// The heads' attention weights
+    Pattern,
+    /// The residual stream between attention and the MLP
+    Mid,
+    /// The MLP's neurons, before the down projection
+    Neuron,
 }
+
+/// TransformerLens's name for each kind, in the order that a pass reaches them.
+const HOOKS: [(SiteKind, &str); 10] = [
+    (SiteKind::Resid, "hook_resid_pre"),
+    (SiteKind::Q, "attn.hook_q"),
+    (SiteKind::K, "attn.hook_k"),
+    (SiteKind::V, "attn.hook_v"),
+    (SiteKind::Pattern, "attn.hook_pattern"),
+    (SiteKind::Head, "attn.hook_z"),
+    (SiteKind::Attn, "hook_attn_out"),
+    (SiteKind::Mid, "hook_resid_mid"),
+    (SiteKind::Neuron, "mlp.hook_post"),
+    (SiteKind::Mlp, "hook_mlp_out"),
+];
 
 /// Where in a block a site lies. This is all that the planner knows of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,8 +94,8 @@ pub(super) enum Stage {
 impl SiteKind {
     pub(super) fn stage(self) -> Stage {
         match self {
-            Self::Resid => Stage::Keys,
-            Self::Head | Self::Attn | Self::Mlp => Stage::Query,
+            Self::Resid | Self::K | Self::V => Stage::Keys,
+            Self::Q | Self::Pattern | Self::Head | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp => Stage::Query,
         }
     }
 
@@ -66,6 +106,12 @@ impl SiteKind {
             Self::Head => Site::Head(layer),
             Self::Attn => Site::Attn(layer),
             Self::Mlp => Site::Mlp(layer),
+            Self::Q => Site::Q(layer),
+            Self::K => Site::K(layer),
+            Self::V => Site::V(layer),
+            Self::Pattern => Site::Pattern(layer),
+            Self::Mid => Site::Mid(layer),
+            Self::Neuron => Site::Neuron(layer),
         }
     }
 
@@ -74,27 +120,68 @@ impl SiteKind {
         architecture.layers + usize::from(self == Self::Resid)
     }
 
-    /// The width of one token's activation.
+    /// The width of one token's activation. A pattern is this wide for each key.
     pub fn width(self, architecture: &Architecture) -> usize {
-        if self == Self::Head { architecture.query_width() } else { architecture.width }
+        match self {
+            Self::Resid | Self::Attn | Self::Mid | Self::Mlp => architecture.width,
+            Self::Q | Self::Head => architecture.query_width(),
+            Self::K | Self::V => architecture.key_width(),
+            Self::Pattern => architecture.heads,
+            Self::Neuron => architecture.mlp.width,
+        }
+    }
+
+    /// How many *units* lie side by side in it: heads, key heads or neurons. Any other site is one unit.
+    pub fn units(self, architecture: &Architecture) -> usize {
+        match self {
+            Self::Resid | Self::Attn | Self::Mid | Self::Mlp => 1,
+            Self::Q | Self::Pattern | Self::Head => architecture.heads,
+            Self::K | Self::V => architecture.kv_heads,
+            Self::Neuron => architecture.mlp.width,
+        }
+    }
+
+    pub(crate) fn has_heads(self) -> bool {
+        matches!(self, Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
+    }
+
+    pub(crate) fn check_unit(self, unit: usize, architecture: &Architecture) -> Result<()> {
+        let count = self.units(architecture);
+        let noun = match self {
+            Self::K | Self::V if count < architecture.heads => "key head",
+            Self::Neuron => "neuron",
+            _ if self.has_heads() => "head",
+            _ => "unit",
+        };
+        require!(unit < count, "{noun} {unit} is out of range: a block has 0 to {}", count - 1);
+        Ok(())
     }
 }
 
 impl Site {
     /// The site's kind.
     pub fn kind(self) -> SiteKind {
-        match self {
-            Self::Resid(_) => SiteKind::Resid,
-            Self::Head(_) => SiteKind::Head,
-            Self::Attn(_) => SiteKind::Attn,
-            Self::Mlp(_) => SiteKind::Mlp,
-        }
+        self.parts().0
     }
 
     /// The site's layer.
     pub fn layer(self) -> usize {
-        let (Self::Resid(layer) | Self::Head(layer) | Self::Attn(layer) | Self::Mlp(layer)) = self;
-        layer
+        self.parts().1
+    }
+
+    fn parts(self) -> (SiteKind, usize) {
+        match self {
+            Self::Resid(layer) => (SiteKind::Resid, layer),
+            Self::Q(layer) => (SiteKind::Q, layer),
+            Self::K(layer) => (SiteKind::K, layer),
+            Self::V(layer) => (SiteKind::V, layer),
+            Self::Pattern(layer) => (SiteKind::Pattern, layer),
+            Self::Head(layer) => (SiteKind::Head, layer),
+            Self::Attn(layer) => (SiteKind::Attn, layer),
+            Self::Mid(layer) => (SiteKind::Mid, layer),
+            Self::Neuron(layer) => (SiteKind::Neuron, layer),
+            Self::Mlp(layer) => (SiteKind::Mlp, layer),
+        }
     }
 
     pub(super) fn stage(self) -> Stage {
@@ -103,13 +190,7 @@ impl Site {
 
     /// Sorts sites in the order that a pass reaches them.
     pub(super) fn order(self) -> impl Ord {
-        let within_block = match self {
-            Self::Resid(_) => 0,
-            Self::Head(_) => 1,
-            Self::Attn(_) => 2,
-            Self::Mlp(_) => 3,
-        };
-        (self.layer(), within_block)
+        (self.layer(), HOOKS.iter().position(|(kind, _)| *kind == self.kind()))
     }
 
     pub(crate) fn check(self, architecture: &Architecture) -> Result<()> {
@@ -117,6 +198,15 @@ impl Site {
         let layer = self.layer();
         let count = kind.layers(architecture);
         require!(layer < count, "layer {layer} is out of range: this model has {kind} at layers 0 to {}", count - 1);
+        let family = &architecture.family;
+        require!(
+            kind != SiteKind::Mid || !architecture.parallel_residual,
+            "this {family} model has no `mid` site: its attention and its MLP both read `resid`"
+        );
+        require!(
+            kind != SiteKind::Neuron || architecture.mixtures[architecture.schedule[layer]].is_none(),
+            "block {layer} of this {family} model has no `neuron` site, since each token goes through other experts; use `mlp`"
+        );
         Ok(())
     }
 }
@@ -129,12 +219,7 @@ impl fmt::Display for SiteKind {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let hook = match self {
-            Self::Resid(_) => "hook_resid_pre",
-            Self::Head(_) => "attn.hook_z",
-            Self::Attn(_) => "hook_attn_out",
-            Self::Mlp(_) => "hook_mlp_out",
-        };
+        let hook = HOOKS.iter().find(|(kind, _)| *kind == self.kind()).map_or("", |(_, hook)| hook);
         write!(f, "blocks.{}.{hook}", self.layer())
     }
 }
@@ -149,14 +234,11 @@ impl FromStr for Site {
                 None => text.split_once('.')?,
             };
             let layer = usize::from(layer.parse::<u16>().ok()?);
-            match hook {
-                "resid" | "hook_resid_pre" => Some(Self::Resid(layer)),
-                "hook_resid_post" => Some(Self::Resid(layer + 1)),
-                "head" | "attn.hook_z" => Some(Self::Head(layer)),
-                "attn" | "hook_attn_out" => Some(Self::Attn(layer)),
-                "mlp" | "hook_mlp_out" => Some(Self::Mlp(layer)),
-                _ => None,
+            if hook == "hook_resid_post" {
+                return Some(Self::Resid(layer + 1));
             }
+            let (kind, _) = HOOKS.iter().find(|(kind, own)| *own == hook || kind.to_string() == hook)?;
+            Some(kind.at(layer))
         };
         parse().ok_or_else(|| input!("{text:?} is not a site, such as resid.3, mlp.3 or blocks.3.hook_resid_pre"))
     }

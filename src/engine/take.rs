@@ -1,10 +1,10 @@
 //! From the tensor at one site to the values that were asked of it.
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
-use super::backend::{Qkv, to_host};
+use super::backend::to_host;
 use super::head::Asked;
-use super::layout::{Attention, NONE};
+use super::layout::NONE;
 use super::plan::Plan;
 use super::read::{Held, Request, Wanted};
 use super::{Batch, Model, Results, Site};
@@ -24,7 +24,7 @@ struct Located {
 }
 
 impl Reader<'_> {
-    /// Serves the requests at the site, but for those of attention weights. Each kind leaves the device in one copy.
+    /// Serves the requests at the site. Each kind leaves the device in one copy.
     pub fn take(&self, requests: &[Request], x: &Tensor, results: &mut Results) -> Result<()> {
         let mut activations = Vec::new();
         let mut held = Vec::new();
@@ -37,10 +37,13 @@ impl Reader<'_> {
                 Wanted::Held => held.push(Located { slot, rows }),
                 Wanted::Prediction(tokens) => predictions.push(Asked { slot, row: rows[0], tokens }),
                 Wanted::Logits(tokens) => logits.push(Asked { slot, row: rows[0], tokens }),
-                Wanted::Pattern(_) => {}
+                Wanted::Pattern { .. } => {}
             }
         }
-        self.copy_out(x, activations, results)?;
+        match self.model.offset(self.site).filter(|_| !activations.is_empty()) {
+            Some(offset) => self.copy_out(&x.to_dtype(DType::F32)?.broadcast_add(offset)?, activations, results)?,
+            None => self.copy_out(x, activations, results)?,
+        }
         self.hold(x, held, results)?;
         for (asked, prediction) in predictions.iter().zip(self.model.predictions(x, &predictions)?) {
             results.set(asked.slot, prediction);
@@ -55,37 +58,6 @@ impl Reader<'_> {
     pub fn take_gradients(&self, requests: &[&Request], dx: &Tensor, results: &mut Results) -> Result<()> {
         let here = requests.iter().filter(|request| request.site == self.site);
         self.copy_out(dx, here.map(|request| self.locate(request)).collect(), results)
-    }
-
-    pub fn take_patterns(
-        &self,
-        requests: &[Request],
-        qkv: &Qkv,
-        attention: &Attention,
-        results: &mut Results,
-    ) -> Result<()> {
-        let mut asked = Vec::new();
-        for request in requests.iter().filter(|request| request.site == self.site) {
-            if let Wanted::Pattern(length) = request.wanted {
-                asked.push((self.locate(request), length));
-            }
-        }
-        if asked.is_empty() {
-            return Ok(());
-        }
-        let queries: Vec<usize> = asked.iter().flat_map(|(read, _)| &read.rows).map(|&row| row as usize).collect();
-        let mut by_query = self.model.backend().attention_weights(qkv, attention, &queries)?.into_iter();
-        for (Located { slot, rows }, length) in asked {
-            let mut padded = Vec::new();
-            for weights in by_query.by_ref().take(rows.len()) {
-                for head in weights.chunks(weights.len() / attention.heads) {
-                    padded.extend(head.iter().copied().chain(std::iter::repeat(0.0)).take(length));
-                }
-            }
-            let shape = (rows.len(), attention.heads, length);
-            results.set(slot, Tensor::from_vec(self.model.finite(padded)?, shape, &Device::Cpu)?);
-        }
-        Ok(())
     }
 
     fn locate(&self, request: &Request) -> Located {

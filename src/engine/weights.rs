@@ -100,7 +100,8 @@ impl Loader<'_> {
             |whole: usize| shape.qk_norm.map(|kind| if kind == QkNorm::PerHead { shape.head_dim } else { whole });
 
         let before_attn = self.optional_norm(&named(names.before_attn), before)?;
-        let [q_proj, k_proj, v_proj] = self.qkv(prefix)?;
+        let [q_proj, mut k_proj, v_proj] = self.qkv(prefix)?;
+        let key_offset = self.take_unrotated_bias(&mut k_proj)?;
         let feed_forward = match mixture {
             Some(mixture) => FeedForward::Sparse(self.experts(prefix, mixture)?),
             None => FeedForward::Dense(
@@ -112,6 +113,7 @@ impl Loader<'_> {
             q_proj,
             k_proj,
             v_proj,
+            key_offset,
             q_norm: self.optional_norm(&named(names.q_norm), qk_size(shape.query_width()))?,
             k_norm: self.optional_norm(&named(names.k_norm), qk_size(shape.key_width()))?,
             clip_qkv: shape.clip_qkv,
@@ -180,10 +182,7 @@ impl Loader<'_> {
         let Architecture { width, heads, head_dim, qkv_bias, .. } = *self.shape;
         let outputs = 3 * heads * head_dim;
         let matrix = self.files.matrix(&format!("{module}.weight"), &[outputs, width])?;
-        let mut bias = qkv_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
-        if let Some(bias) = &mut bias {
-            self.drop_unrotated_key_bias(bias);
-        }
+        let bias = qkv_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
         let projection = |which: usize| -> Result<Linear> {
             let rows = (0..outputs).filter(|output| output / head_dim % 3 == which);
             let bias = bias.as_ref().map(|bias| Tensor::from_iter(rows.clone().map(|row| bias[row]), self.device));
@@ -194,15 +193,15 @@ impl Loader<'_> {
 
     /// Where a key is not rotated, its bias adds one number to all of a query's scores, which the softmax takes away
     /// again. In Pythia-160M that number reaches 100,000, and rounding at that size blurs the scores' differences.
-    fn drop_unrotated_key_bias(&self, bias_by_head: &mut [f32]) {
-        let head_dim = self.shape.head_dim;
+    fn take_unrotated_bias(&self, k_proj: &mut Linear) -> Result<Option<Tensor>> {
+        let (QkvNames::ByHead(_), Some(bias)) = (&self.shape.names.qkv, &mut k_proj.bias) else { return Ok(None) };
         let ropes = self.shape.mixing.iter().filter_map(|mixing| mixing.rope.as_ref());
         let rotated = ropes.map(|rope| 2 * rope.frequencies.len()).max().unwrap_or(0);
-        let keys = bias_by_head.chunks_mut(head_dim).skip(1).step_by(3);
-        for unrotated in keys.flat_map(|key| key.iter_mut().skip(rotated)) {
-            // A NaN stays, to be reported.
-            *unrotated *= 0.0;
-        }
+        let is_unrotated = (0..self.shape.key_width()).map(|column| f32::from(column % self.shape.head_dim >= rotated));
+        let unrotated = (&*bias * Tensor::from_iter(is_unrotated, self.device)?)?;
+        // A NaN stays, to be reported.
+        *bias = (&*bias - &unrotated)?;
+        Ok(Some(unrotated))
     }
 
     fn linear(&mut self, module: &str, outputs: usize, inputs: usize, has_bias: bool) -> Result<Linear> {

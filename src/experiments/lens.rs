@@ -6,9 +6,11 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::Subject;
+use super::record::Positions;
 use super::setup::names::Prompt;
 use super::setup::values::count;
 use super::setup::{Experiment, Job, Measuring, Product, Session};
+use crate::checkpoint::{Answer, Checkpoint};
 use crate::engine::{Site, Tensor};
 use crate::error::require;
 use crate::{Progress, Result};
@@ -23,6 +25,39 @@ pub struct Outcome {
     pub token_ids: Vec<u32>,
     /// Layers 0 to N, at the last token.
     pub layers: Vec<Layer>,
+    /// The positions that were asked about.
+    #[serde(default)]
+    pub(crate) positions: Vec<Position>,
+    /// The token that is followed at those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tracked: Option<Tracked>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub position: usize,
+    /// The prompt's own token there.
+    pub token: String,
+    /// At each layer, the likeliest to come next.
+    pub top: Vec<Guess>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tracked {
+    pub id: u32,
+    pub token: String,
+    /// `[place among the positions][layer]`.
+    pub logprob: Vec<Vec<f32>>,
+    /// Likewise. The likeliest token has rank 1.
+    pub rank: Vec<Vec<usize>>,
+}
+
+/// What the lens shows of one stream.
+#[derive(Clone)]
+struct Reading {
+    top: Vec<Guess>,
+    /// The tracked token's log-probability and rank.
+    tracked: Option<(f32, usize)>,
 }
 
 /// One layer's likeliest tokens.
@@ -49,27 +84,70 @@ pub struct Guess {
 
 /// The `top` likeliest next tokens at each layer.
 pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
+    look(subject, prompt, top, &Positions::Last, None)
+}
+
+fn look(subject: &Subject, prompt: &str, top: usize, positions: &Positions, track: Option<u32>) -> Result<Outcome> {
     let model = subject.model;
     let shape = subject.shape();
+    let tokenizer = subject.tokenizer();
     require!((1..=shape.vocabulary).contains(&top), "--top must be from 1 to {}, not {top}", shape.vocabulary);
-    let token_ids = subject.tokenizer().tokenize(shape, prompt, &[])?.ids;
+    let token_ids = tokenizer.tokenize(shape, prompt, &[])?.ids;
+    let asked = positions.within(token_ids.len())?;
+    let read_at: Vec<usize> = asked.iter().copied().chain([token_ids.len() - 1]).collect();
+    model.check_reads(read_at.len() * (shape.layers + 1) * shape.width)?;
+
     let mut batch = model.batch();
     let run = subject.prompt(&mut batch, &token_ids)?;
-    let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), [token_ids.len() - 1]));
+    let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), read_at.iter().copied()));
     let reads = reads.collect::<Result<Vec<_>>>()?;
-
     subject.progress.begin("Reading each layer");
     let results = subject.run(&batch)?;
     let streams = reads.into_iter().map(|read| results.get(read)).collect::<Result<Vec<_>>>()?;
-    let logprobs = model.unembed(&Tensor::cat(&streams, 0)?)?.to_vec2::<f32>()?;
+    let streams = Tensor::stack(&streams, 1)?; // [position, layer, width]
 
-    let layers = logprobs.into_iter().enumerate().map(|(layer, logprobs)| {
-        let mut ranked: Vec<(u32, f32)> = (0..).zip(logprobs).collect();
-        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let guess = |&(id, logprob): &(u32, f32)| Guess { id, token: subject.tokenizer().token(id), logprob };
-        Layer { layer, top: ranked[..top].iter().map(guess).collect() }
+    let last = readings(subject, &streams.get(asked.len())?, top, None)?;
+    let layers = last.into_iter().enumerate().map(|(layer, reading)| Layer { layer, top: reading.top }).collect();
+    let all = readings(subject, &streams.narrow(0, 0, asked.len())?.flatten_to(1)?, 1, track)?;
+    let by_position = || all.chunks(shape.layers + 1);
+    let position = |(&position, readings): (&usize, &[Reading])| Position {
+        position,
+        token: tokenizer.token(token_ids[position]),
+        top: readings.iter().flat_map(|reading| reading.top.clone()).collect(),
+    };
+    let followed = || by_position().map(|readings| readings.iter().filter_map(|reading| reading.tracked).unzip());
+    let tracked = track.map(|id| {
+        let (logprob, rank) = followed().unzip();
+        Tracked { id, token: tokenizer.token(id), logprob, rank }
     });
-    Ok(Outcome { prompt: prompt.to_owned(), token_ids, layers: layers.collect() })
+    let positions = asked.iter().zip(by_position()).map(position).collect();
+    Ok(Outcome { prompt: prompt.to_owned(), token_ids, layers, positions, tracked })
+}
+
+/// One for each row of `streams`.
+fn readings(subject: &Subject, streams: &Tensor, top: usize, track: Option<u32>) -> Result<Vec<Reading>> {
+    let reading = |logprobs: &Vec<f32>| {
+        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let mut ranked: Vec<(u32, f32)> = (0..).zip(logprobs.iter().copied()).collect();
+        ranked.select_nth_unstable_by(top - 1, likelier);
+        ranked[..top].sort_by(likelier);
+        let guess = |&(id, logprob): &(u32, f32)| Guess { id, token: subject.tokenizer().token(id), logprob };
+        let with_rank = |own: f32| (own, 1 + logprobs.iter().filter(|&&other| other > own).count());
+        Reading {
+            top: ranked[..top].iter().map(guess).collect(),
+            tracked: track.map(|id| with_rank(logprobs[id as usize])),
+        }
+    };
+    subject.progress.begin("Applying the output head");
+    let rows = streams.dim(0)?;
+    let step = subject.model.head_rows();
+    let mut found = Vec::new();
+    for start in (0..rows).step_by(step) {
+        subject.progress.proceed(start as f64 / rows as f64)?;
+        let logprobs = subject.model.unembed(&streams.narrow(0, start, step.min(rows - start))?)?;
+        found.extend(logprobs.to_vec2()?.iter().map(reading));
+    }
+    Ok(found)
 }
 
 #[derive(Args, Serialize, Clone)]
@@ -81,6 +159,12 @@ pub(crate) struct LensSettings {
     /// How many tokens to keep for each layer
     #[arg(long, default_value_t = 5, value_parser = count::<1, 1000>)]
     top: usize,
+    /// Where each layer's likeliest token is shown too: all, last, or a list of positions from 0
+    #[arg(long, default_value = "all")]
+    positions: String,
+    /// A token whose probability and rank are given at those positions. It is spelt as an answer would be
+    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
+    track: Option<Prompt>,
     #[command(flatten)]
     #[serde(flatten)]
     measuring: Measuring,
@@ -88,8 +172,27 @@ pub(crate) struct LensSettings {
 
 impl Experiment for LensSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let positions = Positions::parse(&self.positions)?;
         let session = Session::measuring(progress, &mut self.measuring)?;
+        let track = self.track.as_ref().map(|word| self.token_of(word, &session.checkpoint)).transpose()?;
         let draft = session.draft("lens", &self)?.unseeded()?.corrected()?.reading([&*self.prompt]);
-        draft.on_subject(move |subject| Product::of(&run(subject, &self.prompt, self.top)?))
+        let draft = draft.whole_if(|saved, _, _| saved.fields.contains_key("positions"));
+        draft.on_subject(move |subject| Product::of(&look(subject, &self.prompt, self.top, &positions, track)?))
+    }
+}
+
+impl LensSettings {
+    fn token_of(&self, word: &str, checkpoint: &Checkpoint) -> Result<u32> {
+        require!(!word.is_empty(), "--track must not be empty");
+        let tokenizer = checkpoint.tokenizer();
+        let question = tokenizer.tokenize(checkpoint.architecture(), &self.prompt, &[Answer::Text(word.into())])?;
+        let ids = &question.answers[0];
+        require!(
+            ids.len() == 1,
+            "--track takes one token, and {:?} is {:?}",
+            question.spellings[0],
+            tokenizer.tokens(ids)
+        );
+        Ok(ids[0])
     }
 }

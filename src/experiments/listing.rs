@@ -1,14 +1,17 @@
-//! The programs that the experiments draw, without a model's weights.
+//! The programs that the experiments draw, or pairs made of them, without a model's weights.
 
 use std::sync::Arc;
 
 use clap::Args;
+use serde_json::{Map, Value};
 
+use super::pairs::Candidate;
 use super::reach::{ADAPTED, FROZEN};
 use super::setup::values::{List, count};
-use super::setup::{DEFAULT_MODEL, ProgramSettings, Sampled, with_default};
+use super::setup::{DEFAULT_MODEL, ProgramSettings, Sampled, object, with_default};
 use crate::checkpoint::Checkpoint;
-use crate::tasks::Program;
+use crate::error::require;
+use crate::tasks::Change;
 use crate::{Progress, Result};
 
 #[derive(Args)]
@@ -26,6 +29,9 @@ pub(crate) struct ListingSettings {
         ADAPTED.chains
     ))]
     max_depth: Option<usize>,
+    /// Print pairs for `--pairs` instead. The corrupt prompt has another root, at level 1, or another pointer at this level
+    #[arg(long, value_name = "LEVEL", value_parser = count::<1, 1_000_000>)]
+    corrupt_level: Option<usize>,
     /// The model whose tokenizer decides which names and roots are single tokens
     #[arg(long, default_value = DEFAULT_MODEL)]
     model: String,
@@ -43,7 +49,8 @@ pub(crate) struct ListingSettings {
 }
 
 impl ListingSettings {
-    pub fn programs(mut self, progress: &Arc<dyn Progress>) -> Result<Vec<Program>> {
+    /// Programs, or pairs.
+    pub fn rows(mut self, progress: &Arc<dyn Progress>) -> Result<Vec<Map<String, Value>>> {
         let checkpoint = Checkpoint::open_with(&self.model, progress.clone())?;
         let (supply, programs) = match self.max_depth {
             Some(max_depth) => {
@@ -61,6 +68,28 @@ impl ListingSettings {
         };
         progress.end();
         supply.notes().iter().for_each(|note| progress.note(note));
-        Ok(programs)
+        let Some(level) = self.corrupt_level else { return programs.iter().map(object).collect() };
+
+        let change = if level == 1 { Change::Value } else { Change::Pointer(level) };
+        let total = programs.len();
+        let mut pairs = Vec::new();
+        for (index, program) in programs.into_iter().enumerate() {
+            require!(
+                program.depth >= Some(level),
+                "--corrupt-level {level} needs programs of at least that depth; give --depths"
+            );
+            let (tokenizer, shape) = (checkpoint.tokenizer(), checkpoint.architecture());
+            if let Some(candidate) = Candidate::of(tokenizer, shape, &supply.programs, program, change, index)? {
+                pairs.push(object(&candidate.contrast.pair)?);
+            }
+        }
+        require!(!pairs.is_empty(), "no program has such a change of exactly one token");
+        if pairs.len() < total {
+            progress.note(&format!(
+                "Only {} of the {total} programs have such a change of exactly one token.",
+                pairs.len()
+            ));
+        }
+        Ok(pairs)
     }
 }

@@ -16,13 +16,18 @@
 //! ```
 
 pub mod ablate;
+pub(crate) mod attention;
+pub(crate) mod circuit;
 mod contrast;
 pub mod cutoff;
+pub(crate) mod given;
 pub mod lens;
 pub(crate) mod listing;
+pub(crate) mod logits;
 mod pairs;
 pub(crate) mod passages;
 pub mod patch;
+pub(crate) mod paths;
 pub mod probe;
 pub(crate) mod published;
 pub mod reach;

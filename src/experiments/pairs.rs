@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::contrast::Contrast;
-use super::restore::{Column, MarginKind, Restored, sweep};
+use super::restore::{Column, Line, Patching, Restored};
 use super::{Question, Subject};
 use crate::Result;
-use crate::checkpoint::Answer;
+use crate::checkpoint::{Answer, Architecture, Tokenizer};
 use crate::engine::{Results, SiteKind};
 use crate::error::require;
 use crate::stats::argmax;
@@ -57,6 +57,26 @@ pub(super) struct Candidate {
     pub other: Option<usize>,
 }
 
+impl Candidate {
+    /// `None` if the program of this index has no such change of exactly one token.
+    pub fn of(
+        tokenizer: &Tokenizer,
+        shape: &Architecture,
+        programs: &Programs,
+        program: Program,
+        change: Change,
+        index: usize,
+    ) -> Result<Option<Self>> {
+        Question::of(tokenizer, shape, &program)?;
+        let spans = Spans::new(&program, &programs.design.format, tokenizer)?;
+        require!(spans.chains > 1 || change == Change::Value, "a pointer pair needs at least 2 chains");
+        let Some((written, other)) = programs.corrupt(&program, &spans, change, index) else { return Ok(None) };
+        let is_one_token = |contrast: &Contrast| contrast.is_even() && contrast.alignment.changed.len() == 1;
+        let contrast = Contrast::new(tokenizer, shape, &written).ok().filter(is_one_token);
+        Ok(contrast.map(|contrast| Self { program, spans, written, contrast, other }))
+    }
+}
+
 /// The pairs for one kind of change, drawn as they are needed.
 pub(super) struct Pairs<'a> {
     subject: &'a Subject<'a>,
@@ -102,16 +122,11 @@ impl<'a> Pairs<'a> {
             let Some((index, program)) = self.source.next() else { break };
             let program = program?;
             let tokenizer = self.subject.tokenizer();
-            Question::of(tokenizer, self.subject.shape(), &program)?;
-            let spans = Spans::new(&program, &self.programs.design.format, tokenizer)?;
-            require!(spans.chains > 1 || self.change == Change::Value, "a pointer pair needs at least 2 chains");
             misses += 1;
-            if let Some((written, other)) = self.programs.corrupt(&program, &spans, self.change, index)
-                && let Ok(contrast) = Contrast::new(tokenizer, self.subject.shape(), &written)
-                && contrast.is_even()
-                && contrast.alignment.changed.len() == 1
+            if let Some(candidate) =
+                Candidate::of(tokenizer, self.subject.shape(), self.programs, program, self.change, index)?
             {
-                self.waiting.push((Candidate { program, spans, written, contrast, other }, None));
+                self.waiting.push((candidate, None));
                 misses = 0;
             }
         }
@@ -193,7 +208,8 @@ impl<'a> Pairs<'a> {
             );
             let columns = |candidate| positions(candidate).into_iter().map(|at| Column::Tokens(vec![at])).collect();
             let grids: Vec<_> = candidates.iter().map(|candidate| (&candidate.contrast, columns(candidate))).collect();
-            let restored = sweep(self.subject, &task, SiteKind::Resid, MarginKind::Margin, &grids)?;
+            let lines = Line::each_layer(SiteKind::Resid, self.subject.shape());
+            let restored = Patching::default().sweep(self.subject, &task, &lines, &grids)?;
             kept.extend(
                 candidates.into_iter().zip(restored).filter_map(|(candidate, found)| Some((candidate, found?))),
             );

@@ -1,9 +1,9 @@
-//! The one sweep under `patch`, `trace` and `cutoff`: run the corrupt prompt with one activation restored from the
-//! clean run, and see how much of the margin comes back.
+//! The one sweep under `patch`, `trace` and `cutoff`: run one prompt of a pair with an activation from the other, and see
+//! how far the margin moves.
 //!
 //! ```text
 //! margin = log p(answer) − log p(foil)
-//! effect = (restored margin − corrupt margin) / (clean margin − corrupt margin)
+//! effect = (patched margin − that prompt's own margin) / (clean margin − corrupt margin)
 //! ```
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,8 @@ use super::contrast::Contrast;
 use super::scoring::Asked;
 use super::{Question, Subject};
 use crate::Result;
-use crate::engine::{Batch, Edit, Read, Results, Run, SiteKind};
+use crate::checkpoint::Architecture;
+use crate::engine::{Batch, Edit, Read, Results, Run, Site, SiteKind};
 
 /// Margins closer than this are equal: the difference is within the rounding of f32 logits.
 pub(super) const EQUAL_MARGINS: f32 = 1e-4;
@@ -28,58 +29,120 @@ pub(crate) enum MarginKind {
     Probability,
 }
 
-/// What one run restores.
+/// Which prompt is run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Direction {
+    /// The corrupt one, with an activation from the clean one
+    #[default]
+    Restore,
+    /// The clean one, with an activation from the corrupt one
+    Corrupt,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Patching {
+    pub direction: Direction,
+    pub metric: MarginKind,
+}
+
+/// A row of a grid: a site, or one head of it.
+#[derive(Clone, Copy)]
+pub(super) struct Line {
+    pub site: Site,
+    pub unit: Option<usize>,
+}
+
+/// What one run patches of a line.
+#[derive(Clone)]
 pub(super) enum Column {
-    /// At all the prompt's positions.
-    Head(usize),
+    /// A head or a neuron, at all the prompt's positions.
+    Unit(usize),
     /// Positions of the clean prompt, together.
     Tokens(Vec<usize>),
 }
 
-/// What restoring did to one pair.
+/// Some columns of one line of one pair.
+pub(super) struct Strip<'a> {
+    pub pair: &'a Contrast,
+    pub line: Line,
+    pub columns: &'a [Column],
+}
+
+/// What patching did to one pair.
 pub(super) struct Restored {
     pub clean_margin: f32,
     pub corrupt_margin: f32,
     /// The clean margin less the corrupt one.
     pub change: f32,
-    /// `[layer][column]`.
+    /// `[line][column]`.
     pub effect: Vec<Vec<f32>>,
 }
 
-/// One layer of one pair.
+/// Those of a [`Strip`].
 #[derive(Serialize, Deserialize)]
-struct Margins {
-    clean: f32,
-    corrupt: f32,
-    /// For each column.
-    restored: Vec<f32>,
+pub(super) struct Margins {
+    pub clean: f32,
+    pub corrupt: f32,
+    /// For each column, the patched run's.
+    pub restored: Vec<f32>,
 }
 
-/// The edit for one cell of a grid, or `None` where clean and corrupt run agree, so that the effect is 0.
-fn edit(pair: &Contrast, kind: SiteKind, layer: usize, column: &Column, clean: Run) -> Option<Edit> {
-    let alignment = &pair.alignment;
-    let (head, positions) = match column {
-        Column::Head(head) => (Some(*head), (0..pair.clean.ids.len()).collect()),
-        Column::Tokens(positions) => (None, positions.clone()),
-    };
-    // An embedding knows only its own token and position.
-    let is_embedding = kind == SiteKind::Resid && layer == 0 && pair.is_even();
-    let can_differ = |position: &usize| {
-        if is_embedding { alignment.changed.contains(position) } else { *position >= alignment.start }
-    };
-    let targets: Vec<usize> =
-        positions.into_iter().filter(can_differ).filter_map(|position| alignment.matches[position]).collect();
-    (!targets.is_empty()).then(|| Edit::replace_shifted(kind.at(layer), head, targets, clean, alignment.shift))
+impl Direction {
+    /// Of something that the clean and the corrupt prompt each have: that of the one that is run, and then the donor's.
+    pub(super) fn own_and_donor<T>(self, clean: T, corrupt: T) -> [T; 2] {
+        match self {
+            Self::Restore => [corrupt, clean],
+            Self::Corrupt => [clean, corrupt],
+        }
+    }
+
+    /// Puts the donor's activation at some clean positions, or at their partners. `None` where the two runs agree.
+    pub(super) fn edit(
+        self,
+        pair: &Contrast,
+        site: Site,
+        unit: Option<usize>,
+        positions: &[usize],
+        donor: Run,
+    ) -> Option<Edit> {
+        let alignment = &pair.alignment;
+        // An embedding knows only its own token and position.
+        let is_embedding = site == Site::Resid(0) && pair.is_even();
+        let can_differ = |position: &usize| {
+            if is_embedding { alignment.changed.contains(position) } else { *position >= alignment.start }
+        };
+        let target = |position: usize| Some(self.own_and_donor(position, alignment.matches[position]?)[0]);
+        let targets: Vec<usize> = positions.iter().copied().filter(can_differ).filter_map(target).collect();
+        let [shift, _] = self.own_and_donor(-alignment.shift, alignment.shift);
+        let units = unit.as_ref().map(std::slice::from_ref);
+        (!targets.is_empty()).then(|| Edit::replace_shifted(site, units, targets, donor, shift))
+    }
 }
 
-enum AskedMargin<'a> {
+impl Line {
+    /// The whole of a kind of site, at each layer.
+    pub fn each_layer(kind: SiteKind, shape: &Architecture) -> Vec<Self> {
+        (0..kind.layers(shape)).map(|layer| Self { site: kind.at(layer), unit: None }).collect()
+    }
+
+    /// The unit and the clean positions of one of its cells.
+    pub fn cell(self, column: &Column, pair: &Contrast) -> (Option<usize>, Vec<usize>) {
+        match column {
+            Column::Unit(unit) => (Some(*unit), (0..pair.clean.ids.len()).collect()),
+            Column::Tokens(positions) => (self.unit, positions.clone()),
+        }
+    }
+}
+
+pub(super) enum AskedMargin<'a> {
     /// Between single tokens, their logits are enough.
     Logits(Read<Vec<f32>>),
     Logprobs(Asked<'a>),
 }
 
 impl MarginKind {
-    fn ask<'a>(self, batch: &mut Batch, run: Run, question: &'a Question) -> Result<AskedMargin<'a>> {
+    pub(super) fn ask<'a>(self, batch: &mut Batch, run: Run, question: &'a Question) -> Result<AskedMargin<'a>> {
         if self == Self::Margin && question.answers.iter().all(|answer| answer.len() == 1) {
             return Ok(AskedMargin::Logits(batch.logits(run, question.ids.len() - 1, &question.answers.concat())?));
         }
@@ -87,7 +150,7 @@ impl MarginKind {
     }
 
     /// The first `right` scores are of answers, and the rest of foils.
-    fn margin(self, scored: &AskedMargin, right: usize, results: &Results) -> Result<f32> {
+    pub(super) fn margin(self, scored: &AskedMargin, right: usize, results: &Results) -> Result<f32> {
         let scores = match scored {
             AskedMargin::Logits(read) => results.get(*read)?.clone(),
             AskedMargin::Logprobs(asked) => asked.scores(results)?.logprobs,
@@ -105,51 +168,71 @@ fn log_sum_exp(scores: &[f32]) -> f32 {
     largest + scores.iter().map(|score| (score - largest).exp()).sum::<f32>().ln()
 }
 
-/// Restores `kind` at every layer and each of a pair's columns. A pair whose margins are equal has no effects, and
-/// gives `None`.
-pub(super) fn sweep(
-    subject: &Subject,
-    task: &str,
-    kind: SiteKind,
-    metric: MarginKind,
-    pairs: &[(&Contrast, Vec<Column>)],
-) -> Result<Vec<Option<Restored>>> {
-    let layers = kind.layers(subject.shape());
-    let rows: Vec<_> = pairs.iter().flat_map(|pair| (0..layers).map(move |layer| (pair, layer))).collect();
-    let rows = subject.measure(
-        task,
-        &rows,
-        |&(_, layer)| layers - layer,
-        |batch, &((pair, columns), layer)| {
-            let clean = subject.prompt(batch, &pair.clean.ids)?;
-            let corrupt = subject.prompt(batch, &pair.corrupt.ids)?;
-            let of_clean = metric.ask(batch, clean, &pair.clean)?;
-            let of_corrupt = metric.ask(batch, corrupt, &pair.corrupt)?;
-            let mut cells = Vec::new();
-            for column in columns {
-                let restored =
-                    edit(pair, kind, layer, column, clean).map(|edit| batch.branch(corrupt, [edit])).transpose()?;
-                cells.push(restored.map(|run| metric.ask(batch, run, &pair.corrupt)).transpose()?);
-            }
-            Ok(move |results: &Results| {
-                let margin = |scored: &AskedMargin| metric.margin(scored, pair.right, results);
-                let restored = cells.iter().map(|cell| margin(cell.as_ref().unwrap_or(&of_corrupt)));
-                Ok(Margins {
-                    clean: margin(&of_clean)?,
-                    corrupt: margin(&of_corrupt)?,
-                    restored: restored.collect::<Result<_>>()?,
+impl Patching {
+    /// Patches every line at each of a pair's columns. A pair whose margins are equal has no effects, and gives `None`.
+    pub fn sweep(
+        self,
+        subject: &Subject,
+        task: &str,
+        lines: &[Line],
+        pairs: &[(&Contrast, Vec<Column>)],
+    ) -> Result<Vec<Option<Restored>>> {
+        let strips =
+            pairs.iter().flat_map(|(pair, columns)| lines.iter().map(move |&line| Strip { pair, line, columns }));
+        let margins = self.margins(subject, task, &strips.collect::<Vec<_>>())?;
+        let of_pair = |lines: &[Margins]| {
+            Restored::new(lines[0].clean, lines[0].corrupt, lines.iter().map(|line| self.gains(line)))
+        };
+        Ok(margins.chunks(lines.len()).map(of_pair).collect())
+    }
+
+    /// How far each column moves the margin.
+    pub fn gains(self, Margins { clean, corrupt, restored }: &Margins) -> Vec<f32> {
+        let [own, _] = self.direction.own_and_donor(clean, corrupt);
+        restored.iter().map(|patched| patched - own).collect()
+    }
+
+    pub fn margins(self, subject: &Subject, task: &str, strips: &[Strip]) -> Result<Vec<Margins>> {
+        let Self { direction, metric } = self;
+        subject.measure(
+            task,
+            strips,
+            |strip| subject.shape().layers + 1 - strip.line.site.layer(),
+            |batch, &Strip { pair, line, columns }| {
+                let clean = subject.prompt(batch, &pair.clean.ids)?;
+                let corrupt = subject.prompt(batch, &pair.corrupt.ids)?;
+                let of_clean = metric.ask(batch, clean, &pair.clean)?;
+                let of_corrupt = metric.ask(batch, corrupt, &pair.corrupt)?;
+                let [own, donor] = direction.own_and_donor(clean, corrupt);
+                let [question, _] = direction.own_and_donor(&pair.clean, &pair.corrupt);
+                let mut cells = Vec::new();
+                for column in columns {
+                    let (unit, positions) = line.cell(column, pair);
+                    let edit = direction.edit(pair, line.site, unit, &positions, donor);
+                    let patched = edit.map(|edit| batch.branch(own, [edit])).transpose()?;
+                    cells.push(patched.map(|run| metric.ask(batch, run, question)).transpose()?);
+                }
+                Ok(move |results: &Results| {
+                    let margin = |scored: &AskedMargin| metric.margin(scored, pair.right, results);
+                    let [unpatched, _] = direction.own_and_donor(&of_clean, &of_corrupt);
+                    let restored = cells.iter().map(|cell| margin(cell.as_ref().unwrap_or(unpatched)));
+                    Ok(Margins {
+                        clean: margin(&of_clean)?,
+                        corrupt: margin(&of_corrupt)?,
+                        restored: restored.collect::<Result<_>>()?,
+                    })
                 })
-            })
-        },
-    )?;
-    let restored = rows.chunks(layers).map(|rows| {
-        let clean_margin = rows[0].clean;
-        let corrupt_margin = rows[0].corrupt;
+            },
+        )
+    }
+}
+
+impl Restored {
+    /// `gains` is `[line][column]`. `None` if the margins are equal.
+    pub fn new(clean_margin: f32, corrupt_margin: f32, gains: impl Iterator<Item = Vec<f32>>) -> Option<Self> {
         let change = clean_margin - corrupt_margin;
         // Adding 0 turns −0 into 0.
-        let effects = |row: &Margins| row.restored.iter().map(|margin| (margin - row.corrupt) / change + 0.0).collect();
-        let effect = rows.iter().map(effects).collect();
-        (change.abs() >= EQUAL_MARGINS).then_some(Restored { clean_margin, corrupt_margin, change, effect })
-    });
-    Ok(restored.collect())
+        let effect = gains.map(|line| line.iter().map(|gain| gain / change + 0.0).collect()).collect();
+        (change.abs() >= EQUAL_MARGINS).then_some(Self { clean_margin, corrupt_margin, change, effect })
+    }
 }

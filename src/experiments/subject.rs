@@ -27,8 +27,8 @@ impl Journal for Silent {
 #[derive(Clone)]
 pub struct Subject<'a> {
     pub(crate) model: &'a Model,
-    /// The adapter's layer, and the edit that applies it.
-    adapter: Option<(usize, Edit)>,
+    /// With the edit that applies it.
+    adapter: Option<(Adapter, Edit)>,
     pub(crate) progress: &'a dyn Progress,
     journal: &'a dyn Journal,
 }
@@ -41,7 +41,7 @@ impl<'a> Subject<'a> {
 
     /// Measures the model with an adapter in place.
     pub fn with_adapter(self, adapter: &Adapter) -> Self {
-        Self { adapter: Some((adapter.layer(), Edit::adapt(adapter))), ..self }
+        Self { adapter: Some((adapter.clone(), Edit::adapt(adapter))), ..self }
     }
 
     /// Reports progress as experiments run.
@@ -58,7 +58,11 @@ impl<'a> Subject<'a> {
     }
 
     pub(crate) fn adapter_layer(&self) -> Option<usize> {
-        self.adapter.as_ref().map(|(layer, _)| *layer)
+        self.adapter().map(Adapter::layer)
+    }
+
+    pub(crate) fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref().map(|(adapter, _)| adapter)
     }
 
     pub(crate) fn tokenizer(&self) -> &'a Tokenizer {

@@ -36,6 +36,23 @@ pub(crate) struct Line {
     pub accuracy: Vec<f64>,
 }
 
+/// A prompt whose attention the reader can browse, head by head.
+#[derive(Serialize)]
+pub(crate) struct BrowsedPrompt {
+    pub title: String,
+    pub tokens: Vec<String>,
+    pub heads: Vec<BrowsedHead>,
+    /// The name of the head that is shown first.
+    pub start: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct BrowsedHead {
+    pub name: String,
+    /// Its weights with spaces between them: query by query, and for each the keys up to it.
+    pub hundredths: String,
+}
+
 fn table(table: &Table) -> Value {
     let columns = table.columns();
     let cells = |text: &dyn Fn(usize) -> String| {
@@ -63,6 +80,7 @@ pub(super) fn render(pages: &[Page]) -> Result<String> {
             figures => figures.collect::<Vec<_>>(),
             tables => page.tables.iter().filter(|table| !table.rows.is_empty()).map(table).collect::<Vec<_>>(),
             explorer => page.explorer,
+            browsed => page.browsed,
             next => page.next,
             origin => page.origin,
         }

@@ -37,6 +37,7 @@ pub(crate) struct Page {
     pub figures: Vec<Figure>,
     pub tables: Vec<Table>,
     pub explorer: Option<Explorer>,
+    pub browsed: Vec<html::BrowsedPrompt>,
     /// The command that made the result, and where it ran.
     pub origin: Option<(String, String)>,
 }

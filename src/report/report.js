@@ -21,3 +21,59 @@ for (const explorer of document.querySelectorAll(".explorer")) {
   slider.addEventListener("input", show);
   show();
 }
+
+// A head's weights are in hundredths: query by query, and for each the keys up to it.
+const weightsOf = (head) => head.dataset.weights.split(" ").map((text) => Number(text) / 100);
+const firstOf = (query) => (query * (query + 1)) / 2;
+const shade = (weight) => `rgba(8, 81, 156, ${weight})`;
+
+function drawHead(head, length) {
+  const canvas = head.querySelector("canvas");
+  canvas.width = canvas.height = length;
+  const pen = canvas.getContext("2d");
+  const weights = weightsOf(head);
+  for (let query = 0; query < length; query++) {
+    for (let key = 0; key <= query; key++) {
+      pen.fillStyle = shade(weights[firstOf(query) + key]);
+      pen.fillRect(key, query, 1, 1);
+    }
+  }
+}
+
+function browse(prompt) {
+  const tokens = [...prompt.querySelectorAll(".tokens span")];
+  const heads = [...prompt.querySelectorAll("button")];
+  let chosen = prompt.querySelector('[aria-pressed="true"]');
+  let query = tokens.length - 1;
+  const show = () => {
+    const weights = weightsOf(chosen).slice(firstOf(query), firstOf(query + 1));
+    tokens.forEach((token, key) => {
+      token.style.background = shade(weights[key] ?? 0);
+      token.style.color = weights[key] > 0.55 ? "#fff" : key > query ? "#aaa" : "";
+      token.classList.toggle("query", key === query);
+    });
+    const largest = [...weights.keys()].sort((a, b) => weights[b] - weights[a]).slice(0, 4);
+    const named = largest.filter((key) => weights[key] > 0).map((key) => `${weights[key].toFixed(2)} on ${tokens[key].textContent} (${key})`);
+    prompt.querySelector("output").value = `Head ${chosen.textContent} at position ${query}: ${named.join(", ")}`;
+    heads.forEach((head) => head.setAttribute("aria-pressed", head === chosen));
+  };
+  for (const head of heads) {
+    drawHead(head, tokens.length);
+    head.onclick = () => { chosen = head; show(); };
+  }
+  tokens.forEach((token, position) => {
+    token.onmouseenter = token.onfocus = () => { query = position; show(); };
+  });
+  show();
+}
+
+for (const browser of document.querySelectorAll(".browser")) {
+  const select = browser.querySelector("select");
+  const prompts = [...browser.querySelectorAll(".prompt")];
+  const show = () => {
+    prompts.forEach((prompt, index) => { prompt.hidden = index !== select.selectedIndex; });
+    browse(prompts[select.selectedIndex]);
+  };
+  select.addEventListener("change", show);
+  show();
+}

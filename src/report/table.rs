@@ -27,7 +27,7 @@ pub(crate) enum Cell {
 
 pub(crate) struct Table {
     /// The stem of its file's name.
-    pub name: &'static str,
+    pub name: String,
     pub shown: Shown,
     pub header: Vec<String>,
     pub rows: Vec<Vec<Cell>>,
@@ -115,9 +115,9 @@ fn defused(text: &str) -> String {
 
 impl Table {
     /// `header` has the columns' names with commas between them.
-    pub fn new(name: &'static str, shown: Shown, header: &str, rows: impl IntoIterator<Item = Vec<Cell>>) -> Self {
+    pub fn new(name: &str, shown: Shown, header: &str, rows: impl IntoIterator<Item = Vec<Cell>>) -> Self {
         Self {
-            name,
+            name: name.into(),
             shown,
             header: header.split(',').map(|name| name.trim().into()).collect(),
             rows: rows.into_iter().collect(),

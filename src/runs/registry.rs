@@ -7,7 +7,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::input;
 use crate::experiments::setup::{Experiment, Flags, Job};
-use crate::experiments::{ablate, cutoff, lens, patch, probe, reach, record, relay, strides, sweep, trace, train};
+use crate::experiments::{
+    ablate, attention, circuit, cutoff, lens, logits, patch, paths, probe, reach, record, relay, strides, sweep, trace,
+    train,
+};
 use crate::lab::settings as lab;
 use crate::{Progress, Result};
 
@@ -38,7 +41,15 @@ experiments!(OnModel {
     Trace(trace::TraceSettings),
     /// Where is the difference between two prompts carried?
     Patch(patch::PatchSettings),
-    /// Does the answer need this attention?
+    /// What does each head look at?
+    Attention(attention::AttentionSettings),
+    /// Which parts write the answer?
+    Logits(logits::LogitsSettings),
+    /// Which heads feed these?
+    Paths(paths::PathsSettings),
+    /// Which edges are enough?
+    Circuit(circuit::CircuitSettings),
+    /// Does the answer need this attention, or these heads, MLPs or neurons?
     Ablate(ablate::AblateSettings),
     /// How far down the chain has each layer got?
     Relay(relay::RelaySettings),

@@ -108,6 +108,20 @@ fn student(degrees: usize) -> f64 {
     TABLE.get(degrees - 1).copied().unwrap_or_else(series)
 }
 
+/// One sum over another, with its bootstrap interval over the items. A single item has no interval.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ratio {
+    pub value: f64,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+impl Ratio {
+    pub fn interval(self) -> Option<[f64; 2]> {
+        Some([self.low?, self.high?])
+    }
+}
+
 /// Bootstrap resamples of some items, drawn once to serve many statistics: how often each item is in each.
 pub(crate) struct Resamples(Vec<Vec<u8>>);
 
@@ -122,6 +136,14 @@ impl Resamples {
             counts
         };
         Self((0..RESAMPLES).map(resample).collect())
+    }
+
+    /// The terms `below` must not sum to 0.
+    pub fn ratio(&self, above: &[f64], below: &[f64]) -> Ratio {
+        let value = above.iter().sum::<f64>() / below.iter().sum::<f64>() + 0.0;
+        let counted = below.iter().filter(|&&term| term != 0.0).count();
+        let interval = self.of_ratio(above, below).filter(|_| counted > 1);
+        Ratio { value, low: interval.map(|[low, _]| low.min(value)), high: interval.map(|[_, high]| high.max(value)) }
     }
 
     /// The percentile interval of the ratio of two sums over the items, among the resamples in which it is defined.

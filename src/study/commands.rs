@@ -9,7 +9,7 @@ use crate::Result;
 use crate::error::{input, require};
 use crate::experiments::setup::Flags;
 use crate::experiments::setup::names::Meaning;
-use crate::experiments::{cutoff, strides};
+use crate::experiments::{cutoff, paths, strides};
 use crate::lab::{corpus, train};
 use crate::saved::Saved;
 
@@ -59,7 +59,7 @@ pub(super) struct Link {
 pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
     match flags.meaning(setting) {
         Meaning::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
-        Meaning::Heads => Some(Link { kinds: &["strides"], stand_in: "0.0" }),
+        Meaning::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
         Meaning::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
         Meaning::Model | Meaning::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
         _ if setting == "layer" => Some(Link { kinds: &["cutoff"], stand_in: "0" }),
@@ -79,6 +79,11 @@ pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<
         "strides" => {
             let heads = strides::flag(&saved.outcome::<strides::Outcome>()?.parent_heads);
             require!(!heads.is_empty(), "that found no parent-reading head");
+            heads.into()
+        }
+        "paths" => {
+            let heads = strides::flag(&saved.outcome::<paths::Outcome>()?.helpers());
+            require!(!heads.is_empty(), "that found no head after block 0 that helps");
             heads.into()
         }
         "lab-corpus" => named(&folder.join(corpus::FILE)),

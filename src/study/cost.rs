@@ -1,11 +1,14 @@
 //! A rough count of a task's arithmetic, from its settings and its experiment's defaults.
 
+use std::path::Path;
+
 use super::plan::{Plan, Task};
 use crate::experiments::reach::ADAPTED;
 use crate::experiments::setup::values::List;
 use crate::experiments::setup::{ProgramSettings, Sample};
 use crate::experiments::train::Recipe;
 use crate::experiments::{ablate, cutoff, strides};
+use crate::files;
 use crate::lab::net::Shape;
 use crate::lab::settings::TrainSettings;
 use crate::runs::{AnyExperiment, InLab, OnModel};
@@ -15,6 +18,9 @@ pub(super) const THREAD_RATE: f64 = 65e9;
 
 /// An adapter about a third of the way up adds a second pass, or a backward one, through the rest.
 const WITH_ADAPTER: f64 = 1.65;
+
+/// The usual length of a user's prompt.
+const PAIR_TOKENS: f64 = 15.0;
 
 pub(super) struct Cost {
     pub seconds: f64,
@@ -50,6 +56,12 @@ fn training(recipe: &Recipe, is_tested: bool) -> f64 {
     recipe.steps as f64 * (of_programs + of_passages) + WITH_ADAPTER * of_test
 }
 
+/// A file is taken to have one on each line.
+fn pairs(task: &Task) -> f64 {
+    let file = task.settings.get("pairs").and_then(|path| files::read_text(Path::new(path.as_str()?)).ok());
+    task.rows.first().map(|(_, rows)| rows.len()).or(file.map(|text| text.lines().count())).unwrap_or(1) as f64
+}
+
 /// A task's work, in tokens taken through the whole model.
 pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
     let sides = |has_adapter: bool| if has_adapter { WITH_ADAPTER } else { 1.0 };
@@ -71,6 +83,9 @@ pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
             blocks * all.powi(2) / own.pairs.source.n.unwrap_or(cutoff::USUAL.n) as f64 / 10.0
         }
         OnModel::Strides(own) => programs(&own.source, &strides::USUAL, one_depth(own.depth)),
+        OnModel::Ablate(_) if task.settings.contains_key("pairs") || !task.rows.is_empty() => {
+            6.0 * PAIR_TOKENS * pairs(task)
+        }
         OnModel::Ablate(own) => {
             let conditions = 2.5 + if own.scan.is_some() { 0.7 * blocks } else { 0.0 };
             conditions * programs(&own.source, &ablate::USUAL, own.depths.clone())
@@ -79,7 +94,12 @@ pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
         OnModel::Sweep(own) => {
             cutoff(&own.recipe.source.wording(), None, blocks) + own.adapters() as f64 * training(&own.recipe, true)
         }
-        OnModel::Patch(_) => 50.0 * blocks * task.rows.first().map_or(1, |(_, rows)| rows.len()) as f64,
+        OnModel::Patch(_) | OnModel::Paths(_) => 50.0 * blocks * pairs(task),
+        OnModel::Logits(_) => 2.0 * PAIR_TOKENS * pairs(task),
+        OnModel::Circuit(own) => {
+            let circuits = if own.no_curve { 1.0 } else { 11.0 };
+            (4.0 + 3.0 * own.steps.max(1) as f64 + 3.0 * circuits) * PAIR_TOKENS * pairs(task)
+        }
         _ => 2000.0,
     }
 }

@@ -38,6 +38,9 @@ pub(crate) struct StudySettings {
     /// Use this model in place of the recipe's; give it again for each further model
     #[arg(long)]
     model: Vec<String>,
+    /// Use the pairs of this file in every step that takes some
+    #[arg(long, value_name = "FILE")]
+    pairs: Option<String>,
     /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
     #[arg(long, value_name = "[STEP.]NAME=VALUE")]
     set: Vec<String>,
@@ -166,7 +169,13 @@ impl StudySettings {
     /// Each as `name=value` or `step.name=value`.
     fn overrides(&self) -> Vec<String> {
         let seed = self.seed.map(|seed| seed.to_string());
-        let shared = [("device", &self.device), ("dtype", &self.dtype), ("memory", &self.memory), ("seed", &seed)];
+        let shared = [
+            ("device", &self.device),
+            ("dtype", &self.dtype),
+            ("memory", &self.memory),
+            ("seed", &seed),
+            ("pairs", &self.pairs),
+        ];
         let shared = shared.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?)));
         shared.chain(self.set.clone()).collect()
     }

@@ -308,7 +308,7 @@ impl Plan {
     fn parents(&self, flags: &Flags, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
         let Link { kinds, .. } = link(flags, name).ok_or_else(|| {
             input!(
-                "{place}: only `layer`, `adapter`, `init`, `heads`, `spare`, `text` and checkpoints can come from another step"
+                "{place}: only `layer`, `adapter`, `init`, `heads`, `spare`, `to`, `text` and checkpoints can come from another step"
             )
         })?;
         let from = value["from"].as_str().filter(|_| value.as_object().is_some_and(|table| table.len() == 1));

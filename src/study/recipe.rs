@@ -18,6 +18,7 @@ const BUILT_IN: &[(&str, &str)] = built_in!(
     "new-model",
     "placement",
     "ioi",
+    "circuit",
     "paper-panel",
     "paper-adapter",
     "paper-placement",

@@ -21,10 +21,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig
 from transformers.utils import cached_file, logging
 
-from audit import Json, audit
+from audit import audit
 from checkpoint import FAMILIES, TOKENIZER, old_spelling, write_small
+from oracle import Json
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -33,6 +35,17 @@ UNEVEN = """clean,corrupt,answers,foils
 K = bear; then print(K) now,K = egg; then print(K) now,bear|cat,egg|dog
 T = big old cat; print(T) ,T = dog; print(T) ,cat,dog
 """
+EVEN = """clean,corrupt,answers,foils
+K = bear; T = cat; then print(K) now,K = egg; T = dog; then print(K) now,bear|cat,egg|dog
+cat = T; print(T),dog = T; print(T),cat,dog
+"""
+# The families that must refuse a command with this word in it, by name.
+REFUSING = {
+    "mid": ("gpt_neox",),
+    "neuron": ("qwen3_moe", "olmoe"),
+    "--neurons": ("qwen3_moe", "olmoe"),
+    "circuit": ("olmo2", "olmo3", "olmoe", "gemma2", "gemma3_text"),
+}
 OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old cat"]}
 {"prompt": "K =\\n", "answer": "egg", "candidates": ["bear", "egg"]}
 """
@@ -61,13 +74,37 @@ def commands(folder: Path) -> list[str]:
     """The first makes the adapter, with a B that is not zero, that the others use."""
     adapter = folder / "0" / "adapter.safetensors"
     recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval"
+    even, uneven = f"--pairs {folder}/even.csv", f"--pairs {folder}/uneven.csv --uneven align"
     return [
         "train --layer 1 --max-depth 3 --steps 3 --batch 2 --lr 0.003 --kl 0 --no-eval",
         "reach --n 2 --depths 1,3,9",
         f"reach --n 2 --depths 2,14 --adapter {adapter}",
-        "lens --prompt 'The capital of France is'",
+        "lens --prompt 'The capital of France is' --track egg",
         *(f"patch {PAIR} --site {site}" for site in ("resid", "attn", "mlp", "head")),
-        *(f"patch --pairs {folder}/uneven.csv --uneven align --site {site}" for site in ("resid", "head")),
+        *(f"patch {uneven} --site {site}" for site in ("resid", "head")),
+        *(
+            f"record --data {folder}/own.jsonl --positions all --site {site}"
+            for site in ("q,k,v,pattern", "mid", "neuron")
+        ),
+        f"patch {PAIR} --site q,k,v,pattern",
+        *(f"patch {PAIR} --site {site} --direction corrupt" for site in ("mid", "neuron")),
+        f"patch {uneven} --site k --by head-token --direction corrupt --metric probability --adapter {adapter}",
+        f"patch {even} --site q,k,v,pattern,head --by head-token --method gradient --check 3",
+        f"patch {uneven} --site resid,attn,mlp --method gradient --direction corrupt --metric probability --check 3",
+        f"patch {even} --site mid --method gradient --adapter {adapter} --check 3",
+        f"patch {even} --site neuron --by neuron --method gradient --check 3",
+        f"attention {even} --heads 0.1,3.0,3.2 --adapter {adapter}",
+        "attention --n 2 --tokens 6",
+        f"logits {uneven}",
+        f"logits {even} --adapter {adapter}",
+        f"paths {even}",
+        f"paths {uneven} --to 1.1.q,2.0.k,3.1.v,3.3 --metric probability --adapter {adapter}",
+        f"circuit {even} --steps 0 --edges 60",
+        f"circuit {even} --steps 3 --no-curve --metric probability --adapter {adapter}",
+        f"ablate {uneven} --heads 1.0,1.2 --mlps 2 --with mean --controls 1",
+        f"ablate {uneven} --heads 1.0 --mlps 0 --with resample --controls 0 --metric probability",
+        f"ablate {even} --neurons 0.5,2.7,2.9 --controls 1",
+        "ablate --n 1 --depths 2 --mlps 1 --neurons 0.5,2.7 --controls 1",
         f"ablate --programs {folder}/own.jsonl --heads 1.0 --controls 1",
         "trace --change value --depth 1 --chains 2 --n 1 --keep all",
         f"trace --change pointer --depth 2 --chains 2 --n 1 --keep all --adapter {adapter}",
@@ -81,17 +118,23 @@ def commands(folder: Path) -> list[str]:
 
 
 def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
+    family = AutoConfig.from_pretrained(model).model_type
+
     def run(command: str) -> str:
+        """Nothing, if it is refused as it should be."""
         done = subprocess.run([binary, *shlex.split(command), "--model", model], capture_output=True, text=True)
-        if done.returncode:
+        if any(family in REFUSING.get(word, ()) for word in command.split()):
+            if done.returncode != 2 or family not in done.stderr:
+                sys.exit(f"{command} on {model} is not refused by name: {done.stderr}")
+        elif done.returncode:
             sys.exit(f"{command} on {model}: {done.stderr}")
         return done.stdout
 
-    for name, text in (("text.txt", TEXT), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
+    for name, text in (("text.txt", TEXT), ("even.csv", EVEN), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
         (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
     lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder))]
-    return [json.loads(run(line)) for line in lines][1:]
+    return [json.loads(output) for output in map(run, lines) if output][1:]
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from audit import line_tokens, text_divergence
 from checkpoint import FAMILIES, old_spelling, write_small
-from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
+from oracle import Adapter, Oracle, cut_edges, overwrite, silence
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -151,7 +151,7 @@ def expectations(folder):
     width = donor.shape[1] // oracle.heads
     edits = {
         "patched head": {("head", 1): overwrite(donor, slice(None), slice(2 * width, 3 * width))},
-        "zeroed": {("head", 2): silence_heads([0, 3], oracle.heads)},
+        "zeroed": {("head", 2): silence([0, 3], oracle.heads)},
         "renormalized": {("pattern", block): cut_edges(EDGES, True) for block in BAND},
         "dropped": {("pattern", block): cut_edges(EDGES, False) for block in BAND},
         "mass-matched": {("pattern", block): mass_matched for block in BAND},

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from fixtures import BAND, CHECKPOINTS, CLEAN, CORRUPT, EDGES, FIXTURES, mass_matched
-from oracle import Adapter, Oracle, cut_edges, overwrite, silence_heads
+from oracle import Adapter, Oracle, cut_edges, overwrite, silence
 
 
 def wave(width):
@@ -52,7 +52,7 @@ def expectations(folder):
         ("attn", 1): overwrite(donor["attn"][1], 17),
         ("head", 1): overwrite(donor["head"][1], slice(None), slice(2 * width, 3 * width)),
         ("resid", 2): overwrite(donor["resid"][2], 15),
-        ("head", 2): silence_heads([0, 3], oracle.heads),
+        ("head", 2): silence([0, 3], oracle.heads),
     }
 
     def margin(logprobs):

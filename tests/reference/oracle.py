@@ -5,6 +5,7 @@ One prompt per forward pass, float32 by default, nothing cached or shared. Defin
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,10 +22,33 @@ from transformers.utils import cached_file, logging
 
 Edit = Callable[[Tensor], Tensor]
 Point = tuple[str, int]
-"""A site (resid, attn, mlp, head or pattern) and a layer."""
+"""A site and a layer. An edit gets [batch, position, width], or for `pattern` [batch, head, query, key]."""
+Json = dict[str, Any]
+Gaps = Iterator[tuple[str, float]]
+"""Each figure's name with its distance from the oracle's value."""
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
+
+
+def through(hook: nn.Module, heads: Tensor) -> Tensor:
+    """Shows [batch, head, position, head width] to a hook with the heads side by side."""
+    return hook(heads.transpose(1, 2).flatten(2)).unflatten(2, (-1, heads.shape[-1])).transpose(1, 2)
+
+
+def expose_rotation(attention: nn.Module) -> None:
+    """Has a family's queries and keys pass through `hook_q` and `hook_k` on their way to being rotated."""
+    source = sys.modules[type(attention).__module__]
+    attention.rotates = hasattr(source, "apply_rotary_pos_emb")
+    attention.register_forward_pre_hook(lambda module, _: setattr(source, "running", module))
+    if attention.rotates and not hasattr(source, "rotate"):
+        source.rotate = source.apply_rotary_pos_emb
+
+        def rotate(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+            query, key = through(source.running.hook_q, query), through(source.running.hook_k, key)
+            return source.rotate(query, key, *args, **kwargs)
+
+        source.apply_rotary_pos_emb = rotate
 
 
 def editable_attention(
@@ -38,6 +62,9 @@ def editable_attention(
     **_: object,
 ) -> tuple[Tensor, Tensor]:
     """Plain attention whose weights pass through `module.pattern`, where a hook can reach them."""
+    if not module.rotates:
+        query, key = through(module.hook_q, query), through(module.hook_k, key)
+    value = through(module.hook_v, value)
     group = query.shape[1] // key.shape[1]
     scores = query @ key.repeat_interleave(group, 1).mT * scaling
     if softcap is not None:
@@ -53,6 +80,20 @@ AttentionMaskInterface.register("editable", eager_mask)
 def part(module: nn.Module, *names: str) -> Any:
     """The first of the children `names` that `module` has; GPT-2 and GPT-NeoX spell them differently."""
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+
+def attention_of(block: nn.Module) -> Any:
+    return part(block, "self_attn", "attn", "attention")
+
+
+def output_of(block: nn.Module) -> Any:
+    """Attention's output projection."""
+    return part(attention_of(block), "o_proj", "c_proj", "dense")
+
+
+def keeping(seen: list[Tensor]) -> Edit:
+    """An edit that changes nothing, and appends what it is given."""
+    return lambda x: seen.append(x) or x
 
 
 def before(module: nn.Module, edit: Edit) -> RemovableHandle:
@@ -106,9 +147,12 @@ class Oracle:
         self.final_norm = part(decoder, "norm", "ln_f", "final_layer_norm")
         self.layers = len(self.blocks)
         self.heads = decoder.config.num_attention_heads
+        self.key_heads = getattr(decoder.config, "num_key_value_heads", self.heads)
         self.adapter = adapter
         for block in self.blocks:
-            part(block, "self_attn", "attn", "attention").pattern = nn.Identity()
+            for hook in ("hook_q", "hook_k", "hook_v", "pattern"):
+                setattr(attention_of(block), hook, nn.Identity())
+            expose_rotation(attention_of(block))
 
     def framed(self, prompt: str) -> str:
         """The text that the model reads."""
@@ -136,7 +180,7 @@ class Oracle:
 
     def logprobs(self, ids: list[int], edits: Mapping[Point, Edit] | None = None, last: int = 1) -> Tensor:
         """Log-probabilities [last, vocabulary] at the final `last` positions."""
-        with self._hooks(edits or {}):
+        with self.hooked(edits or {}):
             return self.model(torch.tensor([ids]), use_cache=False, logits_to_keep=last).logits[0].log_softmax(-1)
 
     def unembed(self, stream: Tensor) -> Tensor:
@@ -152,43 +196,56 @@ class Oracle:
         rows = self.logprobs(self.ids(prompt) + answer_ids[:-1], edits, len(answer_ids))
         return rows[range(len(answer_ids)), answer_ids].sum().item()
 
-    def record(self, prompt: str, site: str) -> list[Tensor]:
+    def record(self, prompt: str | list[int], site: str, edits: Mapping[Point, Edit] | None = None) -> list[Tensor]:
         """The value at `site` for every layer; `resid` has one more, the stream leaving the last block."""
         seen: list[Tensor] = []
+        keeps = {(site, layer): keeping(seen) for layer in range(self.layers + (site == "resid"))}
+        self.logprobs(self.ids(prompt) if isinstance(prompt, str) else prompt, {**(edits or {}), **keeps})
+        return [x[0] for x in seen]
 
-        def keep(x: Tensor) -> Tensor:
-            seen.append(x[0])
-            return x
-
-        self.logprobs(self.ids(prompt), {(site, layer): keep for layer in range(self.layers + (site == "resid"))})
-        return seen
+    def units(self, site: str, width: int) -> int:
+        """How many heads or neurons a site of this width has."""
+        heads = dict.fromkeys(("q", "pattern", "head"), self.heads) | dict.fromkeys("kv", self.key_heads)
+        return width if site == "neuron" else heads.get(site, 1)
 
     @contextmanager
-    def _hooks(self, edits: Mapping[Point, Edit]) -> Iterator[None]:
+    def hooked(self, edits: Mapping[Point, Edit]) -> Iterator[None]:
         first = [(("resid", self.adapter.layer), self.adapter)] if self.adapter else []
-        handles = [self._hook(point, edit) for point, edit in [*first, *edits.items()]]
+        handles = [handle for point, edit in [*first, *edits.items()] for handle in self._hooks(point, edit)]
         try:
             yield
         finally:
             for handle in handles:
                 handle.remove()
 
-    def _hook(self, point: Point, edit: Edit) -> RemovableHandle:
+    def _hooks(self, point: Point, edit: Edit) -> list[RemovableHandle]:
         site, layer = point
         if site == "resid":
-            return before([*self.blocks, self.final_norm][layer], edit)
+            return [before([*self.blocks, self.final_norm][layer], edit)]
         block = self.blocks[layer]
-        attention = part(block, "self_attn", "attn", "attention")
-        output = part(attention, "o_proj", "c_proj", "dense")
         if site == "head":
-            return before(output, edit)
+            return [before(output_of(block), edit)]
+        if site == "neuron":
+            return [before(part(block.mlp, "down_proj", "c_proj", "dense_4h_to_h"), edit)]
+        if site == "mid":
+            entering: list[Tensor] = []
+            added = self._hooks(("attn", layer), lambda out: edit(entering[-1] + out) - entering[-1])
+            return [before(block, keeping(entering)), *added]
         post_norm = hasattr(block, "post_feedforward_layernorm")
         module = {
-            "pattern": attention.pattern,
-            "attn": block.post_attention_layernorm if post_norm else output,
+            "q": attention_of(block).hook_q,
+            "k": attention_of(block).hook_k,
+            "v": attention_of(block).hook_v,
+            "pattern": attention_of(block).pattern,
+            "attn": block.post_attention_layernorm if post_norm else output_of(block),
             "mlp": block.post_feedforward_layernorm if post_norm else block.mlp,
         }[site]
-        return module.register_forward_hook(lambda _module, _args, out: edit(out))
+        return [module.register_forward_hook(lambda _module, _args, out: edit(out))]
+
+
+def by_unit(x: Tensor, units: int) -> Tensor:
+    """A view [position, unit, its width] of one prompt's activation or pattern."""
+    return x.transpose(0, 1) if x.dim() == 3 else x.unflatten(-1, (units, -1))
 
 
 def overwrite(donor: Tensor, rows: int | slice, columns: slice = slice(None)) -> Edit:
@@ -202,13 +259,14 @@ def overwrite(donor: Tensor, rows: int | slice, columns: slice = slice(None)) ->
     return edit
 
 
-def copy_rows(donor: Tensor, places: Mapping[int, int], columns: slice = slice(None)) -> Edit:
-    """As `overwrite`, from each position of `donor` that is a key of `places` to the position that is its value."""
+def copy_rows(donor: Tensor, places: Mapping[int, int], chosen: list[int] | None = None, units: int = 1) -> Edit:
+    """Copy some of a site's `units`, or all, from each position of `donor` that is a key of `places` to its value."""
+    rows, which = by_unit(donor, units), slice(None) if chosen is None else chosen
 
     def edit(x: Tensor) -> Tensor:
         x = x.clone()
         for source, target in places.items():
-            x[0, target, columns] = donor[source, columns]
+            by_unit(x[0], units)[target, which, : rows.shape[2]] = rows[source, which]
         return x
 
     return edit
@@ -226,10 +284,12 @@ def cut_edges(edges: list[tuple[int, int]], renormalize: bool) -> Edit:
     return edit
 
 
-def silence_heads(heads: list[int], of: int) -> Edit:
+def silence(chosen: list[int], units: int) -> Edit:
+    """Zero some of a site's heads or neurons; -1 units is one for each number."""
+
     def edit(x: Tensor) -> Tensor:
-        x = x.unflatten(-1, (of, -1)).clone()
-        x[:, :, heads] = 0
-        return x.flatten(-2)
+        x = x.clone()
+        by_unit(x[0], x.shape[-1] if units < 0 else units)[:, chosen] = 0
+        return x
 
     return edit

@@ -6,13 +6,24 @@ use proptest::prelude::*;
 use crate::common::*;
 
 pub const LENGTH: usize = 14;
-pub const KINDS: [SiteKind; 4] = [SiteKind::Resid, SiteKind::Attn, SiteKind::Mlp, SiteKind::Head];
+pub const KINDS: [SiteKind; 10] = [
+    SiteKind::Resid,
+    SiteKind::Attn,
+    SiteKind::Mlp,
+    SiteKind::Head,
+    SiteKind::Q,
+    SiteKind::K,
+    SiteKind::V,
+    SiteKind::Pattern,
+    SiteKind::Mid,
+    SiteKind::Neuron,
+];
 
 /// What an edit does, at which kind of site, layer and positions.
 pub type Recipe = (usize, usize, usize, Vec<usize>);
 
 pub fn recipes(most: usize) -> impl Strategy<Value = Vec<Recipe>> {
-    prop::collection::vec((0..7usize, 0..4usize, 0..4usize, prop::collection::vec(1..LENGTH, 1..4)), 1..=most)
+    prop::collection::vec((0..7usize, 0..KINDS.len(), 0..4usize, prop::collection::vec(1..LENGTH, 1..4)), 1..=most)
 }
 
 /// Prompts over three tokens, so that they often begin alike.
@@ -20,16 +31,32 @@ pub fn prompt() -> impl Strategy<Value = Vec<u32>> {
     prop::collection::vec(5..8u32, LENGTH)
 }
 
+/// All that a model has, kind by kind.
+pub fn sites(model: &Model) -> Vec<Site> {
+    let all = KINDS.iter().flat_map(|kind| (0..kind.layers(model.architecture())).map(|layer| kind.at(layer)));
+    let mut batch = model.batch();
+    let run = batch.prompt(&[1]).unwrap();
+    all.filter(|&site| batch.record(run, site, [0]).is_ok()).collect()
+}
+
+/// The width of an edit whose last position is this.
+pub fn width(model: &Model, site: Site, last: usize) -> usize {
+    site.kind().width(model.architecture()) * if site.kind() == SiteKind::Pattern { last + 1 } else { 1 }
+}
+
 pub fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run, mode: CutMode) -> Edit {
-    let (site, at) = (KINDS[*kind].at(*layer), positions.clone());
+    let site = Some(KINDS[*kind].at(*layer)).filter(|site| sites(model).contains(site)).unwrap_or(Site::K(*layer));
+    let at = positions.clone();
+    let small = (kind + positions[0]) % 4;
+    let width = width(model, site, *positions.iter().max().unwrap());
     match action {
         0 => Edit::replace(site, at, donor),
-        1 => Edit::replace_head(*layer, *kind, at, donor),
-        2 => Edit::add(site, at, (0..site.kind().width(model.architecture())).map(|i| (i as f32).sin()).collect()),
-        3 => Edit::zero_heads(*layer, [*kind]),
+        1 => Edit::replace_units(site, &[small % site.kind().units(model.architecture())], at, donor),
+        2 => Edit::add(site, at, (0..width).map(|i| (i as f32).sin()).collect()),
+        3 => Edit::zero_heads(*layer, [small]),
         4 => Edit::cut(
-            *layer..4.min(layer + 1 + kind),
-            at.iter().map(|&query| (query, query - 1 - kind.min(&(query - 1)))),
+            *layer..4.min(layer + 1 + small),
+            at.iter().map(|&query| (query, query - 1 - small.min(query - 1))),
             mode,
         ),
         5 => Edit::adapt(&adapter()),
@@ -39,8 +66,7 @@ pub fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run
 
 /// Every site of a run at some positions.
 fn read_all(model: &Model, batch: &mut Batch, run: Run, positions: &[usize]) -> Vec<chainprobe::engine::Read<Tensor>> {
-    let sites = KINDS.iter().flat_map(|kind| (0..kind.layers(model.architecture())).map(|layer| kind.at(layer)));
-    sites.map(|site| batch.record(run, site, positions.iter().copied()).unwrap()).collect()
+    sites(model).into_iter().map(|site| batch.record(run, site, positions.iter().copied()).unwrap()).collect()
 }
 
 /// An edit that changes nothing, but gives every token a row of its own from layer 0.

@@ -126,6 +126,24 @@ fn the_slider_lights_the_lines_and_hovering_shows_a_cells_value() {
 }
 
 #[test]
+fn attention_can_be_browsed_by_prompt_head_and_token() {
+    let desk = Desk::new();
+    let result = desk.json("attention --model @qwen3 --prompt 'K = bear' --prompt 'T = <b>egg; print(T)' --out r");
+    let Some(mut browser) = Browser::open(&desk, "r/report.html") else { return };
+    let shown = browser.value(
+        "const select = document.querySelector('select'); select.selectedIndex = 1; select.dispatchEvent(new Event('change')); \
+         const shown = document.querySelector('.prompt:not([hidden])'); shown.querySelectorAll('button')[6].click(); \
+         shown.querySelectorAll('.tokens span')[4].dispatchEvent(new Event('mouseenter')); shown.querySelector('output').value",
+    );
+    let weights = flat(&result["prompts"][1]["weights"][6][4]);
+    let (key, weight) = weights.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1)).unwrap();
+    let first = text(&shown).split(", ").next().unwrap();
+    assert_says(first, &[&format!("Head 1.2 at position 4: {weight:.2} on"), &format!("({key})")]);
+    assert_eq!(browser.value("document.querySelectorAll('b').length"), 0);
+    browser.assert_quiet();
+}
+
+#[test]
 fn markup_in_a_prompt_or_a_name_shows_as_text() {
     let (desk, markup) = (Desk::new(), "</script><img src=x onerror=alert(1)>");
     desk.copy("qwen3", "<b>m");

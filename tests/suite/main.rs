@@ -3,6 +3,7 @@
 mod branches;
 mod browser;
 mod checkpoints;
+mod circuits;
 mod cluster;
 mod common;
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]

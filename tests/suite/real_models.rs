@@ -58,3 +58,27 @@ fn head_patching_finds_the_indirect_object_circuit_in_gpt2() {
     assert_eq!(heads[142..], [(11, 10), (10, 7)]);
     assert!([(7, 3), (7, 9), (8, 6), (8, 10)].iter().all(|head| heads[..10].contains(head)), "{:?}", &heads[..10]);
 }
+
+/// The heads of Wang et al. (2022), each by the route that they found it.
+#[test]
+#[ignore = "downloads GPT-2; CI runs it"]
+fn paths_logits_and_head_scores_find_gpt2s_known_heads() {
+    let desk = Desk::online();
+    let assert_lead = |grid: &serde_json::Value, sign: f32, count: usize, heads: &[&str]| {
+        let mut ranked: Vec<(usize, f32)> = flat(grid).into_iter().enumerate().collect();
+        ranked.sort_by(|a, b| (sign * b.1).total_cmp(&(sign * a.1)));
+        let leading: Vec<String> =
+            ranked[..count].iter().map(|(index, _)| format!("{}.{}", index / 12, index % 12)).collect();
+        assert!(heads.iter().all(|head| leading.iter().any(|own| own == head)), "{heads:?} in {leading:?}");
+    };
+    desk.run("study circuit --dtype f32 --set circuit.no_curve=true --out s");
+    for (grid, sign) in [(&desk.result("s/logits")["heads"], 1.0), (&desk.result("s/writers")["effect"], -1.0)] {
+        assert_lead(grid, sign, 3, &["9.9", "9.6", "10.0"]);
+        assert_lead(grid, -sign, 2, &["10.7", "11.10"]);
+    }
+    assert_lead(&desk.result("s/feeders-through-q")["effect"], -1.0, 4, &["7.3", "7.9", "8.6", "8.10"]);
+
+    let scores = &desk.json("attention --model gpt2 --dtype f32")["scores"];
+    assert_lead(&scores["induction"], 1.0, 5, &["5.1", "5.5", "6.9", "7.2", "7.10"]);
+    assert_lead(&scores["previous"], 1.0, 1, &["4.11"]);
+}

@@ -3,7 +3,7 @@
 use chainprobe::engine::{Batch, CutMode, Device, Edit, Metric, Model, Run, Site, SiteKind};
 use proptest::prelude::*;
 
-use crate::branches::{KINDS, LENGTH, edit, prompt, recipes};
+use crate::branches::{KINDS, LENGTH, edit, prompt, recipes, sites, width};
 use crate::common::*;
 
 const VALUE: Tolerance = Tolerance { f32: 2e-5, split: 4e-5, bf16: 0.05 };
@@ -13,12 +13,18 @@ const GRADIENT: Tolerance = Tolerance { f32: 1e-4, split: 2e-4, bf16: 0.25 };
 const EDGES: [(usize, usize); 9] =
     [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
 
-fn sites(model: &Model) -> Vec<Site> {
-    KINDS.iter().flat_map(|kind| (0..kind.layers(model.architecture())).map(|layer| kind.at(layer))).collect()
+/// Those that the fixtures have gradients of.
+fn stored_sites(model: &Model) -> Vec<Site> {
+    sites(model).into_iter().filter(|site| KINDS[..4].contains(&site.kind())).collect()
 }
 
 fn wave(site: Site, model: &Model) -> Vec<f32> {
-    (0..site.kind().width(model.architecture())).map(|i| (1.7 * i as f32).cos()).collect()
+    wave_up_to(0, site, model)
+}
+
+/// A pattern's has a number for each head and each key up to a position.
+fn wave_up_to(position: usize, site: Site, model: &Model) -> Vec<f32> {
+    (0..width(model, site, position)).map(|i| (1.7 * i as f32).cos()).collect()
 }
 
 /// For each position, its gradient's projection on a fixed wave.
@@ -66,7 +72,7 @@ fn every_sites_gradient_matches_autograd_in_branches_and_through_cut_edges() {
             let positions = 0..batch.length(run).unwrap();
             let metric = batch.metric(run, metric).unwrap();
             let read = |site| (site, batch.gradient(metric, site, positions.clone()).unwrap());
-            asked.push((name, metric, sites(&model).into_iter().map(read).collect::<Vec<_>>()));
+            asked.push((name, metric, stored_sites(&model).into_iter().map(read).collect::<Vec<_>>()));
         }
         let results = model.run(&batch).unwrap();
         for (name, metric, reads) in asked {
@@ -86,27 +92,39 @@ fn every_sites_gradient_matches_autograd_in_branches_and_through_cut_edges() {
 fn every_sites_gradient_matches_finite_differences() {
     const STEP: f32 = 1e-3;
     // OLMo's clipped projections have kinks, which finite differences cannot follow.
-    for (family, options) in ["gpt2", "qwen3", "olmo3"].iter().flat_map(|f| engines().into_iter().map(move |o| (f, o)))
+    for (family, options) in
+        ["gpt2", "qwen3", "olmo3", "gpt_neox"].iter().flat_map(|f| engines().into_iter().map(move |o| (f, o)))
     {
         let model = load(&fixture(family), &options);
         let mut batch = model.batch();
         let mut asked = Vec::new();
-        for (name, run, metric) in cases(&model, &mut batch) {
+        let mut cases = cases(&model, &mut batch);
+        let [(_, clean, margin), (_, corrupt, _)] = [cases[0].clone(), cases[1].clone()];
+        let inside = [Site::Q(1), Site::K(1), Site::V(2), Site::Pattern(2), Site::Neuron(0), Site::Pattern(3)];
+        let edits =
+            inside.map(|site| Edit::replace_units(site, &[1], [14, 15, batch.length(clean).unwrap() - 1], clean));
+        cases.push(("edited inside", batch.branch(corrupt, edits).unwrap(), margin));
+        for (name, run, metric) in cases {
             let own = batch.metric(run, metric.clone()).unwrap();
             let last = batch.length(run).unwrap() - 1;
             for (site, position) in sites(&model).into_iter().zip([10, 14, last].into_iter().cycle()) {
                 let [up, down] = [STEP, -STEP].map(|step| {
-                    let vector = wave(site, &model).iter().map(|x| step * x).collect();
+                    let vector = wave_up_to(position, site, &model).iter().map(|x| step * x).collect();
                     let moved = batch.branch(run, [Edit::add(site, [position], vector)]).unwrap();
                     batch.metric(moved, metric.clone()).unwrap()
                 });
-                asked.push((name, site, batch.gradient(own, site, [position]).unwrap(), up, down));
+                asked.push((name, site, position, batch.gradient(own, site, [position]).unwrap(), up, down));
             }
         }
         let results = model.run(&batch).unwrap();
         let mut large = 0;
-        for &(name, site, gradient, up, down) in &asked {
-            let found = along(&numbers(results.get(gradient).unwrap()), &wave(site, &model))[0];
+        for &(name, site, position, gradient, up, down) in &asked {
+            let mut gradient = results.get(gradient).unwrap().clone();
+            if site.kind() == SiteKind::Pattern {
+                gradient =
+                    gradient.reshape((model.architecture().heads, ())).unwrap().narrow(1, 0, position + 1).unwrap();
+            }
+            let found = along(&numbers(&gradient), &wave_up_to(position, site, &model))[0];
             let difference = (results.get(up).unwrap().value - results.get(down).unwrap().value) as f32 / (2.0 * STEP);
             let agrees = (found - difference).abs() < 4e-3 + 0.01 * found.abs();
             assert!(agrees, "{family} {name} at {site}: {found} against {difference}, {options:?}");
@@ -125,7 +143,7 @@ proptest! {
         mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
         (tokens, others) in (prompt(), prompt()),
         own in recipes(3),
-        (kind, layer, position) in (0..4usize, 0..4usize, 0..LENGTH),
+        (kind, layer, position) in (0..KINDS.len(), 0..4usize, 0..LENGTH),
     ) {
         let site = KINDS[kind].at(layer);
         let margin = Metric::Margin { position: LENGTH - 1, answer: 5, foil: 6 };

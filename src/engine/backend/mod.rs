@@ -10,7 +10,10 @@ pub(super) mod cuda;
 pub(super) mod parity;
 mod portable;
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Tensor};
+use rayon::prelude::*;
 
 pub(crate) use cpu::Cpu;
 pub(crate) use portable::Portable;
@@ -248,6 +251,14 @@ impl Weight {
         })
     }
 
+    /// Some of its outputs, without a copy.
+    pub fn narrow(&self, outputs: Range<usize>) -> Result<Self> {
+        Ok(match self {
+            Self::Mapped(matrix) => Self::Mapped(matrix.narrow(outputs)),
+            Self::Loaded(tensor) => Self::Loaded(tensor.narrow(0, outputs.start, outputs.len())?),
+        })
+    }
+
     /// A copy on the backend's device, for arithmetic in `dtype`.
     pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
         Ok(match self {
@@ -355,6 +366,19 @@ pub(super) fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
         unit < 0.0
     });
     passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
+}
+
+/// Runs `work` for each index: side by side if the backend gains by that, and otherwise in turn.
+pub(super) fn each<T: Send>(
+    backend: &dyn Backend,
+    count: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    if backend.shares_threads() {
+        (0..count).into_par_iter().map(&work).collect()
+    } else {
+        (0..count).map(work).collect()
+    }
 }
 
 /// Row numbers as a tensor on the device of `like`.

@@ -1,23 +1,24 @@
-//! Does the answer need this attention?
+//! Does the answer need this attention, or these heads, MLPs or neurons? This is on programs, and `on_pairs.rs` on pairs.
 //!
 //! Every condition is a branch of the uncut run on the same program. So it shares the layers under its band and the tokens
 //! before its first cut, and its difference from the uncut run is paired.
 
+pub(crate) mod on_pairs;
+mod parts;
 mod settings;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use parts::{Parts, check_units};
 pub(crate) use settings::{AblateSettings, USUAL};
 
 use super::scoring::by_depth;
 use super::{Accuracy, Item, Question, Subject};
 use crate::Result;
-use crate::engine::{CutMode, Edit, Results, Site};
+use crate::engine::{CutMode, Edit, Results};
 use crate::error::require;
-use crate::random::Random;
 use crate::stats::{Estimate, mean_with_interval, paired_difference};
 use crate::tasks::{Format, Program, Spans};
 
@@ -53,6 +54,10 @@ pub struct Settings {
     pub renormalize: bool,
     /// (block, head) pairs to zero together, as one more condition.
     pub heads: Vec<(usize, usize)>,
+    /// Blocks whose MLPs are zeroed with them.
+    pub(crate) mlps: Vec<usize>,
+    /// Likewise (block, neuron) pairs.
+    pub(crate) neurons: Vec<(usize, usize)>,
     /// How many conditions zero as many random other heads in the same blocks.
     pub controls: usize,
     /// Heads that those conditions never zero.
@@ -70,6 +75,8 @@ impl Default for Settings {
             scan: None,
             renormalize: true,
             heads: Vec::new(),
+            mlps: Vec::new(),
+            neurons: Vec::new(),
             controls: 3,
             spare: Vec::new(),
             seed: 0,
@@ -97,7 +104,13 @@ pub struct Condition {
     pub renormalize: bool,
     /// The (block, head) pairs that are zeroed.
     pub heads: Vec<(usize, usize)>,
-    /// Whether those heads are a random control.
+    /// The blocks whose MLPs are zeroed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) mlps: Vec<usize>,
+    /// The (block, neuron) pairs that are zeroed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) neurons: Vec<(usize, usize)>,
+    /// Whether those are a random control.
     pub random: bool,
     /// The mean over programs of the answer's log-probability less that of the likeliest other candidate.
     #[serde(default)]
@@ -129,7 +142,7 @@ struct Ablation {
     edges: Edges,
     band: Range<usize>,
     renormalize: bool,
-    heads: Vec<(usize, usize)>,
+    parts: Parts,
     random: bool,
 }
 
@@ -147,7 +160,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         let spans = (!settings.edges.is_empty()).then(|| Spans::new(program, format, tokenizer));
         cases.push((Question::of(tokenizer, subject.shape(), program)?, spans.transpose()?));
     }
-    for ablation in ablations.iter().skip(1).filter(|ablation| ablation.heads.is_empty()) {
+    for ablation in ablations.iter().skip(1).filter(|ablation| ablation.parts.is_empty()) {
         require!(
             cases.iter().any(|(_, spans)| spans.as_ref().is_some_and(|spans| ablation.cut(spans).is_some())),
             "these programs have no `{}` edge to cut; that takes a depth of at least 2, and a line that comes before its reader",
@@ -155,7 +168,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         );
     }
     // Made once, so that programs which begin alike share their zeroed rows.
-    let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| zeroing(&ablation.heads)).collect();
+    let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| ablation.parts.zeroing()).collect();
 
     let scores = subject.measure(
         "Ablating",
@@ -179,14 +192,27 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
     };
     let uncut = items_under(0);
     let conditions = ablations.into_iter().enumerate().map(|(index, ablation)| {
-        let Ablation { edges, band, renormalize, heads, random } = ablation;
+        let Ablation { edges, band, renormalize, parts: Parts { heads, mlps, neurons }, random } = ablation;
         let items = items_under(index);
         let overall = Change::new(None, &uncut.iter().collect::<Vec<_>>(), &items.iter().collect::<Vec<_>>());
         let groups = by_depth(&uncut).into_iter().zip(by_depth(&items));
         let depths = groups.map(|((depth, before), (_, after))| Change::new(depth, &before, &after)).collect();
         let layers = [band.start, band.end];
         let (margin, margin_difference) = Default::default();
-        Condition { edges, layers, renormalize, heads, random, margin, margin_difference, overall, depths, items }
+        Condition {
+            edges,
+            layers,
+            renormalize,
+            heads,
+            mlps,
+            neurons,
+            random,
+            margin,
+            margin_difference,
+            overall,
+            depths,
+            items,
+        }
     });
     Ok(Outcome { conditions: conditions.collect() }.with_margins())
 }
@@ -240,61 +266,29 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     let width = settings.scan.unwrap_or(whole.len());
     require!((1..=whole.len()).contains(&width), "--scan must be from 1 to {} blocks, not {width}", whole.len());
 
-    let uncut =
-        Ablation { edges: Edges::None, band: 0..0, renormalize: settings.renormalize, heads: vec![], random: false };
+    let uncut = Ablation {
+        edges: Edges::None,
+        band: 0..0,
+        renormalize: settings.renormalize,
+        parts: Parts::default(),
+        random: false,
+    };
     let mut all = vec![uncut.clone()];
     for &edges in &settings.edges {
         let renormalize = settings.renormalize && edges != Edges::MassMatched;
         let band = |start| Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() };
         all.extend((whole.start..=whole.end - width).map(band));
     }
-    let chosen: BTreeSet<(usize, usize)> = settings.heads.iter().copied().collect();
-    let named = chosen.iter().map(|head| ("--heads", head)).chain(settings.spare.iter().map(|head| ("--spare", head)));
-    for (flag, &(block, head)) in named {
-        Site::Head(block).check(shape).map_err(|e| e.at(format_args!("{flag} {block}.{head}")))?;
-        require!(
-            head < shape.heads,
-            "{flag} {block}.{head}: head {head} is out of range: a block has 0 to {}",
-            shape.heads - 1
-        );
-    }
-    if !chosen.is_empty() {
-        let chosen: Vec<_> = chosen.into_iter().collect();
-        all.push(Ablation { heads: chosen.clone(), ..uncut.clone() });
-        for draw in 0..settings.controls {
-            let heads =
-                other_heads(&chosen, &settings.spare, shape.heads, &mut Random::new(settings.seed, "heads", &[draw]))?;
-            all.push(Ablation { heads, random: true, ..uncut.clone() });
-        }
+    for (index, parts) in Parts::with_controls(settings, shape)?.into_iter().enumerate() {
+        all.push(Ablation { parts, random: index > 0, ..uncut.clone() });
     }
     Ok(all)
 }
 
-/// As many other heads in each block as the sorted `chosen` has there.
-fn other_heads(
-    chosen: &[(usize, usize)],
-    spare: &[(usize, usize)],
-    heads: usize,
-    random: &mut Random,
-) -> Result<Vec<(usize, usize)>> {
-    let mut drawn = Vec::new();
-    for own in chosen.chunk_by(|a, b| a.0 == b.0) {
-        let block = own[0].0;
-        let mut others: Vec<_> =
-            (0..heads).map(|head| (block, head)).filter(|head| !own.contains(head) && !spare.contains(head)).collect();
-        require!(
-            others.len() >= own.len(),
-            "--heads takes {} of block {block}'s {heads} heads, which leaves too few for a control; add --controls 0",
-            own.len()
-        );
-        drawn.extend(own.iter().map(|_| random.take(&mut others)));
+impl Condition {
+    pub(crate) fn parts(&self) -> Parts {
+        Parts { heads: self.heads.clone(), mlps: self.mlps.clone(), neurons: self.neurons.clone() }
     }
-    drawn.sort_unstable();
-    Ok(drawn)
-}
-
-fn zeroing(heads: &[(usize, usize)]) -> Vec<Edit> {
-    heads.chunk_by(|a, b| a.0 == b.0).map(|own| Edit::zero_heads(own[0].0, own.iter().map(|head| head.1))).collect()
 }
 
 impl Ablation {

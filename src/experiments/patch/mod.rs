@@ -1,5 +1,7 @@
 //! Where is the difference between two prompts carried? Activation patching on any pairs.
 
+mod estimate;
+mod layout;
 mod pooling;
 mod settings;
 
@@ -8,31 +10,36 @@ use std::collections::HashSet;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(crate) use super::contrast::Role;
-pub(crate) use super::restore::MarginKind;
+pub(crate) use super::restore::{Direction, MarginKind};
+pub(crate) use estimate::Checked;
+pub(crate) use layout::By;
 pub(crate) use pooling::{Pooling, pooled_by_token};
 pub(crate) use settings::PatchSettings;
 
 use super::Subject;
 use super::contrast::{Alignment, Contrast};
-use super::restore::{Column, Restored, sweep};
+use super::given::{Given, Uneven};
+use super::restore::{Patching, Restored};
 use crate::Result;
-use crate::checkpoint::{Architecture, Tokenizer};
+use crate::checkpoint::Tokenizer;
 use crate::engine::SiteKind;
-use crate::error::{input, require};
+use crate::error::input;
 use crate::stats::mean;
 use crate::tasks::table::Rows;
 use crate::tasks::{Pair, WrittenPair};
+use layout::Layout;
 
-/// What to do with a pair whose prompts differ in length.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+/// A grid by neuron, or by head and token, keeps each pair's own effects only if all the pairs together have no more.
+const MOST_EFFECTS: usize = 500_000;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Uneven {
-    /// List them all, and run nothing
-    Refuse,
-    /// Leave them out
-    Skip,
-    /// Match their common start and end, and the last token of the part between
-    Align,
+pub(crate) enum Method {
+    /// A run for each cell
+    #[default]
+    Exact,
+    /// Estimates from one backward pass, with the largest checked exactly
+    Gradient,
 }
 
 /// The result of [`run`].
@@ -43,6 +50,18 @@ pub struct Outcome {
     pub site: SiteKind,
     #[serde(default)]
     pub(crate) metric: MarginKind,
+    #[serde(default)]
+    pub(crate) direction: Direction,
+    #[serde(default)]
+    pub(crate) method: Method,
+    /// `None` in a result from before there was a choice.
+    by: Option<By>,
+    /// How many rows of a grid are one layer's: by head and token, its heads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) heads: Option<usize>,
+    /// The largest estimates, patched exactly.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) checked: Vec<Checked>,
     /// The plain mean of the pairs' effects, unless their grids differ in shape. One weak pair can decide it, so prefer
     /// [`Outcome::pooled`].
     pub mean: Option<Vec<Vec<f64>>>,
@@ -56,6 +75,9 @@ pub struct Outcome {
     pub(crate) equal_margins: Vec<usize>,
     /// Each pair's effects.
     pub pairs: Vec<Patched>,
+    /// Those of any further kinds of site.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) others: Vec<Outcome>,
 }
 
 /// A pair with its effects.
@@ -98,114 +120,113 @@ fn with_gaps<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Vec<f32>>
     Ok(grid.into_iter().map(|row| row.into_iter().map(|cell| cell.unwrap_or(f32::NAN)).collect()).collect())
 }
 
-/// The pairs that will be patched, in tokens.
-pub(crate) struct Prepared {
-    /// `None` for one that is skipped.
-    contrasts: Rows<Option<Contrast>>,
-}
-
 /// Restores one kind of site at every layer and position, or every head at all of the prompt's positions.
 pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome> {
     let pairs = Rows::of(pairs.iter().map(WrittenPair::from).collect());
-    let prepared = Prepared::new(subject.tokenizer(), subject.shape(), &pairs, Uneven::Refuse)?;
-    let outcome = prepared.run(subject, site, MarginKind::Margin, 0)?;
+    let given = Given::new(subject.tokenizer(), subject.shape(), pairs, Uneven::Refuse)?;
+    let layouts = vec![Layout::new(site, None, subject.shape(), &given)?];
+    let outcome = Plan { layouts, patching: Patching::default(), method: Method::Exact, checks: 0, seed: 0 }
+        .run(subject, &given)?;
     // Here the result has one entry for each pair that was given.
-    prepared.refuse(&outcome.equal_margins, MarginKind::Margin)?;
+    refuse(&given, &outcome.equal_margins, MarginKind::Margin)?;
     Ok(outcome)
 }
 
-impl Prepared {
-    /// Checks every pair, which needs no weights.
-    pub fn new(tokenizer: &Tokenizer, shape: &Architecture, pairs: &Rows<WrittenPair>, uneven: Uneven) -> Result<Self> {
-        require!(!pairs.values.is_empty(), "there are no pairs to patch");
-        let contrasts = pairs.try_map(|written| {
-            let contrast = Contrast::new(tokenizer, shape, written)?;
-            let Contrast { clean, corrupt, .. } = &contrast;
-            require!(
-                clean.ids != corrupt.ids,
-                "the clean and corrupt prompts are the same, so their margins are equal"
-            );
-            let distinct: HashSet<_> = clean.answers.iter().collect();
-            require!(distinct.len() > 1, "the answer and the foil are the same, so the margins are equal");
-            require!(distinct.len() == clean.answers.len(), "a token comes twice among its answers and foils");
-            require!(
-                contrast.is_even() || uneven != Uneven::Refuse,
-                "the prompts must have the same number of tokens, or else give --uneven skip or align\n  \
-                 clean   ({}): {:?}\n  corrupt ({}): {:?}",
-                clean.ids.len(),
-                tokenizer.tokens(&clean.ids),
-                corrupt.ids.len(),
-                tokenizer.tokens(&corrupt.ids)
-            );
-            Ok((contrast.is_even() || uneven == Uneven::Align).then_some(contrast))
-        })?;
-        require!(
-            contrasts.values.iter().any(Option::is_some),
-            "every pair is uneven, so none is left; give --uneven align"
-        );
-        Ok(Self { contrasts })
+struct Plan {
+    /// At least one.
+    layouts: Vec<Layout>,
+    patching: Patching,
+    method: Method,
+    /// How many estimates of each layout are patched exactly.
+    checks: usize,
+    /// That of the bootstrap.
+    seed: u64,
+}
+
+impl Plan {
+    fn run(&self, subject: &Subject, given: &Given) -> Result<Outcome> {
+        let pairs = given.pairs();
+        let exactly = |layout: &Layout| {
+            let grids: Vec<_> = pairs.iter().map(|&pair| (pair, layout.columns(&pair.alignment))).collect();
+            self.patching.sweep(subject, &format!("Patching {}", layout.site), &layout.lines, &grids)
+        };
+        let by_layout = match self.method {
+            Method::Exact => self.layouts.iter().map(exactly).collect::<Result<Vec<_>>>()?,
+            Method::Gradient => estimate::sweep(subject, self.patching, &self.layouts, &pairs)?,
+        };
+        let outcomes =
+            self.layouts.iter().zip(by_layout).map(|(layout, found)| self.outcome(subject, given, layout, found));
+        let mut others = outcomes.collect::<Result<Vec<_>>>()?;
+        let first = others.remove(0);
+        Ok(Outcome { others, ..first })
     }
 
-    /// `seed` is that of the bootstrap.
-    pub fn run(&self, subject: &Subject, site: SiteKind, metric: MarginKind, seed: u64) -> Result<Outcome> {
-        let kept: Vec<(usize, &Contrast)> =
-            self.contrasts.iter().filter_map(|(place, pair)| Some((place.row, pair.as_ref()?))).collect();
-        let by_role = site != SiteKind::Head && kept.iter().any(|(_, pair)| pair.alignment != kept[0].1.alignment);
-        let columns = |pair: &Contrast| match site {
-            SiteKind::Head => (0..subject.shape().heads).map(Column::Head).collect(),
-            _ => token_columns(&pair.alignment, by_role),
-        };
-        let grids: Vec<_> = kept.iter().map(|&(_, pair)| (pair, columns(pair))).collect();
-
+    fn outcome(
+        &self,
+        subject: &Subject,
+        given: &Given,
+        layout: &Layout,
+        found: Vec<Option<Restored>>,
+    ) -> Result<Outcome> {
+        let Patching { direction, metric } = self.patching;
         let mut pairs = Vec::new();
+        let mut contrasts = Vec::new();
         let mut equal_margins = Vec::new();
-        for (&(row, contrast), restored) in kept.iter().zip(sweep(subject, "Patching", site, metric, &grids)?) {
-            match restored {
-                Some(restored) => pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, site, by_role)),
-                None => equal_margins.push(row),
-            }
+        for ((row, contrast), restored) in given.kept().into_iter().zip(found) {
+            let Some(restored) = restored else {
+                equal_margins.push(row);
+                continue;
+            };
+            pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, layout));
+            contrasts.push(contrast);
         }
         if pairs.is_empty() {
-            self.refuse(&equal_margins, metric)?;
+            refuse(given, &equal_margins, metric)?;
         }
         let patched: HashSet<Option<usize>> = pairs.iter().map(|pair| pair.row).collect();
-        let skipped = self.contrasts.numbers().into_iter().filter(|&row| !patched.contains(&Some(row))).collect();
-        let pooling = Pooling::new(&pairs, by_role, seed);
-        Ok(Outcome { site, metric, mean: mean_effect(&pairs), pooling, skipped, equal_margins, pairs })
-    }
+        let skipped = given.contrasts.numbers().into_iter().filter(|&row| !patched.contains(&Some(row))).collect();
+        let pooling = Pooling::new(&pairs, layout.by_role, self.seed);
+        let mut checked = Vec::new();
+        if self.method == Method::Gradient {
+            checked = estimate::check(subject, self, layout, &contrasts, &pooling)?;
+        }
 
-    /// An error for these rows, if there are any.
-    fn refuse(&self, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
-        let way_out = match metric {
-            MarginKind::Margin => "change what the model reads",
-            MarginKind::Probability => {
-                "if all the probabilities are near 0, the answers may need another --answer-space"
-            }
-        };
-        let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; {way_out}");
-        let verdict = |row: usize| if equal_margins.binary_search(&row).is_ok() { Err(equal()) } else { Ok(()) };
-        Rows::gather(&self.contrasts.file, self.contrasts.places.iter().map(|&place| (place, verdict(place.row))))
-            .map(drop)
+        let mean = mean_effect(&pairs);
+        let effects: usize = pairs.iter().flat_map(|pair| &pair.effect).map(Vec::len).sum();
+        for pair in
+            pairs.iter_mut().filter(|_| effects > MOST_EFFECTS && matches!(layout.by, By::Neuron | By::HeadToken))
+        {
+            pair.effect = Vec::new();
+            pair.role_effect = None;
+        }
+        Ok(Outcome {
+            site: layout.site,
+            metric,
+            direction,
+            method: self.method,
+            by: Some(layout.by),
+            heads: (layout.by == By::HeadToken).then(|| layout.site.units(subject.shape())),
+            checked,
+            mean,
+            pooling,
+            skipped,
+            equal_margins,
+            pairs,
+            others: Vec::new(),
+        })
     }
 }
 
-/// Each token alone, and then each role that has several.
-fn token_columns(alignment: &Alignment, by_role: bool) -> Vec<Column> {
-    let tokens = (0..alignment.matches.len()).map(|position| vec![position]);
-    let roles =
-        Role::ALL.iter().map(|&role| alignment.positions(role)).filter(|positions| by_role && positions.len() > 1);
-    tokens.chain(roles).map(Column::Tokens).collect()
-}
-
-/// Each role's effect, from one layer's [`token_columns`].
-fn role_effects(alignment: &Alignment, columns: &[f32]) -> Vec<Option<f32>> {
-    let mut joint = columns[alignment.matches.len()..].iter().copied();
-    let effect = |role: Role| match alignment.positions(role)[..] {
-        [] => None,
-        [position] => Some(columns[position]),
-        _ => joint.next(),
+/// An error for these rows, if there are any.
+fn refuse(given: &Given, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
+    let way_out = match metric {
+        MarginKind::Margin => "change what the model reads",
+        MarginKind::Probability => "if all the probabilities are near 0, the answers may need another --answer-space",
     };
-    Role::ALL.map(effect).into()
+    let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; {way_out}");
+    let verdict = |row: usize| if equal_margins.binary_search(&row).is_ok() { Err(equal()) } else { Ok(()) };
+    let Rows { file, places, .. } = &given.contrasts;
+    Rows::gather(file, places.iter().map(|&place| (place, verdict(place.row)))).map(drop)
 }
 
 impl Patched {
@@ -214,18 +235,12 @@ impl Patched {
         Alignment::new(&self.tokens, &self.corrupt_tokens)
     }
 
-    fn new(
-        tokenizer: &Tokenizer,
-        row: usize,
-        contrast: &Contrast,
-        restored: Restored,
-        site: SiteKind,
-        by_role: bool,
-    ) -> Self {
+    fn new(tokenizer: &Tokenizer, row: usize, contrast: &Contrast, restored: Restored, layout: &Layout) -> Self {
         let Contrast { clean, corrupt, alignment, right, .. } = contrast;
         let Restored { clean_margin, corrupt_margin, change, mut effect } = restored;
-        let role_effect = by_role.then(|| effect.iter().map(|columns| role_effects(alignment, columns)).collect());
-        for columns in effect.iter_mut().filter(|_| site != SiteKind::Head) {
+        let role_effect =
+            layout.by_role.then(|| effect.iter().map(|columns| layout::role_effects(alignment, columns)).collect());
+        for columns in effect.iter_mut().filter(|_| layout.by.has_tokens()) {
             let of_token =
                 |(&effect, partner): (&f32, &Option<usize>)| if partner.is_some() { effect } else { f32::NAN };
             *columns = columns.iter().zip(&alignment.matches).map(of_token).collect();
@@ -257,11 +272,16 @@ impl Outcome {
         &self.pooling.pooled
     }
 
+    /// What the grid's cells are.
+    pub(crate) fn by(&self) -> By {
+        self.by.unwrap_or(By::usual(self.site))
+    }
+
     /// Pools a result that was saved without that. Its roles add up their tokens' single effects.
     pub(crate) fn completed(mut self) -> Self {
         if self.pooling.pooled.is_empty() {
             let alignments: Vec<_> = self.pairs.iter().map(Patched::alignment).collect();
-            let by_role = self.site != SiteKind::Head && alignments.iter().any(|alignment| *alignment != alignments[0]);
+            let by_role = self.by().has_tokens() && alignments.iter().any(|alignment| *alignment != alignments[0]);
             for (pair, alignment) in self.pairs.iter_mut().zip(&alignments).filter(|_| by_role) {
                 let sum = |effects: &[f32], role| {
                     alignment.positions(role).iter().filter_map(|&at| effects.get(at).copied()).reduce(|a, b| a + b)

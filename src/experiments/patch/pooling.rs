@@ -1,7 +1,7 @@
 //! One effect for many pairs: their summed gain in margin, over their summed change.
 //!
 //! ```text
-//! pooled effect = Σ (restored margin − corrupt margin) / Σ (clean margin − corrupt margin)
+//! pooled effect = Σ (patched margin − unpatched margin) / Σ (clean margin − corrupt margin)
 //! ```
 //!
 //! In a mean of the pairs' own ratios, one pair with a small change would decide everything.
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Patched, Role};
 use crate::experiments::restore::EQUAL_MARGINS;
-use crate::stats::{Estimate, Resamples, mean_with_interval};
+use crate::stats::{Estimate, Ratio, Resamples, mean_with_interval};
 
 /// `[layer][column]`.
 type Grid = Vec<Vec<Option<f64>>>;
@@ -36,19 +36,11 @@ pub(crate) struct Cast {
     pub pairs: usize,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Cell {
-    value: Option<f64>,
-    interval: Option<[f64; 2]>,
-}
-
 /// What each pair adds to a cell's two sums. One that has no such token adds nothing to either.
 #[derive(Default)]
 struct Terms {
     gains: Vec<f64>,
     changes: Vec<f64>,
-    /// The pairs that have one.
-    count: usize,
 }
 
 fn effect(pair: &Patched, by_role: bool, layer: usize, column: usize) -> Option<f64> {
@@ -68,7 +60,6 @@ impl Terms {
             let change = if effect.is_some() { f64::from(pair.change) } else { 0.0 };
             terms.gains.push(effect.unwrap_or(0.0) * change);
             terms.changes.push(change);
-            terms.count += usize::from(effect.is_some());
         }
         terms
     }
@@ -93,22 +84,22 @@ impl Pooling {
         let resamples = Resamples::new(pairs.len(), seed);
         let cell = |layer: usize, column: usize| {
             let terms = Terms::of(pairs.iter(), |pair| effect(pair, by_role, layer, column));
-            let Some(value) = terms.pooled() else { return Cell::default() };
-            let interval = resamples.of_ratio(&terms.gains, &terms.changes).filter(|_| terms.count > 1);
-            Cell { value: Some(value), interval: interval.map(|[low, high]| [low.min(value), high.max(value)]) }
+            terms.pooled().map(|_| resamples.ratio(&terms.gains, &terms.changes))
         };
         let columns = if by_role { Role::ALL.len() } else { first.effect.first().map_or(0, Vec::len) };
         let layer = |layer: usize| (0..columns).map(|column| cell(layer, column)).collect();
-        let cells: Vec<Vec<Cell>> = (0..first.effect.len()).into_par_iter().map(layer).collect();
-        let grid = |part: fn(&Cell) -> Option<f64>| cells.iter().map(|row| row.iter().map(part).collect()).collect();
+        let cells: Vec<Vec<Option<Ratio>>> = (0..first.effect.len()).into_par_iter().map(layer).collect();
+        let grid = |part: fn(Ratio) -> Option<f64>| {
+            cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect()
+        };
         let cast = |(column, role): (usize, Role)| Cast {
             role,
             pairs: pairs.iter().filter_map(|pair| effect(pair, by_role, 0, column)).count(),
         };
         Self {
-            pooled: grid(|cell| cell.value),
-            pooled_low: grid(|cell| Some(cell.interval?[0])),
-            pooled_high: grid(|cell| Some(cell.interval?[1])),
+            pooled: grid(|cell| Some(cell.value)),
+            pooled_low: grid(|cell| cell.low),
+            pooled_high: grid(|cell| cell.high),
             roles: by_role.then(|| Role::ALL.into_iter().enumerate().map(cast).collect()),
             mean_change: Some(mean_with_interval(&pairs.iter().map(|pair| f64::from(pair.change)).collect::<Vec<_>>())),
         }

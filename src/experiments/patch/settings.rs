@@ -5,15 +5,15 @@ use std::sync::Arc;
 use clap::Args;
 use serde::Serialize;
 
-use super::{MarginKind, Prepared, Uneven};
+use super::{By, Direction, Layout, MarginKind, Method, Patching, Plan};
 use crate::engine::SiteKind;
 use crate::error::require;
-use crate::experiments::setup::names::{Prompt, TableFile};
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session, TableSettings};
-use crate::experiments::spelling;
-use crate::tasks::table::Rows;
-use crate::tasks::{WrittenPair, user};
+use crate::experiments::given::{Given, PairSettings};
+use crate::experiments::setup::values::{count, distinct};
+use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session};
 use crate::{Progress, Result};
+
+const USUAL_CHECKS: usize = 10;
 
 #[derive(Args, Serialize, Clone)]
 #[command(
@@ -21,63 +21,55 @@ use crate::{Progress, Result};
     --answer Paris --foil Rome"
 )]
 pub(crate) struct PatchSettings {
-    /// The prompt whose activations are restored
-    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    clean: Option<Prompt>,
-    /// The prompt that they are restored into; see --uneven if it has more or fewer tokens
-    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    corrupt: Option<Prompt>,
-    /// The clean prompt's answer
-    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    answer: Option<String>,
-    /// What the answer is compared with
-    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    foil: Option<String>,
-    /// Many pairs instead: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["clean", "corrupt", "answer", "foil"])]
-    pairs: Option<TableFile>,
-    /// What to restore
-    #[arg(long, default_value = "resid")]
-    site: SiteKind,
-    /// What to do with a pair whose prompts differ in their number of tokens
-    #[arg(long, default_value = "refuse")]
-    uneven: Uneven,
+    #[command(flatten)]
+    #[serde(flatten)]
+    given: PairSettings,
+    /// What to patch: one kind of site, or several with commas
+    #[arg(long, default_value = "resid", value_delimiter = ',')]
+    #[serde(serialize_with = "with_commas")]
+    site: Vec<SiteKind>,
+    /// What one run patches [default: head for a site that has heads, and otherwise token]
+    #[arg(long)]
+    by: Option<By>,
+    /// Which prompt is run
+    #[arg(long, value_enum, default_value_t)]
+    direction: Direction,
+    /// How effects are found
+    #[arg(long, value_enum, default_value_t)]
+    method: Method,
+    /// How many of the largest estimates of each site are patched exactly
+    #[arg(long, value_name = "N", default_value_t = USUAL_CHECKS, value_parser = count::<0, 10_000>)]
+    check: usize,
     /// How the answer is compared with the foil
     #[arg(long, value_enum, default_value_t)]
     metric: MarginKind,
     #[command(flatten)]
     #[serde(flatten)]
-    table: TableSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
     measuring: Measuring,
 }
 
-impl PatchSettings {
-    fn read_pairs(&self) -> Result<Rows<WrittenPair>> {
-        if let Some(path) = &self.pairs {
-            return user::pairs(path.as_ref(), &self.table.columns());
-        }
-        let [clean, corrupt] = [&self.clean, &self.corrupt].map(|text| text.as_deref().unwrap_or_default());
-        let [answer, foil] = [&self.answer, &self.foil].map(|text| text.as_deref().unwrap_or_default());
-        require!(!answer.is_empty() && !foil.is_empty(), "--answer and --foil must not be empty");
-        Ok(Rows::of(vec![WrittenPair::new(clean, corrupt, answer, foil)]))
-    }
+/// Text, as a lone site is in stored results.
+fn with_commas<S: serde::Serializer>(sites: &[SiteKind], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&sites.iter().map(SiteKind::to_string).collect::<Vec<_>>().join(","))
 }
 
 impl Experiment for PatchSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let pairs = self.read_pairs()?;
+        require!(self.method == Method::Gradient || self.check == USUAL_CHECKS, "--check is for --method gradient");
+        let written = self.given.read()?;
         let session = Session::patching(progress, &mut self.measuring)?;
-        let checkpoint = &session.checkpoint;
-        let prepared = Prepared::new(checkpoint.tokenizer(), checkpoint.architecture(), &pairs, self.uneven)?;
-        let prompts = pairs.values.iter().flat_map(|pair| [pair.clean.as_str(), pair.corrupt.as_str()]);
-        let draft = session.draft("patch", &self)?.depends("pairs", &pairs.values)?.corrected()?;
-        draft.noting(pairs.notes.clone()).reading(prompts).on_subject(move |subject| {
-            let outcome = prepared.run(subject, self.site, self.metric, self.measuring.common.seed)?;
-            let cases: Vec<_> =
-                pairs.values.iter().map(|pair| (pair.clean.as_str(), pair.answers[0].clone())).collect();
-            Product::of(&outcome)?.with_field("other_spelling", spelling::check(subject, &cases)?)
-        })
+        let given = Given::in_session(&session, written, self.given.uneven)?;
+        if self.method == Method::Gradient {
+            given.require_one_token("--method gradient", session.checkpoint.tokenizer())?;
+        }
+        let layout = |site| Layout::new(site, self.by, session.checkpoint.architecture(), &given);
+        let plan = Plan {
+            layouts: distinct(&self.site).into_iter().map(layout).collect::<Result<_>>()?,
+            patching: Patching { direction: self.direction, metric: self.metric },
+            method: self.method,
+            checks: self.check,
+            seed: session.seed,
+        };
+        given.job(session.draft("patch", &self)?, move |subject, given| Product::of(&plan.run(subject, given)?))
     }
 }

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use settings::RecordSettings;
 
 use super::Subject;
+use super::setup::values::List;
 use crate::Result;
-use crate::engine::{Read, Site, Tensor};
+use crate::engine::{Read, Site, SiteKind, Tensor};
 use crate::error::{input, require};
 use crate::tasks::table::Rows;
 
@@ -31,7 +32,7 @@ pub enum Positions {
 pub struct Recorded {
     /// What the activations' rows are.
     pub outcome: Outcome,
-    /// For each site, `[tokens, width]`.
+    /// For each site, `[tokens, width]`. A pattern has each head's weights on as many positions as the longest prompt has.
     pub activations: Vec<Tensor>,
 }
 
@@ -69,8 +70,20 @@ pub struct Row {
 }
 
 impl Positions {
+    /// From a `--positions` flag.
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        match text {
+            "all" => Ok(Self::All),
+            "last" => Ok(Self::Last),
+            list => match list.parse() {
+                Ok(List(positions)) => Ok(Self::These(positions)),
+                Err(cause) => Err(input!("--positions is all, last or a list: {cause}")),
+            },
+        }
+    }
+
     /// Those of a prompt that has this many tokens.
-    fn within(&self, length: usize) -> Result<Vec<usize>> {
+    pub(super) fn within(&self, length: usize) -> Result<Vec<usize>> {
         match self {
             Self::All => Ok((0..length).collect()),
             Self::Last => Ok(vec![length - 1]),
@@ -108,7 +121,9 @@ fn read(
         Ok((which.within(ids.len())?, ids))
     })?;
     let rows: usize = tokenized.values.iter().map(|(positions, _)| positions.len()).sum();
-    model.check_reads(rows * sites.iter().map(|site| site.kind().width(shape)).sum::<usize>())?;
+    let longest = tokenized.values.iter().map(|(_, ids)| ids.len()).max().unwrap_or(0);
+    let width_of = |site: &Site| site.kind().width(shape) * if site.kind() == SiteKind::Pattern { longest } else { 1 };
+    model.check_reads(rows * sites.iter().map(width_of).sum::<usize>())?;
 
     let mut batch = model.batch();
     let mut reads: Vec<Vec<Read<Tensor>>> = vec![Vec::new(); sites.len()];
@@ -129,10 +144,16 @@ fn read(
     let mut tensors = Vec::new();
     let mut by_site = Vec::new();
     for (&site, reads) in sites.iter().zip(reads) {
-        let width = site.kind().width(shape);
+        let width = width_of(&site);
         let mut numbers = Vec::with_capacity(rows * width);
         for read in reads {
-            numbers.extend(results.get(read)?.flatten_all()?.to_vec1::<f32>()?);
+            let mut own = results.get(read)?.clone();
+            // A shorter prompt's pattern gets zeros after each head's weights.
+            if own.dim(1)? < width {
+                let keys = own.dim(1)? / shape.heads;
+                own = own.reshape(((), keys))?.pad_with_zeros(1, 0, longest - keys)?;
+            }
+            numbers.extend(own.flatten_all()?.to_vec1::<f32>()?);
         }
         by_site.push(numbers);
         // TransformerLens has no block N, and calls the stream there the last block's output.

@@ -34,7 +34,7 @@ pub(crate) struct RecordSettings {
     /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
     #[arg(long, value_name = "FILE", conflicts_with_all = ABOUT_PROGRAMS)]
     data: Option<TableFile>,
-    /// Any of resid, attn, mlp and head, or single sites such as blocks.3.hook_resid_pre
+    /// Any of resid, q, k, v, pattern, head, attn, mid, neuron and mlp, or single sites such as blocks.3.hook_resid_pre
     #[arg(long, value_delimiter = ',', default_value = "resid")]
     site: Vec<String>,
     /// The layers: 1,2,4 or 1-6 or 14:23 [default: all]
@@ -55,7 +55,7 @@ pub(crate) struct RecordSettings {
 
 impl Experiment for RecordSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let positions = self.positions()?;
+        let positions = Positions::parse(&self.positions)?;
         let session = Session::measuring(progress, &mut self.measuring)?;
         let sites = self.sites(session.checkpoint.architecture())?;
         let prompts = self.prompts(&session)?;
@@ -73,17 +73,6 @@ impl Experiment for RecordSettings {
 }
 
 impl RecordSettings {
-    fn positions(&self) -> Result<Positions> {
-        match self.positions.as_str() {
-            "all" => Ok(Positions::All),
-            "last" => Ok(Positions::Last),
-            list => match list.parse() {
-                Ok(List(positions)) => Ok(Positions::These(positions)),
-                Err(cause) => Err(input!("--positions is all, last or a list: {cause}")),
-            },
-        }
-    }
-
     fn sites(&self, shape: &Architecture) -> Result<Vec<Site>> {
         let mut sites: Vec<Site> = Vec::new();
         let mut has_kind = false;
@@ -93,7 +82,9 @@ impl RecordSettings {
                 sites.extend(layers.into_iter().map(|layer| kind.at(layer)));
                 has_kind = true;
             } else {
-                sites.push(name.parse().map_err(|e| input!("--site takes resid, attn, mlp or head, and {e}"))?);
+                sites.push(name.parse().map_err(|e| {
+                    input!("--site takes resid, q, k, v, pattern, head, attn, mid, neuron or mlp, and {e}")
+                })?);
             }
             sites.iter().try_for_each(|site| site.check(shape))?;
         }

@@ -98,7 +98,7 @@ impl Flags {
         match self.meaning(name) {
             Meaning::Plain | Meaning::Checkpoint => {}
             // As numbers, the heads 10.1 and 10.10 would be the same.
-            Meaning::Heads => {
+            Meaning::Heads | Meaning::Neurons => {
                 require!(is_text, "write `{name}` in quotes");
             }
             _ => {

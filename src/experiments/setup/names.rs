@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::values::Heads;
+use super::values::{Heads, Neurons, Receivers};
 
 macro_rules! names {
     ($($(#[$doc:meta])* $name:ident is $meaning:ident;)*) => {
@@ -15,6 +15,7 @@ macro_rules! names {
         pub(crate) enum Meaning {
             $($meaning,)*
             Heads,
+            Neurons,
             /// Itself.
             Plain,
         }
@@ -25,7 +26,11 @@ macro_rules! names {
                 $(if own == TypeId::of::<$name>() {
                     return Self::$meaning;
                 })*
-                if own == TypeId::of::<Heads>() { Self::Heads } else { Self::Plain }
+                if own == TypeId::of::<Neurons>() {
+                    return Self::Neurons;
+                }
+                let names_heads = own == TypeId::of::<Heads>() || own == TypeId::of::<Receivers>();
+                if names_heads { Self::Heads } else { Self::Plain }
             }
         }
 

@@ -24,7 +24,7 @@ pub(crate) struct Common {
     #[arg(long, default_value = "auto", help_heading = "Model")]
     #[serde(serialize_with = "as_text")]
     pub device: Device,
-    /// The precision of the arithmetic [default: f32 on the CPU, and on CUDA bf16, or split for patch, trace and cutoff]
+    /// The precision of the arithmetic [default: f32 on the CPU, and on CUDA bf16, or split for commands on pairs]
     #[arg(long, help_heading = "Model")]
     pub dtype: Option<Dtype>,
     /// CPU threads [default: all]

@@ -7,6 +7,8 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
+use crate::engine::edges::Input;
+
 /// The most numbers in a list.
 const LONGEST: usize = 100_000;
 
@@ -21,6 +23,14 @@ pub(crate) struct Band(pub Range<usize>);
 /// `12.6,14.2`: each a block and a head.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct Heads(pub Vec<(usize, usize)>);
+
+/// `3.100,5.7`: each a block and a neuron.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub(crate) struct Neurons(pub Vec<(usize, usize)>);
+
+/// `logits`, which is no head, or `9.9.q,9.6`: each a block, a head, and perhaps one of its inputs. It is saved as text.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Receivers(pub Vec<(usize, usize, Option<Input>)>);
 
 impl FromStr for List {
     type Err = String;
@@ -82,12 +92,57 @@ impl FromStr for Heads {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let head = |part: &str| {
-            let parsed =
-                part.trim().split_once('.').and_then(|(block, head)| block.parse().ok().zip(head.parse().ok()));
-            parsed.ok_or_else(|| format!("{part:?} is not a head; write block.head, as in 12.6,14.2"))
+            block_and_unit(part).ok_or_else(|| format!("{part:?} is not a head; write block.head, as in 12.6,14.2"))
         };
-        Ok(Self(text.split(',').map(head).collect::<Result<BTreeSet<_>, _>>()?.into_iter().collect()))
+        sorted_list(text, head).map(Self)
     }
+}
+
+impl FromStr for Neurons {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let neuron = |part: &str| {
+            block_and_unit(part).ok_or_else(|| format!("{part:?} is not a neuron; write block.neuron, as in 3.100,5.7"))
+        };
+        sorted_list(text, neuron).map(Self)
+    }
+}
+
+impl FromStr for Receivers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let receiver = |part: &str| {
+            let suffixed = |input: Input| Some((part.trim().strip_suffix(&format!(".{}", input.site()))?, Some(input)));
+            let (head, input) = Input::ALL.into_iter().find_map(suffixed).unwrap_or((part, None));
+            let parsed = block_and_unit(head).map(|(block, head)| (block, head, input));
+            parsed.ok_or_else(|| {
+                format!("{part:?} is not a head's input; write `logits` alone, or a list such as 9.9.q,9.6.q")
+            })
+        };
+        if text.trim() == "logits" { Ok(Self(Vec::new())) } else { sorted_list(text, receiver).map(Self) }
+    }
+}
+
+impl Serialize for Receivers {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let written = |&(block, head, input): &(usize, usize, Option<Input>)| match input {
+            Some(input) => format!("{block}.{head}.{}", input.site()),
+            None => format!("{block}.{head}"),
+        };
+        let list = self.0.iter().map(written).collect::<Vec<_>>().join(",");
+        serializer.serialize_str(if list.is_empty() { "logits" } else { &list })
+    }
+}
+
+fn block_and_unit(text: &str) -> Option<(usize, usize)> {
+    let (block, unit) = text.trim().split_once('.')?;
+    block.parse().ok().zip(unit.parse().ok())
+}
+
+fn sorted_list<T: Ord>(text: &str, item: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+    Ok(text.split(',').map(item).collect::<Result<BTreeSet<_>, _>>()?.into_iter().collect())
 }
 
 /// `4GB`, `500 MB` or `1.5GiB`, in bytes.

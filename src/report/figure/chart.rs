@@ -27,6 +27,8 @@ pub(crate) enum Ticks {
     #[default]
     Whole,
     Any,
+    /// At 1, 2 and 5 times each power of ten. Every x is positive.
+    Logarithmic,
     /// A few short names, at 0, 1 and so on.
     Named(Vec<String>),
     /// This many places, from 0, which the legend names.
@@ -117,16 +119,21 @@ impl Chart {
         Self { y_span: vec![0.0, 1.0], ..Self::new(x_label, y_label) }
     }
 
+    /// Where a value lies on the x axis.
+    fn along(&self, x: f64) -> f64 {
+        if self.x_ticks == Ticks::Logarithmic { x.max(1e-9).log10() } else { x }
+    }
+
     fn spans(&self) -> [(f64, f64); 2] {
         let (mut xs, mut ys) = (Vec::new(), self.y_span.clone());
         for point in self.series.iter().flat_map(|series| &series.points) {
-            xs.push(point.x);
+            xs.push(self.along(point.x));
             ys.extend(point.interval.into_iter().flatten().chain([point.y]));
         }
         match &self.x_ticks {
             Ticks::Named(names) => xs.extend([-0.3, names.len() as f64 - 0.7]),
             Ticks::Unnamed(count) => xs.extend([-0.5, *count as f64 - 0.5]),
-            Ticks::Whole | Ticks::Any => {}
+            Ticks::Whole | Ticks::Any | Ticks::Logarithmic => {}
         }
         for (rule, _) in &self.rules {
             match *rule {
@@ -144,7 +151,7 @@ impl Chart {
         let left =
             MARGIN + LINE_HEIGHT + 14.0 + y_ticks.iter().map(|(_, label)| text_width(label, 11.0)).fold(0.0, f64::max);
         let (right, bottom) = (left + SIZE.0, top + SIZE.1);
-        let to_x = |x: f64| (left + SIZE.0 * (x - x_low) / (x_high - x_low)).clamp(left, right);
+        let to_x = |x: f64| (left + SIZE.0 * (self.along(x) - x_low) / (x_high - x_low)).clamp(left, right);
         let to_y = |y: f64| (bottom - SIZE.1 * (y - y_low) / (y_high - y_low)).clamp(top, bottom);
 
         for (rule, label) in &self.rules {
@@ -159,6 +166,11 @@ impl Chart {
         let x_ticks = match &self.x_ticks {
             Ticks::Named(names) => (0..).zip(names).map(|(x, name)| (f64::from(x), name.clone())).collect(),
             Ticks::Unnamed(_) => Vec::new(),
+            Ticks::Logarithmic => {
+                let all =
+                    (-3..=3).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power + 3) / 1000.0));
+                all.filter(|&x| (x_low..=x_high).contains(&self.along(x))).map(|x| (x, x.to_string())).collect()
+            }
             _ => ticks(x_low, x_high, 10.0, self.x_ticks == Ticks::Whole),
         };
         for (x, label) in x_ticks {

@@ -33,6 +33,11 @@ pub(super) fn sequential(share: f64) -> Color {
     along(&[0x440154, 0x472d7b, 0x3b528b, 0x2c728e, 0x21918c, 0x28ae80, 0x5ec962, 0xaddc30, 0xfde725], share)
 }
 
+/// Brewer's blues, from near white.
+pub(super) fn blues(share: f64) -> Color {
+    along(&[0xf7fbff, 0xc6dbef, 0x6baed6, 0x2171b5, 0x08306b], share)
+}
+
 fn along(stops: &[u32], share: f64) -> Color {
     let place = share.clamp(0.0, 1.0) * (stops.len() - 1) as f64;
     let index = (place as usize).min(stops.len() - 2);

@@ -39,6 +39,8 @@ pub(crate) enum Scale {
     /// Centred on 0, and as wide as the data.
     Diverging,
     Sequential(f64, f64),
+    /// From 0 to 1, for values that are mostly near 0.
+    Weights,
 }
 
 pub(crate) enum Mark {
@@ -82,6 +84,7 @@ impl Heatmap {
         match self.scale {
             Scale::Diverging => (-extent, extent),
             Scale::Sequential(low, high) => (low, high),
+            Scale::Weights => (0.0, 1.0),
         }
     }
 
@@ -89,6 +92,7 @@ impl Heatmap {
         match self.scale {
             Scale::Diverging => color::diverging(share),
             Scale::Sequential(..) => color::sequential(share),
+            Scale::Weights => color::blues(share),
         }
     }
 
@@ -97,12 +101,17 @@ impl Heatmap {
         let columns = self.panels.iter().flat_map(|panel| &panel.cells).map(Vec::len).max().unwrap_or(0).max(1);
         let (rows, count) = (labels.len().max(1) as f64, self.panels.len().max(1) as f64);
         // Cells grow until the panels are large enough for the text in and around them.
-        let texts = self.panels.iter().flat_map(|panel| panel.texts.iter().flatten()).chain(&self.columns);
+        let texts = self.panels.iter().flat_map(|panel| panel.texts.iter().flatten());
         let titles = self.panels.iter().map(|panel| &panel.title).chain([&self.x_label]);
         let least_width = (widest(titles, 12.0) / columns as f64).max(widest(texts, 11.0) + 8.0);
         let least_height = (widest([&self.y_label, &self.bar_label], 12.0).max(120.0) / rows).max(14.0);
-        let width = (760.0 / count / columns as f64).clamp(8.0, 36.0).max(least_width).ceil();
+        let even_width = 760.0 / count / columns as f64;
         let height = (280.0 / rows).min(28.0).max(least_height).ceil();
+        // Labels that would make the panels too wide stand upright, under square cells.
+        let label_width = widest(&self.columns, 11.0) + 8.0;
+        let is_upright = !self.columns.is_empty() && label_width > even_width.max(least_width + 24.0);
+        let width = if is_upright { height } else { even_width.clamp(8.0, 36.0).max(label_width) };
+        let width = width.max(least_width).ceil();
 
         let top = top + if self.panels.iter().any(|panel| !panel.title.is_empty()) { 20.0 } else { 0.0 };
         let mut left = (MARGIN + LINE_HEIGHT + 14.0 + widest(&labels, 11.0)).ceil();
@@ -112,7 +121,7 @@ impl Heatmap {
         }
         let mut keys = Vec::new();
         for panel in &self.panels {
-            let grid = Grid { left, top, width, height, columns, rows: labels.len() };
+            let grid = Grid { left, top, width, height, columns, rows: labels.len(), is_upright };
             self.draw_panel(canvas, panel, &grid, &labels);
             for key in grid.draw_marks(canvas, &panel.marks) {
                 keys.extend((!keys.contains(&key)).then_some(key));
@@ -156,9 +165,20 @@ impl Heatmap {
         for (number, label) in named.chain(numbered) {
             let x = grid.left + (number - first + 0.5) * grid.width;
             canvas.line(vec![(x, bottom), (x, bottom + 4.0)], Stroke::solid(INK, 1.0));
-            canvas.text((x, bottom + 14.0), &label, 11.0, Anchor::Middle, INK);
+            if grid.is_upright {
+                canvas.text((x, bottom + 7.0 + text_width(&label, 11.0) / 2.0), &label, 11.0, Anchor::Upright, INK);
+            } else {
+                canvas.text((x, bottom + 14.0), &label, 11.0, Anchor::Middle, INK);
+            }
         }
-        canvas.text(((grid.left + right) / 2.0, bottom + 34.0), &self.x_label, 12.0, Anchor::Middle, INK);
+        let labels_height = if grid.is_upright { widest(&self.columns, 11.0) } else { 14.0 };
+        canvas.text(
+            ((grid.left + right) / 2.0, bottom + 20.0 + labels_height),
+            &self.x_label,
+            12.0,
+            Anchor::Middle,
+            INK,
+        );
         canvas.text(((grid.left + right) / 2.0, grid.top - 12.0), &panel.title, 12.0, Anchor::Middle, INK);
     }
 
@@ -194,6 +214,8 @@ struct Grid {
     height: f64,
     columns: usize,
     rows: usize,
+    /// Whether the columns' labels read upwards.
+    is_upright: bool,
 }
 
 impl Grid {

@@ -1,4 +1,4 @@
-//! Figures: line charts and heatmaps.
+//! Figures: line charts, heatmaps and graphs.
 //!
 //! A figure is laid out once, from measured text, into a list of shapes. It grows to fit its labels, and everything that
 //! could collide inside a plot is named in a legend under it. The SVG and the PNG are two renderings of that list.
@@ -7,10 +7,12 @@ mod canvas;
 mod chart;
 mod color;
 mod heatmap;
+mod network;
 mod raster;
 
 pub(super) use chart::{Chart, Point, Rule, Series, Style, Ticks};
 pub(super) use heatmap::{Heatmap, Mark, Panel, Scale};
+pub(super) use network::{Link, Network, Node};
 
 use canvas::{Anchor, Canvas, LINE_HEIGHT, MARGIN, Stroke, text_width};
 use color::Color;
@@ -29,6 +31,7 @@ pub(crate) struct Figure {
 pub(super) enum Body {
     Chart(Chart),
     Heatmap(Heatmap),
+    Network(Network),
 }
 
 impl From<Chart> for Body {
@@ -40,6 +43,12 @@ impl From<Chart> for Body {
 impl From<Heatmap> for Body {
     fn from(heatmap: Heatmap) -> Self {
         Self::Heatmap(heatmap)
+    }
+}
+
+impl From<Network> for Body {
+    fn from(network: Network) -> Self {
+        Self::Network(network)
     }
 }
 
@@ -65,6 +74,7 @@ impl Figure {
         let keys = match &self.body {
             Body::Chart(chart) => chart.draw(&mut canvas, top),
             Body::Heatmap(heatmap) => heatmap.draw(&mut canvas, top),
+            Body::Network(network) => network.draw(&mut canvas, top),
         };
         legend(&mut canvas, keys);
         canvas
@@ -142,6 +152,26 @@ mod tests {
             let heatmap =
                 Heatmap::by_layer("the token that is restored", rows, panels, Scale::Diverging, "effect on the margin");
             assert_legible(Figure::new(&format!("heatmap {layers} by {tokens}"), &"A title ".repeat(30), "", heatmap));
+
+            let labels: Vec<String> = (0..tokens).map(|token| "w".repeat(token % 17)).collect();
+            let panels = vec![Panel::new("", (1..=tokens).map(|keys| vec![Some(0.5); keys]).collect())];
+            let pattern = Heatmap::by_layer("query", labels.clone(), panels, Scale::Weights, "weight");
+            assert_legible(Figure::new(
+                &format!("pattern of {tokens}"),
+                "",
+                "",
+                Heatmap { columns: labels, ..pattern },
+            ));
+
+            let node = |index: usize| Node { label: "a63.h63".into(), row: index % layers, is_shaded: false };
+            let link = |to: usize| Link { from: to - 1, to, port: Some(to % 3), value: to as f64 - 3.0 };
+            let network = Network {
+                rows: vec!["heads 63".into(); layers],
+                nodes: (0..tokens).map(node).collect(),
+                links: (1..tokens).map(link).collect(),
+                signs: ["up".into(), "down".into()],
+            };
+            assert_legible(Figure::new(&format!("network {layers} by {tokens}"), "", "", network));
 
             let series = |index: usize| {
                 let points = (0..=layers).map(|layer| Point::new(layer as f64, -1234.5 * (index * layer) as f64));

@@ -2,16 +2,22 @@
 
 mod ablate;
 mod answers;
+mod attention;
+mod circuit;
 mod cutoff;
+mod evidence;
 mod lab;
+mod lens;
+mod logits;
 mod naming;
 mod overlay;
 mod overview;
 mod panel;
 mod patch;
+mod paths;
 mod probe;
 mod reach;
-mod readout;
+mod record;
 mod relay;
 mod sweep;
 mod trace;
@@ -21,6 +27,7 @@ pub(super) use overview::page as overview;
 
 use serde::Deserialize;
 
+use super::figure::{Heatmap, Panel, Scale};
 use super::text::{counted, of_value, visible};
 use super::{Page, shell_word};
 use crate::Result;
@@ -40,15 +47,22 @@ const EFFECT: &str = "An effect of 1 brings back the clean prompt's whole margin
 pub(super) fn of(saved: &Saved) -> Result<Page> {
     let (name, mut page) = match saved.kind.as_str() {
         "reach" => ("Reach", reach::page(saved, saved.outcome()?)),
-        "lens" => ("Logit lens", readout::lens(saved, &saved.outcome()?)),
+        "lens" => ("Logit lens", lens::page(saved, &saved.outcome()?)),
         "patch" => ("Patching", patch::page(saved, saved.outcome()?)),
         "trace" => ("Restoration trace", trace::page(saved, &saved.outcome()?)),
         "cutoff" => ("Pointer cutoff", cutoff::page(saved, &saved.outcome()?)),
+        "attention" => ("Attention", attention::page(saved, &saved.outcome()?)),
+        "logits" => ("Logit attribution", logits::page(saved, &saved.outcome()?)),
+        "paths" => ("Path patching", paths::page(saved, &saved.outcome()?)),
+        "circuit" => ("Circuit", circuit::page(saved, &saved.outcome()?)),
+        "ablate" if saved.fields.contains_key("pairs") => {
+            ("Ablation", ablate::on_pairs::page(saved, &saved.outcome()?))
+        }
         "ablate" => ("Ablation", ablate::page(saved, saved.outcome()?)),
         "relay" => ("Relay", relay::relay(saved, &saved.outcome()?)),
         "strides" => ("Strides", relay::strides(saved, &saved.outcome()?)),
         "probe" => ("Probe", probe::page(saved, &saved.outcome()?)),
-        "record" => ("Recorded activations", readout::record(saved, &saved.outcome()?)),
+        "record" => ("Recorded activations", record::page(saved, &saved.outcome()?)),
         "train" => ("Adapter training", train::page(saved, saved.outcome()?)),
         "sweep" => ("Placement sweep", sweep::page(saved, &saved.outcome()?)),
         "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
@@ -130,6 +144,15 @@ fn rounding_note(saved: &Saved, changes: impl Iterator<Item = f32>) -> Option<St
             counted(changes.len(), "pair")
         )
     })
+}
+
+/// A heatmap with a column for each block, as `patch` has. The panels' cells are `[block][head]`.
+fn by_head(mut panels: Vec<Panel>, scale: Scale, bar_label: &str) -> Heatmap {
+    let heads = panels.iter().flat_map(|panel| &panel.cells).map(Vec::len).max().unwrap_or(0);
+    for Panel { cells, .. } in &mut panels {
+        *cells = (0..heads).map(|head| cells.iter().map(|block| *block.get(head)?).collect()).collect();
+    }
+    Heatmap { x_label: "block".into(), ..Heatmap::by_layer("head", numbered(0, heads), panels, scale, bar_label) }
 }
 
 /// Swaps rows and columns.

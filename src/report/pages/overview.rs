@@ -40,8 +40,8 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups
         answer: format!("{} on {on}.", counted(results.len(), "result")),
         ..Page::default()
     };
-    // With one adapter or one sweep, its outcome is the headline.
-    let headline = ["sweep", "train"].into_iter().find_map(|kind| {
+    // With one sweep, one adapter or one circuit, its outcome is the headline.
+    let headline = ["sweep", "train", "circuit"].into_iter().find_map(|kind| {
         let found: Vec<&Saved> = results.iter().filter(|saved| saved.kind == kind).collect();
         (found.len() == 1).then(|| found[0])
     });

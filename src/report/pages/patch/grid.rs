@@ -1,10 +1,11 @@
 //! The pooled effects of `patch`: what their columns are called, and which are the strongest.
 
 use crate::engine::SiteKind;
-use crate::experiments::patch::{Outcome, Patched, Role};
+use crate::experiments::patch::{By, Checked, Direction, Outcome, Patched, Role};
 use crate::report::pages::cells;
+use crate::report::pages::evidence::in_words;
 use crate::report::text::{listed, shortened, visible};
-use crate::report::{Shown, Table, row};
+use crate::report::{Cell, Shown, Table, row};
 use crate::tasks::table::ranges;
 
 pub(super) struct Grid<'a> {
@@ -13,17 +14,26 @@ pub(super) struct Grid<'a> {
 }
 
 enum Column {
-    Head(usize),
-    Token { position: usize, label: String },
-    Role { role: Role, pairs: usize },
+    /// A head or a neuron.
+    Unit(usize),
+    Token {
+        position: usize,
+        label: String,
+    },
+    Role {
+        role: Role,
+        pairs: usize,
+    },
 }
 
 /// One cell.
 #[derive(Clone, Copy)]
-struct Effect {
-    layer: usize,
-    column: usize,
-    value: f64,
+pub(super) struct Effect {
+    pub layer: usize,
+    /// In a grid by head and token.
+    pub head: Option<usize>,
+    pub column: usize,
+    pub value: f64,
     interval: Option<[f64; 2]>,
 }
 
@@ -48,7 +58,7 @@ pub(super) fn token_labels(pairs: &[&Patched]) -> Vec<String> {
 impl Column {
     fn label(&self) -> String {
         match self {
-            Self::Head(head) => head.to_string(),
+            Self::Unit(unit) => unit.to_string(),
             Self::Token { label, .. } => label.clone(),
             Self::Role { role: Role::Before, .. } => "the tokens before the change".into(),
             Self::Role { role: Role::Changed, .. } => "the changed tokens".into(),
@@ -71,11 +81,8 @@ impl Column {
 }
 
 impl Effect {
-    /// `0.30`, or `0.30; 95% interval 0.25 to 0.35`.
     fn in_words(&self, interval_is_named: bool) -> String {
-        let name = if interval_is_named { "95% interval " } else { "" };
-        let interval = self.interval.map_or(String::new(), |[low, high]| format!("; {name}{low:.2} to {high:.2}"));
-        format!("{:.2}{interval}", self.value)
+        in_words(self.value, self.interval, interval_is_named)
     }
 
     fn ends(&self) -> [Option<f64>; 2] {
@@ -87,8 +94,8 @@ impl<'a> Grid<'a> {
     pub fn of(outcome: &'a Outcome) -> Self {
         let columns = match &outcome.pooling.roles {
             Some(roles) => roles.iter().map(|cast| Column::Role { role: cast.role, pairs: cast.pairs }).collect(),
-            None if outcome.site == SiteKind::Head => {
-                (0..outcome.pooled().first().map_or(0, Vec::len)).map(Column::Head).collect()
+            None if !outcome.by().has_tokens() => {
+                (0..outcome.pooled().first().map_or(0, Vec::len)).map(Column::Unit).collect()
             }
             None => {
                 let labels = token_labels(&outcome.pairs.iter().collect::<Vec<_>>());
@@ -101,7 +108,8 @@ impl<'a> Grid<'a> {
     /// What a column is.
     pub fn axis(&self) -> &'static str {
         match self.columns.first() {
-            Some(Column::Head(_)) => "head",
+            Some(Column::Unit(_)) if self.outcome.by() == By::Neuron => "neuron",
+            Some(Column::Unit(_)) => "head",
             Some(Column::Role { .. }) => "role",
             _ => "token",
         }
@@ -111,56 +119,102 @@ impl<'a> Grid<'a> {
         self.columns.iter().map(Column::label).collect()
     }
 
+    /// A row's layer, and its head if it has one.
+    fn place(&self, row: usize) -> (usize, Option<usize>) {
+        match self.outcome.heads.filter(|&heads| heads > 0) {
+            Some(heads) => (row / heads, Some(row % heads)),
+            None => (row, None),
+        }
+    }
+
     /// The cells that have a value.
-    fn effects(&self) -> impl Iterator<Item = Effect> {
+    pub fn effects(&self) -> impl Iterator<Item = Effect> {
         let known = cells(self.outcome.pooled()).filter(|&(_, column, _)| column < self.columns.len());
-        known.filter_map(|(layer, column, &value)| {
-            Some(Effect { layer, column, value: value?, interval: self.outcome.pooling.interval(layer, column) })
+        known.filter_map(|(row, column, &value)| {
+            let (layer, head) = self.place(row);
+            Some(Effect { layer, head, column, value: value?, interval: self.outcome.pooling.interval(row, column) })
         })
     }
 
-    pub fn table(&self) -> Table {
-        let rows = self.effects().map(|effect| {
-            let [low, high] = effect.ends();
-            let column = match &self.columns[effect.column] {
-                Column::Head(head) => row![*head],
-                Column::Token { position, label } => row![*position, &**label],
-                role @ Column::Role { pairs, .. } => row![role.label(), *pairs],
-            };
-            [row![effect.layer], column, row![effect.value, low, high]].concat()
-        });
-        let place = match self.columns.first() {
-            Some(Column::Head(_)) => "block, head",
-            Some(Column::Role { .. }) => "layer, role, pairs",
-            _ => "layer, position, token",
+    /// The names of the columns of a table that say where a cell is.
+    fn place_header(&self) -> String {
+        let line = if self.outcome.heads.is_some() { "block, head" } else { "layer" };
+        match self.columns.first() {
+            Some(Column::Unit(_)) => format!("block, {}", self.axis()),
+            Some(Column::Role { .. }) => format!("{line}, role, pairs"),
+            _ => format!("{line}, position, token"),
+        }
+    }
+
+    fn row(&self, effect: &Effect) -> Vec<Cell> {
+        let [low, high] = effect.ends();
+        let column = match &self.columns[effect.column] {
+            Column::Unit(unit) => row![*unit],
+            Column::Token { position, label } => row![*position, &**label],
+            role @ Column::Role { pairs, .. } => row![role.label(), *pairs],
         };
-        Table::new("pooled", Shown::OnPage, &format!("{place}, effect, low, high"), rows)
+        let head = effect.head.map(Cell::from).into_iter().collect();
+        [row![effect.layer], head, column, row![effect.value, low, high]].concat()
+    }
+
+    pub fn table(&self) -> Table {
+        let header = format!("{}, effect, low, high", self.place_header());
+        Table::new("pooled", Shown::OnPage, &header, self.effects().map(|effect| self.row(&effect)))
+    }
+
+    /// The exact effects of the cells whose estimates were checked.
+    pub fn checked(&self) -> Option<Table> {
+        let known = self.outcome.checked.iter().filter(|checked| checked.column < self.columns.len());
+        let rows = known.map(|&Checked { row, column, estimate, exact }| {
+            let (layer, head) = self.place(row);
+            let effect = Effect { layer, head, column, value: exact.value, interval: exact.interval() };
+            [self.row(&effect), row![estimate]].concat()
+        });
+        let header = format!("{}, exact, low, high, estimate", self.place_header());
+        (!self.outcome.checked.is_empty()).then(|| Table::new("checked", Shown::Everywhere, &header, rows))
     }
 
     /// The finding in a clause, and the table that shows it.
     pub fn strongest(&self) -> (String, Table) {
-        let (finding, table) = if self.outcome.site == SiteKind::Head { self.of_heads() } else { self.of_tokens() };
+        let (finding, table) = if self.outcome.by() == By::Token { self.of_tokens() } else { self.of_units() };
         match self.effects().next() {
             Some(_) => (finding, table),
             None => ("the changes in margin cancel, so there is no pooled effect".into(), table),
         }
     }
 
-    fn of_heads(&self) -> (String, Table) {
+    /// How far a cell takes the margin towards the other prompt's.
+    fn progress(&self, effect: &Effect) -> f64 {
+        if self.outcome.direction == Direction::Restore { effect.value } else { -effect.value }
+    }
+
+    fn of_units(&self) -> (String, Table) {
         let mut ranked: Vec<Effect> = self.effects().collect();
-        ranked.sort_by(|a, b| b.value.total_cmp(&a.value));
+        ranked.sort_by(|a, b| self.progress(b).total_cmp(&self.progress(a)));
         let named = |effect: &Effect, is_first: bool| {
-            format!("{}.{} ({})", effect.layer, effect.column, effect.in_words(is_first))
+            let unit = match effect.head {
+                Some(head) => format!("{head} at {}", self.columns[effect.column].in_a_sentence()),
+                None => effect.column.to_string(),
+            };
+            format!("{}.{unit} ({})", effect.layer, effect.in_words(is_first))
         };
         let most = listed(ranked.iter().take(3).enumerate().map(|(rank, effect)| named(effect, rank == 0)));
         let least = listed(ranked.iter().rev().take(2).map(|effect| named(effect, false)));
         let ends = ranked.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= ranked.len());
-        let rows = ends.map(|(rank, effect)| {
-            let [low, high] = effect.ends();
-            row![rank + 1, effect.layer, effect.column, effect.value, low, high]
-        });
-        let table = Table::new("strongest", Shown::Everywhere, "rank, block, head, effect, low, high", rows);
-        (format!("heads {most} restore the most, and {least} the least"), table)
+        let rows = ends.map(|(rank, effect)| [row![rank + 1], self.row(effect)].concat());
+        let table = Table::new(
+            "strongest",
+            Shown::Everywhere,
+            &format!("rank, {}, effect, low, high", self.place_header()),
+            rows,
+        );
+        let units = match self.outcome.site {
+            SiteKind::Head => "heads".into(),
+            SiteKind::Neuron => "neurons".into(),
+            site => format!("at {site}, heads"),
+        };
+        let verb = if self.outcome.direction == Direction::Restore { "restore" } else { "lose, when corrupted," };
+        (format!("{units} {most} {verb} the most, and {least} the least"), table)
     }
 
     fn of_tokens(&self) -> (String, Table) {
@@ -179,7 +233,7 @@ impl<'a> Grid<'a> {
         peaks.sort_by_key(|peak| peak.column);
 
         let holder = |peak: &Effect| {
-            let held = curves[peak.column].iter().filter(|effect| effect.value >= 0.5);
+            let held = curves[peak.column].iter().filter(|effect| self.progress(effect) >= 0.5);
             let layers: Vec<usize> = held.map(|effect| effect.layer).collect();
             let noun = if layers.len() > 1 { "layers" } else { "layer" };
             let place = self.columns[peak.column].in_a_sentence();
@@ -187,7 +241,8 @@ impl<'a> Grid<'a> {
         };
         let holders: Vec<String> = peaks.iter().filter_map(holder).collect();
         let finding = if site == SiteKind::Resid && (1..=4).contains(&holders.len()) {
-            format!("half the effect or more is held at {}", listed(holders))
+            let verb = if self.outcome.direction == Direction::Restore { "held at" } else { "lost by corrupting" };
+            format!("half the effect or more is {verb} {}", listed(holders))
         } else {
             strongest
         };

@@ -1,87 +1,52 @@
 //! The page of `patch`.
 
+mod figures;
 mod grid;
 mod notes;
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use super::{EFFECT, cells};
-use crate::engine::SiteKind;
-use crate::experiments::patch::{Outcome, Patched, pooled_by_token};
-use crate::report::figure::{Figure, Heatmap, Panel, Scale};
+use super::cells;
+use crate::experiments::patch::{By, Method, Outcome, Patched};
 use crate::report::text::counted;
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
-use grid::{Grid, token_labels};
-
-/// Pairs of different lengths have a figure for each length, up to this many.
-const MOST_FIGURES: usize = 6;
+use grid::Grid;
 
 pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let outcome = outcome.completed();
-    let grid = Grid::of(&outcome);
-    let (finding, strongest) = grid.strongest();
     let pairs = counted(outcome.pairs.len(), "pair");
-
-    let caption = format!("The corrupt prompt with one activation restored from the clean one, pooled over {pairs}.");
-    let mut figures =
-        vec![figure(saved, outcome.site, "patch", &caption, grid.axis(), grid.labels(), outcome.pooled())];
-    if outcome.pooling.roles.is_some() {
-        figures[0].caption += " All the tokens of a role are restored together.";
-        figures.extend(by_length(saved, &outcome));
+    let mut page = of_site(saved, &outcome);
+    let method = if outcome.method == Method::Gradient { " and by the gradient's estimates" } else { "" };
+    page.answer = format!("In {}, over {pairs}{method}, {}.", saved.subject(), page.answer);
+    for other in &outcome.others {
+        let Page { answer, cautions, notes, mut tables, mut figures, .. } = of_site(saved, other);
+        let names =
+            tables.iter_mut().map(|table| &mut table.name).chain(figures.iter_mut().map(|figure| &mut figure.name));
+        names.for_each(|name| *name += &format!("-{}", other.site));
+        page.answer += &format!(" Also, {answer}.");
+        page.cautions.extend(cautions);
+        page.notes.extend(notes);
+        page.tables.extend(tables);
+        page.figures.extend(figures);
     }
-    Page {
-        answer: format!("In {}, over {pairs}, {finding}.", saved.subject()),
-        cautions: notes::cautions(&outcome),
-        notes: notes::notes(saved, &outcome),
-        tables: vec![strongest, grid.table(), pairs_table(&outcome), effects_table(&outcome)],
-        figures,
-        ..Page::default()
-    }
+    page.cautions.splice(0..0, notes::cautions(&outcome));
+    page.notes.extend(notes::notes(saved, &outcome));
+    page.tables.push(pairs_table(&outcome));
+    page
 }
 
-/// `effects` is `[layer][column]`, and `labels` has each column's.
-fn figure(
-    saved: &Saved,
-    site: SiteKind,
-    name: &str,
-    caption: &str,
-    axis: &str,
-    labels: Vec<String>,
-    effects: &[Vec<Option<f64>>],
-) -> Figure {
-    let curve = |column: usize| effects.iter().map(|layer| *layer.get(column)?).collect();
-    let panel = Panel::new("", (0..labels.len()).map(curve).collect());
-    let heatmap = Heatmap::by_layer(axis, labels, vec![panel], Scale::Diverging, "effect");
-    let heatmap = Heatmap { x_label: if site == SiteKind::Resid { "layer" } else { "block" }.into(), ..heatmap };
-    Figure::new(name, &format!("Patching {site} in {}", saved.subject()), &format!("{caption} {EFFECT}"), heatmap)
-}
-
-/// For each length, a figure by token of the most pairs that change at the same positions.
-fn by_length(saved: &Saved, outcome: &Outcome) -> Vec<Figure> {
-    let mut alike = BTreeMap::<_, Vec<&Patched>>::new();
-    for pair in &outcome.pairs {
-        let alignment = pair.alignment();
-        alike.entry((alignment.matches, alignment.changed)).or_default().push(pair);
+/// What there is to show of one kind of site. The answer is a clause.
+fn of_site(saved: &Saved, outcome: &Outcome) -> Page {
+    let grid = Grid::of(outcome);
+    let (answer, strongest) = grid.strongest();
+    let mut page = Page { answer, figures: figures::all(saved, outcome, &grid), ..Page::default() };
+    let checked = grid.checked();
+    let shown = if checked.is_some() { Shown::OnPage } else { Shown::Everywhere };
+    page.tables.extend(checked.into_iter().chain([Table { shown, ..strongest }, grid.table(), effects_table(outcome)]));
+    if outcome.method == Method::Gradient {
+        let (is_trusted, remark) = notes::of_estimates(outcome);
+        if is_trusted { &mut page.notes } else { &mut page.cautions }.push(remark);
     }
-    let mut groups: Vec<Vec<&Patched>> = alike.into_values().collect();
-    groups.sort_by_key(|pairs| Reverse(pairs.len()));
-    let mut lengths = std::collections::HashSet::new();
-    groups.retain(|pairs| lengths.insert(pairs[0].tokens.len()));
-
-    let of_group = |pairs: &Vec<&Patched>| {
-        let length = pairs[0].tokens.len();
-        let count = counted(pairs.len(), "pair");
-        let mut caption = format!("By token, for {count} of {length} tokens with the change at the same positions.");
-        if pairs[0].aligned.is_some() {
-            caption += " A grey token has no partner in the corrupt prompt.";
-        }
-        let name = format!("patch-{length}-tokens");
-        let axis = format!("token, in {count}");
-        figure(saved, outcome.site, &name, &caption, &axis, token_labels(pairs), &pooled_by_token(pairs))
-    };
-    groups.iter().take(MOST_FIGURES).map(of_group).collect()
+    page
 }
 
 /// Each pair with its row. Results that record no rows had every pair of their file.
@@ -98,12 +63,22 @@ fn pairs_table(outcome: &Outcome) -> Table {
 }
 
 fn effects_table(outcome: &Outcome) -> Table {
-    let by_head = outcome.site == SiteKind::Head;
+    let by = outcome.by();
     let rows = with_rows(outcome).flat_map(|(row, pair)| {
-        let token = move |position: usize| pair.tokens.get(position).filter(|_| !by_head).cloned().map(Cell::Token);
+        let token =
+            move |position: usize| pair.tokens.get(position).filter(|_| by.has_tokens()).cloned().map(Cell::Token);
+        let line = |line: usize| match outcome.heads.filter(|&heads| heads > 0) {
+            Some(heads) => row![line / heads, line % heads],
+            None => row![line],
+        };
         let measured = cells(&pair.effect).filter(|(.., effect)| !effect.is_nan());
-        measured.map(move |(layer, column, &effect)| row![row, layer, column, token(column), effect])
+        measured.map(move |(at, column, &effect)| [row![row], line(at), row![column, token(column), effect]].concat())
     });
-    let header = if by_head { "pair, block, head, token, effect" } else { "pair, layer, position, token, effect" };
-    Table::new("effects", Shown::OnPage, header, rows)
+    let place = match by {
+        _ if outcome.heads.is_some_and(|heads| heads > 0) => "block, head, position",
+        By::Head => "block, head",
+        By::Neuron => "block, neuron",
+        By::Token | By::HeadToken => "layer, position",
+    };
+    Table::new("effects", Shown::OnPage, &format!("pair, {place}, token, effect"), rows)
 }

@@ -1,41 +1,28 @@
 //! What a reader must know about the pairs before trusting their effects.
 
 use super::with_rows;
-use crate::engine::Dtype;
-use crate::experiments::patch::{MarginKind, Outcome, Patched};
-use crate::report::pages::{FEW, rounding_note};
+use crate::engine::SiteKind;
+use crate::experiments::patch::{By, Checked, Outcome, Patched};
+use crate::report::pages::evidence::{self, few_note, left_out, numbers_caution, precision_note, rows, signal_caution};
 use crate::report::text::{counted, shortened, visible};
 use crate::saved::Saved;
 use crate::stats::mean;
-use crate::tasks::table::ranges;
 
 /// A pair is weak if its change is under this share of the median pair's, or goes the other way.
 const WEAK: f32 = 0.25;
-/// A change in log-probability that is too slight to divide by.
-const SLIGHT: f64 = 0.1;
-
-/// `row 3`, `rows 3, 5-9`.
-fn rows(numbers: &[usize]) -> String {
-    format!("{} {}", if numbers.len() == 1 { "row" } else { "rows" }, shortened(&ranges(numbers), 200))
-}
+/// Estimates are close if none is off by more than this share of the largest exact effect.
+const CLOSE: f64 = 0.25;
 
 pub(super) fn cautions(outcome: &Outcome) -> Vec<String> {
     let mut cautions = Vec::new();
     let Outcome { skipped, equal_margins, pairs, .. } = outcome;
     let uneven: Vec<usize> = skipped.iter().copied().filter(|row| equal_margins.binary_search(row).is_err()).collect();
-    for (left_out, cause) in [(&uneven, "uneven"), (equal_margins, "with equal margins")] {
-        if !left_out.is_empty() {
-            cautions.push(format!("Left out as {cause}: {}, {}.", counted(left_out.len(), "pair"), rows(left_out)));
-        }
-    }
-    let answers = || pairs.iter().flat_map(|pair| [&pair.pair.answer, &pair.pair.foil]).map(|text| text.trim());
-    if answers().all(|text| text.parse::<u32>().is_ok()) && answers().any(|text| text.len() > 3) {
-        cautions.push(
-            "The answers were scored as written numbers. Token ids go in the columns `answer_id` and `foil_id`.".into(),
-        );
-    }
+    cautions.extend(left_out(&uneven, "uneven"));
+    cautions.extend(left_out(equal_margins, "with equal margins"));
+    cautions.extend(numbers_caution(pairs.iter().map(|patched| &patched.pair)));
     cautions.extend(shared_start_caution(outcome));
-    cautions.extend(signal_caution(outcome));
+    let changes: Vec<f64> = pairs.iter().map(|pair| f64::from(pair.change)).collect();
+    cautions.extend(outcome.pooling.mean_change.and_then(|change| signal_caution(change, &changes, outcome.metric)));
     cautions
 }
 
@@ -51,24 +38,6 @@ fn shared_start_caution(outcome: &Outcome) -> Option<String> {
         rows(&numbers),
         visible(pairs.first()?.answer_tokens.first()?)
     ))
-}
-
-/// Warns if the change that every effect is divided by is noise, or goes the wrong way.
-fn signal_caution(outcome: &Outcome) -> Option<String> {
-    let change = outcome.pooling.mean_change?;
-    let goes_both_ways = [1.0, -1.0].iter().all(|sign| outcome.pairs.iter().any(|pair| sign * pair.change > 0.0));
-    if goes_both_ways && (change.low..=change.high).contains(&0.0) {
-        return Some(format!(
-            "The margin rises in some pairs and falls in others, by {:.2} on average (95% interval {:.2} to {:.2}), so \
-             these effects may be noise.",
-            change.value, change.low, change.high
-        ));
-    }
-    if outcome.metric == MarginKind::Margin && change.value.abs() < SLIGHT {
-        return Some(format!("The margin changes by less than {SLIGHT}, which inflates effects."));
-    }
-    (change.value < 0.0)
-        .then(|| "The corrupt prompt favours the answer more than the clean one does. Are the two swapped?".into())
 }
 
 pub(super) fn notes(saved: &Saved, outcome: &Outcome) -> Vec<String> {
@@ -92,16 +61,15 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome) -> Vec<String> {
             counted(aligned, "pair")
         ));
     }
-    if (2..FEW).contains(&pairs.len()) {
-        notes.push(format!("With fewer than {FEW} pairs, the intervals are too narrow to trust."));
+    let kinds = || [outcome].into_iter().chain(&outcome.others);
+    if kinds().any(|own| matches!(own.site, SiteKind::K | SiteKind::V) && own.by() != By::Token) {
+        notes.push("If the model's query heads share keys, a head of k or v is a key head.".into());
     }
-    match outcome.metric {
-        MarginKind::Margin => notes.extend(rounding_note(saved, pairs.iter().map(|pair| pair.change))),
-        MarginKind::Probability if saved.run.dtype == Dtype::Bf16 => {
-            notes.push("In bf16, small effects may be rounding: run again with --dtype split.".into());
-        }
-        MarginKind::Probability => {}
+    if kinds().any(|own| own.pairs.iter().any(|pair| pair.effect.is_empty())) {
+        notes.push("The pairs' own effects are too many to keep, so only the pooled ones are saved.".into());
     }
+    notes.extend(few_note(pairs.len()));
+    notes.extend(precision_note(saved, outcome.metric, pairs.iter().map(|pair| pair.change)));
     notes
 }
 
@@ -111,14 +79,12 @@ fn margins_note(outcome: &Outcome) -> Option<String> {
     let first = pairs.first()?;
     let [answer, foil] = [&first.answer_tokens, &first.foil_tokens]
         .map(|tokens| shortened(&tokens.iter().map(|token| visible(token)).collect::<Vec<_>>().join(" "), 60));
-    let (whose, average) = if pairs.len() > 1 { ("The first pair's", "mean ") } else { ("The", "") };
-    let kind = if outcome.metric == MarginKind::Probability { ", in probability," } else { "" };
     let mean_of = |margin: fn(&Patched) -> Option<f32>| pairs.iter().map(margin).collect::<Option<Vec<_>>>().map(mean);
     let margins = match (mean_of(|pair| pair.clean_margin), mean_of(|pair| pair.corrupt_margin)) {
         (Some(clean), Some(corrupt)) => format!("is {clean:.2} when clean and {corrupt:.2} when corrupt"),
         _ => format!("changes by {:.2}", mean(pairs.iter().map(|pair| pair.change))),
     };
-    Some(format!("{whose} answer is [{answer}] and its foil [{foil}]. The {average}margin{kind} {margins}."))
+    Some(evidence::margins_note(pairs.len(), [&answer, &foil], outcome.metric, &margins))
 }
 
 fn weak_note(outcome: &Outcome) -> Option<String> {
@@ -134,4 +100,22 @@ fn weak_note(outcome: &Outcome) -> Option<String> {
             rows(&weak)
         )
     })
+}
+
+/// How the gradient's estimates did against exact patching, and whether that was well.
+pub(super) fn of_estimates(outcome: &Outcome) -> (bool, String) {
+    let site = outcome.site;
+    let largest = |size: fn(&Checked) -> f64| outcome.checked.iter().map(size).reduce(f64::max);
+    let error = largest(|cell| (cell.estimate - cell.exact.value).abs());
+    let Some((error, effect)) = error.zip(largest(|cell| cell.exact.value.abs())) else {
+        return (false, format!("No estimate of {site} was checked by exact patching."));
+    };
+    let is_close = error <= CLOSE * effect;
+    let verdict = if is_close { "" } else { " Use them only to choose what to patch exactly." };
+    let remark = format!(
+        "Against exact patching of the largest {}, the estimates of {site} are off by up to {error:.2}.{verdict} A cell with a \
+         small estimate may still have a large effect.",
+        outcome.checked.len()
+    );
+    (is_close, remark)
 }

@@ -1,30 +1,39 @@
 //! The page of `ablate`.
 
+pub(super) mod on_pairs;
+
 use super::FEW;
 use super::answers::prefix_caution;
 use super::reach::series;
-use crate::experiments::ablate::{Change, Condition, Edges, Outcome};
+use crate::experiments::ablate::{Change, Condition, Edges, Outcome, Parts};
 use crate::experiments::reach::Metric;
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
-use crate::report::text::{counted, percent, shortened};
+use crate::report::text::{counted, listed, percent, shortened};
 use crate::report::{Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::{Estimate, mean};
 use crate::tasks::Order;
 
+/// `heads 9.9,10.7 and MLPs 3,4`.
+fn named(Parts { heads, mlps, neurons }: &Parts, is_random: bool) -> String {
+    let units = |units: &[(usize, usize)]| units.iter().map(|(block, unit)| format!("{block}.{unit}")).collect();
+    let kinds: [(&str, Vec<String>); 3] =
+        [("heads", units(heads)), ("MLPs", mlps.iter().map(usize::to_string).collect()), ("neurons", units(neurons))];
+    let present = kinds.iter().filter(|(_, names)| !names.is_empty());
+    let all = listed(present.map(|(kind, names)| format!("{kind} {}", shortened(&names.join(","), 36))));
+    if is_random { format!("random {all}") } else { all }
+}
+
 fn name(condition: &Condition) -> String {
-    let heads: Vec<String> = condition.heads.iter().map(|(block, head)| format!("{block}.{head}")).collect();
     match condition.edges {
-        Edges::None if heads.is_empty() => "uncut".into(),
-        Edges::None => {
-            format!("{}heads {}", if condition.random { "random " } else { "" }, shortened(&heads.join(","), 36))
-        }
+        Edges::None if condition.parts().is_empty() => "uncut".into(),
+        Edges::None => named(&condition.parts(), condition.random),
         edges => format!("{} in {}:{}", edges.name(), condition.layers[0], condition.layers[1]),
     }
 }
 
 fn verb(condition: &Condition) -> &'static str {
-    if condition.heads.is_empty() { "Cutting" } else { "Zeroing" }
+    if condition.parts().is_empty() { "Cutting" } else { "Zeroing" }
 }
 
 fn accuracy(condition: &Condition) -> f64 {
@@ -121,7 +130,7 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
 fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
     let comparable = others
         .iter()
-        .filter(|other| !std::ptr::eq(*other, worst) && (other.layers == worst.layers || !other.heads.is_empty()));
+        .filter(|other| !std::ptr::eq(*other, worst) && (other.layers == worst.layers || !other.parts().is_empty()));
     let (random, named): (Vec<&Condition>, Vec<&Condition>) = comparable.partition(|other| other.random);
     let leaves = |other: &Condition| {
         let role = if is_control(other) { ", a control for `parent`," } else { "" };
@@ -143,7 +152,8 @@ fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
             random.iter().map(|other| figure(other)).reduce(if is_gain { f64::max } else { f64::min }).unwrap_or(0.0)
         };
         notes.push(format!(
-            "Zeroing as many random heads instead, in {}, leaves a margin of {:.2} or {side}, and {} or {side}.",
+            "Zeroing as many random {} instead, in {}, leaves a margin of {:.2} or {side}, and {} or {side}.",
+            if random[0].mlps.is_empty() && random[0].neurons.is_empty() { "heads" } else { "others" },
             counted(random.len(), "draw"),
             nearest(|other| other.margin.value),
             percent(nearest(accuracy)),

@@ -1,0 +1,58 @@
+//! What the sources write at the rows of one run, or the difference between two runs' writes.
+
+use std::collections::HashMap;
+
+use candle_core::Tensor;
+
+use super::{Source, Wiring};
+use crate::engine::backend::each;
+use crate::{Error, Result};
+
+/// The most sources that are at the stream's width at once.
+pub(super) const SLAB: usize = 64;
+
+/// Each is `[rows, width]` in f32, but a head's is its output `[rows, head_dim]`, before the output projection.
+#[derive(Default)]
+pub(super) struct Writes(HashMap<Source, Tensor>);
+
+impl Writes {
+    pub fn insert(&mut self, source: Source, write: Tensor) {
+        self.0.insert(source, write);
+    }
+
+    pub fn of(&self, source: Source) -> Result<&Tensor> {
+        self.0.get(&source).ok_or_else(|| Error::Failure(format!("{source} has not written yet")))
+    }
+
+    pub fn less(self, other: &Self) -> Result<Self> {
+        let difference = |(source, write): (Source, Tensor)| Ok((source, (write - other.of(source)?)?));
+        self.0.into_iter().map(difference).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl Wiring<'_> {
+    /// One head's columns of a tensor that has all of a block's side by side.
+    pub(super) fn head_of(&self, all: &Tensor, head: usize) -> Result<Tensor> {
+        Ok(all.narrow(1, head * self.shape.head_dim, self.shape.head_dim)?.contiguous()?)
+    }
+
+    /// The outputs of a projection that are one head's, or the inputs of the output projection.
+    pub(super) fn span_of(&self, head: usize) -> std::ops::Range<usize> {
+        head * self.shape.head_dim..(head + 1) * self.shape.head_dim
+    }
+
+    /// What some sources write to the stream, as `[sources, rows · width]`. They are given by their places in the graph.
+    pub(super) fn slab(&self, writes: &Writes, sources: &[usize]) -> Result<Tensor> {
+        let backend = self.model.backend();
+        let in_stream = each(backend, sources.len(), |index| {
+            let source = self.graph.sources[sources[index]];
+            let mut write = writes.of(source)?.clone();
+            if let Source::Head { block, head } = source {
+                let columns = self.model.o_proj(block)?.weight.t()?.narrow(self.span_of(head))?.t()?;
+                write = backend.linear(&write, &columns)?;
+            }
+            Ok(write.reshape((1, ()))?)
+        })?;
+        Ok(Tensor::cat(&in_stream, 0)?)
+    }
+}

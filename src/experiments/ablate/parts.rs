@@ -1,0 +1,105 @@
+//! Heads, MLPs and neurons that are ablated together, and random sets of others to compare them with.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Settings;
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::engine::{Edit, Site, SiteKind};
+use crate::error::require;
+use crate::random::Random;
+
+/// A block, and a head or a neuron of it.
+type Unit = (usize, usize);
+
+/// Each list is sorted.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Parts {
+    pub heads: Vec<Unit>,
+    pub mlps: Vec<usize>,
+    pub neurons: Vec<Unit>,
+}
+
+impl Parts {
+    pub fn is_empty(&self) -> bool {
+        self.heads.is_empty() && self.mlps.is_empty() && self.neurons.is_empty()
+    }
+
+    /// Those that the settings name, if any, and then the controls.
+    pub(super) fn with_controls(settings: &Settings, shape: &Architecture) -> Result<Vec<Self>> {
+        let heads = settings.heads.iter().copied().collect::<BTreeSet<_>>().into_iter().collect();
+        let chosen = Self { heads, mlps: settings.mlps.clone(), neurons: settings.neurons.clone() };
+        check_units("--heads", SiteKind::Head, &chosen.heads, shape)?;
+        check_units("--spare", SiteKind::Head, &settings.spare, shape)?;
+        check_units("--neurons", SiteKind::Neuron, &chosen.neurons, shape)?;
+        chosen.mlps.iter().try_for_each(|&block| Site::Mlp(block).check(shape).map_err(|e| e.at("--mlps")))?;
+        if chosen.is_empty() {
+            return Ok(Vec::new());
+        }
+
+        let mut all = vec![chosen.clone()];
+        for draw in 0..settings.controls {
+            let random = |purpose: &str| Random::new(settings.seed, purpose, &[draw]);
+            all.push(Self {
+                heads: other_units("heads", &chosen.heads, &settings.spare, shape.heads, &mut random("heads"))?,
+                mlps: other_blocks(&chosen.mlps, shape.layers, &mut random("mlps"))?,
+                neurons: other_units("neurons", &chosen.neurons, &[], shape.mlp.width, &mut random("neurons"))?,
+            });
+        }
+        Ok(all)
+    }
+
+    /// Each site that has some of them, with their units there.
+    pub(super) fn by_site(&self) -> Vec<(Site, Vec<usize>)> {
+        let mut sites: Vec<_> = self.mlps.iter().map(|&block| (Site::Mlp(block), vec![0])).collect();
+        for (kind, units) in [(SiteKind::Head, &self.heads), (SiteKind::Neuron, &self.neurons)] {
+            let by_block = units.chunk_by(|a, b| a.0 == b.0);
+            sites.extend(by_block.map(|own| (kind.at(own[0].0), own.iter().map(|&(_, unit)| unit).collect())));
+        }
+        sites
+    }
+
+    pub(super) fn zeroing(&self) -> Vec<Edit> {
+        self.by_site().into_iter().map(|(site, units)| Edit::zero_units(site, units)).collect()
+    }
+}
+
+/// Refuses a head or a neuron that the model lacks, naming its flag.
+pub(crate) fn check_units(flag: &str, kind: SiteKind, units: &[Unit], shape: &Architecture) -> Result<()> {
+    units.iter().try_for_each(|&(block, unit)| {
+        let checked = kind.at(block).check(shape).and_then(|()| kind.check_unit(unit, shape));
+        checked.map_err(|e| e.at(format_args!("{flag} {block}.{unit}")))
+    })
+}
+
+/// As many others in each block as `chosen` has there. A block has `count` in all.
+fn other_units(noun: &str, chosen: &[Unit], spare: &[Unit], count: usize, random: &mut Random) -> Result<Vec<Unit>> {
+    let mut drawn = Vec::new();
+    for own in chosen.chunk_by(|a, b| a.0 == b.0) {
+        let block = own[0].0;
+        let mut others: Vec<_> =
+            (0..count).map(|unit| (block, unit)).filter(|unit| !own.contains(unit) && !spare.contains(unit)).collect();
+        require!(
+            others.len() >= own.len(),
+            "--{noun} takes {} of block {block}'s {count} {noun}, which leaves too few for a control; add --controls 0",
+            own.len()
+        );
+        drawn.extend(own.iter().map(|_| random.take(&mut others)));
+    }
+    drawn.sort_unstable();
+    Ok(drawn)
+}
+
+fn other_blocks(chosen: &[usize], layers: usize, random: &mut Random) -> Result<Vec<usize>> {
+    let mut others: Vec<usize> = (0..layers).filter(|block| !chosen.contains(block)).collect();
+    require!(
+        others.len() >= chosen.len(),
+        "--mlps takes {} of the {layers} blocks, which leaves too few for a control; add --controls 0",
+        chosen.len()
+    );
+    let mut drawn: Vec<usize> = chosen.iter().map(|_| random.take(&mut others)).collect();
+    drawn.sort_unstable();
+    Ok(drawn)
+}

@@ -1,0 +1,186 @@
+//! Which edges are enough? Every edge is scored by its gradient, and the circuit of the largest is then run for real.
+//! `engine/edges` has the equations of both.
+//!
+//! ```text
+//! faithfulness = (circuit's margin − corrupt margin) / (clean margin − corrupt margin)        each a mean over pairs
+//! ```
+
+mod mib;
+mod settings;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use settings::CircuitSettings;
+
+use super::Subject;
+use super::given::{Evidence, Given};
+use super::restore::{EQUAL_MARGINS, MarginKind};
+use crate::Result;
+use crate::engine::edges::{EdgePair, Graph, Wiring};
+use crate::error::require;
+use crate::stats::{Resamples, mean};
+
+/// The curve's sizes, in percent of all the edges.
+const CURVE: [f64; 10] = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
+
+struct Settings {
+    metric: MarginKind,
+    steps: usize,
+    edges: usize,
+    has_curve: bool,
+    /// That of the bootstrap.
+    seed: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    /// Of the integrated gradients; 0 is plain EAP.
+    pub steps: usize,
+    pub total_edges: usize,
+    pub clean: f64,
+    pub corrupt: f64,
+    pub circuit: Circuit,
+    pub curve: Vec<CurvePoint>,
+    #[serde(flatten)]
+    pub evidence: Evidence,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Circuit {
+    #[serde(flatten)]
+    pub tested: Tested,
+    /// Each pair's margin.
+    pub margins: Vec<f32>,
+    /// From the largest in magnitude.
+    pub edges: Vec<Edge>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CurvePoint {
+    pub percent: f64,
+    #[serde(flatten)]
+    pub tested: Tested,
+}
+
+/// How a circuit does when it is run.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Tested {
+    /// How many of the largest edges were taken, and how many of those lie on a path from the input to the logits.
+    pub taken: usize,
+    pub kept: usize,
+    /// The mean margin.
+    pub value: f64,
+    pub faithfulness: f64,
+    /// The ends of its bootstrap interval over pairs, for this set of edges.
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Edge {
+    pub source: String,
+    pub destination: String,
+    pub score: f64,
+}
+
+/// With the circuit in the MIB benchmark's form.
+fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome, Vec<u8>)> {
+    let evidence = given.measure(subject, settings.metric)?;
+    require!(
+        mean(evidence.changes()).abs() >= f64::from(EQUAL_MARGINS),
+        "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and --answer-space"
+    );
+    let graph = Graph::new(subject.shape(), subject.adapter_layer())?;
+    let wiring = Wiring::new(subject.model, &graph, subject.adapter())?;
+    let pairs = given.pairs().into_iter();
+    let pairs: Vec<EdgePair> = pairs
+        .map(|pair| EdgePair {
+            clean: &pair.clean.ids,
+            corrupt: &pair.corrupt.ids,
+            choice: pair.choice(settings.metric),
+        })
+        .collect();
+
+    let total_edges = graph.edge_count();
+    let scores = mean_scores(subject, &wiring, &pairs, settings.steps, total_edges)?;
+    let mut ranked: Vec<usize> = (0..total_edges).collect();
+    ranked.sort_by(|&a, &b| scores[b].abs().total_cmp(&scores[a].abs()));
+
+    let percents = if settings.has_curve { &CURVE[..] } else { &[] };
+    let of_curve = percents.iter().map(|percent| (percent / 100.0 * total_edges as f64).round() as usize);
+    let sizes: Vec<usize> = [settings.edges.min(total_edges)].into_iter().chain(of_curve).collect();
+    let circuits: Vec<Vec<usize>> = sizes.iter().map(|&size| graph.pruned(&ranked[..size])).collect();
+    let margins = run_circuits(subject, &wiring, &pairs, &circuits)?;
+
+    let resamples = Resamples::new(pairs.len(), settings.seed);
+    let tested = |index: usize| {
+        let gains = margins[index].iter().zip(evidence.corrupt()).map(|(&own, corrupt)| f64::from(own) - corrupt);
+        let faithfulness = resamples.ratio(&gains.collect::<Vec<_>>(), &evidence.changes());
+        Tested {
+            taken: sizes[index],
+            kept: circuits[index].len(),
+            value: mean(margins[index].iter().copied()),
+            faithfulness: faithfulness.value,
+            low: faithfulness.low,
+            high: faithfulness.high,
+        }
+    };
+    let edge = |&edge: &usize| {
+        let (source, destination) = graph.ends(edge);
+        Edge { source: source.to_string(), destination: destination.to_string(), score: scores[edge] }
+    };
+    let edges = ranked[..sizes[0]].iter().filter(|edge| circuits[0].binary_search(edge).is_ok()).map(edge).collect();
+    let outcome = Outcome {
+        steps: settings.steps,
+        total_edges,
+        clean: mean(evidence.clean()),
+        corrupt: mean(evidence.corrupt()),
+        circuit: Circuit { tested: tested(0), margins: margins[0].clone(), edges },
+        curve: percents
+            .iter()
+            .zip(1..)
+            .map(|(&percent, index)| CurvePoint { percent, tested: tested(index) })
+            .collect(),
+        evidence,
+    };
+    Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[0])))
+}
+
+/// Each edge's score. The running sums are journalled after each group of pairs.
+fn mean_scores(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: usize, edges: usize) -> Result<Vec<f64>> {
+    const TASK: &str = "Scoring edges";
+    subject.progress.begin(TASK);
+    let (mut done, mut sums) = subject.recall(TASK).unwrap_or((0, vec![0.0; edges]));
+    while done < pairs.len() {
+        let size = wiring.group_size(&pairs[done..], steps.max(1));
+        wiring.add_scores(&pairs[done..][..size], steps, &mut sums, &progress_of(subject, done, size, pairs.len()))?;
+        done += size;
+        subject.remember(TASK, &(done, &sums))?;
+    }
+    Ok(sums.into_iter().map(|sum| sum / pairs.len() as f64).collect())
+}
+
+/// The margins `[circuit][pair]`.
+fn run_circuits(
+    subject: &Subject,
+    wiring: &Wiring,
+    pairs: &[EdgePair],
+    circuits: &[Vec<usize>],
+) -> Result<Vec<Vec<f32>>> {
+    subject.progress.begin("Running circuits");
+    let mut margins = vec![Vec::new(); circuits.len()];
+    while margins[0].len() < pairs.len() {
+        let done = margins[0].len();
+        let of_group = subject.once(&format!("Running circuits from {done}"), || {
+            let size = wiring.group_size(&pairs[done..], 1);
+            wiring.run_circuits(&pairs[done..][..size], circuits, &progress_of(subject, done, size, pairs.len()))
+        })?;
+        margins.iter_mut().zip(of_group).for_each(|(all, own)| all.extend(own));
+    }
+    Ok(margins)
+}
+
+/// Reports the share of a group's work as one of all the pairs'.
+fn progress_of(subject: &Subject, done: usize, size: usize, total: usize) -> impl Fn(f64) -> Result<()> {
+    move |share| subject.progress.proceed((done as f64 + share * size as f64) / total as f64)
+}

@@ -1,0 +1,58 @@
+//! The settings of `circuit`.
+
+use std::sync::Arc;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::{MarginKind, Settings, mib, run};
+use crate::engine::edges::Graph;
+use crate::experiments::given::{Given, PairSettings};
+use crate::experiments::setup::values::count;
+use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session};
+use crate::{Progress, Result};
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = "Example:\n  chainprobe circuit --model gpt2 --pairs pairs.csv --edges 300")]
+pub(crate) struct CircuitSettings {
+    #[command(flatten)]
+    #[serde(flatten)]
+    given: PairSettings,
+    /// Steps of the integrated gradients (EAP-IG); 0 is plain EAP
+    #[arg(long, default_value_t = 5, value_parser = count::<0, 1000>)]
+    pub steps: usize,
+    /// How many of the largest edges to take, before those that lead nowhere are dropped
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = count::<0, 1_000_000_000>)]
+    edges: usize,
+    /// Do not run the ten further circuits of the faithfulness curve
+    #[arg(long)]
+    pub no_curve: bool,
+    /// How the answer is compared with the foil
+    #[arg(long, value_enum, default_value_t)]
+    metric: MarginKind,
+    #[command(flatten)]
+    #[serde(flatten)]
+    measuring: Measuring,
+}
+
+impl Experiment for CircuitSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let written = self.given.read()?;
+        let session = Session::patching(progress, &mut self.measuring)?;
+        Graph::new(session.checkpoint.architecture(), None)?;
+        let given = Given::in_session(&session, written, self.given.uneven)?;
+        given.require_even("`circuit`")?;
+        given.require_one_token("`circuit`", session.checkpoint.tokenizer())?;
+        let settings = Settings {
+            metric: self.metric,
+            steps: self.steps,
+            edges: self.edges,
+            has_curve: !self.no_curve,
+            seed: session.seed,
+        };
+        given.job(session.draft("circuit", &self)?.writing(&[mib::FILE]), move |subject, given| {
+            let (outcome, file) = run(subject, given, &settings)?;
+            Ok(Product::of(&outcome)?.with_files(vec![(mib::FILE.into(), file)]))
+        })
+    }
+}

@@ -1,0 +1,244 @@
+//! A user's own pairs, from their flags to their tokens, for every experiment that takes some.
+
+use std::collections::HashSet;
+
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use super::contrast::Contrast;
+use super::restore::MarginKind;
+use super::setup::names::{Prompt, TableFile};
+use super::setup::{Draft, Job, Product, Session, TableSettings};
+use super::{Subject, spelling};
+use crate::Result;
+use crate::checkpoint::{Architecture, Tokenizer};
+use crate::engine::{Choice, Results};
+use crate::error::require;
+use crate::tasks::table::Rows;
+use crate::tasks::{Pair, WrittenPair, user};
+
+#[derive(Args, Serialize, Clone)]
+pub(crate) struct PairSettings {
+    /// The prompt that should get the answer
+    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
+    clean: Option<Prompt>,
+    /// A like prompt that should not; see --uneven if it has more or fewer tokens
+    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
+    corrupt: Option<Prompt>,
+    /// The clean prompt's answer
+    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
+    answer: Option<String>,
+    /// What the answer is compared with
+    #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
+    foil: Option<String>,
+    /// Many pairs instead: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["clean", "corrupt", "answer", "foil"])]
+    pairs: Option<TableFile>,
+    /// What to do with a pair whose prompts differ in their number of tokens
+    #[arg(long, default_value = "refuse")]
+    pub uneven: Uneven,
+    #[command(flatten)]
+    #[serde(flatten)]
+    table: TableSettings,
+}
+
+/// What to do with a pair whose prompts differ in length.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Uneven {
+    /// List them all, and run nothing
+    Refuse,
+    /// Leave them out
+    Skip,
+    /// Match their common start and end, and the last token of the part between
+    Align,
+}
+
+/// Pairs that have been checked, which needs no weights.
+pub(crate) struct Given {
+    written: Rows<WrittenPair>,
+    /// `None` for one that is skipped.
+    pub contrasts: Rows<Option<Contrast>>,
+}
+
+/// The pairs that a result is of.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Evidence {
+    pub metric: MarginKind,
+    /// The rows that were left out as uneven.
+    pub skipped: Vec<usize>,
+    pub pairs: Vec<Measured>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Measured {
+    #[serde(flatten)]
+    pub pair: Pair,
+    /// Its place among all that were given.
+    pub row: usize,
+    /// Whether its answer or its foil is several tokens with bars between them.
+    pub has_lists: bool,
+    pub clean_margin: f64,
+    pub corrupt_margin: f64,
+}
+
+impl PairSettings {
+    pub fn read(&self) -> Result<Rows<WrittenPair>> {
+        if let Some(path) = &self.pairs {
+            return user::pairs(path.as_ref(), &self.table.columns());
+        }
+        let [clean, corrupt] = [&self.clean, &self.corrupt].map(|text| text.as_deref().unwrap_or_default());
+        let [answer, foil] = [&self.answer, &self.foil].map(|text| text.as_deref().unwrap_or_default());
+        require!(!answer.is_empty() && !foil.is_empty(), "--answer and --foil must not be empty");
+        Ok(Rows::of(vec![WrittenPair::new(clean, corrupt, answer, foil)]))
+    }
+}
+
+impl Given {
+    pub fn new(
+        tokenizer: &Tokenizer,
+        shape: &Architecture,
+        written: Rows<WrittenPair>,
+        uneven: Uneven,
+    ) -> Result<Self> {
+        require!(!written.values.is_empty(), "there are no pairs to patch");
+        let contrasts = written.try_map(|written| {
+            let contrast = Contrast::new(tokenizer, shape, written)?;
+            let Contrast { clean, corrupt, .. } = &contrast;
+            require!(
+                clean.ids != corrupt.ids,
+                "the clean and corrupt prompts are the same, so their margins are equal"
+            );
+            let distinct: HashSet<_> = clean.answers.iter().collect();
+            require!(distinct.len() > 1, "the answer and the foil are the same, so the margins are equal");
+            require!(distinct.len() == clean.answers.len(), "a token comes twice among its answers and foils");
+            require!(
+                contrast.is_even() || uneven != Uneven::Refuse,
+                "the prompts must have the same number of tokens, or else give --uneven skip or align\n  \
+                 clean   ({}): {:?}\n  corrupt ({}): {:?}",
+                clean.ids.len(),
+                tokenizer.tokens(&clean.ids),
+                corrupt.ids.len(),
+                tokenizer.tokens(&corrupt.ids)
+            );
+            Ok((contrast.is_even() || uneven == Uneven::Align).then_some(contrast))
+        })?;
+        require!(
+            contrasts.values.iter().any(Option::is_some),
+            "every pair is uneven, so none is left; give --uneven align"
+        );
+        Ok(Self { written, contrasts })
+    }
+
+    pub fn in_session(session: &Session, written: Rows<WrittenPair>, uneven: Uneven) -> Result<Self> {
+        Self::new(session.checkpoint.tokenizer(), session.checkpoint.architecture(), written, uneven)
+    }
+
+    /// Those that are not skipped, each with its row.
+    pub fn kept(&self) -> Vec<(usize, &Contrast)> {
+        self.contrasts.iter().filter_map(|(place, pair)| Some((place.row, pair.as_ref()?))).collect()
+    }
+
+    pub fn pairs(&self) -> Vec<&Contrast> {
+        self.contrasts.values.iter().flatten().collect()
+    }
+
+    fn require_of_each(&self, check: impl Fn(&Contrast) -> Result<()> + Send + Sync) -> Result<()> {
+        self.contrasts.try_map(|pair| pair.as_ref().map_or(Ok(()), &check)).map(drop)
+    }
+
+    /// For a method that reads the last token alone.
+    pub fn require_one_token(&self, method: &str, tokenizer: &Tokenizer) -> Result<()> {
+        self.require_of_each(|Contrast { clean, corrupt, .. }| {
+            for (answer, spelling) in clean.answers.iter().zip(&clean.spellings) {
+                require!(
+                    answer.len() == 1,
+                    "{method} needs answers and foils of one token, and {spelling:?} is {:?}; give its first token alone",
+                    tokenizer.tokens(answer)
+                );
+            }
+            require!(clean.answers == corrupt.answers, "{method} needs its answers to be the same tokens after both prompts");
+            Ok(())
+        })
+    }
+
+    /// For a method that cannot align.
+    pub fn require_even(&self, method: &str) -> Result<()> {
+        self.require_of_each(|pair| {
+            require!(pair.is_even(), "{method} needs prompts with the same number of tokens; give --uneven skip");
+            Ok(())
+        })
+    }
+
+    /// Each pair with its two margins.
+    pub fn measure(&self, subject: &Subject, metric: MarginKind) -> Result<Evidence> {
+        let margins = subject.measure(
+            "Scoring the pairs",
+            &self.pairs(),
+            |pair| pair.clean.ids.len(),
+            |batch, pair| {
+                let clean = subject.prompt(batch, &pair.clean.ids)?;
+                let corrupt = subject.prompt(batch, &pair.corrupt.ids)?;
+                let clean = metric.ask(batch, clean, &pair.clean)?;
+                let corrupt = metric.ask(batch, corrupt, &pair.corrupt)?;
+                let right = pair.right;
+                Ok(move |results: &Results| {
+                    Ok([metric.margin(&clean, right, results)?, metric.margin(&corrupt, right, results)?])
+                })
+            },
+        )?;
+        Ok(self.evidence(metric, margins.into_iter().map(|both| both.map(f64::from))))
+    }
+
+    /// `margins` has the clean and the corrupt one of each pair that is kept.
+    pub fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
+        let measured = |((row, contrast), [clean_margin, corrupt_margin]): ((usize, &Contrast), [f64; 2])| Measured {
+            pair: contrast.pair.clone(),
+            row,
+            has_lists: contrast.clean.answers.len() > 2,
+            clean_margin,
+            corrupt_margin,
+        };
+        let skipped = self.contrasts.iter().filter(|(_, pair)| pair.is_none()).map(|(place, _)| place.row).collect();
+        Evidence { metric, skipped, pairs: self.kept().into_iter().zip(margins).map(measured).collect() }
+    }
+
+    /// A job on these pairs, which also checks how their answers are spelt.
+    pub fn job(
+        self,
+        draft: Draft<Session>,
+        work: impl FnOnce(&Subject, &Self) -> Result<Product> + 'static,
+    ) -> Result<Job> {
+        let pairs = &self.written.values;
+        let prompts = pairs.iter().flat_map(|pair| [pair.clean.as_str(), pair.corrupt.as_str()]);
+        let draft = draft.depends("pairs", pairs)?.corrected()?.noting(self.written.notes.clone()).reading(prompts);
+        draft.on_subject(move |subject| {
+            let product = work(subject, &self)?;
+            let pairs = self.written.values.iter();
+            let cases: Vec<_> = pairs.map(|pair| (pair.clean.as_str(), pair.answers[0].clone())).collect();
+            product.with_field("other_spelling", spelling::check(subject, &cases)?)
+        })
+    }
+}
+
+impl Evidence {
+    pub fn clean(&self) -> Vec<f64> {
+        self.pairs.iter().map(|pair| pair.clean_margin).collect()
+    }
+
+    pub fn corrupt(&self) -> Vec<f64> {
+        self.pairs.iter().map(|pair| pair.corrupt_margin).collect()
+    }
+
+    pub fn changes(&self) -> Vec<f64> {
+        self.pairs.iter().map(|pair| pair.clean_margin - pair.corrupt_margin).collect()
+    }
+}
+
+impl Contrast {
+    /// Its answers and foils must be one token each.
+    pub fn choice(&self, metric: MarginKind) -> Choice {
+        let (answers, foils) = self.clean.answers.split_at(self.right);
+        Choice { answers: answers.concat(), foils: foils.concat(), in_logs: metric == MarginKind::Margin }
+    }
+}

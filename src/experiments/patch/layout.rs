@@ -1,0 +1,96 @@
+//! What the rows and columns of a grid of effects are.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::engine::SiteKind;
+use crate::error::require;
+use crate::experiments::contrast::{Alignment, Role};
+use crate::experiments::given::Given;
+use crate::experiments::restore::{Column, Line};
+
+/// What one cell of a grid patches.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum By {
+    /// The whole site, at one token
+    Token,
+    /// One head, at every token
+    Head,
+    /// One head, at one token
+    HeadToken,
+    /// One neuron, at every token
+    Neuron,
+}
+
+pub(super) struct Layout {
+    pub site: SiteKind,
+    pub by: By,
+    pub lines: Vec<Line>,
+    /// Whether the pairs change at different positions, so that their tokens are pooled by role.
+    pub by_role: bool,
+    units: usize,
+}
+
+impl By {
+    pub fn usual(site: SiteKind) -> Self {
+        if site.has_heads() { Self::Head } else { Self::Token }
+    }
+
+    /// Whether its columns are tokens.
+    pub fn has_tokens(self) -> bool {
+        matches!(self, Self::Token | Self::HeadToken)
+    }
+}
+
+impl Layout {
+    pub fn new(site: SiteKind, by: Option<By>, shape: &Architecture, given: &Given) -> Result<Self> {
+        let by = by.unwrap_or(By::usual(site));
+        let is_by_head = matches!(by, By::Head | By::HeadToken);
+        require!(site.has_heads() || !is_by_head, "--site {site} has no heads; give --by token");
+        require!(site == SiteKind::Neuron || by != By::Neuron, "--by neuron is for --site neuron, and not for {site}");
+        if site == SiteKind::Pattern {
+            given.require_even("--site pattern")?;
+        }
+        let units = site.units(shape);
+        let mut lines = Line::each_layer(site, shape);
+        lines.iter().try_for_each(|line| line.site.check(shape))?;
+        if by == By::HeadToken {
+            lines = lines.iter().flat_map(|line| (0..units).map(|unit| Line { unit: Some(unit), ..*line })).collect();
+        }
+        let pairs = given.pairs();
+        let by_role = by.has_tokens() && pairs.iter().any(|pair| pair.alignment != pairs[0].alignment);
+        Ok(Self { site, by, lines, by_role, units })
+    }
+
+    /// What is patched in one pair: each unit, or each token alone and then each role that has several.
+    pub fn columns(&self, alignment: &Alignment) -> Vec<Column> {
+        if !self.by.has_tokens() {
+            return (0..self.units).map(Column::Unit).collect();
+        }
+        let tokens = (0..alignment.matches.len()).map(|position| vec![position]);
+        let roles = Role::ALL.iter().map(|&role| alignment.positions(role));
+        tokens.chain(roles.filter(|positions| self.by_role && positions.len() > 1)).map(Column::Tokens).collect()
+    }
+
+    /// What a column of the pooled grid is in one pair, if that has such a token.
+    pub fn pooled_column(&self, column: usize, alignment: &Alignment) -> Option<Column> {
+        if self.by_role {
+            let positions = alignment.positions(Role::ALL[column]);
+            return (!positions.is_empty()).then_some(Column::Tokens(positions));
+        }
+        Some(if self.by.has_tokens() { Column::Tokens(vec![column]) } else { Column::Unit(column) })
+    }
+}
+
+/// Each role's effect, from those of one line's [`Layout::columns`].
+pub(super) fn role_effects(alignment: &Alignment, columns: &[f32]) -> Vec<Option<f32>> {
+    let mut joint = columns[alignment.matches.len()..].iter().copied();
+    let effect = |role: Role| match alignment.positions(role)[..] {
+        [] => None,
+        [position] => Some(columns[position]),
+        _ => joint.next(),
+    };
+    Role::ALL.map(effect).into()
+}

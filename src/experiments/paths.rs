@@ -1,0 +1,223 @@
+//! Which heads feed these? Path patching, with each earlier head as the sender in turn.
+//!
+//! 1. Run the clean prompt with the sender's output from the corrupt one, and every other head's held as it was.
+//! 2. Run the clean prompt with only the receivers' inputs from that run. If the logits receive, the first run is enough.
+//!
+//! ```text
+//! effect = Σ (patched margin − clean margin) / Σ clean margin          over pairs
+//! ```
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use super::Subject;
+use super::ablate::check_units;
+use super::contrast::Contrast;
+use super::given::{Evidence, Given, PairSettings};
+use super::restore::{Direction, EQUAL_MARGINS, MarginKind};
+use super::setup::values::Receivers;
+use super::setup::{Experiment, Job, Measuring, Product, Session};
+use crate::checkpoint::Architecture;
+use crate::engine::edges::Input;
+use crate::engine::{Batch, Edit, Results, Run, Site, SiteKind};
+use crate::error::require;
+use crate::stats::{Ratio, Resamples, mean};
+use crate::{Progress, Result};
+
+/// How many senders are passed on to a recipe's next step.
+const HELPERS: usize = 3;
+
+/// `[block][head]`.
+type Grid = Vec<Vec<Option<f64>>>;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    /// None if the logits receive.
+    pub receivers: Vec<Receiver>,
+    /// Whether some of those are key heads that several query heads share.
+    pub shares_keys: bool,
+    /// `None` where the sender is not before a receiver.
+    pub effect: Grid,
+    /// The ends of each effect's bootstrap interval over pairs.
+    pub low: Grid,
+    pub high: Grid,
+    #[serde(flatten)]
+    pub evidence: Evidence,
+}
+
+/// For `k` and `v`, the head is a key head.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Receiver {
+    pub block: usize,
+    pub input: Input,
+    pub head: usize,
+}
+
+struct Tracer<'a> {
+    subject: &'a Subject<'a>,
+    receivers: &'a [Receiver],
+    /// The blocks under this one send.
+    senders: usize,
+}
+
+impl Tracer<'_> {
+    /// The run in which the receivers get what one sender would send them from the corrupt prompt.
+    fn patched(&self, batch: &mut Batch, pair: &Contrast, block: usize, head: usize) -> Result<Run> {
+        let clean = self.subject.prompt(batch, &pair.clean.ids)?;
+        let corrupt = self.subject.prompt(batch, &pair.corrupt.ids)?;
+        // With the heads held, nothing passes between positions, and the logits read only the last.
+        let length = pair.clean.ids.len();
+        let first = if self.receivers.is_empty() { length - 1 } else { pair.alignment.start };
+        let positions: Vec<usize> = (first..length).collect();
+
+        let sent = Direction::Corrupt.edit(pair, Site::Head(block), Some(head), &positions, corrupt);
+        let held = (block + 1..self.senders).map(|later| Edit::replace(Site::Head(later), positions.clone(), clean));
+        let direct = batch.branch(clean, sent.into_iter().chain(held))?;
+        if self.receivers.is_empty() {
+            return Ok(direct);
+        }
+
+        let by_site = self.receivers.chunk_by(|a, b| (a.block, a.input) == (b.block, b.input));
+        let received = by_site.filter(|own| own[0].block > block).map(|own| {
+            let heads: Vec<usize> = own.iter().map(|receiver| receiver.head).collect();
+            Edit::replace_units(own[0].input.site().at(own[0].block), &heads, positions.clone(), direct)
+        });
+        batch.branch(clean, received)
+    }
+}
+
+fn run(subject: &Subject, given: &Given, receivers: Vec<Receiver>, metric: MarginKind, seed: u64) -> Result<Outcome> {
+    let shape = subject.shape();
+    let evidence = given.measure(subject, metric)?;
+    let clean = evidence.clean();
+    require!(
+        mean(clean.iter().copied()).abs() >= f64::from(EQUAL_MARGINS),
+        "the clean margin is 0 on average, so no share of it is defined; check the answers and --answer-space"
+    );
+
+    let senders = receivers.iter().map(|receiver| receiver.block).max().unwrap_or(shape.layers);
+    let tracer = Tracer { subject, receivers: &receivers, senders };
+    let items: Vec<_> =
+        given.pairs().into_iter().flat_map(|pair| (0..senders).map(move |block| (pair, block))).collect();
+    let changes: Vec<Vec<f32>> = subject.measure(
+        "Patching paths",
+        &items,
+        |&(_, block)| shape.layers - block,
+        |batch, &(pair, block)| {
+            let unpatched = subject.prompt(batch, &pair.clean.ids)?;
+            let unpatched = metric.ask(batch, unpatched, &pair.clean)?;
+            let mut asked = Vec::new();
+            for head in 0..shape.heads {
+                let patched = tracer.patched(batch, pair, block, head)?;
+                asked.push(metric.ask(batch, patched, &pair.clean)?);
+            }
+            Ok(move |results: &Results| {
+                let margin = |asked| metric.margin(asked, pair.right, results);
+                asked.iter().map(|asked| Ok(margin(asked)? - margin(&unpatched)?)).collect()
+            })
+        },
+    )?;
+
+    let resamples = Resamples::new(clean.len(), seed);
+    let effect = |block: usize, head: usize| {
+        let of_sender = || changes.chunks(senders).map(|blocks| f64::from(blocks[block][head])).collect::<Vec<_>>();
+        (block < senders).then(|| resamples.ratio(&of_sender(), &clean))
+    };
+    let cells: Vec<Vec<_>> =
+        (0..shape.layers).map(|block| (0..shape.heads).map(|head| effect(block, head)).collect()).collect();
+    let grid = |part: fn(Ratio) -> Option<f64>| {
+        cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect()
+    };
+    Ok(Outcome {
+        shares_keys: shape.kv_heads < shape.heads && receivers.iter().any(|receiver| receiver.input != Input::Q),
+        effect: grid(|cell| Some(cell.value)),
+        low: grid(|cell| cell.low),
+        high: grid(|cell| cell.high),
+        receivers,
+        evidence,
+    })
+}
+
+impl Outcome {
+    /// Each sender's block and head with its effect, from the most negative.
+    pub fn ranked(&self) -> Vec<(usize, usize, Ratio)> {
+        let mut senders = Vec::new();
+        for (block, effects) in self.effect.iter().enumerate() {
+            for (head, &effect) in effects.iter().enumerate() {
+                let end = |grid: &Grid| *grid.get(block)?.get(head)?;
+                senders.extend(
+                    effect.map(|value| (block, head, Ratio { value, low: end(&self.low), high: end(&self.high) })),
+                );
+            }
+        }
+        senders.sort_by(|a, b| a.2.value.total_cmp(&b.2.value));
+        senders
+    }
+
+    /// The few heads that help most, of those that have earlier heads to receive from.
+    pub fn helpers(&self) -> Vec<(usize, usize)> {
+        let helping = self.ranked().into_iter().filter(|(block, _, effect)| *block > 0 && effect.value < 0.0);
+        helping.take(HELPERS).map(|(block, head, _)| (block, head)).collect()
+    }
+}
+
+#[derive(Args, Serialize, Clone)]
+#[command(after_help = "Example:\n  chainprobe paths --model gpt2 --pairs pairs.csv --to 9.9.q,9.6.q,10.0.q")]
+pub(crate) struct PathsSettings {
+    #[command(flatten)]
+    #[serde(flatten)]
+    given: PairSettings,
+    /// The receivers: logits, or heads' inputs such as 9.9.q,9.6.q. Before .k and .v, the head is a key head
+    #[arg(long, value_name = "RECEIVERS", default_value = "logits")]
+    to: Receivers,
+    /// The inputs of a receiver that is written as block.head alone [default: all three]
+    #[arg(long, value_name = "INPUTS", value_delimiter = ',')]
+    through: Option<Vec<Input>>,
+    /// How the answer is compared with the foil
+    #[arg(long, value_enum, default_value_t)]
+    metric: MarginKind,
+    #[command(flatten)]
+    #[serde(flatten)]
+    measuring: Measuring,
+}
+
+impl PathsSettings {
+    fn receivers(&self, shape: &Architecture) -> Result<Vec<Receiver>> {
+        let has_bare_head = self.to.0.iter().any(|(.., input)| input.is_none());
+        require!(
+            self.through.is_none() || has_bare_head,
+            "--through is for receivers that are written as block.head alone"
+        );
+        let mut receivers = BTreeSet::new();
+        for &(block, head, input) in &self.to.0 {
+            check_units("--to", input.map_or(SiteKind::Head, Input::site), &[(block, head)], shape)?;
+            if let Some(input) = input {
+                receivers.insert(Receiver { block, input, head });
+                continue;
+            }
+            for &input in self.through.as_deref().unwrap_or(&Input::ALL) {
+                let sharing = shape.heads / input.site().units(shape);
+                receivers.insert(Receiver { block, input, head: head / sharing });
+            }
+        }
+        let has_sender = receivers.last().is_none_or(|receiver| receiver.block > 0);
+        require!(has_sender, "--to: no head comes before block 0");
+        Ok(receivers.into_iter().collect())
+    }
+}
+
+impl Experiment for PathsSettings {
+    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+        let written = self.given.read()?;
+        let session = Session::patching(progress, &mut self.measuring)?;
+        let receivers = self.receivers(session.checkpoint.architecture())?;
+        let given = Given::in_session(&session, written, self.given.uneven)?;
+        given.require_one_token("`paths`", session.checkpoint.tokenizer())?;
+        given.job(session.draft("paths", &self)?, move |subject, given| {
+            Product::of(&run(subject, given, receivers, self.metric, self.measuring.common.seed)?)
+        })
+    }
+}

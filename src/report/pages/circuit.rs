@@ -1,0 +1,172 @@
+//! The page of `circuit`.
+
+use std::collections::BTreeSet;
+
+use super::evidence::{Yardstick, in_words, with_pairs};
+use crate::engine::edges::{Input, Source};
+use crate::experiments::circuit::{Edge, Outcome, Tested};
+use crate::report::figure::{Chart, Figure, Link, Network, Node, Point, Rule, Series, Style, Ticks};
+use crate::report::text::{brief, counted};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
+
+/// The most edges in the drawing.
+const DRAWN: usize = 300;
+/// A circuit whose faithfulness is further than this from 1 is pointed out.
+const FAITHFUL: f64 = 0.2;
+
+fn interval(tested: &Tested) -> Option<[f64; 2]> {
+    Some([tested.low?, tested.high?])
+}
+
+pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
+    let Outcome { steps, total_edges, clean, corrupt, circuit, curve, evidence } = outcome;
+    let tested = &circuit.tested;
+    let answer = format!(
+        "In {}, over {}, a circuit of {} of the {total_edges} edges has a margin of {:.2}, against {clean:.2} with all and \
+         {corrupt:.2} with none (faithfulness {}).",
+        saved.subject(),
+        counted(evidence.pairs.len(), "pair"),
+        tested.kept,
+        tested.value,
+        in_words(tested.faithfulness, interval(tested), true)
+    );
+    let method = if *steps == 0 { "EAP".into() } else { format!("EAP-IG in {}", counted(*steps, "step")) };
+    let notes = vec![
+        format!(
+            "The {} of largest score by {method} were taken, less {} on no path from the input to the logits. Every other \
+             edge carries its value from the corrupt prompt.",
+            counted(tested.taken, "edge"),
+            tested.taken.saturating_sub(tested.kept)
+        ),
+        "The circuit is tested on the pairs that chose it, so it may do worse on others, and it holds only what tells the \
+         clean prompts from the corrupt ones. A score is an estimate; the circuit's margin is measured."
+            .into(),
+    ];
+
+    let edge_row = |edge: &Edge| row![&*edge.source, &*edge.destination, Cell::Number(edge.score, 4)];
+    let curve_rows = curve.iter().map(|point| {
+        let Tested { taken, kept, value, faithfulness, low, high } = point.tested;
+        row![Cell::Number(point.percent, 1), taken, kept, value, faithfulness, low, high]
+    });
+    let header = "source, destination, score";
+    let mut tables = vec![
+        Table::new("strongest", Shown::Everywhere, header, circuit.edges.iter().take(10).map(edge_row)),
+        Table::new("curve", Shown::Everywhere, "percent, taken, kept, margin, faithfulness, low, high", curve_rows),
+        Table::new("edges", Shown::OnPage, header, circuit.edges.iter().map(edge_row)),
+    ];
+    tables.retain(|table| table.shown == Shown::OnPage || !table.rows.is_empty());
+    let figures = drawing(saved, outcome).into_iter().chain(curve_figure(saved, outcome)).collect();
+    let cautions = unfaithful(outcome).into_iter().collect();
+    with_pairs(Page { answer, cautions, notes, tables, figures, ..Page::default() }, saved, evidence, Yardstick::Change)
+}
+
+fn unfaithful(outcome: &Outcome) -> Option<String> {
+    let is_faithful = |tested: &Tested| (tested.faithfulness - 1.0).abs() <= FAITHFUL;
+    let tested = &outcome.circuit.tested;
+    let finding = match tested.faithfulness {
+        _ if is_faithful(tested) => return None,
+        _ if tested.kept == 0 => {
+            "No path from the input to the logits lies among these edges, so the circuit is empty."
+        }
+        ..1.0 => "This circuit leaves much of the behaviour out.",
+        _ => "This circuit overshoots the whole model, so it leaves out edges that work against the answer.",
+    };
+    let mut larger = outcome.curve.iter().map(|point| &point.tested).filter(|other| other.taken > tested.taken);
+    let way_out = match larger.find(|other| is_faithful(other)) {
+        Some(other) => format!("On the curve, --edges {} is the next size within {FAITHFUL} of 1.", other.taken),
+        None => "Try more --edges.".into(),
+    };
+    Some(format!("{finding} {way_out}"))
+}
+
+fn curve_figure(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
+    let point = |percent: f64, tested: &Tested| Point::new(percent, tested.faithfulness).within(interval(tested));
+    let curve = outcome.curve.iter().map(|own| point(own.percent, &own.tested));
+    let mut series = vec![Series::new("the largest edges", 0, Style::Solid, curve)];
+    let tested = &outcome.circuit.tested;
+    let percent = 100.0 * tested.taken as f64 / outcome.total_edges as f64;
+    if tested.taken > 0 {
+        let label = format!("this circuit: {}, or {}%", counted(tested.taken, "edge"), brief(percent));
+        series.push(Series::new(label, 1, Style::Scatter, [point(percent, tested)]));
+    }
+    let rules = vec![(Rule::Horizontal(1.0), "the whole model".into())];
+    let chart = Chart {
+        series,
+        rules,
+        x_ticks: Ticks::Logarithmic,
+        ..Chart::of_shares("edges taken, in percent", "faithfulness")
+    };
+    let caption = "A faithfulness of 1 is the clean prompts' margin, and 0 the corrupt ones'. Bars are 95% bootstrap intervals \
+        over pairs, with the edges held fixed.";
+    let title = format!("Faithfulness against size in {}", saved.subject());
+    (!outcome.curve.is_empty()).then(|| Figure::new("faithfulness", &title, caption, chart))
+}
+
+/// A row of the drawing, in the order of the forward pass.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Input,
+    Block(usize, Step),
+    Logits,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Adapter,
+    Heads,
+    Mlp,
+}
+
+/// None if there are no edges.
+fn drawing(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
+    let adapter_layer = saved.run.adapter.as_ref().map_or(0, |adapter| adapter.layer);
+    let stage = |name: &str| match name.parse() {
+        Ok(Source::Input) => Stage::Input,
+        Ok(Source::Adapter) => Stage::Block(adapter_layer, Step::Adapter),
+        Ok(Source::Head { block, .. }) => Stage::Block(block, Step::Heads),
+        Ok(Source::Mlp { block }) => Stage::Block(block, Step::Mlp),
+        Err(()) => Stage::Logits,
+    };
+    let all = &outcome.circuit.edges;
+    let edges = &all[..all.len().min(DRAWN)];
+    let names = edges.iter().flat_map(|edge| [edge.source.as_str(), node_and_port(&edge.destination).0]);
+    let names: Vec<&str> = names.collect::<BTreeSet<_>>().into_iter().collect();
+    let stages: Vec<Stage> = names.iter().map(|name| stage(name)).collect::<BTreeSet<_>>().into_iter().collect();
+
+    let node = |&name: &&str| Node {
+        label: name.into(),
+        row: stages.partition_point(|&other| other < stage(name)),
+        is_shaded: !matches!(stage(name), Stage::Block(_, Step::Heads)),
+    };
+    let link = |edge: &Edge| {
+        let (destination, port) = node_and_port(&edge.destination);
+        let [from, to] = [edge.source.as_str(), destination].map(|name| names.partition_point(|&other| other < name));
+        Link { from, to, port, value: edge.score }
+    };
+    let label = |stage: &Stage| match stage {
+        Stage::Block(block, Step::Heads) => format!("heads {block}"),
+        Stage::Block(block, Step::Mlp) => format!("MLP {block}"),
+        Stage::Block(layer, Step::Adapter) => format!("layer {layer}"),
+        Stage::Input | Stage::Logits => String::new(),
+    };
+    let network = Network {
+        rows: stages.iter().map(label).collect(),
+        nodes: names.iter().map(node).collect(),
+        links: edges.iter().map(link).collect(),
+        signs: ["positive: raises the margin".into(), "negative: lowers it".into()],
+    };
+    let which =
+        if edges.len() < all.len() { format!("The {DRAWN} largest of the circuit's") } else { "The circuit's".into() };
+    let title = format!("{which} {} in {}", counted(all.len(), "edge"), saved.subject());
+    let caption = "It reads from the bottom up. An edge's score estimates the margin that corrupting it would lose, and its line \
+        is wider and darker with the square root of that. a5.h1 is head 1 of block 5, and m5 that block's MLP.";
+    (!edges.is_empty()).then(|| Figure::new("circuit", &title, caption, network))
+}
+
+/// `a8.h6<v>` is the third port of `a8.h6`.
+fn node_and_port(destination: &str) -> (&str, Option<usize>) {
+    let suffixed =
+        |(port, input): (usize, &Input)| Some((destination.strip_suffix(&format!("<{}>", input.site()))?, Some(port)));
+    Input::ALL.iter().enumerate().find_map(suffixed).unwrap_or((destination, None))
+}

@@ -1,0 +1,137 @@
+//! What a reader must know about a user's pairs before trusting any result on them.
+
+use super::{FEW, rounding_note};
+use crate::engine::Dtype;
+use crate::experiments::given::{Evidence, Measured};
+use crate::experiments::patch::MarginKind;
+use crate::report::text::{counted, shortened, visible};
+use crate::report::{Cell, Page, Shown, Table, row};
+use crate::saved::Saved;
+use crate::stats::{Estimate, mean, mean_with_interval};
+use crate::tasks::Pair;
+use crate::tasks::table::ranges;
+
+/// A change in log-probability that is too slight to divide by.
+const SLIGHT: f64 = 0.1;
+
+/// What a result is measured against.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Yardstick {
+    CleanMargin,
+    /// The clean margin less the corrupt one.
+    Change,
+}
+
+/// Adds the pairs' cautions, notes and table to a page.
+pub(super) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, yardstick: Yardstick) -> Page {
+    let Evidence { metric, skipped, pairs } = evidence;
+    let sizes = if yardstick == Yardstick::Change { evidence.changes() } else { evidence.clean() };
+    page.cautions.extend(left_out(skipped, "uneven"));
+    page.cautions.extend(numbers_caution(pairs.iter().map(|measured| &measured.pair)));
+    if let Some(first) = pairs.first() {
+        page.cautions.extend(match yardstick {
+            Yardstick::Change => signal_caution(mean_with_interval(&sizes), &sizes, *metric),
+            Yardstick::CleanMargin => preference_caution(mean_with_interval(&sizes)),
+        });
+        let [answer, foil] = [&first.pair.answer, &first.pair.foil].map(|text| shortened(&visible(text), 60));
+        let margins =
+            format!("is {:.2} when clean and {:.2} when corrupt", mean(evidence.clean()), mean(evidence.corrupt()));
+        page.notes.push(margins_note(pairs.len(), [&answer, &foil], *metric, &margins));
+    }
+    page.notes.extend(few_note(pairs.len()));
+    page.notes.extend(precision_note(saved, *metric, sizes.iter().map(|&size| size as f32)));
+
+    let rows = pairs.iter().map(|Measured { pair, row, clean_margin, corrupt_margin, .. }| {
+        let [answer, foil] = [&pair.answer, &pair.foil].map(|text| Cell::Token(text.clone()));
+        row![*row, &*pair.clean, &*pair.corrupt, answer, foil, *clean_margin, *corrupt_margin]
+    });
+    page.tables.push(Table::new(
+        "pairs",
+        Shown::OnPage,
+        "pair, clean, corrupt, answer, foil, clean_margin, corrupt_margin",
+        rows,
+    ));
+    page
+}
+
+/// `row 3`, `rows 3, 5-9`.
+pub(super) fn rows(numbers: &[usize]) -> String {
+    format!("{} {}", if numbers.len() == 1 { "row" } else { "rows" }, shortened(&ranges(numbers), 200))
+}
+
+pub(super) fn left_out(numbers: &[usize], cause: &str) -> Option<String> {
+    (!numbers.is_empty())
+        .then(|| format!("Left out as {cause}: {}, {}.", counted(numbers.len(), "pair"), rows(numbers)))
+}
+
+/// Answers that look like token ids.
+pub(super) fn numbers_caution<'a>(pairs: impl Iterator<Item = &'a Pair>) -> Option<String> {
+    let answers: Vec<&str> = pairs.flat_map(|pair| [pair.answer.trim(), pair.foil.trim()]).collect();
+    let are_ids = answers.iter().all(|text| text.parse::<u32>().is_ok()) && answers.iter().any(|text| text.len() > 3);
+    are_ids.then(|| {
+        "The answers were scored as written numbers. Token ids go in the columns `answer_id` and `foil_id`.".into()
+    })
+}
+
+/// Warns if the change that every effect is divided by is noise, or goes the wrong way.
+pub(super) fn signal_caution(change: Estimate, changes: &[f64], metric: MarginKind) -> Option<String> {
+    let goes_both_ways = [1.0, -1.0].iter().all(|sign| changes.iter().any(|change| sign * change > 0.0));
+    if goes_both_ways && (change.low..=change.high).contains(&0.0) {
+        return Some(format!(
+            "The margin rises in some pairs and falls in others, by {:.2} on average (95% interval {:.2} to {:.2}), so \
+             these effects may be noise.",
+            change.value, change.low, change.high
+        ));
+    }
+    if metric == MarginKind::Margin && change.value.abs() < SLIGHT {
+        return Some(format!("The margin changes by less than {SLIGHT}, which inflates effects."));
+    }
+    (change.value < 0.0)
+        .then(|| "The corrupt prompt favours the answer more than the clean one does. Are the two swapped?".into())
+}
+
+fn preference_caution(margin: Estimate) -> Option<String> {
+    (margin.low <= 0.0).then(|| {
+        format!(
+            "On the clean prompts the model does not clearly prefer the answer to the foil (a margin of {:.2}), so there \
+             may be no behaviour here to explain.",
+            margin.value
+        )
+    })
+}
+
+/// What was scored in the first of `count` pairs. `margins` ends the sentence.
+pub(super) fn margins_note(count: usize, [answer, foil]: [&str; 2], metric: MarginKind, margins: &str) -> String {
+    let (whose, average) = if count > 1 { ("The first pair's", "mean ") } else { ("The", "") };
+    let kind = if metric == MarginKind::Probability { ", in probability," } else { "" };
+    format!("{whose} answer is [{answer}] and its foil [{foil}]. The {average}margin{kind} {margins}.")
+}
+
+pub(super) fn few_note(count: usize) -> Option<String> {
+    (2..FEW).contains(&count).then(|| format!("With fewer than {FEW} pairs, the intervals are too narrow to trust."))
+}
+
+pub(super) fn precision_note(saved: &Saved, metric: MarginKind, changes: impl Iterator<Item = f32>) -> Option<String> {
+    match metric {
+        MarginKind::Margin => rounding_note(saved, changes),
+        MarginKind::Probability => (saved.run.dtype == Dtype::Bf16)
+            .then(|| "In bf16, small effects may be rounding: run again with --dtype split.".into()),
+    }
+}
+
+/// `0.30`, or `0.30; 95% interval 0.25 to 0.35`.
+pub(super) fn in_words(value: f64, interval: Option<[f64; 2]>, interval_is_named: bool) -> String {
+    let name = if interval_is_named { "95% interval " } else { "" };
+    let interval = interval.map_or(String::new(), |[low, high]| format!("; {name}{low:.2} to {high:.2}"));
+    format!("{value:.2}{interval}")
+}
+
+/// The flags that give another command the same pairs, if they came from a file.
+pub(super) fn same_pairs(saved: &Saved, own_flags: &[&str]) -> Option<String> {
+    saved.setting::<String>("pairs")?;
+    let is_usual = |name: &str, usual: &str| saved.setting::<String>(name).is_none_or(|own| own == usual);
+    let changed =
+        [("uneven", "refuse"), ("metric", "margin")].into_iter().filter(|(name, usual)| !is_usual(name, usual));
+    let changed = changed.map(|(name, _)| name).filter(|name| own_flags.contains(name));
+    Some(super::flags(saved, &["pairs", "columns", "adapter"].into_iter().chain(changed).collect::<Vec<_>>()))
+}

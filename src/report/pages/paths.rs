@@ -1,0 +1,64 @@
+//! The page of `paths`.
+
+use super::evidence::{Yardstick, in_words, same_pairs, with_pairs};
+use super::{by_head, command};
+use crate::experiments::paths::{Outcome, Receiver};
+use crate::experiments::strides::flag;
+use crate::report::figure::{Figure, Panel, Scale};
+use crate::report::text::{counted, listed, shortened};
+use crate::report::{Page, Shown, Table, row};
+use crate::saved::Saved;
+use crate::stats::{Ratio, mean};
+
+type Sender = (usize, usize, Ratio);
+
+pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
+    let name = |Receiver { block, input, head }: &Receiver| format!("{block}.{head}.{}", input.site());
+    let receivers = shortened(&outcome.receivers.iter().map(name).collect::<Vec<_>>().join(", "), 60);
+    let receivers = if receivers.is_empty() { "the logits".into() } else { receivers };
+    let pairs = counted(outcome.evidence.pairs.len(), "pair");
+    let ranked = outcome.ranked();
+
+    let named = |(rank, (block, head, effect)): (usize, &Sender)| {
+        format!("{block}.{head} ({})", in_words(effect.value, effect.interval(), rank == 0))
+    };
+    let shrinking = listed(ranked.iter().filter(|sender| sender.2.value <= -0.005).take(3).enumerate().map(named));
+    let growing = listed(
+        ranked.iter().rev().filter(|sender| sender.2.value >= 0.005).take(2).zip(1..).map(|(s, rank)| named((rank, s))),
+    );
+    let finding = match (shrinking.is_empty(), growing.is_empty()) {
+        (true, true) => "changes the margin by under 0.5% for every head".into(),
+        (false, true) => format!("shrinks the margin most from {shrinking}"),
+        (true, false) => format!("shrinks the margin from no head, and enlarges it most from {growing}"),
+        (false, false) => format!("shrinks the margin most from {shrinking}, and enlarges it most from {growing}"),
+    };
+    let answer = format!("In {}, over {pairs}, corrupting the path to {receivers} {finding}.", saved.subject());
+
+    let meaning = "An effect is the margin's change as a share of the clean margin, so it is negative for a head that helps. \
+        A path may go through MLPs, but through no other head.";
+    let mut notes = vec![meaning.to_owned()];
+    if outcome.shares_keys {
+        notes.push("A receiver's k or v is that of a key head, which several query heads share.".into());
+    }
+    let sender_row = |&(block, head, effect): &Sender| row![block, head, effect.value, effect.low, effect.high];
+    let ends = ranked.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= ranked.len());
+    let header = "block, head, effect, low, high";
+    let tables = vec![
+        Table::new("strongest", Shown::Everywhere, header, ends.map(|(_, sender)| sender_row(sender))),
+        Table::new("paths", Shown::OnPage, header, ranked.iter().map(sender_row)),
+    ];
+
+    let heatmap = by_head(vec![Panel::new("", outcome.effect.clone())], Scale::Diverging, "effect");
+    let caption = format!("Each head as the sender, with its output from the corrupt prompt, over {pairs}. {meaning}");
+    let figure = Figure::new("paths", &format!("Paths to {receivers} in {}", saved.subject()), &caption, heatmap);
+
+    let helpers = flag(&outcome.helpers());
+    let flags = same_pairs(saved, &["uneven", "metric"])
+        .filter(|_| !helpers.is_empty() && mean(outcome.evidence.clean()) > 0.0);
+    let next = flags
+        .map(|flags| command(saved, "paths", &format!("{flags} --to {helpers} --through q")))
+        .into_iter()
+        .collect();
+    let page = Page { answer, notes, tables, figures: vec![figure], next, ..Page::default() };
+    with_pairs(page, saved, &outcome.evidence, Yardstick::CleanMargin)
+}

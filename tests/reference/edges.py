@@ -1,0 +1,158 @@
+"""A transformers model as a graph of edges, with a copy of the stream for each destination and one prompt at a time.
+
+The norms, attention and MLPs are the model's own modules. Definitions: docs/circuits.md.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle import Oracle, attention_of, keeping, output_of, part
+
+Metric = Callable[[Tensor], Tensor]
+"""From the last token's log-probabilities to a number."""
+
+
+@dataclass
+class Run:
+    """Tensors are [position, width], and lists are in the order of the forward pass."""
+
+    stream: Tensor
+    outputs: list[Tensor]
+    """Of the sources so far."""
+    cut: Tensor | None = None
+    """[source, destination]: 1 where an edge carries the donor's output."""
+    donor: Tensor | None = None
+    inputs: list[Tensor] = field(default_factory=list)
+
+    def read(self) -> Tensor:
+        """The next destination's input."""
+        own = self.stream.clone()
+        if self.cut is not None and self.donor is not None:
+            changes = self.donor[: len(self.outputs)] - torch.stack(self.outputs)
+            own = own + torch.tensordot(self.cut[: len(changes), len(self.inputs)].to(own.dtype), changes, 1)
+        self.inputs.append(own)
+        return own
+
+
+class Graph:
+    """Edges are a matrix [source, destination]."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle = oracle
+        self.is_parallel = getattr(oracle.model.config, "use_parallel_residual", False)
+        self.sources, self.destinations, fed_by = ["input"], [], []
+
+        def add(names: list[str], count: int) -> None:
+            self.destinations += names
+            fed_by.extend([count] * len(names))
+
+        for layer in range(oracle.layers):
+            if self.has_adapter(layer):
+                add(["adapter"], len(self.sources))
+                self.sources.append("adapter")
+            heads = [f"a{layer}.h{head}" for head in range(oracle.heads)]
+            add([f"{head}<{letter}>" for letter in "qkv" for head in heads], len(self.sources))
+            add([f"m{layer}"], len(self.sources) + len(heads) * (not self.is_parallel))
+            self.sources += [*heads, f"m{layer}"]
+        add(["logits"], len(self.sources))
+        self.is_edge = torch.arange(len(self.sources))[:, None] < torch.tensor(fed_by)
+
+    def has_adapter(self, layer: int) -> bool:
+        return self.oracle.adapter is not None and self.oracle.adapter.layer == layer
+
+    def matrix(self, values: Mapping[str, float]) -> Tensor:
+        rows, columns = ({name: at for at, name in enumerate(names)} for names in (self.sources, self.destinations))
+        matrix = torch.zeros(self.is_edge.shape, dtype=torch.float64)
+        for name, value in values.items():
+            source, destination = name.split("->")
+            matrix[rows[source], columns[destination]] = value
+        return matrix
+
+    def arguments(self, ids: list[int]) -> list[dict[str, Any]]:
+        """The masks and rotations that transformers gives each block's attention."""
+        seen: list[dict[str, Any]] = []
+        hooks = [
+            attention_of(block).register_forward_pre_hook(lambda _, __, own: seen.append(dict(own)), with_kwargs=True)
+            for block in self.oracle.blocks
+        ]
+        self.oracle.logprobs(ids)
+        for hook, own in zip(hooks, seen, strict=True):
+            hook.remove()
+            own.pop("hidden_states", None)
+        return seen
+
+    def embed(self, ids: list[int]) -> Tensor:
+        return self.oracle.model.get_input_embeddings()(torch.tensor(ids))
+
+    def attend(self, layer: int, inputs: Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Each head's write, and the whole sublayer's. `inputs` has a stream for each query, then key, then value."""
+        oracle, block = self.oracle, self.oracle.blocks[layer]
+        attention, normed = attention_of(block), part(block, "input_layernorm", "ln_1")(inputs)
+        seen: list[Tensor] = []
+        with oracle.hooked({(site, layer): keeping(seen) for site in "qkv"}):
+            attention(normed, **arguments)
+        edits, heads = {}, torch.arange(oracle.heads)
+        for site, projected, own in zip("qkv", seen, torch.arange(len(inputs)).chunk(3), strict=True):
+            units = oracle.units(site, 0)
+            picked = projected.unflatten(2, (units, -1))[own, :, heads * units // oracle.heads]
+            edits[site, layer] = lambda _, picked=picked: picked.transpose(0, 1).flatten(1)[None]
+        with oracle.hooked(edits | {("head", layer): keeping(seen)}):
+            whole = attention(normed[:1], **arguments)[0][0]
+        alone = torch.eye(oracle.heads).repeat_interleave(seen[-1].shape[-1] // oracle.heads, 1)[:, None]
+        return output_of(block)(seen[-1] * alone) - output_of(block)(0 * seen[-1]), whole
+
+    def run(
+        self, ids: list[int], embedded: Tensor, cut: Tensor | None = None, donor: Tensor | None = None
+    ) -> tuple[Tensor, Run]:
+        """The last token's log-probabilities. `ids` gives only the length."""
+        oracle, positions = self.oracle, part(self.oracle.model.base_model, "wpe")
+        run = Run(embedded + (0 if positions is None else positions.weight[: len(ids)]), [embedded], cut, donor)
+        for layer, (block, arguments) in enumerate(zip(oracle.blocks, self.arguments(ids), strict=True)):
+            if self.has_adapter(layer):
+                entering = run.read()
+                run.outputs.append(oracle.adapter(entering) - entering)
+                run.stream = run.stream + run.outputs[-1]
+            writes, whole = self.attend(layer, torch.stack([run.read() for _ in range(3 * oracle.heads)]), arguments)
+            beside = run.read() if self.is_parallel else None
+            run.outputs += writes
+            run.stream = run.stream + whole
+            entering = run.read() if beside is None else beside
+            run.outputs.append(block.mlp(part(block, "post_attention_layernorm", "ln_2")(entering[None]))[0])
+            run.stream = run.stream + run.outputs[-1]
+        return oracle.unembed(run.read()[-1]), run
+
+    def outputs(self, ids: list[int]) -> Tensor:
+        return torch.stack(self.run(ids, self.embed(ids))[1].outputs)
+
+    def scores(self, clean: list[int], corrupt: list[int], metric: Metric, steps: int) -> Tensor:
+        start, end = self.embed(corrupt), self.embed(clean)
+        gradients = []
+        for point in [start.lerp(end, step / steps) for step in range(steps)] or [end]:
+            logprobs, run = self.run(clean, point.clone().requires_grad_())
+            gradients.append(torch.stack(torch.autograd.grad(metric(logprobs), run.inputs)))
+        differences = self.outputs(clean) - self.outputs(corrupt)
+        return differences.flatten(1) @ torch.stack(gradients).mean(0).flatten(1).T * self.is_edge
+
+    def top(self, scores: Tensor, count: int) -> Tensor:
+        """The largest edges that lie on a path from the input to the logits. Of equal ones, the earlier are taken."""
+        sizes = scores.abs().masked_fill(~self.is_edge, -1).T.flatten()
+        taken = torch.zeros(len(sizes), dtype=torch.bool).index_fill(
+            0, sizes.argsort(descending=True, stable=True)[:count], True
+        )
+        taken = taken.view(len(self.destinations), -1).T
+        nodes = [*self.sources, "logits"]
+        node_of = torch.tensor([nodes.index(name.partition("<")[0]) for name in self.destinations])
+        leads = torch.eye(len(nodes))
+        leads[:-1].index_add_(1, node_of, taken.float())
+        for _ in range(len(nodes).bit_length()):
+            leads = (leads @ leads > 0).float()
+        return taken & (leads[0, :-1, None] > 0) & (leads[node_of, -1] > 0)
+
+    def evaluate(self, clean: list[int], corrupt: list[int], metric: Metric, kept: Tensor) -> float:
+        return metric(self.run(clean, self.embed(clean), self.is_edge & ~kept, self.outputs(corrupt))[0]).item()

@@ -1,0 +1,219 @@
+//! `logits`, `paths`, `circuit`, `attention` and the newer options of `patch` and `ablate`, against one another and in every
+//! kernel set. tests/reference checks each against transformers.
+
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+const PAIRS: &str = "clean,corrupt,answer,foil\n\
+    K = bear; T = cat; then print(K) now,K = egg; T = dog; then print(K) now,bear,egg\n\
+    cat = T; print(T),dog = T; print(T),cat,dog\n\
+    M = T; K = bear; print(K),M = T; K = egg; print(K),bear,egg\n";
+const WITH_EDGES: [&str; 8] = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "olmo", "gpt_neox", "qwen3_moe"];
+
+fn desk() -> Desk {
+    let desk = Desk::new();
+    desk.write("pairs.csv", PAIRS);
+    desk
+}
+
+fn kernel_sets() -> Vec<&'static str> {
+    let cuda = cfg!(feature = "emulate-cuda").then_some("--kernels cuda --device cpu --dtype f32");
+    ["", "--kernels portable"].into_iter().chain(cuda).collect()
+}
+
+fn margins(result: &Value, side: &str) -> Vec<f32> {
+    flat(&each(&result["pairs"], &format!("{side}_margin")))
+}
+
+fn mean(numbers: &[f32]) -> f32 {
+    numbers.iter().sum::<f32>() / numbers.len() as f32
+}
+
+/// Every edge's name and score.
+fn scores(desk: &Desk, folder: &str) -> Vec<(String, f32)> {
+    let file: Value = serde_json::from_slice(&desk.read(&format!("{folder}/circuit.json"))).unwrap();
+    file["edges"].as_object().unwrap().iter().map(|(name, edge)| (name.clone(), flat(&edge["score"])[0])).collect()
+}
+
+#[test]
+fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
+    let desk = desk();
+    for (family, kernels) in WITH_EDGES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+        for (edges, side, adapter) in
+            [(0, "corrupt", ""), (9999, "clean", ""), (0, "corrupt", "--adapter @adapter.safetensors")]
+        {
+            let flags = format!("--model @{family} --pairs pairs.csv --steps 0 --no-curve {kernels} {adapter}");
+            let result = desk.json(&format!("circuit {flags} --edges {edges}"));
+            assert_close(&flat(&result["circuit"]["margins"]), &margins(&result, side), 1e-4, &flags);
+        }
+    }
+}
+
+/// By the chain rule, a source's edges add up to its whole effect, and a head's input's to that of `q`.
+#[test]
+fn edge_scores_add_up_to_the_gradients_estimates_of_heads() {
+    let desk = desk();
+    for (family, kernels) in WITH_EDGES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+        let flags = format!("--model @{family} --pairs pairs.csv --adapter @adapter.safetensors {kernels}");
+        let circuit = desk.json(&format!("circuit {flags} --steps 0 --no-curve --out c --force"));
+        let patch = desk.json(&format!("patch {flags} --site head --method gradient --direction corrupt --check 0"));
+        let change = flat(&circuit["clean"])[0] - flat(&circuit["corrupt"])[0];
+        let scores = scores(&desk, "c");
+        let of_head = |index: usize| {
+            let own = scores.iter().filter(|(name, _)| name.starts_with(&format!("a{}.h{}->", index / 4, index % 4)));
+            -own.map(|(_, score)| score).sum::<f32>()
+        };
+        let expected: Vec<f32> = flat(&patch["pooled"]).iter().map(|effect| effect * change).collect();
+        assert!(expected.iter().any(|gain| gain.abs() > 0.01), "{flags}");
+        assert_close(&(0..16).map(of_head).collect::<Vec<_>>(), &expected, 2e-4, &flags);
+    }
+}
+
+/// Integrated gradients are complete: with enough steps, the input's edges add up to the whole change.
+#[test]
+fn the_inputs_integrated_scores_add_up_to_the_change_in_margin() {
+    let desk = desk();
+    let result = desk.json("circuit --model @gpt2 --pairs pairs.csv --steps 400 --no-curve --out c");
+    let sum: f32 =
+        scores(&desk, "c").iter().filter(|(name, _)| name.starts_with("input->")).map(|(_, score)| score).sum();
+    assert_near(&[sum], &[mean(&margins(&result, "clean")) - mean(&margins(&result, "corrupt"))], 0.02);
+}
+
+#[test]
+fn every_kernel_set_and_budget_gives_the_same_circuit_paths_and_patterns() {
+    let desk = desk();
+    let found = |family: &str, how: &str| {
+        let flags = format!("--model @{family} --pairs pairs.csv {how} --force");
+        let circuit = desk.json(&format!("circuit {flags} --steps 2 --metric probability --out c"));
+        let paths = desk.json(&format!("paths {flags} --to 2.1,3.0.k"));
+        let patch = desk.json(&format!("patch {flags} --site pattern,q,k,v --by head-token"));
+        let ablate = desk.json(&format!("ablate {flags} --heads 1.1 --mlps 2 --with mean"));
+        [
+            scores(&desk, "c").into_iter().map(|(_, score)| 1000.0 * score).collect(),
+            flat(&each(&circuit["curve"], "faithfulness")),
+            flat(&paths["effect"]),
+            flat(&json!([patch["pooled"], each(&patch["others"], "pooled")])),
+            flat(&each(&ablate["conditions"], "margins")),
+        ]
+    };
+    for family in ["mistral", "gpt_neox"] {
+        let expected = found(family, "");
+        for how in kernel_sets().into_iter().skip(1).chain(["--memory 52MB"]) {
+            found(family, how).iter().zip(&expected).for_each(|(own, expected)| assert_close(own, expected, 1e-3, how));
+        }
+    }
+}
+
+#[test]
+fn logit_shares_sum_to_the_logit_difference_in_every_family() {
+    let desk = desk();
+    for (family, kernels) in FAMILIES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+        let flags = format!("--model @{family} --pairs pairs.csv --adapter @adapter.safetensors {kernels}");
+        let result = desk.json(&format!("logits {flags}"));
+        let sum: f32 = flat(&json!([result["heads"], result["mlps"], result["rest"]])).iter().sum();
+        assert_close(&[sum], &flat(&result["total"]), 1e-4, &flags);
+        assert_ne!(result["adapter"], 0.0, "{flags}");
+        if result["is_capped"] == false {
+            let scored = desk.json(&format!("ablate {flags} --mlps 0 --controls 0"));
+            assert_close(&[sum], &[mean(&margins(&scored, "clean"))], 1e-4, &flags);
+        }
+    }
+}
+
+#[test]
+fn the_last_blocks_paths_to_the_logits_are_its_heads_whole_effects() {
+    let desk = desk();
+    let flags = "--model @olmo3 --pairs pairs.csv";
+    let paths = desk.json(&format!("paths {flags}"));
+    let patch = desk.json(&format!("patch {flags} --site head --direction corrupt"));
+    let ablate = desk.json(&format!("ablate {flags} --heads 3.2 --with resample --controls 0"));
+    let clean = mean(&margins(&paths, "clean"));
+    let change = clean - mean(&margins(&paths, "corrupt"));
+    let losses = |effects: &Value, scale: f32| flat(effects).iter().map(|effect| effect * scale).collect::<Vec<_>>();
+    assert_near(&losses(&paths["effect"][3], clean), &losses(&patch["pooled"][3], change), 1e-4);
+    assert_near(
+        &flat(&ablate["conditions"][1]["margin_difference"]["value"]),
+        &losses(&paths["effect"][3][2], clean),
+        1e-4,
+    );
+    assert!((losses(&paths["effect"][0], clean)[0] - losses(&patch["pooled"][0], change)[0]).abs() > 1e-3);
+
+    let to_heads = desk.json(&format!("paths {flags} --to 2.0.q"));
+    assert!(flat(&to_heads["effect"]).len() == 8 && to_heads["effect"][2][0].is_null());
+}
+
+#[test]
+fn a_family_that_a_method_cannot_treat_exactly_is_refused_by_name() {
+    let desk = desk();
+    for family in FAMILIES.iter().filter(|family| !WITH_EDGES.contains(family)) {
+        desk.refuses(&format!("circuit --model @{family} --pairs pairs.csv"), &[family, "no exact graph", "`paths`"]);
+    }
+    desk.refuses("patch --model @gpt_neox --pairs pairs.csv --site mid", &["gpt_neox", "no `mid`"]);
+    desk.refuses("patch --model @olmoe --pairs pairs.csv --site neuron", &["olmoe", "experts"]);
+    desk.refuses("ablate --model @olmoe --pairs pairs.csv --neurons 1.1", &["--neurons 1.1", "olmoe"]);
+}
+
+#[test]
+fn bad_settings_name_their_flag() {
+    let desk = desk();
+    let uneven = "--clean 'K = big old cat;' --corrupt 'K = egg;' --answer cat --foil egg --uneven align";
+    let long = "--clean 'K = bear;' --corrupt 'K = egg;' --answer 'bear cub' --foil egg";
+    for (line, parts) in [
+        ("paths --pairs pairs.csv --to 0.1.q", &["--to", "block 0"][..]),
+        ("paths --pairs pairs.csv --to 4.0", &["--to 4.0", "out of range"]),
+        ("paths --pairs pairs.csv --to 1.2.k", &["key head 2", "0 to 1"]),
+        ("paths --pairs pairs.csv --to 1.2.z", &["1.2.z", "9.9.q"]),
+        ("paths --pairs pairs.csv --through q", &["--through"]),
+        ("patch --pairs pairs.csv --site mlp --by head", &["--site mlp", "no heads"]),
+        ("patch --pairs pairs.csv --by neuron", &["--site neuron"]),
+        ("patch --pairs pairs.csv --check 3", &["--method gradient"]),
+        ("ablate --heads 1.0 --with mean", &["--pairs"]),
+        ("ablate --pairs pairs.csv --mlps 0-3", &["--controls 0"]),
+        ("attention --heads 1.4", &["--heads 1.4"]),
+        ("attention --tokens 1000", &["--tokens 1000"]),
+        ("lens --prompt K --track 'bear cub'", &["--track", "one token"]),
+        (&format!("circuit {uneven}"), &["`circuit`", "--uneven skip"]),
+        (&format!("patch {uneven} --site pattern"), &["--site pattern", "--uneven skip"]),
+        (&format!("logits {long}"), &["`logits`", "one token"]),
+        (&format!("patch {long} --method gradient"), &["--method gradient", "one token"]),
+    ] {
+        desk.refuses(&format!("{line} --model @qwen3"), parts);
+    }
+}
+
+#[test]
+fn the_circuit_recipe_takes_a_users_pairs_to_one_report() {
+    let desk = desk();
+    let said = desk.run("study circuit --model @qwen3 --pairs pairs.csv --out s");
+    assert_says(&said, &["over 3 pairs, a circuit of", "faithfulness"]);
+
+    let mut helping: Vec<(usize, f32)> =
+        flat(&desk.result("s/writers")["effect"]).into_iter().enumerate().skip(4).collect();
+    helping.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let mut writers: Vec<[usize; 2]> = helping[..3].iter().map(|(index, _)| [index / 4, index % 4]).collect();
+    writers.sort();
+    assert_eq!(desk.result("s/attention")["heads"], json!(writers));
+    assert_eq!(desk.result("s/ablate")["conditions"][1]["heads"], json!(writers));
+    assert_eq!(each(&desk.result("s/feeders-through-q")["receivers"], "input"), json!(["q", "q", "q"]));
+    let page = desk.read_text("s/report.html");
+    assert_says(
+        &page,
+        &["Logit attribution", "Path patching", "Head by head", "Faithfulness against size", "into a head's q"],
+    );
+}
+
+#[test]
+fn a_circuits_page_says_when_it_is_unfaithful_and_draws_each_of_its_nodes() {
+    let desk = desk();
+    assert_says(
+        &desk.run("circuit --model @gpt2 --pairs pairs.csv --edges 0"),
+        &["the circuit is empty", "On the curve, --edges"],
+    );
+    let result = desk.json("circuit --model @gpt2 --pairs pairs.csv --edges 60 --no-curve --out c");
+    let drawing = desk.read_text("c/circuit.svg");
+    assert!(list(&result["circuit"]["edges"]).len() > 10);
+    for edge in list(&result["circuit"]["edges"]) {
+        assert_says(&drawing, &[&format!(">{}</text>", text(&edge["source"]))]);
+    }
+}
