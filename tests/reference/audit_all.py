@@ -53,11 +53,11 @@ TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller
 
 
 def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]:
-    """Each family in both spellings of its config, and some with a tokenizer that merges `(b`, or that adds a BOS."""
+    """Each family in both spellings of its config, and with a small tokenizer that merges `(b`; some with a BOS too."""
     merging, with_bos = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
     cases = [(family, family, plain) for family in FAMILIES]
-    for family in ("qwen3", "olmo3", "gemma3_text", "gpt2"):
-        cases += [(f"{family}-merging", family, merging), (f"{family}-bos", family, with_bos)]
+    cases += [(f"{family}-merging", family, merging) for family in FAMILIES]
+    cases += [(f"{family}-bos", family, with_bos) for family in ("qwen3", "olmo3", "gemma3_text", "gpt2")]
     for name, family, tokenizer in cases:
         if family not in families:
             continue
@@ -70,7 +70,7 @@ def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]
             yield str(old)
 
 
-def commands(folder: Path) -> list[str]:
+def commands(folder: Path, metric: str) -> list[str]:
     """The first makes the adapter, with a B that is not zero, that the others use."""
     adapter = folder / "0" / "adapter.safetensors"
     recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval"
@@ -88,9 +88,9 @@ def commands(folder: Path) -> list[str]:
         ),
         f"patch {PAIR} --site q,k,v,pattern",
         *(f"patch {PAIR} --site {site} --direction corrupt" for site in ("mid", "neuron")),
-        f"patch {uneven} --site k --by head-token --direction corrupt --metric probability --adapter {adapter}",
+        f"patch {uneven} --site k --by head-token --direction corrupt --metric {metric} --adapter {adapter}",
         f"patch {even} --site q,k,v,pattern,head --by head-token --method gradient --check 3",
-        f"patch {uneven} --site resid,attn,mlp --method gradient --direction corrupt --metric probability --check 3",
+        f"patch {uneven} --site resid,attn,mlp --method gradient --direction corrupt --metric {metric} --check 3",
         f"patch {even} --site mid --method gradient --adapter {adapter} --check 3",
         f"patch {even} --site neuron --by neuron --method gradient --check 3",
         f"attention {even} --heads 0.1,3.0,3.2 --adapter {adapter}",
@@ -98,11 +98,11 @@ def commands(folder: Path) -> list[str]:
         f"logits {uneven}",
         f"logits {even} --adapter {adapter}",
         f"paths {even}",
-        f"paths {uneven} --to 1.1.q,2.0.k,3.1.v,3.3 --metric probability --adapter {adapter}",
+        f"paths {uneven} --to 1.1.q,2.0.k,3.1.v,3.3 --metric {metric} --adapter {adapter}",
         f"circuit {even} --steps 0 --edges 60",
-        f"circuit {even} --steps 3 --no-curve --metric probability --adapter {adapter}",
+        f"circuit {even} --steps 3 --no-curve --metric {metric} --adapter {adapter}",
         f"ablate {uneven} --heads 1.0,1.2 --mlps 2 --with mean --controls 1",
-        f"ablate {uneven} --heads 1.0 --mlps 0 --with resample --controls 0 --metric probability",
+        f"ablate {uneven} --heads 1.0 --mlps 0 --with resample --controls 0 --metric {metric}",
         f"ablate {even} --neurons 0.5,2.7,2.9 --controls 1",
         "ablate --n 1 --depths 2 --mlps 1 --neurons 0.5,2.7 --controls 1",
         f"ablate --programs {folder}/own.jsonl --heads 1.0 --controls 1",
@@ -118,7 +118,10 @@ def commands(folder: Path) -> list[str]:
 
 
 def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
-    family = AutoConfig.from_pretrained(model).model_type
+    config = AutoConfig.from_pretrained(model)
+    family = config.model_type
+    # Random weights give each token of a large vocabulary too little probability to divide by.
+    metric = "probability" if config.vocab_size < 1000 else "margin"
 
     def run(command: str) -> str:
         """Nothing, if it is refused as it should be."""
@@ -133,7 +136,7 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
     for name, text in (("text.txt", TEXT), ("even.csv", EVEN), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
         (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
-    lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder))]
+    lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder, metric))]
     return [json.loads(output) for output in map(run, lines) if output][1:]
 
 
