@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
 from baseline import Baseline, Json
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -136,7 +136,9 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
     for name, text in (("text.txt", TEXT), ("even.csv", EVEN), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
         (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
-    lines = [f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder, metric))]
+    lines = [
+        f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder, metric))
+    ]
     return [json.loads(output) for output in map(run, lines) if output][1:]
 
 
