@@ -297,8 +297,8 @@ impl Batch {
                 let layer = change.layers.start as u32;
                 born = born.min(layer);
                 path.seen_from = path.seen_from.min(match change.kind.stage() {
-                    Stage::Keys => layer,
-                    Stage::Query => layer + 1,
+                    Stage::Entrance | Stage::Keys => layer,
+                    Stage::Query | Stage::Output => layer + 1,
                 });
             }
             if born == NONE {

@@ -11,7 +11,7 @@ use candle_core::Tensor;
 use super::apply::{Applied, Editor};
 use super::backend::{Backend, Qkv};
 use super::block::{Finished, Projected};
-use super::layout::Attention;
+use super::layout::{Attention, NONE};
 use super::pattern::{EditedWeights, Patterns};
 use super::plan::{Plan, index_of};
 use super::read::Request;
@@ -150,7 +150,7 @@ impl<'a> Pass<'a> {
         let (x, edits) = self.visit(Site::Resid(layer), x, results)?;
 
         let mut block = None;
-        if rows.passing.is_empty() {
+        if rows.attending.is_empty() {
             self.stream =
                 (layer == self.batch.architecture.layers).then_some(Stream { rows: &rows.entering, values: x });
         } else {
@@ -158,7 +158,7 @@ impl<'a> Pass<'a> {
                 self.plan.attention(self.batch, layer, self.attention.as_ref(), self.model.budget.scratch)?;
             let keeps = self.tape.as_ref().is_some_and(|tape| layer >= tape.first_kept);
             let (y, activations) = self.block(layer, &x, &attention, keeps, results)?;
-            self.stream = Some(Stream { rows: &rows.passing, values: y });
+            self.stream = y.map(|values| Stream { rows: &rows.passing, values });
             self.attention = Some(attention.clone());
             block = Some(BlockTape { input: x, attention, activations });
         }
@@ -187,7 +187,7 @@ impl<'a> Pass<'a> {
         Ok((x, Some(Picked { rows, of: below.rows.len() })))
     }
 
-    /// From the stream entering a block to the stream leaving it, with the block's activations if it `keeps` them.
+    /// From the stream entering a block to any that leaves it, with the block's activations if it `keeps` them.
     pub fn block(
         &self,
         layer: usize,
@@ -195,8 +195,9 @@ impl<'a> Pass<'a> {
         attention: &Attention,
         keeps: bool,
         results: &mut Results,
-    ) -> Result<(Tensor, Option<Activations>)> {
+    ) -> Result<(Option<Tensor>, Option<Activations>)> {
         let backend = self.backend();
+        let rows = &self.plan.layers[layer];
         let block = self.model.block(layer)?;
 
         let mut edits = Vec::new();
@@ -205,7 +206,10 @@ impl<'a> Pass<'a> {
             edits.push((kind, applied));
             Ok(value)
         };
-        let mut projected = block.project(backend, x, attention, &mut |kind, value| visit(kind, value, results))?;
+        let keyed = self.pick(x, &rows.entering, &rows.keyed)?;
+        let mut projected =
+            block.project(backend, &keyed, attention, &mut |kind, value| visit(kind, value, results))?;
+        drop(keyed);
         if let Some(cache) = self.cache {
             projected.qkv = cache.extend(layer, projected.qkv)?;
         }
@@ -213,13 +217,29 @@ impl<'a> Pass<'a> {
         let patterns = self.patterns(layer, &projected.qkv, attention);
         let edited_weights = patterns.edit()?;
         patterns.take(self.requests, &edited_weights, results)?;
-        let heads = patterns.attend(&edited_weights)?;
+        if rows.passing.is_empty() {
+            return Ok((None, None));
+        }
+        let heads = self.pick(&patterns.attend(&edited_weights)?, &rows.attending, &rows.passing)?;
         // Unless they are kept, the queries, keys and values are freed before the MLP needs the room.
         let projected = keeps.then_some(projected);
 
-        let queries = backend.queries(x, attention)?;
-        let (y, finished) = block.finish(backend, &queries, heads, &mut |kind, value| visit(kind, value, results))?;
-        Ok((y, projected.map(|projected| Activations { projected, finished, edits, edited_weights })))
+        let passing = if rows.are_plain() {
+            backend.queries(x, attention)?
+        } else {
+            self.pick(x, &rows.entering, &rows.passing)?
+        };
+        let (y, finished) = block.finish(backend, &passing, heads, &mut |kind, value| visit(kind, value, results))?;
+        Ok((Some(y), projected.map(|projected| Activations { projected, finished, edits, edited_weights })))
+    }
+
+    /// The `wanted` rows of a tensor that has `rows`. One that it lacks is a copy of its first, for an edit to overwrite.
+    fn pick(&self, x: &Tensor, rows: &[u32], wanted: &[u32]) -> Result<Tensor> {
+        if rows == wanted {
+            return Ok(x.clone());
+        }
+        let places = wanted.iter().map(|&id| index_of(rows, id)).map(|place| if place == NONE { 0 } else { place });
+        self.backend().select(x, &places.collect::<Vec<_>>())
     }
 
     /// Edits the activation at a site, and then reads it.

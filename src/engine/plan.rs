@@ -1,8 +1,13 @@
 //! Which rows each layer must compute for some reads.
 //!
-//! A plan works down from the top. A row passes through a block if the layer above needs it, or if it is read inside the
-//! block. A row enters the block if it passes, if a row that passes attends to it, or if its stream is read.
-//! At either stage, an edit also needs the rows that it copies from.
+//! A plan works down from the top, and within a block back through its stages:
+//!
+//! - A row *passes* if the layer above needs it.
+//! - It *attends* if it passes, unless an edit gives it all its heads' outputs.
+//! - It is *keyed* if a row that attends sees it.
+//! - It *enters* if it is keyed or passes.
+//!
+//! Each stage also has the rows that are read there, and those that its edits copy from.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -21,8 +26,19 @@ use crate::error::require;
 pub(super) struct Rows {
     /// Those whose stream entering the block is needed.
     pub entering: Vec<u32>,
-    /// Those that go through the block. The others are there for their keys and values, or to be read.
+    /// Those whose keys and values are.
+    pub keyed: Vec<u32>,
+    /// Those whose queries are.
+    pub attending: Vec<u32>,
+    /// Those that leave the block.
     pub passing: Vec<u32>,
+}
+
+impl Rows {
+    /// Whether every row that enters is keyed, and just those that pass attend.
+    pub fn are_plain(&self) -> bool {
+        self.keyed == self.entering && self.attending == self.passing
+    }
 }
 
 pub(super) struct Plan {
@@ -40,24 +56,37 @@ pub(super) fn index_of(rows: &[u32], id: u32) -> u32 {
 }
 
 impl Plan {
-    /// `reads` has each read's site and rows.
+    /// `reads` has each read's site and rows. Its layers' rows [are plain](Rows::are_plain), as a backward pass needs.
     pub fn new<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>) -> Self {
+        Self::of(batch, reads, false)
+    }
+
+    /// For a forward pass alone, with no row at a stage that does not need it.
+    pub fn lean<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>) -> Self {
+        Self::of(batch, reads, true)
+    }
+
+    fn of<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>, is_lean: bool) -> Self {
         let top = batch.architecture.layers;
         let mut wanted: Vec<Rows> = (0..=top).map(|_| Rows::default()).collect();
         for (site, rows) in reads {
-            match site {
-                Site::Resid(layer) => wanted[layer].entering.extend(rows),
-                _ => wanted[site.layer()].passing.extend(rows),
+            let wanted = &mut wanted[site.layer()];
+            match site.stage() {
+                Stage::Entrance => wanted.entering.extend(rows),
+                Stage::Keys | Stage::Query if is_lean => wanted.attending.extend(rows),
+                _ => wanted.passing.extend(rows),
             }
         }
 
-        let mut planner = Planner { batch, layer: top, found: Vec::new(), found_at: vec![NONE; batch.rows.len()] };
+        let found_in = vec![0; batch.rows.len()];
+        let mut planner = Planner { batch, layer: top, found: Vec::new(), search: 1, found_in };
         let mut layers: Vec<Rows> = Vec::new();
         for (layer, mut wanted) in wanted.into_iter().enumerate().rev() {
             if let Some(above) = layers.last() {
                 wanted.passing.extend(&above.entering);
             }
-            layers.push(planner.rows_of(layer, wanted));
+            planner.layer = layer;
+            layers.push(if is_lean { planner.lean_rows(wanted) } else { planner.plain_rows(wanted) });
         }
         layers.reverse();
         Self { layers, attentions: vec![None; top], embedded: None }
@@ -83,8 +112,10 @@ impl Plan {
     pub fn rows_at(&self, site: Site) -> &[u32] {
         let rows = &self.layers[site.layer()];
         match site.stage() {
-            Stage::Keys => &rows.entering,
-            Stage::Query => &rows.passing,
+            Stage::Entrance => &rows.entering,
+            Stage::Keys => &rows.keyed,
+            Stage::Query => &rows.attending,
+            Stage::Output => &rows.passing,
         }
     }
 
@@ -119,17 +150,17 @@ impl Plan {
 
     /// Without its cuts.
     fn layout(&self, batch: &Batch, layer: usize) -> Layout {
-        let Rows { entering, passing } = &self.layers[layer];
-        let place_of = |id: u32| index_of(entering, batch.stand_in(id, layer));
-        let positions = entering.iter().map(|&id| batch.row(id).position).collect();
-        let parents: Vec<u32> = entering.iter().map(|&id| batch.parent(id).map_or(NONE, place_of)).collect();
-        let queries = passing.iter().copied().map(place_of).collect();
+        let Rows { keyed, attending, .. } = &self.layers[layer];
+        let place_of = |id: u32| index_of(keyed, batch.stand_in(id, layer));
+        let positions = keyed.iter().map(|&id| batch.row(id).position).collect();
+        let parents: Vec<u32> = keyed.iter().map(|&id| batch.parent(id).map_or(NONE, place_of)).collect();
+        let queries = attending.iter().copied().map(place_of).collect();
         Layout::new(positions, &parents, queries, batch.architecture.window(layer))
     }
 
     fn cuts(&self, batch: &Batch, layer: usize) -> Result<Vec<Cut>> {
         let mut cuts = Vec::new();
-        for (query, &id) in self.layers[layer].passing.iter().enumerate() {
+        for (query, &id) in self.layers[layer].attending.iter().enumerate() {
             cuts.extend(cut_of(batch, id, layer, query)?);
         }
         Ok(cuts)
@@ -139,36 +170,61 @@ impl Plan {
 struct Planner<'a> {
     batch: &'a Batch,
     layer: usize,
-    /// The layer's rows so far.
+    /// The rows of the list that is being made.
     found: Vec<u32>,
-    /// For each row of the batch, the last layer that it was found for.
-    found_at: Vec<u32>,
+    /// That list's number.
+    search: u32,
+    /// For each row of the batch, the number of the last list that it was in.
+    found_in: Vec<u32>,
 }
 
 impl Planner<'_> {
-    /// All that a layer must compute to have the `wanted` rows.
-    fn rows_of(&mut self, layer: usize, wanted: Rows) -> Rows {
-        self.layer = layer;
+    /// All that the layer must compute to have the `wanted` rows.
+    fn lean_rows(&mut self, wanted: Rows) -> Rows {
         self.admit(wanted.passing);
-        self.admit_donors(Stage::Query);
-        let mut passing = self.found.clone();
+        let passing = self.with_donors(&[Stage::Output]);
 
+        let unheld: Vec<u32> = passing.iter().copied().filter(|&id| !self.is_held(id)).collect();
+        self.admit(unheld.into_iter().chain(wanted.attending));
+        let attending = self.with_donors(&[Stage::Query]);
+
+        self.admit(attending.iter().copied());
         self.admit_ancestors();
-        self.admit(wanted.entering);
-        self.admit_donors(Stage::Keys);
-        let mut entering = std::mem::take(&mut self.found);
+        let keyed = self.with_donors(&[Stage::Keys]);
 
-        passing.sort_unstable();
-        entering.sort_unstable();
-        Rows { entering, passing }
+        self.admit(keyed.iter().chain(&passing).copied().chain(wanted.entering));
+        Rows { entering: self.with_donors(&[Stage::Entrance]), keyed, attending, passing }
     }
 
-    /// Adds the rows that stand in for these, unless the layer has them.
+    fn plain_rows(&mut self, wanted: Rows) -> Rows {
+        self.admit(wanted.passing);
+        let passing = self.with_donors(&[Stage::Query, Stage::Output]);
+
+        self.admit(passing.iter().copied());
+        self.admit_ancestors();
+        self.admit(wanted.entering);
+        let entering = self.with_donors(&[Stage::Entrance, Stage::Keys]);
+        Rows { keyed: entering.clone(), attending: passing.clone(), entering, passing }
+    }
+
+    /// Whether the first edit of a row's heads' outputs replaces them all.
+    fn is_held(&self, id: u32) -> bool {
+        let batch = self.batch;
+        let own = batch
+            .row(id)
+            .placements
+            .iter()
+            .filter(|&&placement| batch.change(placement).site() == Site::Head(self.layer));
+        let first = own.min_by_key(|&&placement| batch.placements[placement as usize].turn);
+        first.is_some_and(|&placement| matches!(batch.change(placement).action, Action::Replace { units: None, .. }))
+    }
+
+    /// Adds the rows that stand in for these, unless the list has them.
     fn admit(&mut self, rows: impl IntoIterator<Item = u32>) {
         for id in rows {
             let id = self.batch.stand_in(id, self.layer);
-            if self.found_at[id as usize] != self.layer as u32 {
-                self.found_at[id as usize] = self.layer as u32;
+            if self.found_in[id as usize] != self.search {
+                self.found_in[id as usize] = self.search;
                 self.found.push(id);
             }
         }
@@ -182,19 +238,22 @@ impl Planner<'_> {
         }
     }
 
-    /// Adds the rows that edits at a stage read, and those that their own edits read in turn.
-    fn admit_donors(&mut self, stage: Stage) {
+    /// Ends the list with the rows that edits at some stages read, and those that their own edits read in turn.
+    fn with_donors(&mut self, stages: &[Stage]) -> Vec<u32> {
         let batch = self.batch;
         let mut next = 0;
         while let Some(&id) = self.found.get(next) {
             for &placement in &batch.row(id).placements {
                 let site = batch.change(placement).site();
-                if site.layer() == self.layer && site.stage() == stage {
+                if site.layer() == self.layer && stages.contains(&site.stage()) {
                     self.admit(batch.sources(placement, id).iter().copied());
                 }
             }
             next += 1;
         }
+        self.search += 1;
+        self.found.sort_unstable();
+        std::mem::take(&mut self.found)
     }
 }
 

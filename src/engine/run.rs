@@ -30,7 +30,7 @@ impl Meter<'_> {
 }
 
 fn plan_for(batch: &Batch, requests: &[Request]) -> Plan {
-    Plan::new(batch, requests.iter().map(|request| (request.site, request.rows.as_slice())))
+    Plan::lean(batch, requests.iter().map(|request| (request.site, request.rows.as_slice())))
 }
 
 impl Model {

@@ -83,19 +83,24 @@ const HOOKS: [(SiteKind, &str); 10] = [
 /// Where in a block a site lies. This is all that the planner knows of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// On the way to the block's keys and values. Every row that enters the block has the site, and later positions see
-    /// an edit of it in this same block.
+    /// Before the block. Later positions see an edit of it, or of the next stage, in this same block.
+    Entrance,
+    /// On the way to the block's keys and values.
     Keys,
-    /// On the query's way. Only the rows that pass through the block have the site, and later positions see an edit of
-    /// it from the next block on.
+    /// On a query's way to its head's output. Later positions see an edit of it, or of the next stage, from the next
+    /// block on.
     Query,
+    /// From the heads' outputs on.
+    Output,
 }
 
 impl SiteKind {
     pub(super) fn stage(self) -> Stage {
         match self {
-            Self::Resid | Self::K | Self::V => Stage::Keys,
-            Self::Q | Self::Pattern | Self::Head | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp => Stage::Query,
+            Self::Resid => Stage::Entrance,
+            Self::K | Self::V => Stage::Keys,
+            Self::Q | Self::Pattern => Stage::Query,
+            Self::Head | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp => Stage::Output,
         }
     }
 

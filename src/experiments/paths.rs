@@ -74,8 +74,8 @@ impl Tracer<'_> {
         let positions: Vec<usize> = (first..length).collect();
 
         let sent = Direction::Corrupt.edit(pair, Site::Head(block), Some(head), &positions, corrupt);
-        let held = (block + 1..self.senders).map(|later| Edit::replace(Site::Head(later), positions.clone(), clean));
-        let direct = batch.branch(clean, sent.into_iter().chain(held))?;
+        let held = (block..self.senders).map(|own| Edit::replace(Site::Head(own), positions.clone(), clean));
+        let direct = batch.branch(clean, held.chain(sent))?;
         if self.receivers.is_empty() {
             return Ok(direct);
         }

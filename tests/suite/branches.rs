@@ -1,6 +1,6 @@
 //! Reusing work must change nothing: a branch equals a full recomputation, in any batch and under any budget.
 
-use chainprobe::engine::{Batch, CutMode, Device, Edit, Model, Run, Site, SiteKind, Tensor};
+use chainprobe::engine::{Batch, CutMode, Device, Edit, Metric, Model, Run, Site, SiteKind, Tensor};
 use proptest::prelude::*;
 
 use crate::common::*;
@@ -113,6 +113,39 @@ proptest! {
             let rows = [position, LENGTH].map(|row| numbers(&full.get(full_read).unwrap().get(row).unwrap()));
             assert_close(&numbers(shared.get(read).unwrap()), &rows.concat(), 5e-5, family);
         }
+    }
+
+    /// A batch that reads one site alone leaves out every row that it can, and a metric's pass leaves out none.
+    #[test]
+    fn a_lone_read_equals_the_same_read_among_all_the_others(
+        options in prop::sample::select(engines()),
+        (tokens, others) in (prompt(), prompt()),
+        (own, donors) in (recipes(3), recipes(1)),
+        held in prop::collection::vec((0..4usize, prop::collection::vec(0..LENGTH, 1..20)), 0..3),
+        (kind, layer, position) in (0..KINDS.len(), 0..4usize, 0..LENGTH),
+    ) {
+        let model = load(&fixture("olmo3"), &options);
+        let read = |is_alone: bool| {
+            let mut batch = model.batch();
+            let [run, donor] = [&tokens, &others].map(|tokens| batch.prompt(tokens).unwrap());
+            let donor = batch.branch(donor, [edit(&model, &donors[0], run, CutMode::Drop)]).unwrap();
+            let holds = held.iter().map(|(layer, at)| Edit::replace(Site::Head(*layer), at.clone(), donor));
+            let mut edits: Vec<Edit> = own.iter().map(|recipe| edit(&model, recipe, donor, CutMode::Drop)).collect();
+            edits.splice(1..1, holds);
+            let run = batch.branch(run, edits).unwrap();
+            let read = batch.record(run, KINDS[kind].at(layer), [position]).unwrap();
+            let logits = (!is_alone).then(|| batch.logits(run, LENGTH - 1, &[5, 6]).unwrap());
+            let metric = batch.metric(run, Metric::Margin { position: LENGTH - 1, answer: 5, foil: 6 }).unwrap();
+            if !is_alone {
+                read_all(&model, &mut batch, run, &(0..LENGTH).collect::<Vec<_>>());
+            }
+            let results = model.run(&batch).unwrap();
+            if let Some(logits) = logits.map(|read| results.get(read).unwrap()) {
+                assert_close(&[logits[0] - logits[1]], &[results.get(metric).unwrap().value as f32], 5e-5, "margin");
+            }
+            numbers(results.get(read).unwrap())
+        };
+        assert_close(&read(true), &read(false), 5e-5, "alone");
     }
 
     #[test]

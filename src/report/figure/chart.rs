@@ -202,7 +202,11 @@ impl Chart {
         let mut shifts = (0..).map(|i| (f64::from(i) - (barred - 1.0) / 2.0) * (24.0 / barred).min(4.0));
         let mut keys = Vec::new();
         for series in &self.series {
-            let shift = if has_bars(&series) { shifts.next().unwrap_or(0.0) } else { 0.0 };
+            let shift = if has_bars(&series) && self.x_ticks != Ticks::Logarithmic {
+                shifts.next().unwrap_or(0.0)
+            } else {
+                0.0
+            };
             keys.push((series.draw(canvas, self, &|x, y| (to_x(x) + shift, to_y(y))), series.label.clone()));
         }
         keys.into_iter().chain(rule_keys).filter(|(_, label)| !label.is_empty()).collect()

@@ -107,9 +107,10 @@ impl Heatmap {
         let least_height = (widest([&self.y_label, &self.bar_label], 12.0).max(120.0) / rows).max(14.0);
         let even_width = 760.0 / count / columns as f64;
         let height = (280.0 / rows).min(28.0).max(least_height).ceil();
-        // Labels that would make the panels too wide stand upright, under square cells.
+        // Labels stand upright, under square cells, if they are the rows' too or would make the panels too wide.
         let label_width = widest(&self.columns, 11.0) + 8.0;
-        let is_upright = !self.columns.is_empty() && label_width > even_width.max(least_width + 24.0);
+        let is_crowded = label_width > even_width.max(least_width + 24.0);
+        let is_upright = !self.columns.is_empty() && (is_crowded || self.columns == self.rows);
         let width = if is_upright { height } else { even_width.clamp(8.0, 36.0).max(label_width) };
         let width = width.max(least_width).ceil();
 

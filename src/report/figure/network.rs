@@ -163,6 +163,9 @@ fn route(link: &Link, centres: &[Xy], [left, right]: [f64; 2]) -> Vec<Xy> {
         };
         x < left || x > right || centres.iter().enumerate().any(|node| covers(&node))
     };
-    let curves = BOWS.map(|bow| curve(from, to, bow));
-    curves.into_iter().min_by_key(|points| points.iter().filter(is_hidden).count()).unwrap_or_default()
+    let gentle = BOWS.into_iter().filter(|bow| bow.abs() <= 0.5 * (from.1 - to.1));
+    gentle
+        .map(|bow| curve(from, to, bow))
+        .min_by_key(|points| points.iter().filter(is_hidden).count())
+        .unwrap_or_default()
 }

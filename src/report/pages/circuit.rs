@@ -10,8 +10,9 @@ use crate::report::text::{brief, counted};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 
-/// The most edges in the drawing.
+/// The most edges in the drawing of a circuit, and in that of its core.
 const DRAWN: usize = 300;
+const CORE: usize = 40;
 /// A circuit whose faithfulness is further than this from 1 is pointed out.
 const FAITHFUL: f64 = 0.2;
 
@@ -56,7 +57,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         Table::new("edges", Shown::OnPage, header, circuit.edges.iter().map(edge_row)),
     ];
     tables.retain(|table| table.shown == Shown::OnPage || !table.rows.is_empty());
-    let figures = drawing(saved, outcome).into_iter().chain(curve_figure(saved, outcome)).collect();
+    let core = (circuit.edges.len() > 2 * CORE).then(|| drawing(saved, "core", &circuit.edges, CORE));
+    let whole = (!circuit.edges.is_empty()).then(|| drawing(saved, "circuit", &circuit.edges, DRAWN));
+    let figures = [curve_figure(saved, outcome), core, whole].into_iter().flatten().collect();
     let cautions = unfaithful(outcome).into_iter().collect();
     with_pairs(Page { answer, cautions, notes, tables, figures, ..Page::default() }, saved, evidence, Yardstick::Change)
 }
@@ -118,8 +121,8 @@ enum Step {
     Mlp,
 }
 
-/// None if there are no edges.
-fn drawing(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
+/// Of the first `most` edges.
+fn drawing(saved: &Saved, name: &str, all: &[Edge], most: usize) -> Figure {
     let adapter_layer = saved.run.adapter.as_ref().map_or(0, |adapter| adapter.layer);
     let stage = |name: &str| match name.parse() {
         Ok(Source::Input) => Stage::Input,
@@ -128,8 +131,7 @@ fn drawing(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
         Ok(Source::Mlp { block }) => Stage::Block(block, Step::Mlp),
         Err(()) => Stage::Logits,
     };
-    let all = &outcome.circuit.edges;
-    let edges = &all[..all.len().min(DRAWN)];
+    let edges = &all[..all.len().min(most)];
     let names = edges.iter().flat_map(|edge| [edge.source.as_str(), node_and_port(&edge.destination).0]);
     let names: Vec<&str> = names.collect::<BTreeSet<_>>().into_iter().collect();
     let stages: Vec<Stage> = names.iter().map(|name| stage(name)).collect::<BTreeSet<_>>().into_iter().collect();
@@ -157,11 +159,11 @@ fn drawing(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
         signs: ["positive: raises the margin".into(), "negative: lowers it".into()],
     };
     let which =
-        if edges.len() < all.len() { format!("The {DRAWN} largest of the circuit's") } else { "The circuit's".into() };
+        if edges.len() < all.len() { format!("The {most} largest of the circuit's") } else { "The circuit's".into() };
     let title = format!("{which} {} in {}", counted(all.len(), "edge"), saved.subject());
     let caption = "It reads from the bottom up. An edge's score estimates the margin that corrupting it would lose, and its line \
         is wider and darker with the square root of that. a5.h1 is head 1 of block 5, and m5 that block's MLP.";
-    (!edges.is_empty()).then(|| Figure::new("circuit", &title, caption, network))
+    Figure::new(name, &title, caption, network)
 }
 
 /// `a8.h6<v>` is the third port of `a8.h6`.

@@ -27,12 +27,14 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         ranked.iter().rev().filter(|sender| sender.2.value >= 0.005).take(2).zip(1..).map(|(s, rank)| named((rank, s))),
     );
     let finding = match (shrinking.is_empty(), growing.is_empty()) {
-        (true, true) => "changes the margin by under 0.5% for every head".into(),
-        (false, true) => format!("shrinks the margin most from {shrinking}"),
-        (true, false) => format!("shrinks the margin from no head, and enlarges it most from {growing}"),
-        (false, false) => format!("shrinks the margin most from {shrinking}, and enlarges it most from {growing}"),
+        (true, true) => "changes the margin by under 0.5%, whichever head it is from".into(),
+        (false, true) => format!("shrinks the margin most if it is from {shrinking}"),
+        (true, false) => format!("never shrinks the margin by 0.5%, and enlarges it most if it is from {growing}"),
+        (false, false) => {
+            format!("shrinks the margin most if it is from {shrinking}, and enlarges it most from {growing}")
+        }
     };
-    let answer = format!("In {}, over {pairs}, corrupting the path to {receivers} {finding}.", saved.subject());
+    let answer = format!("In {}, over {pairs}, corrupting a path to {receivers} {finding}.", saved.subject());
 
     let meaning = "An effect is the margin's change as a share of the clean margin, so it is negative for a head that helps. \
         A path may go through MLPs, but through no other head.";
