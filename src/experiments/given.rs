@@ -78,6 +78,8 @@ pub(crate) struct Measured {
     pub row: usize,
     /// Whether its answer or its foil is several tokens with bars between them.
     pub has_lists: bool,
+    /// Whether its prompts differ in length.
+    pub is_uneven: bool,
     pub clean_margin: f64,
     pub corrupt_margin: f64,
 }
@@ -191,11 +193,12 @@ impl Given {
     }
 
     /// `margins` has the clean and the corrupt one of each pair that is kept.
-    pub fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
+    fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
         let measured = |((row, contrast), [clean_margin, corrupt_margin]): ((usize, &Contrast), [f64; 2])| Measured {
             pair: contrast.pair.clone(),
             row,
             has_lists: contrast.clean.answers.len() > 2,
+            is_uneven: !contrast.is_even(),
             clean_margin,
             corrupt_margin,
         };

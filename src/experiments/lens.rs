@@ -9,11 +9,14 @@ use super::Subject;
 use super::record::Positions;
 use super::setup::names::Prompt;
 use super::setup::values::count;
-use super::setup::{Experiment, Job, Measuring, Product, Session};
+use super::setup::{Experiment, Job, Measuring, Product, Session, with_default};
 use crate::checkpoint::{Answer, Checkpoint};
 use crate::engine::{Site, Tensor};
 use crate::error::require;
 use crate::{Progress, Result};
+
+/// The output head runs for each position and layer, so every position of a long prompt must be asked for.
+const USUAL_POSITIONS: usize = 64;
 
 /// The result of [`run`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,17 +87,27 @@ pub struct Guess {
 
 /// The `top` likeliest next tokens at each layer.
 pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
-    look(subject, prompt, top, &Positions::Last, None)
+    look(subject, prompt, top, Some(&Positions::Last), None)
 }
 
-fn look(subject: &Subject, prompt: &str, top: usize, positions: &Positions, track: Option<u32>) -> Result<Outcome> {
+fn look(
+    subject: &Subject,
+    prompt: &str,
+    top: usize,
+    positions: Option<&Positions>,
+    track: Option<u32>,
+) -> Result<Outcome> {
     let model = subject.model;
     let shape = subject.shape();
     let tokenizer = subject.tokenizer();
     require!((1..=shape.vocabulary).contains(&top), "--top must be from 1 to {}, not {top}", shape.vocabulary);
     let token_ids = tokenizer.tokenize(shape, prompt, &[])?.ids;
-    let asked = positions.within(token_ids.len())?;
-    let read_at: Vec<usize> = asked.iter().copied().chain([token_ids.len() - 1]).collect();
+    let length = token_ids.len();
+    let asked = match positions {
+        Some(positions) => positions.within(length)?,
+        None => (length.saturating_sub(USUAL_POSITIONS)..length).collect(),
+    };
+    let read_at: Vec<usize> = asked.iter().copied().chain([length - 1]).collect();
     model.check_reads(read_at.len() * (shape.layers + 1) * shape.width)?;
 
     let mut batch = model.batch();
@@ -159,9 +172,11 @@ pub(crate) struct LensSettings {
     /// How many tokens to keep for each layer
     #[arg(long, default_value_t = 5, value_parser = count::<1, 1000>)]
     top: usize,
-    /// Where each layer's likeliest token is shown too: all, last, or a list of positions from 0
-    #[arg(long, default_value = "all")]
-    positions: String,
+    #[arg(long, help = with_default(
+        "Where each layer's likeliest token is shown too: all, last, or a list of positions from 0",
+        format!("all, or the last {USUAL_POSITIONS} of a longer prompt"),
+    ))]
+    positions: Option<String>,
     /// A token whose probability and rank are given at those positions. It is spelt as an answer would be
     #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
     track: Option<Prompt>,
@@ -172,12 +187,12 @@ pub(crate) struct LensSettings {
 
 impl Experiment for LensSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let positions = Positions::parse(&self.positions)?;
+        let positions = self.positions.as_deref().map(Positions::parse).transpose()?;
         let session = Session::measuring(progress, &mut self.measuring)?;
         let track = self.track.as_ref().map(|word| self.token_of(word, &session.checkpoint)).transpose()?;
         let draft = session.draft("lens", &self)?.unseeded()?.corrected()?.reading([&*self.prompt]);
         let draft = draft.whole_if(|saved, _, _| saved.fields.contains_key("positions"));
-        draft.on_subject(move |subject| Product::of(&look(subject, &self.prompt, self.top, &positions, track)?))
+        draft.on_subject(move |subject| Product::of(&look(subject, &self.prompt, self.top, positions.as_ref(), track)?))
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) struct Outcome {
     pub corrupt: Shares,
     /// Whether the model holds its logits under a soft cap, which the shares come before.
     pub is_capped: bool,
-    /// A pair's margins are its logit differences.
+    /// A margin is the logit difference, but for lists and under a cap.
     #[serde(flatten)]
     pub evidence: Evidence,
 }
@@ -84,8 +84,7 @@ fn run(subject: &Subject, given: &Given) -> Result<Outcome> {
             })
         },
     )?;
-    let evidence =
-        given.evidence(MarginKind::Margin, by_pair.iter().map(|(clean, corrupt)| [clean.total, corrupt.total]));
+    let evidence = given.measure(subject, MarginKind::Margin)?;
     let (clean, corrupt): (Vec<Attribution>, Vec<Attribution>) = by_pair.into_iter().unzip();
     let end = |figure| (clean.len() > 1).then(|| Shares::of(&clean, figure));
     Ok(Outcome {

@@ -128,14 +128,12 @@ fn run(subject: &Subject, given: &Given, receivers: Vec<Receiver>, metric: Margi
     };
     let cells: Vec<Vec<_>> =
         (0..shape.layers).map(|block| (0..shape.heads).map(|head| effect(block, head)).collect()).collect();
-    let grid = |part: fn(Ratio) -> Option<f64>| {
-        cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect()
-    };
+    let [effect, low, high] = Ratio::grids(&cells);
     Ok(Outcome {
         shares_keys: shape.kv_heads < shape.heads && receivers.iter().any(|receiver| receiver.input != Input::Q),
-        effect: grid(|cell| Some(cell.value)),
-        low: grid(|cell| cell.low),
-        high: grid(|cell| cell.high),
+        effect,
+        low,
+        high,
         receivers,
         evidence,
     })
@@ -157,9 +155,13 @@ impl Outcome {
         senders
     }
 
-    /// The few heads that help most, of those that have earlier heads to receive from.
+    /// The few heads that do most for the answer, of those that have earlier heads to receive from.
     pub fn helpers(&self) -> Vec<(usize, usize)> {
-        let helping = self.ranked().into_iter().filter(|(block, _, effect)| *block > 0 && effect.value < 0.0);
+        let clean = mean(self.evidence.clean());
+        let change = |effect: &Ratio| effect.value * clean;
+        let mut senders = self.ranked();
+        senders.sort_by(|a, b| change(&a.2).total_cmp(&change(&b.2)));
+        let helping = senders.into_iter().filter(|(block, _, effect)| *block > 0 && change(effect) < 0.0);
         helping.take(HELPERS).map(|(block, head, _)| (block, head)).collect()
     }
 }

@@ -117,6 +117,12 @@ pub(crate) struct Ratio {
 }
 
 impl Ratio {
+    /// The values of a grid's cells, and the low and the high ends of their intervals.
+    pub fn grids(cells: &[Vec<Option<Self>>]) -> [Vec<Vec<Option<f64>>>; 3] {
+        let parts: [fn(Self) -> Option<f64>; 3] = [|cell| Some(cell.value), |cell| cell.low, |cell| cell.high];
+        parts.map(|part| cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect())
+    }
+
     pub fn interval(self) -> Option<[f64; 2]> {
         Some([self.low?, self.high?])
     }

@@ -37,6 +37,10 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
     match (step.kind().as_str(), name) {
         (_, "model") => !own(name).is_some_and(Value::is_object),
         (_, "task") => !step.settings.contains_key(name),
+        // Other commands have these names too, and they must not turn an ablation of programs into one of pairs.
+        ("ablate", "pairs" | "metric" | "uneven") => own("pairs").or(own("with")).is_some(),
+        // These are positions in `record`'s prompts.
+        ("lens", "positions") => own(name).is_some(),
         // For `lab train` these are a width and a rule, and here they are donors.
         ("lab-graft", "mlp" | "embeddings") => false,
         ("lab-train", "family" | "blocks" | "heads" | "width" | "mlp") => own("from").is_none(),

@@ -259,6 +259,7 @@ def logits(oracle: Oracle, result: Json) -> Gaps:
             yield "effect", (expected - torch.tensor(reported[name])).abs().max().item()
         parts = np.sum(reported["heads"]) + sum(reported["mlps"]) + reported["rest"]
         yield "effect", abs(parts - reported["total"])
+    yield from margin_gaps(oracle, result)
 
 
 def paths(oracle: Oracle, result: Json) -> Gaps:

@@ -52,6 +52,12 @@ pub fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run
     match action {
         0 => Edit::replace(site, at, donor),
         1 => Edit::replace_units(site, &[small % site.kind().units(model.architecture())], at, donor),
+        // A pattern takes no weight on a later position.
+        2 if site.kind() == SiteKind::Pattern => {
+            let keys = width / model.architecture().heads;
+            Edit::add(site, at, (0..width).map(|i| if i % keys < 2 { (i as f32).sin() } else { 0.0 }).collect())
+        }
+        6 if site.kind() == SiteKind::Pattern => Edit::map(site, at, |x| x.broadcast_mul(&x.max_keepdim(0)?)),
         2 => Edit::add(site, at, (0..width).map(|i| (i as f32).sin()).collect()),
         3 => Edit::zero_heads(*layer, [small]),
         4 => Edit::cut(

@@ -50,7 +50,7 @@ fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
     }
 }
 
-/// By the chain rule, a source's edges add up to its whole effect, and a head's input's to that of `q`.
+/// By the chain rule, a source's edges add up to its whole effect.
 #[test]
 fn edge_scores_add_up_to_the_gradients_estimates_of_heads() {
     let desk = desk();
@@ -85,7 +85,8 @@ fn every_kernel_set_and_budget_gives_the_same_circuit_paths_and_patterns() {
     let desk = desk();
     let found = |family: &str, how: &str| {
         let flags = format!("--model @{family} --pairs pairs.csv {how} --force");
-        let circuit = desk.json(&format!("circuit {flags} --steps 2 --metric probability --out c"));
+        let metric = if family == "mistral" { "probability" } else { "margin" };
+        let circuit = desk.json(&format!("circuit {flags} --steps 2 --metric {metric} --out c"));
         let paths = desk.json(&format!("paths {flags} --to 2.1,3.0.k"));
         let patch = desk.json(&format!("patch {flags} --site pattern,q,k,v --by head-token"));
         let ablate = desk.json(&format!("ablate {flags} --heads 1.1 --mlps 2 --with mean"));
@@ -115,8 +116,7 @@ fn logit_shares_sum_to_the_logit_difference_in_every_family() {
         assert_close(&[sum], &flat(&result["total"]), 1e-4, &flags);
         assert_ne!(result["adapter"], 0.0, "{flags}");
         if result["is_capped"] == false {
-            let scored = desk.json(&format!("ablate {flags} --mlps 0 --controls 0"));
-            assert_close(&[sum], &[mean(&margins(&scored, "clean"))], 1e-4, &flags);
+            assert_close(&[sum], &[mean(&margins(&result, "clean"))], 1e-4, &flags);
         }
     }
 }
@@ -157,6 +157,7 @@ fn a_family_that_a_method_cannot_treat_exactly_is_refused_by_name() {
 #[test]
 fn bad_settings_name_their_flag() {
     let desk = desk();
+    desk.write("long.csv", "clean,corrupt,answer,foil\nK =,T =,bear cub,egg\n");
     let uneven = "--clean 'K = big old cat;' --corrupt 'K = egg;' --answer cat --foil egg --uneven align";
     let long = "--clean 'K = bear;' --corrupt 'K = egg;' --answer 'bear cub' --foil egg";
     for (line, parts) in [
@@ -175,6 +176,7 @@ fn bad_settings_name_their_flag() {
         ("lens --prompt K --track 'bear cub'", &["--track", "one token"]),
         (&format!("circuit {uneven}"), &["`circuit`", "--uneven skip"]),
         (&format!("patch {uneven} --site pattern"), &["--site pattern", "--uneven skip"]),
+        ("ablate --pairs long.csv --mlps 1 --with mean", &["--with mean", "one token"]),
         (&format!("logits {long}"), &["`logits`", "one token"]),
         (&format!("patch {long} --method gradient"), &["--method gradient", "one token"]),
     ] {
@@ -185,12 +187,14 @@ fn bad_settings_name_their_flag() {
 #[test]
 fn the_circuit_recipe_takes_a_users_pairs_to_one_report() {
     let desk = desk();
-    let said = desk.run("study circuit --model @qwen3 --pairs pairs.csv --out s");
+    let said = desk.run("study circuit --model @llama --pairs pairs.csv --out s");
     assert_says(&said, &["over 3 pairs, a circuit of", "faithfulness"]);
 
     let mut helping: Vec<(usize, f32)> =
         flat(&desk.result("s/writers")["effect"]).into_iter().enumerate().skip(4).collect();
-    helping.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let clean = mean(&margins(&desk.result("s/writers"), "clean"));
+    assert!(clean < 0.0, "a helper's effect should be positive here");
+    helping.sort_by(|a, b| b.1.total_cmp(&a.1));
     let mut writers: Vec<[usize; 2]> = helping[..3].iter().map(|(index, _)| [index / 4, index % 4]).collect();
     writers.sort();
     assert_eq!(desk.result("s/attention")["heads"], json!(writers));
@@ -216,4 +220,44 @@ fn a_circuits_page_says_when_it_is_unfaithful_and_draws_each_of_its_nodes() {
     for edge in list(&result["circuit"]["edges"]) {
         assert_says(&drawing, &[&format!(">{}</text>", text(&edge["source"]))]);
     }
+}
+
+#[test]
+fn a_page_names_what_would_mislead() {
+    let desk = desk();
+    desk.write("uneven.csv", "clean,corrupt,answer,foil\nK = big old cat; K =,K = egg; K =,cat,egg\n");
+    for (line, parts) in [
+        ("paths --pairs pairs.csv", &["does not clearly prefer", "positive for a head that helps"][..]),
+        ("paths --pairs uneven.csv --uneven align", &["In 1 pair the prompts differ in length"]),
+        ("ablate --pairs uneven.csv --uneven align --mlps 1 --with resample", &["may be understated"]),
+        (&format!("circuit {PAIR_FLAGS} --metric probability --no-curve"), &["changes by less than 0.01"]),
+        (
+            "patch --pairs pairs.csv --method gradient --check 0",
+            &["gradient's estimates", "No estimate of resid was checked"],
+        ),
+        ("attention --heads 1.1 --tokens 5", &["of 1 head named"]),
+    ] {
+        assert_says(&desk.run(&format!("{line} --model @llama")), parts);
+    }
+}
+
+#[test]
+fn zeroing_reaches_the_later_tokens_of_an_answer() {
+    let desk = desk();
+    // With no heads, nothing of the prompt reaches the token where the answer and the foil part.
+    desk.write("long.csv", "clean,corrupt,answer,foil\nK =,T =,cat bear,cat egg\nM =,T =,cat bear,cat egg\n");
+    let heads: Vec<String> = (0..16).map(|index| format!("{}.{}", index / 4, index % 4)).collect();
+    let result = desk.json(&format!("ablate --model @llama --pairs long.csv --heads {} --controls 0", heads.join(",")));
+    let [clean, zeroed] = [0, 1].map(|index| flat(&result["conditions"][index]["margins"]));
+    assert!((clean[0] - clean[1]).abs() > 1e-3 && (zeroed[0] - zeroed[1]).abs() < 1e-5, "{clean:?} {zeroed:?}");
+}
+
+#[test]
+fn the_lens_of_a_long_prompt_takes_its_last_positions_unless_asked() {
+    let desk = Desk::new();
+    let line = format!("lens --model @llama --prompt '{}' --track egg", "K = T; ".repeat(30));
+    let [usual, all] = ["", "--positions all"].map(|flag| desk.json(&format!("{line} {flag}")));
+    let length = list(&all["token_ids"]).len();
+    assert_eq!(list(&usual["positions"]), &list(&all["positions"])[length - 64..]);
+    assert_eq!(list(&all["tracked"]["rank"]).len(), length);
 }

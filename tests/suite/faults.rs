@@ -28,7 +28,10 @@ fn a_finished_result_is_reused_and_another_needs_force() {
     assert!(desk.run(REACH).contains("Reused"));
     assert_eq!(snapshot(&desk, "r"), first);
     desk.run("lens --model @qwen3 --prompt K --out r --force");
-    assert_eq!(desk.names("r"), ["lens.csv", "lens.png", "lens.svg", "report.html", "result.json", "top.csv"]);
+    assert_eq!(
+        desk.names("r"),
+        ["lens.csv", "lens.png", "lens.svg", "positions.csv", "report.html", "result.json", "top.csv"]
+    );
 }
 
 #[test]

@@ -37,6 +37,7 @@ fn every_recipe_runs_on_a_small_checkpoint() {
         ("new-model", "--set n=2 --set relay.n=12".into()),
         ("placement", format!("{TRAINING} --set n=2")),
         ("ioi", "--set stream.clean=K= --set stream.corrupt=T= --set heads.pairs=pairs.csv".into()),
+        ("circuit", "--pairs pairs.csv".into()),
         ("paper-panel", "--set n=2".into()),
         (
             "paper-adapter",
@@ -61,6 +62,18 @@ fn every_recipe_runs_on_a_small_checkpoint() {
             assert_eq!(desk.result(&format!("s/{}", text(&task["name"])))["kind"], task["kind"]);
         }
     }
+}
+
+#[test]
+fn settings_for_every_step_leave_an_ablation_of_programs_as_it_is() {
+    let desk = Desk::new();
+    desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");
+    let steps =
+        "[[step]]\ncommand = 'reach'\n[[step]]\ncommand = 'logits'\n[[step]]\ncommand = 'ablate'\nheads = '1.1'";
+    desk.write("r.toml", format!("[defaults]\nn = 2\npairs = 'pairs.csv'\n{steps}"));
+    desk.run("study r.toml --model @qwen3 --set metric=exact --out s");
+    assert_eq!(desk.result("s/reach")["metric"], "exact");
+    assert_eq!(list(&desk.result("s/ablate")["conditions"][0]["items"]).len(), 6);
 }
 
 #[test]

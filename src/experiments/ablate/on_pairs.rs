@@ -1,4 +1,4 @@
-//! Ablation in the clean prompts of a user's pairs, at every position of the prompt.
+//! Ablation in the clean prompts of a user's pairs, at every position.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -73,21 +73,18 @@ pub(super) fn run(subject: &Subject, given: &Given, sets: &[Parts], with: With, 
 
     let edit = |pair: &Contrast, corrupt: Run, site: Site, units: Vec<usize>| -> Result<Edit> {
         let Alignment { matches, start, shift, .. } = &pair.alignment;
-        if with == With::Resample {
-            let differing = (*start..matches.len()).filter(|&position| matches[position].is_some());
-            return Ok(Edit::replace_shifted(site, Some(&units), differing, corrupt, -shift));
+        match &means {
+            Some(means) => {
+                let values = means.at(site, &classes(&pair.alignment, by_role))?;
+                let values = Tensor::from_vec(values, (matches.len(), ()), &Device::Cpu)?;
+                overwrite(site, &units, site.kind().units(subject.shape()), values)
+            }
+            None if with == With::Zero => Ok(Edit::zero_units(site, units)),
+            None => {
+                let differing = (*start..matches.len()).filter(|&position| matches[position].is_some());
+                Ok(Edit::replace_shifted(site, Some(&units), differing, corrupt, -shift))
+            }
         }
-        let width = site.kind().width(subject.shape());
-        let values = match &means {
-            Some(means) => means.at(site, &classes(&pair.alignment, by_role))?,
-            None => vec![0.0; matches.len() * width],
-        };
-        overwrite(
-            site,
-            &units,
-            site.kind().units(subject.shape()),
-            Tensor::from_vec(values, (matches.len(), width), &Device::Cpu)?,
-        )
     };
     let by_pair = subject.measure(
         "Ablating",

@@ -142,6 +142,9 @@ impl AblateSettings {
         let written = user::pairs(path.as_ref(), &self.source.table.columns())?;
         let session = Session::patching(progress, &mut self.measuring)?;
         let given = Given::in_session(&session, written, self.uneven)?;
+        if self.with != With::Zero {
+            given.require_one_token("--with mean or resample", session.checkpoint.tokenizer())?;
+        }
         let sets = Parts::with_controls(&self.of_parts(), session.checkpoint.architecture())?;
         given.job(session.draft("ablate", &self)?, move |subject, given| {
             Product::of(&on_pairs::run(subject, given, &sets, self.with, self.metric)?)

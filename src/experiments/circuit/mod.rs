@@ -8,6 +8,8 @@
 mod mib;
 mod settings;
 
+use std::time::{Duration, Instant};
+
 use serde::{Deserialize, Serialize};
 
 pub(crate) use settings::CircuitSettings;
@@ -22,6 +24,9 @@ use crate::stats::{Resamples, mean};
 
 /// The curve's sizes, in percent of all the edges.
 const CURVE: [f64; 10] = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
+
+/// A large model has millions of scores, so they are journalled no more often than this.
+const SAVE_EVERY: Duration = Duration::from_secs(10);
 
 struct Settings {
     metric: MarginKind,
@@ -146,16 +151,20 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
     Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[0])))
 }
 
-/// Each edge's score. The running sums are journalled after each group of pairs.
+/// Each edge's score.
 fn mean_scores(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: usize, edges: usize) -> Result<Vec<f64>> {
     const TASK: &str = "Scoring edges";
     subject.progress.begin(TASK);
     let (mut done, mut sums) = subject.recall(TASK).unwrap_or((0, vec![0.0; edges]));
+    let mut saved_at = Instant::now();
     while done < pairs.len() {
         let size = wiring.group_size(&pairs[done..], steps.max(1));
         wiring.add_scores(&pairs[done..][..size], steps, &mut sums, &progress_of(subject, done, size, pairs.len()))?;
         done += size;
-        subject.remember(TASK, &(done, &sums))?;
+        if done == pairs.len() || saved_at.elapsed() > SAVE_EVERY {
+            subject.remember(TASK, &(done, &sums))?;
+            saved_at = Instant::now();
+        }
     }
     Ok(sums.into_iter().map(|sum| sum / pairs.len() as f64).collect())
 }

@@ -6,6 +6,7 @@ mod pooling;
 mod settings;
 
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -58,7 +59,7 @@ pub struct Outcome {
     by: Option<By>,
     /// How many rows of a grid are one layer's: by head and token, its heads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) heads: Option<usize>,
+    pub(crate) heads: Option<NonZeroUsize>,
     /// The largest estimates, patched exactly.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) checked: Vec<Checked>,
@@ -205,7 +206,7 @@ impl Plan {
             direction,
             method: self.method,
             by: Some(layout.by),
-            heads: (layout.by == By::HeadToken).then(|| layout.site.units(subject.shape())),
+            heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
             checked,
             mean,
             pooling,
@@ -275,6 +276,14 @@ impl Outcome {
     /// What the grid's cells are.
     pub(crate) fn by(&self) -> By {
         self.by.unwrap_or(By::usual(self.site))
+    }
+
+    /// The layer of a grid's row, and its head if it has one.
+    pub(crate) fn place(&self, row: usize) -> (usize, Option<usize>) {
+        match self.heads.filter(|_| self.by() == By::HeadToken) {
+            Some(heads) => (row / heads, Some(row % heads)),
+            None => (row, None),
+        }
     }
 
     /// Pools a result that was saved without that. Its roles add up their tokens' single effects.

@@ -89,17 +89,15 @@ impl Pooling {
         let columns = if by_role { Role::ALL.len() } else { first.effect.first().map_or(0, Vec::len) };
         let layer = |layer: usize| (0..columns).map(|column| cell(layer, column)).collect();
         let cells: Vec<Vec<Option<Ratio>>> = (0..first.effect.len()).into_par_iter().map(layer).collect();
-        let grid = |part: fn(Ratio) -> Option<f64>| {
-            cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect()
-        };
+        let [pooled, pooled_low, pooled_high] = Ratio::grids(&cells);
         let cast = |(column, role): (usize, Role)| Cast {
             role,
             pairs: pairs.iter().filter_map(|pair| effect(pair, by_role, 0, column)).count(),
         };
         Self {
-            pooled: grid(|cell| Some(cell.value)),
-            pooled_low: grid(|cell| cell.low),
-            pooled_high: grid(|cell| cell.high),
+            pooled,
+            pooled_low,
+            pooled_high,
             roles: by_role.then(|| Role::ALL.into_iter().enumerate().map(cast).collect()),
             mean_change: Some(mean_with_interval(&pairs.iter().map(|pair| f64::from(pair.change)).collect::<Vec<_>>())),
         }

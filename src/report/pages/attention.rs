@@ -65,7 +65,7 @@ fn of_prompts(saved: &Saved, outcome: &Outcome, first: &Attended) -> Page {
     let mut notes = vec![
         format!("The prompt: {}", shortened(&first.prompt.replace('\n', "↵"), 300)),
         "Heads are ranked by their largest weight after the first token, where many rest when they have nothing to do. A \
-         weight shows where a head looks, and not that the answer needs it. The web page has every head, token and prompt."
+         weight shows where a head looks, and not that the answer needs it. On the web page you can choose the prompt, the head and the token."
             .into(),
     ];
     if outcome.given > count {
@@ -133,9 +133,11 @@ fn of_scores(saved: &Saved, outcome: &Outcome, scores: &Scores) -> Page {
         listed(ranked.iter().take(count).map(|(name, score)| format!("{name} ({score:.2})")))
     };
     let answer = format!(
-        "In {}, the top induction score is that of {}, the top duplicate score that of {}, and the top previous-token score \
+        "In {}, of {}, the top induction score is that of {}, the top duplicate score that of {}, and the top previous-token score \
          that of {}.",
         saved.subject(),
+        counted(induction.len(), "head")
+            + if induction.len() < cells(&scores.induction).count() { " named" } else { "" },
         top(&induction, 1),
         top(&duplicate, 1),
         top(&previous, 1)

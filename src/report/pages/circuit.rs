@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::evidence::{Yardstick, in_words, with_pairs};
+use super::evidence::{Yardstick, in_words, shown, with_pairs};
 use crate::engine::edges::{Input, Source};
 use crate::experiments::circuit::{Edge, Outcome, Tested};
 use crate::report::figure::{Chart, Figure, Link, Network, Node, Point, Rule, Series, Style, Ticks};
@@ -24,18 +24,20 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let Outcome { steps, total_edges, clean, corrupt, circuit, curve, evidence } = outcome;
     let tested = &circuit.tested;
     let answer = format!(
-        "In {}, over {}, a circuit of {} of the {total_edges} edges has a margin of {:.2}, against {clean:.2} with all and \
-         {corrupt:.2} with none (faithfulness {}).",
+        "In {}, over {}, a circuit of {} of the {total_edges} edges has a margin of {}, against {} with all and \
+         {} with none (faithfulness {}).",
         saved.subject(),
         counted(evidence.pairs.len(), "pair"),
         tested.kept,
-        tested.value,
+        shown(tested.value),
+        shown(*clean),
+        shown(*corrupt),
         in_words(tested.faithfulness, interval(tested), true)
     );
     let method = if *steps == 0 { "EAP".into() } else { format!("EAP-IG in {}", counted(*steps, "step")) };
     let notes = vec![
         format!(
-            "The {} of largest score by {method} were taken, less {} on no path from the input to the logits. Every other \
+            "The {} whose scores by {method} are furthest from 0 were taken, less {} on no path from the input to the logits. Every other \
              edge carries its value from the corrupt prompt.",
             counted(tested.taken, "edge"),
             tested.taken.saturating_sub(tested.kept)
@@ -73,7 +75,7 @@ fn unfaithful(outcome: &Outcome) -> Option<String> {
             "No path from the input to the logits lies among these edges, so the circuit is empty."
         }
         ..1.0 => "This circuit leaves much of the behaviour out.",
-        _ => "This circuit overshoots the whole model, so it leaves out edges that work against the answer.",
+        _ => "This circuit overshoots the whole model, so it leaves out edges that pull the other way.",
     };
     let mut larger = outcome.curve.iter().map(|point| &point.tested).filter(|other| other.taken > tested.taken);
     let way_out = match larger.find(|other| is_faithful(other)) {

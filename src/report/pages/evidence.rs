@@ -11,9 +11,6 @@ use crate::stats::{Estimate, mean, mean_with_interval};
 use crate::tasks::Pair;
 use crate::tasks::table::ranges;
 
-/// A change in log-probability that is too slight to divide by.
-const SLIGHT: f64 = 0.1;
-
 /// What a result is measured against.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Yardstick {
@@ -31,11 +28,10 @@ pub(super) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, yar
     if let Some(first) = pairs.first() {
         page.cautions.extend(match yardstick {
             Yardstick::Change => signal_caution(mean_with_interval(&sizes), &sizes, *metric),
-            Yardstick::CleanMargin => preference_caution(mean_with_interval(&sizes)),
+            Yardstick::CleanMargin => preference_caution(mean_with_interval(&sizes), *metric),
         });
         let [answer, foil] = [&first.pair.answer, &first.pair.foil].map(|text| shortened(&visible(text), 60));
-        let margins =
-            format!("is {:.2} when clean and {:.2} when corrupt", mean(evidence.clean()), mean(evidence.corrupt()));
+        let margins = both_margins(mean(evidence.clean()), mean(evidence.corrupt()));
         page.notes.push(margins_note(pairs.len(), [&answer, &foil], *metric, &margins));
     }
     page.notes.extend(few_note(pairs.len()));
@@ -52,6 +48,35 @@ pub(super) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, yar
         rows,
     ));
     page
+}
+
+/// A margin, or a change in one, that is too slight to divide by.
+fn slight(metric: MarginKind) -> f64 {
+    match metric {
+        MarginKind::Margin => 0.1,
+        MarginKind::Probability => 0.01,
+    }
+}
+
+/// With two decimals, or more for a small one.
+pub(super) fn shown(margin: f64) -> String {
+    let decimals = if margin.abs() < 0.05 { 4 } else { 2 };
+    format!("{margin:.decimals$}")
+}
+
+pub(super) fn both_margins(clean: f64, corrupt: f64) -> String {
+    format!("is {} when clean and {} when corrupt", shown(clean), shown(corrupt))
+}
+
+/// For a method that copies from the corrupt prompt's tokens to the clean one's.
+pub(super) fn uneven_note(evidence: &Evidence) -> Option<String> {
+    let uneven = evidence.pairs.iter().filter(|pair| pair.is_uneven).count();
+    (uneven > 0).then(|| {
+        format!(
+            "In {} the prompts differ in length. A clean token with no partner is left as it is, so the effect may be understated.",
+            counted(uneven, "pair")
+        )
+    })
 }
 
 /// `row 3`, `rows 3, 5-9`.
@@ -83,19 +108,19 @@ pub(super) fn signal_caution(change: Estimate, changes: &[f64], metric: MarginKi
             change.value, change.low, change.high
         ));
     }
-    if metric == MarginKind::Margin && change.value.abs() < SLIGHT {
-        return Some(format!("The margin changes by less than {SLIGHT}, which inflates effects."));
+    if change.value.abs() < slight(metric) {
+        return Some(format!("The margin changes by less than {}, which inflates effects.", slight(metric)));
     }
     (change.value < 0.0)
         .then(|| "The corrupt prompt favours the answer more than the clean one does. Are the two swapped?".into())
 }
 
-fn preference_caution(margin: Estimate) -> Option<String> {
-    (margin.low <= 0.0).then(|| {
+fn preference_caution(margin: Estimate, metric: MarginKind) -> Option<String> {
+    (margin.low <= 0.0 || margin.value < slight(metric)).then(|| {
         format!(
-            "On the clean prompts the model does not clearly prefer the answer to the foil (a margin of {:.2}), so there \
+            "On the clean prompts the model does not clearly prefer the answer to the foil (a margin of {}), so there \
              may be no behaviour here to explain.",
-            margin.value
+            shown(margin.value)
         )
     })
 }
@@ -127,11 +152,11 @@ pub(super) fn in_words(value: f64, interval: Option<[f64; 2]>, interval_is_named
 }
 
 /// The flags that give another command the same pairs, if they came from a file.
-pub(super) fn same_pairs(saved: &Saved, own_flags: &[&str]) -> Option<String> {
+pub(super) fn same_pairs(saved: &Saved) -> Option<String> {
     saved.setting::<String>("pairs")?;
     let is_usual = |name: &str, usual: &str| saved.setting::<String>(name).is_none_or(|own| own == usual);
     let changed =
         [("uneven", "refuse"), ("metric", "margin")].into_iter().filter(|(name, usual)| !is_usual(name, usual));
-    let changed = changed.map(|(name, _)| name).filter(|name| own_flags.contains(name));
+    let changed = changed.map(|(name, _)| name);
     Some(super::flags(saved, &["pairs", "columns", "adapter"].into_iter().chain(changed).collect::<Vec<_>>()))
 }

@@ -1,7 +1,7 @@
 //! The page of `logits`.
 
 use super::evidence::{Yardstick, in_words, with_pairs};
-use super::{by_head, cells, filled};
+use super::{by_head, cells, ends, filled};
 use crate::experiments::logits::{Outcome, Shares};
 use crate::report::figure::{Chart, Figure, Panel, Point, Rule, Scale, Series, Style};
 use crate::report::text::{counted, listed};
@@ -65,7 +65,8 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         mlps.iter().sum::<f64>()
     )];
     if outcome.evidence.pairs.iter().any(|pair| pair.has_lists) {
-        notes.push("A list of answers or foils has the mean of its logits.".into());
+        notes
+            .push("Here a list of answers or foils has the mean of its logits, so the total is not the margin.".into());
     }
     if outcome.is_capped {
         notes.push("These logits are those before the model's soft cap.".into());
@@ -75,10 +76,9 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         let [low, high] = [0, 1].map(|end| part.interval.map(|ends| ends[end]));
         row![&*part.name, part.clean, low, high, part.corrupt]
     };
-    let ends = parts.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= parts.len());
     let header = "part, share, low, high, when_corrupt";
     let tables = vec![
-        Table::new("strongest", Shown::Everywhere, header, ends.map(|(_, part)| part_row(part))),
+        Table::new("strongest", Shown::Everywhere, header, ends(&parts).map(|(_, part)| part_row(part))),
         Table::new("logits", Shown::OnPage, header, parts.iter().map(part_row)),
     ];
     let figures = vec![heads_figure(saved, outcome, &pairs), blocks_figure(saved, outcome)];

@@ -172,6 +172,11 @@ fn cells<T>(grid: &[Vec<T>]) -> impl Iterator<Item = (usize, usize, &T)> {
         .flat_map(|(row, cells)| cells.iter().enumerate().map(move |(column, cell)| (row, column, cell)))
 }
 
+/// The first few and the last few of a ranking, each with its rank from 0.
+fn ends<T>(ranked: &[T]) -> impl Iterator<Item = (usize, &T)> {
+    ranked.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= ranked.len())
+}
+
 /// The labels `first`, `first + 1` and so on.
 fn numbered(first: usize, count: usize) -> Vec<String> {
     (first..first + count).map(|number| number.to_string()).collect()

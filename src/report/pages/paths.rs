@@ -1,7 +1,7 @@
 //! The page of `paths`.
 
-use super::evidence::{Yardstick, in_words, same_pairs, with_pairs};
-use super::{by_head, command};
+use super::evidence::{Yardstick, in_words, same_pairs, uneven_note, with_pairs};
+use super::{by_head, command, ends};
 use crate::experiments::paths::{Outcome, Receiver};
 use crate::experiments::strides::flag;
 use crate::report::figure::{Figure, Panel, Scale};
@@ -36,17 +36,19 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     };
     let answer = format!("In {}, over {pairs}, corrupting a path to {receivers} {finding}.", saved.subject());
 
-    let meaning = "An effect is the margin's change as a share of the clean margin, so it is negative for a head that helps. \
-        A path may go through MLPs, but through no other head.";
-    let mut notes = vec![meaning.to_owned()];
+    let meaning = format!(
+        "An effect is the margin's change as a share of the clean margin, so it is {} for a head that helps the answer. A \
+         path may go through MLPs, but through no other head.",
+        if mean(outcome.evidence.clean()) > 0.0 { "negative" } else { "positive" }
+    );
+    let mut notes: Vec<String> = [meaning.clone()].into_iter().chain(uneven_note(&outcome.evidence)).collect();
     if outcome.shares_keys {
         notes.push("A receiver's k or v is that of a key head, which several query heads share.".into());
     }
     let sender_row = |&(block, head, effect): &Sender| row![block, head, effect.value, effect.low, effect.high];
-    let ends = ranked.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= ranked.len());
     let header = "block, head, effect, low, high";
     let tables = vec![
-        Table::new("strongest", Shown::Everywhere, header, ends.map(|(_, sender)| sender_row(sender))),
+        Table::new("strongest", Shown::Everywhere, header, ends(&ranked).map(|(_, sender)| sender_row(sender))),
         Table::new("paths", Shown::OnPage, header, ranked.iter().map(sender_row)),
     ];
 
@@ -55,8 +57,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let figure = Figure::new("paths", &format!("Paths to {receivers} in {}", saved.subject()), &caption, heatmap);
 
     let helpers = flag(&outcome.helpers());
-    let flags = same_pairs(saved, &["uneven", "metric"])
-        .filter(|_| !helpers.is_empty() && mean(outcome.evidence.clean()) > 0.0);
+    let flags = same_pairs(saved).filter(|_| !helpers.is_empty());
     let next = flags
         .map(|flags| command(saved, "paths", &format!("{flags} --to {helpers} --through q")))
         .into_iter()

@@ -3,7 +3,7 @@
 use super::named;
 use crate::experiments::ablate::on_pairs::{Condition, Outcome, With};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style, Ticks};
-use crate::report::pages::evidence::{Yardstick, with_pairs};
+use crate::report::pages::evidence::{Yardstick, shown, uneven_note, with_pairs};
 use crate::report::text::counted;
 use crate::report::{Page, Shown, Table, row};
 use crate::saved::Saved;
@@ -26,11 +26,11 @@ pub(in crate::report::pages) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let verdict =
         if ends.is_some_and(|[low, high]| (low..=high).contains(&0.0)) { ", which is no clear change" } else { "" };
     let answer = format!(
-        "In {}, over {}, {action} takes the margin from {:.2} to {:.2} ({:+.2}{}){verdict}.",
+        "In {}, over {}, {action} takes the margin from {} to {} ({:+.2}{}){verdict}.",
         saved.subject(),
         counted(count, "pair"),
-        clean.margin.value,
-        chosen.margin.value,
+        shown(clean.margin.value),
+        shown(chosen.margin.value),
         chosen.margin_difference.value,
         ends.map_or(String::new(), |[low, high]| format!(", 95% interval {low:+.2} to {high:+.2}")),
     );
@@ -41,6 +41,7 @@ pub(in crate::report::pages) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         let draws = counted(controls.len(), "draw");
         notes.push(format!("As many random others instead, in {draws}, leave a margin of {least:.2} to {most:.2}."));
     }
+    notes.extend(uneven_note(&outcome.evidence).filter(|_| outcome.with == With::Resample));
     if outcome.with == With::Mean {
         let over =
             if outcome.by_role { "in the same role, since the pairs are not aligned" } else { "at the same position" };

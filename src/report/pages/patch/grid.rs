@@ -2,8 +2,8 @@
 
 use crate::engine::SiteKind;
 use crate::experiments::patch::{By, Checked, Direction, Outcome, Patched, Role};
-use crate::report::pages::cells;
 use crate::report::pages::evidence::in_words;
+use crate::report::pages::{cells, ends};
 use crate::report::text::{listed, shortened, visible};
 use crate::report::{Cell, Shown, Table, row};
 use crate::tasks::table::ranges;
@@ -119,26 +119,18 @@ impl<'a> Grid<'a> {
         self.columns.iter().map(Column::label).collect()
     }
 
-    /// A row's layer, and its head if it has one.
-    fn place(&self, row: usize) -> (usize, Option<usize>) {
-        match self.outcome.heads.filter(|&heads| heads > 0) {
-            Some(heads) => (row / heads, Some(row % heads)),
-            None => (row, None),
-        }
-    }
-
     /// The cells that have a value.
     pub fn effects(&self) -> impl Iterator<Item = Effect> {
         let known = cells(self.outcome.pooled()).filter(|&(_, column, _)| column < self.columns.len());
         known.filter_map(|(row, column, &value)| {
-            let (layer, head) = self.place(row);
+            let (layer, head) = self.outcome.place(row);
             Some(Effect { layer, head, column, value: value?, interval: self.outcome.pooling.interval(row, column) })
         })
     }
 
     /// The names of the columns of a table that say where a cell is.
     fn place_header(&self) -> String {
-        let line = if self.outcome.heads.is_some() { "block, head" } else { "layer" };
+        let line = if self.outcome.place(0).1.is_some() { "block, head" } else { "layer" };
         match self.columns.first() {
             Some(Column::Unit(_)) => format!("block, {}", self.axis()),
             Some(Column::Role { .. }) => format!("{line}, role, pairs"),
@@ -166,7 +158,7 @@ impl<'a> Grid<'a> {
     pub fn checked(&self) -> Option<Table> {
         let known = self.outcome.checked.iter().filter(|checked| checked.column < self.columns.len());
         let rows = known.map(|&Checked { row, column, estimate, exact }| {
-            let (layer, head) = self.place(row);
+            let (layer, head) = self.outcome.place(row);
             let effect = Effect { layer, head, column, value: exact.value, interval: exact.interval() };
             [self.row(&effect), row![estimate]].concat()
         });
@@ -200,8 +192,7 @@ impl<'a> Grid<'a> {
         };
         let most = listed(ranked.iter().take(3).enumerate().map(|(rank, effect)| named(effect, rank == 0)));
         let least = listed(ranked.iter().rev().take(2).map(|effect| named(effect, false)));
-        let ends = ranked.iter().enumerate().filter(|&(rank, _)| rank < 8 || rank + 4 >= ranked.len());
-        let rows = ends.map(|(rank, effect)| [row![rank + 1], self.row(effect)].concat());
+        let rows = ends(&ranked).map(|(rank, effect)| [row![rank + 1], self.row(effect)].concat());
         let table = Table::new(
             "strongest",
             Shown::Everywhere,

@@ -67,15 +67,15 @@ fn effects_table(outcome: &Outcome) -> Table {
     let rows = with_rows(outcome).flat_map(|(row, pair)| {
         let token =
             move |position: usize| pair.tokens.get(position).filter(|_| by.has_tokens()).cloned().map(Cell::Token);
-        let line = |line: usize| match outcome.heads.filter(|&heads| heads > 0) {
-            Some(heads) => row![line / heads, line % heads],
-            None => row![line],
+        let line = |line: usize| match outcome.place(line) {
+            (block, Some(head)) => row![block, head],
+            (layer, None) => row![layer],
         };
         let measured = cells(&pair.effect).filter(|(.., effect)| !effect.is_nan());
         measured.map(move |(at, column, &effect)| [row![row], line(at), row![column, token(column), effect]].concat())
     });
     let place = match by {
-        _ if outcome.heads.is_some_and(|heads| heads > 0) => "block, head, position",
+        _ if outcome.place(0).1.is_some() => "block, head, position",
         By::Head => "block, head",
         By::Neuron => "block, neuron",
         By::Token | By::HeadToken => "layer, position",

@@ -81,7 +81,7 @@ fn margins_note(outcome: &Outcome) -> Option<String> {
         .map(|tokens| shortened(&tokens.iter().map(|token| visible(token)).collect::<Vec<_>>().join(" "), 60));
     let mean_of = |margin: fn(&Patched) -> Option<f32>| pairs.iter().map(margin).collect::<Option<Vec<_>>>().map(mean);
     let margins = match (mean_of(|pair| pair.clean_margin), mean_of(|pair| pair.corrupt_margin)) {
-        (Some(clean), Some(corrupt)) => format!("is {clean:.2} when clean and {corrupt:.2} when corrupt"),
+        (Some(clean), Some(corrupt)) => evidence::both_margins(clean, corrupt),
         _ => format!("changes by {:.2}", mean(pairs.iter().map(|pair| pair.change))),
     };
     Some(evidence::margins_note(pairs.len(), [&answer, &foil], outcome.metric, &margins))
