@@ -40,8 +40,9 @@ pub(crate) struct Link {
     pub value: f64,
 }
 
+/// Warm if it is positive, as in a heatmap.
 fn sign_color(value: f64) -> Color {
-    color::series(usize::from(value < 0.0))
+    color::series(usize::from(value >= 0.0))
 }
 
 fn port_x(node_x: f64, port: Option<usize>) -> f64 {

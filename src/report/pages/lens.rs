@@ -11,6 +11,8 @@ use crate::saved::Saved;
 const RANKS: usize = 10;
 /// A figure by position shows the last so many.
 const POSITIONS: usize = 24;
+/// Where its colours end.
+const LEAST_LOGPROB: f64 = -12.0;
 
 pub(super) fn page(saved: &Saved, outcome: &lens::Outcome) -> Page {
     let tops: Vec<Vec<&lens::Guess>> = outcome.layers.iter().map(|layer| layer.top.iter().collect()).collect();
@@ -96,7 +98,7 @@ fn add_tracked(page: &mut Page, saved: &Saved, outcome: &lens::Outcome, tracked:
         && let Some((layer, best)) = ranks.iter().enumerate().min_by_key(|&(_, rank)| rank)
     {
         page.notes.push(format!(
-            "After position {}, \"{token}\" has rank {} at the output, and first has its best, {best}, at layer {layer}.",
+            "After position {}, \"{token}\" has rank {} at the output. Its best rank is {best}, first at layer {layer}.",
             at.position,
             ranks[ranks.len() - 1]
         ));
@@ -123,8 +125,7 @@ fn by_position(
     let places = outcome.positions.len().saturating_sub(POSITIONS)..outcome.positions.len();
     let of_layer = |layer: usize| {
         let own = places.clone().map(|place| cell(place, layer));
-        own.map(|cell| cell.map_or((None, String::new()), |(logprob, text)| (Some(f64::from(logprob).exp()), text)))
-            .unzip()
+        own.map(|cell| cell.map_or((None, String::new()), |(logprob, text)| (Some(f64::from(logprob)), text))).unzip()
     };
     let (cells, texts) = (0..outcome.layers.len()).map(of_layer).unzip();
     let panels = vec![Panel { cells, texts, ..Panel::default() }];
@@ -132,8 +133,8 @@ fn by_position(
         "layer",
         numbered(0, outcome.layers.len()),
         panels,
-        Scale::Sequential(0.0, 1.0),
-        "probability",
+        Scale::Sequential(LEAST_LOGPROB, 0.0),
+        "log-probability",
     );
     let columns = outcome.positions[places.clone()].iter().map(|at| shortened(&visible(&at.token), 10)).collect();
     let x_label =

@@ -199,13 +199,15 @@ impl<'a> Grid<'a> {
             &format!("rank, {}, effect, low, high", self.place_header()),
             rows,
         );
-        let units = match self.outcome.site {
-            SiteKind::Head => "heads".into(),
-            SiteKind::Neuron => "neurons".into(),
-            site => format!("at {site}, heads"),
+        let units = if self.outcome.site == SiteKind::Neuron { "neurons" } else { "heads" };
+        let finding = match self.outcome.direction {
+            Direction::Restore => format!("{units} {most} restore the most, and {least} the least"),
+            Direction::Corrupt => format!("corrupting {units} {most} loses the most, and {least} the least"),
         };
-        let verb = if self.outcome.direction == Direction::Restore { "restore" } else { "lose, when corrupted," };
-        (format!("{units} {most} {verb} the most, and {least} the least"), table)
+        match self.outcome.site {
+            SiteKind::Head | SiteKind::Neuron => (finding, table),
+            site => (format!("at {site}, {finding}"), table),
+        }
     }
 
     fn of_tokens(&self) -> (String, Table) {

@@ -14,15 +14,16 @@ use grid::Grid;
 pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let outcome = outcome.completed();
     let pairs = counted(outcome.pairs.len(), "pair");
-    let mut page = of_site(saved, &outcome);
+    let is_one_of_many = !outcome.others.is_empty();
+    let mut page = of_site(saved, &outcome, is_one_of_many);
     let method = if outcome.method == Method::Gradient { " and by the gradient's estimates" } else { "" };
     page.answer = format!("In {}, over {pairs}{method}, {}.", saved.subject(), page.answer);
     for other in &outcome.others {
-        let Page { answer, cautions, notes, mut tables, mut figures, .. } = of_site(saved, other);
+        let Page { answer, cautions, notes, mut tables, mut figures, .. } = of_site(saved, other, is_one_of_many);
         let names =
             tables.iter_mut().map(|table| &mut table.name).chain(figures.iter_mut().map(|figure| &mut figure.name));
         names.for_each(|name| *name += &format!("-{}", other.site));
-        page.answer += &format!(" Also, {answer}.");
+        page.notes.push(format!("For --site {}: {answer}.", other.site));
         page.cautions.extend(cautions);
         page.notes.extend(notes);
         page.tables.extend(tables);
@@ -35,13 +36,17 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
 }
 
 /// What there is to show of one kind of site. The answer is a clause.
-fn of_site(saved: &Saved, outcome: &Outcome) -> Page {
+fn of_site(saved: &Saved, outcome: &Outcome, is_one_of_many: bool) -> Page {
     let grid = Grid::of(outcome);
     let (answer, strongest) = grid.strongest();
     let mut page = Page { answer, figures: figures::all(saved, outcome, &grid), ..Page::default() };
     let checked = grid.checked();
     let shown = if checked.is_some() { Shown::OnPage } else { Shown::Everywhere };
     page.tables.extend(checked.into_iter().chain([Table { shown, ..strongest }, grid.table(), effects_table(outcome)]));
+    for table in page.tables.iter_mut().filter(|table| is_one_of_many && table.shown == Shown::Everywhere) {
+        table.header.insert(0, "site".into());
+        table.rows.iter_mut().for_each(|row| row.insert(0, outcome.site.to_string().into()));
+    }
     if outcome.method == Method::Gradient {
         let (is_trusted, remark) = notes::of_estimates(outcome);
         if is_trusted { &mut page.notes } else { &mut page.cautions }.push(remark);

@@ -113,7 +113,7 @@ pub(super) fn of_estimates(outcome: &Outcome) -> (bool, String) {
     let is_close = error <= CLOSE * effect;
     let verdict = if is_close { "" } else { " Use them only to choose what to patch exactly." };
     let remark = format!(
-        "Against exact patching of the largest {}, the estimates of {site} are off by up to {error:.2}.{verdict} A cell with a \
+        "Against exact patching of the largest {}, the estimates of {site} are off by up to {error:.3}.{verdict} A cell with a \
          small estimate may still have a large effect.",
         outcome.checked.len()
     );
