@@ -166,8 +166,8 @@ impl Patterns<'_> {
     /// Where each head's value at each position up to a query's starts, among all the values' numbers.
     fn value_starts(&self, query: u32) -> Vec<Vec<usize>> {
         let Attention { heads, kv_heads, head_dim, .. } = *self.attention;
-        let mut ancestors: Vec<u32> =
-            std::iter::successors(Some(self.row_of(query)), |&id| self.batch.parent(id)).collect();
+        let parent = |&id: &u32| Some(self.batch.stand_in(self.batch.parent(id)?, self.layer));
+        let mut ancestors: Vec<u32> = std::iter::successors(Some(self.row_of(query)), parent).collect();
         ancestors.reverse();
         let rows = self.plan.locate(self.batch, Site::V(self.layer), &ancestors);
         let start = |head: usize, row: u32| (row as usize * kv_heads + head / (heads / kv_heads)) * head_dim;
