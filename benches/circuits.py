@@ -1,6 +1,6 @@
 """Time `circuit`, `paths` and head patching on GPT-2 beside PyTorch, and print the table of docs/performance.md.
 
-    pip install transformer-lens      for the case `heads`
+    pip install transformer-lens      for the cases `heads` and `fact`
     python benches/circuits.py [CASE ...]
 
 chainprobe's time is its whole process. A baseline's leaves out Python's start and the model's loading. The last column
@@ -32,13 +32,9 @@ from stream_copies import Graph
 
 MODEL = "openai-community/gpt2"
 NOUNS = "war reign voyage siege trial feud truce famine treaty dynasty rivalry journey plague project decline".split()
+FACT = {"clean": "The capital of France is", "corrupt": "The capital of Italy is", "answer": "Paris", "foil": "Rome"}
 Baseline = Callable[[], float]
 """Does the work, and gives its largest gap from chainprobe's result."""
-
-
-def recipe_pairs(name: str) -> list[Json]:
-    recipe = tomllib.loads((HERE.parent / "probes" / f"{name}.toml").read_text())
-    return list(recipe["defaults"].get("pairs") or recipe["step"][0]["pairs"])
 
 
 def year_pairs(count: int) -> list[Json]:
@@ -169,6 +165,7 @@ CASES: dict[str, tuple[str, Callable[[Json], Baseline]]] = {
     "to-logits": ("paths --pairs names.jsonl", paths),
     "to-heads": ("paths --pairs names.jsonl --to 9.9.q,9.6.q,10.0.q", paths),
     "heads": ("patch --pairs swaps.jsonl --site head", heads),
+    "fact": ("patch --pairs fact.jsonl --site head", heads),
 }
 
 
@@ -179,7 +176,14 @@ def main() -> None:
     arguments = parser.parse_args()
     binary = str(arguments.binary.resolve())
     logging.disable_progress_bar()
-    files = {"years": year_pairs(200), "names": recipe_pairs("circuit"), "swaps": recipe_pairs("ioi")}
+    files = {
+        "years": year_pairs(200),
+        "names": map(
+            json.loads, (HERE.parent / "tests/fixtures/inputs/indirect-objects.jsonl").read_text().splitlines()
+        ),
+        "swaps": tomllib.loads((HERE.parent / "probes/ioi.toml").read_text())["step"][0]["pairs"],
+        "fact": [FACT],
+    }
     print("| Command | chainprobe | Baseline | Ratio | Gap |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name, pairs in files.items():

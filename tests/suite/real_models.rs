@@ -71,12 +71,14 @@ fn paths_logits_and_head_scores_find_gpt2s_known_heads() {
             ranked[..count].iter().map(|(index, _)| format!("{}.{}", index / 12, index % 12)).collect();
         assert!(heads.iter().all(|head| leading.iter().any(|own| own == head)), "{heads:?} in {leading:?}");
     };
-    desk.run("study circuit --dtype f32 --set circuit.no_curve=true --out s");
-    for (grid, sign) in [(&desk.result("s/logits")["heads"], 1.0), (&desk.result("s/writers")["effect"], -1.0)] {
+    let pairs = "--model gpt2 --dtype f32 --pairs @inputs/indirect-objects.jsonl";
+    let paths = |to: &str| desk.json(&format!("paths {pairs} --to {to}"))["effect"].clone();
+    for (grid, sign) in [(&desk.json(&format!("logits {pairs}"))["heads"], 1.0), (&paths("logits"), -1.0)] {
         assert_lead(grid, sign, 3, &["9.9", "9.6", "10.0"]);
         assert_lead(grid, -sign, 2, &["10.7", "11.10"]);
     }
-    assert_lead(&desk.result("s/feeders-through-q")["effect"], -1.0, 4, &["7.3", "7.9", "8.6", "8.10"]);
+    assert_lead(&paths("9.9.q,9.6.q,10.0.q"), -1.0, 4, &["7.3", "7.9", "8.6", "8.10"]);
+    assert_lead(&paths("7.3.v,7.9.v,8.6.v,8.10.v"), -1.0, 5, &["5.5", "6.9", "3.0", "0.1"]);
 
     let scores = &desk.json("attention --model gpt2 --dtype f32")["scores"];
     assert_lead(&scores["induction"], 1.0, 5, &["5.1", "5.5", "6.9", "7.2", "7.10"]);
