@@ -49,11 +49,11 @@ fn port_x(node_x: f64, port: Option<usize>) -> f64 {
     node_x + port.map_or(0.0, |port| (port as f64 - 1.0) * NODE.0 / 3.0)
 }
 
-/// A cubic Bézier curve that leaves and arrives upwards, if it has no bow.
-fn curve(from: Xy, to: Xy, bow: f64) -> Vec<Xy> {
+/// A cubic Bézier curve, whose two inner control points have these values of x.
+fn curve(from: Xy, to: Xy, [first, second]: [f64; 2]) -> Vec<Xy> {
     let rise = (from.1 - to.1) / 3.0;
-    let controls = [from, (from.0 + bow, from.1 - rise), (to.0 + bow, to.1 + rise), to];
-    let steps = (rise / 3.0).clamp(12.0, 60.0) as u32;
+    let controls = [from, (first, from.1 - rise), (second, to.1 + rise), to];
+    let steps = (rise / 3.0).clamp(24.0, 60.0) as u32;
     let point = |step: u32| {
         let t = f64::from(step) / f64::from(steps);
         let weights = [(1.0 - t).powi(3), 3.0 * t * (1.0 - t).powi(2), 3.0 * t * t * (1.0 - t), t.powi(3)];
@@ -164,9 +164,11 @@ fn route(link: &Link, centres: &[Xy], [left, right]: [f64; 2]) -> Vec<Xy> {
         };
         x < left || x > right || centres.iter().enumerate().any(|node| covers(&node))
     };
-    let gentle = BOWS.into_iter().filter(|bow| bow.abs() <= 0.5 * (from.1 - to.1));
-    gentle
-        .map(|bow| curve(from, to, bow))
+    let gentle = BOWS.into_iter().filter(|bow| bow.abs() <= 0.9 * (from.1 - to.1));
+    // A curve crosses over halfway, late or early.
+    let controls = gentle.flat_map(|bow| [[from.0, to.0], [from.0; 2], [to.0; 2]].map(|xs| xs.map(|x| x + bow)));
+    controls
+        .map(|xs| curve(from, to, xs))
         .min_by_key(|points| points.iter().filter(is_hidden).count())
         .unwrap_or_default()
 }
