@@ -51,6 +51,7 @@ pub enum SiteKind {
     /// What a block's MLP adds to the stream
     Mlp,
     /// The heads' outputs, before the output projection
+    #[value(alias = "z")]
     Head,
     /// The heads' queries, before rotation
     Q,
@@ -150,10 +151,16 @@ impl SiteKind {
         matches!(self, Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
     }
 
+    /// How many query heads share each of its units, if several do.
+    pub(crate) fn queries_per_key(self, architecture: &Architecture) -> Option<usize> {
+        let sharing = architecture.heads / architecture.kv_heads;
+        (matches!(self, Self::K | Self::V) && sharing > 1).then_some(sharing)
+    }
+
     pub(crate) fn check_unit(self, unit: usize, architecture: &Architecture) -> Result<()> {
         let count = self.units(architecture);
         let noun = match self {
-            Self::K | Self::V if count < architecture.heads => "key head",
+            _ if self.queries_per_key(architecture).is_some() => "key head",
             Self::Neuron => "neuron",
             _ if self.has_heads() => "head",
             _ => "unit",

@@ -155,7 +155,7 @@ impl Given {
             for (answer, spelling) in clean.answers.iter().zip(&clean.spellings) {
                 require!(
                     answer.len() == 1,
-                    "{method} needs answers and foils of one token, and {spelling:?} is {:?}; give its first token alone",
+                    "{method} needs answers and foils of one token, and {spelling:?} is {:?}; give only its first token, or leave the pair out",
                     tokenizer.tokens(answer)
                 );
             }

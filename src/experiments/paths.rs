@@ -37,8 +37,8 @@ type Grid = Vec<Vec<Option<f64>>>;
 pub(crate) struct Outcome {
     /// None if the logits receive.
     pub receivers: Vec<Receiver>,
-    /// Whether some of those are key heads that several query heads share.
-    pub shares_keys: bool,
+    /// If some of those are key heads that several query heads share: how many do.
+    pub queries_per_key: Option<usize>,
     /// `None` where the sender is not before a receiver.
     pub effect: Grid,
     /// The ends of each effect's bootstrap interval over pairs.
@@ -130,7 +130,7 @@ fn run(subject: &Subject, given: &Given, receivers: Vec<Receiver>, metric: Margi
         (0..shape.layers).map(|block| (0..shape.heads).map(|head| effect(block, head)).collect()).collect();
     let [effect, low, high] = Ratio::grids(&cells);
     Ok(Outcome {
-        shares_keys: shape.kv_heads < shape.heads && receivers.iter().any(|receiver| receiver.input != Input::Q),
+        queries_per_key: receivers.iter().find_map(|receiver| receiver.input.site().queries_per_key(shape)),
         effect,
         low,
         high,
@@ -201,7 +201,7 @@ impl PathsSettings {
                 continue;
             }
             for &input in self.through.as_deref().unwrap_or(&Input::ALL) {
-                let sharing = shape.heads / input.site().units(shape);
+                let sharing = input.site().queries_per_key(shape).unwrap_or(1);
                 receivers.insert(Receiver { block, input, head: head / sharing });
             }
         }

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::error::{input, require};
 use crate::experiments::setup::Flags;
 use crate::experiments::setup::names::Meaning;
-use crate::experiments::{cutoff, paths, strides};
+use crate::experiments::{ablate, cutoff, paths, strides};
 use crate::lab::{corpus, train};
 use crate::saved::Saved;
 
@@ -34,11 +34,13 @@ pub(super) fn takes(flags: &Flags, name: &str) -> bool {
 pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
     let own = |name: &str| step.matrix.get(name).or(step.settings.get(name)).map(|entry| &entry.value);
     let task = own("task").or(recipe.matrix.get("task").or(recipe.defaults.get("task")).map(|entry| &entry.value));
+    let is_on_pairs = own("pairs").or(own("with")).is_some();
     match (step.kind().as_str(), name) {
         (_, "model") => !own(name).is_some_and(Value::is_object),
         (_, "task") => !step.settings.contains_key(name),
         // Other commands have these names too, and they must not turn an ablation of programs into one of pairs.
-        ("ablate", "pairs" | "metric" | "uneven") => own("pairs").or(own("with")).is_some(),
+        ("ablate", "pairs" | "metric" | "uneven") => is_on_pairs,
+        ("ablate", _) if ablate::ABOUT_PROGRAMS.contains(&name) => !is_on_pairs,
         // These are positions in `record`'s prompts.
         ("lens", "positions") => own(name).is_some(),
         // For `lab train` these are a width and a rule, and here they are donors.

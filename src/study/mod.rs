@@ -41,6 +41,9 @@ pub(crate) struct StudySettings {
     /// Use the pairs of this file in every step that takes some
     #[arg(long, value_name = "FILE")]
     pairs: Option<String>,
+    /// For every task on pairs: refuse, skip or align
+    #[arg(long)]
+    uneven: Option<String>,
     /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
     #[arg(long, value_name = "[STEP.]NAME=VALUE")]
     set: Vec<String>,
@@ -175,6 +178,7 @@ impl StudySettings {
             ("memory", &self.memory),
             ("seed", &seed),
             ("pairs", &self.pairs),
+            ("uneven", &self.uneven),
         ];
         let shared = shared.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?)));
         shared.chain(self.set.clone()).collect()

@@ -147,7 +147,8 @@ class Oracle:
         self.final_norm = part(decoder, "norm", "ln_f", "final_layer_norm")
         self.layers = len(self.blocks)
         self.heads = decoder.config.num_attention_heads
-        self.key_heads = getattr(decoder.config, "num_key_value_heads", self.heads)
+        is_grouped = hasattr(attention_of(self.blocks[0]), "k_proj")
+        self.key_heads = decoder.config.num_key_value_heads if is_grouped else self.heads
         self.adapter = adapter
         for block in self.blocks:
             for hook in ("hook_q", "hook_k", "hook_v", "pattern"):

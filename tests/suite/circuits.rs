@@ -187,8 +187,9 @@ fn bad_settings_name_their_flag() {
 #[test]
 fn the_circuit_recipe_takes_a_users_pairs_to_one_report() {
     let desk = desk();
-    let said = desk.run("study circuit --model @llama --pairs pairs.csv --out s");
-    assert_says(&said, &["over 3 pairs, a circuit of", "faithfulness"]);
+    let said =
+        desk.run("study circuit --model @llama --pairs pairs.csv --uneven skip --set n=2 --set edges=90 --out s");
+    assert_says(&said, &["over 3 pairs, a circuit of", "faithfulness", "With fewer than 10 pairs"]);
 
     let mut helping: Vec<(usize, f32)> =
         flat(&desk.result("s/writers")["effect"]).into_iter().enumerate().skip(4).collect();
@@ -203,7 +204,7 @@ fn the_circuit_recipe_takes_a_users_pairs_to_one_report() {
     let page = desk.read_text("s/report.html");
     assert_says(
         &page,
-        &["Logit attribution", "Path patching", "Head by head", "Faithfulness against size", "into a head's q"],
+        &["Logit attribution", "Paths to the logits", "Head by head", "Faithfulness against size", "into a head's q"],
     );
 }
 
@@ -227,7 +228,7 @@ fn a_page_names_what_would_mislead() {
     let desk = desk();
     desk.write("uneven.csv", "clean,corrupt,answer,foil\nK = big old cat; K =,K = egg; K =,cat,egg\n");
     for (line, parts) in [
-        ("paths --pairs pairs.csv", &["does not clearly prefer", "positive for a head that helps"][..]),
+        ("paths --pairs pairs.csv", &["prefers the foil", "positive for a head that helps"][..]),
         ("paths --pairs uneven.csv --uneven align", &["In 1 pair the prompts differ in length"]),
         ("ablate --pairs uneven.csv --uneven align --mlps 1 --with resample", &["may be understated"]),
         (&format!("circuit {PAIR_FLAGS} --metric probability --no-curve"), &["changes by less than 0.01"]),
@@ -235,6 +236,8 @@ fn a_page_names_what_would_mislead() {
             "patch --pairs pairs.csv --method gradient --check 0",
             &["gradient's estimates", "No estimate of resid was checked"],
         ),
+        ("patch --pairs pairs.csv --site v", &["key heads", "key head 1 serves heads 2 to 3"]),
+        ("paths --pairs pairs.csv --to a2.h3 --through v", &["path to 2.1.v", "numbered by key head"]),
         ("attention --heads 1.1 --tokens 5", &["of 1 head named"]),
     ] {
         assert_says(&desk.run(&format!("{line} --model @llama")), parts);
@@ -260,4 +263,13 @@ fn the_lens_of_a_long_prompt_takes_its_last_positions_unless_asked() {
     let length = list(&all["token_ids"]).len();
     assert_eq!(list(&usual["positions"]), &list(&all["positions"])[length - 64..]);
     assert_eq!(list(&all["tracked"]["rank"]).len(), length);
+}
+
+#[test]
+fn the_gradients_headline_is_the_largest_exact_effect_that_was_checked() {
+    let desk = desk();
+    let said = desk.run("patch --model @llama --pairs pairs.csv --site head --method gradient --check 16 --out g");
+    let exact = flat(&desk.json("patch --model @llama --pairs pairs.csv --site head")["pooled"]);
+    let (index, effect) = exact.iter().enumerate().max_by(|a, b| a.1.abs().total_cmp(&b.1.abs())).unwrap();
+    assert_says(&said, &[&format!("the strongest at head {}.{} ({effect:.2};", index / 4, index % 4)]);
 }

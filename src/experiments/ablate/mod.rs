@@ -12,7 +12,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use parts::{Parts, check_units};
-pub(crate) use settings::{AblateSettings, USUAL};
+pub(crate) use settings::{ABOUT_PROGRAMS, AblateSettings, USUAL};
 
 use super::scoring::by_depth;
 use super::{Accuracy, Item, Question, Subject};

@@ -18,7 +18,7 @@ use crate::{Progress, Result};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
 
-const ABOUT_PROGRAMS: [&str; 12] = [
+pub(crate) const ABOUT_PROGRAMS: [&str; 12] = [
     "edges",
     "layers",
     "scan",

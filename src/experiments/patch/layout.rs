@@ -48,7 +48,7 @@ impl Layout {
     pub fn new(site: SiteKind, by: Option<By>, shape: &Architecture, given: &Given) -> Result<Self> {
         let by = by.unwrap_or(By::usual(site));
         let is_by_head = matches!(by, By::Head | By::HeadToken);
-        require!(site.has_heads() || !is_by_head, "--site {site} has no heads; give --by token");
+        require!(site.has_heads() || !is_by_head, "--site {site} has no heads; give --site head, or --by token");
         require!(site == SiteKind::Neuron || by != By::Neuron, "--by neuron is for --site neuron, and not for {site}");
         if site == SiteKind::Pattern {
             given.require_even("--site pattern")?;

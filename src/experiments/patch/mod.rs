@@ -60,6 +60,9 @@ pub struct Outcome {
     /// How many rows of a grid are one layer's: by head and token, its heads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) heads: Option<NonZeroUsize>,
+    /// Where the units are key heads that several query heads share: how many do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) queries_per_key: Option<usize>,
     /// The largest estimates, patched exactly.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) checked: Vec<Checked>,
@@ -207,6 +210,7 @@ impl Plan {
             method: self.method,
             by: Some(layout.by),
             heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
+            queries_per_key: layout.site.queries_per_key(subject.shape()).filter(|_| layout.by != By::Token),
             checked,
             mean,
             pooling,

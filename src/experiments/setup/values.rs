@@ -136,8 +136,10 @@ impl Serialize for Receivers {
     }
 }
 
+/// `7.4`, or `a7.h4` as in a circuit.
 fn block_and_unit(text: &str) -> Option<(usize, usize)> {
-    let (block, unit) = text.trim().split_once('.')?;
+    let text = text.trim();
+    let (block, unit) = text.strip_prefix('a').map_or(text.split_once('.'), |head| head.split_once(".h"))?;
     block.parse().ok().zip(unit.parse().ok())
 }
 

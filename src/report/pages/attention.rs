@@ -58,7 +58,7 @@ fn of_prompts(saved: &Saved, outcome: &Outcome, first: &Attended) -> Page {
     let count = outcome.prompts.len();
     let which = if count > 1 { format!("the first of {count} prompts") } else { "the prompt".into() };
     let answer = format!(
-        "In {}, at the last token of {which}, head {}.",
+        "In {}, at the last token of {which} and leaving the first token aside, head {}.",
         saved.subject(),
         listed(foci.iter().take(3).map(looks))
     );

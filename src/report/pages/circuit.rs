@@ -92,7 +92,7 @@ fn curve_figure(saved: &Saved, outcome: &Outcome) -> Option<Figure> {
     let tested = &outcome.circuit.tested;
     let percent = 100.0 * tested.taken as f64 / outcome.total_edges as f64;
     if tested.taken > 0 {
-        let label = format!("this circuit: {}, or {}%", counted(tested.taken, "edge"), brief(percent));
+        let label = format!("this circuit: {} taken, or {}%", counted(tested.taken, "edge"), brief(percent));
         series.push(Series::new(label, 1, Style::Scatter, [point(percent, tested)]));
     }
     let rules = vec![(Rule::Horizontal(1.0), "the whole model".into())];
@@ -163,9 +163,14 @@ fn drawing(saved: &Saved, name: &str, all: &[Edge], most: usize) -> Figure {
     let which =
         if edges.len() < all.len() { format!("The {most} largest of the circuit's") } else { "The circuit's".into() };
     let title = format!("{which} {} in {}", counted(all.len(), "edge"), saved.subject());
-    let caption = "It reads from the bottom up. An edge's score estimates the margin that corrupting it would lose, and its line \
-        is wider and darker with the square root of that. a5.h1 is head 1 of block 5, and m5 that block's MLP.";
-    Figure::new(name, &title, caption, network)
+    let mut caption =
+        "It reads from the bottom up. An edge's score estimates the margin that corrupting it would lose, and its \
+        line is wider and darker with the square root of that. a5.h1 is head 1 of block 5, and m5 that block's MLP."
+            .to_owned();
+    if edges.len() < all.len() {
+        caption += " These edges were not tested alone, and a node may have others that are not drawn.";
+    }
+    Figure::new(name, &title, &caption, network)
 }
 
 /// `a8.h6<v>` is the third port of `a8.h6`.

@@ -34,7 +34,17 @@ pub(super) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, yar
         let margins = both_margins(mean(evidence.clean()), mean(evidence.corrupt()));
         page.notes.push(margins_note(pairs.len(), [&answer, &foil], *metric, &margins));
     }
-    page.notes.extend(few_note(pairs.len()));
+    let total: f64 = sizes.iter().sum();
+    let reversed = pairs.iter().zip(&sizes).filter(|(_, size)| *size * total < 0.0);
+    let reversed: Vec<usize> = reversed.map(|(pair, _)| pair.row).collect();
+    if !reversed.is_empty() {
+        let what = if yardstick == Yardstick::Change { "change in margin" } else { "clean margin" };
+        page.notes.push(format!(
+            "In {} the {what} has the other sign than the mean, and so counts against the rest.",
+            rows(&reversed)
+        ));
+    }
+    page.cautions.extend(few_note(pairs.len()));
     page.notes.extend(precision_note(saved, *metric, sizes.iter().map(|&size| size as f32)));
 
     let rows = pairs.iter().map(|Measured { pair, row, clean_margin, corrupt_margin, .. }| {
@@ -116,13 +126,30 @@ pub(super) fn signal_caution(change: Estimate, changes: &[f64], metric: MarginKi
 }
 
 fn preference_caution(margin: Estimate, metric: MarginKind) -> Option<String> {
-    (margin.low <= 0.0 || margin.value < slight(metric)).then(|| {
+    let Estimate { value, low, high } = margin;
+    let size = shown(value);
+    if value.abs() < slight(metric) {
+        return Some(format!("The clean margin is only {size}, so there may be no behaviour here to explain."));
+    }
+    if value < 0.0 {
+        return Some(format!(
+            "The clean margin is {size}, so the model prefers the foil. Are the answer and the foil swapped?"
+        ));
+    }
+    let margin = in_words(value, Some([low, high]), true);
+    (low <= 0.0).then(|| {
         format!(
-            "On the clean prompts the model does not clearly prefer the answer to the foil (a margin of {}), so there \
-             may be no behaviour here to explain.",
-            shown(margin.value)
+            "These pairs are too few or too mixed to show that the model prefers the answer (a margin of {margin})."
         )
     })
+}
+
+pub(super) fn key_heads_note(queries_per_key: usize) -> String {
+    format!(
+        "In this model {queries_per_key} query heads share each key head, and k and v are numbered by key head: key head 1 \
+         serves heads {queries_per_key} to {} of its block. Everything else is numbered by query head.",
+        queries_per_key.saturating_mul(2).saturating_sub(1)
+    )
 }
 
 /// What was scored in the first of `count` pairs. `margins` ends the sentence.

@@ -50,16 +50,16 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let named =
         |part: &Part, is_first: bool| format!("{} ({})", part.name, in_words(part.clean, part.interval, is_first));
     let most = listed(parts.iter().take(3).enumerate().map(|(rank, part)| named(part, rank == 0)));
-    let least = listed(parts.iter().rev().take(2).map(|part| named(part, false)));
+    let opposed = listed(parts.iter().rev().take(2).filter(|part| part.clean <= -0.005).map(|part| named(part, false)));
+    let opposed = if opposed.is_empty() { opposed } else { format!(" The most is taken away by {opposed}.") };
     let Shares { heads, mlps, rest, total, .. } = &outcome.clean;
     let answer = format!(
-        "In {}, over {pairs}, the answer's logit less the foil's is {total:.2}, to which {most} add the most, and {least} the \
-         least.",
+        "In {}, over {pairs}, the answer's logit less the foil's is {total:.2}, to which {most} add the most.{opposed}",
         saved.subject()
     );
 
     let mut notes = vec![format!(
-        "The heads add {:.2}, the MLPs {:.2}, and the rest {rest:.2}. These are direct shares on the clean prompts: a part \
+        "The heads add {:.2}, the MLPs {:.2}, and the rest {rest:.2}. These are direct contributions, in logits, on the clean prompts: a part \
              that works through later ones gets no credit here, and `paths` finds such heads.",
         heads.iter().flatten().sum::<f64>(),
         mlps.iter().sum::<f64>()
@@ -76,7 +76,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         let [low, high] = [0, 1].map(|end| part.interval.map(|ends| ends[end]));
         row![&*part.name, part.clean, low, high, part.corrupt]
     };
-    let header = "part, share, low, high, when_corrupt";
+    let header = "part, logits, low, high, when_corrupt";
     let tables = vec![
         Table::new("strongest", Shown::Everywhere, header, ends(&parts).map(|(_, part)| part_row(part))),
         Table::new("logits", Shown::OnPage, header, parts.iter().map(part_row)),
@@ -94,7 +94,7 @@ fn heads_figure(saved: &Saved, outcome: &Outcome, pairs: &str) -> Figure {
     let panel = Panel::new("", outcome.clean.heads.iter().map(|heads| filled(heads)).collect());
     let caption =
         format!("What each head writes directly to the answer's logit less the foil's, as a mean over {pairs}.");
-    let heatmap = by_head(vec![panel], Scale::Diverging, "share of the logit difference");
+    let heatmap = by_head(vec![panel], Scale::Diverging, "contribution, in logits");
     Figure::new("logits", &format!("Logit attribution in {}", saved.subject()), &caption, heatmap)
 }
 
@@ -109,7 +109,7 @@ fn blocks_figure(saved: &Saved, outcome: &Outcome) -> Figure {
         Series::new("its MLP", 1, Style::Solid, (0..outcome.clean.mlps.len()).map(mlp)),
     ];
     let rules = vec![(Rule::Horizontal(0.0), String::new())];
-    let chart = Chart { series, rules, ..Chart::new("block", "share of the logit difference") };
-    let caption = "Each block's direct share. The MLPs' bars are 95% intervals over pairs.";
+    let chart = Chart { series, rules, ..Chart::new("block", "contribution, in logits") };
+    let caption = "Each block's direct contribution. The MLPs' bars are 95% intervals over pairs.";
     Figure::new("blocks", &format!("Logit attribution by block in {}", saved.subject()), caption, chart)
 }

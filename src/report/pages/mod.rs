@@ -72,6 +72,7 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "lab-corpus" => ("Sampled text", lab::corpus(saved, &saved.outcome()?)),
         other => return Err(input!("a result of kind {other:?} is unknown to this chainprobe; upgrade chainprobe")),
     };
+    let name = if page.title.is_empty() { name } else { &page.title };
     page.title = format!("{name}: {}", saved.subject());
     if let Some(other) = saved.run.adapter.as_ref().and_then(|adapter| adapter.other_model.as_ref()) {
         page.notes.push(format!("The adapter was trained on {other}, not on this model."));

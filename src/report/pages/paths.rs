@@ -1,6 +1,6 @@
 //! The page of `paths`.
 
-use super::evidence::{Yardstick, in_words, same_pairs, uneven_note, with_pairs};
+use super::evidence::{Yardstick, in_words, key_heads_note, same_pairs, uneven_note, with_pairs};
 use super::{by_head, command, ends};
 use crate::experiments::paths::{Outcome, Receiver};
 use crate::experiments::strides::flag;
@@ -42,9 +42,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         if mean(outcome.evidence.clean()) > 0.0 { "negative" } else { "positive" }
     );
     let mut notes: Vec<String> = [meaning.clone()].into_iter().chain(uneven_note(&outcome.evidence)).collect();
-    if outcome.shares_keys {
-        notes.push("A receiver's k or v is that of a key head, which several query heads share.".into());
-    }
+    notes.extend(outcome.queries_per_key.map(key_heads_note));
     let sender_row = |&(block, head, effect): &Sender| row![block, head, effect.value, effect.low, effect.high];
     let header = "block, head, effect, low, high";
     let tables = vec![
@@ -52,16 +50,23 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         Table::new("paths", Shown::OnPage, header, ranked.iter().map(sender_row)),
     ];
 
-    let heatmap = by_head(vec![Panel::new("", outcome.effect.clone())], Scale::Diverging, "effect");
-    let caption = format!("Each head as the sender, with its output from the corrupt prompt, over {pairs}. {meaning}");
+    let heatmap = by_head(vec![Panel::new("", outcome.effect.clone())], Scale::Diverging, "change / clean margin");
+    let caption = format!(
+        "Each head as the sender, with its output from the corrupt prompt, over {pairs}. A grey head is before no receiver. {meaning}"
+    );
     let figure = Figure::new("paths", &format!("Paths to {receivers} in {}", saved.subject()), &caption, heatmap);
 
     let helpers = flag(&outcome.helpers());
-    let flags = same_pairs(saved).filter(|_| !helpers.is_empty());
-    let next = flags
-        .map(|flags| command(saved, "paths", &format!("{flags} --to {helpers} --through q")))
-        .into_iter()
-        .collect();
-    let page = Page { answer, notes, tables, figures: vec![figure], next, ..Page::default() };
+    let flags = same_pairs(saved).filter(|_| !helpers.is_empty() && !shrinking.is_empty());
+    let next = flags.map(|flags| command(saved, "paths", &format!("{flags} --to {helpers}"))).into_iter().collect();
+    let page = Page {
+        title: format!("Paths to {receivers}"),
+        answer,
+        notes,
+        tables,
+        figures: vec![figure],
+        next,
+        ..Page::default()
+    };
     with_pairs(page, saved, &outcome.evidence, Yardstick::CleanMargin)
 }

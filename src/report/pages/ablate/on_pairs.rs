@@ -70,7 +70,7 @@ pub(in crate::report::pages) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         ..Chart::new("condition", "mean margin")
     };
     let caption = "The clean prompts' mean margin under each condition, with its 95% interval over pairs.";
-    let figures = vec![Figure::new("margin", &format!("Margins of {}", saved.subject()), caption, chart)];
+    let figures = vec![Figure::new("margin", &format!("{}: {action}", saved.subject()), caption, chart)];
     with_pairs(
         Page { answer, notes, tables, figures, ..Page::default() },
         saved,

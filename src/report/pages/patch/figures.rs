@@ -57,7 +57,7 @@ fn strongest_heads(grid: &Grid, ranked: &[Effect]) -> Heatmap {
         }
     }
     let rows = heads.keys().map(|(block, head)| format!("{block}.{head}")).collect();
-    let y_label = format!("the {} strongest heads", heads.len());
+    let y_label = format!("the {} strongest {}s", heads.len(), grid.unit());
     let panel = Panel::new("", heads.into_values().collect());
     Heatmap {
         x_label: grid.axis().into(),

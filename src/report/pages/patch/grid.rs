@@ -4,7 +4,7 @@ use crate::engine::SiteKind;
 use crate::experiments::patch::{By, Checked, Direction, Outcome, Patched, Role};
 use crate::report::pages::evidence::in_words;
 use crate::report::pages::{cells, ends};
-use crate::report::text::{listed, shortened, visible};
+use crate::report::text::{counted, listed, shortened, visible};
 use crate::report::{Cell, Shown, Table, row};
 use crate::tasks::table::ranges;
 
@@ -24,6 +24,13 @@ enum Column {
         role: Role,
         pairs: usize,
     },
+}
+
+pub(super) struct Miss {
+    pub cell: String,
+    pub error: f64,
+    /// Of all the cells that were checked.
+    pub largest_effect: f64,
 }
 
 /// One cell.
@@ -108,10 +115,17 @@ impl<'a> Grid<'a> {
     /// What a column is.
     pub fn axis(&self) -> &'static str {
         match self.columns.first() {
-            Some(Column::Unit(_)) if self.outcome.by() == By::Neuron => "neuron",
-            Some(Column::Unit(_)) => "head",
+            Some(Column::Unit(_)) => self.unit(),
             Some(Column::Role { .. }) => "role",
             _ => "token",
+        }
+    }
+
+    pub fn unit(&self) -> &'static str {
+        match self.outcome.site {
+            SiteKind::Neuron => "neuron",
+            _ if self.outcome.queries_per_key.is_some() => "key head",
+            _ => "head",
         }
     }
 
@@ -130,9 +144,10 @@ impl<'a> Grid<'a> {
 
     /// The names of the columns of a table that say where a cell is.
     fn place_header(&self) -> String {
-        let line = if self.outcome.place(0).1.is_some() { "block, head" } else { "layer" };
+        let units = format!("block, {}", self.unit().replace(' ', "_"));
+        let line = if self.outcome.place(0).1.is_some() { &units } else { "layer" };
         match self.columns.first() {
-            Some(Column::Unit(_)) => format!("block, {}", self.axis()),
+            Some(Column::Unit(_)) => units,
             Some(Column::Role { .. }) => format!("{line}, role, pairs"),
             _ => format!("{line}, position, token"),
         }
@@ -154,16 +169,55 @@ impl<'a> Grid<'a> {
         Table::new("pooled", Shown::OnPage, &header, self.effects().map(|effect| self.row(&effect)))
     }
 
-    /// The exact effects of the cells whose estimates were checked.
-    pub fn checked(&self) -> Option<Table> {
+    /// The exact effects of the cells that were checked, from the largest in magnitude, each with its estimate.
+    fn exact(&self) -> Vec<(Effect, f64)> {
         let known = self.outcome.checked.iter().filter(|checked| checked.column < self.columns.len());
-        let rows = known.map(|&Checked { row, column, estimate, exact }| {
+        let exact = |&Checked { row, column, estimate, exact }: &Checked| {
             let (layer, head) = self.outcome.place(row);
-            let effect = Effect { layer, head, column, value: exact.value, interval: exact.interval() };
-            [self.row(&effect), row![estimate]].concat()
-        });
+            (Effect { layer, head, column, value: exact.value, interval: exact.interval() }, estimate)
+        };
+        let mut cells: Vec<_> = known.map(exact).collect();
+        cells.sort_by(|a, b| b.0.value.abs().total_cmp(&a.0.value.abs()));
+        cells
+    }
+
+    /// The finding of those cells in a clause, and their table.
+    pub fn checked(&self) -> Option<(String, Table)> {
+        let cells = self.exact();
+        let named = |(rank, (effect, _)): (usize, &(Effect, f64))| {
+            format!("{} ({})", self.cell_name(effect), effect.in_words(rank == 0))
+        };
+        let finding = format!(
+            "of the {} of {} with the largest estimates, exact patching finds the strongest at {}",
+            counted(cells.len(), "cell"),
+            self.outcome.site,
+            listed(cells.iter().take(3).enumerate().map(named))
+        );
+        let rows = cells.iter().map(|(effect, estimate)| [self.row(effect), row![*estimate]].concat());
         let header = format!("{}, exact, low, high, estimate", self.place_header());
-        (!self.outcome.checked.is_empty()).then(|| Table::new("checked", Shown::Everywhere, &header, rows))
+        (!cells.is_empty()).then(|| (finding, Table::new("checked", Shown::Everywhere, &header, rows)))
+    }
+
+    /// The checked cell whose estimate is furthest off.
+    pub fn worst_estimate(&self) -> Option<Miss> {
+        let cells = self.exact();
+        let error = |(effect, estimate): &(Effect, f64)| (estimate - effect.value).abs();
+        let worst = cells.iter().max_by(|a, b| error(a).total_cmp(&error(b)))?;
+        Some(Miss { cell: self.cell_name(&worst.0), error: error(worst), largest_effect: cells[0].0.value.abs() })
+    }
+
+    fn cell_name(&self, effect: &Effect) -> String {
+        match self.outcome.by() {
+            By::Token => format!("{} in layer {}", self.columns[effect.column].in_a_sentence(), effect.layer),
+            _ => format!("{} {}", self.unit(), self.unit_name(effect)),
+        }
+    }
+
+    fn unit_name(&self, effect: &Effect) -> String {
+        match effect.head {
+            Some(head) => format!("{}.{head} at {}", effect.layer, self.columns[effect.column].in_a_sentence()),
+            None => format!("{}.{}", effect.layer, effect.column),
+        }
     }
 
     /// The finding in a clause, and the table that shows it.
@@ -183,15 +237,13 @@ impl<'a> Grid<'a> {
     fn of_units(&self) -> (String, Table) {
         let mut ranked: Vec<Effect> = self.effects().collect();
         ranked.sort_by(|a, b| self.progress(b).total_cmp(&self.progress(a)));
-        let named = |effect: &Effect, is_first: bool| {
-            let unit = match effect.head {
-                Some(head) => format!("{head} at {}", self.columns[effect.column].in_a_sentence()),
-                None => effect.column.to_string(),
-            };
-            format!("{}.{unit} ({})", effect.layer, effect.in_words(is_first))
-        };
+        let named =
+            |effect: &Effect, is_first: bool| format!("{} ({})", self.unit_name(effect), effect.in_words(is_first));
         let most = listed(ranked.iter().take(3).enumerate().map(|(rank, effect)| named(effect, rank == 0)));
-        let least = listed(ranked.iter().rev().take(2).map(|effect| named(effect, false)));
+        let opposed = ranked.iter().skip(3).rev().take(2).filter(|effect| self.progress(effect) <= -0.005);
+        let opposed = listed(opposed.map(|effect| named(effect, false)));
+        let opposed =
+            if opposed.is_empty() { opposed } else { format!(", and the largest opposite effect is at {opposed}") };
         let rows = ends(&ranked).map(|(rank, effect)| [row![rank + 1], self.row(effect)].concat());
         let table = Table::new(
             "strongest",
@@ -199,10 +251,10 @@ impl<'a> Grid<'a> {
             &format!("rank, {}, effect, low, high", self.place_header()),
             rows,
         );
-        let units = if self.outcome.site == SiteKind::Neuron { "neurons" } else { "heads" };
+        let units = format!("{}s", self.unit());
         let finding = match self.outcome.direction {
-            Direction::Restore => format!("{units} {most} restore the most, and {least} the least"),
-            Direction::Corrupt => format!("corrupting {units} {most} loses the most, and {least} the least"),
+            Direction::Restore => format!("{units} {most} restore the most{opposed}"),
+            Direction::Corrupt => format!("corrupting {units} {most} loses the most{opposed}"),
         };
         match self.outcome.site {
             SiteKind::Head | SiteKind::Neuron => (finding, table),

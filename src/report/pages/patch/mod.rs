@@ -16,14 +16,13 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let pairs = counted(outcome.pairs.len(), "pair");
     let is_one_of_many = !outcome.others.is_empty();
     let mut page = of_site(saved, &outcome, is_one_of_many);
-    let method = if outcome.method == Method::Gradient { " and by the gradient's estimates" } else { "" };
-    page.answer = format!("In {}, over {pairs}{method}, {}.", saved.subject(), page.answer);
+    page.answer = format!("In {}, over {pairs}, {}.", saved.subject(), page.answer);
     for other in &outcome.others {
         let Page { answer, cautions, notes, mut tables, mut figures, .. } = of_site(saved, other, is_one_of_many);
         let names =
             tables.iter_mut().map(|table| &mut table.name).chain(figures.iter_mut().map(|figure| &mut figure.name));
         names.for_each(|name| *name += &format!("-{}", other.site));
-        page.notes.push(format!("For --site {}: {answer}.", other.site));
+        page.notes.push(format!("Also, {answer}."));
         page.cautions.extend(cautions);
         page.notes.extend(notes);
         page.tables.extend(tables);
@@ -39,16 +38,21 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
 fn of_site(saved: &Saved, outcome: &Outcome, is_one_of_many: bool) -> Page {
     let grid = Grid::of(outcome);
     let (answer, strongest) = grid.strongest();
-    let mut page = Page { answer, figures: figures::all(saved, outcome, &grid), ..Page::default() };
-    let checked = grid.checked();
-    let shown = if checked.is_some() { Shown::OnPage } else { Shown::Everywhere };
-    page.tables.extend(checked.into_iter().chain([Table { shown, ..strongest }, grid.table(), effects_table(outcome)]));
+    let (answer, mut tables) = match grid.checked() {
+        Some((exactly, checked)) => (exactly, vec![checked, Table { shown: Shown::OnPage, ..strongest }]),
+        None if outcome.method == Method::Gradient => {
+            (format!("by the gradient's estimates, {answer}"), vec![strongest])
+        }
+        None => (answer, vec![strongest]),
+    };
+    tables.extend([grid.table(), effects_table(outcome)]);
+    let mut page = Page { answer, tables, figures: figures::all(saved, outcome, &grid), ..Page::default() };
     for table in page.tables.iter_mut().filter(|table| is_one_of_many && table.shown == Shown::Everywhere) {
         table.header.insert(0, "site".into());
         table.rows.iter_mut().for_each(|row| row.insert(0, outcome.site.to_string().into()));
     }
     if outcome.method == Method::Gradient {
-        let (is_trusted, remark) = notes::of_estimates(outcome);
+        let (is_trusted, remark) = notes::of_estimates(outcome, &grid);
         if is_trusted { &mut page.notes } else { &mut page.cautions }.push(remark);
     }
     page

@@ -1,8 +1,8 @@
 //! What a reader must know about the pairs before trusting their effects.
 
+use super::grid::{Grid, Miss};
 use super::with_rows;
-use crate::engine::SiteKind;
-use crate::experiments::patch::{By, Checked, Outcome, Patched};
+use crate::experiments::patch::{Method, Outcome, Patched};
 use crate::report::pages::evidence::{self, few_note, left_out, numbers_caution, precision_note, rows, signal_caution};
 use crate::report::text::{counted, shortened, visible};
 use crate::saved::Saved;
@@ -12,6 +12,8 @@ use crate::stats::mean;
 const WEAK: f32 = 0.25;
 /// Estimates are close if none is off by more than this share of the largest exact effect.
 const CLOSE: f64 = 0.25;
+/// Or by more than this.
+const NEGLIGIBLE: f64 = 0.01;
 
 pub(super) fn cautions(outcome: &Outcome) -> Vec<String> {
     let mut cautions = Vec::new();
@@ -62,8 +64,13 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome) -> Vec<String> {
         ));
     }
     let kinds = || [outcome].into_iter().chain(&outcome.others);
-    if kinds().any(|own| matches!(own.site, SiteKind::K | SiteKind::V) && own.by() != By::Token) {
-        notes.push("If the model's query heads share keys, a head of k or v is a key head.".into());
+    notes.extend(kinds().find_map(|own| own.queries_per_key).map(evidence::key_heads_note));
+    if outcome.method == Method::Gradient {
+        notes.push(
+            "The figures show estimates. A cell with a small estimate may have a large effect, above all at a changed token in \
+             the first layers. --check patches more cells exactly."
+                .into(),
+        );
     }
     if kinds().any(|own| own.pairs.iter().any(|pair| pair.effect.is_empty())) {
         notes.push("The pairs' own effects are too many to keep, so only the pooled ones are saved.".into());
@@ -96,26 +103,25 @@ fn weak_note(outcome: &Outcome) -> Option<String> {
     (!weak.is_empty()).then(|| {
         format!(
             "Weak pairs: in {} the margin changes by under a quarter of the median, {median:.2}, or the other way. A pair \
-             counts by its change, so one with little change has little say.",
+             counts by its change, so one with little change has little say, and a reversed one counts against the others.",
             rows(&weak)
         )
     })
 }
 
 /// How the gradient's estimates did against exact patching, and whether that was well.
-pub(super) fn of_estimates(outcome: &Outcome) -> (bool, String) {
+pub(super) fn of_estimates(outcome: &Outcome, grid: &Grid) -> (bool, String) {
     let site = outcome.site;
-    let largest = |size: fn(&Checked) -> f64| outcome.checked.iter().map(size).reduce(f64::max);
-    let error = largest(|cell| (cell.estimate - cell.exact.value).abs());
-    let Some((error, effect)) = error.zip(largest(|cell| cell.exact.value.abs())) else {
-        return (false, format!("No estimate of {site} was checked by exact patching."));
-    };
-    let is_close = error <= CLOSE * effect;
-    let verdict = if is_close { "" } else { " Use them only to choose what to patch exactly." };
-    let remark = format!(
-        "Against exact patching of the largest {}, the estimates of {site} are off by up to {error:.3}.{verdict} A cell with a \
-         small estimate may still have a large effect.",
-        outcome.checked.len()
-    );
-    (is_close, remark)
+    match grid.worst_estimate() {
+        None => (false, format!("No estimate of {site} was checked by exact patching.")),
+        Some(Miss { error, largest_effect, .. }) if error <= NEGLIGIBLE.max(CLOSE * largest_effect) => {
+            (true, format!("The checked estimates of {site} are within {error:.3} of the exact effects."))
+        }
+        Some(Miss { cell, error, .. }) => (
+            false,
+            format!(
+                "The estimates of {site} are poor: at {cell} one is off by {error:.2}. Use --method exact if you can."
+            ),
+        ),
+    }
 }
