@@ -124,11 +124,13 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
     metric = "probability" if config.vocab_size < 1000 else "margin"
 
     def run(command: str) -> str:
-        """Nothing, if it is refused as it should be."""
+        """Nothing, if it is refused as it should be. Random probabilities may still be too close to compare."""
         done = subprocess.run([binary, *shlex.split(command), "--model", model], capture_output=True, text=True)
         if any(family in REFUSING.get(word, ()) for word in command.split()):
             if done.returncode != 2 or family not in done.stderr:
                 sys.exit(f"{command} on {model} is not refused by name: {done.stderr}")
+        elif "margins are equal" in done.stderr and "--metric probability" in command:
+            return run(command.replace("--metric probability", "--metric margin"))
         elif done.returncode:
             sys.exit(f"{command} on {model}: {done.stderr}")
         return done.stdout
