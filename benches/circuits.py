@@ -144,9 +144,9 @@ def heads(result: Json) -> Baseline:
 
     model = TransformerBridge.boot_transformers(MODEL, device="cpu")
     model.enable_compatibility_mode(disable_warnings=True)
+    model.requires_grad_(False)
     ids, margin = tokenized(result)
 
-    @torch.no_grad()
     def work() -> float:
         logits, cache = model.run_with_cache(ids["clean"])
         clean, corrupt = margin(logits[:, -1]), margin(model(ids["corrupt"])[:, -1])

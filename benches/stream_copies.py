@@ -42,12 +42,13 @@ class Graph:
         """
         decoder = self.model.transformer
         stream = x + decoder.wpe.weight[: x.shape[1]]
-        outputs, inputs = [x[None]], []
+        outputs = [x[None]]
+        inputs: list[Tensor] = []
 
         def copies(count: int) -> Tensor:
             own = stream.expand(count, *stream.shape).clone()
             if cut is not None and corrupt is not None:
-                made, first = torch.cat(outputs), sum(map(len, inputs))
+                made, first = torch.cat(outputs), sum(len(group) for group in inputs)
                 own = own + torch.einsum(
                     "sd,sbpw->dbpw", cut[: len(made), first : first + count], corrupt[: len(made)] - made
                 )
