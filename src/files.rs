@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
-/// The version of our stored formats: results and adapters.
+/// The version of our stored formats: results and stream adapters.
 pub(crate) const FORMAT: u64 = 1;
 
 /// The largest input file, in bytes.
@@ -114,11 +114,15 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 
 /// A safetensors file of f32 tensors. The crate's own writer orders metadata at random, and equal runs should give
 /// equal bytes.
-pub(crate) fn safetensors(tensors: &[(&str, Vec<usize>, &[f32])], metadata: &BTreeMap<String, String>) -> Vec<u8> {
+pub(crate) fn safetensors(
+    tensors: &[(impl AsRef<str>, Vec<usize>, &[f32])],
+    metadata: &BTreeMap<String, String>,
+) -> Vec<u8> {
     let mut header = json!({ "__metadata__": metadata });
     let mut end = 0;
     for (name, shape, numbers) in tensors {
-        header[name] = json!({ "dtype": "F32", "shape": shape, "data_offsets": [end, end + 4 * numbers.len()] });
+        header[name.as_ref()] =
+            json!({ "dtype": "F32", "shape": shape, "data_offsets": [end, end + 4 * numbers.len()] });
         end += 4 * numbers.len();
     }
     let mut header = header.to_string().into_bytes();

@@ -1,13 +1,15 @@
 //! The stored form of a result: `result.json`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::engine::Dtype;
+use crate::checkpoint::{Architecture, Looping};
+use crate::engine::{AdapterKind, Dtype};
 use crate::error::input;
 use crate::{Error, Result, files};
 
@@ -63,12 +65,50 @@ pub(crate) struct ModelUsed {
     pub id: String,
     pub revision: Option<String>,
     pub layers: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loops: Option<Loops>,
+}
+
+/// How a model's blocks were run again.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Loops {
+    /// The first block and the one after the last. `None` for Ouro.
+    pub band: Option<[usize; 2]>,
+    /// The band's re-entries, or Ouro's passes.
+    pub count: usize,
+}
+
+impl Loops {
+    pub fn of(shape: &Architecture) -> Option<Self> {
+        match &shape.looping {
+            Looping::Once => None,
+            Looping::Passes(count) => Some(Self { band: None, count: *count }),
+            Looping::Band { band, reentries } => Some(Self { band: Some([band.start, band.end]), count: *reentries }),
+        }
+    }
+}
+
+impl fmt::Display for Loops {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.band, self.count) {
+            (None, 1) => write!(f, "1 pass"),
+            (None, count) => write!(f, "{count} passes"),
+            (Some([start, end]), 1) => write!(f, "1 re-entry of {start}:{end}"),
+            (Some([start, end]), count) => write!(f, "{count} re-entries of {start}:{end}"),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct AdapterUsed {
     pub path: String,
+    /// The first at which it acts.
     pub layer: usize,
+    #[serde(default)]
+    pub kind: AdapterKind,
+    /// All at which it acts. A result of format 1 has none here.
+    #[serde(default)]
+    pub layers: Vec<usize>,
     /// The model that it was trained on, if that is known to be another.
     pub other_model: Option<String>,
 }
@@ -163,11 +203,33 @@ impl Saved {
         Path::new(id).file_name().and_then(|name| name.to_str()).unwrap_or(id)
     }
 
+    /// The model's name, with its loops if it has any.
+    pub fn looped_name(&self) -> String {
+        let loops = self.run.model.loops.map_or(String::new(), |loops| format!(" ({loops})"));
+        format!("{}{loops}", self.model_name())
+    }
+
     /// The model, with its adapter if it has one.
     pub fn subject(&self) -> String {
         match &self.run.adapter {
-            Some(adapter) => format!("{} with the adapter at layer {}", self.model_name(), adapter.layer),
-            None => self.model_name().to_owned(),
+            Some(adapter) => format!("{} with the {adapter}", self.looped_name()),
+            None => self.looped_name(),
+        }
+    }
+}
+
+/// What an adapter of a kind is called. The stream's is the plain one.
+pub(crate) fn adapter_name(kind: AdapterKind) -> String {
+    if kind == AdapterKind::Stream { "adapter".into() } else { format!("{kind} adapter") }
+}
+
+impl fmt::Display for AdapterUsed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = adapter_name(self.kind);
+        match self.layers[..] {
+            [first, second] => write!(f, "{name} at layers {first} and {second}"),
+            [first, .., last] => write!(f, "{name} at {} layers from {first} to {last}", self.layers.len()),
+            _ => write!(f, "{name} at layer {}", self.layer),
         }
     }
 }

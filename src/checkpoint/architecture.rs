@@ -1,7 +1,10 @@
 //! The shape of a decoder, as parts that vary independently of one another. A family is one choice of each.
 
+use super::looping::Looping;
 use super::names::Names;
 use super::rope::Rope;
+use crate::Result;
+use crate::error::require;
 
 /// The shape of a decoder, whatever its family.
 #[derive(Debug, Clone, PartialEq)]
@@ -48,6 +51,7 @@ pub struct Architecture {
     pub(crate) mixing: Vec<Mixing>,
     /// For each layer, the stored block whose weights it uses.
     pub(crate) schedule: Vec<usize>,
+    pub(crate) looping: Looping,
     pub(crate) names: &'static Names,
     /// The token that starts a document.
     pub(crate) document_start: Option<u32>,
@@ -136,6 +140,16 @@ impl Architecture {
         let of_attention = 2 * (self.query_width() + self.key_width());
         let of_experts = |mixture: Mixture| mixture.experts + 3 * counted(mixture) * mixture.width;
         self.width * (of_attention + self.mixtures[block].map_or(3 * self.mlp.width, of_experts))
+    }
+
+    /// Refuses to write more tokens after a prompt than the context holds. The last of them is never read.
+    pub(crate) fn check_room(&self, prompt: usize, tokens: usize) -> Result<()> {
+        let context = self.context;
+        require!(
+            prompt.saturating_add(tokens) <= context + 1,
+            "a prompt of {prompt} tokens and {tokens} more do not fit the model's context of {context}"
+        );
+        Ok(())
     }
 
     /// How many keys a query sees at a layer, at most.

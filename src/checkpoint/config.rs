@@ -7,12 +7,13 @@ use super::architecture::{Activation, Architecture, Mixing, Mixture, Mlp, NormKi
 use super::family::FAMILIES;
 use super::family::Family::{self, *};
 use super::fields::Fields;
+use super::looping::Looping;
 use super::names;
 use super::rope::Rope;
 use crate::Result;
 use crate::error::{input, require};
 
-const MAX_LAYERS: usize = 1024;
+pub(super) const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_EXPERTS: usize = 4096;
 const MAX_COUNT: usize = 1 << 30;
@@ -85,7 +86,7 @@ impl Architecture {
             let rope = (family != Gpt2).then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
             Ok(Mixing { window, rope: rope.transpose()?, scale: score_scale(family, fields, head_dim, block)? })
         });
-        Ok(Self {
+        let once = Self {
             family: name.to_owned(),
             layers,
             width,
@@ -103,7 +104,7 @@ impl Architecture {
             },
             eps: eps.unwrap_or(defaults.eps) as f32,
             pre_norm: !matches!(family, Olmo2 | Olmo3),
-            post_norm: matches!(family, Olmo2 | Olmo3) || is_gemma,
+            post_norm: matches!(family, Olmo2 | Olmo3 | Ouro) || is_gemma,
             qk_norm: match family {
                 Qwen3 | Qwen3Moe | Gemma3 => Some(QkNorm::PerHead),
                 Olmo2 | Olmo3 | Olmoe => Some(QkNorm::WholeProjection),
@@ -130,13 +131,19 @@ impl Architecture {
             }),
             mixing: mixing.collect::<Result<_>>()?,
             schedule: (0..layers).collect(),
+            looping: if family == Ouro { Looping::Passes(1) } else { Looping::Once },
             names: match family {
+                Ouro => &names::OURO,
                 Gpt2 => &names::GPT2,
                 GptNeox => &names::GPT_NEOX,
                 Olmo2 | Olmo3 | Gemma2 | Gemma3 => &names::POST_NORM,
                 _ => &names::LLAMA,
             },
-        })
+        };
+        match family {
+            Ouro => once.looped(None, fields.whole("total_ut_steps", 1, MAX_LAYERS)?.unwrap_or(4)),
+            _ => Ok(once),
+        }
     }
 }
 
@@ -157,6 +164,15 @@ fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
     }
     for key in ["use_bidirectional_attention", "add_cross_attention"] {
         require!(!is_set(key), "`{key}` is set, which is not supported");
+    }
+    if family == Ouro {
+        let exits_early = fields.positive("early_exit_threshold")?.is_some_and(|threshold| threshold < 1.0);
+        require!(!exits_early, "`early_exit_threshold` is under 1, and leaving the loop early is not supported");
+        require!(
+            fields.get("early_exit_step").is_none(),
+            "`early_exit_step` is set, which is not supported; use --loops"
+        );
+        require!(!is_set("use_sliding_window"), "`use_sliding_window` is set, which is not supported in ouro");
     }
     require!(fields.flag("is_causal")? != Some(false), "`is_causal` is false, which is not supported");
     Ok(())

@@ -15,11 +15,12 @@ pub(super) enum Family {
     Gemma3,
     Gpt2,
     GptNeox,
+    Ouro,
 }
 
 use Family::*;
 
-pub(super) const FAMILIES: [(&str, Family); 14] = [
+pub(super) const FAMILIES: [(&str, Family); 15] = [
     ("llama", Llama),
     ("mistral", Mistral),
     ("qwen2", Qwen2),
@@ -34,6 +35,7 @@ pub(super) const FAMILIES: [(&str, Family); 14] = [
     ("gemma3_text", Gemma3),
     ("gpt2", Gpt2),
     ("gpt_neox", GptNeox),
+    ("ouro", Ouro),
 ];
 
 pub(super) struct Defaults {
@@ -78,6 +80,7 @@ impl Family {
             Llama => llama,
             Mistral => Defaults { mlp_width: Some(14336), kv_heads: Some(8), context: 131072, ..llama },
             Qwen2 => qwen,
+            Ouro => Defaults { kv_heads: None, ..qwen },
             Qwen3 => Defaults { head_dim: Some(128), ..qwen },
             Qwen3Moe => Defaults { layers: 24, width: 2048, mlp_width: Some(6144), kv_heads: Some(4), ..qwen },
             Olmo | Olmo2 | Olmo3 => olmo,

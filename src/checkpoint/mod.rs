@@ -8,6 +8,7 @@ mod content;
 mod family;
 mod fields;
 pub(crate) mod hub;
+mod looping;
 pub(crate) mod names;
 mod prompting;
 mod rope;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 pub use architecture::Architecture;
 pub(crate) use architecture::{Activation, Mixture, NormKind, QkNorm};
+pub(crate) use looping::Looping;
 pub(crate) use prompting::{Answer, AnswerSpace, Bos, Prompting, Question};
 pub(crate) use rope::Rope;
 pub use tokenizer::{Encoding, Tokenizer};
@@ -82,7 +84,7 @@ impl Checkpoint {
         if files.has_optional(PEFT_CONFIG) {
             notes.push(format!(
                 "{id} also holds a PEFT adapter, which transformers would apply. These figures are of the base weights \
-                 alone: merge the adapter into them to measure it."
+                 alone: give the folder as --adapter too, to measure it."
             ));
         }
         let architecture = Arc::new(architecture);
@@ -100,6 +102,23 @@ impl Checkpoint {
         );
         let tokenizer = self.tokenizer.with_prompting(prompting).map_err(|e| e.at(&self.id))?;
         Ok(Self { tokenizer: Arc::new(tokenizer), ..self })
+    }
+
+    /// The same model with its blocks run again: see [`Architecture::looped`].
+    pub(crate) fn looped(self, band: Option<std::ops::Range<usize>>, loops: usize) -> Result<Self> {
+        Ok(Self { architecture: Arc::new(self.architecture.looped(band, loops)?), ..self })
+    }
+
+    /// The tokens at which transformers ends a text: `eos_token_id` in `generation_config.json`, or else in `config.json`.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        let config = self.config()?;
+        let for_generation = self.files.read_any("generation_config.json", fields::read_json)?.unwrap_or_default();
+        let ends = [&for_generation, &config, &config["text_config"]].map(|config| &config["eos_token_id"]);
+        let Some(ends) = ends.into_iter().find(|ends| !ends.is_null()) else { return Ok(Vec::new()) };
+        let listed = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice);
+        let token = |end: &serde_json::Value| u32::try_from(end.as_u64()?).ok();
+        let tokens = listed.iter().map(token).collect::<Option<_>>();
+        tokens.ok_or_else(|| input!("{}: `eos_token_id` is {ends}, which is no token", self.id))
     }
 
     /// The hub id, or the folder as it was given.
@@ -280,7 +299,7 @@ fn what_it_holds(folder: &Path, missing: &str) -> String {
     } else if holds(".gguf") {
         "; it holds a GGUF file, which is not supported: use the model's safetensors checkpoint".into()
     } else if holds(PEFT_CONFIG) {
-        "; it holds only a PEFT adapter: merge that into its base model and save the result".into()
+        "; it holds only a PEFT adapter: give it as --adapter, and its base model as --model".into()
     } else if holds(".bin") && !holds(".safetensors") {
         "; it holds PyTorch .bin weights: load and save them with transformers to get safetensors".into()
     } else {

@@ -72,6 +72,9 @@ pub(super) const LLAMA: Names = Names {
 /// For families with a norm on each sublayer's output.
 pub(super) const POST_NORM: Names = Names { before_mlp: "pre_feedforward_layernorm", ..LLAMA };
 
+pub(super) const OURO: Names =
+    Names { after_attn: "input_layernorm_2", after_mlp: "post_attention_layernorm_2", ..LLAMA };
+
 pub(super) const GPT2: Names = Names {
     prefixes: &["transformer.", ""],
     embedding: "wte",

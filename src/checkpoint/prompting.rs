@@ -193,6 +193,21 @@ impl Tokenizer {
         if stays { in_place() } else { moved() }
     }
 
+    /// A prompt as it is written, with room for some more tokens.
+    pub(crate) fn to_continue(&self, shape: &Architecture, prompt: &str, tokens: usize) -> Result<Vec<u32>> {
+        let ids = self.tokenize(shape, prompt, &[])?.ids;
+        shape.check_room(ids.len(), tokens).map(|()| ids)
+    }
+
+    /// As [`Tokenizer::to_continue`], but a space at its end is left for the answer to bring, as when that is scored.
+    pub(crate) fn to_answer(&self, shape: &Architecture, prompt: &str, tokens: usize) -> Result<Vec<u32>> {
+        self.to_continue(
+            shape,
+            prompt.strip_suffix(' ').filter(|_| self.prompting.is_plain()).unwrap_or(prompt),
+            tokens,
+        )
+    }
+
     fn score(
         &self,
         shape: &Architecture,

@@ -153,6 +153,12 @@ impl Tokenizer {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
+    /// The text that some tokens add to others. On their own, SentencePiece would drop a space at their start.
+    pub fn decode_after(&self, before: &[u32], ids: &[u32]) -> String {
+        let whole = self.decode(&[before, ids].concat());
+        whole.strip_prefix(&self.decode(before)).map_or_else(|| self.decode(ids), String::from)
+    }
+
     /// One token's text, with its leading space. A part of a character is shown as its bytes, such as `\xe6\x97`, and an
     /// id that the tokenizer lacks as `<id>`.
     pub fn token(&self, id: u32) -> String {

@@ -1,5 +1,6 @@
 //! The command line: flags to settings, and results to the terminal. The settings are the experiments' own.
 
+mod export;
 mod listing;
 mod process;
 mod terminal;
@@ -33,6 +34,8 @@ enum Command {
     Study(Box<StudySettings>),
     /// Put saved results on one page, without the model
     Report(ReportSettings),
+    /// Write a lora adapter as a PEFT folder
+    Export(export::Export),
     /// Print the programs themselves, as JSON Lines
     Programs(Box<ListingSettings>),
     /// List the aliases, their sizes, and which are cached
@@ -64,6 +67,7 @@ fn run(command: Command, context: &Context, as_json: bool) -> Result<()> {
         },
         Command::Programs(settings) => listing::print_lines(settings.rows(&context.progress)?),
         Command::Lab(Lab::Data(settings)) => settings.samples()?.try_for_each(|sample| print(sample?)),
+        Command::Export(flags) => flags.run(),
         Command::Models(flags) => flags.run(),
         Command::Completions(flags) => flags.run(),
     }

@@ -11,8 +11,8 @@ use super::backend::{Backend, is_identity};
 use super::edit::{Action, Closure};
 use super::plan::Plan;
 use super::{Batch, Gradients, Site};
-use crate::Result;
 use crate::error::{input, require, without_backtrace};
+use crate::{Error, Result};
 
 pub(super) struct Editor<'a> {
     pub backend: &'a dyn Backend,
@@ -44,7 +44,7 @@ struct Copy {
 #[derive(Default)]
 struct Function {
     targets: Vec<u32>,
-    /// Those rows before the edit, if it has parameters, whose gradients need them.
+    /// Those rows before the edit, if it is an adapter or a gate, whose gradients need them.
     input: Option<Tensor>,
 }
 
@@ -70,7 +70,7 @@ impl Editor<'_> {
                 let input = self.backend.select(&x, &function.targets)?;
                 let values = self.function(&change.action, &input.to_dtype(DType::F32)?)?.to_dtype(x.dtype())?;
                 rewrites.push(Rewrite { targets: function.targets.clone(), values });
-                if change.has_parameters() {
+                if matches!(change.action, Action::Adapt { .. } | Action::Gate { .. }) {
                     function.input = Some(input);
                 }
             }
@@ -92,10 +92,11 @@ impl Editor<'_> {
             for (&placement, function) in &turn.functions {
                 let action = &self.batch.change(placement).action;
                 let dy = self.backend.select(&dx, &function.targets)?.to_dtype(DType::F32)?;
-                if let Some(input) = &function.input {
-                    self.add_to_parameters(action, &input.to_dtype(DType::F32)?, &dy, gradients)?;
+                let input = function.input.as_ref().map(|input| input.to_dtype(DType::F32)).transpose()?;
+                if let Some(input) = &input {
+                    self.add_to_parameters(action, input, &dy, gradients)?;
                 }
-                let values = self.function_back(action, &dy)?.to_dtype(dx.dtype())?;
+                let values = self.function_back(action, input.as_ref(), &dy)?.to_dtype(dx.dtype())?;
                 rewrites.push(Rewrite { targets: function.targets.clone(), values });
             }
             dx = self.rewritten(&dx, rewrites)?;
@@ -109,7 +110,7 @@ impl Editor<'_> {
         for (&id, target) in plan.rows_at(site).iter().zip(0..) {
             for &placement in &batch.row(id).placements {
                 let change = batch.change(placement);
-                if change.site() != site {
+                if change.site() != site || matches!(change.action, Action::Update(_)) {
                     continue;
                 }
                 let turn = turns.entry(batch.placements[placement as usize].turn).or_default();
@@ -181,8 +182,7 @@ impl Editor<'_> {
         Ok(match action {
             Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
             Action::Zero(units) => x.broadcast_mul(&self.all_units_but(units)?)?,
-            Action::Adapt(adapter) => adapter.on(x.device())?.forward(x)?,
-            Action::Train(adapter) => adapter.forward(x)?,
+            Action::Adapt { map, .. } => map.on(x.device())?.forward(x)?,
             Action::Gate { openings, means } => {
                 let gated = x.broadcast_sub(means)?.broadcast_mul(&self.by_column(openings.value())?)?;
                 self.backend.add(&gated, means)?
@@ -191,26 +191,28 @@ impl Editor<'_> {
                 Some(offset) => mapped(closure, &x.broadcast_add(offset)?, self.site)?.broadcast_sub(offset)?,
                 None => mapped(closure, x, self.site)?,
             },
-            Action::Replace { .. } | Action::Cut(..) => x.clone(),
+            Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => x.clone(),
         })
     }
 
-    fn function_back(&self, action: &Action, dy: &Tensor) -> Result<Tensor> {
+    fn function_back(&self, action: &Action, x: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
         Ok(match action {
             Action::Add(_) => dy.clone(),
             Action::Zero(units) => dy.broadcast_mul(&self.all_units_but(units)?)?,
-            Action::Adapt(adapter) => adapter.on(dy.device())?.backward(dy)?,
-            Action::Train(adapter) => adapter.backward(dy)?,
+            Action::Adapt { map, .. } => {
+                let x = x.ok_or_else(|| Error::Failure("an adapter's input was not kept".into()))?;
+                map.on(dy.device())?.backward(x, dy)?
+            }
             Action::Gate { openings, .. } => dy.broadcast_mul(&self.by_column(openings.value())?)?,
             // Nothing reads this: `Batch::gradient` refuses every site under a closure of the metric's run.
             Action::Map(_) => dy.zeros_like()?,
-            Action::Replace { .. } | Action::Cut(..) => dy.clone(),
+            Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => dy.clone(),
         })
     }
 
     fn add_to_parameters(&self, action: &Action, x: &Tensor, dy: &Tensor, gradients: &mut Gradients) -> Result<()> {
         match action {
-            Action::Train(adapter) => adapter.add_gradients(x, dy, gradients),
+            Action::Adapt { map, is_trained: true } => map.add_gradients(x, dy, gradients),
             Action::Gate { openings, means } => {
                 let by_column = self.backend.column_sums(&(dy * x.broadcast_sub(means)?)?)?;
                 gradients.add(openings.value(), by_column.reshape((self.batch.architecture.heads, ()))?.sum(1)?)

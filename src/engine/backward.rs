@@ -47,7 +47,7 @@ impl Backward<'_> {
         }
         let Activations { projected, finished, edits, edited_weights } =
             activations.ok_or_else(|| Error::Failure("a block kept no activations".into()))?;
-        let block = self.pass.model.block(layer)?;
+        let block = self.pass.block_at(layer)?;
 
         let mut of_weights = self.gradients.fresh();
         let halfway = block.finish_back(backend, finished, dy, &mut self.visitor(layer, &edits), &mut of_weights)?;

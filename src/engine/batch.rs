@@ -8,7 +8,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::edit::{Action, Change, Edit, check_positions};
+use candle_core::Device;
+
+use super::edit::{Action, Change, Edit, Edited, check_positions};
 use super::layout::NONE;
 use super::metric::Objective;
 use super::read::Request;
@@ -28,10 +30,16 @@ pub struct Batch {
     /// How many values its results have, and their size.
     pub(super) slots: usize,
     pub(super) read_bytes: usize,
+    /// Whether the references of its divergences pass over the re-entries, as those of a loop's training do.
+    pub(super) has_unlooped_references: bool,
     runs: Vec<Path>,
     known_rows: HashMap<Row, u32>,
     /// By the edit's address and its turn.
     known_placements: HashMap<(usize, u32), u32>,
+    /// Where adapters are put.
+    device: Device,
+    /// Each adapter's changes by its edit's address, with the edit so that no other can come to have that.
+    known_adapters: HashMap<usize, (Edit, Vec<Arc<Change>>)>,
 }
 
 /// A sequence of tokens under some edits, in the batch that made it.
@@ -82,7 +90,7 @@ impl Row {
 }
 
 impl Batch {
-    pub(super) fn new(architecture: Arc<Architecture>) -> Self {
+    pub(super) fn new(architecture: Arc<Architecture>, device: Device) -> Self {
         static BATCHES: AtomicU32 = AtomicU32::new(0);
         Self {
             id: BATCHES.fetch_add(1, Ordering::Relaxed),
@@ -93,9 +101,12 @@ impl Batch {
             objectives: Vec::new(),
             slots: 0,
             read_bytes: 0,
+            has_unlooped_references: false,
             runs: Vec::new(),
             known_rows: HashMap::new(),
             known_placements: HashMap::new(),
+            device,
+            known_adapters: HashMap::new(),
         }
     }
 
@@ -119,7 +130,8 @@ impl Batch {
         let base = self.path(run)?;
         let length = base.rows.len();
         let mut path = Path { rows: vec![], base: Some(run), own: vec![], seen_from: NONE, ..base.clone() };
-        for Edit(change) in edits {
+        let changes = edits.into_iter().map(|edit| self.changes_of(edit)).collect::<Result<Vec<_>>>()?;
+        for change in changes.into_iter().flatten() {
             change.check(&self.architecture, length)?;
             if let Action::Replace { donor, shift, .. } = change.action {
                 let donor = self.path(donor)?;
@@ -136,6 +148,22 @@ impl Batch {
         path.own.extend(renewed);
         path.placements.extend(new);
         self.follow_base(path)
+    }
+
+    fn changes_of(&mut self, edit: Edit) -> Result<Vec<Arc<Change>>> {
+        let (address, load): (usize, &dyn Fn() -> Result<Vec<Change>>) = match &edit.0 {
+            Edited::Once(change) => return Ok(vec![change.clone()]),
+            Edited::ByAdapter(own) => {
+                (Arc::as_ptr(own).addr(), &|| own.on(&self.device)?.changes(&self.architecture, false))
+            }
+            Edited::InTraining(own) => (Arc::as_ptr(own).addr(), &|| own.changes(&self.architecture, true)),
+        };
+        if let Some((_, changes)) = self.known_adapters.get(&address) {
+            return Ok(changes.clone());
+        }
+        let changes: Vec<_> = load()?.into_iter().map(Arc::new).collect();
+        self.known_adapters.insert(address, (edit.clone(), changes.clone()));
+        Ok(changes)
     }
 
     /// A closure may mix its positions, so it must run again on all of them if anything under it changes. This gives each
@@ -177,13 +205,14 @@ impl Batch {
         }
     }
 
-    /// Rows that are each a token at a position, with no parent: what came before them is in a cache.
-    pub(super) fn cached_rows(&mut self, tokens: &[u32], position: usize) -> Vec<u32> {
-        let first = self.rows.len() as u32;
-        for &token in tokens {
-            self.rows.push(Row::plain(token, position, NONE));
-        }
-        (first..self.rows.len() as u32).collect()
+    /// A row with no parent, since what came before it is in a cache. That is a run of the batch `prompts`, and this row
+    /// has those of its edits that act at every position.
+    pub(super) fn cached_row(&mut self, token: u32, position: usize, prompts: &Self, run: Run) -> Result<u32> {
+        let lasting = prompts.path(run)?.placements.iter().map(|&id| &prompts.placements[id as usize]);
+        let lasting = lasting.filter(|placement| placement.change.positions.is_none());
+        let placements = lasting.map(|placement| self.place(placement.change.clone(), placement.turn)).collect();
+        self.rows.push(Row { placements, ..Row::plain(token, position, NONE) });
+        Ok(self.rows.len() as u32 - 1)
     }
 
     /// The last site of a run at which a closure acts.

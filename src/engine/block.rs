@@ -7,14 +7,15 @@
 //! y       = middle + after_mlp(mlp(before_mlp(middle)))         the site Mlp is what is added; Neuron is within it
 //! ```
 //!
-//! With a parallel residual, the MLP reads `x` in place of `middle`. A name that starts with `d` is a gradient.
+//! With a parallel residual, the MLP reads `x` in place of `middle`. Between Ouro's passes, `y` is normalised.
+//! A name that starts with `d` is a gradient.
 
 use candle_core::Tensor;
 
 use super::backend::{Backend, Norm, Qkv};
 use super::experts::{Experts, Routed};
 use super::layout::Attention;
-use super::linear::{Linear, normed, normed_back};
+use super::linear::{Linear, Update, input_for, normed, normed_back};
 use super::mlp::{Mlp, Preactivations};
 use super::{Dtype, Gradients, SiteKind};
 use crate::{Error, Result};
@@ -39,6 +40,20 @@ pub(super) struct Block {
     pub before_mlp: Option<Norm>,
     pub feed_forward: FeedForward,
     pub after_mlp: Option<Norm>,
+    /// This belongs to the layer, and not to the stored block.
+    pub after_block: Option<Norm>,
+}
+
+/// One of a block's matrices.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Projection {
+    Q,
+    K,
+    V,
+    O,
+    Gate,
+    Up,
+    Down,
 }
 
 /// What the site Mlp is the output of.
@@ -68,6 +83,8 @@ pub(super) struct Finished {
     /// The sublayers' outputs, if a norm followed.
     raw_attn: Option<Tensor>,
     raw_mlp: Option<Tensor>,
+    /// The block's own, likewise.
+    raw_y: Option<Tensor>,
     /// The stream that the MLP read.
     mlp_stream: Tensor,
     fed_forward: FedForward,
@@ -95,6 +112,24 @@ impl Block {
             linear.weight = linear.weight.load(backend, dtype)?;
         }
         Ok(block)
+    }
+
+    pub fn linear(&mut self, projection: Projection) -> Result<&mut Linear> {
+        let found = match (projection, &mut self.feed_forward) {
+            (Projection::Q, _) => Some(&mut self.q_proj),
+            (Projection::K, _) => Some(&mut self.k_proj),
+            (Projection::V, _) => Some(&mut self.v_proj),
+            (Projection::O, _) => Some(&mut self.o_proj),
+            (Projection::Gate, FeedForward::Dense(mlp)) => Some(&mut mlp.gate_proj),
+            (Projection::Up, FeedForward::Dense(mlp)) => mlp.up_proj.as_mut(),
+            (Projection::Down, FeedForward::Dense(mlp)) => Some(&mut mlp.down_proj),
+            (_, FeedForward::Sparse(_)) => None,
+        };
+        found.ok_or_else(|| Error::Failure("a block lacks a projection that is adapted".into()))
+    }
+
+    pub fn update(&mut self, projection: Projection, update: Update) -> Result<()> {
+        self.linear(projection).map(|linear| linear.updates.push(update))
     }
 
     /// From the stream `[rows, width]` to keys and values for every row, and queries for the layout's.
@@ -148,7 +183,8 @@ impl Block {
         d: Qkv,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let input = gradients.if_of_weights(|| normed(backend, &self.before_attn, x))?;
+        let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
+        let input = input_for(projections, gradients, || normed(backend, &self.before_attn, x))?;
         let query_input = input.as_ref().map(|input| backend.queries(input, attention)).transpose()?;
         let by_queries = self.q_proj.backward(backend, query_input.as_ref(), &d.q, gradients)?;
         let by_keys = self.k_proj.backward(backend, input.as_ref(), &d.k, gradients)?;
@@ -198,9 +234,11 @@ impl Block {
         }
         let (raw_mlp, fed_forward) = self.feed(backend, &mlp_stream, visit)?;
         let mlp = visit(SiteKind::Mlp, normed(backend, &self.after_mlp, &raw_mlp)?)?;
-        let y = backend.add(&middle, &mlp)?;
+        let raw_y = backend.add(&middle, &mlp)?;
+        let y = normed(backend, &self.after_block, &raw_y)?;
+        let raw_y = self.after_block.as_ref().and(Some(raw_y));
         let raw_mlp = self.after_mlp.as_ref().and(Some(raw_mlp));
-        Ok((y, Finished { heads, raw_attn, raw_mlp, mlp_stream, fed_forward }))
+        Ok((y, Finished { heads, raw_attn, raw_mlp, raw_y, mlp_stream, fed_forward }))
     }
 
     /// From the stream that the MLP reads to its output, before any post-norm.
@@ -226,6 +264,7 @@ impl Block {
         visit: Visit,
         gradients: &mut Gradients,
     ) -> Result<Halfway> {
+        let dy = &normed_back(backend, &self.after_block, finished.raw_y.as_ref(), dy, gradients)?;
         let dmlp = visit(SiteKind::Mlp, dy.clone())?;
         let by_mlp = self.mlp_back(backend, &finished, &dmlp, visit, gradients)?;
         let mut dx = backend.add(dy, &by_mlp)?;
@@ -236,7 +275,7 @@ impl Block {
         let dmiddle = if self.parallel_residual { dy } else { &dx };
         let dattn = visit(SiteKind::Attn, dmiddle.clone())?;
         let draw_attn = normed_back(backend, &self.after_attn, finished.raw_attn.as_ref(), &dattn, gradients)?;
-        let heads = gradients.if_of_weights(|| Ok(finished.heads))?;
+        let heads = input_for([&self.o_proj], gradients, || Ok(finished.heads))?;
         let dheads = self.o_proj.backward(backend, heads.as_ref(), &draw_attn, gradients)?;
         Ok(Halfway { dx, dheads: visit(SiteKind::Head, dheads)?, by_mlp })
     }
@@ -253,7 +292,8 @@ impl Block {
         let draw_mlp = normed_back(backend, &self.after_mlp, raw_mlp.as_ref(), dmlp, gradients)?;
         let dinput = match (&self.feed_forward, fed_forward) {
             (FeedForward::Dense(mlp), FedForward::Dense(kept)) => {
-                let input = gradients.if_of_weights(|| normed(backend, &self.before_mlp, mlp_stream))?;
+                let projections = [&mlp.gate_proj].into_iter().chain(&mlp.up_proj);
+                let input = input_for(projections, gradients, || normed(backend, &self.before_mlp, mlp_stream))?;
                 let dneurons = visit(SiteKind::Neuron, mlp.down_back(backend, kept, &draw_mlp, gradients)?)?;
                 mlp.neurons_back(backend, input.as_ref(), kept, &dneurons, gradients)?
             }

@@ -241,9 +241,15 @@ impl Budget {
         rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.working
     }
 
-    /// How many things of `size` bytes fit beside a pass of one row for each.
-    pub fn count_of(&self, size: usize) -> usize {
-        (self.working / (size + self.row.peak)).max(1)
+    /// Bytes for the keys and values that generation keeps.
+    pub fn for_cache(&self) -> usize {
+        self.working / 2
+    }
+
+    /// Rows in a pass beside a cache of `held` bytes. At least `rows` must fit.
+    pub fn rows_beside_cache(&self, rows: usize, held: usize) -> Result<usize> {
+        self.check(held.saturating_add(rows * self.row.peak), || "the keys and values of the longest text".into())?;
+        Ok(((self.working - held) / self.row.peak).min(self.ideal_rows))
     }
 
     fn check_rows(&self, needed: usize, rows: usize) -> Result<()> {

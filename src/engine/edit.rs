@@ -5,9 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 
-use super::{Adapter, LowRank, Parameter, Run, Site, SiteKind};
+use super::adapter::StreamMap;
+use super::block::Projection;
+use super::linear::Update;
+use super::{Adapter, LoadedAdapter, Parameter, Run, Site, SiteKind};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::require;
@@ -16,7 +19,16 @@ use crate::error::require;
 ///
 /// Clones are cheap. Branches made with clones of one edit share the rows that their prompts share.
 #[derive(Clone)]
-pub struct Edit(pub(super) Arc<Change>);
+pub struct Edit(pub(super) Edited);
+
+/// An adapter comes to a change for each layer at which it acts, and those depend on the model.
+#[derive(Clone)]
+pub(super) enum Edited {
+    Once(Arc<Change>),
+    ByAdapter(Arc<Adapter>),
+    /// By an adapter whose parameters' gradients are wanted.
+    InTraining(Arc<LoadedAdapter>),
+}
 
 /// What happens to a query's weights when some of its edges are cut.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,9 +65,13 @@ pub(super) enum Action {
     Zero(Vec<usize>),
     /// Each query's keys.
     Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
-    Adapt(Adapter),
-    /// An adapter whose parameters' gradients are wanted.
-    Train(LowRank),
+    /// By a stream or a vector adapter.
+    Adapt {
+        map: StreamMap,
+        is_trained: bool,
+    },
+    /// Of a block's projections, by a LoRA. It is made by [`Pass::block_at`](super::pass::Pass::block_at), and at no site.
+    Update(Vec<(Projection, Update)>),
     /// Each head's output h becomes `mean + opening · (h − mean)`.
     Gate {
         /// One for each head.
@@ -73,7 +89,7 @@ fn sorted(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
 impl Edit {
     fn at(site: Site, positions: Option<Vec<usize>>, action: Action) -> Self {
         let layers = site.layer()..site.layer().saturating_add(1);
-        Self(Arc::new(Change { kind: site.kind(), layers, positions, action }))
+        Self(Edited::Once(Arc::new(Change { kind: site.kind(), layers, positions, action })))
     }
 
     /// Overwrites the activation at some positions with the donor's at the same positions.
@@ -108,6 +124,17 @@ impl Edit {
         Self::at(site, Some(sorted(positions)), Action::Add(vector))
     }
 
+    /// Adds a vector to the activation at every position, those of generated tokens too.
+    pub fn steer(site: Site, vector: Vec<f32>) -> Self {
+        Self::at(site, None, Action::Add(vector))
+    }
+
+    /// As a vector adapter, but at one layer whether or not the model loops. `v` must be as wide as the stream.
+    pub(crate) fn along(layer: usize, v: &[f32], s: f32) -> Result<Self> {
+        let map = StreamMap::Vector { v: Tensor::new(v, &Device::Cpu)?, s: Tensor::new(&[s], &Device::Cpu)? };
+        Ok(Self::at(Site::Resid(layer), None, Action::Adapt { map, is_trained: false }))
+    }
+
     /// Zeroes the output of some heads of a block, at every position.
     pub fn zero_heads(block: usize, heads: impl IntoIterator<Item = usize>) -> Self {
         Self::zero_units(Site::Head(block), heads)
@@ -126,17 +153,18 @@ impl Edit {
             keys.entry(query).or_default().insert(key);
         }
         let positions = Some(sorted(keys.keys().copied()));
-        Self(Arc::new(Change { kind: SiteKind::Pattern, layers: blocks, positions, action: Action::Cut(keys, mode) }))
+        let change = Change { kind: SiteKind::Pattern, layers: blocks, positions, action: Action::Cut(keys, mode) };
+        Self(Edited::Once(Arc::new(change)))
     }
 
-    /// Applies an adapter at its layer, at every position.
+    /// Applies an adapter, at every position.
     pub fn adapt(adapter: &Adapter) -> Self {
-        Self::at(Site::Resid(adapter.layer()), None, Action::Adapt(adapter.clone()))
+        Self(Edited::ByAdapter(Arc::new(adapter.clone())))
     }
 
     /// As [`Edit::adapt`], with the parameters as they are when the batch runs.
-    pub(crate) fn train(layer: usize, adapter: &LowRank) -> Self {
-        Self::at(Site::Resid(layer), None, Action::Train(adapter.clone()))
+    pub(crate) fn train(adapter: &LoadedAdapter) -> Self {
+        Self(Edited::InTraining(Arc::new(adapter.clone())))
     }
 
     /// Puts a gate on each head of a block. An opening of 1 leaves the head as it is, and 0 puts its mean in its place.
@@ -156,6 +184,15 @@ impl Edit {
     ) -> Self {
         Self::at(site, Some(sorted(positions)), Action::Map(Box::new(function)))
     }
+
+    /// As [`Edit::map`] at every position, those of generated tokens too. The function is given any number of a run's
+    /// positions at a time, so it must treat each row on its own.
+    pub fn map_each(
+        site: Site,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self::at(site, None, Action::Map(Box::new(function)))
+    }
 }
 
 impl Change {
@@ -169,7 +206,11 @@ impl Change {
     }
 
     pub fn has_parameters(&self) -> bool {
-        matches!(self.action, Action::Train(_) | Action::Gate { .. })
+        match &self.action {
+            Action::Adapt { is_trained, .. } => *is_trained,
+            Action::Update(updates) => updates.iter().any(|(_, update)| update.is_trained),
+            action => matches!(action, Action::Gate { .. }),
+        }
     }
 
     pub fn touches(&self, position: usize) -> bool {
@@ -186,6 +227,11 @@ impl Change {
         require!(!self.layers.is_empty(), "the band {}:{} has no blocks", self.layers.start, self.layers.end);
         self.kind.at(self.layers.end - 1).check(architecture)?;
         check_positions(self.positions.as_deref().unwrap_or_default(), length)?;
+        let needs_width = matches!(self.action, Action::Add(_) | Action::Map(_));
+        require!(
+            !(needs_width && self.kind == SiteKind::Pattern && self.positions.is_none()),
+            "a pattern's width grows with its position, so this edit of one must name its positions"
+        );
         let width = self.width(architecture);
         let check_units = |units: &[usize]| units.iter().try_for_each(|&unit| self.kind.check_unit(unit, architecture));
         match &self.action {
@@ -206,8 +252,7 @@ impl Change {
                     require!(keys.last() <= Some(query), "position {query} has no edge to a later position to cut");
                 }
             }
-            Action::Adapt(adapter) => adapter.check(architecture)?,
-            Action::Train(_) | Action::Gate { .. } | Action::Map(_) => {}
+            Action::Adapt { .. } | Action::Update(_) | Action::Gate { .. } | Action::Map(_) => {}
         }
         Ok(())
     }

@@ -3,12 +3,14 @@
 //! ```text
 //! loss = mean over examples of the answer's cross-entropy + kl_weight · mean over the passages' tokens of the KL
 //! ```
+//!
+//! The KL is from the frozen model, which for a loop's adapter has no re-entries.
 
 use candle_core::Tensor;
 
 use super::backend::to_host;
 use super::loss::Loss;
-use super::{Adapter, Batch, Edit, LowRank, Metric, Model, Read, Results, Run, Score};
+use super::{Adapter, Batch, Edit, LoadedAdapter, Metric, Model, Read, Results, Run, Score};
 use crate::Result;
 use crate::error::require;
 
@@ -35,18 +37,28 @@ pub struct Gradient {
 
 /// One step's loss, planned.
 pub(crate) struct AdapterLoss {
-    adapter: LowRank,
+    adapter: LoadedAdapter,
     pub(super) loss: Loss,
     answers: Vec<Read<Score>>,
     divergences: Vec<Read<Score>>,
+    /// What the sums of those two are divided by.
+    answer_count: usize,
     passage_tokens: usize,
+}
+
+/// How the terms of an [`AdapterLoss`] count.
+#[derive(Clone, Copy)]
+pub(crate) struct Weighting {
+    pub kl: f64,
+    /// Whether the cross-entropy is the mean over all the answers' tokens, and not over the examples.
+    pub per_token: bool,
 }
 
 /// The two terms of an [`AdapterLoss`], each before its weight, and the gradient of their weighted sum.
 pub(crate) struct Terms {
     pub cross_entropy: f64,
     pub divergence: f64,
-    /// One for each of [`LowRank::parameters`].
+    /// One for each of [`LoadedAdapter::parameters`].
     pub gradients: Vec<Tensor>,
     /// As [`Gradient::correct`].
     pub correct: Vec<bool>,
@@ -63,24 +75,26 @@ impl Example {
 }
 
 impl AdapterLoss {
-    /// The adapter acts at `layer`, with whatever its parameters are when the loss is computed.
+    /// The adapter acts with whatever its parameters are when the loss is computed.
     pub fn plan(
         model: &Model,
-        layer: usize,
-        adapter: &LowRank,
+        adapter: &LoadedAdapter,
         examples: &[Example],
         passages: &[Vec<u32>],
-        kl_weight: f64,
+        weighting: Weighting,
     ) -> Result<Self> {
         require!(!examples.is_empty() || !passages.is_empty(), "a gradient needs at least one example");
-        let edit = Edit::train(layer, adapter);
+        let edit = Edit::train(adapter);
         let mut batch = model.batch();
+        batch.has_unlooped_references = adapter.is_for_loop();
 
+        let answer_tokens = examples.iter().map(|example| example.answer.len()).sum();
+        let answer_count = if weighting.per_token { answer_tokens } else { examples.len() };
         let mut answers = Vec::new();
         for example in examples {
             let (frozen, cross_entropy) = example.add_to(&mut batch)?;
             let adapted = batch.branch(frozen, [edit.clone()])?;
-            answers.push(batch.weighted_metric(adapted, cross_entropy, 1.0 / examples.len() as f64)?);
+            answers.push(batch.weighted_metric(adapted, cross_entropy, 1.0 / answer_count as f64)?);
         }
 
         let passage_tokens = passages.iter().map(Vec::len).sum::<usize>();
@@ -89,16 +103,17 @@ impl AdapterLoss {
             let frozen = batch.prompt(passage)?;
             let adapted = batch.branch(frozen, [edit.clone()])?;
             let divergence = Metric::Divergence { positions: 0..passage.len(), reference: frozen };
-            divergences.push(batch.weighted_metric(adapted, divergence, kl_weight / passage_tokens as f64)?);
+            divergences.push(batch.weighted_metric(adapted, divergence, weighting.kl / passage_tokens as f64)?);
         }
-        Ok(Self { adapter: adapter.clone(), loss: model.plan_loss(batch)?, answers, divergences, passage_tokens })
+        let loss = model.plan_loss(batch)?;
+        Ok(Self { adapter: adapter.clone(), loss, answers, divergences, answer_count, passage_tokens })
     }
 
     pub fn compute(&self, model: &Model) -> Result<Terms> {
         let (results, gradients) = model.loss_gradient(&self.loss)?;
         let is_correct = |&answer: &Read<Score>| Ok(results.get(answer)?.correct.iter().all(|&is_top| is_top));
         Ok(Terms {
-            cross_entropy: total(&results, &self.answers)? / self.answers.len().max(1) as f64,
+            cross_entropy: total(&results, &self.answers)? / self.answer_count.max(1) as f64,
             divergence: total(&results, &self.divergences)? / self.passage_tokens.max(1) as f64,
             gradients: self
                 .adapter
@@ -107,6 +122,19 @@ impl AdapterLoss {
                 .map(|parameter| gradients.of(parameter))
                 .collect::<Result<_>>()?,
             correct: self.answers.iter().map(is_correct).collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Terms {
+    /// Those of two losses together, of which one has the examples and the other the passages.
+    pub fn plus(self, other: Self) -> Result<Self> {
+        let sums = self.gradients.iter().zip(&other.gradients).map(|(own, other)| own + other);
+        Ok(Self {
+            cross_entropy: self.cross_entropy + other.cross_entropy,
+            divergence: self.divergence + other.divergence,
+            gradients: sums.collect::<Result<_, _>>()?,
+            correct: [self.correct, other.correct].concat(),
         })
     }
 }
@@ -128,7 +156,12 @@ impl Model {
 
     fn adapter_gradient(&self, adapter: &Adapter, examples: &[Example], passages: &[Vec<u32>]) -> Result<Gradient> {
         adapter.check(self.architecture())?;
-        let loss = AdapterLoss::plan(self, adapter.layer(), &adapter.beside(self)?, examples, passages, 1.0)?;
+        require!(
+            !adapter.layers_in(self.architecture()).is_empty(),
+            "with no re-entry, a loop's adapter has no gradient"
+        );
+        let weighting = Weighting { kl: 1.0, per_token: false };
+        let loss = AdapterLoss::plan(self, &adapter.beside(self)?, examples, passages, weighting)?;
         let terms = loss.compute(self)?;
         let parameters = terms.gradients.iter().map(to_host).collect::<Result<Vec<_>>>()?.concat();
         Ok(Gradient { loss: terms.cross_entropy + terms.divergence, parameters, correct: terms.correct })

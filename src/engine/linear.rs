@@ -1,6 +1,6 @@
 //! A projection and a norm, forward and backward: the parts that a block's sublayers are made of.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::Gradients;
 use super::backend::{Backend, Norm, Weight};
@@ -10,18 +10,42 @@ use crate::Result;
 pub(super) struct Linear {
     pub weight: Weight,
     pub bias: Option<Tensor>,
+    /// Those of the LoRAs that act on the rows at hand.
+    pub updates: Vec<Update>,
+}
+
+/// A LoRA's B·A·x, which is added to a projection's output. It is computed in f32.
+#[derive(Clone)]
+pub(super) struct Update {
+    /// `[rank, inputs]`.
+    pub a: Tensor,
+    /// `[outputs, rank]`.
+    pub b: Tensor,
+    /// The rows of B that are this projection's, if B is that of a fused one.
+    pub outputs: Option<Vec<u32>>,
+    /// `[rows, 1]`: 1 for each row that it acts on, and otherwise 0. `None` if it acts on all.
+    pub mask: Option<Tensor>,
+    pub is_trained: bool,
 }
 
 impl Linear {
-    pub fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
-        let y = backend.linear(x, &self.weight)?;
-        match &self.bias {
-            Some(bias) => backend.add(&y, bias),
-            None => Ok(y),
-        }
+    pub fn new(weight: Weight, bias: Option<Tensor>) -> Self {
+        Self { weight, bias, updates: Vec::new() }
     }
 
-    /// Only the weights' own gradients need the input `x`.
+    pub fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
+        let mut y = backend.linear(x, &self.weight)?;
+        if let Some(bias) = &self.bias {
+            y = backend.add(&y, bias)?;
+        }
+        for update in &self.updates {
+            let added = backend.linear(&update.low(backend, x)?, &Weight::Loaded(update.own_b(backend)?))?;
+            y = backend.add(&y, &backend.convert(&added, y.dtype())?)?;
+        }
+        Ok(y)
+    }
+
+    /// Only the gradients of what is trained need the input `x`: see [`input_for`].
     pub fn backward(
         &self,
         backend: &dyn Backend,
@@ -29,11 +53,71 @@ impl Linear {
         dy: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        if let Some(x) = x {
+        if let Some(x) = x.filter(|_| gradients.are_of_weights()) {
             gradients.add_for_linear(backend, &self.weight, self.bias.as_ref(), x, dy)?;
         }
-        backend.linear(dy, &self.weight.t()?)
+        let mut dx = backend.linear(dy, &self.weight.t()?)?;
+        for update in &self.updates {
+            let by_update = update.backward(backend, x, &backend.convert(dy, DType::F32)?, gradients)?;
+            dx = backend.add(&dx, &backend.convert(&by_update, dx.dtype())?)?;
+        }
+        Ok(dx)
     }
+
+    /// The same map as one matrix in f32, W + B·A. Its updates must act on every row.
+    pub fn merged(self, backend: &dyn Backend) -> Result<Self> {
+        let mut weight = self.weight;
+        for update in &self.updates {
+            let product = backend.linear(&update.own_b(backend)?, &Weight::Loaded(update.a.t()?))?;
+            weight = Weight::Loaded(backend.add(&weight.in_f32(backend)?.contiguous()?, &product)?);
+        }
+        Ok(Self::new(weight, self.bias))
+    }
+}
+
+impl Update {
+    fn own_b(&self, backend: &dyn Backend) -> Result<Tensor> {
+        self.outputs.as_ref().map_or(Ok(self.b.clone()), |outputs| backend.select(&self.b, outputs))
+    }
+
+    fn masked(&self, low: Tensor) -> Result<Tensor> {
+        Ok(self.mask.as_ref().map_or(Ok(low.clone()), |mask| low.broadcast_mul(mask))?)
+    }
+
+    /// A·x, as `[rows, rank]`.
+    fn low(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
+        self.masked(backend.linear(&backend.convert(x, DType::F32)?, &Weight::Loaded(self.a.clone()))?)
+    }
+
+    /// Its share of the gradient in `x`.
+    fn backward(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let dlow = self.masked(backend.linear(dy, &Weight::Loaded(self.own_b(backend)?.t()?))?)?;
+        if let Some(x) = x.filter(|_| self.is_trained) {
+            let mut db = backend.outer(dy, &self.low(backend, x)?)?;
+            if let Some(outputs) = &self.outputs {
+                db = backend.select_back(&db, outputs, self.b.dim(0)?)?;
+            }
+            gradients.add(&self.b, db)?;
+            gradients.add(&self.a, backend.outer(&dlow, &backend.convert(x, DType::F32)?)?)?;
+        }
+        backend.linear(&dlow, &Weight::Loaded(self.a.t()?))
+    }
+}
+
+/// Computes the input of some projections, if anything in them is trained.
+pub(super) fn input_for<'a>(
+    linears: impl IntoIterator<Item = &'a Linear>,
+    gradients: &Gradients,
+    compute: impl FnOnce() -> Result<Tensor>,
+) -> Result<Option<Tensor>> {
+    let has_trained_update = linears.into_iter().flat_map(|linear| &linear.updates).any(|update| update.is_trained);
+    (has_trained_update || gradients.are_of_weights()).then(compute).transpose()
 }
 
 pub(super) fn normed(backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {

@@ -181,7 +181,9 @@ impl Model {
         let mut reference = None;
         if let Some(References { alone, .. }) = &planned.references {
             let mut pass = under.fork(alone);
-            pass.forward(floor..layers + 1, results, after_layer)?;
+            // A loop's adapter first acts where the re-entries begin, so they begin at the floor.
+            let resumes = if batch.has_unlooped_references { self.architecture().reentered().end } else { floor };
+            pass.forward(resumes..layers + 1, results, after_layer)?;
             reference = Some(Top { stream: pass.take_top()?, plan: alone });
         }
         let mut pass = under.fork(&planned.scored).taping(planned.kept_blocks);

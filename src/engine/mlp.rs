@@ -9,7 +9,7 @@ use candle_core::Tensor;
 
 use super::Gradients;
 use super::backend::Backend;
-use super::linear::Linear;
+use super::linear::{Linear, input_for};
 use crate::Result;
 use crate::checkpoint::Activation;
 
@@ -60,11 +60,11 @@ impl Mlp {
         dy: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let neurons = gradients.if_of_weights(|| self.neurons(backend, kept))?;
+        let neurons = input_for([&self.down_proj], gradients, || self.neurons(backend, kept))?;
         self.down_proj.backward(backend, neurons.as_ref(), dy, gradients)
     }
 
-    /// From the gradient in the neurons to that in the input. Only the weights' own gradients need the input `x`.
+    /// From the gradient in the neurons to that in the input. Only the gradients of what is trained need the input `x`.
     pub fn neurons_back(
         &self,
         backend: &dyn Backend,

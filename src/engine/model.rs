@@ -1,6 +1,7 @@
 //! A loaded model: its weights, its kernels and its budget.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::backend::{Backend, Weight};
@@ -19,15 +20,17 @@ pub struct Model {
     id: String,
     architecture: Arc<Architecture>,
     tokenizer: Arc<Tokenizer>,
-    files: WeightFiles,
+    /// If a band of its blocks is run again, the model without that.
+    unlooped: Option<Box<Model>>,
+    files: Arc<WeightFiles>,
     pub(super) runtime: Runtime,
     /// The blocks that stay on the device, each uploaded when first used, and likewise the head.
-    resident: Vec<OnceLock<Block>>,
-    head: OnceLock<Weight>,
-    pub(super) weights: Weights,
+    resident: Arc<[OnceLock<Block>]>,
+    head: Arc<OnceLock<Weight>>,
+    pub(super) weights: Arc<Weights>,
     pub(super) budget: Budget,
     /// Last, so that it is dropped after the tensors, and can give their memory back.
-    backend: Box<dyn Backend>,
+    backend: Arc<dyn Backend>,
 }
 
 impl Model {
@@ -71,18 +74,50 @@ impl Model {
         let files = files()?;
         let budget = Budget::new(architecture, memory, &runtime, files.finest_precision())?;
         let weights = Weights::load(&files, architecture, backend.device(), purpose).map_err(|e| e.at(id))?;
-        Ok(Self {
+        let model = Self {
             id: id.to_owned(),
             architecture: architecture.clone(),
             tokenizer: tokenizer.clone(),
-            files,
+            unlooped: None,
+            files: Arc::new(files),
             runtime,
-            resident: vec![OnceLock::new(); budget.resident_blocks],
-            head: OnceLock::new(),
-            weights,
+            resident: vec![OnceLock::new(); budget.resident_blocks].into(),
+            head: Arc::default(),
+            weights: Arc::new(weights),
             budget,
-            backend,
-        })
+            backend: backend.into(),
+        };
+        Ok(model.scheduled(architecture.clone()))
+    }
+
+    /// The same weights, which are shared, with blocks run more than once. Each run of a block is a layer of its own.
+    ///
+    /// For Ouro, `loops` counts passes and there is no band. In any other family, the blocks of `band` run again `loops`
+    /// times before the rest; by default the band is every block.
+    pub fn looped(&self, band: Option<Range<usize>>, loops: usize) -> Result<Self> {
+        Ok(self.scheduled(Arc::new(self.architecture.looped(band, loops)?)))
+    }
+
+    /// `architecture` must differ from its own in the schedule alone.
+    fn scheduled(&self, architecture: Arc<Architecture>) -> Self {
+        Self {
+            id: self.id.clone(),
+            unlooped: architecture.unlooped().map(|once| Box::new(self.scheduled(Arc::new(once)))),
+            architecture,
+            tokenizer: self.tokenizer.clone(),
+            files: self.files.clone(),
+            runtime: self.runtime.clone(),
+            resident: self.resident.clone(),
+            head: self.head.clone(),
+            weights: self.weights.clone(),
+            budget: self.budget.clone(),
+            backend: self.backend.clone(),
+        }
+    }
+
+    /// The model with no band run again, which may be itself.
+    pub(crate) fn unlooped(&self) -> &Self {
+        self.unlooped.as_deref().unwrap_or(self)
     }
 
     pub(super) fn is_trained(&self) -> bool {
@@ -142,7 +177,7 @@ impl Model {
 
     /// An empty batch for this model.
     pub fn batch(&self) -> Batch {
-        Batch::new(self.architecture.clone())
+        Batch::new(self.architecture.clone(), self.backend.device().clone())
     }
 
     /// Refuses to go on if the weights' files have been written to since they were mapped.
@@ -152,7 +187,7 @@ impl Model {
 
     #[cfg(all(test, feature = "emulate-cuda"))]
     pub(super) fn with_backend(self, backend: Box<dyn Backend>) -> Self {
-        Self { backend, ..self }
+        Self { backend: backend.into(), ..self }
     }
 
     pub(super) fn backend(&self) -> &dyn Backend {
@@ -164,11 +199,15 @@ impl Model {
         let stored = self.architecture.schedule[layer];
         let mapped = &self.weights.blocks[stored];
         let load = || mapped.load(self.backend(), self.dtype());
-        Ok(match self.resident.get(stored) {
+        let mut block = match self.resident.get(stored) {
             _ if self.runtime.kernels == KernelSet::Cpu => Cow::Borrowed(mapped),
             None => Cow::Owned(load()?),
             Some(slot) => Cow::Borrowed(loaded_once(slot, load)?),
-        })
+        };
+        if self.architecture.ends_a_pass(layer) {
+            block.to_mut().after_block = Some(self.weights.final_norm.clone());
+        }
+        Ok(block)
     }
 
     /// A block's output projection, without uploading the rest of a block that is not resident.

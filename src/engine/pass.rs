@@ -1,21 +1,24 @@
 //! The forward pass: one micro-batch on its way up the model, with its edits applied and its reads taken.
 //!
-//! Every batch goes through this one loop. Reads, losses and sampling differ in what they give it: requests to
+//! Every batch goes through this one loop. Reads, losses and generation differ in what they give it: requests to
 //! serve, a tape to keep for `backward.rs`, or a cache of keys and values.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::apply::{Applied, Editor};
 use super::backend::{Backend, Qkv};
-use super::block::{Finished, Projected};
+use super::block::{Block, Finished, Projected, Projection};
+use super::cache::Caching;
+use super::edit::Action;
 use super::layout::{Attention, NONE};
+use super::linear::Update;
 use super::pattern::{EditedWeights, Patterns};
 use super::plan::{Plan, index_of};
 use super::read::Request;
-use super::sample::Cache;
 use super::take::Reader;
 use super::{Batch, Model, Results, Site, SiteKind};
 use crate::{Error, Result};
@@ -25,7 +28,7 @@ pub(super) struct Pass<'a> {
     pub batch: &'a Batch,
     pub plan: &'a Plan,
     requests: &'a [Request],
-    cache: Option<&'a Cache>,
+    cache: Option<Caching<'a>>,
     /// What left the block below, or after the last step the stream at layer N.
     stream: Option<Stream<'a>>,
     /// That of the block below.
@@ -86,8 +89,7 @@ impl<'a> Pass<'a> {
         Self { requests, ..self }
     }
 
-    /// Its queries attend to the keys in a cache, after it has added its own.
-    pub fn caching(self, cache: &'a Cache) -> Self {
+    pub fn caching(self, cache: Caching<'a>) -> Self {
         Self { cache: Some(cache), ..self }
     }
 
@@ -198,7 +200,7 @@ impl<'a> Pass<'a> {
     ) -> Result<(Option<Tensor>, Option<Activations>)> {
         let backend = self.backend();
         let rows = &self.plan.layers[layer];
-        let block = self.model.block(layer)?;
+        let block = self.block_at(layer)?;
 
         let mut edits = Vec::new();
         let mut visit = |kind: SiteKind, value: Tensor, results: &mut Results| {
@@ -211,7 +213,7 @@ impl<'a> Pass<'a> {
             block.project(backend, &keyed, attention, &mut |kind, value| visit(kind, value, results))?;
         drop(keyed);
         if let Some(cache) = self.cache {
-            projected.qkv = cache.extend(layer, projected.qkv)?;
+            projected.qkv = cache.keep(self, layer, projected.qkv)?;
         }
 
         let patterns = self.patterns(layer, &projected.qkv, attention);
@@ -231,6 +233,34 @@ impl<'a> Pass<'a> {
         };
         let (y, finished) = block.finish(backend, &passing, heads, &mut |kind, value| visit(kind, value, results))?;
         Ok((Some(y), projected.map(|projected| Activations { projected, finished, edits, edited_weights })))
+    }
+
+    /// A layer's block, with the updates of any LoRA that acts on the plan's rows.
+    pub fn block_at(&self, layer: usize) -> Result<Cow<'a, Block>> {
+        let backend = self.backend();
+        let rows = &self.plan.layers[layer];
+        let mut block = self.model.block(layer)?;
+        for (placement, id) in self.batch.placements.iter().zip(0..) {
+            let Action::Update(updates) = &placement.change.action else { continue };
+            for (projection, update) in updates.iter().filter(|_| placement.change.layers.start == layer) {
+                let projected = match projection {
+                    Projection::K | Projection::V => &rows.keyed,
+                    Projection::Q => &rows.attending,
+                    _ => &rows.passing,
+                };
+                let acts: Vec<f32> =
+                    projected.iter().map(|&row| f32::from(self.batch.row(row).placements.contains(&id))).collect();
+                if !acts.contains(&1.0) {
+                    continue;
+                }
+                let upload = || backend.upload(bytemuck::cast_slice(&acts), DType::F32, &[acts.len(), 1]);
+                let mask = acts.contains(&0.0).then(upload).transpose()?;
+                let a = update.a.to_device(backend.device())?;
+                let b = update.b.to_device(backend.device())?;
+                block.to_mut().update(*projection, Update { a, b, mask, ..update.clone() })?;
+            }
+        }
+        Ok(block)
     }
 
     /// The `wanted` rows of a tensor that has `rows`. One that it lacks is a copy of its first, for an edit to overwrite.

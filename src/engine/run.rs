@@ -124,7 +124,7 @@ impl Model {
         Ok(micro_batches)
     }
 
-    fn check_batch(&self, batch: &Batch) -> Result<()> {
+    pub(super) fn check_batch(&self, batch: &Batch) -> Result<()> {
         require!(*batch.architecture == *self.architecture(), "this batch was made for a model of another shape");
         Ok(())
     }

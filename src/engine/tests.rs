@@ -7,7 +7,7 @@ use super::backend::parity::{engines, fixture};
 use super::backend::to_host;
 use super::pass::Pass;
 use super::plan::Plan;
-use super::{Adapter, AdapterLoss, Device, Edit, Example, Metric, Model, Options, Results, Site, Tensor};
+use super::{Adapter, AdapterLoss, Device, Edit, Example, Metric, Model, Options, Results, Site, Tensor, Weighting};
 use crate::checkpoint::{Architecture, Checkpoint};
 
 fn load(family: &str, options: &Options) -> Model {
@@ -32,7 +32,8 @@ fn joined(tensors: &[Tensor]) -> Vec<f32> {
 }
 
 fn plan(model: &Model, examples: &[Example], passages: &[Vec<u32>]) -> AdapterLoss {
-    AdapterLoss::plan(model, adapter().layer(), &adapter().beside(model).unwrap(), examples, passages, 0.3).unwrap()
+    let weighting = Weighting { kl: 0.3, per_token: false };
+    AdapterLoss::plan(model, &adapter().beside(model).unwrap(), examples, passages, weighting).unwrap()
 }
 
 #[test]
@@ -86,7 +87,8 @@ fn as_memory_grows_a_backward_pass_keeps_more_blocks_and_recomputes_fewer_for_th
             options.memory = Some(memory);
             let model = load("olmo3", &options);
             let on_device = adapter().beside(&model).unwrap();
-            let Ok(planned) = AdapterLoss::plan(&model, 1, &on_device, &examples, &[], 0.0) else { continue };
+            let weighting = Weighting { kl: 0.0, per_token: false };
+            let Ok(planned) = AdapterLoss::plan(&model, &on_device, &examples, &[], weighting) else { continue };
             let kept = planned.loss.micro_batches[0].kept_blocks;
             if !seen.contains(&kept) {
                 seen.push(kept);
@@ -154,11 +156,7 @@ fn with_a_parallel_residual_the_mlp_does_not_see_attention() {
 fn a_schedule_can_run_a_block_twice() {
     for options in engines() {
         let once = load("llama", &options);
-        let twice = variant("llama", &options, |shape| {
-            shape.schedule = vec![0, 1, 1, 2, 3];
-            shape.layers = 5;
-            shape.mixing.push(shape.mixing[0].clone());
-        });
+        let twice = once.looped(Some(1..2), 1).unwrap();
         let tokens = tokens(1, 9);
         let fed_back = overwrite(Site::Resid(1), record(&once, &tokens, vec![], Site::Resid(2)));
         let expected = record(&once, &tokens, vec![fed_back], Site::Resid(4));

@@ -46,7 +46,7 @@ impl Weights {
     pub fn load(files: &WeightFiles, shape: &Architecture, device: &Device, purpose: Use) -> Result<Self> {
         let names = shape.names;
         let is_rearranged = shape.norm == NormKind::RmsPlusOne || matches!(names.qkv, QkvNames::ByHead(_));
-        let is_trainable = !is_rearranged && shape.mixtures.iter().all(Option::is_none);
+        let is_trainable = !is_rearranged && !shape.runs_in_passes() && shape.mixtures.iter().all(Option::is_none);
         require!(purpose == Use::Frozen || is_trainable, "the weights of a {} model cannot be trained", shape.family);
         let has_blocks = |prefix: &&&str| files.has_prefix(&format!("{prefix}{}.0.", names.blocks));
         let prefix = names.prefixes.iter().find(has_blocks).unwrap_or(&names.prefixes[0]);
@@ -123,6 +123,7 @@ impl Loader<'_> {
             before_mlp: self.optional_norm(&named(names.before_mlp), before)?,
             feed_forward,
             after_mlp: self.optional_norm(&named(names.after_mlp), after)?,
+            after_block: None,
         })
     }
 
@@ -152,9 +153,8 @@ impl Loader<'_> {
         let neurons = mixture.width;
         let gate_up = self.files.matrix(&gate_up, &[mixture.experts, 2 * neurons, width])?;
         let down = self.files.matrix(&down, &[mixture.experts, width, neurons])?;
-        let slice = |stack: &Matrix, index: usize, rows: usize| Linear {
-            weight: Weight::Mapped(stack.narrow(index * rows..(index + 1) * rows)),
-            bias: None,
+        let slice = |stack: &Matrix, index: usize, rows: usize| {
+            Linear::new(Weight::Mapped(stack.narrow(index * rows..(index + 1) * rows)), None)
         };
         let expert = |expert: usize| Mlp {
             gate_proj: slice(&gate_up, 2 * expert, neurons),
@@ -186,7 +186,7 @@ impl Loader<'_> {
         let projection = |which: usize| -> Result<Linear> {
             let rows = (0..outputs).filter(|output| output / head_dim % 3 == which);
             let bias = bias.as_ref().map(|bias| Tensor::from_iter(rows.clone().map(|row| bias[row]), self.device));
-            Ok(Linear { bias: bias.transpose()?, weight: Weight::Mapped(matrix.select(rows)) })
+            Ok(Linear::new(Weight::Mapped(matrix.select(rows)), bias.transpose()?))
         };
         Ok([projection(0)?, projection(1)?, projection(2)?])
     }
@@ -223,7 +223,7 @@ impl Loader<'_> {
         });
         let weights = self.matrices(&format!("{module}.weight"), &pieces, inputs, self.shape.names.transposed)?;
         let biases = if has_bias { self.vectors(&format!("{module}.bias"), &pieces)? } else { Vec::new() };
-        Ok(std::array::from_fn(|i| Linear { weight: weights[i].clone(), bias: biases.get(i).cloned() }))
+        Ok(std::array::from_fn(|i| Linear::new(weights[i].clone(), biases.get(i).cloned())))
     }
 
     fn optional_norm(&mut self, module: &str, size: Option<usize>) -> Result<Option<Norm>> {

@@ -69,8 +69,10 @@ fn run(subject: &Subject, given: &Given) -> Result<Outcome> {
     let ask = |batch: &mut Batch, tokens: &[u32]| {
         let frozen = batch.prompt(tokens)?;
         let run = subject.prompt(batch, tokens)?;
-        AttributionReads::new(batch, frozen, subject.adapter_layer().map(|layer| (run, layer)))
+        AttributionReads::new(batch, frozen, run, &subject.edited_streams())
     };
+    let adapter = subject.adapter().map(|adapter| adapter.beside(subject.model)).transpose()?;
+    let adapter = adapter.as_ref();
     let by_pair = subject.measure(
         "Attributing logits",
         &given.pairs(),
@@ -79,7 +81,8 @@ fn run(subject: &Subject, given: &Given) -> Result<Outcome> {
             let clean = ask(batch, &pair.clean.ids)?;
             let corrupt = ask(batch, &pair.corrupt.ids)?;
             Ok(move |results: &Results| {
-                let attribute = |reads| subject.model.attribute(reads, results, &pair.choice(MarginKind::Margin));
+                let attribute =
+                    |reads| subject.model.attribute(reads, results, &pair.choice(MarginKind::Margin), adapter);
                 Ok((attribute(&clean)?, attribute(&corrupt)?))
             })
         },

@@ -16,10 +16,12 @@
 //! ```
 
 pub mod ablate;
+pub(crate) mod answer;
 pub(crate) mod attention;
 pub(crate) mod circuit;
 mod contrast;
 pub mod cutoff;
+pub(crate) mod generate;
 pub(crate) mod given;
 pub mod lens;
 pub(crate) mod listing;

@@ -90,18 +90,14 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
     let shape = subject.shape();
     let questions = on_all_threads(programs, |program| Question::of(tokenizer, shape, program))?;
 
-    let frozen = subject.adapter_layer().map(|_| subject.frozen());
-    let scores = subject.measure(
+    let scores = subject.measure_beside_frozen(
         "Scoring programs",
         &questions,
         |question| question.ids.len(),
-        |batch, question| {
-            let mut asked = Vec::new();
-            for subject in [subject].into_iter().chain(&frozen) {
-                let run = subject.prompt(batch, &question.ids)?;
-                asked.push(question.ask(batch, run)?);
-            }
-            Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
+        |side, batch, question| {
+            let run = side.prompt(batch, &question.ids)?;
+            let asked = question.ask(batch, run)?;
+            Ok(move |results: &Results| asked.scores(results))
         },
     )?;
 
@@ -112,7 +108,7 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
         Curve::new(subject, items.collect(), &questions, metric, seed)
     };
     let chance = has_choice.then(|| mean(programs.iter().map(|program| 1.0 / program.candidates.len() as f64)));
-    Ok(Outcome { metric, chance, curve: curve(0), frozen: frozen.map(|_| curve(1)), published: None })
+    Ok(Outcome { metric, chance, curve: curve(0), frozen: subject.adapter().map(|_| curve(1)), published: None })
 }
 
 impl Outcome {
@@ -192,6 +188,7 @@ impl ReachSettings {
         let is_comparable = Design { seed: 0, roots: None, ..design.clone() } == of_paper
             && self.source.programs.is_none()
             && self.measuring.adapter.is_none()
+            && self.measuring.looping.loops.is_none()
             && self.measuring.prompting == Prompting::default()
             && self.metric == Some(Metric::Choice);
         let (choice, reach) = published::curve(model).filter(|_| is_comparable)?;

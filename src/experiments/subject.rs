@@ -1,10 +1,12 @@
 //! The model under study, and how an experiment's work is fed to it in resumable pieces.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::checkpoint::{Architecture, Tokenizer};
-use crate::engine::{Adapter, Batch, Edit, Model, Results, Run};
+use crate::engine::{Adapter, AdapterKind, Batch, Edit, Model, Results, Run};
 use crate::{Error, Progress, Result, Silent};
 
 /// Keeps finished pieces of work, so that an interrupted experiment need not repeat them.
@@ -28,7 +30,7 @@ impl Journal for Silent {
 pub struct Subject<'a> {
     pub(crate) model: &'a Model,
     /// With the edit that applies it.
-    adapter: Option<(Adapter, Edit)>,
+    adapter: Option<(Arc<Adapter>, Edit)>,
     pub(crate) progress: &'a dyn Progress,
     journal: &'a dyn Journal,
 }
@@ -41,7 +43,7 @@ impl<'a> Subject<'a> {
 
     /// Measures the model with an adapter in place.
     pub fn with_adapter(self, adapter: &Adapter) -> Self {
-        Self { adapter: Some((adapter.clone(), Edit::adapt(adapter))), ..self }
+        Self { adapter: Some((Arc::new(adapter.clone()), Edit::adapt(adapter))), ..self }
     }
 
     /// Reports progress as experiments run.
@@ -53,16 +55,39 @@ impl<'a> Subject<'a> {
         Self { journal, ..self }
     }
 
-    pub(crate) fn frozen(&self) -> Self {
+    /// The same on another model, such as a looped one.
+    pub(crate) fn on(self, model: &'a Model) -> Self {
+        Self { model, ..self }
+    }
+
+    /// With the same layers.
+    pub(crate) fn without_adapter(&self) -> Self {
         Self { adapter: None, ..self.clone() }
     }
 
+    /// With no adapter, and no band run again.
+    pub(crate) fn frozen(&self) -> Self {
+        self.without_adapter().on(self.model.unlooped())
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.adapter.is_none() && self.shape().band().is_none()
+    }
+
+    /// The first layer that the adapter changes, or the top if it is a loop's and there is no re-entry.
     pub(crate) fn adapter_layer(&self) -> Option<usize> {
-        self.adapter().map(Adapter::layer)
+        let layers = self.adapter()?.layers_in(self.shape());
+        Some(layers.first().copied().unwrap_or(self.shape().layers))
+    }
+
+    /// The layers at which the adapter edits the stream.
+    pub(crate) fn edited_streams(&self) -> Vec<usize> {
+        let on_stream = self.adapter().filter(|adapter| adapter.kind() != AdapterKind::Lora);
+        on_stream.map_or(Vec::new(), |adapter| adapter.layers_in(self.shape()))
     }
 
     pub(crate) fn adapter(&self) -> Option<&Adapter> {
-        self.adapter.as_ref().map(|(adapter, _)| adapter)
+        self.adapter.as_ref().map(|(adapter, _)| &**adapter)
     }
 
     pub(crate) fn tokenizer(&self) -> &'a Tokenizer {
@@ -141,6 +166,38 @@ impl<'a> Subject<'a> {
             outputs.extend(piece);
         }
         Ok(outputs)
+    }
+
+    /// As [`Subject::measure`], with an item's output for the subject and then, if it has an adapter, for the frozen model.
+    /// The two share a batch unless the subject loops.
+    pub(crate) fn measure_beside_frozen<'i, I, O, F>(
+        &self,
+        task: &str,
+        items: &'i [I],
+        cost: impl Fn(&I) -> usize,
+        ask: impl Fn(&Self, &mut Batch, &'i I) -> Result<F>,
+    ) -> Result<Vec<Vec<O>>>
+    where
+        O: Serialize + DeserializeOwned,
+        F: FnOnce(&Results) -> Result<O>,
+    {
+        let together = |task: &str, sides: &[&Self]| {
+            sides[0].measure(task, items, &cost, |batch, item| {
+                let asked = sides.iter().map(|side| ask(side, batch, item)).collect::<Result<Vec<F>>>()?;
+                Ok(move |results: &Results| asked.into_iter().map(|finish| finish(results)).collect::<Result<Vec<O>>>())
+            })
+        };
+        let frozen = self.frozen();
+        match (&self.adapter, self.shape().band()) {
+            (None, _) => together(task, &[self]),
+            (Some(_), None) => together(task, &[self, &frozen]),
+            (Some(_), Some(_)) => {
+                let mut outputs = together(task, &[self])?;
+                let of_frozen = together(&format!("{task}, frozen"), &[&frozen])?;
+                outputs.iter_mut().zip(of_frozen).for_each(|(own, frozen)| own.extend(frozen));
+                Ok(outputs)
+            }
+        }
     }
 
     /// Asks about the first items, until another half as large again as the last would not fit a pass.

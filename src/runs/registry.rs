@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::error::input;
 use crate::experiments::setup::{Experiment, Flags, Job};
 use crate::experiments::{
-    ablate, attention, circuit, cutoff, lens, logits, patch, paths, probe, reach, record, relay, strides, sweep, trace,
-    train,
+    ablate, answer, attention, circuit, cutoff, generate, lens, logits, patch, paths, probe, reach, record, relay,
+    strides, sweep, trace, train,
 };
 use crate::lab::settings as lab;
 use crate::{Progress, Result};
@@ -59,6 +59,10 @@ experiments!(OnModel {
     Probe(probe::ProbeSettings),
     /// What would each layer answer?
     Lens(lens::LensSettings),
+    /// What does it write, with and without an edit?
+    Generate(generate::GenerateSettings),
+    /// How many questions does it get right?
+    Answer(answer::AnswerSettings),
     /// Save activations as safetensors, for other tools
     Record(record::RecordSettings),
     /// Train an adapter at one layer

@@ -35,8 +35,11 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
     let own = |name: &str| step.matrix.get(name).or(step.settings.get(name)).map(|entry| &entry.value);
     let task = own("task").or(recipe.matrix.get("task").or(recipe.defaults.get("task")).map(|entry| &entry.value));
     let is_on_pairs = own("pairs").or(own("with")).is_some();
+    let uses_lab = recipe.steps.iter().any(|step| step.kind().starts_with("lab-"));
     match (step.kind().as_str(), name) {
         (_, "model") => !own(name).is_some_and(Value::is_object),
+        // In a recipe that uses the lab, this is the lab's task.
+        (kind, "task") if !kind.starts_with("lab-") && uses_lab => false,
         (_, "task") => !step.settings.contains_key(name),
         // Other commands have these names too, and they must not turn an ablation of programs into one of pairs.
         ("ablate", "pairs" | "metric" | "uneven") => is_on_pairs,
@@ -65,6 +68,7 @@ pub(super) struct Link {
 pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
     match flags.meaning(setting) {
         Meaning::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
+        Meaning::Direction => Some(Link { kinds: &["probe", "train"], stand_in: "a" }),
         Meaning::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
         Meaning::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
         Meaning::Model | Meaning::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
@@ -92,6 +96,7 @@ pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<
             require!(!heads.is_empty(), "that found no head after block 0 that helps");
             heads.into()
         }
+        "probe" => named(&folder.join("directions.safetensors")),
         "lab-corpus" => named(&folder.join(corpus::FILE)),
         "lab-train" if setting == "models" => {
             let steps = saved.outcome::<train::Outcome>()?.log.len();

@@ -4,14 +4,15 @@ use std::path::Path;
 
 use super::plan::{Plan, Task};
 use crate::experiments::reach::ADAPTED;
-use crate::experiments::setup::values::List;
+use crate::experiments::setup::values::{Band, List};
 use crate::experiments::setup::{ProgramSettings, Sample};
 use crate::experiments::train::Recipe;
-use crate::experiments::{ablate, cutoff, strides};
+use crate::experiments::{ablate, answer, cutoff, strides};
 use crate::files;
 use crate::lab::net::Shape;
 use crate::lab::settings::TrainSettings;
 use crate::runs::{AnyExperiment, InLab, OnModel};
+use crate::tasks::TaskKind;
 
 /// Operations a second on one CPU thread, as measured on Zen 3.
 pub(super) const THREAD_RATE: f64 = 65e9;
@@ -27,14 +28,15 @@ pub(super) struct Cost {
     pub bytes: f64,
 }
 
-/// A line is four tokens, and the query six. The header is shared.
+/// A line is four tokens and the query six, and in facts about twice that. The header is shared.
 fn program(source: &ProgramSettings, usual: &Sample, depth: f64) -> f64 {
-    let chains = source.chains.unwrap_or(usual.chains) as f64;
-    (4.0 * chains * depth + 6.0) * (1 + source.shots.unwrap_or(0)) as f64
+    let chains = source.chains.unwrap_or(usual.of_task(source.task).chains) as f64;
+    let wordiness = if source.task == TaskKind::Facts { 2.3 } else { 1.0 };
+    wordiness * (4.0 * chains * depth + 6.0) * (1 + source.shots.unwrap_or(0)) as f64
 }
 
 fn programs(source: &ProgramSettings, usual: &Sample, depths: Option<List>) -> f64 {
-    let List(depths) = depths.unwrap_or(usual.depths());
+    let List(depths) = depths.unwrap_or(usual.of_task(source.task).depths());
     source.n.unwrap_or(usual.n) as f64 * depths.iter().map(|&depth| program(source, usual, depth as f64)).sum::<f64>()
 }
 
@@ -51,7 +53,7 @@ fn training(recipe: &Recipe, is_tested: bool) -> f64 {
     let mean_depth = (recipe.max_depth + 1) as f64 / 2.0;
     let of_programs = WITH_ADAPTER * recipe.batch as f64 * program(&recipe.source, &ADAPTED, mean_depth);
     let of_passages = if recipe.kl > 0.0 { 2.6 * (recipe.text_batch * recipe.text_tokens) as f64 } else { 0.0 };
-    let depths = recipe.depths.clone().unwrap_or(Recipe::usual_test_depths(recipe.max_depth));
+    let depths = recipe.depths.clone().unwrap_or(recipe.usual_test_depths(recipe.max_depth));
     let of_test = if is_tested { programs(&recipe.source, &ADAPTED, Some(depths)) } else { 0.0 };
     recipe.steps as f64 * (of_programs + of_passages) + WITH_ADAPTER * of_test
 }
@@ -64,6 +66,14 @@ fn pairs(task: &Task) -> f64 {
 
 /// A task's work, in tokens taken through the whole model.
 pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
+    let band = task.settings.get("loop").and_then(|band| band.as_str()?.parse::<Band>().ok());
+    let loops = task.settings.get("loops").and_then(|loops| loops.as_f64());
+    // The band of an adapter that is not trained yet is taken to be a third of the blocks.
+    let share = band.as_ref().map_or(1.0 / 3.0, |Band(band)| band.len() as f64 / blocks);
+    (1.0 + share * loops.unwrap_or(f64::from(band.is_some()))) * unlooped_tokens(task, blocks)
+}
+
+fn unlooped_tokens(task: &Task, blocks: f64) -> f64 {
     let sides = |has_adapter: bool| if has_adapter { WITH_ADAPTER } else { 1.0 };
     let experiment = match &task.parsed {
         AnyExperiment::OnModel(experiment) => experiment,
@@ -76,6 +86,10 @@ pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
         }
         OnModel::Relay(own) => {
             sides(own.measuring.adapter.is_some()) * programs(&own.source, own.usual(), one_depth(own.depth))
+        }
+        OnModel::Answer(own) => {
+            let sides = if own.measuring.adapter.is_some() { 2.0 } else { 1.0 };
+            sides * programs(&own.source, &answer::USUAL, own.depths.clone())
         }
         OnModel::Cutoff(own) => cutoff(&own.source, own.depth, blocks),
         OnModel::Trace(own) => {

@@ -301,6 +301,7 @@ impl Plan {
 
     fn is_for(&self, figure: &Published, task: &Task) -> bool {
         figure.model.as_ref().is_none_or(|name| is_named(task.model(), name, &self.folder))
+            && figure.when.iter().all(|(name, wanted)| task.settings.get(name) == Some(wanted))
             && figure.task.as_deref().is_none_or(|wanted| task.settings.get("task").is_some_and(|own| own == wanted))
     }
 

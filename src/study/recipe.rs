@@ -17,11 +17,19 @@ const BUILT_IN: &[(&str, &str)] = built_in!(
     "quick",
     "new-model",
     "placement",
+    "kinds",
+    "facts",
+    "loops",
     "ioi",
     "circuit",
     "paper-panel",
     "paper-adapter",
     "paper-placement",
+    "paper-kinds",
+    "paper-facts",
+    "paper-musique",
+    "paper-loops",
+    "paper-ouro",
     "lab-chains",
     "lab-transfer",
     "lab-transfer-quick",
@@ -88,6 +96,9 @@ pub(super) struct Published {
     pub model: Option<String>,
     /// The one task of the lab's that it is for.
     pub task: Option<String>,
+    /// The settings that a task must have for it to be that task's.
+    #[serde(default)]
+    pub when: BTreeMap<String, Value>,
     pub figure: String,
     /// Keys and indices with slashes between them. `depth=24` picks the element of a list that has that value,
     /// and `last` its last.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Line;
+use super::{Line, facts};
 use crate::error::{input, require};
 use crate::{Result, files};
 
@@ -32,10 +32,22 @@ struct Templates {
 }
 
 /// A filled template, and the bytes of it that the name and the value took.
+#[derive(Default)]
 pub(super) struct Filled {
     pub text: String,
     pub name: Range<usize>,
     pub value: Range<usize>,
+    /// In a fact, or a question about facts.
+    pub relations: Vec<Range<usize>>,
+}
+
+impl Filled {
+    /// Adds some text and then a word, and gives the word's bytes.
+    pub fn write(&mut self, text: &str, word: &str) -> Range<usize> {
+        self.text += text;
+        self.text += word;
+        self.text.len() - word.len()..self.text.len()
+    }
 }
 
 impl Format {
@@ -74,7 +86,11 @@ impl Format {
         BUILT_IN.iter().any(|(_, text)| Self::parse(text).is_ok_and(|format| format == *self))
     }
 
+    /// Facts have a wording of their own.
     pub(super) fn line(&self, line: &Line) -> Filled {
+        if let Some(relation) = &line.relation {
+            return facts::statement(relation, line);
+        }
         fill(if line.level == 1 { &self.0.root } else { &self.0.pointer }, &line.name, &line.value)
     }
 
@@ -83,8 +99,8 @@ impl Format {
         self.line(line).text
     }
 
-    pub(super) fn query(&self, name: &str) -> Filled {
-        fill(&self.0.query, name, "")
+    pub(super) fn query(&self, lines: &[Line], name: &str) -> Filled {
+        facts::question(lines, name).unwrap_or_else(|| fill(&self.0.query, name, ""))
     }
 
     /// All of its own text.
@@ -99,7 +115,7 @@ impl Format {
 
     /// The lines and the query.
     pub(super) fn body(&self, lines: &[Line], query: &str) -> String {
-        lines.iter().map(|line| self.line(line).text).chain([self.query(query).text]).collect()
+        lines.iter().map(|line| self.line(line).text).chain([self.query(lines, query).text]).collect()
     }
 }
 
@@ -110,13 +126,13 @@ impl Default for Format {
 }
 
 fn fill(template: &str, name: &str, value: &str) -> Filled {
-    let mut filled = Filled { text: String::new(), name: 0..0, value: 0..0 };
+    let mut filled = Filled::default();
     let mut rest = template;
     while let Some((at, slot)) = [NAME, VALUE].into_iter().filter_map(|slot| Some((rest.find(slot)?, slot))).min() {
-        let (word, span) = if slot == NAME { (name, &mut filled.name) } else { (value, &mut filled.value) };
-        filled.text += &rest[..at];
-        *span = filled.text.len()..filled.text.len() + word.len();
-        filled.text += word;
+        match slot {
+            NAME => filled.name = filled.write(&rest[..at], name),
+            _ => filled.value = filled.write(&rest[..at], value),
+        }
         rest = &rest[at + slot.len()..];
     }
     filled.text += rest;

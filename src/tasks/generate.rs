@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Format, Line, Program};
+use super::{Format, Line, Program, facts};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::error::{input, require};
@@ -28,10 +28,24 @@ pub enum Order {
     Shuffled,
 }
 
+/// What the chains are made of.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum TaskKind {
+    /// Variables that are assigned to one another
+    #[default]
+    Chains,
+    /// Facts about invented people, places, works and organisations; depth is then hops
+    Facts,
+}
+
 /// What programs to draw. Start from `Design::default()`: 3 chains in level order, in Python, without shots.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Design {
+    /// Facts have a wording and a solved example of their own, so they take no `format` or `shots`.
+    pub task: TaskKind,
     /// Chains in a program.
     pub chains: usize,
     /// The order of the lines.
@@ -48,7 +62,17 @@ pub struct Design {
 
 impl Default for Design {
     fn default() -> Self {
-        Self { chains: 3, order: Order::Level, format: Format::default(), shots: 0, seed: 0, roots: None }
+        let task = TaskKind::Chains;
+        Self { task, chains: 3, order: Order::Level, format: Format::default(), shots: 0, seed: 0, roots: None }
+    }
+}
+
+impl Design {
+    fn header(&self) -> &str {
+        match self.task {
+            TaskKind::Chains => self.format.header(),
+            TaskKind::Facts => facts::header(),
+        }
     }
 }
 
@@ -58,7 +82,9 @@ pub struct Programs {
     pub(crate) design: Design,
     /// Capitals; those and lower case; those and two-capital names.
     pools: [Vec<String>; 3],
-    pub(super) roots: Vec<String>,
+    roots: Vec<String>,
+    /// If the task is facts.
+    entities: Option<facts::Names>,
     given: Option<Vec<Program>>,
 }
 
@@ -73,7 +99,13 @@ impl Programs {
         let all = [letters.clone(), pairs.filter(usable).collect()].concat();
         let mut roots = design.roots.clone().unwrap_or_else(|| ROOTS.lines().map(String::from).collect());
         roots.retain(|root| tokenizer.is_one_token(":", &format!(" {root}")));
-        Self { design, pools: [capitals, letters, all], roots, given: None }
+        let entities = (design.task == TaskKind::Facts).then(|| facts::Names::new(tokenizer, design.roots.as_deref()));
+        Self { design, pools: [capitals, letters, all], roots, entities, given: None }
+    }
+
+    /// The words that could be the root in a line of level 1.
+    pub(super) fn roots_for(&self, line: &Line) -> &[String] {
+        self.entities.as_ref().and_then(|entities| entities.values_of(line)).unwrap_or(&self.roots)
     }
 
     /// The user's roots that are not single tokens, and so are never drawn.
@@ -86,7 +118,7 @@ impl Programs {
     pub(crate) fn could_draw(&self, program: &Program) -> bool {
         let Design { chains, order, shots, ref format, .. } = self.design;
         let (Some(query), lines) = (&program.query, &program.lines) else { return false };
-        let own = format.header().to_owned() + &format.body(lines, query);
+        let own = self.design.header().to_owned() + &format.body(lines, query);
         let is_in_order = match order {
             Order::Level => lines.is_sorted_by_key(|line| line.level),
             _ => true,
@@ -138,7 +170,8 @@ impl Programs {
     pub(crate) fn narrowed(&self, words: usize, chains: usize) -> Self {
         let first = |pool: &Vec<String>| pool.iter().take(words).cloned().collect();
         let design = Design { chains, ..self.design.clone() };
-        Self { design, pools: self.pools.each_ref().map(first), roots: first(&self.roots), given: None }
+        let pools = self.pools.each_ref().map(first);
+        Self { design, pools, roots: first(&self.roots), entities: None, given: None }
     }
 
     /// The programs most likely to be too long for training: some of the greatest depth.
@@ -154,6 +187,10 @@ impl Programs {
     fn write(&self, depth: usize, pools: &[Vec<String>], random: &mut Random) -> Result<Program> {
         let Design { chains, shots, .. } = self.design;
         require!(depth > 0 && chains > 0, "a program needs at least one chain and a depth of at least 1");
+        if let Some(entities) = &self.entities {
+            require!(shots == 0, "facts come with one solved example, and take no --shots");
+            return Ok(self.asking(entities.draw(&self.design, depth, random)?, depth, random));
+        }
         let with_shots = if shots > 0 { format!(" and {shots} shots") } else { String::new() };
         let roots_needed = chains.saturating_mul(shots.saturating_add(1));
         require!(
@@ -185,19 +222,25 @@ impl Programs {
 
     /// Takes its names and roots out of the pools.
     fn one(&self, depth: usize, names: &mut Vec<String>, roots: &mut Vec<String>, random: &mut Random) -> Program {
-        let Design { chains, order, ref format, .. } = self.design;
-        let candidates: Vec<String> = (0..chains).map(|_| random.take(roots)).collect();
+        let candidates: Vec<String> = (0..self.design.chains).map(|_| random.take(roots)).collect();
         let mut lines: Vec<Line> = Vec::new();
         for (chain, root) in candidates.iter().enumerate() {
             for level in 1..=depth {
                 let value = if level == 1 { root } else { &lines[lines.len() - 1].name }.clone();
-                lines.push(Line { name: random.take(names), value, chain, level });
+                lines.push(Line { name: random.take(names), value, chain, level, relation: None });
             }
         }
+        self.asking(lines, depth, random)
+    }
+
+    /// The program that asks about one of some chains, whose lines come chain by chain.
+    fn asking(&self, lines: Vec<Line>, depth: usize, random: &mut Random) -> Program {
+        let Design { chains, order, ref format, .. } = self.design;
+        let candidates: Vec<String> = lines.iter().step_by(depth).map(|line| line.value.clone()).collect();
         let queried = random.below(chains);
         let query = lines[(queried + 1) * depth - 1].name.clone();
         let lines = arrange(lines, depth, order, random);
-        let prompt = format.header().to_owned() + &format.body(&lines, &query);
+        let prompt = self.design.header().to_owned() + &format.body(&lines, &query);
         Program {
             prompt,
             answer: candidates[queried].clone(),
@@ -206,6 +249,7 @@ impl Programs {
             depth: Some(depth),
             query: Some(query),
             lines,
+            open: None,
         }
     }
 }

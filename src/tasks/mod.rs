@@ -1,12 +1,15 @@
 //! Reference-chain programs: their text, their tokens, their counterfactuals, and users' files of them.
 //!
 //! A program has some chains of equal depth. A chain's level-1 line binds a name to a *root*, and its level-k line
-//! binds a new name to the name of level k − 1. That right-hand side is the line's *pointer*.
+//! binds a new name to the name of level k − 1. That right-hand side is the line's *pointer*. Facts are
+//! chains too, whose lines have relations.
 
+mod facts;
 mod format;
 mod generate;
 pub(crate) mod labels;
 mod pair;
+pub(crate) mod questions;
 mod spans;
 pub(crate) mod table;
 mod unseen;
@@ -18,7 +21,7 @@ use crate::checkpoint::Answer;
 
 pub use format::Format;
 pub(crate) use generate::ROOTS;
-pub use generate::{Design, Order, Programs};
+pub use generate::{Design, Order, Programs, TaskKind};
 pub use labels::Labelled;
 pub(crate) use pair::WrittenPair;
 pub use pair::{Change, Pair};
@@ -45,6 +48,9 @@ pub struct Program {
     pub query: Option<String>,
     /// The lines in the prompt's order, if they are known. Those of shots are left out.
     pub lines: Vec<Line>,
+    /// If it is a question whose answer is written out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) open: Option<questions::Open>,
 }
 
 /// One binding of a program.
@@ -59,6 +65,9 @@ pub struct Line {
     pub chain: usize,
     /// The line's level, from 1.
     pub level: usize,
+    /// In a fact, what the value is to the name, such as `author`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relation: Option<String>,
 }
 
 impl Program {
@@ -74,6 +83,7 @@ impl Program {
             depth: None,
             query: None,
             lines: Vec::new(),
+            open: None,
         }
     }
 
@@ -88,6 +98,16 @@ impl Program {
     /// Its prompt with its right answer, if that is among the candidates.
     pub(crate) fn case(&self) -> Option<(&str, Answer)> {
         Some((&self.prompt, self.answers().into_iter().nth(self.queried_chain())?))
+    }
+
+    /// As [`Program::case`], but a question's answer is followed by a newline.
+    pub(crate) fn training_case(&self) -> Option<(&str, Answer)> {
+        let Some(open) = &self.open else { return self.case() };
+        Some((open.training_prompt.as_ref().unwrap_or(&self.prompt), Answer::Text(format!("{}\n", self.answer))))
+    }
+
+    pub(crate) fn is_on_facts(&self) -> bool {
+        self.lines.iter().any(|line| line.relation.is_some())
     }
 
     /// The chain whose root is the answer.

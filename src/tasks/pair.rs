@@ -102,7 +102,8 @@ impl Programs {
                         program.prompt.contains(root)
                     }
                 };
-                self.roots.iter().filter(|root| !is_used(root)).map(|root| (root, root, None)).collect()
+                let roots = self.roots_for(&program.lines[line.index]);
+                roots.iter().filter(|root| !is_used(root)).map(|root| (root, root, None)).collect()
             }
             Change::Pointer(_) => {
                 let parent = |chain| spans.line(chain, level - 1).index;

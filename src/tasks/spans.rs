@@ -37,9 +37,9 @@ pub(crate) struct Span {
 /// A token's place in its template.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct InTemplate {
-    /// Where the token ends, with the name and the value counted as one byte each.
+    /// Where the token ends, with the name, the value and any relation counted as one byte each.
     pub slot: usize,
-    /// `name`, `value`, or `None` for the template's own text.
+    /// `name`, `value`, `relation`, or `None` for the template's own text.
     pub part: Option<&'static str>,
 }
 
@@ -82,8 +82,11 @@ impl Spans {
             lines[line.chain * depth + line.level - 1] = Span { tokens, pointer, index, value_bytes, roles };
         }
         let tokens = next_token..encoding.ids.len();
-        let query =
-            Span { roles: roles(tokens.clone(), start, &format.query(query), usize::MAX), tokens, ..Span::default() };
+        let query = Span {
+            roles: roles(tokens.clone(), start, &format.query(&program.lines, query), usize::MAX),
+            tokens,
+            ..Span::default()
+        };
         Ok(Self { ids: encoding.ids, chains, depth, lines, query })
     }
 
@@ -141,8 +144,9 @@ fn check_chains(program: &Program, chains: usize, depth: usize) -> Result<()> {
 
 fn role(token: &Range<usize>, start: usize, filled: &Filled) -> InTemplate {
     let own = token.start.saturating_sub(start)..token.end.saturating_sub(start);
-    let words = [("value", &filled.value), ("name", &filled.name)];
-    let word = words.into_iter().find(|(_, word)| own.start < word.end && own.end > word.start);
+    let mut words = vec![("value", &filled.value), ("name", &filled.name)];
+    words.extend(filled.relations.iter().map(|relation| ("relation", relation)));
+    let word = words.iter().copied().find(|(_, word)| own.start < word.end && own.end > word.start);
     let end = word.map_or(own.end, |(_, word)| word.end);
     let before = words.iter().filter(|(_, word)| word.end <= end).map(|(_, word)| word.len().saturating_sub(1));
     InTemplate { slot: end - before.sum::<usize>(), part: word.map(|(part, _)| part) }

@@ -132,6 +132,7 @@ fn program(record: &Record, prompting: Prompting) -> Result<Program> {
         depth: depth.transpose()?.map(|depth| depth as usize),
         query: record.get("query").and_then(Value::as_str).map(|query| query.trim().to_owned()),
         lines: lines.transpose()?.unwrap_or_default(),
+        open: None,
     })
 }
 
@@ -218,7 +219,7 @@ fn unpadded(record: &Record, answers: Vec<String>, column: &str) -> Result<Vec<S
 }
 
 /// Spreadsheets and pandas write some whole numbers as `3.0` or `3,0`.
-fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
+pub(super) fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
     let text = record.text(column)?;
     let digits = match text.trim().split_once(['.', ',']) {
         Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|digit| digit == b'0') => whole,
@@ -268,7 +269,12 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
 }
 
 pub(crate) fn prompts(path: &Path, columns: &Columns) -> Result<Rows<String>> {
-    Ok(table::read(path, &[PROMPT], columns, |record| record.text("prompt"))?.noting_prompts(|prompt| prompt))
+    table::read(path, &[PROMPT], columns, |record| record.text("prompt")).map(noted)
+}
+
+/// Notes what is easy to overlook in prompts that have no answer.
+pub(crate) fn noted(prompts: Rows<String>) -> Rows<String> {
+    prompts.noting_prompts(|prompt| prompt)
 }
 
 /// The text of a file of passages: plain, or in a table's column `text`.

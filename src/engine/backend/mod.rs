@@ -259,6 +259,13 @@ impl Weight {
         })
     }
 
+    pub fn in_f32(&self, backend: &dyn Backend) -> Result<Tensor> {
+        match self {
+            Self::Mapped(matrix) => upload(backend, matrix, DType::F32),
+            Self::Loaded(tensor) => backend.convert(&tensor.contiguous()?, DType::F32),
+        }
+    }
+
     /// A copy on the backend's device, for arithmetic in `dtype`.
     pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
         Ok(match self {

@@ -17,8 +17,8 @@ use crate::error::require;
 pub(crate) enum Source {
     /// The token embeddings.
     Input,
-    /// What an adapter adds.
-    Adapter,
+    /// What a stream or a vector adapter adds.
+    Adapter(Use),
     Head {
         block: usize,
         head: usize,
@@ -28,10 +28,17 @@ pub(crate) enum Source {
     },
 }
 
+/// One of the times that an adapter acts. Only in a loop is there more than one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Use {
+    First,
+    Again { layer: usize },
+}
+
 /// What reads the stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Destination {
-    Adapter,
+    Adapter(Use),
     Head { block: usize, head: usize, input: Input },
     Mlp { block: usize },
     Logits,
@@ -50,7 +57,8 @@ pub(crate) enum Input {
 pub(crate) struct Graph {
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
-    pub adapter_layer: Option<usize>,
+    /// The layers at which an adapter edits the stream.
+    adapted: Vec<usize>,
     /// For each destination, the numbers of its edges: one from each of the first sources.
     edges: Vec<Range<usize>>,
 }
@@ -71,7 +79,7 @@ impl Destination {
     /// The source that it is an input of.
     pub fn node(self) -> Option<Source> {
         match self {
-            Self::Adapter => Some(Source::Adapter),
+            Self::Adapter(which) => Some(Source::Adapter(which)),
             Self::Head { block, head, .. } => Some(Source::Head { block, head }),
             Self::Mlp { block } => Some(Source::Mlp { block }),
             Self::Logits => None,
@@ -81,7 +89,7 @@ impl Destination {
 
 impl Graph {
     /// Refuses a family in which heads act on one another along no edge.
-    pub fn new(shape: &Architecture, adapter_layer: Option<usize>) -> Result<Self> {
+    pub fn new(shape: &Architecture, adapted: Vec<usize>) -> Result<Self> {
         let family = &shape.family;
         let way_out = "`paths` and `patch` are exact there";
         require!(
@@ -92,12 +100,11 @@ impl Graph {
             shape.qk_norm != Some(QkNorm::WholeProjection),
             "a {family} model has no exact graph of edges, since it normalises all of a block's queries together; {way_out}"
         );
-        let mut graph =
-            Self { sources: vec![Source::Input], destinations: Vec::new(), adapter_layer, edges: Vec::new() };
+        let mut graph = Self { sources: vec![Source::Input], destinations: Vec::new(), adapted, edges: Vec::new() };
         for block in 0..=shape.layers {
-            if adapter_layer == Some(block) {
-                graph.add_destination(Destination::Adapter, graph.sources.len());
-                graph.sources.push(Source::Adapter);
+            if let Some(which) = graph.adapter_at(block) {
+                graph.add_destination(Destination::Adapter(which), graph.sources.len());
+                graph.sources.push(Source::Adapter(which));
             }
             if block < shape.layers {
                 graph.add_block(block, shape);
@@ -105,6 +112,11 @@ impl Graph {
         }
         graph.add_destination(Destination::Logits, graph.sources.len());
         Ok(graph)
+    }
+
+    pub(super) fn adapter_at(&self, layer: usize) -> Option<Use> {
+        let place = self.adapted.iter().position(|&own| own == layer)?;
+        Some(if place == 0 { Use::First } else { Use::Again { layer } })
     }
 
     fn add_block(&mut self, block: usize, shape: &Architecture) {
@@ -170,7 +182,8 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Input => f.write_str("input"),
-            Self::Adapter => f.write_str("adapter"),
+            Self::Adapter(Use::First) => f.write_str("adapter"),
+            Self::Adapter(Use::Again { layer }) => write!(f, "adapter{layer}"),
             Self::Head { block, head } => write!(f, "a{block}.h{head}"),
             Self::Mlp { block } => write!(f, "m{block}"),
         }
@@ -196,10 +209,12 @@ impl FromStr for Source {
             let (block, head) = text.strip_prefix('a')?.split_once(".h")?;
             Some(Self::Head { block: block.parse::<u16>().ok()?.into(), head: head.parse().ok()? })
         };
+        let again =
+            || Some(Self::Adapter(Use::Again { layer: text.strip_prefix("adapter")?.parse::<u16>().ok()?.into() }));
         match text {
             "input" => Ok(Self::Input),
-            "adapter" => Ok(Self::Adapter),
-            _ => mlp().or_else(head).ok_or(()),
+            "adapter" => Ok(Self::Adapter(Use::First)),
+            _ => mlp().or_else(head).or_else(again).ok_or(()),
         }
     }
 }
@@ -212,7 +227,7 @@ mod tests {
     use crate::random::Random;
 
     fn graph(config: serde_json::Value, adapter_layer: Option<usize>) -> Graph {
-        Graph::new(&Architecture::from_config(&config).unwrap(), adapter_layer).unwrap()
+        Graph::new(&Architecture::from_config(&config).unwrap(), adapter_layer.into_iter().collect()).unwrap()
     }
 
     #[test]

@@ -111,7 +111,7 @@ impl<'a> Group<'a> {
     fn keys_of_common(&self, mut x: Tensor) -> Result<Vec<[Tensor; 2]>> {
         let mut keys = Vec::new();
         for layer in 0..self.wiring.shape.layers {
-            if let Some(adapter) = self.wiring.adapter_at(layer) {
+            if let Some((adapter, _)) = self.wiring.adapter_at(layer) {
                 x = self.wiring.as_activation(&adapter.forward(&self.wiring.in_f32(&x)?)?)?;
             }
             let attention = || self.attention(layer, &self.common, 0);
@@ -201,15 +201,15 @@ impl<'a> Group<'a> {
         let of_first = |x: &Tensor| wiring.in_f32(&wiring.model.backend().select(x, &first_run)?);
 
         let mut writes = Writes::default();
-        let mut adapter_input = None;
+        let mut adapter_inputs = HashMap::new();
         writes.insert(Source::Input, of_first(embedded)?);
         let mut x = wiring.as_activation(embedded)?;
         for layer in 0..=wiring.shape.layers {
-            if let Some(adapter) = wiring.adapter_at(layer) {
+            if let Some((adapter, which)) = wiring.adapter_at(layer) {
                 let input = wiring.in_f32(&x)?;
                 let output = adapter.forward(&input)?;
-                writes.insert(Source::Adapter, (of_first(&output)? - of_first(&input)?)?);
-                adapter_input = Some(input);
+                writes.insert(Source::Adapter(which), (of_first(&output)? - of_first(&input)?)?);
+                adapter_inputs.insert(layer, input);
                 x = wiring.as_activation(&output)?;
             }
             if layer == wiring.shape.layers {
@@ -224,7 +224,7 @@ impl<'a> Group<'a> {
             let input = std::mem::replace(&mut x, step.output.clone());
             keep(input, step)?;
         }
-        Ok(Ran { top: x, writes, adapter_input })
+        Ok(Ran { top: x, writes, adapter_inputs })
     }
 
     /// Each pair's metric, from one run's stream at layer N.
@@ -242,7 +242,8 @@ impl<'a> Group<'a> {
 pub(super) struct Ran {
     pub top: Tensor,
     pub writes: Writes,
-    pub adapter_input: Option<Tensor>,
+    /// By layer, in f32.
+    pub adapter_inputs: HashMap<usize, Tensor>,
 }
 
 impl Sight<'_> {

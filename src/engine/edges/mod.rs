@@ -10,15 +10,16 @@ mod rewire;
 mod score;
 mod writes;
 
-pub(crate) use graph::{Destination, Graph, Input, Source};
+pub(crate) use graph::{Destination, Graph, Input, Source, Use};
 
 use candle_core::{DType, Tensor};
 
+use super::adapter::StreamMap;
 use super::backend::Weight;
-use super::block::Block;
+use super::block::{Block, Projection};
 use super::budget::Budget;
-use super::linear::Linear;
-use super::{Adapter, Choice, LowRank, Model};
+use super::linear::{Linear, Update};
+use super::{Adapter, Choice, LoadedAdapter, Model};
 use crate::Result;
 use crate::checkpoint::Architecture;
 
@@ -33,7 +34,7 @@ pub(crate) struct EdgePair<'a> {
 pub(crate) struct Wiring<'a> {
     model: &'a Model,
     graph: &'a Graph,
-    adapter: Option<LowRank>,
+    adapter: Option<LoadedAdapter>,
     /// The model's, with a key head for each query head.
     shape: Architecture,
     budget: Budget,
@@ -77,9 +78,13 @@ impl<'a> Wiring<'a> {
         numbers * size_of::<f32>()
     }
 
-    /// A block in which every query head has a copy of its key head's weights.
+    /// A block with any LoRA merged into it, in which every query head has a copy of its key head's weights.
     fn block(&self, layer: usize) -> Result<Block> {
         let mut block = self.model.block(layer)?.into_owned();
+        for (projection, update) in self.updates(layer)? {
+            let linear = block.linear(projection)?;
+            *linear = Linear { updates: vec![update], ..linear.clone() }.merged(self.model.backend())?;
+        }
         let Architecture { heads, kv_heads, head_dim, .. } = *self.model.architecture();
         if kv_heads < heads {
             let first_of = |head: usize| head / (heads / kv_heads) * head_dim;
@@ -93,7 +98,11 @@ impl<'a> Wiring<'a> {
         Ok(block)
     }
 
-    fn repeated(&self, Linear { weight, bias }: &Linear, outputs: &[u32]) -> Result<Linear> {
+    fn updates(&self, layer: usize) -> Result<Vec<(Projection, Update)>> {
+        self.adapter.as_ref().map_or(Ok(Vec::new()), |adapter| adapter.updates(self.model.architecture(), layer, false))
+    }
+
+    fn repeated(&self, Linear { weight, bias, .. }: &Linear, outputs: &[u32]) -> Result<Linear> {
         let backend = self.model.backend();
         let weight = match weight {
             Weight::Mapped(matrix) => Weight::Mapped(matrix.select(outputs.iter().map(|&output| output as usize))),
@@ -103,12 +112,12 @@ impl<'a> Wiring<'a> {
             Some(bias) => Some(backend.select(&bias.unsqueeze(1)?, outputs)?.squeeze(1)?),
             None => None,
         };
-        Ok(Linear { weight, bias })
+        Ok(Linear::new(weight, bias))
     }
 
-    /// The adapter, if it is at this layer.
-    fn adapter_at(&self, layer: usize) -> Option<&LowRank> {
-        self.adapter.as_ref().filter(|_| self.graph.adapter_layer == Some(layer))
+    /// The adapter, if it edits the stream at this layer.
+    fn adapter_at(&self, layer: usize) -> Option<(StreamMap, Use)> {
+        self.adapter.as_ref()?.stream_map().zip(self.graph.adapter_at(layer))
     }
 
     fn in_f32(&self, x: &Tensor) -> Result<Tensor> {

@@ -89,11 +89,13 @@ impl Rewired<'_> {
 
     fn adapter(&mut self, layer: usize) -> Result<()> {
         let wiring = self.group.wiring;
-        let (Some(adapter), Some(corrupt)) = (wiring.adapter_at(layer), &self.corrupt.ran.adapter_input) else {
+        let (Some((adapter, which)), Some(corrupt)) =
+            (wiring.adapter_at(layer), self.corrupt.ran.adapter_inputs.get(&layer))
+        else {
             return Ok(());
         };
-        let input = self.input(Destination::Adapter, corrupt)?;
-        self.wrote(Source::Adapter, &(adapter.forward(&input)? - input)?)
+        let input = self.input(Destination::Adapter(which), corrupt)?;
+        self.wrote(Source::Adapter(which), &(adapter.forward(&input)? - input)?)
     }
 
     fn heads(&mut self, layer: usize, block: &Block) -> Result<()> {
@@ -111,7 +113,7 @@ impl Rewired<'_> {
         // Each head's slice of a projection reads its own input. The heads that nothing reads get zeros.
         let unread =
             Tensor::zeros((self.group.rows(), wiring.shape.head_dim), wiring.model.dtype().into(), backend.device())?;
-        let project = |Linear { weight, bias }: &Linear, which: usize| -> Result<Tensor> {
+        let project = |Linear { weight, bias, .. }: &Linear, which: usize| -> Result<Tensor> {
             let outputs = each(backend, wiring.shape.heads, |head| {
                 let Ok(place) = heads.binary_search(&head) else { return Ok(unread.clone()) };
                 let input = normed(backend, &block.before_attn, &inputs[which * heads.len() + place])?;

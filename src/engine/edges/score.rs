@@ -59,10 +59,10 @@ impl Wiring<'_> {
 
         let mut scorer = Scorer { group: &group, runs, differences, sums };
         let mut dx = scorer.logits(&ran.top)?;
-        dx = scorer.adapter(layers, dx)?;
+        dx = scorer.adapter(layers, ran.adapter_inputs.get(&layers), dx)?;
         for (layer, (input, step)) in tape.into_iter().enumerate().rev() {
             dx = scorer.block(layer, &input, step, &dx)?;
-            dx = scorer.adapter(layer, dx)?;
+            dx = scorer.adapter(layer, ran.adapter_inputs.get(&layer), dx)?;
             report(1.0 - 0.6 * layer as f64 / layers as f64)?;
         }
         self.model.check_files()
@@ -87,12 +87,12 @@ impl Scorer<'_> {
         wiring.as_activation(&dx)
     }
 
-    fn adapter(&mut self, layer: usize, dy: Tensor) -> Result<Tensor> {
+    fn adapter(&mut self, layer: usize, x: Option<&Tensor>, dy: Tensor) -> Result<Tensor> {
         let wiring = self.group.wiring;
-        let Some(adapter) = wiring.adapter_at(layer) else { return Ok(dy) };
+        let (Some((adapter, which)), Some(x)) = (wiring.adapter_at(layer), x) else { return Ok(dy) };
         let dy = wiring.in_f32(&dy)?;
-        let dx = adapter.backward(&dy)?;
-        self.score(&[(Destination::Adapter, self.summed_over_runs(&(&dx - dy)?)?)])?;
+        let dx = adapter.backward(x, &dy)?;
+        self.score(&[(Destination::Adapter(which), self.summed_over_runs(&(&dx - dy)?)?)])?;
         wiring.as_activation(&dx)
     }
 

@@ -6,6 +6,8 @@ use candle_core::Tensor;
 
 use super::{Source, Wiring};
 use crate::engine::backend::each;
+use crate::engine::block::Projection;
+use crate::engine::linear::{Linear, Update};
 use crate::{Error, Result};
 
 /// The most sources that are at the stream's width at once.
@@ -41,6 +43,15 @@ impl Wiring<'_> {
         head * self.shape.head_dim..(head + 1) * self.shape.head_dim
     }
 
+    /// A head's columns of its block's output projection, without the bias.
+    fn o_proj_of(&self, block: usize, head: usize) -> Result<Linear> {
+        let mut own = Linear::new(self.model.o_proj(block)?.weight.t()?.narrow(self.span_of(head))?.t()?, None);
+        for (_, update) in self.updates(block)?.into_iter().filter(|(projection, _)| *projection == Projection::O) {
+            own.updates.push(Update { a: self.head_of(&update.a, head)?, ..update });
+        }
+        Ok(own)
+    }
+
     /// What some sources write to the stream, as `[sources, rows · width]`. They are given by their places in the graph.
     pub(super) fn slab(&self, writes: &Writes, sources: &[usize]) -> Result<Tensor> {
         let backend = self.model.backend();
@@ -48,8 +59,7 @@ impl Wiring<'_> {
             let source = self.graph.sources[sources[index]];
             let mut write = writes.of(source)?.clone();
             if let Source::Head { block, head } = source {
-                let columns = self.model.o_proj(block)?.weight.t()?.narrow(self.span_of(head))?.t()?;
-                write = backend.linear(&write, &columns)?;
+                write = self.o_proj_of(block, head)?.forward(backend, &write)?;
             }
             Ok(write.reshape((1, ()))?)
         })?;

@@ -95,7 +95,7 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
         mean(evidence.changes()).abs() >= f64::from(EQUAL_MARGINS),
         "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and --answer-space"
     );
-    let graph = Graph::new(subject.shape(), subject.adapter_layer())?;
+    let graph = Graph::new(subject.shape(), subject.edited_streams())?;
     let wiring = Wiring::new(subject.model, &graph, subject.adapter())?;
     let pairs = given.pairs().into_iter();
     let pairs: Vec<EdgePair> = pairs

@@ -39,7 +39,7 @@ impl Experiment for CircuitSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
         let written = self.given.read()?;
         let session = Session::patching(progress, &mut self.measuring)?;
-        Graph::new(session.checkpoint.architecture(), None)?;
+        Graph::new(session.checkpoint.architecture(), Vec::new())?;
         let given = Given::in_session(&session, written, self.given.uneven)?;
         given.require_even("`circuit`")?;
         given.require_one_token("`circuit`", session.checkpoint.tokenizer())?;

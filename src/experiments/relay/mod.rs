@@ -116,7 +116,7 @@ pub struct Grid {
 /// and `format` must be theirs.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
     let probes = Probes::new(subject, programs, format, settings)?;
-    let frozen = Side { subject: subject.frozen(), first_layer: 0 };
+    let frozen = Side { subject: subject.without_adapter(), first_layer: 0 };
     let mut grids = Vec::new();
     match subject.adapter_layer() {
         None => {

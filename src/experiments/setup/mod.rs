@@ -16,8 +16,8 @@ use std::sync::Arc;
 pub(crate) use flags::{Flags, items, with_default, words};
 pub(crate) use job::{Draft, Host, INCIDENTAL, Job, Product, SubJobs, SubResult, Used, Workspace, object};
 pub(crate) use session::{Session, seen_note};
-pub(crate) use settings::{Common, DEFAULT_MODEL, Measuring, Output, ProgramSettings, TableSettings};
-pub(crate) use supply::{Sample, Sampled, Supply, read_programs, select};
+pub(crate) use settings::{Common, DEFAULT_MODEL, LoopSettings, Measuring, Output, ProgramSettings, TableSettings};
+pub(crate) use supply::{Sample, Sampled, Supply, pick, read_programs, select};
 
 use crate::{Progress, Result};
 

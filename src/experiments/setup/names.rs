@@ -67,8 +67,10 @@ names! {
     ModelName is Model;
     /// A checkpoint that the lab reads.
     CheckpointName is Checkpoint;
-    /// An adapter's file.
+    /// An adapter's file, or a PEFT folder.
     AdapterFile is Adapter;
+    /// A probe's directions, or a vector adapter.
+    DirectionFile is Direction;
     /// JSON Lines, JSON, CSV or TSV. A recipe may hold its rows.
     TableFile is Table;
     /// Passages of plain text.
@@ -83,7 +85,7 @@ names! {
 
 impl Meaning {
     pub fn is_file(self) -> bool {
-        matches!(self, Self::Adapter | Self::Table | Self::Text | Self::File)
+        matches!(self, Self::Adapter | Self::Direction | Self::Table | Self::Text | Self::File)
     }
 
     pub fn is_checkpoint(self) -> bool {

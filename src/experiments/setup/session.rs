@@ -10,12 +10,14 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Common, Draft, Host, Job, Measuring, Product, Sampled, Supply, Used, Workspace};
+use super::values::Band;
+use super::{Common, Draft, Host, Job, LoopSettings, Measuring, Product, Sampled, Supply, Used, Workspace};
 use crate::checkpoint::{Architecture, Checkpoint, Prompting};
 use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
 use crate::experiments::Subject;
+use crate::experiments::train::Recipe;
 use crate::experiments::train::held_out::Seen;
-use crate::saved::{AdapterUsed, ModelUsed};
+use crate::saved::{AdapterUsed, Loops, ModelUsed};
 use crate::{Progress, Result, files};
 
 /// How many of the user's prompts are tried with AutoTokenizer's rule too.
@@ -39,7 +41,15 @@ pub(crate) struct Session {
 impl Session {
     /// Reads the config and the tokenizer, and fills in the defaults of `common`.
     pub fn open(progress: &Arc<dyn Progress>, common: &mut Common, prompting: Prompting) -> Result<Rc<Self>> {
-        Self::frozen(progress, common, prompting).map(Rc::new)
+        Self::frozen(progress, common, prompting, Ok).map(Rc::new)
+    }
+
+    /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself.
+    pub fn training(progress: &Arc<dyn Progress>, recipe: &mut Recipe) -> Result<Rc<Self>> {
+        let Recipe { common, prompting, looping, .. } = recipe;
+        let with_passes =
+            |own: Checkpoint| if own.architecture().runs_in_passes() { looping.apply(own, None) } else { Ok(own) };
+        Self::frozen(progress, common, *prompting, with_passes).map(Rc::new)
     }
 
     /// As [`Session::open`], with the adapter if one is given.
@@ -58,7 +68,12 @@ impl Session {
         Ok(Rc::new(session))
     }
 
-    fn frozen(progress: &Arc<dyn Progress>, common: &mut Common, prompting: Prompting) -> Result<Self> {
+    fn frozen(
+        progress: &Arc<dyn Progress>,
+        common: &mut Common,
+        prompting: Prompting,
+        looped: impl FnOnce(Checkpoint) -> Result<Checkpoint>,
+    ) -> Result<Self> {
         let started = Instant::now();
         let Common { device, dtype, memory, kernels, .. } = *common;
         let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
@@ -67,7 +82,7 @@ impl Session {
         }
         common.dtype = Some(runtime.dtype);
         common.threads = Some(rayon::current_num_threads());
-        let checkpoint = Checkpoint::open_with(&common.model, progress.clone())?.with_prompting(prompting)?;
+        let checkpoint = looped(Checkpoint::open_with(&common.model, progress.clone())?.with_prompting(prompting)?)?;
         Ok(Self {
             fingerprint: files::digest(checkpoint.fingerprint()?),
             checkpoint: Rc::new(checkpoint),
@@ -82,9 +97,12 @@ impl Session {
     }
 
     fn adapted(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Self> {
-        let mut session = Self::frozen(progress, &mut settings.common, settings.prompting)?;
-        if let Some(path) = &settings.adapter {
-            session.adapter = Some(session.load_adapter(path, settings.adapter_layer)?);
+        let Measuring { adapter: path, adapter_layer, looping, prompting, common } = settings;
+        let adapter = path.as_ref().map(|path| Adapter::load(path.as_ref(), *adapter_layer)).transpose()?;
+        let mut session = Self::frozen(progress, common, *prompting, |own| looping.apply(own, adapter.as_ref()))?;
+        if let (Some(adapter), Some(path)) = (adapter, path) {
+            let used = session.fit(&adapter, path, session.checkpoint.architecture())?;
+            session.adapter = Some((adapter, used));
         }
         Ok(session)
     }
@@ -110,9 +128,9 @@ impl Session {
         self.runtime.dtype
     }
 
-    pub fn load_adapter(&self, path: &str, layer: Option<usize>) -> Result<(Adapter, AdapterUsed)> {
-        let adapter = Adapter::load(Path::new(path), layer)?;
-        adapter.check(self.checkpoint.architecture()).map_err(|e| e.at(path))?;
+    /// Checks an adapter against this model, looped as `shape` is.
+    pub fn fit(&self, adapter: &Adapter, path: &str, shape: &Architecture) -> Result<AdapterUsed> {
+        adapter.check(shape).map_err(|e| e.at(path))?;
         let note = |key: &str| adapter.notes.get(key);
         let id = self.checkpoint.id();
         let by_times = self.checkpoint.fingerprint_by_times().map(files::digest);
@@ -123,8 +141,9 @@ impl Session {
         if let Some(other) = &other_model {
             self.progress.note(&format!("Note: {path} was trained on {other}, not on {id}."));
         }
-        let used = AdapterUsed { path: path.into(), layer: adapter.layer(), other_model };
-        Ok((adapter, used))
+        let layers = adapter.layers_in(shape);
+        let layer = layers.first().copied().unwrap_or(shape.reentered().start);
+        Ok(AdapterUsed { path: path.into(), layer, kind: adapter.kind(), layers, other_model })
     }
 
     /// What an adapter's file records of the model that it is trained on.
@@ -137,7 +156,8 @@ impl Session {
         let is_cpu = self.runtime.device == Device::Cpu;
         let is_portable = self.kernels == Kernels::Portable;
         let kernels = if self.runtime.kernels == KernelSet::Cuda { json!("cuda") } else { json!(is_portable) };
-        json!([self.fingerprint, is_cpu, self.dtype(), kernels])
+        let plain = json!([self.fingerprint, is_cpu, self.dtype(), kernels]);
+        Loops::of(self.checkpoint.architecture()).map_or(plain.clone(), |loops| json!([plain, loops]))
     }
 
     fn model(&self) -> Result<&Model> {
@@ -145,10 +165,13 @@ impl Session {
             return Ok(model);
         }
         let id = self.checkpoint.id();
-        let Architecture { family, layers: blocks, .. } = self.checkpoint.architecture();
+        let shape = self.checkpoint.architecture();
+        let family = &shape.family;
+        let blocks = shape.stored_blocks();
+        let loops = Loops::of(shape).map_or(String::new(), |loops| format!(", {} layers with {loops}", shape.layers));
         let Runtime { device, dtype, .. } = self.runtime;
         let emulated = if self.runtime.is_emulated() { ", with the CUDA kernels emulated" } else { "" };
-        self.progress.note(&format!("{id}: {family}, {blocks} blocks, on {device} in {dtype}{emulated}"));
+        self.progress.note(&format!("{id}: {family}, {blocks} blocks{loops}, on {device} in {dtype}{emulated}"));
         let model = Model::load_on(&self.checkpoint, self.runtime.clone())?;
         if model.splits_nothing() {
             self.progress.note("Its weights are not stored in bf16, so `split` keeps them in f32.");
@@ -164,10 +187,14 @@ impl Session {
 
     /// `settings` has its defaults filled in.
     pub fn draft(self: &Rc<Self>, kind: &'static str, settings: &(impl Args + Serialize)) -> Result<Draft<Self>> {
-        let adapter = self.adapter.as_ref().map(|(adapter, _)| (adapter.layer(), adapter.parameters()));
+        let adapter = self.adapter.as_ref().map(|(adapter, _)| adapter);
         let tokenizer = self.checkpoint.tokenizer();
         let draft = Draft::new(self.clone(), kind, settings)?.since(self.started);
-        let mut draft = draft.depends("model", &self.identity())?.depends("adapter", &adapter)?;
+        let mut draft = draft.depends("model", &self.identity())?;
+        draft = match adapter.filter(|adapter| !adapter.is_of_format_1()) {
+            Some(adapter) => draft.depends("adapter", &adapter.digest())?,
+            None => draft.depends("adapter", &adapter.map(|adapter| (adapter.layer(), adapter.parameters())))?,
+        };
         if let Some(identity) = tokenizer.identity() {
             draft = draft.depends("tokenizer", &identity)?;
         }
@@ -197,6 +224,23 @@ impl Session {
     }
 }
 
+impl LoopSettings {
+    /// Fills in the defaults, which for a loop's adapter are those of its training.
+    fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
+        if let Some((adapter, band)) = adapter.and_then(|adapter| Some((adapter, adapter.band()?))) {
+            let method: Option<Value> = adapter.notes.get("settings").and_then(|text| serde_json::from_str(text).ok());
+            self.loops = self.loops.or(method.and_then(|method| method["loops"].as_u64()?.try_into().ok()));
+            self.r#loop.get_or_insert(Band(band));
+        }
+        if self.r#loop.is_none() && self.loops.is_none() {
+            return Ok(checkpoint);
+        }
+        let looped = checkpoint.looped(self.band(), *self.loops.get_or_insert(1))?;
+        self.r#loop = looped.architecture().band().map(Band);
+        Ok(looped)
+    }
+}
+
 /// Warns of prompts that an adapter was trained on.
 pub(crate) fn seen_note(adapter: &Adapter, prompts: &[&str]) -> Option<String> {
     let seen = Seen::by(adapter);
@@ -213,8 +257,9 @@ impl Host for Session {
 
     fn used(&self, _: &Path) -> Used {
         let revision = self.checkpoint.revision().map(String::from);
+        let shape = self.checkpoint.architecture();
         let model =
-            ModelUsed { id: self.checkpoint.id().into(), revision, layers: self.checkpoint.architecture().layers };
+            ModelUsed { id: self.checkpoint.id().into(), revision, layers: shape.layers, loops: Loops::of(shape) };
         Used {
             device: self.runtime.device,
             dtype: self.dtype(),

@@ -4,11 +4,11 @@ use clap::Args;
 use serde::Serialize;
 
 use super::names::{AdapterFile, FormatName, InputFile, ModelName, TableFile};
-use super::values::{count, size};
+use super::values::{Band, count, size};
 use crate::checkpoint::Prompting;
 use crate::engine::{Device, Dtype, Kernels};
-use crate::tasks::Order;
 use crate::tasks::table::{Columns, MAX_ROWS};
+use crate::tasks::{Order, TaskKind};
 
 pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
 /// The most programs in a run.
@@ -64,12 +64,15 @@ pub(crate) struct Output {
 /// For every command that measures a model.
 #[derive(Args, Serialize, Clone)]
 pub(crate) struct Measuring {
-    /// Measure with this adapter in place
+    /// Measure with this adapter in place: one from `train`, or a PEFT LoRA folder
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     pub adapter: Option<AdapterFile>,
     /// The layer of an adapter whose file records none, such as the paper's .pt files
     #[arg(long, value_name = "LAYER", requires = "adapter", help_heading = "Model")]
     pub adapter_layer: Option<usize>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub looping: LoopSettings,
     #[command(flatten)]
     #[serde(flatten)]
     pub prompting: Prompting,
@@ -78,9 +81,28 @@ pub(crate) struct Measuring {
     pub common: Common,
 }
 
+#[derive(Args, Serialize, Clone, Default)]
+pub(crate) struct LoopSettings {
+    /// The blocks to run again, such as 14:24 [default: the adapter's, or with --loops all]
+    #[arg(long, value_name = "BAND", help_heading = "Model")]
+    pub r#loop: Option<Band>,
+    /// How many more times they run, or for Ouro its passes in all [default: as trained, or with --loop 1]
+    #[arg(long, value_name = "K", value_parser = count::<0, 1000>, help_heading = "Model")]
+    pub loops: Option<usize>,
+}
+
+impl LoopSettings {
+    pub fn band(&self) -> Option<std::ops::Range<usize>> {
+        self.r#loop.as_ref().map(|Band(band)| band.clone())
+    }
+}
+
 #[derive(Args, Serialize, Clone)]
 #[command(next_help_heading = "Programs")]
 pub(crate) struct ProgramSettings {
+    /// What is drawn
+    #[arg(long, default_value = "chains")]
+    pub task: TaskKind,
     /// Chains in a program
     #[arg(long, value_parser = count::<1, 1000>)]
     pub chains: Option<usize>,
@@ -99,7 +121,7 @@ pub(crate) struct ProgramSettings {
     /// Your own programs instead: JSON Lines, JSON, CSV or TSV, with `prompt` and `answer`
     #[arg(long, value_name = "FILE")]
     pub programs: Option<TableFile>,
-    /// The words at the roots of drawn programs, one on a line [default: our own]
+    /// The words at the roots of drawn programs, or the names in facts, one on a line [default: our own]
     #[arg(long, value_name = "FILE")]
     pub roots: Option<InputFile>,
     #[command(flatten)]

@@ -13,7 +13,7 @@ use crate::error::require;
 use crate::experiments::spelling::{self, OtherSpelling};
 use crate::experiments::{Question, Subject};
 use crate::tasks::table::{Columns, Rows};
-use crate::tasks::{Design, Format, Order, Program, Programs, user};
+use crate::tasks::{Design, Format, Order, Program, Programs, TaskKind, user};
 
 /// How many unusable roots a note names.
 const NAMED_ROOTS: usize = 10;
@@ -44,6 +44,19 @@ pub(crate) struct Sampled {
 impl Sample {
     pub fn depths(&self) -> List {
         List(self.depths.to_vec())
+    }
+
+    /// The same for a task. Facts are shuffled, have three chains, and go to 6 hops where programs go further.
+    pub fn of_task(&self, task: TaskKind) -> Self {
+        let depths: &[usize] = match self.depths {
+            [depth] if *depth > 6 => &[4],
+            [.., deepest] if *deepest > 6 => &[1, 2, 3, 4, 5, 6],
+            depths => depths,
+        };
+        match task {
+            TaskKind::Chains => *self,
+            TaskKind::Facts => Self { chains: 3, order: Order::Shuffled, depths, n: self.n },
+        }
     }
 
     /// Its chains, in words.
@@ -91,6 +104,15 @@ pub(crate) fn select(
     depths: Option<&[usize]>,
     n: Option<usize>,
 ) -> Result<Rows<Program>> {
+    let kept = pick(rows, depths, n)?;
+    let tokenizer = checkpoint.tokenizer();
+    let shape = checkpoint.architecture();
+    kept.try_map(|program| tokenizer.tokenize(shape, &program.prompt, &program.answers()).map(drop))?;
+    Ok(kept)
+}
+
+/// As [`select`], without that check.
+pub(crate) fn pick(rows: &Rows<Program>, depths: Option<&[usize]>, n: Option<usize>) -> Result<Rows<Program>> {
     let mut counts = HashMap::<Option<usize>, usize>::new();
     let kept = rows.filter(|program| {
         let count = counts.entry(program.depth).or_default();
@@ -99,16 +121,15 @@ pub(crate) fn select(
             && depths.is_none_or(|depths| program.depth.is_some_and(|depth| depths.contains(&depth)))
     });
     require!(!kept.values.is_empty(), "no program of --programs has the depth that is asked for");
-    let tokenizer = checkpoint.tokenizer();
-    let shape = checkpoint.architecture();
-    kept.try_map(|program| tokenizer.tokenize(shape, &program.prompt, &program.answers()).map(drop))?;
     Ok(kept)
 }
 
 impl ProgramSettings {
     /// Fills in the design's defaults.
     pub fn drawn(&mut self, checkpoint: &Checkpoint, seed: u64, usual: &Sample) -> Result<Programs> {
+        let usual = usual.of_task(self.task);
         let design = Design {
+            task: self.task,
             chains: *self.chains.get_or_insert(usual.chains),
             order: *self.order.get_or_insert(usual.order),
             format: Format::open(&self.format)?,
@@ -116,11 +137,31 @@ impl ProgramSettings {
             seed,
             roots: self.roots.as_ref().map(|path| user::roots(path.as_ref())).transpose()?,
         };
+        let has_own_wording = design.format != Format::default();
+        require!(
+            self.task == TaskKind::Chains || !has_own_wording,
+            "--format words chains, and facts have their own wording"
+        );
         Ok(Programs::new(checkpoint.tokenizer(), design))
     }
 
     /// The programs of an experiment that measures on them. Given ones have no design.
     pub fn supply(&mut self, checkpoint: &Checkpoint, seed: u64, usual: &Sample) -> Result<Supply> {
+        let path = self.programs.clone();
+        let columns = self.table.columns();
+        self.supply_of(checkpoint, seed, usual, || {
+            path.map(|path| read_programs(&path, &columns, checkpoint)).transpose()
+        })
+    }
+
+    /// As [`ProgramSettings::supply`], with another reader of `--programs`.
+    pub fn supply_of(
+        &mut self,
+        checkpoint: &Checkpoint,
+        seed: u64,
+        usual: &Sample,
+        read: impl FnOnce() -> Result<Option<Rows<Program>>>,
+    ) -> Result<Supply> {
         let designed =
             [("chains", self.chains.is_some()), ("order", self.order.is_some()), ("shots", self.shots.is_some())];
         for (flag, is_given) in designed {
@@ -130,11 +171,11 @@ impl ProgramSettings {
             );
         }
         let drawn = self.drawn(checkpoint, seed, usual)?;
-        let given = self.programs.as_ref().map(|path| read_programs(path, &self.table.columns(), checkpoint));
+        let given = read()?;
         if given.is_some() {
             (self.chains, self.order, self.shots) = (None, None, None);
         }
-        Ok(Supply::new(drawn, given.transpose()?))
+        Ok(Supply::new(drawn, given))
     }
 
     /// Fills in the defaults, `depths` among them, unless the programs are given. Those are all kept unless told.
@@ -147,7 +188,7 @@ impl ProgramSettings {
     ) -> Result<Sampled> {
         let supply = self.supply(checkpoint, seed, usual)?;
         if supply.given.is_none() {
-            depths.get_or_insert(usual.depths());
+            depths.get_or_insert(usual.of_task(self.task).depths());
             self.n.get_or_insert(usual.n);
         }
         let programs = supply.sample(checkpoint, depths.as_ref().map(|list| &*list.0), self.n)?;
@@ -168,9 +209,10 @@ impl ProgramSettings {
         Ok(sampled)
     }
 
-    /// The same wording and roots, and otherwise the defaults.
+    /// The same task, wording and roots, and otherwise the defaults.
     pub fn wording(&self) -> Self {
         Self {
+            task: self.task,
             chains: None,
             n: None,
             order: None,

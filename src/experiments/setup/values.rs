@@ -167,6 +167,10 @@ pub(crate) fn count<const LEAST: usize, const MOST: usize>(text: &str) -> Result
     parsed.ok_or_else(|| format!("it must be a whole number from {LEAST} to {MOST}"))
 }
 
+pub(crate) fn finite(text: &str) -> Result<f64, String> {
+    text.trim().parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| "it must be a number".into())
+}
+
 pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
     text.trim()
         .parse()

@@ -109,7 +109,7 @@ pub(crate) fn layers_around(cutoff: &cutoff::Outcome, blocks: usize) -> Vec<usiz
     let step = (blocks as f64 / 16.0).max(1.0);
     let near =
         [-1.0, 0.0, 1.0, 3.0].map(|steps| ((cutoff.cutoff.value + steps * step).round() as usize).min(blocks - 1));
-    near.into_iter().chain([cutoff.safe_layer()]).collect::<BTreeSet<_>>().into_iter().collect()
+    near.into_iter().chain([cutoff.safe_layer().min(blocks - 1)]).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Bracket {

@@ -10,11 +10,10 @@ use serde_json::json;
 
 use super::search::{Search, TRIES};
 use super::{Adapters, Trained, bracket, judge, layers_around, reach};
-use crate::engine::Adapter;
 use crate::error::{input, require};
 use crate::experiments::cutoff::{self, CutoffSettings};
-use crate::experiments::setup::values::List;
-use crate::experiments::setup::{Common, Experiment, Job, Measuring, Product, Session, SubJobs, object};
+use crate::experiments::setup::values::{Band, List};
+use crate::experiments::setup::{Common, Experiment, Job, LoopSettings, Measuring, Product, Session, SubJobs, object};
 use crate::experiments::train::{self, Recipe, TrainSettings};
 use crate::experiments::{Keep, sweep};
 use crate::saved::Saved;
@@ -30,7 +29,7 @@ const MOST_RUNS: usize = 1000;
     Example:\n  chainprobe sweep --model smollm2-135m --bisect --max-depth 4 --steps 400 --lr 3e-3 --kl 0"
 )]
 pub(crate) struct SweepSettings {
-    /// The layers to train an adapter at [default: five, around the measured cutoff]
+    /// The layers to train an adapter at; with --loop, where a band of that length starts [default: five, around the measured cutoff]
     #[arg(long, value_name = "LIST")]
     layers: Option<List>,
     /// Find the bracket by bisection from the prediction, on the first seed, and train its two ends on the others
@@ -67,16 +66,22 @@ impl SweepSettings {
 
 impl Experiment for SweepSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::open(progress, &mut self.recipe.common, self.recipe.prompting)?;
-        let rank = *self.recipe.rank.get_or_insert(Recipe::RANK);
-        let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied());
-        Adapter::new(session.checkpoint.architecture(), highest.unwrap_or(0), rank, 0)?;
+        let session = Session::training(progress, &mut self.recipe)?;
+        let shape = session.checkpoint.architecture();
+        self.recipe.settle_adapter(shape, None)?;
+        let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied()).unwrap_or(0);
+        let last = at_layer(&self.recipe, highest);
+        last.tested_shape(shape).and_then(|_| last.new_adapter(shape, highest))?;
         let seed = self.recipe.common.seed as usize;
         let usual_seeds = if self.bisect { vec![seed, seed.wrapping_add(1)] } else { vec![seed] };
         let seeds = self.seeds.get_or_insert(List(usual_seeds)).0.clone();
         let count = self.adapters();
         require!(count <= MOST_RUNS, "--layers and --seeds make {count} adapters, over the limit of {MOST_RUNS}");
         let inputs = self.recipe.resolve(&session, true)?;
+        require!(
+            !inputs.is_tested_on_questions(),
+            "a sweep compares reach, which written answers do not give; run `train` at each layer, as the recipe paper-musique does"
+        );
         require!(
             inputs.tested().iter().any(|program| program.depth.is_some()),
             "a sweep compares reach, so its test needs examples that have a `depth`; `train` needs none"
@@ -96,12 +101,21 @@ impl Experiment for SweepSettings {
     }
 }
 
+/// A loop's band moves so that it starts at the layer.
+fn at_layer(recipe: &Recipe, layer: usize) -> Recipe {
+    let mut recipe = recipe.clone();
+    recipe.looping.r#loop = recipe.looping.band().map(|band| Band(layer..layer.saturating_add(band.len())));
+    recipe
+}
+
 impl Sweep {
     fn run(&self, parts: &dyn SubJobs) -> Result<Product> {
         let cutoff: cutoff::Outcome = parts.run(self.cutoff()?)?.saved.outcome()?;
-        let blocks = self.session.checkpoint.architecture().layers;
+        // A band must end within the model.
+        let beyond = self.recipe.looping.band().map_or(0, |band| band.len() - 1);
+        let blocks = self.session.checkpoint.architecture().layers - beyond;
         if self.bisect {
-            let start = cutoff.prediction().value as usize;
+            let start = (cutoff.prediction().value as usize).min(blocks - 1);
             return Product::of(&judge(self.bisected(parts, &Search { start, blocks })?, &cutoff));
         }
         let layers = match &self.layers {
@@ -155,14 +169,17 @@ impl Sweep {
     fn cutoff(&self) -> Result<Job> {
         let session = self.session.for_patching();
         let common = Common { dtype: Some(session.dtype()), ..self.part("cutoff") };
-        let measuring = Measuring { adapter: None, adapter_layer: None, prompting: self.recipe.prompting, common };
+        let passes = self.recipe.looping.loops.filter(|_| session.checkpoint.architecture().runs_in_passes());
+        let looping = LoopSettings { r#loop: None, loops: passes };
+        let measuring =
+            Measuring { adapter: None, adapter_layer: None, looping, prompting: self.recipe.prompting, common };
         let source = self.recipe.source.wording();
         CutoffSettings { depth: None, keep: Keep::default(), source, measuring }.prepare_in(&session)
     }
 
     fn training(&self, layer: usize, seed: usize) -> Result<Job> {
         let common = Common { seed: seed as u64, ..self.part(&format!("layer-{layer}-seed-{seed}")) };
-        let recipe = Recipe { common, ..self.recipe.clone() };
+        let recipe = Recipe { common, ..at_layer(&self.recipe, layer) };
         TrainSettings { layer: Some(layer), init: None, no_eval: false, recipe }.prepare_in(&self.session)
     }
 

@@ -11,7 +11,10 @@ use crate::experiments::reach::ADAPTED;
 use crate::experiments::setup::values::List;
 use crate::experiments::setup::{Supply, select};
 use crate::tasks::table::Rows;
-use crate::tasks::{Program, Programs};
+use crate::tasks::{Program, Programs, TaskKind};
+
+/// No test on facts goes further unless it is told to.
+const MOST_HOPS: usize = 12;
 
 pub(super) struct FinalTest {
     pub about: Test,
@@ -21,14 +24,18 @@ pub(super) struct FinalTest {
 
 impl Recipe {
     /// The paper's depths, up to the first beyond `deepest`.
-    pub fn usual_test_depths(deepest: usize) -> List {
+    pub fn usual_test_depths(&self, deepest: usize) -> List {
+        if self.source.task == TaskKind::Facts {
+            return List((1..=deepest.saturating_add(1)).take(MOST_HOPS).collect());
+        }
         let within = ADAPTED.depths.iter().filter(|&&depth| depth <= deepest).count();
         List(ADAPTED.depths.iter().copied().take(within + 1).collect())
     }
 
     pub(super) fn fill_test_design(&mut self, given: Option<&Rows<Program>>) {
         let deepest = given.and_then(|given| given.values.iter().filter_map(|program| program.depth).max());
-        self.depths.get_or_insert(Self::usual_test_depths(deepest.unwrap_or(self.max_depth)));
+        let usual = self.usual_test_depths(deepest.unwrap_or(self.max_depth));
+        self.depths.get_or_insert(usual);
         self.source.n.get_or_insert(ADAPTED.n);
     }
 

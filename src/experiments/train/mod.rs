@@ -1,6 +1,8 @@
 //! Training an adapter: the answer's cross-entropy on fresh programs, plus a KL penalty that keeps it from changing
 //! the model on plain text.
 //!
+//! A loop's adapter is trained on a number of re-entries that is drawn once a step. Its KL compares one re-entry with none.
+//!
 //! A step's programs and passages depend on its number alone. So the parameters, AdamW's moments and the log are all
 //! the state there is, and a resumed run ends where an unbroken one does.
 
@@ -21,8 +23,9 @@ pub(crate) use settings::TrainSettings;
 use super::Subject;
 pub use super::passages::Perplexity;
 use crate::engine::optimizer::{AdamW, Saved};
-use crate::engine::{Adapter, AdapterLoss, Example, LowRank, Model};
+use crate::engine::{Adapter, AdapterLoss, Example, LoadedAdapter, Model, Terms, Weighting};
 use crate::error::{input, require};
+use crate::random::Random;
 use crate::stats::mean;
 use crate::tasks::Programs;
 use crate::{Error, Result};
@@ -48,11 +51,13 @@ pub struct Settings {
     pub kl: f64,
     /// Passages in a step.
     pub text_batch: usize,
+    /// For a loop's adapter, each step's re-entries are uniform from 1 to this.
+    pub loops: usize,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { steps: 1200, batch: 16, lr: 1e-3, max_depth: 20, kl: 1.0, text_batch: 8 }
+        Self { steps: 1200, batch: 16, lr: 1e-3, max_depth: 20, kl: 1.0, text_batch: 8, loops: 2 }
     }
 }
 
@@ -97,6 +102,7 @@ struct State {
 impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
         require!(self.steps > 0 && self.batch > 0, "--steps and --batch must be at least 1");
+        require!(self.loops > 0, "--loops must be at least 1 in training");
         require!(self.max_depth > 0, "--max-depth must be at least 1");
         require!(self.lr > 0.0 && self.lr.is_finite(), "--lr must be a positive number, not {}", self.lr);
         require!(self.kl >= 0.0 && self.kl.is_finite(), "--kl must be 0 or a positive number, not {}", self.kl);
@@ -117,16 +123,15 @@ pub fn run(
 ) -> Result<Vec<Step>> {
     settings.check()?;
     require!(settings.kl == 0.0 || (!passages.is_empty() && settings.text_batch > 0), "the KL penalty needs passages");
-    adapter.check(subject.shape())?;
+    let mut looped = Vec::new();
+    if let Some(band) = adapter.band() {
+        looped =
+            (1..=settings.loops).map(|count| subject.model.looped(Some(band.clone()), count)).collect::<Result<_>>()?;
+    }
+    let models: Vec<&Model> = if looped.is_empty() { vec![subject.model] } else { looped.iter().collect() };
+    adapter.check(models[0].architecture())?;
     let mut trainer = Trainer::resume(subject, adapter, settings)?;
-    let planner = Planner {
-        model: subject.model,
-        programs,
-        passages,
-        layer: adapter.layer(),
-        adapter: trainer.adapter.clone(),
-        settings,
-    };
+    let planner = Planner { models, programs, passages, adapter: trainer.adapter.clone(), settings };
     let remaining = trainer.log.len()..settings.steps;
     subject.progress.begin(STATE);
     let outcome = std::thread::scope(|scope| {
@@ -142,49 +147,71 @@ pub fn run(
 
 /// Makes all of a step that does not depend on the adapter's parameters.
 struct Planner<'a> {
-    model: &'a Model,
+    /// One, or for a loop's adapter those with 1, 2 and more re-entries.
+    models: Vec<&'a Model>,
     programs: &'a Programs,
     passages: &'a [Vec<u32>],
-    layer: usize,
-    adapter: LowRank,
+    adapter: LoadedAdapter,
     settings: &'a Settings,
 }
 
-struct Planned {
-    loss: AdapterLoss,
+struct Planned<'a> {
+    /// The examples', with the passages' too if that is on the same model.
+    loss: (&'a Model, AdapterLoss),
+    of_passages: Option<(&'a Model, AdapterLoss)>,
     /// Each program's.
     depths: Vec<usize>,
 }
 
-impl Planner<'_> {
+impl Planned<'_> {
+    fn compute(&self) -> Result<Terms> {
+        let (model, loss) = &self.loss;
+        let terms = loss.compute(model)?;
+        match &self.of_passages {
+            Some((model, loss)) => terms.plus(loss.compute(model)?),
+            None => Ok(terms),
+        }
+    }
+}
+
+impl<'a> Planner<'a> {
     /// `index` counts steps from 0.
-    fn plan(&self, index: usize) -> Result<Planned> {
-        let Self { model, programs, passages, settings, .. } = *self;
+    fn plan(&self, index: usize) -> Result<Planned<'a>> {
+        let Self { programs, passages, settings, .. } = *self;
+        let drawn = Random::new(programs.design.seed, "re-entries", &[index]).below(self.models.len());
+        let model = self.models[drawn];
+        let mut weighting = Weighting { kl: settings.kl, per_token: false };
         let mut examples = Vec::new();
         let mut depths = Vec::new();
         for number in index * settings.batch..(index + 1) * settings.batch {
             let program = programs.for_training(settings.max_depth, number)?;
             let (prompt, answer) = program
-                .case()
+                .training_case()
                 .ok_or_else(|| input!("the answer {:?} is not among its program's candidates", program.answer))?;
             let question = model.tokenizer().tokenize(model.architecture(), prompt, &[answer])?;
             examples.push(Example { prompt: question.ids, answer: question.answers.concat() });
+            weighting.per_token |= program.open.is_some();
             depths.push(program.depth.unwrap_or(0));
         }
         let text_batch = if settings.kl > 0.0 { settings.text_batch } else { 0 };
         let numbers = index * text_batch..(index + 1) * text_batch;
         let text: Vec<Vec<u32>> = numbers.map(|number| passages[number % passages.len()].clone()).collect();
-        let loss = AdapterLoss::plan(model, self.layer, &self.adapter, &examples, &text, settings.kl)?;
-        Ok(Planned { loss, depths })
+        let plan = |model: &'a Model, examples: &[Example], text: &[Vec<u32>]| {
+            AdapterLoss::plan(model, &self.adapter, examples, text, weighting).map(|loss| (model, loss))
+        };
+        if drawn == 0 || text.is_empty() {
+            return Ok(Planned { loss: plan(model, &examples, &text)?, of_passages: None, depths });
+        }
+        Ok(Planned { loss: plan(model, &examples, &[])?, of_passages: Some(plan(self.models[0], &[], &text)?), depths })
     }
 }
 
 struct Trainer<'a> {
     subject: &'a Subject<'a>,
     settings: &'a Settings,
-    adapter: LowRank,
+    adapter: LoadedAdapter,
     /// As it was at the last step whose loss was finite.
-    last_good: LowRank,
+    last_good: LoadedAdapter,
     optimizer: AdamW<'a>,
     log: Vec<Step>,
     saved_at: Instant,
@@ -216,10 +243,10 @@ impl<'a> Trainer<'a> {
         Ok(Self { subject, settings, adapter, last_good, optimizer, log, saved_at: Instant::now() })
     }
 
-    fn step(&mut self, Planned { loss, depths }: Planned) -> Result<()> {
+    fn step(&mut self, planned: Planned) -> Result<()> {
         let Self { subject, settings, .. } = *self;
         let step = self.log.len() + 1;
-        let terms = loss.compute(subject.model)?;
+        let terms = planned.compute()?;
         let loss = terms.cross_entropy + settings.kl * terms.divergence;
         if !loss.is_finite() {
             return self.diverged(step);
@@ -231,7 +258,7 @@ impl<'a> Trainer<'a> {
             return self.diverged(step);
         }
 
-        let outcomes = depths.into_iter().zip(terms.correct);
+        let outcomes = planned.depths.into_iter().zip(terms.correct);
         self.log.push(Step {
             step,
             loss,
@@ -322,6 +349,9 @@ pub struct Outcome {
     pub(crate) test: Option<held_out::Test>,
     /// The final test, if there was one.
     pub evaluation: Option<super::reach::Outcome>,
+    /// In its place, if the test is of questions whose answers are written out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) answers: Option<super::answer::Outcome>,
     /// Every step.
     pub log: Vec<Step>,
 }

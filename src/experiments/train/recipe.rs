@@ -7,23 +7,30 @@ use super::Settings;
 use super::final_test::FinalTest;
 use super::held_out::Source;
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Prompting};
+use crate::checkpoint::{Architecture, Checkpoint, Prompting};
+use crate::engine::{Adapter, AdapterKind, Decoding};
 use crate::error::require;
-use crate::experiments::Question;
 use crate::experiments::passages::{self, HELD_OUT};
 use crate::experiments::reach::ADAPTED;
 use crate::experiments::setup::names::{TableFile, TextFile};
-use crate::experiments::setup::values::{List, count, not_negative, positive};
+use crate::experiments::setup::values::{Band, List, count, not_negative, positive};
 use crate::experiments::setup::{
-    Common, Draft, Flags, ProgramSettings, Sample, Session, Supply, read_programs, select, with_default,
+    Common, Draft, Flags, LoopSettings, ProgramSettings, Sample, Session, Supply, read_programs, select, with_default,
 };
-use crate::tasks::Program;
+use crate::experiments::{Question, answer};
+use crate::random::Random;
 use crate::tasks::table::{Columns, Rows};
 use crate::tasks::user::Passages;
+use crate::tasks::{Program, questions};
 
 // The defaults are the paper's.
 #[derive(Args, Serialize, Clone)]
+#[command(mut_arg("loop", |band| band.help("Train the adapter of a loop: it acts each time that these blocks run again, such as 14:24")))]
+#[command(mut_arg("loops", |count| count.help("A loop's re-entries are uniform from 1 to this, and it is tested on this many. For Ouro, its passes [default: 2, or Ouro's own]")))]
 pub(crate) struct Recipe {
+    /// What the adapter changes
+    #[arg(long, default_value = "stream")]
+    pub kind: AdapterKind,
     #[arg(long, help = with_default("The adapter's rank", Self::RANK))]
     pub rank: Option<usize>,
     /// Steps of AdamW
@@ -32,10 +39,12 @@ pub(crate) struct Recipe {
     /// Programs in a step
     #[arg(long, default_value_t = Settings::default().batch, value_parser = count::<1, 4096>)]
     pub batch: usize,
-    /// The learning rate
+    /// The learning rate; with --kind lora its default is 0.0003
+    #[arg(default_value_if("kind", "lora", "0.0003"))]
     #[arg(long, default_value_t = Settings::default().lr, value_parser = positive, allow_negative_numbers = true)]
     pub lr: f64,
-    /// Depths in training are uniform from 1 to this
+    /// Depths in training are uniform from 1 to this; with --task facts its default is 5
+    #[arg(default_value_if("task", "facts", "5"))]
     #[arg(long, default_value_t = Settings::default().max_depth, value_parser = count::<1, 1_000_000>)]
     pub max_depth: usize,
     /// The weight of the KL penalty on plain text; 0 turns it off
@@ -61,6 +70,9 @@ pub(crate) struct Recipe {
     pub source: ProgramSettings,
     #[command(flatten)]
     #[serde(flatten)]
+    pub looping: LoopSettings,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub prompting: Prompting,
     #[command(flatten)]
     #[serde(flatten)]
@@ -74,6 +86,8 @@ pub(crate) struct Inputs {
     pub(super) supply: Supply,
     pub(super) test: Option<FinalTest>,
     pub(super) text: Option<Text>,
+    /// If the test is of questions whose answers are written out.
+    pub(super) decoding: Option<Decoding>,
 }
 
 /// The user's passages, in tokens.
@@ -99,21 +113,57 @@ impl Recipe {
             .collect()
     }
 
+    /// Fills in the rank and the loop, from the adapter that training starts from if there is one.
+    pub fn settle_adapter(&mut self, shape: &Architecture, init: Option<&Adapter>) -> Result<()> {
+        if self.kind == AdapterKind::Vector {
+            require!(self.rank.is_none(), "an adapter of --kind vector has no --rank");
+        } else {
+            self.rank.get_or_insert(init.map_or(Self::RANK, Adapter::rank));
+        }
+        let looping = &mut self.looping;
+        looping.r#loop = looping.r#loop.take().or(init.and_then(Adapter::band).map(Band));
+        if !shape.runs_in_passes() && (looping.r#loop.is_some() || looping.loops.is_some()) {
+            let loops = *looping.loops.get_or_insert(Settings::default().loops);
+            looping.r#loop = shape.looped(looping.band(), loops)?.band().map(Band);
+        }
+        let Some(init) = init else { return Ok(()) };
+        require!(init.kind() == self.kind, "the --init adapter is of another kind; give --kind {}", init.kind());
+        let rank = self.rank.unwrap_or(0);
+        require!(init.rank() == rank, "--rank {rank} is not the rank of the --init adapter");
+        require!(init.band() == self.looping.band(), "the --init adapter is not that of this loop");
+        Ok(())
+    }
+
+    /// The model's shape in the final test.
+    pub fn tested_shape(&self, shape: &Architecture) -> Result<Architecture> {
+        match (self.looping.band(), self.looping.loops) {
+            (Some(band), Some(loops)) => shape.looped(Some(band), loops),
+            _ => Ok(shape.clone()),
+        }
+    }
+
+    /// An adapter that changes nothing yet.
+    pub fn new_adapter(&self, shape: &Architecture, layer: usize) -> Result<Adapter> {
+        let adapter = Adapter::of_kind(self.kind, shape, layer, self.rank.unwrap_or(0), self.common.seed)?;
+        self.looping.band().map_or(Ok(adapter.clone()), |band| adapter.for_loop(band))
+    }
+
     /// Checks all that can be checked before the weights are fetched.
     pub fn resolve(&mut self, session: &Session, with_test: bool) -> Result<Inputs> {
         let checkpoint = &*session.checkpoint;
         let Self { steps, batch, lr, max_depth, kl, text_batch, text_tokens, .. } = *self;
-        let settings = Settings { steps, batch, lr, max_depth, kl, text_batch };
+        let loops = self.looping.loops.unwrap_or(Settings::default().loops);
+        let settings = Settings { steps, batch, lr, max_depth, kl, text_batch, loops };
         settings.check()?;
         let [text_columns, columns] = self.source.table.columns().part("text");
         let mut given =
-            self.source.programs.as_ref().map(|path| read_programs(path, &columns, checkpoint)).transpose()?;
+            self.source.programs.as_ref().map(|path| read_examples(path, &columns, checkpoint)).transpose()?;
         let first = given.as_ref().and_then(|given| given.values.first());
         let chains =
             first.filter(|first| !first.lines.is_empty()).map_or(ADAPTED.chains, |first| first.candidates.len());
         let drawn = self.source.drawn(checkpoint, self.common.seed, &Sample { chains, ..ADAPTED })?;
         match &given {
-            Some(given) => drop(select(given, checkpoint, None, None)?),
+            Some(given) => check_examples(given, checkpoint)?,
             None => {
                 let longest = drawn.longest_for_training(max_depth);
                 for program in longest.map_err(|e| e.at(format_args!("--max-depth {max_depth}")))? {
@@ -125,7 +175,7 @@ impl Recipe {
         let is_own_task = |given: &Rows<Program>| !given.values.iter().all(|program| drawn.could_draw(program));
         let test = match (&self.test, &mut given) {
             (Some(path), given) => {
-                let tested = read_programs(path, &columns, checkpoint)?;
+                let tested = read_examples(path, &columns, checkpoint)?;
                 Some(self.test_on_file(checkpoint, &tested, given.as_ref())?)
             }
             (None, Some(given)) if is_own_task(given) => {
@@ -144,7 +194,19 @@ impl Recipe {
             "--text-tokens {text_tokens} is beyond the model's context of {context}"
         );
         let text = self.text.as_ref().map(|path| self.read_text(checkpoint, path, &text_columns)).transpose()?;
-        Ok(Inputs { settings, supply: Supply::new(drawn, given), test, text })
+
+        let mut decoding = None;
+        if let Some(test) = test.as_ref().filter(|test| are_questions(&test.programs)) {
+            answer::check_room(checkpoint, &Rows::of(test.programs.clone())).map_err(|e| e.at("the final test"))?;
+            decoding = Some(answer::decoding(checkpoint)?);
+        }
+        // Files of questions are often sorted by their hops.
+        if let Some(given) = given.as_mut().filter(|given| are_questions(&given.values)) {
+            let random = || Random::new(self.common.seed, "order of questions", &[]);
+            random().shuffle(&mut given.values);
+            random().shuffle(&mut given.places);
+        }
+        Ok(Inputs { settings, supply: Supply::new(drawn, given), test, text, decoding })
     }
 
     fn read_text(&self, checkpoint: &Checkpoint, path: &str, columns: &Columns) -> Result<Text> {
@@ -159,10 +221,38 @@ impl Recipe {
     }
 }
 
+/// Programs, or if the file has `question` in place of `prompt`, questions.
+fn read_examples(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Result<Rows<Program>> {
+    if questions::are_in(path.as_ref(), columns) {
+        return questions::read(path.as_ref(), columns);
+    }
+    read_programs(path, columns, checkpoint)
+}
+
+/// An error names each that does not fit the model.
+fn check_examples(examples: &Rows<Program>, checkpoint: &Checkpoint) -> Result<()> {
+    if !are_questions(&examples.values) {
+        return select(examples, checkpoint, None, None).map(drop);
+    }
+    let check = |example: &Program| {
+        let Some((prompt, answer)) = example.training_case() else { return Ok(()) };
+        checkpoint.tokenizer().tokenize(checkpoint.architecture(), prompt, &[answer]).map(drop)
+    };
+    examples.try_map(check).map(drop)
+}
+
+fn are_questions(examples: &[Program]) -> bool {
+    examples.iter().any(|example| example.open.is_some())
+}
+
 impl Inputs {
     /// The programs of the final test.
     pub fn tested(&self) -> &[Program] {
         self.test.as_ref().map_or(&[], |test| &test.programs)
+    }
+
+    pub fn is_tested_on_questions(&self) -> bool {
+        self.decoding.is_some()
     }
 
     pub fn add_to(&self, draft: Draft<Session>) -> Result<Draft<Session>> {

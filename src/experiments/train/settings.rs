@@ -17,7 +17,7 @@ use crate::experiments::reach::{ADAPTED, Metric};
 use crate::experiments::setup::names::AdapterFile;
 use crate::experiments::setup::{Experiment, Job, Product, Session, Workspace, seen_note};
 use crate::experiments::spelling::{self, OtherSpelling};
-use crate::experiments::{Subject, cutoff, reach};
+use crate::experiments::{Subject, answer, cutoff, reach};
 use crate::tasks::{Design, Program, Programs};
 use crate::{Error, Progress, Result};
 
@@ -33,7 +33,7 @@ const LAST_GOOD: &str = "adapter-last-good.safetensors";
     ADAPTED.n
 ))]
 pub(crate) struct TrainSettings {
-    /// The adapter edits the stream entering this block [default: 70% of the measured cutoff]
+    /// The adapter edits the stream entering this block, or with --kind lora the block itself [default: 70% of the measured cutoff]
     #[arg(long, alias = "adapter-layer")]
     pub layer: Option<usize>,
     /// Start from this adapter
@@ -53,39 +53,44 @@ struct Training {
     inputs: Inputs,
     init: Option<Adapter>,
     layer: Option<usize>,
-    rank: usize,
-    seed: u64,
-    passage_tokens: usize,
+    recipe: Recipe,
     /// The settings that the adapter's file records.
     method: Map<String, Value>,
 }
 
 impl Experiment for TrainSettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::open(progress, &mut self.recipe.common, self.recipe.prompting)?;
+        let session = Session::training(progress, &mut self.recipe)?;
         self.prepare_in(&session)
     }
 }
 
 impl TrainSettings {
     pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
-        let mut init = None;
-        if let Some(path) = &self.init {
-            init = Some(session.load_adapter(path, self.layer)?.0);
+        let shape = session.checkpoint.architecture();
+        let init = self.init.as_ref().map(|path| Adapter::load(path.as_ref(), self.layer)).transpose()?;
+        self.recipe.settle_adapter(shape, init.as_ref())?;
+        if let (Some(init), Some(path)) = (&init, &self.init) {
+            session.fit(init, path, &self.recipe.tested_shape(shape)?)?;
         }
-        let rank = *self.recipe.rank.get_or_insert(init.as_ref().map_or(Recipe::RANK, Adapter::rank));
-        require!(
-            init.as_ref().is_none_or(|init| init.rank() == rank),
-            "--rank {rank} is not the rank of the --init adapter"
-        );
         self.layer = self.layer.or(init.as_ref().map(Adapter::layer));
-        let seed = self.recipe.common.seed;
-        Adapter::new(session.checkpoint.architecture(), self.layer.unwrap_or(0), rank, seed)?;
+        if let Some(band) = self.recipe.looping.band() {
+            let layer = *self.layer.get_or_insert(band.start);
+            require!(
+                layer == band.start,
+                "a loop's adapter acts where its band starts, at {}, so it takes no other --layer",
+                band.start
+            );
+        }
+        self.recipe.new_adapter(shape, self.layer.unwrap_or(0))?;
         let inputs = self.recipe.resolve(session, !self.no_eval)?;
 
         let tested: Vec<&str> = inputs.tested().iter().map(|program| program.prompt.as_str()).collect();
         let draft = inputs.add_to(session.draft("train", &self)?)?;
-        let draft = draft.depends("init", &init.as_ref().map(Adapter::parameters))?;
+        let draft = match init.as_ref().filter(|init| !init.is_of_format_1()) {
+            Some(init) => draft.depends("init", &init.digest())?,
+            None => draft.depends("init", &init.as_ref().map(Adapter::parameters))?,
+        };
         let draft = draft.noting(init.as_ref().and_then(|init| seen_note(init, &tested)));
         // Training may go on in the folder of the adapter that it starts from.
         let draft = draft.writing(&["adapter.safetensors"]).may_replace("init");
@@ -93,9 +98,8 @@ impl TrainSettings {
         let of_method = Recipe::method();
         let mut method = draft.stated();
         method.retain(|name, _| name == "seed" || of_method.contains(name));
-        let passage_tokens = self.recipe.text_tokens;
         let training =
-            Training { session: session.clone(), inputs, init, layer: self.layer, rank, seed, passage_tokens, method };
+            Training { session: session.clone(), inputs, init, layer: self.layer, recipe: self.recipe, method };
         draft.with_work(move |workspace| training.run(workspace))
     }
 }
@@ -108,14 +112,17 @@ impl Training {
         };
         let mut adapter = match &self.init {
             Some(init) => init.clone(),
-            None => Adapter::new(self.session.checkpoint.architecture(), layer, self.rank, self.seed)?,
+            None => self.recipe.new_adapter(self.session.checkpoint.architecture(), layer)?,
         };
         self.describe(&mut adapter);
 
         let frozen = self.session.subject(workspace)?;
         let log = self.fit(&frozen, workspace, &mut adapter)?;
-        let mut outcome = Outcome { layer, cutoff, perplexity: None, test: None, evaluation: None, log };
-        self.test(&frozen.clone().with_adapter(&adapter), workspace, &mut outcome)?;
+        let mut outcome = Outcome { layer, cutoff, perplexity: None, test: None, evaluation: None, answers: None, log };
+        let looped =
+            adapter.band().map(|band| frozen.model.looped(Some(band), self.inputs.settings.loops)).transpose()?;
+        let adapted = frozen.clone().on(looped.as_ref().unwrap_or(frozen.model)).with_adapter(&adapter);
+        self.test(&adapted, workspace, &mut outcome)?;
 
         let product = Product::of(&outcome)?.with_field("other_spelling", self.other_spelling(&frozen)?)?;
         Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
@@ -127,7 +134,8 @@ impl Training {
         let subject = session.subject(workspace)?;
         subject.progress.note("No --layer was given, so the cutoff is measured first.");
         let trained_on = self.inputs.supply.programs.design.clone();
-        let design = Design { chains: cutoff::USUAL.chains, order: cutoff::USUAL.order, shots: 0, ..trained_on };
+        let usual = cutoff::USUAL.of_task(trained_on.task);
+        let design = Design { chains: usual.chains, order: usual.order, shots: 0, ..trained_on };
         let found = cutoff::run(&subject, &Programs::new(subject.tokenizer(), design), &cutoff::Settings::default())?;
         let layer = found.safe_layer();
         subject
@@ -156,7 +164,7 @@ impl Training {
             Some(text) => text.trained_on.clone(),
             None => {
                 let count = POOL.min(settings.steps * settings.text_batch);
-                passages::sampled(frozen, workspace.cache, "training", count, self.passage_tokens)?
+                passages::sampled(frozen, workspace.cache, "training", count, self.recipe.text_tokens)?
             }
         };
         let path = workspace.folder.join(LAST_GOOD);
@@ -174,10 +182,15 @@ impl Training {
         let own = self.inputs.text.as_ref().map(|text| &text.held_out).filter(|held_out| !held_out.is_empty());
         let held_out = match own {
             Some(own) => own.clone(),
-            None => passages::sampled(&adapted.frozen(), workspace.cache, "held-out", HELD_OUT, self.passage_tokens)?,
+            None => {
+                passages::sampled(&adapted.frozen(), workspace.cache, "held-out", HELD_OUT, self.recipe.text_tokens)?
+            }
         };
-        if !test.programs.is_empty() {
-            outcome.evaluation = Some(reach::run(adapted, &test.programs, Metric::Exact, self.seed)?);
+        let seed = self.recipe.common.seed;
+        if let Some(decoding) = &self.inputs.decoding {
+            outcome.answers = Some(answer::run(adapted, &test.programs, decoding, seed)?);
+        } else if !test.programs.is_empty() {
+            outcome.evaluation = Some(reach::run(adapted, &test.programs, Metric::Exact, seed)?);
         }
         outcome.test = Some(test.about.clone());
         outcome.perplexity = Some(passages::perplexity(adapted, &held_out, own.is_none())?);

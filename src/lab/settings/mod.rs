@@ -52,7 +52,7 @@ impl Host for Bench {
         Used {
             device: Device::Cpu,
             dtype: Dtype::F32,
-            model: ModelUsed { id, revision: None, layers: self.layers },
+            model: ModelUsed { id, revision: None, layers: self.layers, loops: None },
             adapter: None,
         }
     }

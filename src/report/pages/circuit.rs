@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::evidence::{Yardstick, in_words, shown, with_pairs};
-use crate::engine::edges::{Input, Source};
+use crate::engine::edges::{Input, Source, Use};
 use crate::experiments::circuit::{Edge, Outcome, Tested};
 use crate::report::figure::{Chart, Figure, Link, Network, Node, Point, Rule, Series, Style, Ticks};
 use crate::report::text::{brief, counted};
@@ -128,7 +128,8 @@ fn drawing(saved: &Saved, name: &str, all: &[Edge], most: usize) -> Figure {
     let adapter_layer = saved.run.adapter.as_ref().map_or(0, |adapter| adapter.layer);
     let stage = |name: &str| match name.parse() {
         Ok(Source::Input) => Stage::Input,
-        Ok(Source::Adapter) => Stage::Block(adapter_layer, Step::Adapter),
+        Ok(Source::Adapter(Use::First)) => Stage::Block(adapter_layer, Step::Adapter),
+        Ok(Source::Adapter(Use::Again { layer })) => Stage::Block(layer, Step::Adapter),
         Ok(Source::Head { block, .. }) => Stage::Block(block, Step::Heads),
         Ok(Source::Mlp { block }) => Stage::Block(block, Step::Mlp),
         Err(()) => Stage::Logits,

@@ -1,6 +1,6 @@
 //! The page of `cutoff`.
 
-use super::{FEW, command, keep_note, rounding_note};
+use super::{FEW, command, is_on_facts, keep_note, rounding_note};
 use crate::experiments::Keep;
 use crate::experiments::cutoff::{Outcome, Signal, USUAL};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
@@ -20,6 +20,8 @@ fn trust(saved: &Saved, outcome: &Outcome, signal: &Signal) -> &'static str {
     let luck = saved.setting::<f64>("chains").unwrap_or(USUAL.chains as f64).powi(-2);
     if saved.run.adapter.is_some() {
         "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
+    } else if is_on_facts(saved) || saved.run.model.loops.is_some() {
+        "Treat it as a guess: the rule has been tested only on chains, in models that do not loop."
     } else if outcome.levels.iter().any(|level| level.kept < FEW) {
         "Treat it as a guess: it rests on very few pairs, so the interval is too narrow."
     } else if keep == Keep::Solved && outcome.levels.iter().any(|level| level.kept as f64 <= luck * level.tried as f64)
@@ -57,6 +59,8 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (prediction, signal) = (outcome.prediction(), outcome.signal());
     let is_as_in_panel = outcome.keep == Keep::All
         && saved.run.adapter.is_none()
+        && saved.run.model.loops.is_none()
+        && !is_on_facts(saved)
         && outcome.levels.iter().all(|level| level.kept >= FEW);
     let answer = format!(
         "In {} an adapter should work up to about layer {} (95% interval {} to {}), of {blocks}. {}{}",

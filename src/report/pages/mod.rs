@@ -1,11 +1,13 @@
 //! What each kind of result says and shows. A result may come from any file, so nothing here trusts its shapes.
 
 mod ablate;
+mod adapters;
 mod answers;
 mod attention;
 mod circuit;
 mod cutoff;
 mod evidence;
+mod generate;
 mod lab;
 mod lens;
 mod logits;
@@ -22,6 +24,7 @@ mod relay;
 mod sweep;
 mod trace;
 mod train;
+mod written_answers;
 
 pub(super) use overview::page as overview;
 
@@ -34,9 +37,10 @@ use crate::Result;
 use crate::checkpoint::Prompting;
 use crate::engine::Dtype;
 use crate::error::input;
-use crate::experiments::Keep;
 use crate::experiments::spelling::{FAR, OtherSpelling, Spelling};
+use crate::experiments::{Keep, answer};
 use crate::saved::Saved;
+use crate::tasks::TaskKind;
 
 /// A bootstrap of fewer things than this is misleading.
 const FEW: usize = 10;
@@ -63,6 +67,11 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "strides" => ("Strides", relay::strides(saved, &saved.outcome()?)),
         "probe" => ("Probe", probe::page(saved, &saved.outcome()?)),
         "record" => ("Recorded activations", record::page(saved, &saved.outcome()?)),
+        "generate" => ("Generated text", generate::page(saved, &saved.outcome()?)),
+        "answer" => {
+            let outcome: answer::Outcome = saved.outcome()?;
+            ("Answers", written_answers::page(&saved.subject(), &outcome, &saved.rows(outcome.subject.items.len())))
+        }
         "train" => ("Adapter training", train::page(saved, saved.outcome()?)),
         "sweep" => ("Placement sweep", sweep::page(saved, &saved.outcome()?)),
         "lab-train" => ("Training from scratch", lab::train(saved, &saved.outcome()?)),
@@ -109,14 +118,24 @@ fn flags(saved: &Saved, names: &[&str]) -> String {
     names.iter().filter_map(flag).collect()
 }
 
-/// A command on the same model and with the same wording, without the adapter.
+/// Those that put a result's adapter and its loop in place.
+fn adapter_flags(saved: &Saved) -> String {
+    flags(saved, &["adapter", "adapter_layer", "loop", "loops"])
+}
+
+fn is_on_facts(saved: &Saved) -> bool {
+    saved.setting("task") == Some(TaskKind::Facts)
+}
+
+/// A command on the same model and task and with the same wording, without the adapter.
 fn command(saved: &Saved, name: &str, own_flags: &str) -> String {
     let model = saved.setting::<String>("model").unwrap_or_else(|| saved.run.model.id.clone());
     let is_python = saved.setting::<String>("format").is_none_or(|format| format == "python");
     let wording = flags(saved, if is_python { &["roots"] } else { &["format", "roots"] });
+    let task = if is_on_facts(saved) { " --task facts" } else { "" };
     let prompting = Prompting::deserialize(&saved.settings).unwrap_or_default();
     let prompting: String = prompting.flags().iter().map(|flag| format!(" {flag}")).collect();
-    format!("chainprobe {name} --model {}{wording}{prompting} {}", shell_word(&model), own_flags.trim_start())
+    format!("chainprobe {name} --model {}{task}{wording}{prompting} {}", shell_word(&model), own_flags.trim_start())
 }
 
 /// Says which pairs were averaged, and why.

@@ -6,7 +6,8 @@ use crate::report::text::of_value;
 use crate::saved::Saved;
 
 /// The settings that may tell results apart, each with what a result that lacks it had.
-const TELLING: [(&str, &str); 16] = [
+const TELLING: [(&str, &str); 17] = [
+    ("task", "chains"),
     ("chains", ""),
     ("order", ""),
     ("format", ""),
@@ -25,7 +26,9 @@ const TELLING: [(&str, &str); 16] = [
     ("metric", ""),
 ];
 /// Those that are named only where nothing else tells two results apart.
-const TIE_BREAKERS: [(&str, &str); 8] = [
+const TIE_BREAKERS: [(&str, &str); 10] = [
+    ("kind", "stream"),
+    ("loop", ""),
     ("model", ""),
     ("adapter", ""),
     ("n", ""),

@@ -6,8 +6,9 @@ use serde::de::DeserializeOwned;
 
 use super::naming::{legend, row_names};
 use super::reach::{self, metric_name};
-use super::{overlay, panel};
+use super::{adapters, is_on_facts, overlay, panel};
 use crate::Result;
+use crate::engine::AdapterKind;
 use crate::experiments::reach::Outcome as Reach;
 use crate::experiments::{cutoff, sweep, train};
 use crate::lab::warm_up::WarmUp;
@@ -26,6 +27,7 @@ fn predicts(cutoff: &Saved, other: &Saved) -> bool {
     cutoff.run.adapter.is_none()
         && cutoff.run.model == other.run.model
         && cutoff.settings.get("format") == other.settings.get("format")
+        && is_on_facts(cutoff) == is_on_facts(other)
 }
 
 pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<Page> {
@@ -50,12 +52,16 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups
     }
     page.cautions = cautions(results)?;
     let completed = |(saved, outcome)| (saved, Reach::completed(outcome));
-    reaches(&mut page, &of_kind(results, "reach")?.into_iter().map(completed).collect::<Vec<_>>());
+    let curves: Vec<_> = of_kind(results, "reach")?.into_iter().map(completed).collect();
+    reaches(&mut page, &curves);
+    page.figures.extend(adapters::reach_by_loops(&curves));
     let cutoffs = of_kind(results, "cutoff")?;
     let sweeps = of_kind(results, "sweep")?;
     panel::add_to(&mut page, &sweeps);
     brackets(&mut page, &cutoffs, &sweeps);
-    placements(&mut page, &cutoffs, &of_kind(results, "train")?);
+    let trained = of_kind(results, "train")?;
+    page.tables.extend(adapters::table(&trained));
+    placements(&mut page, &cutoffs, &trained);
     page.figures.extend(overlay::cutoffs(&cutoffs));
     page.figures.extend(overlay::probes(&of_kind(results, "probe")?));
     page.figures.extend(overlay::fronts(&of_kind(results, "relay")?));
@@ -130,7 +136,7 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
                 outcome.metric,
             ));
             let published = outcome.published.as_ref().map(|published| Cell::Number(published.reach, 2));
-            rows.push(row![name, metric, outcome.curve.reach.as_ref().map(reach::lines), published]);
+            rows.push(row![name, metric, reach::lines(&outcome.curve), published]);
         }
         if results.len() > 1 {
             let caption = "Bars are 95% Wilson intervals. Reach is where a curve first falls under 80%.";
@@ -218,8 +224,10 @@ fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &
     for (look, (saved, layers)) in groups.into_values().filter(|(_, layers)| layers.len() > 1).enumerate() {
         let model = saved.model_name();
         let steps = counted(saved.setting("steps").unwrap_or(0), "step");
+        let kind = saved.setting("kind").filter(|&kind| kind != AdapterKind::Stream);
+        let kind = kind.map_or(String::new(), |kind: AdapterKind| format!("{kind}, "));
         let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
-        chart.series.push(Series::new(format!("{model}, {steps}"), look, Style::Solid, points));
+        chart.series.push(Series::new(format!("{model}, {kind}{steps}"), look, Style::Solid, points));
         let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved)).map(|(_, outcome)| outcome.cutoff.value);
         chart.rules.extend(
             cutoff.map(|cutoff| (Rule::Vertical(cutoff, look), format!("cutoff of {model}, {}", brief(cutoff)))),

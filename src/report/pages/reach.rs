@@ -1,7 +1,7 @@
 //! The page of `reach`, whose parts `train` and the overview use too.
 
 use super::answers::{commonest_caution, prefix_caution};
-use super::{FEW, command, flags};
+use super::{FEW, adapter_flags, command, flags, is_on_facts};
 use crate::experiments::reach::{Curve, Metric, Outcome};
 use crate::experiments::{Accuracy, Item};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
@@ -26,18 +26,19 @@ pub(super) fn series(label: &str, look: usize, style: Style, depths: &[Accuracy]
     Series::new(label, look, style, depths.iter().filter_map(point))
 }
 
-/// `2.4 lines (95% interval 2.1 to 2.7)`, or its bounds.
-pub(super) fn lines(reach: &Reach) -> String {
-    let Reach { value, low, high, bound, between } = *reach;
+/// `2.4 lines (95% interval 2.1 to 2.7)`, or its bounds. On facts they are hops.
+pub(super) fn lines(curve: &Curve) -> Option<String> {
+    let Reach { value, low, high, bound, between } = curve.reach?;
+    let unit = if curve.items.iter().any(|item| item.program.is_on_facts()) { "hop" } else { "line" };
     if let Some([near, far]) = between {
-        return format!("between {near} and {far} lines");
+        return Some(format!("between {near} and {far} {unit}s"));
     }
-    let lines = format!("{} line{}", brief(value), if brief(value) == "1" { "" } else { "s" });
-    match bound {
+    let lines = format!("{} {unit}{}", brief(value), if brief(value) == "1" { "" } else { "s" });
+    Some(match bound {
         Some(Bound::Lower) => format!("at least {lines}"),
         Some(Bound::Upper) => format!("fewer than {lines}"),
         None => format!("{lines} (95% interval {} to {})", brief(low), brief(high)),
-    }
+    })
 }
 
 /// Whether each item is right.
@@ -46,10 +47,11 @@ fn outcomes(curve: &Curve, metric: Metric) -> Vec<bool> {
 }
 
 fn verdict(curve: &Curve, metric: Metric) -> String {
-    match &curve.reach {
-        Some(Reach { value: 0.0, high: 0.0, .. }) => return "is under 80% already at depth 1".into(),
-        Some(reach) => return format!("follows {}", lines(reach)),
-        None => {}
+    if let Some(Reach { value: 0.0, high: 0.0, .. }) = curve.reach {
+        return "is under 80% already at depth 1".into();
+    }
+    if let Some(lines) = lines(curve) {
+        return format!("follows {lines}");
     }
     let outcomes = outcomes(curve, metric);
     let right = outcomes.iter().filter(|&&right| right).count();
@@ -73,8 +75,9 @@ pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
         page.notes
             .push(format!("The first answer was scored as the tokens [{}]; items.csv has the rest.", tokens.join(" ")));
     } else {
-        page.next.extend(gap_command(saved, &outcome, &flags(saved, &["adapter", "adapter_layer", "metric"])));
-        if saved.run.adapter.is_none() && outcome.curve.reach.is_some_and(|reach| reach.value == 0.0) {
+        page.next.extend(gap_command(saved, &outcome, &(adapter_flags(saved) + &flags(saved, &["metric"]))));
+        let is_frozen = saved.run.adapter.is_none() && saved.run.model.loops.is_none();
+        if is_frozen && outcome.curve.reach.is_some_and(|reach| reach.value == 0.0) {
             suggest_for_depth_one(saved, &outcome, &mut page);
         }
     }
@@ -88,7 +91,7 @@ fn suggest_for_depth_one(saved: &Saved, outcome: &Outcome, page: &mut Page) {
         ways.push("choice accuracy forgives a model that would print something else first");
         page.next.push(command(saved, "reach", &format!("--metric choice{}", flags(saved, &["chains", "shots", "n"]))));
     }
-    if saved.setting::<usize>("shots").unwrap_or(0) == 0 {
+    if saved.setting::<usize>("shots").unwrap_or(0) == 0 && !is_on_facts(saved) {
         ways.push("solved examples show it the format");
         page.next.push(command(saved, "reach", &format!("--shots 2 --depths 1-3{}", flags(saved, &["chains", "n"]))));
     }

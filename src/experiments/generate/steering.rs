@@ -1,0 +1,148 @@
+//! Steering: `h ← s·h + rms(h)·v` at every position, with v from a probe or a vector adapter.
+//!
+//! A probe's direction is scaled so that rms(v) is the strength, and s is 1. A vector adapter's v and s − 1 are multiplied
+//! by the strength. So a strength of 0 is the frozen model either way.
+
+use candle_core::{DType, Device, Tensor};
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Architecture;
+use crate::engine::{Adapter, AdapterKind, Edit, Site};
+use crate::error::{input, require};
+use crate::experiments::setup::names::{DirectionFile, Prompt};
+use crate::experiments::setup::values::finite;
+use crate::experiments::setup::{Session, with_default};
+use crate::stats::mean;
+use crate::{Result, files};
+
+/// At a strength of 1, what a probe adds is as long as the stream itself.
+const PROBE_STRENGTH: f64 = 0.5;
+
+#[derive(Args, Serialize, Clone)]
+#[command(next_help_heading = "Steering")]
+pub(super) struct SteeringSettings {
+    /// Add a direction to the stream: a probe's directions.safetensors, or an adapter of kind vector
+    #[arg(long, value_name = "FILE")]
+    steer: Option<DirectionFile>,
+    /// Where it is added [default: the adapter's own layer, or for a probe the middle one]
+    #[arg(long, requires = "steer")]
+    layer: Option<usize>,
+    #[arg(long, requires = "steer", value_parser = finite, allow_negative_numbers = true)]
+    #[arg(help = with_default(
+        "The length of a probe's direction, as a share of the stream's; or the adapter's factor. It may be negative",
+        format!("{PROBE_STRENGTH}, and for an adapter 1"),
+    ))]
+    strength: Option<f64>,
+    /// The probe's class to steer toward [default: the second of two]
+    #[arg(long, value_name = "CLASS", requires = "steer", allow_hyphen_values = true)]
+    toward: Option<Prompt>,
+}
+
+/// How a text was steered.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Steered {
+    /// More than one only in a loop.
+    pub layers: Vec<usize>,
+    pub strength: f64,
+    /// `None` for an adapter, and for a probe of numbers.
+    pub toward: Option<String>,
+}
+
+pub(super) struct Steering {
+    pub about: Steered,
+    v: Vec<f32>,
+    s: f32,
+}
+
+impl Steering {
+    pub fn edits(&self) -> Result<Vec<Edit>> {
+        self.about.layers.iter().map(|&layer| Edit::along(layer, &self.v, self.s)).collect()
+    }
+}
+
+/// What `probe` saves.
+struct Directions {
+    /// `[layer, output, width]`.
+    weight: Tensor,
+    /// Empty for a probe of numbers.
+    classes: Vec<String>,
+}
+
+impl Directions {
+    /// `None` if the file is of another kind.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (_, header) = safetensors::SafeTensors::read_metadata(bytes).ok()?;
+        let classes = serde_json::from_str(header.metadata().as_ref()?.get("classes")?).ok()?;
+        let weight = candle_core::safetensors::load_buffer(bytes, &Device::Cpu).ok()?.remove("weight")?;
+        Some(Self { weight: weight.to_dtype(DType::F32).ok()?, classes })
+    }
+
+    /// The class's weights less the mean of all the classes', or the weights that predict a number.
+    fn toward(&self, class: Option<usize>, layer: usize) -> Result<Vec<f32>> {
+        let outputs = self.weight.get(layer)?;
+        let direction = match class {
+            Some(class) => (outputs.get(class)? - outputs.mean(0)?)?,
+            None => outputs.get(0)?,
+        };
+        Ok(direction.to_vec1()?)
+    }
+}
+
+impl SteeringSettings {
+    /// Fills in the defaults.
+    pub fn read(&mut self, session: &Session) -> Result<Option<Steering>> {
+        let Some(path) = self.steer.clone() else { return Ok(None) };
+        let shape = session.checkpoint.architecture();
+        if let Some(layer) = self.layer {
+            Site::Resid(layer).check(shape)?;
+        }
+        match Directions::parse(&files::read(path.as_ref())?) {
+            Some(directions) => self.along_probe(&directions, shape).map_err(|e| e.at(&*path)).map(Some),
+            None => self.along_adapter(session, &path).map(Some),
+        }
+    }
+
+    fn along_probe(&mut self, directions: &Directions, shape: &Architecture) -> Result<Steering> {
+        let classes = &directions.classes;
+        let expected = [shape.layers + 1, classes.len().max(1), shape.width];
+        require!(
+            directions.weight.dims() == expected,
+            "its weights have shape {:?}, and a probe of this model's would have {expected:?}",
+            directions.weight.dims()
+        );
+        if let [_, second] = &classes[..] {
+            self.toward.get_or_insert(Prompt(second.clone()));
+        }
+        let toward = self.toward.as_ref().map(|class| class.0.clone());
+        let class = classes.iter().position(|class| Some(class) == toward.as_ref());
+        require!(toward.is_none() || !classes.is_empty(), "it predicts a number, so --toward has no class to name");
+        require!(class.is_some() || classes.is_empty(), "--toward must name one of its classes, {classes:?}");
+
+        let layer = *self.layer.get_or_insert(shape.layers / 2);
+        let strength = *self.strength.get_or_insert(PROBE_STRENGTH);
+        let direction = directions.toward(class, layer)?;
+        let rms = mean(direction.iter().map(|&x| f64::from(x).powi(2))).sqrt();
+        require!(rms.is_normal(), "its probe at layer {layer} has no direction; choose another --layer");
+        let v = direction.iter().map(|&x| (strength * f64::from(x) / rms) as f32).collect();
+        Ok(Steering { about: Steered { layers: vec![layer], strength, toward }, v, s: 1.0 })
+    }
+
+    fn along_adapter(&mut self, session: &Session, path: &str) -> Result<Steering> {
+        let neither = |cause| input!("--steer takes a probe's directions.safetensors or a vector adapter; {cause}");
+        let adapter = Adapter::load(path.as_ref(), None).map_err(|e| neither(e.to_string()))?;
+        let (AdapterKind::Vector, [v @ .., s]) = (adapter.kind(), adapter.parameters()) else {
+            return Err(neither(format!("{path} is a {} adapter, which is for --adapter", adapter.kind())));
+        };
+        let shape = session.checkpoint.architecture();
+        session.fit(&adapter, path, shape)?;
+        require!(self.toward.is_none(), "--toward names a probe's class, and {path} is an adapter");
+        let strength = *self.strength.get_or_insert(1.0);
+        let layers = self.layer.map_or_else(|| adapter.layers_in(shape), |layer| vec![layer]);
+        Ok(Steering {
+            about: Steered { layers, strength, toward: None },
+            v: v.iter().map(|x| strength as f32 * x).collect(),
+            s: (1.0 + strength * (f64::from(*s) - 1.0)) as f32,
+        })
+    }
+}

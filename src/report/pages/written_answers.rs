@@ -1,0 +1,125 @@
+//! The page of `answer`, whose parts `train` uses too.
+
+use crate::experiments::answer::{Outcome, Scores, Side, Summary, TOKENS};
+use crate::report::figure::{Chart, Figure, Point, Series, Style};
+use crate::report::text::{counted, percent};
+use crate::report::{Page, Shown, Table, row};
+use crate::stats::{Estimate, mean};
+
+/// A bootstrap of a gain is too narrow if fewer questions than this changed.
+const FEW_CHANGES: usize = 10;
+
+/// `rows` has each question's row in the user's file.
+pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>]) -> Page {
+    let Scores { n, exact_match, f1, .. } = outcome.subject.summary.overall;
+    let [value, low, high] = [exact_match.value, exact_match.low, exact_match.high].map(percent);
+    let mut answer = format!(
+        "On {}, {subject} has an exact match of {value} (95% interval {low} to {high}) and an F1 of {}.",
+        counted(n, "question"),
+        percent(f1.value)
+    );
+    let mut cautions = Vec::new();
+    if let (Some(frozen), Some(gain)) = (&outcome.frozen, &outcome.gain) {
+        let Estimate { value, low, high } = gain.overall.exact_match;
+        let [value, low, high] = [value, low, high].map(|share| 100.0 * share);
+        answer += &format!(
+            " Frozen, its exact match is {}, so the change is {value:+.1} points (95% interval {low:+.1} to {high:+.1}).",
+            percent(frozen.summary.overall.exact_match.value)
+        );
+        let pairs = outcome.subject.items.iter().zip(&frozen.items);
+        let changed = pairs.filter(|(own, frozen)| own.exact_match != frozen.exact_match).count();
+        cautions.extend((changed < FEW_CHANGES).then(|| {
+            format!(
+                "The exact match changed on only {}, so the change's interval is too narrow to trust.",
+                counted(changed, "question")
+            )
+        }));
+    }
+    cautions.extend(sides(outcome).flat_map(|(name, side)| form_cautions(name, side)));
+    let figures = (outcome.subject.summary.depths.len() > 1).then(|| figure(subject, outcome)).into_iter().collect();
+    Page { answer, cautions, figures, tables: vec![table(outcome), items_table(outcome, rows)], ..Page::default() }
+}
+
+/// Each with what comes before the word "model".
+fn sides(outcome: &Outcome) -> impl Iterator<Item = (&'static str, &Side)> {
+    let own = (if outcome.frozen.is_some() { "edited " } else { "" }, &outcome.subject);
+    [own].into_iter().chain(outcome.frozen.iter().map(|frozen| ("frozen ", frozen)))
+}
+
+/// A model may know an answer and lose it by its form, and then a gain shows only that the form was learnt.
+fn form_cautions(name: &str, Side { items, .. }: &Side) -> impl Iterator<Item = String> {
+    let blank = mean(items.iter().map(|item| item.text.is_empty()));
+    let unended = mean(items.iter().map(|item| !item.ended));
+    let partly = mean(items.iter().map(|item| !item.exact_match && item.f1 > 0.0));
+    let faults = [
+        (blank, "are blank".to_owned()),
+        (unended, format!("were cut off at {TOKENS} tokens")),
+        (partly, "share words with an accepted one, but do not match it".to_owned()),
+    ];
+    faults.into_iter().filter(|&(share, _)| share >= 0.2).map(move |(share, fault)| {
+        format!("{} of the {name}model's answers {fault}, so its score may reflect their form.", percent(share))
+    })
+}
+
+fn table(Outcome { subject, frozen, gain }: &Outcome) -> Table {
+    let lines = |summary: &Summary| summary.depths.iter().chain([&summary.overall]).cloned().collect::<Vec<_>>();
+    let frozen = frozen.as_ref().map(|frozen| lines(&frozen.summary)).unwrap_or_default();
+    let gain = gain.as_ref().map(lines).unwrap_or_default();
+    let rows = lines(&subject.summary).into_iter().enumerate().map(|(index, own)| {
+        let frozen = frozen.get(index);
+        let gain = gain.get(index).map(|gain| gain.exact_match);
+        row![
+            own.depth.map_or("all".into(), |depth| depth.to_string()),
+            own.n,
+            own.exact_match.value,
+            own.exact_match.low,
+            own.exact_match.high,
+            own.f1.value,
+            frozen.map(|frozen| frozen.exact_match.value),
+            frozen.map(|frozen| frozen.f1.value),
+            gain.map(|gain| gain.value),
+            gain.map(|gain| gain.low),
+            gain.map(|gain| gain.high),
+        ]
+    });
+    let header = "depth, n, exact_match, low, high, f1, frozen_exact_match, frozen_f1, gain, gain_low, gain_high";
+    Table::new("answers", Shown::Everywhere, header, rows)
+}
+
+fn items_table(outcome: &Outcome, rows: &[Option<usize>]) -> Table {
+    let lines = outcome.subject.items.iter().enumerate().map(|(index, item)| {
+        let frozen = outcome.frozen.as_ref().and_then(|frozen| frozen.items.get(index));
+        row![
+            item.depth,
+            &*item.prompt,
+            item.answers.join("|"),
+            &*item.text,
+            item.exact_match,
+            item.f1,
+            frozen.map(|frozen| &*frozen.text),
+            frozen.map(|frozen| frozen.exact_match),
+            frozen.map(|frozen| frozen.f1),
+            rows.get(index).copied().flatten(),
+        ]
+    });
+    let header = "depth, prompt, answers, text, exact_match, f1, frozen_text, frozen_exact_match, frozen_f1, row";
+    Table::new("items", Shown::OnPage, header, lines)
+}
+
+fn figure(subject: &str, outcome: &Outcome) -> Figure {
+    let mut chart = Chart::of_shares("hops", "exact match");
+    for (index, (name, side)) in sides(outcome).enumerate() {
+        let point = |Scores { depth, exact_match, .. }: &Scores| {
+            Some(Point::new((*depth)? as f64, exact_match.value).within(Some([exact_match.low, exact_match.high])))
+        };
+        chart.series.push(Series::new(
+            name.trim(),
+            2 * index,
+            Style::Solid,
+            side.summary.depths.iter().filter_map(point),
+        ));
+    }
+    let caption = "The share of written answers that equal an accepted one, but for case, punctuation and articles. Bars \
+                   are 95% Wilson intervals.";
+    Figure::new("answers", &format!("Answers of {subject}"), caption, chart)
+}
