@@ -31,7 +31,11 @@ CASES = {
     "scan": "ablate --model smollm2-135m --edges parent --scan 4 --depths 3 --n 16",
     "relay": "relay --model smollm2-135m --n 200",
     "train": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
+    "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
+    "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
 }
+OPENINGS = ["The history of", "Nobody in the village had ever asked about", "A short guide to", "What I remember best is"]
+TOPICS = ["the sea", "bread", "old maps", "the winter of the great flood", "chess", "bees", "the night train", "glass"]
 
 
 def output(command: list[str], folder: str, given: str = "") -> str:
@@ -66,6 +70,8 @@ def main() -> None:
     binary = str(arguments.binary.resolve())
     print("| Command | chainprobe | Baseline | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
+        prompts = [f"{opening} {topic}" for opening in OPENINGS for topic in TOPICS]
+        Path(folder, "prompts.csv").write_text("\n".join(["prompt", *prompts]))
         for name in arguments.cases or CASES:
             words = shlex.split(CASES[name])
             words[2] = arguments.model or words[2]

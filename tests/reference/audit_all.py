@@ -16,12 +16,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
+from transformers import PretrainedConfig
 from transformers.utils import cached_file, logging
 
 from audit import audit
@@ -44,7 +44,7 @@ REFUSING = {
     "mid": ("gpt_neox",),
     "neuron": ("qwen3_moe", "olmoe"),
     "--neurons": ("qwen3_moe", "olmoe"),
-    "circuit": ("olmo2", "olmo3", "olmoe", "gemma2", "gemma3_text"),
+    "circuit": ("olmo2", "olmo3", "olmoe", "gemma2", "gemma3_text", "ouro"),
 }
 OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old cat"]}
 {"prompt": "K =\\n", "answer": "egg", "candidates": ["bear", "egg"]}
@@ -70,7 +70,7 @@ def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]
             yield str(old)
 
 
-def commands(folder: Path, metric: str) -> list[str]:
+def commands(folder: Path, metric: str, _: str) -> list[str]:
     """The first makes the adapter, with a B that is not zero, that the others use."""
     adapter = folder / "0" / "adapter.safetensors"
     recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval"
@@ -117,11 +117,38 @@ def commands(folder: Path, metric: str) -> list[str]:
     ]
 
 
-def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
-    config = AutoConfig.from_pretrained(model)
-    family = config.model_type
+def adapter_commands(folder: Path, metric: str, family: str) -> list[str]:
+    """Each kind of adapter and a loop, in each way that the engine runs. The first commands make the adapters."""
+    kinds = ["--kind lora", "--kind vector", *["--loop 1:3"] * (family != "ouro")]
+    lines = [f"train {kind} --layer 1 --max-depth 3 --steps 3 --batch 2 --lr 0.01 --kl 0 --no-eval" for kind in kinds]
+    even, own = f"--pairs {folder}/even.csv", f"{folder}/own.jsonl"
+    for number, kind in enumerate(kinds):
+        adapter = folder / str(number) / "adapter.safetensors"
+        on = f"--adapter {adapter}"
+        lines += [
+            f"reach --n 2 --depths 2 {on}",
+            f"generate --data {own} --tokens 10 {on}",
+            f"answer --programs {own} {on}",
+            f"patch {even} --site k,head --by head-token --method gradient --check 3 {on}",
+            f"logits {even} {on}",
+            f"paths {even} --metric {metric} {on}",
+            f"circuit {even} --steps 2 --edges 80 --no-curve {on}",
+            f"train {kind} --init {adapter} --programs {folder}/programs.jsonl --steps 4 --batch 1 --no-eval "
+            f"--text {folder}/text.txt --text-batch 1 --text-tokens 8",
+        ]
+    return [
+        *lines,
+        "lens --prompt 'K = egg' --loops 3",
+        f"patch {PAIR} --site resid --loops 1",
+        f"generate --data {own} --tokens 10 --steer {folder}/1/adapter.safetensors --strength -3",
+    ]
+
+
+def results(binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]) -> list[Json]:
+    config, _ = PretrainedConfig.get_config_dict(model)
+    family = config["model_type"]
     # Random weights give each token of a large vocabulary too little probability to divide by.
-    metric = "probability" if config.vocab_size < 1000 else "margin"
+    metric = "probability" if config["vocab_size"] < 1000 else "margin"
 
     def run(command: str) -> str:
         """Nothing, if it is refused as it should be. Random probabilities may still be too close to compare."""
@@ -139,15 +166,20 @@ def results(binary: str, model: str, flags: str, folder: Path) -> list[Json]:
         (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
     lines = [
-        f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(commands(folder, metric))
+        f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(listed(folder, metric, family))
     ]
-    return [json.loads(output) for output in map(run, lines) if output][1:]
+    done = [json.loads(output) for output in map(run, lines) if output]
+    return [result for result in done if result["kind"] != "train" or result["settings"]["init"]]
+
+
+PARTS = {"instruments": commands, "adapters": adapter_commands}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), help="with random weights")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--binary", default=str(ROOT / "target" / "release" / "chainprobe"))
     parser.add_argument("--flags", default="", help="added to every command")
     parser.add_argument("--tokenizer", type=Path, help=f"a tokenizer.json (default: that of {TOKENIZER})")
@@ -162,7 +194,10 @@ def main() -> None:
             models = list(checkpoints(Path(scratch), tokenizer, arguments.families))
 
         def results_of(model: str) -> list[Json]:
-            return results(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch)))
+            found = []
+            for listed in (PARTS[name] for name in arguments.parts):
+                found += results(arguments.binary, model, arguments.flags, Path(tempfile.mkdtemp(dir=scratch)), listed)
+            return found
 
         for model, own in zip(models, pool.map(results_of, models), strict=True):
             for holds, line in map(audit, own):

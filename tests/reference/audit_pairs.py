@@ -242,9 +242,14 @@ def shares(oracle: Oracle, pair: Json, side: str) -> dict[str, Tensor]:
         writes.append(output(outputs * alone) - output(0 * outputs))
         if hasattr(block, "post_feedforward_layernorm"):
             writes[-1] = with_fixed_divisor(block.post_attention_layernorm, output(outputs))(writes[-1])
+    mlps = last("mlp")
+    for layer, (block, *parts) in enumerate(zip(oracle.blocks, last("resid"), last("attn"), list(mlps), strict=False)):
+        if hasattr(getattr(block, "after_pass", None), "weight"):
+            between = with_fixed_divisor(block.after_pass, sum(parts))
+            writes[: layer + 1], mlps[: layer + 1] = map(between, writes[: layer + 1]), map(between, mlps[: layer + 1])
     found = {
         "heads": final(torch.stack(writes)),
-        "mlps": final(torch.stack(last("mlp"))),
+        "mlps": final(torch.stack(mlps)),
         "total": oracle.final_norm(top),
     }
     found = {name: value @ (answers - foils) for name, value in found.items()}

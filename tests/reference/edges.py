@@ -54,8 +54,9 @@ class Graph:
 
         for layer in range(oracle.layers):
             if self.has_adapter(layer):
-                add(["adapter"], len(self.sources))
-                self.sources.append("adapter")
+                name = f"adapter{layer}" if "adapter" in self.sources else "adapter"
+                add([name], len(self.sources))
+                self.sources.append(name)
             heads = [f"a{layer}.h{head}" for head in range(oracle.heads)]
             add([f"{head}<{letter}>" for letter in "qkv" for head in heads], len(self.sources))
             add([f"m{layer}"], len(self.sources) + len(heads) * (not self.is_parallel))
@@ -64,7 +65,7 @@ class Graph:
         self.is_edge = torch.arange(len(self.sources))[:, None] < torch.tensor(fed_by)
 
     def has_adapter(self, layer: int) -> bool:
-        return self.oracle.adapter is not None and self.oracle.adapter.layer == layer
+        return layer in self.oracle.edited_streams()
 
     def matrix(self, values: Mapping[str, float]) -> Tensor:
         rows, columns = ({name: at for at, name in enumerate(names)} for names in (self.sources, self.destinations))

@@ -1,6 +1,6 @@
 """Write tests/fixtures: a tiny checkpoint of each family, and what transformers computes with it.
 
-    python tests/reference/fixtures.py && python tests/reference/gradients.py
+    python tests/reference/fixtures.py && python tests/reference/gradients.py && python tests/reference/adapters.py
 
 The families differ on purpose in precision, sharding, tensor prefixes and tokenizer, so that each is covered.
 """
@@ -44,6 +44,7 @@ CHECKPOINTS = {
     "gpt_neox": ("plain", torch.float16, "1GB", {}),
     "qwen3_moe": ("merging", torch.bfloat16, "1GB", dict(moe_intermediate_size=16)),
     "olmoe": ("plain", torch.bfloat16, "1GB", dict(intermediate_size=16)),
+    "ouro": ("plain", torch.bfloat16, "1GB", {}),
 }
 # Changes to a fixture's config that need no other weights.
 VARIANTS = [
@@ -160,7 +161,7 @@ def expectations(folder):
     found["strides"] = torch.stack([strides(oracle, program) for program in stride_programs()])
 
     adapter = oracle.adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
-    weights = [weight.requires_grad_() for weight in (adapter.a, adapter.b, adapter.s)]
+    weights = [weight.requires_grad_() for weight in adapter.tensors.values()]
     found["adapted"] = oracle.logprobs(clean)
 
     def answer_loss():

@@ -46,8 +46,9 @@ def expectations(folder):
     donor = {kind: oracle.record(CLEAN, kind) for kind in ("resid", "attn", "head")}
     reference = oracle.logprobs(clean, last=len(clean))
     width = donor["head"][1].shape[1] // oracle.heads
+    adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
     edited = {
-        ("resid", 1): Adapter.load(str(FIXTURES / "adapter.safetensors")),
+        **{("resid", layer): adapter for layer in oracle.layers_of(adapter)},
         ("mlp", 0): add_wave,
         ("attn", 1): overwrite(donor["attn"][1], 17),
         ("head", 1): overwrite(donor["head"][1], slice(None), slice(2 * width, 3 * width)),

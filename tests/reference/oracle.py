@@ -20,6 +20,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.masking_utils import eager_mask
 from transformers.utils import cached_file, logging
 
+from looped import load_ouro, ouro_config, unroll
+
 Edit = Callable[[Tensor], Tensor]
 Point = tuple[str, int]
 """A site and a layer. An edit gets [batch, position, width], or for `pattern` [batch, head, query, key]."""
@@ -102,21 +104,33 @@ def before(module: nn.Module, edit: Edit) -> RemovableHandle:
 
 @dataclass
 class Adapter:
-    """h <- s h + B A h on the residual stream entering `layer`."""
+    """One of any kind, with its tensors in the order of chainprobe's parameters. As an edit it acts on the stream."""
 
     layer: int
-    a: Tensor
-    b: Tensor
-    s: Tensor
+    tensors: dict[str, Tensor]
+    kind: str = "stream"
+    band: list[int] | None = None
 
     @classmethod
     def load(cls, path: str, dtype: torch.dtype = torch.float32) -> Adapter:
         with safe_open(path, "pt") as file:
-            tensors = (file.get_tensor(name).to(dtype) for name in ("A.weight", "B.weight", "s"))
-            return cls(int(file.metadata()["layer"]), *tensors)
+            notes = file.metadata()
+            tensors = {name.removeprefix("loop."): file.get_tensor(name).to(dtype) for name in file.keys()}
+        band = [int(end) for end in notes["loop"].split(":")] if "loop" in notes else None
+        return cls(int(notes["layer"]), tensors, notes.get("kind", "stream"), band)
 
     def __call__(self, h: Tensor) -> Tensor:
-        return self.s * h + h @ self.a.T @ self.b.T
+        own = self.tensors
+        if self.kind == "vector":
+            return own["s"] * h + h.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-6) * own["v"]
+        return own["s"] * h + h @ own["A.weight"].T @ own["B.weight"].T
+
+    def updates(self, block: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """A LoRA's modules in a stored block, each with its A and B."""
+        for name, a in self.tensors.items():
+            if f".{block}." in name and name.endswith(".lora_A.weight"):
+                module = name.partition(f".{block}.")[2].removesuffix(".lora_A.weight")
+                yield module, a, self.tensors[name.replace("lora_A", "lora_B")]
 
 
 @dataclass(frozen=True)
@@ -134,15 +148,23 @@ class Oracle:
         adapter: Adapter | None = None,
         prompting: Prompting | None = None,
         dtype: torch.dtype = torch.float32,
+        loops: Json | None = None,
     ) -> None:
+        """`loops` is as a result's `run.model.loops`."""
+        self.name = model
         self.prompting = prompting or Prompting()
         self.auto_tokenizer = AutoTokenizer.from_pretrained(model) if self.prompting != Prompting() else None
         self.tokenizer = Tokenizer.from_file(cached_file(model, "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="editable")
+        if config := ouro_config(model):
+            self.model, loops = load_ouro(model, dtype), loops or dict(band=None, count=config["total_ut_steps"])
+        else:
+            self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="editable")
         self.model.eval().requires_grad_(False)
         decoder = part(self.model.base_model, "language_model") or self.model.base_model
+        self.loops = loops
+        self.schedule = unroll(decoder, **loops) if loops else list(range(len(part(decoder, "layers", "h"))))
         self.blocks = part(decoder, "layers", "h")
         self.final_norm = part(decoder, "norm", "ln_f", "final_layer_norm")
         self.layers = len(self.blocks)
@@ -154,6 +176,41 @@ class Oracle:
             for hook in ("hook_q", "hook_k", "hook_v", "pattern"):
                 setattr(attention_of(block), hook, nn.Identity())
             expose_rotation(attention_of(block))
+        for layer in self.layers_of(adapter) if adapter and adapter.kind == "lora" else []:
+            for module, a, b in adapter.updates(self.schedule[layer]):
+                self.blocks[layer].get_submodule(module).register_forward_hook(
+                    lambda _, args, y, a=a, b=b: y + args[0] @ a.T @ b.T if self.adapter else y
+                )
+
+    def with_loops(self, loops: Json | None, adapter: Adapter | None) -> Oracle:
+        return Oracle(self.name, adapter, self.prompting, self.model.dtype, loops)
+
+    def frozen(self) -> Oracle:
+        """With no adapter, and no band run again."""
+        if not hasattr(self, "_frozen"):
+            self._frozen = self.with_loops(None if self.loops and self.loops["band"] else self.loops, None)
+        return self._frozen
+
+    def layers_of(self, adapter: Adapter) -> list[int]:
+        """Where it acts: before each re-entry, or else wherever its block runs from its own layer on."""
+        start, end = (self.loops or {}).get("band") or (0, 0)
+        added = (end - start) * self.loops["count"] if end else 0
+        if adapter.band:
+            return list(range(end, end + added, end - start))
+        first = adapter.layer + added * (adapter.layer >= end)
+        return [layer for layer in range(first, self.layers) if self.schedule[layer] == self.schedule[first]] or [first]
+
+    def edited_streams(self) -> list[int]:
+        return self.layers_of(self.adapter) if self.adapter and self.adapter.kind != "lora" else []
+
+    def generate(self, ids: list[int], tokens: int, edits: Mapping[Point, Edit], stop: bool = True) -> list[int]:
+        """Greedily. Copies of a block would share their place in transformers' cache, so a looped model has none."""
+        options = dict(max_new_tokens=tokens, do_sample=False, use_cache=not self.loops)
+        given = torch.tensor([ids])
+        with self.hooked(edits):
+            ends = {} if stop else dict(eos_token_id=None)
+            written = self.model.generate(given, attention_mask=torch.ones_like(given), **options, **ends)
+        return written[0, len(ids) :].tolist()
 
     def framed(self, prompt: str) -> str:
         """The text that the model reads."""
@@ -211,7 +268,7 @@ class Oracle:
 
     @contextmanager
     def hooked(self, edits: Mapping[Point, Edit]) -> Iterator[None]:
-        first = [(("resid", self.adapter.layer), self.adapter)] if self.adapter else []
+        first = [(("resid", layer), self.adapter) for layer in self.edited_streams()]
         handles = [handle for point, edit in [*first, *edits.items()] for handle in self._hooks(point, edit)]
         try:
             yield

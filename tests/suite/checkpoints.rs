@@ -135,7 +135,7 @@ fn peft_files_are_named_for_what_they_are() {
     desk.write("m/adapter_config.json", "{}");
     assert_says(&desk.run(REACH), &["also holds a PEFT adapter", "base weights"]);
     for adapter in ["m", "m/adapter_model.safetensors"] {
-        desk.refuses(&format!("{REACH} --adapter {adapter}"), &["PEFT adapter", "merge_and_unload"]);
+        desk.refuses(&format!("{REACH} --adapter {adapter}"), &["peft_type", "PEFT adapter", "merge_and_unload"]);
     }
 }
 

@@ -9,7 +9,7 @@ use chainprobe::checkpoint::Checkpoint;
 use chainprobe::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Tensor};
 use serde_json::Value;
 
-pub const FAMILIES: [&str; 14] = [
+pub const FAMILIES: [&str; 15] = [
     "gpt2",
     "llama",
     "mistral",
@@ -24,6 +24,7 @@ pub const FAMILIES: [&str; 14] = [
     "gpt_neox",
     "qwen3_moe",
     "olmoe",
+    "ouro",
 ];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";

@@ -1,5 +1,6 @@
 //! The integration tests, as one program so that they link once.
 
+mod adapters;
 mod branches;
 mod browser;
 mod checkpoints;
@@ -13,6 +14,7 @@ mod families;
 mod faults;
 mod figures;
 mod files;
+mod generation;
 mod gradients;
 mod hub;
 mod instruments;
@@ -23,6 +25,7 @@ mod library;
 mod placement;
 mod programs;
 mod prompts;
+mod questions;
 mod real_inputs;
 mod real_models;
 mod reuse;

@@ -46,15 +46,28 @@ fn every_recipe_runs_on_a_small_checkpoint() {
             ),
         ),
         ("paper-placement", format!("{TRAINING} --set n=2 --set layers=1")),
+        ("kinds", format!("{TRAINING} --set n=2 --set layer=1")),
+        ("facts", format!("{TRAINING} --set n=1 --set layer=1 --set roots=names.txt")),
+        ("loops", format!("{TRAINING} --set n=2 --set train.loop=1:3")),
+        ("paper-kinds", format!("{TRAINING} --set n=2 --set layer=1")),
+        ("paper-facts", format!("{TRAINING} --set n=1 --set layer=1 --set roots=names.txt")),
+        ("paper-musique", format!("{TRAINING} --set layer=1 --set programs=train.jsonl --set test=test.jsonl")),
+        (
+            "paper-loops",
+            format!("{TRAINING} --set n=2 --set depths=1,2 --set train.loop=1:3 --set without-loops.layer=1"),
+        ),
+        ("paper-ouro", format!("{TRAINING} --set n=1 --set depths=1,2 --set layer=1")),
     ];
     assert_eq!(
         recipes.len() + crate::lab_studies::RECIPES.len(),
         std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/probes")).unwrap().count()
     );
     for (recipe, flags) in recipes {
-        let desk = Desk::new();
+        let desk = crate::questions::with_names();
         desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");
-        desk.cache("llama", "Qwen/Qwen3-8B-Base");
+        desk.write("train.jsonl", crate::questions::musique(3).replace("Who", "What"));
+        desk.write("test.jsonl", crate::questions::musique(3));
+        desk.cache(if recipe == "paper-ouro" { "ouro" } else { "llama" }, "Qwen/Qwen3-8B-Base");
         let study = desk.json(&format!("study {recipe} --model qwen3-8b --out s {flags}"));
         let page = desk.read_text("s/report.html");
         assert_eq!(page.matches("<section").count(), names(&study).len() + 1, "{recipe}");
@@ -62,6 +75,15 @@ fn every_recipe_runs_on_a_small_checkpoint() {
             assert_eq!(desk.result(&format!("s/{}", text(&task["name"])))["kind"], task["kind"]);
         }
     }
+}
+
+#[test]
+fn a_published_figure_stands_beside_the_task_that_has_its_settings() {
+    let desk = Desk::new();
+    let published = "published = [{ when = { loops = 2 }, figure = 'n', field = 'run/model/layers', value = 1 }]";
+    desk.write("r.toml", format!("[[step]]\ncommand = 'reach'\nn = 2\nmatrix = {{ loops = [1, 2] }}\n{published}"));
+    assert_eq!(each(&desk.json("study r.toml --model @ouro --out s")["published"], "measured"), json!([4.0]));
+    assert_says(&desk.read_text("s/loops.svg"), &["Reach against the number of loops"]);
 }
 
 #[test]

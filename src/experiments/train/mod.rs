@@ -73,6 +73,9 @@ pub struct Step {
     pub grad_norm: f64,
     /// The KL before its weight; `None` if that weight is 0.
     pub kl: Option<f64>,
+    /// For a loop's adapter, the re-entries that its programs had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loops: Option<usize>,
     /// For each depth in the step.
     pub correct: Vec<Tally>,
 }
@@ -161,6 +164,7 @@ struct Planned<'a> {
     of_passages: Option<(&'a Model, AdapterLoss)>,
     /// Each program's.
     depths: Vec<usize>,
+    loops: Option<usize>,
 }
 
 impl Planned<'_> {
@@ -180,6 +184,7 @@ impl<'a> Planner<'a> {
         let Self { programs, passages, settings, .. } = *self;
         let drawn = Random::new(programs.design.seed, "re-entries", &[index]).below(self.models.len());
         let model = self.models[drawn];
+        let loops = self.adapter.is_for_loop().then_some(drawn + 1);
         let mut weighting = Weighting { kl: settings.kl, per_token: false };
         let mut examples = Vec::new();
         let mut depths = Vec::new();
@@ -200,9 +205,14 @@ impl<'a> Planner<'a> {
             AdapterLoss::plan(model, &self.adapter, examples, text, weighting).map(|loss| (model, loss))
         };
         if drawn == 0 || text.is_empty() {
-            return Ok(Planned { loss: plan(model, &examples, &text)?, of_passages: None, depths });
+            return Ok(Planned { loss: plan(model, &examples, &text)?, of_passages: None, depths, loops });
         }
-        Ok(Planned { loss: plan(model, &examples, &[])?, of_passages: Some(plan(self.models[0], &[], &text)?), depths })
+        Ok(Planned {
+            loss: plan(model, &examples, &[])?,
+            of_passages: Some(plan(self.models[0], &[], &text)?),
+            depths,
+            loops,
+        })
     }
 }
 
@@ -264,6 +274,7 @@ impl<'a> Trainer<'a> {
             loss,
             grad_norm: stepped.norm,
             kl: (settings.kl > 0.0).then_some(terms.divergence),
+            loops: planned.loops,
             correct: tally(outcomes.map(|(depth, right)| Tally { depth, right: usize::from(right), total: 1 })),
         });
         if step.is_multiple_of(SAVE_STEPS) || step == settings.steps || self.saved_at.elapsed() >= SAVE_TIME {
