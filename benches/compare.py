@@ -34,7 +34,12 @@ CASES = {
     "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
 }
-OPENINGS = ["The history of", "Nobody in the village had ever asked about", "A short guide to", "What I remember best is"]
+OPENINGS = [
+    "The history of",
+    "Nobody in the village had ever asked about",
+    "A short guide to",
+    "What I remember best is",
+]
 TOPICS = ["the sea", "bread", "old maps", "the winter of the great flood", "chess", "bees", "the night train", "glass"]
 
 

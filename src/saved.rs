@@ -212,6 +212,9 @@ impl Saved {
     /// The model, with its adapter if it has one.
     pub fn subject(&self) -> String {
         match &self.run.adapter {
+            Some(adapter) if adapter.layers.is_empty() && self.run.model.loops.is_some() => {
+                format!("{} with its adapter idle", self.looped_name())
+            }
             Some(adapter) => format!("{} with the {adapter}", self.looped_name()),
             None => self.looped_name(),
         }

@@ -181,9 +181,10 @@ impl Model {
         let mut reference = None;
         if let Some(References { alone, .. }) = &planned.references {
             let mut pass = under.fork(alone);
-            // A loop's adapter first acts where the re-entries begin, so they begin at the floor.
-            let resumes = if batch.has_unlooped_references { self.architecture().reentered().end } else { floor };
-            pass.forward(resumes..layers + 1, results, after_layer)?;
+            let passed_over =
+                if batch.has_unlooped_references { self.architecture().reentered() } else { floor..floor };
+            debug_assert_eq!(passed_over.start, floor, "a loop's adapter first acts where the re-entries begin");
+            pass.forward(passed_over.end..layers + 1, results, after_layer)?;
             reference = Some(Top { stream: pass.take_top()?, plan: alone });
         }
         let mut pass = under.fork(&planned.scored).taping(planned.kept_blocks);

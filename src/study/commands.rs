@@ -81,7 +81,11 @@ pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
 pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
     let named = |path: &Path| json!(path.display().to_string());
     Ok(match saved.kind.as_str() {
-        "cutoff" => saved.outcome::<cutoff::Outcome>()?.safe_layer().into(),
+        "cutoff" => {
+            let has_band = saved.run.model.loops.is_some_and(|loops| loops.band.is_some());
+            require!(!has_band, "that counts the layers of a loop, which another step would take for other blocks");
+            saved.outcome::<cutoff::Outcome>()?.safe_layer().into()
+        }
         "strides" if setting == "spare" => {
             let heads = saved.outcome::<strides::Outcome>()?.far_heads;
             if heads.is_empty() { Value::Null } else { strides::flag(&heads).into() }

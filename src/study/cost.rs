@@ -68,7 +68,7 @@ fn pairs(task: &Task) -> f64 {
 pub(super) fn tokens(task: &Task, blocks: f64) -> f64 {
     let band = task.settings.get("loop").and_then(|band| band.as_str()?.parse::<Band>().ok());
     let loops = task.settings.get("loops").and_then(|loops| loops.as_f64());
-    // The band of an adapter that is not trained yet is taken to be a third of the blocks.
+    // A band that is not named, and one of Ouro's passes, is taken to be a third of the layers.
     let share = band.as_ref().map_or(1.0 / 3.0, |Band(band)| band.len() as f64 / blocks);
     (1.0 + share * loops.unwrap_or(f64::from(band.is_some()))) * unlooped_tokens(task, blocks)
 }

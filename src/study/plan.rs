@@ -10,6 +10,7 @@ use super::commands::{Link, flags_of, inherits, link, settings_of, takes};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
 use super::settings::{check_value, merged, names, nearest};
 use crate::checkpoint::{Checkpoint, aliases};
+use crate::engine::Adapter;
 use crate::error::{input, require};
 use crate::experiments::setup::names::Meaning;
 use crate::experiments::setup::{DEFAULT_MODEL, Flags, words};
@@ -61,6 +62,7 @@ fn content(meaning: Meaning, value: &str) -> Result<String> {
         }
         Meaning::Model => hub_id(value),
         Meaning::Format => json!(Format::open(value)?).to_string(),
+        Meaning::Adapter if Path::new(value).is_dir() => Adapter::load(Path::new(value), None)?.digest(),
         _ if meaning.is_file() => files::digest(files::read(Path::new(value))?),
         _ => value.into(),
     })

@@ -99,6 +99,7 @@ pub(super) fn check_value(flags: &Flags, name: &str, value: &Value) -> Result<()
     items(value).iter().filter_map(Value::as_str).try_for_each(|text| match flags.meaning(name) {
         Meaning::Model => check_name(text),
         Meaning::Format => Format::open(text).map(drop),
+        Meaning::Adapter if Path::new(text).is_dir() => Ok(()),
         meaning if meaning.is_file() && !Path::new(text).is_file() => Err(input!("the file {text} does not exist")),
         _ => Ok(()),
     })

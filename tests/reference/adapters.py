@@ -1,7 +1,7 @@
 """Write what PyTorch and PEFT give for each kind of adapter, for tests/suite/adapters.rs; or check an export.
 
-    python tests/reference/adapters.py                 writes each fixture's adapters.safetensors, and PEFT folders
-    python tests/reference/adapters.py MODEL...        trains a LoRA on each, exports it, and has PEFT load that
+python tests/reference/adapters.py                 writes each fixture's adapters.safetensors, and PEFT folders
+python tests/reference/adapters.py MODEL...        trains a LoRA on each, exports it, and has PEFT load that
 """
 
 import json
@@ -50,7 +50,10 @@ def trained(folder, adapter):
     looped = {count: Oracle(folder, adapter, loops=adapter.band and dict(band=BAND, count=count)) for count in (1, 2)}
     oracle = looped[2]
     clean, corrupt = oracle.ids(CLEAN), oracle.ids(CORRUPT)
-    found = {"logprobs": oracle.logprobs(clean)[0, :32], "text": torch.tensor(oracle.generate(clean, 12, {}, stop=False))}
+    found = {
+        "logprobs": oracle.logprobs(clean)[0, :32],
+        "text": torch.tensor(oracle.generate(clean, 12, {}, stop=False)),
+    }
     weights = [weight.requires_grad_() for weight in adapter.tensors.values()]
     optimizer, log = torch.optim.AdamW(weights, lr=0.01, weight_decay=0), []
     for count in REENTRIES:

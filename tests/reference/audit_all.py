@@ -144,7 +144,9 @@ def adapter_commands(folder: Path, metric: str, family: str) -> list[str]:
     ]
 
 
-def results(binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]) -> list[Json]:
+def results(
+    binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]
+) -> list[Json]:
     config, _ = PretrainedConfig.get_config_dict(model)
     family = config["model_type"]
     # Random weights give each token of a large vocabulary too little probability to divide by.
@@ -166,7 +168,8 @@ def results(binary: str, model: str, flags: str, folder: Path, listed: Callable[
         (folder / name).write_text(text)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
     lines = [
-        f"{command} {flags} --json --out {folder}/{number}" for number, command in enumerate(listed(folder, metric, family))
+        f"{command} {flags} --json --out {folder}/{number}"
+        for number, command in enumerate(listed(folder, metric, family))
     ]
     done = [json.loads(output) for output in map(run, lines) if output]
     return [result for result in done if result["kind"] != "train" or result["settings"]["init"]]

@@ -214,6 +214,9 @@ fn an_export_is_the_same_adapter_and_replaces_nothing_unasked() {
     assert_eq!(lens("t/peft"), lens("t/adapter.safetensors"));
     desk.refuses("export t/adapter.safetensors", &["exists", "--force"]);
     desk.run("export t/adapter.safetensors --force");
+    desk.write("r.toml", "[[step]]\ncommand = 'lens'\nprompt = 'K'\nadapter = 't/peft'");
+    desk.run("study r.toml --model @gpt2 --out s");
+    assert_eq!(desk.result("s/lens")["layers"], lens("t/peft"));
 }
 
 #[test]
@@ -234,6 +237,11 @@ fn a_loop_with_no_reentry_is_the_frozen_model_and_each_pass_has_its_own_layers()
     desk.refuses(&format!("{lens} @llama --adapter loop --loop 0:2"), &["1:3"]);
     desk.refuses(&format!("{lens} @ouro --loop 0:1"), &["ouro"]);
     desk.refuses(&format!("{lens} @ouro --loops 0"), &["at least 1"]);
+    desk.run("train --model @ouro --kind lora --layer 5 --loops 3 --steps 1 --max-depth 2 --kl 0 --no-eval --out o");
+    let in_passes = format!("{lens} @ouro --adapter o/adapter.safetensors");
+    assert_eq!(desk.json(&in_passes)["run"]["model"]["loops"]["count"], 3);
+    desk.refuses(&format!("{in_passes} --loops 1"), &["layer 5", "0 to 1"]);
+    desk.refuses("export o/adapter.safetensors", &["every pass"]);
     let train = "train --model @llama --steps 1";
     desk.refuses(&format!("{train} --loop 1:3 --kind lora"), &["loop", "lora"]);
     desk.refuses(&format!("{train} --loop 1:3 --layer 2"), &["--layer"]);

@@ -82,9 +82,10 @@ fn every_command_on_programs_takes_facts() {
     let trained = desk.result(text(&sweep["layers"][0]["runs"][0]["folder"]));
     assert!(text(&trained["evaluation"]["items"][0]["prompt"]).ends_with("?\nAnswer:"));
     for command in
-        ["relay --depth 2 --n 8", "strides --depth 2 --n 1", "ablate --depths 2 --n 1 --layers 0:2", "record --n 1"]
+        ["relay --depth 2 --n 8", "strides --depth 2 --n 2", "ablate --depths 2 --n 1 --layers 0:2", "record --n 1"]
     {
-        desk.run(&format!("{command} {FACTS}"));
+        let order = &desk.json(&format!("{command} {FACTS}"))["settings"]["order"];
+        assert_eq!(order == "shuffled", command.starts_with("record"), "{command}");
     }
     assert_eq!(
         desk.json("answer --model @llama --roots names.txt --depths 1,2 --n 2")["items"][3]["prompt"],

@@ -80,9 +80,9 @@ fn every_recipe_runs_on_a_small_checkpoint() {
 #[test]
 fn a_published_figure_stands_beside_the_task_that_has_its_settings() {
     let desk = Desk::new();
-    let published = "published = [{ when = { loops = 2 }, figure = 'n', field = 'run/model/layers', value = 1 }]";
+    let published = "published = [{ when = { loops = 2 }, figure = 'n', field = 'depths/0/n', value = 1 }]";
     desk.write("r.toml", format!("[[step]]\ncommand = 'reach'\nn = 2\nmatrix = {{ loops = [1, 2] }}\n{published}"));
-    assert_eq!(each(&desk.json("study r.toml --model @ouro --out s")["published"], "measured"), json!([4.0]));
+    assert_eq!(each(&desk.json("study r.toml --model @ouro --out s")["published"], "measured"), json!([2.0]));
     assert_says(&desk.read_text("s/loops.svg"), &["Reach against the number of loops"]);
 }
 

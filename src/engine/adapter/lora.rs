@@ -119,9 +119,11 @@ impl Module {
 
     /// Sorts modules in the order that a pass reaches them, whatever the family.
     pub fn order(&self) -> (usize, Option<usize>) {
-        const ENDINGS: &str = "q_proj k_proj v_proj c_attn query_key_value o_proj attn.c_proj dense \
-                               gate_proj c_fc dense_h_to_4h up_proj down_proj mlp.c_proj dense_4h_to_h";
-        (self.block, ENDINGS.split(' ').position(|ending| self.path.ends_with(ending)))
+        const OF_ATTENTION: [&str; 8] =
+            ["q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "o_proj", "attn.c_proj", "dense"];
+        const OF_MLP: [&str; 7] =
+            ["gate_proj", "c_fc", "dense_h_to_4h", "up_proj", "down_proj", "mlp.c_proj", "dense_4h_to_h"];
+        (self.block, OF_ATTENTION.iter().chain(&OF_MLP).position(|ending| self.path.ends_with(ending)))
     }
 }
 

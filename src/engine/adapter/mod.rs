@@ -189,14 +189,28 @@ impl Spec {
     }
 
     fn check(&self, shape: &Architecture) -> Result<()> {
-        let own_width = match &self.form {
-            Form::Stream { width, .. } | Form::Vector { width } => *width,
-            Form::Lora(modules) => return modules.iter().try_for_each(|module| module.parts(shape).map(drop)),
-        };
-        let width = shape.width;
-        require!(own_width == width, "the adapter has width {own_width}, but the model has width {width}");
         let top = shape.layers - shape.reentered().len();
-        require!(self.layer <= top, "the adapter's layer {} is out of range: the model has 0 to {top}", self.layer);
+        match &self.form {
+            Form::Stream { width: own, .. } | Form::Vector { width: own } => {
+                let width = shape.width;
+                require!(*own == width, "the adapter has width {own}, but the model has width {width}");
+                require!(
+                    self.layer <= top,
+                    "the adapter's layer {} is out of range: the model has 0 to {top}",
+                    self.layer
+                );
+            }
+            Form::Lora(modules) => {
+                modules.iter().try_for_each(|module| module.parts(shape).map(drop))?;
+                let block = shape.schedule.get(shape.first_layer_of(self.layer));
+                require!(
+                    block == modules.first().map(|module| &module.block),
+                    "the adapter starts at layer {}, and of this model's 0 to {} that is not its first block",
+                    self.layer,
+                    top - 1
+                );
+            }
+        }
         match &self.band {
             Some(Range { start, end }) if shape.band() != self.band => Err(input!(
                 "the adapter is for a loop over blocks {start}:{end}, and the model does not loop over those"

@@ -24,9 +24,28 @@ pub(super) const WAY_OUT: &str =
 
 /// The keys that cannot change what a saved adapter computes, beyond what its tensors show. PEFT has a key for each
 /// variant of LoRA, so any other that is set is refused.
-const HARMLESS: &str = "auto_mapping bias ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode \
-                        layers_pattern layers_to_transform lora_dropout megatron_core modules_to_save peft_version \
-                        qalora_group_size r rank_pattern revision runtime_config target_modules task_type";
+const HARMLESS: [&str; 20] = [
+    "auto_mapping",
+    "bias",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_dropout",
+    "megatron_core",
+    "modules_to_save",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "rank_pattern",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+];
 /// The ways to start that leave the base model's weights as they were.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
@@ -52,7 +71,7 @@ impl Config {
         }
         let unset = [Value::Null, json!(false), json!({}), json!([])];
         for (key, value) in &self.others {
-            let is_harmless = unset.contains(value) || HARMLESS.split(' ').any(|own| own == key);
+            let is_harmless = unset.contains(value) || HARMLESS.contains(&key.as_str());
             require!(is_harmless, "`{key}` is set, so this is no plain LoRA; {WAY_OUT}");
         }
         Ok(())

@@ -118,6 +118,7 @@ impl Experiment for AblateSettings {
             renormalize: !self.no_renormalize,
             ..self.of_parts()
         };
+        self.source.keep_in_order(&USUAL);
         let sampled = self.source.sample(&session.checkpoint, session.seed, &mut self.depths, &USUAL)?;
         session.draft("ablate", &self)?.measuring(&sampled)?.corrected()?.on_subject(move |subject| {
             sampled.scored(subject, &run(subject, &sampled.programs.values, sampled.format(), &settings)?)

@@ -47,6 +47,7 @@ impl Experiment for RelaySettings {
     fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
         let session = Session::measuring(progress, &mut self.measuring)?;
         let usual = self.usual();
+        self.source.keep_in_order(usual);
         let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, usual)?;
         let settings = Settings { targets: distinct(&self.target), tokens: distinct(&self.token), seed: session.seed };
         let draft = session.draft("relay", &self)?.measuring(&sampled)?;

@@ -225,12 +225,14 @@ impl Session {
 }
 
 impl LoopSettings {
-    /// Fills in the defaults, which for a loop's adapter are those of its training.
+    /// Fills in the defaults, which for a loop's adapter or Ouro's are those of its training.
     fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
-        if let Some((adapter, band)) = adapter.and_then(|adapter| Some((adapter, adapter.band()?))) {
+        let is_trained_looped =
+            |adapter: &&Adapter| adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
+        if let Some(adapter) = adapter.filter(is_trained_looped) {
             let method: Option<Value> = adapter.notes.get("settings").and_then(|text| serde_json::from_str(text).ok());
             self.loops = self.loops.or(method.and_then(|method| method["loops"].as_u64()?.try_into().ok()));
-            self.r#loop.get_or_insert(Band(band));
+            self.r#loop = self.r#loop.take().or(adapter.band().map(Band));
         }
         if self.r#loop.is_none() && self.loops.is_none() {
             return Ok(checkpoint);

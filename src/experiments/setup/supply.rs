@@ -209,6 +209,13 @@ impl ProgramSettings {
         Ok(sampled)
     }
 
+    /// For an experiment that needs each line to come after its parent: facts are then not shuffled unless told.
+    pub fn keep_in_order(&mut self, usual: &Sample) {
+        if self.programs.is_none() {
+            self.order.get_or_insert(usual.order);
+        }
+    }
+
     /// The same task, wording and roots, and otherwise the defaults.
     pub fn wording(&self) -> Self {
         Self {

@@ -86,7 +86,15 @@ impl Recipe {
             let about = Test { source: Source::TooFew, rows: None, overlap: 0 };
             return Ok(FinalTest { about, programs: Vec::new(), notes: Vec::new() });
         }
-        self.test_on_rows(checkpoint, &tested, Source::HeldOut)
+        let mut test = self.test_on_rows(checkpoint, &tested, Source::HeldOut)?;
+        if tested.values.iter().any(|program| program.open.is_some()) {
+            test.notes.push(
+                "Held-out questions may share passages or single hops with those trained on, as MuSiQue's do. For a clean \
+                 test, give --test."
+                    .into(),
+            );
+        }
+        Ok(test)
     }
 
     /// Those that `--depths` and `--n` pick.

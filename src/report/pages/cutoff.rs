@@ -1,6 +1,6 @@
 //! The page of `cutoff`.
 
-use super::{FEW, command, is_on_facts, keep_note, rounding_note};
+use super::{FEW, command, flags, is_on_facts, keep_note, rounding_note};
 use crate::experiments::Keep;
 use crate::experiments::cutoff::{Outcome, Signal, USUAL};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
@@ -85,10 +85,13 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
             notes.push(format!("Level {} has only {} of the {wanted} pairs wanted.", level.level, level.kept));
         }
     }
-    let next = vec![
-        command(saved, "train", &format!("--layer {}", outcome.safe_layer())),
-        command(saved, "sweep", "--bisect"),
-    ];
+    let passes = flags(saved, &["loops"]);
+    let mut next = Vec::new();
+    // With a band, the layers here are not those that `train` counts.
+    if saved.setting::<String>("loop").is_none() {
+        next.push(command(saved, "train", &format!("--layer {}{passes}", outcome.safe_layer())));
+        next.push(command(saved, "sweep", &format!("--bisect{passes}")));
+    }
 
     let layer = |layer: f64| Cell::Number(layer, 1);
     let copy = outcome.value_copy_layer.map_or("value-copy layer: none found".into(), |copy| {

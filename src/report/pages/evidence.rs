@@ -185,5 +185,6 @@ pub(super) fn same_pairs(saved: &Saved) -> Option<String> {
     let changed =
         [("uneven", "refuse"), ("metric", "margin")].into_iter().filter(|(name, usual)| !is_usual(name, usual));
     let changed = changed.map(|(name, _)| name);
-    Some(super::flags(saved, &["pairs", "columns", "adapter"].into_iter().chain(changed).collect::<Vec<_>>()))
+    let of_pairs = super::flags(saved, &["pairs", "columns"].into_iter().chain(changed).collect::<Vec<_>>());
+    Some(of_pairs + &super::adapter_flags(saved))
 }

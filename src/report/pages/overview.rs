@@ -56,7 +56,9 @@ pub(in crate::report) fn page(study: Option<&Study>, results: &[Saved], warm_ups
     reaches(&mut page, &curves);
     page.figures.extend(adapters::reach_by_loops(&curves));
     let cutoffs = of_kind(results, "cutoff")?;
-    let sweeps = of_kind(results, "sweep")?;
+    let mut sweeps = of_kind(results, "sweep")?;
+    // The cutoff's record is kept for the plain adapter on chains.
+    sweeps.retain(|(saved, _)| super::sweep::variant(saved).is_none());
     panel::add_to(&mut page, &sweeps);
     brackets(&mut page, &cutoffs, &sweeps);
     let trained = of_kind(results, "train")?;
@@ -209,13 +211,15 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
     // Only adapters of one model and one recipe make a curve.
     let recipe = [train::Recipe::method(), ["text", "programs", "init", "depths"].map(String::from).into()].concat();
+    // A result from before a setting existed had its default.
+    let is_set = |value: &&serde_json::Value| !value.is_null() && *value != "stream" && *value != "chains";
     let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {
         let Some(evaluation) = &outcome.evaluation else { continue };
         let key = format!(
             "{:?} {:?}",
             saved.run.model,
-            recipe.iter().map(|name| saved.settings.get(name)).collect::<Vec<_>>()
+            recipe.iter().map(|name| saved.settings.get(name).filter(is_set)).collect::<Vec<_>>()
         );
         let (_, layers) = groups.entry(key).or_insert((saved, BTreeMap::new()));
         layers.entry(outcome.layer).or_default().push(sweep::reach(&evaluation.curve.depths).0);

@@ -1,5 +1,8 @@
 //! The page of `sweep`.
 
+use super::is_on_facts;
+use crate::engine::AdapterKind;
+use crate::experiments::setup::values::Band;
 use std::collections::BTreeSet;
 
 use super::reach;
@@ -24,7 +27,24 @@ fn verdict(prediction: &Prediction) -> &'static str {
     prediction.passes.map_or("is not settled", |passes| if passes { "passes" } else { "fails" })
 }
 
-fn answer(model: &str, outcome: &sweep::Outcome) -> String {
+/// What was trained, unless it was the plain adapter on chains.
+pub(super) fn variant(saved: &Saved) -> Option<String> {
+    let kind = saved.setting("kind").filter(|&kind| kind != AdapterKind::Stream);
+    let band = saved.setting::<String>("loop").and_then(|band| band.parse::<Band>().ok());
+    let parts = [
+        kind.map(|kind: AdapterKind| format!("of kind {kind}")),
+        band.map(|Band(band)| format!("for a loop over {} from the layer named", counted(band.len(), "block"))),
+        is_on_facts(saved).then(|| "trained on facts, where a line is a hop".into()),
+    ];
+    Some(listed(parts.into_iter().flatten())).filter(|parts| !parts.is_empty())
+}
+
+fn answer(saved: &Saved, outcome: &sweep::Outcome) -> String {
+    let variant = variant(saved).map_or(String::new(), |variant| format!(" The adapters are {variant}."));
+    bracket_in_words(&saved.looped_name(), outcome) + &variant
+}
+
+fn bracket_in_words(model: &str, outcome: &sweep::Outcome) -> String {
     let cutoff = outcome
         .predictions
         .first()
@@ -149,7 +169,7 @@ pub(super) fn page(saved: &Saved, outcome: &sweep::Outcome) -> Page {
         curves,
     );
     let figures = vec![placement(model, outcome), curves];
-    let answer = answer(model, outcome) + &guessing(saved, outcome).unwrap_or_default();
+    let answer = answer(saved, outcome) + &guessing(saved, outcome).unwrap_or_default();
     Page { answer, notes: notes(outcome), tables, figures, ..Page::default() }
 }
 

@@ -4,6 +4,7 @@ use crate::experiments::answer::{Outcome, Scores, Side, Summary, TOKENS};
 use crate::report::figure::{Chart, Figure, Point, Series, Style};
 use crate::report::text::{counted, percent};
 use crate::report::{Page, Shown, Table, row};
+use crate::stats::overlap::exact_match as exact_match_of;
 use crate::stats::{Estimate, mean};
 
 /// A bootstrap of a gain is too narrow if fewer questions than this changed.
@@ -35,6 +36,14 @@ pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>]) -> 
             )
         }));
     }
+    let wordless = outcome.subject.items.iter().filter(|item| exact_match_of("", &item.answers)).count();
+    cautions.extend((wordless > 0).then(|| {
+        format!(
+            "In {} an accepted answer is only an article or punctuation, such as \"A\". The scores leave those out, so a \
+             blank text matches it; use `reach` for such answers.",
+            counted(wordless, "question")
+        )
+    }));
     cautions.extend(sides(outcome).flat_map(|(name, side)| form_cautions(name, side)));
     let figures = (outcome.subject.summary.depths.len() > 1).then(|| figure(subject, outcome)).into_iter().collect();
     Page { answer, cautions, figures, tables: vec![table(outcome), items_table(outcome, rows)], ..Page::default() }
