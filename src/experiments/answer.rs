@@ -9,12 +9,13 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::setup::values::List;
-use super::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, Supply, pick};
+use super::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick};
 use super::{Subject, generate, on_all_threads};
 use crate::checkpoint::Checkpoint;
 use crate::engine::Decoding;
 use crate::stats::overlap::{exact_match, f1};
 use crate::stats::{Estimate, bootstrap, mean, wilson};
+use crate::tasks::questions::Asking;
 use crate::tasks::table::Rows;
 use crate::tasks::{Order, Program, questions};
 use crate::{Progress, Result};
@@ -178,8 +179,9 @@ impl AnswerSettings {
         let Some(path) = self.source.programs.clone() else {
             return self.source.sample(checkpoint, session.seed, &mut self.depths, &USUAL);
         };
-        let given = questions::read(path.as_ref(), &self.source.table.columns())?;
-        let supply: Supply = self.source.supply_of(checkpoint, session.seed, &USUAL, || Ok(Some(given.clone())))?;
+        let columns = self.source.table.columns();
+        let given = questions::read(path.as_ref(), &columns, Asking::of(path.as_ref(), &columns))?;
+        let supply = self.source.supply_of(checkpoint, session.seed, &USUAL, || Ok(Some(given.clone())))?;
         let programs = pick(&given, self.depths.as_ref().map(|list| &*list.0), self.source.n)?;
         Ok(Sampled { supply, programs })
     }

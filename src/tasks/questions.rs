@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Program;
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{CHARACTERS, FIRST_SPACE};
-use super::user::whole_number;
+use super::user::{PROMPT, whole_number};
 use crate::Result;
 use crate::error::{input, require};
 use crate::random::Random;
@@ -19,17 +19,24 @@ const PARAGRAPH: usize = 900;
 /// How many other paragraphs half of the training questions get.
 const DISTRACTORS: usize = 2;
 
-const ASKED: Need = Need::required(&[("prompt", &["text", "sentence", "statement"]), ("question", &[])]);
+const ANSWER: Need = Need::required(&[("answer", &["target", "attribute"]), ("answers", &[])]);
 const QUESTION: [Need; 9] = [
-    ASKED,
-    Need::required(&[("answer", &["target", "attribute"]), ("answers", &[])]),
+    Need::required(&[("question", &[])]),
+    ANSWER,
     Need::optional(&[("answer_aliases", &["aliases"])]),
-    Need::optional(&[("context", &[])]),
     Need::optional(&[("depth", &["hops"])]),
-    Need::optional(&[("id", &[])]),
     Need::optional(&[("answerable", &[])]),
+    Need::optional(&[("context", &["passage", "paragraph", "text"])]),
+    Need::optional(&[("id", &[])]),
     Need::optional(&[("paragraphs", &[])]),
     Need::optional(&[("question_decomposition", &[])]),
+];
+const WHOLE_PROMPT: [Need; 5] = [
+    PROMPT,
+    ANSWER,
+    Need::optional(&[("answer_aliases", &["aliases"])]),
+    Need::optional(&[("depth", &["hops"])]),
+    Need::optional(&[("answerable", &[])]),
 ];
 
 /// What a program has besides, if its answer is written out and not chosen.
@@ -53,19 +60,38 @@ struct Hop {
     paragraph_support_idx: u64,
 }
 
-/// Whether a file has questions in place of prompts.
-pub(crate) fn are_in(path: &Path, columns: &Columns) -> bool {
-    let has_column = || {
-        let rows = table::read(path, &[ASKED], &Columns::default(), |record| Ok(record.has_column("question")));
-        rows.is_ok_and(|rows| rows.values.contains(&true))
-    };
-    !columns.names("prompt") && (columns.names("question") || has_column())
+/// What a file asks with, by its columns and by `--columns`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Asking {
+    Prompts,
+    Questions,
+    /// A `question`, beside a column such as `text` that could be the prompt or the question's context.
+    Either,
+    Neither,
 }
 
-/// Rows that are marked as unanswerable are left out.
-pub(crate) fn read(path: &Path, columns: &Columns) -> Result<Rows<Program>> {
+impl Asking {
+    pub fn of(path: &Path, columns: &Columns) -> Self {
+        if columns.names("prompt") || columns.names("question") {
+            return if columns.names("prompt") { Self::Prompts } else { Self::Questions };
+        }
+        let names = table::column_names(path, &[ANSWER]);
+        let has = |own: &str| names.iter().any(|name| name == own);
+        let may_have_prompts = names.iter().any(|name| PROMPT.known_as(name).is_some());
+        match (has("question") && !has("prompt"), may_have_prompts) {
+            (true, true) => Self::Either,
+            (true, false) => Self::Questions,
+            (false, true) => Self::Prompts,
+            (false, false) => Self::Neither,
+        }
+    }
+}
+
+/// Rows that are marked as unanswerable, or have an empty list of answers, are left out.
+pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Rows<Program>> {
+    let needs = if asking == Asking::Prompts { &WHOLE_PROMPT[..] } else { &QUESTION };
     let all =
-        table::read(path, &QUESTION, columns, |record| is_answerable(record)?.then(|| question(record)).transpose())?;
+        table::read(path, needs, columns, |record| if is_answerable(record)? { question(record) } else { Ok(None) })?;
     let Rows { file, places, values, mut notes } = all.filter(Option::is_some);
     require!(!values.is_empty(), "{file} has no answerable question");
     if values.len() < all.values.len() {
@@ -88,17 +114,38 @@ fn is_answerable(record: &Record) -> Result<bool> {
     }
 }
 
-fn question(record: &Record) -> Result<Program> {
-    let mut answers = match record.get("answer") {
-        _ if record.has_column("answers") => record.list("answers")?,
-        Some(Value::Array(_)) => record.list("answer")?,
-        _ => vec![record.text("answer")?],
-    };
+/// The accepted answers in a cell: one, a list, or as in SQuAD the `text` of an object or of each in a list.
+fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
+    fn texts(value: &Value) -> Option<Vec<String>> {
+        match value {
+            Value::Object(inner) => texts(inner.get("text")?),
+            Value::Array(items) => Some(items.iter().map(texts).collect::<Option<Vec<_>>>()?.concat()),
+            Value::Null => None,
+            scalar => Some(vec![scalar.as_str().map_or_else(|| scalar.to_string(), String::from)]),
+        }
+    }
+    let unreadable = || input!("`{column}` is not an answer or a list of them; name a key within it with --columns");
+    match record.get(column) {
+        Some(Value::String(cell)) if record.delimiter.is_some() || column != "answer" => {
+            let is_nested = cell.trim_start_matches(['[', ' ']).starts_with('{') && cell.contains(':');
+            require!(!is_nested, "`{column}` holds an object as text; save the file as JSON Lines");
+            record.list(column)
+        }
+        Some(value) => texts(value).ok_or_else(unreadable),
+        None => record.text(column).map(|text| vec![text]),
+    }
+}
+
+fn question(record: &Record) -> Result<Option<Program>> {
+    let mut answers = accepted(record, if record.has_column("answers") { "answers" } else { "answer" })?;
+    if answers.is_empty() {
+        return Ok(None);
+    }
     if record.get("answer_aliases").is_some() {
-        answers.extend(record.list("answer_aliases")?);
+        answers.extend(accepted(record, "answer_aliases")?);
     }
     let mut answers = answers.iter().map(|answer| answer.trim().to_owned()).filter(|answer| !answer.is_empty());
-    let answer = answers.next().ok_or_else(|| input!("it has no answer"))?;
+    let answer = answers.next().ok_or_else(|| input!("its answer is blank"))?;
     let mut open = Open { aliases: answers.collect(), training_prompt: None };
     let mut depth = record.get("depth").map(|_| whole_number(record, "depth", 1)).transpose()?;
 
@@ -106,7 +153,7 @@ fn question(record: &Record) -> Result<Program> {
         record.text("prompt")?
     } else if record.has_column("paragraphs") {
         let id = record.text("id")?;
-        depth = depth.or(id.chars().next().and_then(|first| first.to_digit(10)).filter(|&hops| hops > 0));
+        depth = depth.or(id.split_once("hop").and_then(|(hops, _)| hops.parse().ok()).filter(|&hops| hops > 0));
         let (shown, padded) = paragraphs(record, &id)?;
         open.training_prompt = padded.map(|padded| framed(record, &padded)).transpose()?;
         framed(record, &shown)?
@@ -115,7 +162,7 @@ fn question(record: &Record) -> Result<Program> {
         framed(record, context.as_slice())?
     };
     let depth = depth.map(|depth| depth as usize);
-    Ok(Program { depth, open: Some(open), ..Program::new(&prompt, &answer, &[&answer]) })
+    Ok(Some(Program { depth, open: Some(open), ..Program::new(&prompt, &answer, &[&answer]) }))
 }
 
 fn framed(record: &Record, passages: &[String]) -> Result<String> {

@@ -123,6 +123,38 @@ fn written_answers_are_scored_against_every_accepted_one_beside_the_frozen_model
     assert!(share(&adapted["gain"]) == share(&adapted) - 0.75 && share(&adapted["gain"]) < 0.0);
 }
 
+#[test]
+fn questions_as_people_save_them_give_the_same_prompt_and_answers() {
+    let desk = Desk::new();
+    let unanswerable = r#"{"context": "C.", "question": "Who?", "answers": {"text": [], "answer_start": []}}"#;
+    let files = [
+        "context,question,answer\nK = egg.,Why K?,egg|a bear".to_owned(),
+        "Passage;Question;Answers\r\nK = egg.;Why K?;['egg', 'a bear']".into(),
+        "text,question,answer,aliases\nK = egg.,Why K? ,egg,a bear".into(),
+        json!({"prompt": "K = egg.\n\nQuestion: Why K?\nAnswer:", "question": "Why?", "answer": ["egg", "a bear"]}).to_string(),
+        json!({"context": "K = egg.", "question": "Why K?", "answers": [{"text": "egg", "answer_start": 4}, {"text": "a bear"}]}).to_string(),
+        format!("{}\n{unanswerable}", json!({"context": "K = egg.", "question": "Why K?", "answers": {"text": ["egg", "a bear"]}})),
+    ];
+    for file in files {
+        desk.write("q", &file);
+        let items = &desk.json("answer --model @llama --programs q")["items"];
+        assert_eq!(each(items, "prompt"), json!(["K = egg.\n\nQuestion: Why K?\nAnswer:"]), "{file}");
+        assert_eq!(items[0]["answers"], json!(["egg", "a bear"]), "{file}");
+    }
+    let refused = [
+        ("Q,A\nWhy?,egg", "question=NAME"),
+        ("contxt,question,answer\nC.,Why?,egg", "looks like `context`"),
+        ("question,answers\nWhy?,{'text': ['egg']}", "JSON Lines"),
+    ];
+    for (file, said) in refused {
+        desk.write("q", file);
+        desk.refuses("answer --model @llama --programs q", &[said]);
+    }
+    desk.write("q", "text,question,answer\nK =,Why K?,egg");
+    let said = desk.run("train --model @llama --layer 1 --steps 1 --kl 0 --no-eval --programs q");
+    assert_says(&said, &["`question` of q was not read"]);
+}
+
 /// Question `index` has two or three hops, and the last is unanswerable.
 pub fn musique(count: usize) -> String {
     let row = |index: usize| {

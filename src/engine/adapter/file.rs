@@ -35,7 +35,12 @@ impl Adapter {
         let adapter = match peft::folder_of(path) {
             Some(folder) => peft::read(folder).map_err(|e| e.at(folder.display()))?,
             None => {
-                require!(!path.is_dir(), "{} is a folder; name the adapter.safetensors in it", path.display());
+                require!(
+                    !path.is_dir(),
+                    "{} is a folder without PEFT's {}; name the adapter.safetensors in it",
+                    path.display(),
+                    peft::CONFIG
+                );
                 let bytes = files::read(path)?;
                 Self::parse(path, &bytes, layer).map_err(|e| e.at(path.display()))?
             }
@@ -138,6 +143,7 @@ fn form_on_stream(kind: AdapterKind, tensors: &Tensors, prefix: &str) -> Result<
         "it has a PEFT adapter's tensors; name the folder that also holds its {}",
         peft::CONFIG
     );
+    require!(!tensors.contains_key("weight"), "it holds a probe's directions, which are for `generate --steer`");
     let own = |name: &str| named(tensors, &format!("{prefix}{name}"));
     if kind == AdapterKind::Vector {
         let [v, s] = [own("v")?, own("s")?];

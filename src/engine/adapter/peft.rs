@@ -128,6 +128,7 @@ impl Adapter {
     /// Writes a LoRA as a folder for PEFT's `PeftModel.from_pretrained`. Unless `replace` is set, a folder that holds an
     /// adapter is refused.
     pub fn export(&self, folder: &Path, replace: bool) -> Result<()> {
+        require!(self.band().is_none(), "a loop's adapter needs its blocks to be run again, which PEFT cannot do");
         let Form::Lora(modules) = &self.spec.form else {
             return Err(input!(
                 "a {} adapter edits the stream, which PEFT cannot do. Train one with --kind lora, or apply this one with \

@@ -3,6 +3,8 @@
 //! A probe's direction is scaled so that rms(v) is the strength, and s is 1. A vector adapter's v and s − 1 are multiplied
 //! by the strength. So a strength of 0 is the frozen model either way.
 
+use std::path::Path;
+
 use candle_core::{DType, Device, Tensor};
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -16,8 +18,8 @@ use crate::experiments::setup::{Session, with_default};
 use crate::stats::mean;
 use crate::{Result, files};
 
-/// At a strength of 1, what a probe adds is as long as the stream itself.
-const PROBE_STRENGTH: f64 = 0.5;
+/// At a strength of 1, what a probe adds is as long as the stream itself. Half of that can already garble a text.
+const PROBE_STRENGTH: f64 = 0.2;
 
 #[derive(Args, Serialize, Clone)]
 #[command(next_help_heading = "Steering")]
@@ -97,6 +99,7 @@ impl SteeringSettings {
         if let Some(layer) = self.layer {
             Site::Resid(layer).check(shape)?;
         }
+        require!(!Path::new(&*path).is_dir(), "{} is a folder; name the .safetensors file in it", &*path);
         match Directions::parse(&files::read(path.as_ref())?) {
             Some(directions) => self.along_probe(&directions, shape).map_err(|e| e.at(&*path)).map(Some),
             None => self.along_adapter(session, &path).map(Some),
@@ -108,7 +111,7 @@ impl SteeringSettings {
         let expected = [shape.layers + 1, classes.len().max(1), shape.width];
         require!(
             directions.weight.dims() == expected,
-            "its weights have shape {:?}, and a probe of this model's would have {expected:?}",
+            "its weights have shape {:?}, and a probe of this model, with the same loops, would have {expected:?}",
             directions.weight.dims()
         );
         if let [_, second] = &classes[..] {

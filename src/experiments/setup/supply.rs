@@ -120,7 +120,7 @@ pub(crate) fn pick(rows: &Rows<Program>, depths: Option<&[usize]>, n: Option<usi
         n.is_none_or(|n| *count <= n)
             && depths.is_none_or(|depths| program.depth.is_some_and(|depth| depths.contains(&depth)))
     });
-    require!(!kept.values.is_empty(), "no program of --programs has the depth that is asked for");
+    require!(!kept.values.is_empty(), "no program of --programs has the depth that is asked for, in a column `depth`");
     Ok(kept)
 }
 

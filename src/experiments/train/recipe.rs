@@ -19,6 +19,7 @@ use crate::experiments::setup::{
 };
 use crate::experiments::{Question, answer};
 use crate::random::Random;
+use crate::tasks::questions::Asking;
 use crate::tasks::table::{Columns, Rows};
 use crate::tasks::user::Passages;
 use crate::tasks::{Program, questions};
@@ -26,7 +27,7 @@ use crate::tasks::{Program, questions};
 // The defaults are the paper's.
 #[derive(Args, Serialize, Clone)]
 #[command(mut_arg("loop", |band| band.help("Train the adapter of a loop: it acts each time that these blocks run again, such as 14:24")))]
-#[command(mut_arg("loops", |count| count.help("A loop's re-entries are uniform from 1 to this, and it is tested on this many. For Ouro, its passes [default: 2, or Ouro's own]")))]
+#[command(mut_arg("loops", |count| count.help("A loop's re-entries are uniform from 1 to this, and it is tested on this many. Without --loop, the loop is over every block. For Ouro, its passes [default: 2, or Ouro's own]")))]
 pub(crate) struct Recipe {
     /// What the adapter changes
     #[arg(long, default_value = "stream")]
@@ -223,10 +224,15 @@ impl Recipe {
 
 /// Programs, or if the file has `question` in place of `prompt`, questions.
 fn read_examples(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Result<Rows<Program>> {
-    if questions::are_in(path.as_ref(), columns) {
-        return questions::read(path.as_ref(), columns);
+    let asking = Asking::of(path.as_ref(), columns);
+    if asking == Asking::Questions {
+        return questions::read(path.as_ref(), columns, asking);
     }
-    read_programs(path, columns, checkpoint)
+    let mut programs = read_programs(path, columns, checkpoint)?;
+    if asking == Asking::Either {
+        programs.notes.push(format!("`question` of {path} was not read; --columns question=question trains on that."));
+    }
+    Ok(programs)
 }
 
 /// An error names each that does not fit the model.

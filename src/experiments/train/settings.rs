@@ -1,5 +1,6 @@
 //! The whole of `train`: the choice of layer, the passages, the training, and the final test.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -76,10 +77,10 @@ impl TrainSettings {
         self.layer = self.layer.or(init.as_ref().map(Adapter::layer));
         if let Some(band) = self.recipe.looping.band() {
             let layer = *self.layer.get_or_insert(band.start);
+            let Range { start, end } = band;
             require!(
-                layer == band.start,
-                "a loop's adapter acts where its band starts, at {}, so it takes no other --layer",
-                band.start
+                layer == start,
+                "the loop is over blocks {start}:{end}, and its adapter takes no other --layer; see --loop"
             );
         }
         self.recipe.new_adapter(shape, self.layer.unwrap_or(0))?;

@@ -70,7 +70,8 @@ pub(super) fn of(saved: &Saved) -> Result<Page> {
         "generate" => ("Generated text", generate::page(saved, &saved.outcome()?)),
         "answer" => {
             let outcome: answer::Outcome = saved.outcome()?;
-            ("Answers", written_answers::page(&saved.subject(), &outcome, &saved.rows(outcome.subject.items.len())))
+            let rows = saved.rows(outcome.subject.items.len());
+            ("Answers", written_answers::page(&saved.subject(), &outcome, &rows, saved.setting("chains")))
         }
         "train" => ("Adapter training", train::page(saved, saved.outcome()?)),
         "sweep" => ("Placement sweep", sweep::page(saved, &saved.outcome()?)),

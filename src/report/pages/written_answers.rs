@@ -1,7 +1,7 @@
 //! The page of `answer`, whose parts `train` uses too.
 
 use crate::experiments::answer::{Outcome, Scores, Side, Summary, TOKENS};
-use crate::report::figure::{Chart, Figure, Point, Series, Style};
+use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{counted, percent};
 use crate::report::{Page, Shown, Table, row};
 use crate::stats::overlap::exact_match as exact_match_of;
@@ -10,8 +10,8 @@ use crate::stats::{Estimate, mean};
 /// A bootstrap of a gain is too narrow if fewer questions than this changed.
 const FEW_CHANGES: usize = 10;
 
-/// `rows` has each question's row in the user's file.
-pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>]) -> Page {
+/// `rows` has each question's row in the user's file. `chains` is their number in a question that was drawn.
+pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>], chains: Option<f64>) -> Page {
     let Scores { n, exact_match, f1, .. } = outcome.subject.summary.overall;
     let [value, low, high] = [exact_match.value, exact_match.low, exact_match.high].map(percent);
     let mut answer = format!(
@@ -23,13 +23,14 @@ pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>]) -> 
     if let (Some(frozen), Some(gain)) = (&outcome.frozen, &outcome.gain) {
         let Estimate { value, low, high } = gain.overall.exact_match;
         let [value, low, high] = [value, low, high].map(|share| 100.0 * share);
+        let interval = if low < high { format!(" (95% interval {low:+.1} to {high:+.1})") } else { String::new() };
         answer += &format!(
-            " Frozen, its exact match is {}, so the change is {value:+.1} points (95% interval {low:+.1} to {high:+.1}).",
+            " Frozen, its exact match is {}, so the change is {value:+.1} points{interval}.",
             percent(frozen.summary.overall.exact_match.value)
         );
         let pairs = outcome.subject.items.iter().zip(&frozen.items);
         let changed = pairs.filter(|(own, frozen)| own.exact_match != frozen.exact_match).count();
-        cautions.extend((changed < FEW_CHANGES).then(|| {
+        cautions.extend((low < high && changed < FEW_CHANGES).then(|| {
             format!(
                 "The exact match changed on only {}, so the change's interval is too narrow to trust.",
                 counted(changed, "question")
@@ -45,8 +46,19 @@ pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>]) -> 
         )
     }));
     cautions.extend(sides(outcome).flat_map(|(name, side)| form_cautions(name, side)));
-    let figures = (outcome.subject.summary.depths.len() > 1).then(|| figure(subject, outcome)).into_iter().collect();
-    Page { answer, cautions, figures, tables: vec![table(outcome), items_table(outcome, rows)], ..Page::default() }
+    let chance = chains.filter(|&chains| chains > 1.0).map(f64::recip);
+    let guessing = |chance| format!("Guessing among the ends of the chains would get {}.", percent(chance));
+    let notes = chance.map(guessing).into_iter().collect();
+    let figures =
+        (outcome.subject.summary.depths.len() > 1).then(|| figure(subject, outcome, chance)).into_iter().collect();
+    Page {
+        answer,
+        cautions,
+        notes,
+        figures,
+        tables: vec![table(outcome), items_table(outcome, rows)],
+        ..Page::default()
+    }
 }
 
 /// Each with what comes before the word "model".
@@ -76,6 +88,7 @@ fn table(Outcome { subject, frozen, gain }: &Outcome) -> Table {
     let gain = gain.as_ref().map(lines).unwrap_or_default();
     let rows = lines(&subject.summary).into_iter().enumerate().map(|(index, own)| {
         let frozen = frozen.get(index);
+        let gain_in_f1 = gain.get(index).map(|gain| gain.f1.value);
         let gain = gain.get(index).map(|gain| gain.exact_match);
         row![
             own.depth.map_or("all".into(), |depth| depth.to_string()),
@@ -89,9 +102,11 @@ fn table(Outcome { subject, frozen, gain }: &Outcome) -> Table {
             gain.map(|gain| gain.value),
             gain.map(|gain| gain.low),
             gain.map(|gain| gain.high),
+            gain_in_f1,
         ]
     });
-    let header = "depth, n, exact_match, low, high, f1, frozen_exact_match, frozen_f1, gain, gain_low, gain_high";
+    let header =
+        "depth, n, exact_match, low, high, f1, frozen_exact_match, frozen_f1, gain, gain_low, gain_high, f1_gain";
     Table::new("answers", Shown::Everywhere, header, rows)
 }
 
@@ -101,7 +116,7 @@ fn items_table(outcome: &Outcome, rows: &[Option<usize>]) -> Table {
         row![
             item.depth,
             &*item.prompt,
-            item.answers.join("|"),
+            serde_json::json!(item.answers).to_string(),
             &*item.text,
             item.exact_match,
             item.f1,
@@ -115,8 +130,9 @@ fn items_table(outcome: &Outcome, rows: &[Option<usize>]) -> Table {
     Table::new("items", Shown::OnPage, header, lines)
 }
 
-fn figure(subject: &str, outcome: &Outcome) -> Figure {
+fn figure(subject: &str, outcome: &Outcome, chance: Option<f64>) -> Figure {
     let mut chart = Chart::of_shares("hops", "exact match");
+    chart.rules.extend(chance.map(|chance| (Rule::Horizontal(chance), "guessing".into())));
     for (index, (name, side)) in sides(outcome).enumerate() {
         let point = |Scores { depth, exact_match, .. }: &Scores| {
             Some(Point::new((*depth)? as f64, exact_match.value).within(Some([exact_match.low, exact_match.high])))

@@ -41,7 +41,7 @@ impl Need {
     }
 
     /// Our column that has this name, as its own or as another.
-    fn known_as(&self, column: &str) -> Option<&'static str> {
+    pub fn known_as(&self, column: &str) -> Option<&'static str> {
         self.columns.iter().find(|(name, others)| *name == column || others.contains(&column)).map(|(name, _)| *name)
     }
 }
@@ -180,8 +180,9 @@ impl Columns {
                 );
             }
             let name = need.name();
-            let could_be_missed =
-                offers.is_empty() && !self.0.contains_key(name) && ["candidates", "depth", "group"].contains(&name);
+            let could_be_missed = offers.is_empty()
+                && !self.0.contains_key(name)
+                && ["candidates", "depth", "group", "context"].contains(&name);
             let is_slip = |column: &&String| {
                 strsim::damerau_levenshtein(column, name) == 1 && self.sources().all(|taken| taken != *column)
             };

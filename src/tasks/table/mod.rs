@@ -118,18 +118,8 @@ pub(super) fn read_text<T>(
     most_rows: usize,
     mut convert: impl FnMut(&Record) -> Result<T>,
 ) -> Result<Rows<T>> {
-    let parse = || {
-        given.check(needs)?;
-        require!(!text.trim().is_empty(), "it is empty");
-        let parsed = if is_json(text) {
-            json::parse(text, needs, given, most_rows)?
-        } else {
-            delimited::parse(text, needs, given, most_rows)?
-        };
-        require!(!parsed.rows.is_empty(), "it has no rows");
-        Ok(parsed)
-    };
-    let Parsed { columns, delimiter, is_padded, rows } = parse().map_err(|e| e.at(path.display()))?;
+    let Parsed { columns, delimiter, is_padded, rows } =
+        parse(text, needs, given, most_rows).map_err(|e| e.at(path.display()))?;
     // If no row could be parsed, their faults say more than the lack of columns does.
     let is_unreadable = rows.iter().all(|(_, cells)| cells.is_err());
     let roles =
@@ -144,6 +134,24 @@ pub(super) fn read_text<T>(
     rows.notes.extend(columns::note(&rows.file, &roles));
     rows.notes.extend(given.unread(&rows.file, needs, &roles, &columns));
     Ok(rows)
+}
+
+fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usize) -> Result<Parsed> {
+    given.check(needs)?;
+    require!(!text.trim().is_empty(), "it is empty");
+    let parsed = if is_json(text) {
+        json::parse(text, needs, given, most_rows)?
+    } else {
+        delimited::parse(text, needs, given, most_rows)?
+    };
+    require!(!parsed.rows.is_empty(), "it has no rows");
+    Ok(parsed)
+}
+
+/// The file's own names for its columns, or none if it cannot be read. `needs` help to find its header.
+pub(crate) fn column_names(path: &Path, needs: &[Need]) -> Vec<String> {
+    let parsed = files::read_text(path).and_then(|text| parse(&text, needs, &Columns::default(), MAX_ROWS));
+    parsed.map_or(Vec::new(), |parsed| parsed.columns)
 }
 
 fn is_json(text: &str) -> bool {

@@ -129,7 +129,8 @@ fn a_blocks_backward_pass_takes_a_fixed_number_of_launches_and_no_upload() {
             let examples: Vec<Example> = prompts(3).map(|prompt| Example { prompt, answer: vec![7] }).collect();
             let adapter = Adapter::new(model.architecture(), layer, 8, 0).unwrap();
             let passages: Vec<Vec<u32>> = prompts(2).collect();
-            let loss = AdapterLoss::plan(model, layer, &adapter.beside(model).unwrap(), &examples, &passages, 1.0);
+            let weighting = crate::engine::Weighting { kl: 1.0, per_token: false };
+            let loss = AdapterLoss::plan(model, &adapter.beside(model).unwrap(), &examples, &passages, weighting);
             loss.unwrap().compute(model).unwrap();
         })
     };
