@@ -82,8 +82,8 @@ pub struct Tolerance {
 
 impl Tolerance {
     pub fn of(&self, family: &str, options: &Options) -> f32 {
-        // Gemma's fixtures magnify rounding, in f32 as much as in bf16.
-        let magnified = if family.starts_with("gemma") { 5.0 } else { 1.0 };
+        // Gemma's fixtures and Ouro's, which norm each part's output, magnify rounding.
+        let magnified = if family.starts_with("gemma") || family == "ouro" { 5.0 } else { 1.0 };
         match options.dtype {
             Some(Dtype::Split) => magnified * self.split,
             Some(Dtype::Bf16) => magnified * self.bf16,
