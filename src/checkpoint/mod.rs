@@ -40,6 +40,7 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PEFT_CONFIG: &str = "adapter_config.json";
 
 /// A model whose config and tokenizer have been read. Its weights are fetched when it is loaded into the engine.
+#[derive(Clone)]
 pub struct Checkpoint {
     id: String,
     files: Files,
@@ -52,14 +53,16 @@ pub struct Checkpoint {
 }
 
 /// What a folder's files held, and the stamps that they had then.
+#[derive(Clone)]
 struct Fingerprint {
     text: String,
     stamps: Vec<(PathBuf, Stamp)>,
 }
 
+#[derive(Clone)]
 enum Files {
     Folder(PathBuf),
-    Hub(Box<Repository>),
+    Hub(Arc<Repository>),
 }
 
 impl Checkpoint {
@@ -75,7 +78,7 @@ impl Checkpoint {
         } else {
             let (id, revision) = aliases::resolve(name)?;
             let repository = Repository::open(&id, &revision, progress.clone())?;
-            (id, Files::Hub(Box::new(repository)))
+            (id, Files::Hub(Arc::new(repository)))
         };
         let config = files.read("config.json", fields::read_json)?;
         let architecture = Architecture::from_config(&config).map_err(|e| e.at(format_args!("{id}: config.json")))?;
@@ -102,6 +105,14 @@ impl Checkpoint {
         );
         let tokenizer = self.tokenizer.with_prompting(prompting).map_err(|e| e.at(&self.id))?;
         Ok(Self { tokenizer: Arc::new(tokenizer), ..self })
+    }
+
+    /// The same model, still found if the process moves to another folder.
+    pub(crate) fn anchored(mut self) -> Result<Self> {
+        if let Files::Folder(folder) = &mut self.files {
+            *folder = std::path::absolute(&folder).map_err(|e| Error::in_file(folder, e))?;
+        }
+        Ok(self)
     }
 
     /// The same model with its blocks run again: see [`Architecture::looped`].
@@ -210,6 +221,17 @@ impl Checkpoint {
                 return Err(weights::rewritten(path));
             }
         }
+        Ok(())
+    }
+
+    /// As [`Checkpoint::check_unchanged`], and also if other files have taken their places.
+    pub(crate) fn check_not_replaced(&self) -> Result<()> {
+        let now = Self { fingerprint: OnceLock::new(), ..self.clone() };
+        require!(
+            now.fingerprint()? == self.fingerprint()?,
+            "{} has changed since it was loaded; load it again",
+            self.id
+        );
         Ok(())
     }
 

@@ -247,9 +247,14 @@ impl Tokenizer {
         Ok(Question { ids, answers: tokens, spellings, moved_space: false })
     }
 
-    pub(crate) fn one_token(&self, text: &str) -> Result<u32> {
+    /// The tokens that a text has in the middle of another.
+    pub(crate) fn inner_ids(&self, text: &str) -> Result<Vec<u32>> {
         // After a newline a word is tokenised as in the middle of a text, and after a letter a newline is.
-        let ids = self.answer_ids("\n", text).or_else(|_| self.answer_ids("a", text))?;
+        self.answer_ids("\n", text).or_else(|_| self.answer_ids("a", text))
+    }
+
+    pub(crate) fn one_token(&self, text: &str) -> Result<u32> {
+        let ids = self.inner_ids(text)?;
         require!(
             ids.len() == 1,
             "each entry of a list of answers must be one token, and {text:?} is {:?}",

@@ -12,7 +12,7 @@ use crate::report::plain;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  chainprobe export lora/adapter.safetensors --out my-lora")]
-pub(super) struct Export {
+pub(crate) struct Export {
     /// An adapter that was trained with --kind lora
     adapter: PathBuf,
     /// The folder to write [default: peft, beside the adapter]
@@ -27,10 +27,15 @@ pub(super) struct Export {
 }
 
 impl Export {
-    pub fn run(self) -> Result<()> {
-        let folder = self.out.unwrap_or_else(|| self.adapter.with_file_name("peft"));
+    /// Gives the folder.
+    pub fn write(&self) -> Result<String> {
+        let folder = self.out.clone().unwrap_or_else(|| self.adapter.with_file_name("peft"));
         Adapter::load(&self.adapter, None)?.export(&folder, self.force)?;
-        let folder = folder.display().to_string();
+        Ok(folder.display().to_string())
+    }
+
+    pub fn run(self) -> Result<()> {
+        let folder = self.write()?;
         if self.json {
             return print(format!("{}\n", json!({ "folder": folder })));
         }

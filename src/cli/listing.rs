@@ -25,14 +25,29 @@ pub(super) struct Models {
     json: bool,
 }
 
+fn reach(id: &str) -> Option<f64> {
+    published::curve(id).map(|(_, reach)| reach)
+}
+
+/// What `models --json` prints.
+pub(crate) fn aliases() -> Value {
+    let entries = ALIASES.iter().map(|alias| {
+        json!({
+            "alias": alias.name,
+            "id": alias.id,
+            "layers": alias.blocks,
+            "gigabytes": alias.gigabytes,
+            "published_reach": reach(alias.id),
+            "cached": hub::is_cached(alias.id),
+        })
+    });
+    entries.collect()
+}
+
 impl Models {
     pub fn run(self) -> Result<()> {
-        let reach = |id| published::curve(id).map(|(_, reach)| reach);
         if self.json {
-            let entries = ALIASES.iter().map(|a| {
-                json!({"alias": a.name, "id": a.id, "layers": a.blocks, "gigabytes": a.gigabytes, "published_reach": reach(a.id), "cached": hub::is_cached(a.id)})
-            });
-            return print(format!("{}\n", json!(entries.collect::<Vec<_>>())));
+            return print(format!("{}\n", aliases()));
         }
         let rows = ALIASES.iter().map(|a| {
             row![

@@ -5,23 +5,28 @@ mod listing;
 mod process;
 mod terminal;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::experiments::listing::ListingSettings;
+use crate::experiments::setup::Caller;
 use crate::lab::settings::DataSettings;
 use crate::report::plain;
 use crate::runs::{Context, Done, InLab, OnModel, ReportSettings, command_line, without_panics};
 use crate::study::{Outcome, StudySettings};
 use crate::{Error, Progress, Result};
+pub(crate) use export::Export;
+pub(crate) use listing::aliases;
 use terminal::{Terminal, print};
 
 /// Measures how far a language model follows a reference chain, and where inside it that happens.
 #[derive(Parser)]
 #[command(version, after_help = "Example:\n  chainprobe reach --model smollm2-135m --n 50")]
-struct Cli {
+pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -35,7 +40,7 @@ enum Command {
     /// Put saved results on one page, without the model
     Report(ReportSettings),
     /// Write a lora adapter as a PEFT folder
-    Export(export::Export),
+    Export(Export),
     /// Print the programs themselves, as JSON Lines
     Programs(Box<ListingSettings>),
     /// List the aliases, their sizes, and which are cached
@@ -56,7 +61,7 @@ enum Lab {
 }
 
 fn run(command: Command, context: &Context, as_json: bool) -> Result<()> {
-    let show = |done: Done| show(&done, &*context.progress, as_json);
+    let show = |done: Done| show(&done, context.progress(), as_json);
     match command {
         Command::OnModel(settings) => show(context.run(settings)?),
         Command::Lab(Lab::Experiment(settings)) => show(context.run(settings)?),
@@ -65,7 +70,7 @@ fn run(command: Command, context: &Context, as_json: bool) -> Result<()> {
             Outcome::Text(text) => print(text),
             Outcome::Done { done, failure } => show(*done).and(failure.map_or(Ok(()), Err)),
         },
-        Command::Programs(settings) => listing::print_lines(settings.rows(&context.progress)?),
+        Command::Programs(settings) => listing::print_lines(settings.rows(&context.caller)?),
         Command::Lab(Lab::Data(settings)) => settings.samples()?.try_for_each(|sample| print(sample?)),
         Command::Export(flags) => flags.run(),
         Command::Models(flags) => flags.run(),
@@ -91,24 +96,29 @@ fn show(done: &Done, progress: &dyn Progress, as_json: bool) -> Result<()> {
 
 /// The whole program.
 pub fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    ExitCode::from(main_of(None, std::env::args_os().skip(1).collect()))
+}
+
+/// As [`main`], where another `program` has started it, as Python's script does. It gives the exit code.
+pub fn main_of(program: Option<PathBuf>, arguments: Vec<OsString>) -> u8 {
+    let matches = Cli::command().get_matches_from([&["chainprobe".into()], &arguments[..]].concat());
     let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches);
     let is_set = |flag: &str| matches!(own.try_get_one::<bool>(flag), Ok(Some(true)));
     process::prepare(own.try_get_one::<usize>("threads").ok().flatten().copied());
     let terminal = Arc::new(Terminal::new(is_set("quiet")));
     process::exit_on_interrupt(terminal.clone());
 
-    let arguments: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    let context = Context { progress: terminal.clone(), line: command_line(&arguments), only_reuse: false };
+    let arguments: Vec<String> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let context = Context { line: command_line(&arguments), program, ..Context::new(Caller::new(terminal.clone())) };
     let outcome = without_panics(|| {
         let cli = Cli::from_arg_matches(&matches).map_err(|e| Error::Input(e.to_string()))?;
         run(cli.command, &context, is_set("json"))
     });
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => {
             terminal.warn(&format!("error: {error}"));
-            ExitCode::from(if matches!(error, Error::Input(_)) { 2 } else { 1 })
+            if matches!(error, Error::Input(_)) { 2 } else { 1 }
         }
     }
 }

@@ -9,7 +9,8 @@ use crate::runs::{note_place, uninterrupted};
 /// Must be called before any other thread starts.
 pub(super) fn prepare(threads: Option<usize>) {
     if let Some(threads) = threads {
-        // SAFETY: no other thread exists yet. rayon and candle both read this variable.
+        // SAFETY: no other thread reads the environment: none exists yet, but for NumPy's idle ones in Python's script.
+        // rayon and candle both read this variable.
         unsafe { std::env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
     }
     // Every block frees and asks for buffers of the same large sizes. glibc would hand each back to the kernel, and

@@ -87,7 +87,7 @@ impl Model {
             budget,
             backend: backend.into(),
         };
-        Ok(model.scheduled(architecture.clone()))
+        Ok(model.scheduled(architecture.clone(), tokenizer))
     }
 
     /// The same weights, which are shared, with blocks run more than once. Each run of a block is a layer of its own.
@@ -95,16 +95,25 @@ impl Model {
     /// For Ouro, `loops` counts passes and there is no band. In any other family, the blocks of `band` run again `loops`
     /// times before the rest; by default the band is every block.
     pub fn looped(&self, band: Option<Range<usize>>, loops: usize) -> Result<Self> {
-        Ok(self.scheduled(Arc::new(self.architecture.looped(band, loops)?)))
+        Ok(self.scheduled(Arc::new(self.architecture.looped(band, loops)?), &self.tokenizer))
+    }
+
+    /// The same weights, which are shared, with the loop and the form of prompts of a variant of their checkpoint.
+    pub(crate) fn as_in(&self, checkpoint: &Checkpoint) -> Self {
+        self.scheduled(checkpoint.architecture.clone(), &checkpoint.tokenizer)
+    }
+
+    pub(crate) fn runs_as(&self, runtime: &Runtime) -> bool {
+        self.runtime.is_like(runtime)
     }
 
     /// `architecture` must differ from its own in the schedule alone.
-    fn scheduled(&self, architecture: Arc<Architecture>) -> Self {
+    fn scheduled(&self, architecture: Arc<Architecture>, tokenizer: &Arc<Tokenizer>) -> Self {
         Self {
             id: self.id.clone(),
-            unlooped: architecture.unlooped().map(|once| Box::new(self.scheduled(Arc::new(once)))),
+            unlooped: architecture.unlooped().map(|once| Box::new(self.scheduled(Arc::new(once), tokenizer))),
             architecture,
-            tokenizer: self.tokenizer.clone(),
+            tokenizer: tokenizer.clone(),
             files: self.files.clone(),
             runtime: self.runtime.clone(),
             resident: self.resident.clone(),

@@ -168,6 +168,13 @@ impl Results {
         self.values.iter().flatten().filter_map(|value| value.downcast_ref())
     }
 
+    /// As [`Results::get`], and the value is no longer held here.
+    pub(crate) fn take(&mut self, read: Read<Tensor>) -> Result<Tensor> {
+        let tensor = self.get(read)?.clone();
+        self.values[read.slot] = None;
+        Ok(tensor)
+    }
+
     /// The value of a read.
     pub fn get<T: 'static>(&self, read: Read<T>) -> Result<&T> {
         let value = self.values.get(read.slot).filter(|_| read.batch == self.batch);

@@ -108,7 +108,16 @@ impl Model {
 
     /// Refuses to read this many activations, if they do not fit the memory budget all at once.
     pub(crate) fn check_reads(&self, numbers: usize) -> Result<()> {
-        self.budget.check_held(numbers.saturating_mul(READ_COPIES * size_of::<f32>()))
+        self.check_room(numbers.saturating_mul(READ_COPIES))
+    }
+
+    /// As [`Model::check_reads`], for numbers that are not copied.
+    pub(crate) fn check_room(&self, numbers: usize) -> Result<()> {
+        self.budget.check_held(numbers.saturating_mul(size_of::<f32>()))
+    }
+
+    pub(crate) fn check_room_for(&self, batch: &Batch) -> Result<()> {
+        self.budget.check_held(batch.read_bytes)
     }
 
     /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.

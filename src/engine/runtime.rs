@@ -109,6 +109,18 @@ impl Runtime {
         Self { dtype, ..self.clone() }
     }
 
+    /// Whether a model that was loaded for one serves the other.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let essence = |own: &Self| (own.device, own.dtype, own.kernels, own.memory);
+        essence(self) == essence(other)
+    }
+
+    /// If both are for one GPU, with the other's handle to it, since tensors of two handles do not mix.
+    pub fn sharing_gpu_with(&self, other: &Self) -> Self {
+        let gpu = if self.device == other.device { &other.gpu } else { &self.gpu };
+        Self { gpu: gpu.clone(), ..self.clone() }
+    }
+
     pub(super) fn backend(&self) -> Result<Box<dyn Backend>> {
         Ok(match (self.kernels, &self.gpu) {
             (KernelSet::Cpu, _) => Box::new(Cpu),

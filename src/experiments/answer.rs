@@ -3,14 +3,14 @@
 //! It writes greedily, for at most 16 tokens, up to a newline or an end token.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::setup::values::List;
-use super::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick};
 use super::{Subject, generate, on_all_threads};
+use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::engine::Decoding;
 use crate::stats::overlap::{exact_match, f1};
@@ -18,7 +18,6 @@ use crate::stats::{Estimate, bootstrap, mean, wilson};
 use crate::tasks::questions::Asking;
 use crate::tasks::table::Rows;
 use crate::tasks::{Order, Program, questions};
-use crate::{Progress, Result};
 
 pub(crate) const TOKENS: usize = 16;
 pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[1, 2, 3, 4, 5, 6], n: 50 };
@@ -188,8 +187,8 @@ impl AnswerSettings {
 }
 
 impl Experiment for AnswerSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::measuring(progress, &mut self.measuring)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let seed = session.seed;
         let sampled = self.questions(&session)?;
         check_room(&session.checkpoint, &sampled.programs)?;

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -14,14 +13,14 @@ use serde_json::json;
 
 use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
 use super::setup::{
-    Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, object, with_default,
+    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, object, with_default,
 };
 use super::{Keep, Subject};
+use crate::Result;
 use crate::error::require;
 use crate::stats::{Estimate, bootstrap, mean, mean_in_groups};
 use crate::tasks::Order;
 use crate::tasks::{Change, Pair, Programs};
-use crate::{Progress, Result};
 
 /// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
 const DEPTH_SHARE: f64 = 0.45;
@@ -271,8 +270,8 @@ impl CutoffSettings {
 }
 
 impl Experiment for CutoffSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::patching(progress, &mut self.measuring)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::patching(caller, &mut self.measuring)?;
         self.prepare_in(&session)
     }
 }

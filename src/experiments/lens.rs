@@ -1,7 +1,5 @@
 //! What would each layer answer? The logit lens: the final norm and the output head, applied to every layer's stream.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
@@ -9,11 +7,11 @@ use super::Subject;
 use super::record::Positions;
 use super::setup::names::Prompt;
 use super::setup::values::count;
-use super::setup::{Experiment, Job, Measuring, Product, Session, with_default};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, with_default};
+use crate::Result;
 use crate::checkpoint::{Answer, Checkpoint};
 use crate::engine::{Site, Tensor};
 use crate::error::require;
-use crate::{Progress, Result};
 
 /// The output head runs for each position and layer, so every position of a long prompt must be asked for.
 const USUAL_POSITIONS: usize = 64;
@@ -186,9 +184,9 @@ pub(crate) struct LensSettings {
 }
 
 impl Experiment for LensSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let positions = self.positions.as_deref().map(Positions::parse).transpose()?;
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let track = self.track.as_ref().map(|word| self.token_of(word, &session.checkpoint)).transpose()?;
         let draft = session.draft("lens", &self)?.unseeded()?.corrected()?.reading([&*self.prompt]);
         let draft = draft.whole_if(|saved, _, _| saved.fields.contains_key("positions"));

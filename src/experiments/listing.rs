@@ -1,18 +1,15 @@
 //! The programs that the experiments draw, or pairs made of them, without a model's weights.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde_json::{Map, Value};
 
 use super::pairs::Candidate;
 use super::reach::{ADAPTED, FROZEN};
 use super::setup::values::{List, count};
-use super::setup::{DEFAULT_MODEL, ProgramSettings, Sampled, object, with_default};
-use crate::checkpoint::Checkpoint;
+use super::setup::{Caller, DEFAULT_MODEL, ProgramSettings, Sampled, object, with_default};
+use crate::Result;
 use crate::error::require;
 use crate::tasks::Change;
-use crate::{Progress, Result};
 
 #[derive(Args)]
 #[command(after_help = format!(
@@ -50,8 +47,9 @@ pub(crate) struct ListingSettings {
 
 impl ListingSettings {
     /// Programs, or pairs.
-    pub fn rows(mut self, progress: &Arc<dyn Progress>) -> Result<Vec<Map<String, Value>>> {
-        let checkpoint = Checkpoint::open_with(&self.model, progress.clone())?;
+    pub fn rows(mut self, caller: &Caller) -> Result<Vec<Map<String, Value>>> {
+        let progress = &caller.progress;
+        let checkpoint = caller.checkpoint(&self.model)?;
         let (supply, programs) = match self.max_depth {
             Some(max_depth) => {
                 let supply = self.source.supply(&checkpoint, self.seed, &ADAPTED)?;

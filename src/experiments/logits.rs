@@ -1,18 +1,16 @@
 //! Which parts write the answer? Each part's direct share of the answer's logit less the foil's, as a mean over pairs.
 //! `engine/attribution.rs` has the equations.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::Subject;
 use super::given::{Evidence, Given, PairSettings, Uneven};
 use super::restore::MarginKind;
-use super::setup::{Experiment, Job, Measuring, Product, Session};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, Session};
+use crate::Result;
 use crate::engine::{Attribution, AttributionReads, Batch, Results};
 use crate::stats::{Estimate, mean_with_interval};
-use crate::{Progress, Result};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome {
@@ -115,9 +113,9 @@ pub(crate) struct LogitsSettings {
 }
 
 impl Experiment for LogitsSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let written = self.given.read()?;
-        let session = Session::patching(progress, &mut self.measuring)?;
+        let session = Session::patching(caller, &mut self.measuring)?;
         // Each prompt is read alone, so its length does not matter.
         let uneven = if self.given.uneven == Uneven::Skip { Uneven::Skip } else { Uneven::Align };
         let given = Given::in_session(&session, written, uneven)?;

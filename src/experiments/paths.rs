@@ -8,7 +8,6 @@
 //! ```
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -19,13 +18,13 @@ use super::contrast::Contrast;
 use super::given::{Evidence, Given, PairSettings};
 use super::restore::{Direction, EQUAL_MARGINS, MarginKind};
 use super::setup::values::Receivers;
-use super::setup::{Experiment, Job, Measuring, Product, Session};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, Session};
+use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::edges::Input;
 use crate::engine::{Batch, Edit, Results, Run, Site, SiteKind};
 use crate::error::require;
 use crate::stats::{Ratio, Resamples, mean};
-use crate::{Progress, Result};
 
 /// How many senders are passed on to a recipe's next step.
 const HELPERS: usize = 3;
@@ -212,9 +211,9 @@ impl PathsSettings {
 }
 
 impl Experiment for PathsSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let written = self.given.read()?;
-        let session = Session::patching(progress, &mut self.measuring)?;
+        let session = Session::patching(caller, &mut self.measuring)?;
         let receivers = self.receivers(session.checkpoint.architecture())?;
         let given = Given::in_session(&session, written, self.given.uneven)?;
         given.require_one_token("`paths`", session.checkpoint.tokenizer())?;

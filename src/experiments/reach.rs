@@ -1,7 +1,6 @@
 //! How many lines of a chain does the model follow?
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -9,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::published;
 use super::scoring::by_depth;
 use super::setup::values::List;
-use super::setup::{Experiment, Job, Measuring, ProgramSettings, Sample, Session};
+use super::setup::{Caller, Experiment, Job, Measuring, ProgramSettings, Sample, Session};
 use super::{Accuracy, Item, Question, Subject, on_all_threads};
+use crate::Result;
 use crate::checkpoint::Prompting;
 use crate::engine::Results;
 use crate::error::require;
 use crate::stats::{Reach, gap_of, mean};
 use crate::tasks::Program;
 use crate::tasks::{Design, Order};
-use crate::{Progress, Result};
 
 /// The accuracy that reach is read from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -197,8 +196,8 @@ impl ReachSettings {
 }
 
 impl Experiment for ReachSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::measuring(progress, &mut self.measuring)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let seed = session.seed;
         let usual = self.usual();
         let sampled = self.source.sample(&session.checkpoint, seed, &mut self.depths, usual)?;

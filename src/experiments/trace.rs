@@ -4,7 +4,6 @@
 //! query. Positions differ from program to program, so effects are averaged by role.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -12,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::cutoff::{self, CutoffSettings};
 use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
 use super::restore::Restored;
-use super::setup::{Experiment, Job, Product, Session, with_default};
+use super::setup::{Caller, Experiment, Job, Product, Session, with_default};
 use super::{Keep, Subject};
+use crate::Result;
 use crate::error::require;
 use crate::tasks::{Change, Pair, Programs, Span};
-use crate::{Progress, Result};
 
 /// That of the first pointer.
 const USUAL_LEVEL: usize = 2;
@@ -255,8 +254,8 @@ pub(crate) struct TraceSettings {
 }
 
 impl Experiment for TraceSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::patching(progress, &mut self.pairs.measuring)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::patching(caller, &mut self.pairs.measuring)?;
         let (supply, cutoff::Settings { depth, n, keep }) = self.pairs.resolve(&session)?;
         let change = match self.change {
             Changed::Value => Change::Value,

@@ -8,6 +8,7 @@ mod pages;
 mod table;
 mod text;
 
+pub(crate) use figure::Figure;
 pub(crate) use html::Explorer;
 pub(crate) use table::{Cell, Shown, Table, row};
 pub(crate) use text::{plain, shell_word};
@@ -15,7 +16,6 @@ pub(crate) use text::{plain, shell_word};
 use crate::Result;
 use crate::lab::warm_up::WarmUp;
 use crate::saved::{File, Run, Saved, Study};
-use figure::Figure;
 
 /// The name of a result's web page.
 pub(crate) const PAGE: &str = "report.html";

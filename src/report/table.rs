@@ -1,5 +1,6 @@
 //! Tables, as aligned text and as CSV.
 
+use serde_json::{Map, Value, json};
 use unicode_width::UnicodeWidthStr;
 
 use super::text::{plain, shortened, visible};
@@ -20,6 +21,8 @@ pub(crate) enum Cell {
     Text(String),
     /// Shown with its white space visible.
     Token(String),
+    /// Shown as yes or no.
+    Holds(bool),
     Count(usize),
     /// Shown with this many decimals, and whole in CSV.
     Number(f64, usize),
@@ -60,7 +63,7 @@ impl From<f32> for Cell {
 
 impl From<bool> for Cell {
     fn from(holds: bool) -> Self {
-        if holds { "yes" } else { "no" }.into()
+        Self::Holds(holds)
     }
 }
 
@@ -88,6 +91,7 @@ impl Cell {
             Self::Empty => String::new(),
             Self::Text(text) => plain(&shortened(text, 400).replace('\n', "↵")),
             Self::Token(token) => visible(token),
+            Self::Holds(holds) => if *holds { "yes" } else { "no" }.into(),
             Self::Count(count) => count.to_string(),
             Self::Number(number, decimals) => format!("{number:.decimals$}"),
         }
@@ -95,6 +99,16 @@ impl Cell {
 
     pub(super) fn is_number(&self) -> bool {
         matches!(self, Self::Count(_) | Self::Number(..))
+    }
+
+    fn json(&self) -> Value {
+        match self {
+            Self::Empty => Value::Null,
+            Self::Text(text) | Self::Token(text) => json!(text),
+            Self::Holds(holds) => json!(holds),
+            Self::Count(count) => json!(count),
+            Self::Number(number, _) => json!(number),
+        }
     }
 
     fn stored(&self) -> String {
@@ -144,6 +158,13 @@ impl Table {
             }
         }
         lines.iter().map(|line| line.trim_end().to_owned() + "\n").collect()
+    }
+
+    /// The columns of its CSV file, with exact text and typed cells.
+    pub fn by_column(&self) -> Map<String, Value> {
+        let cells =
+            |column: usize| self.rows.iter().map(|row| row.get(column).map_or(Value::Null, Cell::json)).collect();
+        self.header.iter().enumerate().map(|(column, name)| (name.clone(), cells(column))).collect()
     }
 
     pub(super) fn csv(&self) -> Result<Vec<u8>> {

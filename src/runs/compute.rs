@@ -83,7 +83,7 @@ impl<'a> Runner<'a> {
     }
 
     fn run(mut self) -> Result<Done> {
-        let progress = &*self.context.progress;
+        let progress = self.context.progress();
         match self.finished()? {
             Some(saved) if has_drawings(&saved, &self.path) => return self.reuse(saved),
             None if self.only_reuse => return Err(input!("{} has no result", self.path.display())),
@@ -129,7 +129,7 @@ impl<'a> Runner<'a> {
     }
 
     fn draw_again(&self, saved: &mut Saved, folder: &Folder) -> Result<()> {
-        let progress = &*self.context.progress;
+        let progress = self.context.progress();
         progress.note("A table or figure was missing or changed, so they are drawn again.");
         let drawn = report::files(&[Page::of(saved)?])?;
         saved.run.record_drawn(&drawn);

@@ -17,6 +17,7 @@
 //! ```
 
 mod compute;
+mod copy;
 mod folder;
 mod panics;
 mod registry;
@@ -30,13 +31,14 @@ use clap::{Args, FromArgMatches};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub(crate) use copy::Copier;
 pub(crate) use folder::{Folder, Leave, Wanted, uninterrupted};
 pub(crate) use panics::{note_place, without_panics};
 pub(crate) use registry::{AnyExperiment, InLab, OnModel, first_paragraph, flags_of, typed};
 pub(crate) use report::{ReportSettings, Summary};
 
 use crate::error::input;
-use crate::experiments::setup::{Experiment, Flags};
+use crate::experiments::setup::{Caller, Experiment, Flags};
 use crate::report::{PAGE, Page, shell_word};
 use crate::saved::Saved;
 use crate::{Error, Progress, Result};
@@ -65,11 +67,13 @@ pub struct Done {
 /// What a command runs within.
 #[derive(Clone)]
 pub(crate) struct Context {
-    pub progress: Arc<dyn Progress>,
+    pub caller: Caller,
     /// The command, as it could be typed.
     pub line: String,
     /// Whether to fail instead of computing a result that is not there yet.
     pub only_reuse: bool,
+    /// What starts the command line, where that is not this process's own program.
+    pub program: Option<PathBuf>,
 }
 
 impl Command {
@@ -92,7 +96,11 @@ impl Command {
 
     /// Computes the result and saves it, unless its folder has it already.
     pub fn run(self, progress: Arc<dyn Progress>) -> Result<Done> {
-        let context = Context { progress, line: self.line, only_reuse: false };
+        self.run_within(Context::new(Caller::new(progress)))
+    }
+
+    pub(crate) fn run_within(self, context: Context) -> Result<Done> {
+        let context = Context { line: self.line, ..context };
         on_threads(self.threads, || match self.action {
             Action::Experiment(experiment) => context.run(experiment),
             Action::Report(settings) => settings.run(&context),
@@ -101,8 +109,16 @@ impl Command {
 }
 
 impl Context {
+    pub fn new(caller: Caller) -> Self {
+        Self { caller, line: String::new(), only_reuse: false, program: None }
+    }
+
+    pub fn progress(&self) -> &dyn Progress {
+        &*self.caller.progress
+    }
+
     pub fn run(&self, experiment: impl Experiment) -> Result<Done> {
-        self.compute(experiment.prepare(&self.progress)?)
+        self.compute(experiment.prepare(&self.caller)?)
     }
 }
 
@@ -112,10 +128,7 @@ impl Done {
         let mut saved = Saved::load(folder)?;
         let folder = if folder.is_dir() { folder } else { folder.parent().unwrap_or(folder) };
         compute::name_data(&mut saved, folder);
-        let page = match saved.kind.as_str() {
-            "study" | "report" => report::first_page(&saved, folder)?,
-            _ => Page::of(&saved).map_err(|e| e.at(folder.display()))?,
-        };
+        let page = report::pages_in(&saved, folder)?.swap_remove(0);
         Ok(Self { saved, page, folder: folder.to_owned(), reused: true })
     }
 

@@ -1,18 +1,18 @@
 //! Every experiment that has a result of its own. A line here makes one a command, a recipe's step and a name in the library.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::Result;
 use crate::error::input;
-use crate::experiments::setup::{Experiment, Flags, Job};
+use crate::experiments::setup::{Caller, Experiment, Flags, Job};
 use crate::experiments::{
     ablate, answer, attention, circuit, cutoff, generate, lens, logits, patch, paths, probe, reach, record, relay,
     strides, sweep, trace, train,
 };
 use crate::lab::settings as lab;
-use crate::{Progress, Result};
 
 macro_rules! experiments {
     ($group:ident { $($(#[$about:meta])* $name:ident($settings:ty),)* }) => {
@@ -22,9 +22,9 @@ macro_rules! experiments {
         }
 
         impl Experiment for $group {
-            fn prepare(self, progress: &Arc<dyn Progress>) -> Result<Job> {
+            fn prepare(self, caller: &Caller) -> Result<Job> {
                 match self {
-                    $(Self::$name(settings) => settings.prepare(progress),)*
+                    $(Self::$name(settings) => settings.prepare(caller),)*
                 }
             }
         }
@@ -95,10 +95,10 @@ pub(crate) enum AnyExperiment {
 }
 
 impl Experiment for AnyExperiment {
-    fn prepare(self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(self, caller: &Caller) -> Result<Job> {
         match self {
-            Self::OnModel(settings) => settings.prepare(progress),
-            Self::Lab(settings) => settings.prepare(progress),
+            Self::OnModel(settings) => settings.prepare(caller),
+            Self::Lab(settings) => settings.prepare(caller),
         }
     }
 }

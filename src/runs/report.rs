@@ -43,7 +43,7 @@ impl ReportSettings {
         if let Ok(other) = Saved::load(&out) {
             require!(other.kind == "report", "{} holds a `{}` result; choose another --out", out.display(), other.kind);
         }
-        let folder = Folder::claim(&out, &digest, &*context.progress)?;
+        let folder = Folder::claim(&out, &digest, context.progress())?;
         if !self.output.force {
             Wanted { kind: "report", digest: &digest, settings: &object(&self)? }.found_in(&out)?;
         }
@@ -122,11 +122,25 @@ fn pages(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Resul
     }
 }
 
-/// The first page of a saved study or report, from the results that it sums up.
-pub(super) fn first_page(summary: &Saved, folder: &Path) -> Result<Page> {
-    let sources: Vec<PathBuf> = summary.setting("folders").unwrap_or(vec![folder.to_owned()]);
-    let Gathered { results, study, .. } = Gathered::from(&sources)?;
-    Ok(pages(study.as_ref(), &results, &warm_up::among(&results)?)?.swap_remove(0))
+/// A saved result's page. A study or a report has several, from the results that it sums up.
+pub(super) fn pages_in(saved: &Saved, folder: &Path) -> Result<Vec<Page>> {
+    let (results, study) = match saved.kind.as_str() {
+        "study" => {
+            let study: Study = saved.outcome().map_err(|e| e.at(folder.display()))?;
+            let done = study.tasks.iter().filter(|task| task.error.is_none());
+            let tasks: Vec<PathBuf> = done.map(|task| folder.join(&task.name)).collect();
+            (Gathered::from(&tasks)?.results, Some(study))
+        }
+        "report" => {
+            let Gathered { results, study, .. } =
+                Gathered::from(&saved.setting::<Vec<PathBuf>>("folders").unwrap_or_default())?;
+            (results, study)
+        }
+        _ => return Ok(vec![Page::of(saved).map_err(|e| e.at(folder.display()))?]),
+    };
+    let mut pages = pages(study.as_ref(), &results, &warm_up::among(&results)?)?;
+    pages[0].origin.get_or_insert((saved.run.command.clone(), format!("chainprobe {}", saved.run.version)));
+    Ok(pages)
 }
 
 /// A result that sums up others.
@@ -154,7 +168,7 @@ impl Summary<'_> {
 
         let drawn = report::files(&pages)?;
         saved.run.record_drawn(&drawn);
-        folder.keep_earlier(&Wanted { kind, digest: &folder.digest, settings: &saved.settings }, &*context.progress)?;
+        folder.keep_earlier(&Wanted { kind, digest: &folder.digest, settings: &saved.settings }, context.progress())?;
         folder.publish(&saved, &drawn, Leave { force, inputs: &[] })?;
         Ok(Done { saved, page: pages.swap_remove(0), folder: folder.path.clone(), reused: false })
     }

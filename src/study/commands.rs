@@ -58,14 +58,14 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
 }
 
 /// How a setting can come from an earlier step.
-pub(super) struct Link {
+pub(crate) struct Link {
     /// The kinds of that step's result.
     pub kinds: &'static [&'static str],
     /// A value for the setting while the recipe is checked.
     pub stand_in: &'static str,
 }
 
-pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
+pub(crate) fn link(flags: &Flags, setting: &str) -> Option<Link> {
     match flags.meaning(setting) {
         Meaning::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
         Meaning::Direction => Some(Link { kinds: &["probe", "train"], stand_in: "a" }),
@@ -78,7 +78,7 @@ pub(super) fn link(flags: &Flags, setting: &str) -> Option<Link> {
 }
 
 /// What a later step's setting takes from the result in a folder.
-pub(super) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
+pub(crate) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
     let named = |path: &Path| json!(path.display().to_string());
     Ok(match saved.kind.as_str() {
         "cutoff" => {

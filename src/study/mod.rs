@@ -21,12 +21,13 @@ use serde_json::{Value, json};
 
 use crate::error::{input, require};
 use crate::experiments::setup::values::count;
-use crate::experiments::setup::{Output, object};
+use crate::experiments::setup::{Caller, Output, object};
 use crate::report::PAGE;
 use crate::runs::{self, AnyExperiment, Context, Done, Folder, Leave, Summary, Wanted, command_line, slug};
 use crate::saved::{Comparison, Saved, Study, TaskSummary};
 use crate::stats::mean;
 use crate::{Error, Progress, Result, files};
+pub(crate) use commands::{link, taken_from};
 use plan::{Plan, Task};
 use recipe::Recipe;
 
@@ -93,15 +94,21 @@ pub(crate) enum Outcome {
 /// that command's flags but `dry_run` and those for Slurm. If a task fails, the report is still written, and can be
 /// opened with [`Done::open`], but that task's error is returned.
 pub fn run(settings: &Value, progress: Arc<dyn Progress>) -> Result<Done> {
-    let (study, arguments) = runs::parse::<StudySettings>(settings)?;
+    let (study, _) = runs::parse::<StudySettings>(settings)?;
     require!(!study.dry_run && !study.cluster.slurm, "`dry_run` and `slurm` are for the command line");
-    let line = command_line(&[vec!["study".to_owned()], arguments].concat());
-    match runs::on_threads(study.threads, || study.run(&Context { progress, line, only_reuse: false }))? {
-        Outcome::Done { done, failure } => match failure {
-            Some(failure) => Err(failure.at(done.folder.display())),
-            None => Ok(*done),
-        },
+    match run_within(settings, Context::new(Caller::new(progress)))? {
+        Outcome::Done { done, .. } => Ok(*done),
         Outcome::Text(text) => Err(Error::Failure(text)),
+    }
+}
+
+/// As [`run`], with any of the command's flags.
+pub(crate) fn run_within(settings: &Value, context: Context) -> Result<Outcome> {
+    let (study, arguments) = runs::parse::<StudySettings>(settings)?;
+    let context = Context { line: command_line(&[vec!["study".to_owned()], arguments].concat()), ..context };
+    match runs::on_threads(study.threads, || study.run(&context))? {
+        Outcome::Done { done, failure: Some(failure) } => Err(failure.at(done.folder.display())),
+        outcome => Ok(outcome),
     }
 }
 
@@ -119,13 +126,13 @@ impl StudySettings {
         let recipe = Recipe::open(&self.recipe)?;
         self.use_booked_gpus(&recipe, context)?;
         let plan = Plan::new(&recipe, &self.model, &self.overrides())?;
-        plan.notes.iter().for_each(|note| context.progress.note(note));
+        plan.notes.iter().for_each(|note| context.progress().note(note));
         let digest = plan.digest()?;
         let name = slug(self.recipe.trim_end_matches(".toml"));
         let usual = format!("reports/{}/study-{name}-{}", slug(plan.subject()), &digest[..10]);
         let out = PathBuf::from(self.output.out.get_or_insert(usual).clone());
         if self.dry_run {
-            return Ok(Outcome::Text(estimate::describe(&plan, &out, self.output.json, &context.progress)));
+            return Ok(Outcome::Text(estimate::describe(&plan, &out, self.output.json, &context.caller.progress)));
         }
         require!(
             self.plan.as_ref().is_none_or(|plan| *plan == digest),
@@ -143,11 +150,11 @@ impl StudySettings {
             let done = runner.run(index, false, &|parent| runner.recall(parent))?;
             return Ok(Outcome::Done { done: Box::new(done), failure: None });
         }
-        let folder = Folder::claim(&out, &digest, &*context.progress)?;
+        let folder = Folder::claim(&out, &digest, context.progress())?;
         folder.check_replaceable([PAGE], Leave { force, inputs: &[] })?;
         if self.cluster.slurm {
             drop(folder);
-            return slurm::submit(&self, &plan, &digest, &out).map(Outcome::Text);
+            return slurm::submit(&self, &plan, &digest, &out, context.program.as_deref()).map(Outcome::Text);
         }
         let (results, reused) = runner.run_all(self.task.is_some())?;
         let failure = match failure(&plan, &results) {
@@ -155,7 +162,7 @@ impl StudySettings {
             failure => failure,
         };
 
-        let study = summary(&plan, &results, &*context.progress);
+        let study = summary(&plan, &results, context.progress());
         let results: Vec<Saved> = results.into_iter().flatten().collect();
         let summary = Summary {
             kind: "study",
@@ -191,13 +198,13 @@ impl StudySettings {
         }
         let flags = recipe.steps.iter().map(commands::flags_of).collect::<Result<Vec<_>>>()?;
         if self.device.as_deref() == Some("cpu") || !flags.iter().any(|flags| flags.has("device")) {
-            context.progress.warn("Warning: every task runs on the CPU, so the jobs' GPUs will be idle.");
+            context.progress().warn("Warning: every task runs on the CPU, so the jobs' GPUs will be idle.");
             return Ok(());
         }
         self.device = self.device.take().filter(|device| device != "auto").or(Some("cuda".into()));
         if !cfg!(feature = "cuda") && self.cluster.binary.is_none() {
             context
-                .progress
+                .progress()
                 .warn("Warning: this build has no CUDA, so its jobs will fail. Name one that has with --binary.");
         }
         Ok(())
@@ -207,7 +214,7 @@ impl StudySettings {
 impl Runner<'_> {
     /// Each task's result, and whether all were there already.
     fn run_all(&self, only_reuse: bool) -> Result<(Vec<Result<Saved>>, bool)> {
-        let progress = &self.context.progress;
+        let progress = self.context.progress();
         let mut results = Vec::<Result<Saved>>::new();
         let mut all_reused = !only_reuse;
         for (index, task) in self.plan.tasks.iter().enumerate() {

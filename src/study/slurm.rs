@@ -58,9 +58,10 @@ impl Cluster {
     }
 
     /// The jobs' program. Another build is not started here, where its driver may be missing.
-    fn program(&self) -> Result<PathBuf> {
+    fn program(&self, own: Option<&Path>) -> Result<PathBuf> {
         let Some(binary) = &self.binary else {
-            return std::env::current_exe()
+            return own
+                .map_or_else(std::env::current_exe, std::path::absolute)
                 .map_err(|e| Error::Failure(format!("cannot find this program's path: {e}")));
         };
         require!(Path::new(binary).is_file(), "--binary {binary} is not a file");
@@ -76,12 +77,14 @@ impl Submitted {
 }
 
 /// The shell command that runs this study again, short of the number of a task.
-fn command(study: &StudySettings, digest: &str) -> Result<String> {
-    let program = study.cluster.program()?;
+fn command(study: &StudySettings, digest: &str, own: Option<&Path>) -> Result<String> {
+    let program = study.cluster.program(own)?;
     let folder = std::env::current_dir().map_err(|e| Error::Failure(format!("cannot find the current folder: {e}")))?;
     let mut settings = object(study)?;
-    settings
-        .retain(|name, _| ["device", "dtype", "memory", "seed", "threads", "out", "force"].contains(&name.as_str()));
+    // The first three are written below, and the rest are for the submission alone.
+    let is_left_out = |name: &str| ["recipe", "model", "set", "json", "quiet"].contains(&name);
+    let of_cluster = object(&study.cluster)?;
+    settings.retain(|name, _| !is_left_out(name) && !of_cluster.contains_key(name));
     let repeated = study
         .model
         .iter()
@@ -94,9 +97,15 @@ fn command(study: &StudySettings, digest: &str) -> Result<String> {
     Ok(format!("cd {} && exec {}", shell_word(&folder.display().to_string()), line.join(" ")))
 }
 
-/// Gives what is to be printed.
-pub(super) fn submit(study: &StudySettings, plan: &Plan, digest: &str, out: &Path) -> Result<String> {
-    let command = command(study, digest)?;
+/// Gives what is to be printed. `own` starts the command line, if this process's program does not.
+pub(super) fn submit(
+    study: &StudySettings,
+    plan: &Plan,
+    digest: &str,
+    out: &Path,
+    own: Option<&Path>,
+) -> Result<String> {
+    let command = command(study, digest, own)?;
     let folder = out.join("slurm");
     let cluster = &study.cluster;
     let passed = [("partition", &cluster.partition), ("gpus", &cluster.gpus), ("time", &cluster.time)];

@@ -31,6 +31,18 @@ fn jobs_run_the_named_binary_on_the_gpu_that_they_book() {
 }
 
 #[test]
+fn a_job_runs_the_study_that_was_submitted() {
+    let desk = cluster(9);
+    desk.write("r.toml", "[[step]]\ncommand = \"patch\"\n");
+    desk.write("pairs.csv", "clean,corrupt,answer,foil\nK = bear; print(K),K = egg; print(K),bear,egg\n");
+    desk.run(&format!("{STUDY} --pairs pairs.csv --uneven skip --seed 3 --set site=mlp --time 1:00"));
+    let mut job = std::process::Command::new("sh");
+    let ran = job.arg(desk.path("s/slurm/patch.sh")).env("SLURM_ARRAY_TASK_ID", "0").output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    assert_says(&desk.read_text("s/patch/result.json"), &[r#""uneven":"skip""#, r#""seed":3"#]);
+}
+
+#[test]
 fn a_jobs_cluster_is_kept_and_its_log_has_its_number() {
     let desk = cluster(1);
     desk.refuses(STUDY, &["sbatch refused"]);

@@ -1,20 +1,20 @@
 //! The settings of `ablate`.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::Serialize;
 
 use super::on_pairs::{self, With};
 use super::{Edges, Parts, Settings, run};
+use crate::Result;
 use crate::error::require;
 use crate::experiments::given::{Given, Uneven};
 use crate::experiments::restore::MarginKind;
 use crate::experiments::setup::names::TableFile;
 use crate::experiments::setup::values::{Band, Heads, List, Neurons, count, distinct};
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default};
+use crate::experiments::setup::{
+    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default,
+};
 use crate::tasks::{Order, user};
-use crate::{Progress, Result};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
 
@@ -94,15 +94,15 @@ pub(crate) struct AblateSettings {
 }
 
 impl Experiment for AblateSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         if let Some(path) = self.pairs.clone() {
-            return self.on_pairs(&path, progress);
+            return self.on_pairs(&path, caller);
         }
         require!(
             self.with == With::Zero,
             "--with mean and --with resample take from corrupt prompts, so they need --pairs"
         );
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let has_parts = self.heads.is_some() || self.mlps.is_some() || self.neurons.is_some();
         let usual_edges = if has_parts { Vec::new() } else { Settings::default().edges };
         let edges = distinct(self.edges.get_or_insert(usual_edges));
@@ -139,9 +139,9 @@ impl AblateSettings {
         }
     }
 
-    fn on_pairs(mut self, path: &TableFile, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn on_pairs(mut self, path: &TableFile, caller: &Caller) -> Result<Job> {
         let written = user::pairs(path.as_ref(), &self.source.table.columns())?;
-        let session = Session::patching(progress, &mut self.measuring)?;
+        let session = Session::patching(caller, &mut self.measuring)?;
         let given = Given::in_session(&session, written, self.uneven)?;
         if self.with != With::Zero {
             given.require_one_token("--with mean or resample", session.checkpoint.tokenizer())?;

@@ -2,8 +2,6 @@
 
 mod scores;
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
@@ -13,12 +11,12 @@ use super::Subject;
 use super::ablate::check_units;
 use super::setup::names::{Prompt, TableFile};
 use super::setup::values::{Heads, count};
-use super::setup::{Experiment, Job, Measuring, Product, Session, TableSettings, with_default};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings, with_default};
+use crate::Result;
 use crate::engine::{Results, SiteKind};
 use crate::error::require;
 use crate::tasks::table::{MAX_ROWS, Rows};
 use crate::tasks::user;
-use crate::{Progress, Result};
 
 /// Of a file's prompts, or of random sequences.
 const USUAL_COUNT: usize = 8;
@@ -117,9 +115,9 @@ impl AttentionSettings {
 }
 
 impl Experiment for AttentionSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let mut prompts = self.prompts()?;
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let checkpoint = &session.checkpoint;
         let shape = checkpoint.architecture();
         let all_heads =

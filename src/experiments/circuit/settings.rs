@@ -1,16 +1,14 @@
 //! The settings of `circuit`.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::Serialize;
 
 use super::{MarginKind, Settings, mib, run};
+use crate::Result;
 use crate::engine::edges::Graph;
 use crate::experiments::given::{Given, PairSettings};
 use crate::experiments::setup::values::count;
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session};
-use crate::{Progress, Result};
+use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session};
 
 #[derive(Args, Serialize, Clone)]
 #[command(after_help = "Example:\n  chainprobe circuit --model gpt2 --pairs pairs.csv --edges 300")]
@@ -36,9 +34,9 @@ pub(crate) struct CircuitSettings {
 }
 
 impl Experiment for CircuitSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let written = self.given.read()?;
-        let session = Session::patching(progress, &mut self.measuring)?;
+        let session = Session::patching(caller, &mut self.measuring)?;
         Graph::new(session.checkpoint.architecture(), Vec::new())?;
         let given = Given::in_session(&session, written, self.given.uneven)?;
         given.require_even("`circuit`")?;

@@ -2,8 +2,6 @@
 
 mod steering;
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
@@ -12,11 +10,11 @@ pub(crate) use steering::Steered;
 use super::Subject;
 use super::setup::names::{Prompt, TableFile};
 use super::setup::values::{count, not_negative};
-use super::setup::{Experiment, Job, Measuring, Product, Session, TableSettings};
+use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings};
+use crate::Result;
 use crate::engine::{Decoding, Edit};
 use crate::tasks::table::Rows;
 use crate::tasks::user;
-use crate::{Progress, Result};
 use steering::{Steering, SteeringSettings};
 
 /// Prompts between two writes to the journal.
@@ -111,7 +109,7 @@ struct Generation {
 }
 
 impl Experiment for GenerateSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let prompts = match &self.data {
             Some(path) => user::prompts(path.as_ref(), &self.table.columns())?,
             None => {
@@ -119,7 +117,7 @@ impl Experiment for GenerateSettings {
                 user::noted(Rows { file: "--prompt".into(), ..Rows::of(given) })
             }
         };
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let checkpoint = &*session.checkpoint;
         let Self { tokens, temperature, .. } = self;
         let ids =

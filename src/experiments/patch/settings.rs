@@ -1,17 +1,15 @@
 //! The settings of `patch`.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::Serialize;
 
 use super::{By, Direction, Layout, MarginKind, Method, Patching, Plan};
+use crate::Result;
 use crate::engine::SiteKind;
 use crate::error::require;
 use crate::experiments::given::{Given, PairSettings};
 use crate::experiments::setup::values::{count, distinct};
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session};
-use crate::{Progress, Result};
+use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session};
 
 const USUAL_CHECKS: usize = 10;
 
@@ -54,10 +52,10 @@ fn with_commas<S: serde::Serializer>(sites: &[SiteKind], serializer: S) -> Resul
 }
 
 impl Experiment for PatchSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         require!(self.method == Method::Gradient || self.check == USUAL_CHECKS, "--check is for --method gradient");
         let written = self.given.read()?;
-        let session = Session::patching(progress, &mut self.measuring)?;
+        let session = Session::patching(caller, &mut self.measuring)?;
         let given = Given::in_session(&session, written, self.given.uneven)?;
         if self.method == Method::Gradient {
             given.require_one_token("--method gradient", session.checkpoint.tokenizer())?;

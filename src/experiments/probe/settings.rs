@@ -1,16 +1,15 @@
 //! The settings of `probe`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::Serialize;
 
 use super::{Data, Probed, check_prompts, fit};
 use crate::experiments::setup::names::TableFile;
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, Session, TableSettings};
+use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings};
 use crate::tasks::labels::{self, Labels};
-use crate::{Progress, Result, files};
+use crate::{Result, files};
 
 #[derive(Args, Serialize, Clone)]
 #[command(
@@ -34,10 +33,10 @@ pub(crate) struct ProbeSettings {
 }
 
 impl Experiment for ProbeSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let examples = labels::read(self.data.as_ref(), &self.table.columns(), self.labels)?;
         let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&*self.data))?;
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         check_prompts(session.checkpoint.tokenizer(), session.checkpoint.architecture(), &examples)?;
         let draft = session.draft("probe", &self)?.depends("data", &data)?.corrected()?.noting(examples.notes.clone());
         draft.reading(examples.values.iter().map(|example| example.prompt.as_str())).on_subject(move |subject| {

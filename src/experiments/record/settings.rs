@@ -1,7 +1,6 @@
 //! The settings of `record`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::Serialize;
@@ -13,11 +12,11 @@ use crate::error::{input, require};
 use crate::experiments::setup::names::{Prompt, TableFile};
 use crate::experiments::setup::values::{List, distinct};
 use crate::experiments::setup::{
-    Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, with_default,
+    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, with_default,
 };
 use crate::tasks::table::Rows;
 use crate::tasks::{Order, user};
-use crate::{Progress, Result, files};
+use crate::{Result, files};
 
 const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 8 };
 const ABOUT_PROGRAMS: [&str; 8] = ["chains", "n", "order", "format", "shots", "programs", "roots", "depths"];
@@ -54,9 +53,9 @@ pub(crate) struct RecordSettings {
 }
 
 impl Experiment for RecordSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let positions = Positions::parse(&self.positions)?;
-        let session = Session::measuring(progress, &mut self.measuring)?;
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let sites = self.sites(session.checkpoint.architecture())?;
         let prompts = self.prompts(&session)?;
         let draft = session.draft("record", &self)?.depends("data", &prompts.values)?.depends("programs", &())?;

@@ -1,15 +1,15 @@
 //! The settings of `relay`.
 
-use std::sync::Arc;
-
 use clap::Args;
 use serde::Serialize;
 
 use super::{Settings, Target, Token, run};
+use crate::Result;
 use crate::experiments::setup::values::distinct;
-use crate::experiments::setup::{Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default};
+use crate::experiments::setup::{
+    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default,
+};
 use crate::tasks::Order;
-use crate::{Progress, Result};
 
 /// The paper's programs for a frozen model, and for one with an adapter.
 const FROZEN: Sample = Sample { chains: 2, order: Order::Level, depths: &[8], n: 600 };
@@ -44,8 +44,8 @@ impl RelaySettings {
 }
 
 impl Experiment for RelaySettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::measuring(progress, &mut self.measuring)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
         let usual = self.usual();
         self.source.keep_in_order(usual);
         let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, usual)?;

@@ -5,24 +5,24 @@
 
 mod flags;
 mod job;
+mod loaded;
 pub(crate) mod names;
 mod session;
 mod settings;
 mod supply;
 pub(crate) mod values;
 
-use std::sync::Arc;
-
 pub(crate) use flags::{Flags, items, with_default, words};
 pub(crate) use job::{Draft, Host, INCIDENTAL, Job, Product, SubJobs, SubResult, Used, Workspace, object};
+pub(crate) use loaded::{Caller, Loaded};
 pub(crate) use session::{Session, seen_note};
 pub(crate) use settings::{Common, DEFAULT_MODEL, LoopSettings, Measuring, Output, ProgramSettings, TableSettings};
 pub(crate) use supply::{Sample, Sampled, Supply, pick, read_programs, select};
 
-use crate::{Progress, Result};
+use crate::Result;
 
 /// The settings of one experiment.
 pub(crate) trait Experiment {
     /// Fills in the defaults, and reads and checks all that can be checked before the weights are fetched.
-    fn prepare(self, progress: &Arc<dyn Progress>) -> Result<Job>;
+    fn prepare(self, caller: &Caller) -> Result<Job>;
 }

@@ -11,7 +11,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::values::Band;
-use super::{Common, Draft, Host, Job, LoopSettings, Measuring, Product, Sampled, Supply, Used, Workspace};
+use super::{
+    Caller, Common, Draft, Host, Job, Loaded, LoopSettings, Measuring, Product, Sampled, Supply, Used, Workspace,
+};
 use crate::checkpoint::{Architecture, Checkpoint, Prompting};
 use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
 use crate::experiments::Subject;
@@ -33,34 +35,38 @@ pub(crate) struct Session {
     fingerprint: String,
     runtime: Runtime,
     kernels: Kernels,
+    /// The caller's, if this is its model.
+    loaded: Option<Arc<Loaded>>,
     model: OnceCell<Model>,
     adapter: Option<(Adapter, AdapterUsed)>,
     started: Instant,
+    /// What its checkpoint had spent on downloads by then.
+    downloaded_before: Duration,
 }
 
 impl Session {
     /// Reads the config and the tokenizer, and fills in the defaults of `common`.
-    pub fn open(progress: &Arc<dyn Progress>, common: &mut Common, prompting: Prompting) -> Result<Rc<Self>> {
-        Self::frozen(progress, common, prompting, Ok).map(Rc::new)
+    pub fn open(caller: &Caller, common: &mut Common, prompting: Prompting) -> Result<Rc<Self>> {
+        Self::frozen(caller, common, prompting, Ok).map(Rc::new)
     }
 
     /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself.
-    pub fn training(progress: &Arc<dyn Progress>, recipe: &mut Recipe) -> Result<Rc<Self>> {
+    pub fn training(caller: &Caller, recipe: &mut Recipe) -> Result<Rc<Self>> {
         let Recipe { common, prompting, looping, .. } = recipe;
         let with_passes =
             |own: Checkpoint| if own.architecture().runs_in_passes() { looping.apply(own, None) } else { Ok(own) };
-        Self::frozen(progress, common, *prompting, with_passes).map(Rc::new)
+        Self::frozen(caller, common, *prompting, with_passes).map(Rc::new)
     }
 
     /// As [`Session::open`], with the adapter if one is given.
-    pub fn measuring(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Rc<Self>> {
-        Self::adapted(progress, settings).map(Rc::new)
+    pub fn measuring(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
+        Self::adapted(caller, settings).map(Rc::new)
     }
 
     /// As [`Session::measuring`], for an experiment that divides one small difference by another.
-    pub fn patching(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Rc<Self>> {
+    pub fn patching(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
         let is_chosen = settings.common.dtype.is_some();
-        let mut session = Self::adapted(progress, settings)?;
+        let mut session = Self::adapted(caller, settings)?;
         if !is_chosen {
             session.runtime = session.runtime.for_patching();
             settings.common.dtype = Some(session.dtype());
@@ -69,7 +75,7 @@ impl Session {
     }
 
     fn frozen(
-        progress: &Arc<dyn Progress>,
+        caller: &Caller,
         common: &mut Common,
         prompting: Prompting,
         looped: impl FnOnce(Checkpoint) -> Result<Checkpoint>,
@@ -77,17 +83,20 @@ impl Session {
         let started = Instant::now();
         let Common { device, dtype, memory, kernels, .. } = *common;
         let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
-        if let Some(note) = &runtime.note {
-            progress.note(note);
+        let loaded = caller.loaded_as(&common.model).cloned();
+        if let (Some(note), None) = (&runtime.note, &loaded) {
+            caller.progress.note(note);
         }
         common.dtype = Some(runtime.dtype);
         common.threads = Some(rayon::current_num_threads());
-        let checkpoint = looped(Checkpoint::open_with(&common.model, progress.clone())?.with_prompting(prompting)?)?;
+        let checkpoint = looped(caller.checkpoint(&common.model)?.with_prompting(prompting)?)?;
         Ok(Self {
             fingerprint: files::digest(checkpoint.fingerprint()?),
             checkpoint: Rc::new(checkpoint),
             seed: common.seed,
-            progress: progress.clone(),
+            progress: caller.progress.clone(),
+            downloaded_before: loaded.as_ref().map_or(Duration::ZERO, |loaded| loaded.checkpoint().download_time()),
+            loaded,
             runtime,
             kernels,
             model: OnceCell::new(),
@@ -96,10 +105,10 @@ impl Session {
         })
     }
 
-    fn adapted(progress: &Arc<dyn Progress>, settings: &mut Measuring) -> Result<Self> {
+    fn adapted(caller: &Caller, settings: &mut Measuring) -> Result<Self> {
         let Measuring { adapter: path, adapter_layer, looping, prompting, common } = settings;
         let adapter = path.as_ref().map(|path| Adapter::load(path.as_ref(), *adapter_layer)).transpose()?;
-        let mut session = Self::frozen(progress, common, *prompting, |own| looping.apply(own, adapter.as_ref()))?;
+        let mut session = Self::frozen(caller, common, *prompting, |own| looping.apply(own, adapter.as_ref()))?;
         if let (Some(adapter), Some(path)) = (adapter, path) {
             let used = session.fit(&adapter, path, session.checkpoint.architecture())?;
             session.adapter = Some((adapter, used));
@@ -118,6 +127,7 @@ impl Session {
             progress: self.progress.clone(),
             fingerprint: self.fingerprint.clone(),
             runtime,
+            loaded: self.loaded.clone(),
             model: OnceCell::new(),
             adapter: self.adapter.clone(),
             ..**self
@@ -164,6 +174,14 @@ impl Session {
         if let Some(model) = self.model.get() {
             return Ok(model);
         }
+        let model = match &self.loaded {
+            Some(loaded) => loaded.model(&self.checkpoint, &self.runtime)?,
+            None => self.load()?,
+        };
+        Ok(self.model.get_or_init(|| model))
+    }
+
+    fn load(&self) -> Result<Model> {
         let id = self.checkpoint.id();
         let shape = self.checkpoint.architecture();
         let family = &shape.family;
@@ -176,7 +194,7 @@ impl Session {
         if model.splits_nothing() {
             self.progress.note("Its weights are not stored in bf16, so `split` keeps them in f32.");
         }
-        Ok(self.model.get_or_init(|| model))
+        Ok(model)
     }
 
     /// The model with its adapter, keeping its unfinished work in a journal.
@@ -226,7 +244,7 @@ impl Session {
 
 impl LoopSettings {
     /// Fills in the defaults, which for a loop's adapter or Ouro's are those of its training.
-    fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
+    pub fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
         let is_trained_looped =
             |adapter: &&Adapter| adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
         if let Some(adapter) = adapter.filter(is_trained_looped) {
@@ -271,7 +289,7 @@ impl Host for Session {
     }
 
     fn download_time(&self) -> Duration {
-        self.checkpoint.download_time()
+        self.checkpoint.download_time() - self.downloaded_before
     }
 
     fn check_files(&self) -> Result<()> {

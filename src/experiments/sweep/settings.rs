@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::Serialize;
@@ -10,14 +9,16 @@ use serde_json::json;
 
 use super::search::{Search, TRIES};
 use super::{Adapters, Trained, bracket, judge, layers_around, reach};
+use crate::Result;
 use crate::error::{input, require};
 use crate::experiments::cutoff::{self, CutoffSettings};
 use crate::experiments::setup::values::{Band, List};
-use crate::experiments::setup::{Common, Experiment, Job, LoopSettings, Measuring, Product, Session, SubJobs, object};
+use crate::experiments::setup::{
+    Caller, Common, Experiment, Job, LoopSettings, Measuring, Product, Session, SubJobs, object,
+};
 use crate::experiments::train::{self, Recipe, TrainSettings};
 use crate::experiments::{Keep, sweep};
 use crate::saved::Saved;
-use crate::{Progress, Result};
 
 /// The most adapters in a sweep.
 const MOST_RUNS: usize = 1000;
@@ -65,8 +66,8 @@ impl SweepSettings {
 }
 
 impl Experiment for SweepSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::training(progress, &mut self.recipe)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::training(caller, &mut self.recipe)?;
         let shape = session.checkpoint.architecture();
         self.recipe.settle_adapter(shape, None)?;
         let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied()).unwrap_or(0);

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::Serialize;
@@ -16,11 +15,11 @@ use crate::error::require;
 use crate::experiments::passages::{self, HELD_OUT, POOL};
 use crate::experiments::reach::{ADAPTED, Metric};
 use crate::experiments::setup::names::AdapterFile;
-use crate::experiments::setup::{Experiment, Job, Product, Session, Workspace, seen_note};
+use crate::experiments::setup::{Caller, Experiment, Job, Product, Session, Workspace, seen_note};
 use crate::experiments::spelling::{self, OtherSpelling};
 use crate::experiments::{Subject, answer, cutoff, reach};
 use crate::tasks::{Design, Program, Programs};
-use crate::{Error, Progress, Result};
+use crate::{Error, Result};
 
 /// The file that a failed run leaves its last good adapter in.
 const LAST_GOOD: &str = "adapter-last-good.safetensors";
@@ -60,8 +59,8 @@ struct Training {
 }
 
 impl Experiment for TrainSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::training(progress, &mut self.recipe)?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::training(caller, &mut self.recipe)?;
         self.prepare_in(&session)
     }
 }

@@ -9,7 +9,7 @@ use super::{Bench, Opened, TaskSettings, open, reshaped};
 use crate::error::{input, require};
 use crate::experiments::setup::names::CheckpointName;
 use crate::experiments::setup::values::not_negative;
-use crate::experiments::setup::{Draft, Experiment, Job, Output, Product};
+use crate::experiments::setup::{Caller, Draft, Experiment, Job, Output, Product};
 use crate::lab::graft::{self, Damage};
 use crate::lab::net::{Net, Part, resize};
 use crate::lab::tasks::{Kind, Task};
@@ -62,7 +62,8 @@ struct Donor {
 }
 
 impl Experiment for GraftSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
         require!(
             self.task.is_none() || *self.embeddings == *RANDOM,
             "--task is for random embeddings; those of a donor bring their vocabulary"

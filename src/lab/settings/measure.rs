@@ -13,7 +13,7 @@ use crate::engine::{Device, Model, Options};
 use crate::error::{input, require};
 use crate::experiments::setup::names::{CheckpointName, TextFile};
 use crate::experiments::setup::values::count;
-use crate::experiments::setup::{Draft, Experiment, Job, Output, Product};
+use crate::experiments::setup::{Caller, Draft, Experiment, Job, Output, Product};
 use crate::lab::net::origin;
 use crate::lab::prune::{self, Trained};
 use crate::lab::tasks::{Kind, Origin, Task};
@@ -159,7 +159,8 @@ pub(crate) struct InspectSettings {
 }
 
 impl Experiment for InspectSettings {
-    fn prepare(self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
         let shelf = Shelf::open(&self.models, &self.samples, progress)?;
         let progress = progress.clone();
         shelf.job("lab-inspect", &self.clone(), move |shelf| {
@@ -220,7 +221,8 @@ pub(crate) struct PruneSettings {
 }
 
 impl Experiment for PruneSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
         let shelf = Shelf::open([&self.checkpoint].into_iter().chain(&self.descendant), &self.samples, progress)?;
         let size = |checkpoint: &Checkpoint| (checkpoint.architecture().layers, checkpoint.architecture().heads);
         let (blocks, heads) = size(&shelf.models[0].0);

@@ -22,7 +22,7 @@ use crate::checkpoint::{Checkpoint, Prompting};
 use crate::engine::{Device, Dtype};
 use crate::experiments::setup::names::TextFile;
 use crate::experiments::setup::values::count;
-use crate::experiments::setup::{Common, Experiment, Host, Job, Product, Session, Used};
+use crate::experiments::setup::{Caller, Common, Experiment, Host, Job, Product, Session, Used};
 use crate::saved::ModelUsed;
 use crate::tasks::Order;
 use crate::tasks::table::Columns;
@@ -132,8 +132,8 @@ pub(crate) struct CorpusSettings {
 }
 
 impl Experiment for CorpusSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
-        let session = Session::open(progress, &mut self.common, Prompting::default())?;
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::open(caller, &mut self.common, Prompting::default())?;
         session.draft("lab-corpus", &self)?.unseeded()?.writing(&[corpus::FILE]).with_work(move |workspace| {
             let (outcome, text) = corpus::run(&session.subject(workspace)?, workspace.cache, self.n, self.tokens)?;
             Ok(Product::of(&outcome)?.with_files(vec![(corpus::FILE.into(), text.into_bytes())]))

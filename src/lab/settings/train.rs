@@ -1,7 +1,6 @@
 //! The settings of `lab train`.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use clap::Args;
 use serde::Serialize;
@@ -10,13 +9,13 @@ use super::{Bench, TaskSettings, open, reshaped};
 use crate::error::require;
 use crate::experiments::setup::names::CheckpointName;
 use crate::experiments::setup::values::{count, not_negative, positive};
-use crate::experiments::setup::{Draft, Experiment, Job, Output, Product, SubJobs, with_default};
+use crate::experiments::setup::{Caller, Draft, Experiment, Job, Output, Product, SubJobs, with_default};
 use crate::lab::graft::{self, Embeddings};
 use crate::lab::net::{DEVIATION, Family, Net, Part, Shape};
 use crate::lab::tasks::Kind;
 use crate::lab::train;
 use crate::saved::Saved;
-use crate::{Error, Progress, Result, files};
+use crate::{Error, Result, files};
 
 /// The files of a checkpoint.
 const FILES: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
@@ -129,7 +128,8 @@ pub(crate) struct TrainSettings {
 }
 
 impl Experiment for TrainSettings {
-    fn prepare(mut self, progress: &Arc<dyn Progress>) -> Result<Job> {
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
         let mut task = self.of_task.open(self.task)?;
         let settings = self.training();
         if let Some(words) = self.words {

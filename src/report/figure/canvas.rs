@@ -100,6 +100,11 @@ impl Canvas {
         self.size = (self.size.0.max((x + MARGIN).ceil()), self.size.1.max((y + MARGIN).ceil()));
     }
 
+    /// In the SVG's pixels.
+    pub fn width(&self) -> usize {
+        self.size.0.ceil() as usize
+    }
+
     pub(super) fn rect(&mut self, at: Xy, size: Xy, color: Color, tip: Option<String>) {
         self.hold((at.0 + size.0, at.1 + size.1));
         self.shapes.push(Shape::Rect { at, size, color, tip });

@@ -67,7 +67,7 @@ impl Figure {
         Self { name: name.into(), title: title.into(), caption: caption.into(), body: body.into() }
     }
 
-    pub(super) fn draw(&self) -> Canvas {
+    pub fn draw(&self) -> Canvas {
         let mut canvas = Canvas::new(&self.title);
         canvas.text((MARGIN, MARGIN + 6.0), &shortened(&self.title, 110), 14.0, Anchor::Start, color::INK);
         let top = MARGIN + 30.0;

@@ -1,0 +1,175 @@
+"""A command's call: from keywords to settings and input files, and from its folder to a `Result`."""
+
+import difflib
+import hashlib
+import json
+import os
+import shutil
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _inputs, _native
+from ._errors import Error, InputError, RunError
+from ._result import Result
+from ._scratch import Scratch
+from ._settings import Command, Setting
+from ._types import plain, several
+from ._work import Work
+
+# Within a result's folder, the inputs that had no file of their own.
+INPUTS = "inputs"
+
+# The folders of calls that were interrupted or failed, so that the same call resumes.
+_unfinished: dict[str, Scratch] = {}
+
+
+class Loaded:
+    """What a call needs of a `Model`."""
+
+    _name: str
+    _native: _native.Model
+    # The keywords of `load`.
+    _defaults: dict[str, Any]
+
+
+def script() -> str:
+    """Where the command is installed, for Slurm's jobs to start it."""
+    schemes = [sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")]
+    folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes] + os.get_exec_path()
+    return shutil.which("chainprobe", path=os.pathsep.join(folders)) or os.path.join(folders[0], "chainprobe")
+
+
+class Input:
+    """A file's bytes, or an unsaved result, that goes into the new result's folder under a name of its content."""
+
+    def __init__(self, keyword: str, content: bytes | Result, suffix: str = "", within: Path = Path()) -> None:
+        digest = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else content["run"]["digest"]
+        self.keyword = keyword
+        self.content = content
+        self.place = Path(INPUTS, f"{keyword}-{digest[:10]}{suffix}")
+        # What the setting names.
+        self.path = self.place / within
+
+    def write(self, folder: Path) -> None:
+        place = folder / self.place
+        if isinstance(self.content, Result):
+            self.content._copy_to(place, force=False)
+            return
+        try:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.write_bytes(self.content)
+        except OSError as error:
+            raise RunError(f"cannot write `{self.keyword}` to {place}: {error.strerror}") from None
+
+
+class Call:
+    def __init__(self, command: Command, keywords: Mapping[str, Any]) -> None:
+        self._command = command
+        self._model: Loaded | None = None
+        self._inputs: list[Input] = []
+        # An input's place among these is filled in once the folder is known.
+        self._settings: dict[str, Any] = {}
+        given = {keyword: value for keyword, value in keywords.items() if value is not None}
+        for keyword, value in given.items():
+            setting = self._setting(keyword)
+            self._settings[setting.name] = self._converted(setting, value)
+        if self._model is not None:
+            self._inherit(self._model._defaults)
+        self._quiet = bool(self._settings.pop("quiet", False))
+
+    def _setting(self, keyword: str) -> Setting:
+        known = self._command.settings
+        if keyword in known:
+            return known[keyword]
+        close = difflib.get_close_matches(keyword, known, n=1)
+        way_out = f"did you mean `{close[0]}`?" if close else f"it has {', '.join(known)}"
+        raise TypeError(f"{self._command.name} has no keyword `{keyword}`; {way_out}")
+
+    def _converted(self, setting: Setting, value: Any) -> Any:
+        keyword = setting.keyword
+        if isinstance(value, Loaded) and setting.form in ("model", "artifact") and keyword != "adapter":
+            self._model = value
+            return value._name
+        if isinstance(value, Result):
+            return self._taken_from(value, setting)
+        if setting.takes_many and setting.form in ("artifact", "model") and isinstance(value, list | tuple):
+            return [path for item in value for path in several(self._converted(setting, item))]
+        if isinstance(value, str | os.PathLike) or setting.form not in ("table", "passages", "words"):
+            return setting.converted(value)
+        if setting.form == "words":
+            return self._kept(Input(keyword, _inputs.words(keyword, plain(value)), ".txt"))
+        column_of_text = "text" if setting.form == "passages" else "prompt"
+        return self._kept(Input(keyword, _inputs.table(keyword, value, column_of_text), ".json"))
+
+    def _kept(self, new: Input) -> Input:
+        self._inputs.append(new)
+        return new
+
+    def _taken_from(self, result: Result, setting: Setting) -> Any:
+        """What a recipe's step would take from an earlier one."""
+        is_whole_folder = self._command.name == "report"
+        # These two only hand a model or an adapter on.
+        command = "reach" if self._command.name in ("export", "study") else self._command.name
+        taken = str(result._path) if is_whole_folder else result._taken_by(command, setting.name)
+        if result.folder is not None or setting.form not in ("artifact", "model", "passages"):
+            return taken
+
+        def kept(path: Path) -> Input:
+            if path.is_file():
+                return self._kept(Input(setting.keyword, path.read_bytes(), path.suffix))
+            return self._kept(Input(setting.keyword, result, within=path.relative_to(result._path)))
+
+        return [kept(Path(path)) for path in taken] if isinstance(taken, list) else kept(Path(taken))
+
+    def _inherit(self, defaults: Mapping[str, Any]) -> None:
+        for name, value in defaults.items():
+            if name in self._command.settings:
+                self._settings.setdefault(name, value)
+            elif self._command.name == "study":
+                self._settings["set"] = [f"{name}={str(value).lower()}", *self._settings.get("set", [])]
+
+    def _json(self, folder: Path) -> str:
+        return json.dumps(self._settings, default=lambda own: str(folder / own.path))
+
+    def run(self) -> Any:
+        """A `Result`, or what the command prints if it has none."""
+        out = self._settings.get("out")
+        name = self._command.name
+        is_transient = name in ("export", "programs") or self._settings.get("dry_run")
+        if out is None and (name == "export" or self._settings.get("slurm")):
+            raise InputError(f"{name} writes files here, so it needs `out`")
+        if out is not None and not is_transient:
+            return self._run_in(Path(out), None)
+
+        key = f"{name} {self._json(Path())}"
+        scratch = _unfinished.pop(key, None) or Scratch(name.replace(" ", "-"))
+        if "out" in self._command.settings and not is_transient:
+            self._settings["out"] = str(scratch.folder)
+        try:
+            return self._run_in(scratch.folder, scratch)
+        except BaseException:
+            _unfinished[key] = scratch
+            raise
+
+    def _run_in(self, folder: Path, scratch: Scratch | None) -> Any:
+        for own in self._inputs:
+            own.write(folder)
+        name = self._command.name
+        settings = self._json(folder)
+        model = self._model and self._model._native
+        program = script()
+        try:
+            reply = Work(self._quiet).run(lambda monitor: _native.call(name, settings, model, program, monitor))
+        except Error as error:
+            raise type(error)(self._by_keyword(str(error), folder)) from None
+        if isinstance(reply, str):
+            printed = json.loads(reply)
+            return Path(printed) if name == "export" else printed
+        return Result(reply, scratch, {str(folder / own.path): f"`{own.keyword}`" for own in self._inputs})
+
+    def _by_keyword(self, message: str, folder: Path) -> str:
+        for own in self._inputs:
+            message = message.replace(str(folder / own.path), f"`{own.keyword}`")
+        return message

@@ -1,0 +1,149 @@
+"""Changes to a run. An edit is a description, which a batch fits to each run that it is given with."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _native
+from ._errors import InputError
+from ._result import Result
+from ._types import Array, PathLike, Positions, float32, position_in, positions_in, several, whole, wrong_type
+
+if TYPE_CHECKING:
+    from ._batch import Batch, Run
+
+
+def checked_site(site: str) -> str:
+    if not isinstance(site, str):
+        raise wrong_type("site", 'text such as "blocks.3.hook_resid_pre"', site)
+    _native.Edit.check_site(site)
+    return site
+
+
+def _fixed(positions: Positions) -> Any:
+    """So that an iterator, or a list that is changed later, means the same for every run."""
+    return positions if positions is None or isinstance(positions, slice) else several(positions)
+
+
+def _some(length: int, positions: Positions) -> list[int] | None:
+    return None if positions is None else positions_in(length, positions)
+
+
+class Edit:
+    """A change to a run, for `Batch.branch`. Make one with the methods below.
+
+    A site is named as in TransformerLens, "blocks.3.attn.hook_z", or briefly, "head.3". `positions` is one position,
+    several, or a slice; negative ones count from the end of the run that is edited. None is every position.
+    """
+
+    def __init__(self, description: str, fit: "Callable[[Batch, int], list[_native.Edit]]") -> None:
+        self._description = description
+        # For a run of some length.
+        self._fit = fit
+
+    def __repr__(self) -> str:
+        return f"<Edit: {self._description}>"
+
+    @staticmethod
+    def replace(
+        site: str, positions: Positions, donor: "Run", *, units: SupportsIndex | Iterable[SupportsIndex] | None = None
+    ) -> "Edit":
+        """Copies the activation from another run, the donor. `units` copies only those heads or neurons.
+
+        A negative position counts from the end of both runs. A slice or None needs runs of one length, and does not
+        reach generated tokens.
+        """
+        checked_site(site)
+        given = _fixed(positions)
+        listed = None if units is None else [whole("units", unit) for unit in several(units)]
+
+        def fit(batch: "Batch", length: int) -> list[_native.Edit]:
+            source = batch._own(donor, "donor")
+            is_listed = isinstance(given, list)
+            if not is_listed and len(donor) != length:
+                raise InputError(f"the run has {length} tokens and its donor {len(donor)}, so list the `positions`")
+            by_shift: dict[int, list[int]] = {}
+            for index, position in enumerate(positions_in(length, given)):
+                shift = position_in(len(donor), given[index]) - position if is_listed else 0
+                by_shift.setdefault(shift, []).append(position)
+            return [_native.Edit.replace(site, listed, own, source, shift) for shift, own in by_shift.items()]
+
+        return Edit(f"replace at {site}", fit)
+
+    @staticmethod
+    def add(site: str, positions: Positions, vector: ArrayLike) -> "Edit":
+        """Adds a vector `[width]`. With `positions` None it steers: generated tokens get it too."""
+        checked_site(site)
+        given = _fixed(positions)
+        numbers = float32("`vector`", vector)
+        if numbers.ndim != 1:
+            raise InputError(f"`vector` must have the shape [width], not {list(numbers.shape)}")
+        return Edit(f"add at {site}", lambda _, length: [_native.Edit.add(site, _some(length, given), numbers)])
+
+    @staticmethod
+    def map(site: str, positions: Positions, function: Callable[[Array], ArrayLike]) -> "Edit":
+        """Passes the activation through your function, from an array `[position, width]` to one of the same shape.
+
+        The rows are in rising order of position. With `positions` None the function gets any number of a run's rows at
+        a time, generated ones too, so it must treat each on its own. It may be called again for the same rows, and no
+        gradient goes through it. It runs in the thread that runs the batch, where any exception of its own is raised.
+        """
+        checked_site(site)
+        given = _fixed(positions)
+        if not callable(function):
+            raise wrong_type("function", "callable", function)
+
+        def checked(activation: Array) -> Array:
+            shape = list(activation.shape)
+            returned = float32(f"what the edit at {site} returns", function(activation))
+            if list(returned.shape) != shape:
+                raise InputError(f"the edit at {site} returned the shape {list(returned.shape)} for {shape}")
+            return returned
+
+        def fit(batch: "Batch", length: int) -> list[_native.Edit]:
+            return [_native.Edit.map(site, _some(length, given), batch._desk.relayed(checked))]
+
+        return Edit(f"map at {site}", fit)
+
+    @staticmethod
+    def zero_heads(block: SupportsIndex, heads: SupportsIndex | Iterable[SupportsIndex]) -> "Edit":
+        """Zeroes the output of some heads of a block, at every position."""
+        native = _native.Edit.zero_heads(whole("block", block), [whole("heads", head) for head in several(heads)])
+        return Edit(f"zero heads of block {block}", lambda _, __: [native])
+
+    @staticmethod
+    def cut(
+        blocks: SupportsIndex | range,
+        edges: Iterable[tuple[int, int]],
+        mode: Literal["renormalize", "drop", "mass-matched"] = "renormalize",
+    ) -> "Edit":
+        """Cuts attention edges, each a (query, key) pair of positions, in all heads of a block or of a range of them.
+
+        The other weights are scaled to sum to 1, or with "drop" stay as they are. "mass-matched" is the control for
+        that: it keeps the edges, and takes as much weight from the others.
+        """
+        if isinstance(blocks, range) and blocks.step != 1:
+            raise InputError(f"`blocks` must have no gaps, and {blocks} has")
+        start = whole("blocks", blocks.start if isinstance(blocks, range) else blocks)
+        end = whole("blocks", blocks.stop) if isinstance(blocks, range) else start + 1
+        pairs = several(edges)
+        if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
+            raise InputError("`edges` must be a list of (query, key) pairs")
+
+        def fit(_: "Batch", length: int) -> list[_native.Edit]:
+            placed = [(position_in(length, query), position_in(length, key)) for query, key in pairs]
+            return [_native.Edit.cut(start, end, placed, mode)]
+
+        return Edit(f"cut in blocks {start}:{end}", fit)
+
+    @staticmethod
+    def adapt(adapter: PathLike | Result, *, layer: SupportsIndex | None = None) -> "Edit":
+        """Applies an adapter: a file, a PEFT folder or `train`'s result. `layer` is for a file that records none."""
+        path = adapter._taken_by("reach", "adapter") if isinstance(adapter, Result) else adapter
+        if not isinstance(path, str | os.PathLike):
+            raise wrong_type("adapter", "a path or a result of `train`", adapter)
+        native = _native.Edit.adapt(os.path.expanduser(path), None if layer is None else whole("layer", layer))
+        return Edit(f"adapt by {path}", lambda _, __: [native])

@@ -1,0 +1,157 @@
+"""A loaded model."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from . import _native
+from ._batch import Batch, Results
+from ._commands import Commands
+from ._errors import InputError, ModelError
+from ._result import Result
+from ._settings import as_json
+from ._types import Array, Numbers, PathLike, Token, float32, several, whole, wrong_type
+from ._work import Work
+
+
+def load(
+    model: PathLike | Result,
+    *,
+    device: str = "auto",
+    dtype: Literal["f32", "bf16", "split"] | None = None,
+    kernels: Literal["auto", "portable", "cuda"] = "auto",
+    memory: int | str | None = None,
+    threads: int | None = None,
+    bos: Literal["auto", "always", "never"] = "auto",
+    chat: bool = False,
+    quiet: bool = False,
+) -> "Model":
+    """Loads a model once, for any number of commands and batches. The keywords are then their defaults.
+
+    Parameters
+    ----------
+    model
+        An alias (see `models()`), a hub id "owner/name[@revision]", a folder, or a result of the lab's that is a model.
+    device
+        "auto", "cpu", "cuda" or "cuda:N".
+    dtype
+        The precision of the arithmetic. By default f32 on the CPU. On CUDA it is bf16, or split for commands on pairs;
+        for patching or gradients in batches there, give "split".
+    kernels
+        Which kernels do the arithmetic.
+    memory
+        For activations, in bytes or as "4GB". By default half the machine's, or most of the GPU's.
+    threads
+        CPU threads. By default all.
+    bos
+        Whether a prompt starts with the BOS token: if the tokenizer adds one, "always" as in TransformerLens, or "never".
+    chat
+        Whether each prompt is a user's turn in the checkpoint's chat template.
+    quiet
+        Show no progress.
+    """
+    if isinstance(device, str) and device.startswith("cuda") and not _native.HAS_CUDA:
+        raise ModelError(
+            f'`device="{device}"`: this build has no CUDA; install the CUDA toolkit, and install chainprobe again with '
+            'MATURIN_PEP517_ARGS="--features cuda" set'
+        )
+    if model is None:
+        raise wrong_type("model", "a name or a path", model)
+    name = model._taken_by("reach", "model") if isinstance(model, Result) else model
+    given = {"device": device, "dtype": dtype, "kernels": kernels, "memory": memory, "threads": threads}
+    given |= {"bos": bos, "chat": chat, "quiet": quiet, "model": name}
+    settings = as_json("reach", given)
+    try:
+        native = Work(quiet).run(lambda monitor: _native.Model(settings, monitor))
+    except InputError as error:
+        raise ModelError(str(error)) from None
+    return Model(native, json.loads(settings), model._scratch if isinstance(model, Result) else None)
+
+
+class Model(Commands):
+    """A frozen model, from `load`. Each command that runs a model is a method, with its flags as keywords.
+
+    `layers` counts its blocks, `width` is that of its residual stream, and `context` the most tokens in a run.
+    """
+
+    def __init__(self, native: _native.Model, settings: dict[str, Any], folder_holder: object) -> None:
+        self._native = native
+        self._name = settings.pop("model")
+        self._defaults = {name: value for name, value in settings.items() if value not in ("auto", False)}
+        self._is_quiet = bool(settings.get("quiet"))
+        self._folder_holder = folder_holder
+        facts = json.loads(native.facts())
+        self.id: str = facts["id"]
+        self.revision: str | None = facts["revision"]
+        self.family: str = facts["family"]
+        self.layers: int = facts["layers"]
+        self.width: int = facts["width"]
+        self.heads: int = facts["heads"]
+        self.key_heads: int = facts["key_heads"]
+        self.head_dim: int = facts["head_dim"]
+        self.vocabulary: int = facts["vocabulary"]
+        self.context: int = facts["context"]
+        self.device: str = facts["device"]
+        self.dtype: str = facts["dtype"]
+
+    def __repr__(self) -> str:
+        shape = f"{self.family}, {self.layers} layers of width {self.width}"
+        return f"<Model {self.id}: {shape}, on {self.device} in {self.dtype}>"
+
+    def batch(self, *, loop: Numbers | None = None, loops: int | None = None) -> Batch:
+        """An empty batch. With `loop` or `loops` its runs go through blocks again, and each time is a layer."""
+        looped = self._native.looped(as_json("reach", {"loop": loop, "loops": loops}))
+        return Batch(self, looped, json.loads(looped.facts())["layers"])
+
+    def run(self, batch: Batch) -> Results:
+        """Computes all that a batch reads."""
+        if not isinstance(batch, Batch):
+            raise wrong_type("batch", "what `Model.batch` gives", batch)
+        if batch._model is not self:
+            raise InputError("`batch` belongs to another model")
+        return batch._run()
+
+    def encode(self, prompt: str) -> list[int]:
+        """A prompt's token ids, with the `bos` and `chat` of `load`."""
+        if not isinstance(prompt, str):
+            raise wrong_type("prompt", "text", prompt)
+        return self._native.prompt_ids(prompt)
+
+    def decode(self, ids: SupportsIndex | Iterable[SupportsIndex]) -> str:
+        """The text of some tokens."""
+        return self._native.decode([], self._ids(ids))
+
+    def tokens(self, prompt: str | Iterable[SupportsIndex]) -> list[str]:
+        """The text of each token of a prompt, or of each id."""
+        return self._native.tokens(self.encode(prompt) if isinstance(prompt, str) else self._ids(prompt))
+
+    def token_id(self, token: Token) -> int:
+        """The id of a text that is exactly one token. Within a sentence, most words have a space before them."""
+        if not isinstance(token, str):
+            return whole("token", token, self.vocabulary)
+        ids = self._native.inner_ids(token)
+        if len(ids) != 1:
+            raise InputError(f"{token!r} is not one token, but {self.tokens(ids)}")
+        return ids[0]
+
+    def unembed(self, stream: ArrayLike) -> Array:
+        """Log-probabilities `[..., vocabulary]` from a stream `[..., width]`, by the final norm and the output head.
+
+        On a stream from before the last layer, this is the logit lens.
+        """
+        rows = float32("`stream`", stream)
+        if rows.shape[-1:] != (self.width,):
+            raise InputError(f"`stream` must have the shape [..., {self.width}], not {list(rows.shape)}")
+        logprobs = Work(self._is_quiet).run(lambda monitor: self._native.unembed(rows.ravel(), monitor))
+        return logprobs.reshape(*rows.shape[:-1], self.vocabulary)
+
+    def _ids(self, ids: Any) -> list[int]:
+        listed = several(ids)
+        if any(isinstance(item, str | list) for item in listed):
+            raise TypeError("a prompt is one text or a flat list of token ids; for several, make a run of each")
+        return [whole("token", item, self.vocabulary) for item in listed]
+
+    def _token_ids(self, tokens: Any) -> list[int]:
+        return [self.token_id(token) for token in several(tokens)]

@@ -1,0 +1,165 @@
+//! A batch. Its reads are known by their numbers, from 0 in the order in which they were asked for.
+
+use chainprobe::bridge::{Instance, take_numbers};
+use chainprobe::engine::{self, Decoding, Metric, Prediction, Read, Results, Score, Tensor};
+use chainprobe::{Error, Result};
+use numpy::{PyArray1, PyArrayMethods};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::edit::Edit;
+use crate::model::Model;
+use crate::monitor::Monitor;
+use crate::{checked, detached};
+
+#[pyclass(module = "chainprobe._native")]
+pub struct Batch {
+    model: Instance,
+    batch: engine::Batch,
+    reads: Vec<AnyRead>,
+}
+
+#[pyclass(frozen, module = "chainprobe._native")]
+pub struct Run(pub engine::Run);
+
+#[derive(Clone, Copy)]
+enum AnyRead {
+    Array(Read<Tensor>),
+    Logits(Read<Vec<f32>>),
+    Prediction(Read<Prediction>),
+    Score(Read<Score>),
+}
+
+enum Value {
+    Array { shape: Vec<usize>, numbers: Vec<f32> },
+    Prediction(Prediction),
+    Number(f64),
+}
+
+impl AnyRead {
+    fn take(self, results: &mut Results) -> Result<Value> {
+        Ok(match self {
+            Self::Array(read) => {
+                let (shape, numbers) = take_numbers(results, read)?;
+                Value::Array { shape, numbers }
+            }
+            Self::Logits(read) => {
+                let numbers = results.get(read)?.clone();
+                Value::Array { shape: vec![numbers.len()], numbers }
+            }
+            Self::Prediction(read) => Value::Prediction(results.get(read)?.clone()),
+            Self::Score(read) => Value::Number(results.get(read)?.value),
+        })
+    }
+}
+
+impl Value {
+    /// An array takes over its numbers, and does not copy them.
+    fn into_python(self, py: Python) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Array { shape, numbers } => PyArray1::from_vec(py, numbers).reshape(shape)?.into_py_any(py),
+            Self::Prediction(found) => (found.top, PyArray1::from_vec(py, found.logprobs)).into_py_any(py),
+            Self::Number(number) => number.into_py_any(py),
+        }
+    }
+}
+
+impl Batch {
+    fn ask(&mut self, request: impl FnOnce(&mut engine::Batch) -> Result<AnyRead>) -> PyResult<usize> {
+        self.reads.push(checked(|| request(&mut self.batch))?);
+        Ok(self.reads.len() - 1)
+    }
+
+    fn metric(&mut self, run: &Run, metric: Metric) -> PyResult<usize> {
+        self.ask(|batch| batch.metric(run.0, metric).map(AnyRead::Score))
+    }
+}
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new(py: Python, model: &Model) -> PyResult<Self> {
+        let batch = detached(py, || Ok(model.0.model()?.batch()))?;
+        Ok(Self { model: model.0.clone(), batch, reads: Vec::new() })
+    }
+
+    fn prompt(&mut self, tokens: Vec<u32>) -> PyResult<Run> {
+        checked(|| self.batch.prompt(&tokens)).map(Run)
+    }
+
+    fn extend(&mut self, run: &Run, tokens: Vec<u32>) -> PyResult<Run> {
+        checked(|| self.batch.extend(run.0, &tokens)).map(Run)
+    }
+
+    fn branch(&mut self, run: &Run, edits: Vec<Bound<Edit>>) -> PyResult<Run> {
+        checked(|| self.batch.branch(run.0, edits.iter().map(|edit| edit.get().0.clone()))).map(Run)
+    }
+
+    fn record(&mut self, run: &Run, site: &str, positions: Vec<usize>) -> PyResult<usize> {
+        self.ask(|batch| batch.record(run.0, site.parse()?, positions).map(AnyRead::Array))
+    }
+
+    fn attention(&mut self, run: &Run, block: usize, positions: Vec<usize>) -> PyResult<usize> {
+        self.ask(|batch| batch.attention(run.0, block, positions).map(AnyRead::Array))
+    }
+
+    fn predict(&mut self, run: &Run, position: usize, tokens: Vec<u32>) -> PyResult<usize> {
+        self.ask(|batch| batch.predict(run.0, position, &tokens).map(AnyRead::Prediction))
+    }
+
+    fn logits(&mut self, run: &Run, position: usize, tokens: Vec<u32>) -> PyResult<usize> {
+        self.ask(|batch| batch.logits(run.0, position, &tokens).map(AnyRead::Logits))
+    }
+
+    fn log_ratio(&mut self, run: &Run, position: usize, answers: Vec<u32>, foils: Vec<u32>) -> PyResult<usize> {
+        self.metric(run, Metric::LogRatio { position, answers, foils })
+    }
+
+    fn probability(&mut self, run: &Run, position: usize, answers: Vec<u32>, foils: Vec<u32>) -> PyResult<usize> {
+        self.metric(run, Metric::Probability { position, answers, foils })
+    }
+
+    fn cross_entropy(&mut self, run: &Run, position: usize, tokens: Vec<u32>) -> PyResult<usize> {
+        self.metric(run, Metric::CrossEntropy { position, tokens })
+    }
+
+    fn divergence(&mut self, run: &Run, start: usize, end: usize, reference: &Run) -> PyResult<usize> {
+        self.metric(run, Metric::Divergence { positions: start..end, reference: reference.0 })
+    }
+
+    fn gradient(&mut self, metric: usize, site: &str, positions: Vec<usize>) -> PyResult<usize> {
+        let metric = self.reads.get(metric).copied();
+        self.ask(|batch| match metric {
+            Some(AnyRead::Score(metric)) => batch.gradient(metric, site.parse()?, positions).map(AnyRead::Array),
+            _ => Err(Error::Input("that read is no metric".into())),
+        })
+    }
+
+    /// Each read's value: an array, a number, or the top token with an array.
+    fn run(&self, py: Python, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
+        let values = detached(py, || {
+            let mut results = self.model.run(&self.batch, &*monitor.progress())?;
+            self.reads.iter().map(|read| read.take(&mut results)).collect::<Result<Vec<_>>>()
+        })?;
+        values.into_iter().map(|value| value.into_python(py)).collect()
+    }
+
+    fn generate(
+        &self,
+        runs: Vec<Bound<Run>>,
+        tokens: usize,
+        temperature: f64,
+        seed: u64,
+        stop: Vec<u32>,
+        monitor: &Bound<Monitor>,
+    ) -> PyResult<Vec<Vec<u32>>> {
+        let runs: Vec<engine::Run> = runs.iter().map(|run| run.get().0).collect();
+        let mut decoding = Decoding::default();
+        decoding.tokens = tokens;
+        decoding.temperature = temperature;
+        decoding.seed = seed;
+        decoding.stop = stop;
+        let progress = monitor.get().progress();
+        detached(monitor.py(), || self.model.generate(&self.batch, &runs, &decoding, &*progress))
+    }
+}

@@ -1,0 +1,90 @@
+//! Edits, at positions that count from 0.
+
+use std::path::PathBuf;
+
+use chainprobe::engine::{self, CutMode, Tensor};
+use chainprobe::{Error, bridge};
+use numpy::{PyArray1, PyArray2, PyArrayMethods, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::batch::Run;
+use crate::{checked, detached};
+
+#[pyclass(frozen, module = "chainprobe._native")]
+pub struct Edit(pub engine::Edit);
+
+#[pymethods]
+impl Edit {
+    #[staticmethod]
+    fn replace(
+        site: &str,
+        units: Option<Vec<usize>>,
+        positions: Vec<usize>,
+        donor: &Run,
+        shift: isize,
+    ) -> PyResult<Self> {
+        checked(|| Ok(Self(bridge::replace_edit(site.parse()?, units.as_deref(), positions, donor.0, shift))))
+    }
+
+    /// Without positions, this and `map` act at all, those of generated tokens too.
+    #[staticmethod]
+    fn add(site: &str, positions: Option<Vec<usize>>, vector: &Bound<PyArray1<f32>>) -> PyResult<Self> {
+        let site = checked(|| site.parse())?;
+        let vector = vector.to_vec()?;
+        Ok(Self(match positions {
+            Some(positions) => engine::Edit::add(site, positions, vector),
+            None => engine::Edit::steer(site, vector),
+        }))
+    }
+
+    /// `function` takes a float32 array `[positions, width]`, and must return a contiguous one.
+    #[staticmethod]
+    fn map(site: &str, positions: Option<Vec<usize>>, function: Py<PyAny>) -> PyResult<Self> {
+        let site = checked(|| site.parse())?;
+        let closure = move |x: &Tensor| through(&function, x);
+        Ok(Self(match positions {
+            Some(positions) => engine::Edit::map(site, positions, closure),
+            None => engine::Edit::map_each(site, closure),
+        }))
+    }
+
+    #[staticmethod]
+    fn zero_heads(block: usize, heads: Vec<usize>) -> Self {
+        Self(engine::Edit::zero_heads(block, heads))
+    }
+
+    #[staticmethod]
+    fn cut(start: usize, end: usize, edges: Vec<(usize, usize)>, mode: &str) -> PyResult<Self> {
+        let mode = checked(|| match mode {
+            "renormalize" => Ok(CutMode::Renormalize),
+            "drop" => Ok(CutMode::Drop),
+            "mass-matched" => Ok(CutMode::MassMatched),
+            _ => Err(Error::Input(format!("`mode` is renormalize, drop or mass-matched, and not {mode:?}"))),
+        })?;
+        Ok(Self(engine::Edit::cut(start..end, edges, mode)))
+    }
+
+    #[staticmethod]
+    fn adapt(py: Python, path: PathBuf, layer: Option<usize>) -> PyResult<Self> {
+        detached(py, || Ok(Self(engine::Edit::adapt(&engine::Adapter::load(&path, layer)?))))
+    }
+
+    /// Refuses what names no site.
+    #[staticmethod]
+    fn check_site(site: &str) -> PyResult<()> {
+        checked(|| site.parse::<engine::Site>().map(drop))
+    }
+}
+
+fn through(function: &Py<PyAny>, x: &Tensor) -> candle_core::Result<Tensor> {
+    let shape = x.dims2()?;
+    let numbers = x.flatten_all()?.to_vec1::<f32>()?;
+    let call = |py: Python| -> PyResult<(Vec<usize>, Vec<f32>)> {
+        let given = PyArray1::from_vec(py, numbers).reshape(shape)?;
+        let returned = function.bind(py).call1((given,))?.cast_into::<PyArray2<f32>>()?;
+        Ok((returned.shape().to_vec(), returned.to_vec()?))
+    };
+    let outcome = Python::try_attach(|py| call(py).map_err(|error| error.to_string()));
+    let (shape, numbers) = outcome.unwrap_or(Err("Python is exiting".into())).map_err(candle_core::Error::msg)?;
+    Tensor::from_vec(numbers, shape, x.device())
+}
