@@ -19,7 +19,6 @@ from statistics import median
 from typing import Any
 
 import chainprobe
-
 from compare import HERE, output, timed
 
 MODEL = "smollm2-135m"

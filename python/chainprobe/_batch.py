@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 from . import _native
 from ._edit import Edit, checked_site
 from ._errors import InputError, RunError
+from ._native import Batch as NativeBatch
+from ._native import Run as NativeRun
 from ._types import Array, Positions, Token, is_real, position_in, positions_in, several, whole, wrong_type
 from ._work import Work
 
@@ -22,7 +24,7 @@ class Run:
     """Some tokens under some edits, in the batch that made it. `len(run)` counts the tokens."""
 
     _batch: "Batch"
-    _native: _native.Run
+    _native: NativeRun
     ids: tuple[int, ...]
 
     @property
@@ -103,6 +105,12 @@ class Desk:
         self._lock = threading.Lock()
         self._work: Work | None = None
 
+    def wait_until_free(self) -> None:
+        if self._lock.locked():
+            raise RunError("this batch is running, and cannot be used until it is done")
+        if self._work is not None:
+            self._work.wait()
+
     def run(self, compute: Callable[[_native.Monitor], T], quiet: bool) -> T:
         if not self._lock.acquire(blocking=False):
             raise RunError("this batch is running already")
@@ -135,7 +143,8 @@ class Batch:
 
     def __init__(self, model: "Model", looped: _native.Model, layers: int) -> None:
         self._model = model
-        self._native = _native.Batch(looped)
+        self._looped = looped
+        self._batch = NativeBatch(looped)
         self._desk = Desk()
         self._reads: list[Read[Any]] = []
         # By an edit and a length. Runs share rows only under one and the same native edit.
@@ -145,7 +154,12 @@ class Batch:
     def __repr__(self) -> str:
         return f"<Batch of {len(self._reads)} reads on {self._model.id}>"
 
-    def _own(self, run: Run, name: str = "run") -> _native.Run:
+    @property
+    def _native(self) -> NativeBatch:
+        self._desk.wait_until_free()
+        return self._batch
+
+    def _own(self, run: Run, name: str = "run") -> NativeRun:
         if not isinstance(run, Run):
             raise wrong_type(name, "a run, such as `Batch.prompt` gives", run)
         if run._batch is not self:
@@ -307,7 +321,8 @@ class Batch:
             raise wrong_type("temperature", "a number", temperature)
         ends = model._native.end_tokens() if stop is None else model._token_ids(stop)
         settings = (whole("tokens", tokens), float(temperature), whole("seed", seed, 2**64), ends)
-        written = self._desk.run(lambda monitor: self._native.generate(own, *settings, monitor), model._is_quiet)
+        native = self._native
+        written = self._desk.run(lambda monitor: native.generate(own, *settings, monitor), model._is_quiet)
         generated = []
         for run, ids in zip(listed, written, strict=True):
             ended = ids[-1] in ends

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ INPUTS = "inputs"
 
 # The folders of calls that were interrupted or failed, so that the same call resumes.
 _unfinished: dict[str, Scratch] = {}
+# How a command refuses such a folder once a file that the call names has changed.
+OUTDATED = "result of other settings"
 
 
 class Loaded:
@@ -39,6 +41,15 @@ def script() -> str:
     schemes = [sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")]
     folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes] + os.get_exec_path()
     return shutil.which("chainprobe", path=os.pathsep.join(folders)) or os.path.join(folders[0], "chainprobe")
+
+
+def _check_alike(keyword: str, models: Iterable[Any]) -> None:
+    """One call has one set of settings."""
+    first, *others = [(own._defaults if isinstance(own, Loaded) else {}) | {"quiet": True} for own in models] or [{}]
+    if any(other != first for other in others):
+        raise InputError(
+            f"those in `{keyword}` were loaded with different keywords, and one call cannot keep them apart"
+        )
 
 
 class Input:
@@ -95,6 +106,7 @@ class Call:
         if isinstance(value, Result):
             return self._taken_from(value, setting)
         if setting.takes_many and setting.form in ("artifact", "model") and isinstance(value, list | tuple):
+            _check_alike(keyword, value)
             return [path for item in value for path in several(self._converted(setting, item))]
         if isinstance(value, str | os.PathLike) or setting.form not in ("table", "passages", "words"):
             return setting.converted(value)
@@ -112,6 +124,7 @@ class Call:
         is_whole_folder = self._command.name == "report"
         # These two only hand a model or an adapter on.
         command = "reach" if self._command.name in ("export", "study") else self._command.name
+        result._check_folder()
         taken = str(result._path) if is_whole_folder else result._taken_by(command, setting.name)
         if result.folder is not None or setting.form not in ("artifact", "model", "passages"):
             return taken
@@ -137,14 +150,23 @@ class Call:
         """A `Result`, or what the command prints if it has none."""
         out = self._settings.get("out")
         name = self._command.name
-        is_transient = name in ("export", "programs") or self._settings.get("dry_run")
+        is_transient = name in ("export", "programs") or bool(self._settings.get("dry_run"))
         if out is None and (name == "export" or self._settings.get("slurm")):
             raise InputError(f"{name} writes files here, so it needs `out`")
         if out is not None and not is_transient:
             return self._run_in(Path(out), None)
 
         key = f"{name} {self._json(Path())}"
-        scratch = _unfinished.pop(key, None) or Scratch(name.replace(" ", "-"))
+        if key in _unfinished:
+            try:
+                return self._run_unsaved(key, _unfinished[key], is_transient)
+            except InputError as error:
+                if OUTDATED not in str(error):
+                    raise
+        return self._run_unsaved(key, Scratch(name.replace(" ", "-")), is_transient)
+
+    def _run_unsaved(self, key: str, scratch: Scratch, is_transient: bool) -> Any:
+        _unfinished.pop(key, None)
         if "out" in self._command.settings and not is_transient:
             self._settings["out"] = str(scratch.folder)
         try:
@@ -158,7 +180,7 @@ class Call:
             own.write(folder)
         name = self._command.name
         settings = self._json(folder)
-        model = self._model and self._model._native
+        model = self._model._native if self._model else None
         program = script()
         try:
             reply = Work(self._quiet).run(lambda monitor: _native.call(name, settings, model, program, monitor))

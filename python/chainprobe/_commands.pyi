@@ -180,7 +180,7 @@ class Commands(Loaded):
     ) -> Result:
         """Which layer knows my label?"""
     def lens(
-        self, *, prompt: str, top: int = 5, positions: str | None = None, track: str | None = None,
+        self, *, prompt: str, top: int = 5, positions: Numbers | None = None, track: str | None = None,
         adapter: PathLike | Result | None = None, adapter_layer: int | None = None, loop: Numbers | None = None,
         loops: int | None = None, answer_space: Literal['auto', 'always', 'never'] = 'auto',
         bos: Literal['auto', 'always', 'never'] | None = None, chat: bool | None = None, device: str | None = None,
@@ -217,7 +217,7 @@ class Commands(Loaded):
         """How many questions does it get right?"""
     def record(
         self, *, prompt: str | Iterable[str] | None = None, data: Rows | None = None,
-        site: str | Iterable[str] = 'resid', layers: Numbers | None = None, positions: str = 'all',
+        site: str | Iterable[str] = 'resid', layers: Numbers | None = None, positions: Numbers = 'all',
         depths: Numbers | None = None, task: Literal['chains', 'facts'] = 'chains', chains: int | None = None,
         n: int | None = None, order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
         format: PathLike = 'python', shots: int | None = None, programs: Rows | None = None,
@@ -270,7 +270,7 @@ class Commands(Loaded):
         set: Mapping[str, Any] | str | None = None, device: str | None = None, dtype: str | None = None,
         memory: int | str | None = None, seed: int | None = None, threads: int | None = None,
         dry_run: Literal[False] = False, slurm: Literal[False] = False, partition: str | None = None,
-        gpus: str | None = None, binary: PathLike | None = None, time: str | None = None,
+        gpus: str | int | None = None, binary: PathLike | None = None, time: str | None = None,
         sbatch: str | Iterable[str] | None = None, out: PathLike | None = None, quiet: bool | None = None,
         force: bool = False,
     ) -> Result:
@@ -280,9 +280,9 @@ class Commands(Loaded):
         self, recipe: PathLike, *, pairs: Rows | None = None, uneven: str | None = None,
         set: Mapping[str, Any] | str | None = None, device: str | None = None, dtype: str | None = None,
         memory: int | str | None = None, seed: int | None = None, threads: int | None = None, dry_run: bool = False,
-        slurm: bool = False, partition: str | None = None, gpus: str | None = None, binary: PathLike | None = None,
-        time: str | None = None, sbatch: str | Iterable[str] | None = None, out: PathLike | None = None,
-        quiet: bool | None = None, force: bool = False,
+        slurm: bool = False, partition: str | None = None, gpus: str | int | None = None,
+        binary: PathLike | None = None, time: str | None = None, sbatch: str | Iterable[str] | None = None,
+        out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result | str:
         """Run a recipe of commands, here or on Slurm, into one report"""
     def programs(
@@ -314,7 +314,7 @@ def study(
     pairs: Rows | None = None, uneven: str | None = None, set: Mapping[str, Any] | str | None = None,
     device: str | None = None, dtype: str | None = None, memory: int | str | None = None, seed: int | None = None,
     threads: int | None = None, dry_run: Literal[False] = False, slurm: Literal[False] = False,
-    partition: str | None = None, gpus: str | None = None, binary: PathLike | None = None,
+    partition: str | None = None, gpus: str | int | None = None, binary: PathLike | None = None,
     time: str | None = None, sbatch: str | Iterable[str] | None = None, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
@@ -325,7 +325,7 @@ def study(
     pairs: Rows | None = None, uneven: str | None = None, set: Mapping[str, Any] | str | None = None,
     device: str | None = None, dtype: str | None = None, memory: int | str | None = None, seed: int | None = None,
     threads: int | None = None, dry_run: bool = False, slurm: bool = False, partition: str | None = None,
-    gpus: str | None = None, binary: PathLike | None = None, time: str | None = None,
+    gpus: str | int | None = None, binary: PathLike | None = None, time: str | None = None,
     sbatch: str | Iterable[str] | None = None, out: PathLike | None = None, quiet: bool | None = None,
     force: bool = False,
 ) -> Result | str:

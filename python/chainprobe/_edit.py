@@ -1,6 +1,7 @@
 """Changes to a run. An edit is a description, which a batch fits to each run that it is given with."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _native
-from ._errors import InputError
+from ._errors import ChainprobeWarning, InputError
 from ._result import Result
 from ._types import Array, PathLike, Positions, float32, position_in, positions_in, several, whole, wrong_type
 
@@ -145,5 +146,12 @@ class Edit:
         path = adapter._taken_by("reach", "adapter") if isinstance(adapter, Result) else adapter
         if not isinstance(path, str | os.PathLike):
             raise wrong_type("adapter", "a path or a result of `train`", adapter)
-        native = _native.Edit.adapt(os.path.expanduser(path), None if layer is None else whole("layer", layer))
-        return Edit(f"adapt by {path}", lambda _, __: [native])
+        loaded = _native.Adapter(os.path.expanduser(path), None if layer is None else whole("layer", layer))
+        native = _native.Edit.adapt(loaded)
+
+        def fit(batch: "Batch", _: int) -> list[_native.Edit]:
+            for caution in batch._looped.cautions(loaded):
+                warnings.warn(caution, ChainprobeWarning, stacklevel=3)
+            return [native]
+
+        return Edit(f"adapt by {path}", fit)

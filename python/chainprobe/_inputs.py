@@ -13,7 +13,7 @@ SHAPES = "a path, a list of dicts, a dict of columns or a data frame"
 
 def table(name: str, value: Any, column_of_text: str) -> bytes:
     """As a JSON array, whose rows count from 0 as Python's do. A row that is only text goes in `column_of_text`."""
-    rows = []
+    rows: list[str] = []
     for row in _rows(name, value):
         if not isinstance(row, str | Mapping):
             raise TypeError(f"row {len(rows)} of `{name}` must be a dict or text, not {type(row).__name__}")
@@ -57,12 +57,14 @@ def _from_columns(name: str, columns: Mapping[Any, Any]) -> list[dict[Any, Any]]
 
 
 def _cell(value: Any) -> Any:
-    """A missing value, in any of pandas' forms, is null."""
+    """True and False are spelt as in the frame's CSV file. A missing value, in any of pandas' forms, is null."""
     value = plain(value)
     if isinstance(value, Mapping):
         return {str(key): _cell(own) for key, own in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [_cell(item) for item in value]
+    if isinstance(value, bool):
+        return str(value)
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, float) and not math.isfinite(value):

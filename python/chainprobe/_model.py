@@ -46,7 +46,7 @@ def load(
     threads
         CPU threads. By default all.
     bos
-        Whether a prompt starts with the BOS token: if the tokenizer adds one, "always" as in TransformerLens, or "never".
+        Whether a prompt starts with a BOS: if the tokenizer adds one, "always" as in TransformerLens, or "never".
     chat
         Whether each prompt is a user's turn in the checkpoint's chat template.
     quiet
@@ -60,7 +60,7 @@ def load(
     if model is None:
         raise wrong_type("model", "a name or a path", model)
     name = model._taken_by("reach", "model") if isinstance(model, Result) else model
-    given = {"device": device, "dtype": dtype, "kernels": kernels, "memory": memory, "threads": threads}
+    given: dict[str, Any] = {"device": device, "dtype": dtype, "kernels": kernels, "memory": memory, "threads": threads}
     given |= {"bos": bos, "chat": chat, "quiet": quiet, "model": name}
     settings = as_json("reach", given)
     try:

@@ -156,12 +156,14 @@ class Result(Mapping[str, Any]):
     @cached_property
     def tensors(self) -> dict[str, Array]:
         """Those of its safetensors files: `record`'s activations, a probe's directions, or an adapter."""
+        self._check_folder()
         names = [name for name in self["run"]["files"] if name.endswith(".safetensors") and Path(name).name == name]
         return Named(tensor for name in names for tensor in _native.Result.tensors(self._path / name))
 
     def save(self, folder: PathLike, *, force: bool = False) -> Path:
         """Writes the folder that the command line would, and gives its path. `force` replaces another result there."""
         path = _path("folder", folder)
+        self._check_folder()
         if path.resolve() != self._path.resolve():
             self._copy_to(path, force)
         if self._scratch is not None:
@@ -169,6 +171,11 @@ class Result(Mapping[str, Any]):
             vars(self).clear()
             vars(self).update(vars(saved))
         return path
+
+    def _check_folder(self) -> None:
+        """Its files are read when they are needed, and by then `force` may have put others there."""
+        if self.folder is not None and Result.open(self.folder)["run"]["digest"] != self["run"]["digest"]:
+            raise InputError(f"{self.folder} now holds another result than this one; give each its own folder")
 
     def _copy_to(self, folder: Path, force: bool) -> None:
         is_temporary = self._scratch is not None
@@ -178,6 +185,7 @@ class Result(Mapping[str, Any]):
             raise InputError(str(error).replace("`out`", "folder")) from None
 
     def _taken_by(self, command: str, setting: str) -> Any:
+        self._check_folder()
         taken = json.loads(self._native.taken_by(command, setting, self._path))
         # The JSON's own path may be relative to a folder that the process has left.
         return str(self._path / Path(taken).name) if self._summary["kind"] == "train" else taken
@@ -185,6 +193,7 @@ class Result(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.folder is None:
             raise TypeError("an unsaved result cannot be pickled; `save` it first, or pickle dict(result)")
+        self._check_folder()
         return Result.open, (self.folder,)
 
     def __repr__(self) -> str:

@@ -51,7 +51,7 @@ class Setting:
         if self.form == "units":
             return _units(self.keyword, value)
         if self.form == "columns" and isinstance(value, Mapping):
-            return [f"{name}={','.join(map(str, several(own)))}" for name, own in value.items()]
+            return [f"{name}={_as_typed(own)}" for name, own in value.items()]
         if not self.takes_many:
             return self._one(plain(value))
         return [self._one(item) for item in _not_empty(self.keyword, several(value))]
@@ -73,7 +73,7 @@ class Setting:
             case "label" if not isinstance(value, str | int):
                 raise wrong_type(self.keyword, "text or a whole number", value)
             case "label":
-                return value if isinstance(value, str) else json.dumps(value)
+                return str(value)
             case "switch" | "text" | "columns":
                 return value
             case "whole" | "real":
@@ -83,6 +83,18 @@ class Setting:
         if not isinstance(value, str | os.PathLike):
             raise wrong_type(self.keyword, "a name or a path", value)
         return os.path.expanduser(os.fspath(value))
+
+
+def _as_typed(value: Any) -> str:
+    """A value in `set` or `columns`, as on the command line. A tuple within a list is a head or a neuron."""
+    value = plain(value)
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, range) and value.step == 1:
+        return f"{value.start}:{value.stop}"
+    return ",".join(".".join(map(str, several(item))) for item in several(value))
 
 
 def _not_empty(name: str, items: list[Any]) -> list[Any]:

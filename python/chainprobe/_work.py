@@ -44,6 +44,7 @@ class Work:
         # What the worker asks the caller's thread to do. None says that it has ended.
         self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._is_over = False
+        self._worker: threading.Thread | None = None
 
     def run(self, compute: Callable[[_native.Monitor], T]) -> T:
         _refuse_forks()
@@ -56,17 +57,24 @@ class Work:
                 outcome.set_exception(error.with_traceback(None))
             self._errands.put(None)
 
-        worker = threading.Thread(target=in_background, name="chainprobe", daemon=True)
+        self._worker = threading.Thread(target=in_background, name="chainprobe", daemon=True)
         try:
-            worker.start()
+            self._worker.start()
             self._serve()
+        except BaseException:
+            # Only here, since a model keeps the monitor of its loading.
+            self._monitor.cancel()
+            raise
         finally:
             self._is_over = True
-            self._monitor.cancel()
             self._display.close()
-            if worker.is_alive():
-                worker.join(PATIENCE)
+            self.wait(PATIENCE)
         return outcome.result()
+
+    def wait(self, seconds: float | None = None) -> None:
+        """For the worker, which may outlive an interrupt."""
+        if self._worker is not None and self._worker.is_alive():
+            self._worker.join(seconds)
 
     def _serve(self) -> None:
         while True:

@@ -13,6 +13,17 @@ use crate::{checked, detached};
 #[pyclass(frozen, module = "chainprobe._native")]
 pub struct Edit(pub engine::Edit);
 
+#[pyclass(frozen, module = "chainprobe._native")]
+pub struct Adapter(pub engine::Adapter);
+
+#[pymethods]
+impl Adapter {
+    #[new]
+    fn new(py: Python, path: PathBuf, layer: Option<usize>) -> PyResult<Self> {
+        detached(py, || engine::Adapter::load(&path, layer)).map(Self)
+    }
+}
+
 #[pymethods]
 impl Edit {
     #[staticmethod]
@@ -65,8 +76,8 @@ impl Edit {
     }
 
     #[staticmethod]
-    fn adapt(py: Python, path: PathBuf, layer: Option<usize>) -> PyResult<Self> {
-        detached(py, || Ok(Self(engine::Edit::adapt(&engine::Adapter::load(&path, layer)?))))
+    fn adapt(py: Python, adapter: &Adapter) -> Self {
+        py.detach(|| Self(engine::Edit::adapt(&adapter.0)))
     }
 
     /// Refuses what names no site.

@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, Run},
-        edit::Edit,
+        edit::{Adapter, Edit},
         model::Model,
         monitor::Monitor,
         result::Result,

@@ -1,9 +1,10 @@
 //! A loaded model, and its tokenizer.
 
-use chainprobe::bridge::Instance;
+use chainprobe::bridge::{Instance, with_keywords};
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
+use crate::edit::Adapter;
 use crate::monitor::Monitor;
 use crate::{checked, detached, parsed};
 
@@ -19,6 +20,10 @@ impl Model {
 
     fn looped(&self, settings: &str) -> PyResult<Self> {
         checked(|| self.0.looped(&parsed(settings)?)).map(Self)
+    }
+
+    fn cautions(&self, adapter: &Adapter) -> PyResult<Vec<String>> {
+        checked(|| Ok(self.0.cautions(&adapter.0)?.iter().map(|text| with_keywords(text)).collect()))
     }
 
     /// As JSON.

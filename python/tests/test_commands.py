@@ -153,3 +153,63 @@ def test_the_lab(cli, printed):
 
 def test_the_aliases(printed):
     assert chainprobe.models() == json.loads(printed("models --json"))
+
+
+def test_true_and_false_in_a_frame_are_the_words_of_its_file(model, cli):
+    frame = pd.DataFrame([PAIR | dict(answer=True, foil=False)])
+    frame.to_csv("pairs.csv", index=False)
+    assert figures(model.patch(pairs=frame)) == figures(cli("patch --model @llama --pairs pairs.csv"))
+
+
+def test_set_takes_switches_and_heads(model):
+    Path("recipe.toml").write_text('[[step]]\ncommand = "attention"\nprompt = "K ="\n[[step]]\ncommand = "circuit"')
+    changes = {"heads": [(1, 2), (3, 0)], "no_curve": True, "circuit.edges": 5}
+    chainprobe.study("recipe.toml", model=model, pairs=[PAIR], set=changes, out="study")
+    expected = model.attention(prompt="K =", heads="1.2,3.0")
+    assert chainprobe.Result.open("study/attention")["settings"]["heads"] == expected["settings"]["heads"]
+    assert chainprobe.Result.open("study/circuit")["settings"]["no_curve"] is True
+
+
+@pytest.mark.filterwarnings("ignore::chainprobe.ChainprobeWarning")
+def test_a_study_that_failed_in_part_runs_once_its_recipe_is_mended(model):
+    recipe = '[[step]]\ncommand = "lens"\nprompt = "K"\n[[step]]\ncommand = "record"\nprompt = "K"\nlayers = "{}"'
+    Path("recipe.toml").write_text(recipe.format(9))
+    with pytest.raises(chainprobe.InputError, match="1 of 2 tasks failed"):
+        chainprobe.study("recipe.toml", model=model)
+    Path("recipe.toml").write_text(recipe.format(1))
+    assert [task["error"] for task in chainprobe.study("recipe.toml", model=model)["tasks"]] == [None, None]
+
+
+def test_a_study_refuses_models_that_were_loaded_in_different_ways(model, fixtures):
+    other = chainprobe.load(fixtures / "gpt2", device="cpu", bos="always")
+    with pytest.raises(chainprobe.InputError, match="different keywords"):
+        chainprobe.study("quick", model=[other, model])
+
+
+def test_a_result_whose_folder_was_taken_does_not_hand_on_the_others_adapter(model):
+    first, second = (model.train(layer=layer, **SHORT, no_eval=True, out="one", force=True) for layer in (1, 2))
+    uses = [
+        lambda trained: model.reach(adapter=trained, depths=1, n=2),
+        lambda trained: chainprobe.Edit.adapt(trained),
+        lambda trained: chainprobe.report([trained], quiet=True),
+        lambda trained: trained.tensors,
+        lambda trained: trained.save("copy"),
+    ]
+    for use in uses:
+        with pytest.raises(chainprobe.InputError, match="another result"):
+            use(first)
+        use(second)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_warns_where_it_differs_from_an_adapters_training(model, fixtures):
+    trained = model.train(loop=range(1, 3), loops=3, **SHORT, no_eval=True)
+
+    def adapt(batch):
+        batch.branch(batch.prompt("K"), chainprobe.Edit.adapt(trained))
+
+    adapt(model.batch(loop=range(1, 3), loops=2))
+    with pytest.warns(chainprobe.ChainprobeWarning, match="1 re-entry of 1:3.*`loops=3`"):
+        adapt(model.batch(loop=range(1, 3)))
+    with pytest.warns(chainprobe.ChainprobeWarning, match="`bos`"):
+        adapt(chainprobe.load(fixtures / "llama", bos="never").batch(loop=range(1, 3), loops=3))

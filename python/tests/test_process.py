@@ -98,3 +98,24 @@ def test_the_installed_command_and_its_exit_codes():
     assert chainprobe.__version__ in subprocess.run([command, "--version"], capture_output=True, text=True).stdout
     refused = subprocess.run([command, "reach", "--n", "0"], capture_output=True, text=True)
     assert refused.returncode == 2 and "--n" in refused.stderr
+
+
+def test_a_batch_waits_for_the_work_that_an_interrupt_left(model, monkeypatch):
+    monkeypatch.setattr(chainprobe._work, "PATIENCE", 0)
+    faults = [KeyboardInterrupt()]
+
+    def interrupted_once(stream):
+        with pytest.raises(chainprobe.RunError, match="is running"):
+            batch.prompt("T")
+        if faults:
+            raise faults.pop()
+        return stream
+
+    batch = model.batch()
+    run = batch.prompt("K = bear")
+    edited = batch.record(batch.branch(run, chainprobe.Edit.map("resid.1", -1, interrupted_once)), "resid.3")
+    with pytest.raises(KeyboardInterrupt):
+        model.run(batch)
+    plain = batch.record(run, "resid.3")
+    results = model.run(batch)
+    assert results[edited] == pytest.approx(results[plain], abs=1e-5)

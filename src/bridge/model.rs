@@ -6,11 +6,12 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, Prompting};
-use crate::engine::{Batch, Decoding, Edit, Model, Options, Read, Results, Run, Runtime, Site, Tensor};
+use crate::engine::{Adapter, Batch, Decoding, Edit, Model, Options, Read, Results, Run, Runtime, Site, Tensor};
 use crate::error::require;
-use crate::experiments::setup::{Common, Loaded, LoopSettings};
+use crate::experiments::setup::{Common, Loaded, LoopSettings, origin};
 use crate::random::Random;
 use crate::runs::{on_threads, parse};
+use crate::saved::Loops;
 use crate::{Progress, Result};
 
 #[derive(Args)]
@@ -27,6 +28,8 @@ pub struct Instance {
     loaded: Arc<Loaded>,
     checkpoint: Checkpoint,
     threads: Option<usize>,
+    /// Whether the user chose the number of loops.
+    has_stated_loops: bool,
 }
 
 impl Instance {
@@ -40,15 +43,34 @@ impl Instance {
         checkpoint.notes.iter().for_each(|note| progress.warn(note));
         // Refused before the weights are fetched.
         checkpoint.clone().with_prompting(prompting)?;
+        // Fetched now, while there is someone to tell. An error here is raised when the model generates.
+        let _ = checkpoint.end_tokens();
         let loaded = Arc::new(Loaded::new(&name, checkpoint, runtime)?);
         let checkpoint = loaded.checkpoint().clone().with_prompting(prompting)?;
-        Ok(Self { loaded, checkpoint, threads })
+        Ok(Self { loaded, checkpoint, threads, has_stated_loops: false })
     }
 
     /// With blocks run again, as the settings `loop` and `loops` ask.
     pub fn looped(&self, settings: &Value) -> Result<Self> {
         let (mut looping, _) = parse::<LoopSettings>(settings)?;
-        Ok(Self { checkpoint: looping.apply(self.checkpoint.clone(), None)?, ..self.clone() })
+        let has_stated_loops = looping.loops.is_some();
+        Ok(Self { checkpoint: looping.apply(self.checkpoint.clone(), None)?, has_stated_loops, ..self.clone() })
+    }
+
+    /// What a command would say of this adapter, or would take from its training.
+    pub fn cautions(&self, adapter: &Adapter) -> Result<Vec<String>> {
+        let checkpoint = &self.checkpoint;
+        let mut cautions = Vec::from_iter(origin::prompting_note(adapter, checkpoint));
+        if let Some(other) = origin::other_model(adapter, checkpoint)? {
+            cautions.push(format!("The adapter was trained on {other}, not on {}.", checkpoint.id()));
+        }
+        let trained = origin::trained_loops(adapter, checkpoint).filter(|_| !self.has_stated_loops);
+        if let (Some(trained), Some(own)) = (trained, Loops::of(checkpoint.architecture()))
+            && trained != own.count
+        {
+            cautions.push(format!("This batch has {own}, and the adapter was trained with --loops {trained}."));
+        }
+        Ok(cautions)
     }
 
     pub(super) fn loaded(&self) -> Arc<Loaded> {

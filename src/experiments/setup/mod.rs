@@ -7,6 +7,7 @@ mod flags;
 mod job;
 mod loaded;
 pub(crate) mod names;
+pub(crate) mod origin;
 mod session;
 mod settings;
 mod supply;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::values::Band;
 use super::{
     Caller, Common, Draft, Host, Job, Loaded, LoopSettings, Measuring, Product, Sampled, Supply, Used, Workspace,
+    origin,
 };
 use crate::checkpoint::{Architecture, Checkpoint, Prompting};
 use crate::engine::{Adapter, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
@@ -141,13 +142,8 @@ impl Session {
     /// Checks an adapter against this model, looped as `shape` is.
     pub fn fit(&self, adapter: &Adapter, path: &str, shape: &Architecture) -> Result<AdapterUsed> {
         adapter.check(shape).map_err(|e| e.at(path))?;
-        let note = |key: &str| adapter.notes.get(key);
         let id = self.checkpoint.id();
-        let by_times = self.checkpoint.fingerprint_by_times().map(files::digest);
-        let has_our_files = note("model_fingerprint")
-            .is_some_and(|theirs| *theirs == self.fingerprint || Some(theirs) == by_times.as_ref());
-        let is_ours = |model: &&String| *model == id || has_our_files;
-        let other_model = note("model").filter(|model| !is_ours(model)).cloned();
+        let other_model = origin::other_model(adapter, &self.checkpoint)?;
         if let Some(other) = &other_model {
             self.progress.note(&format!("Note: {path} was trained on {other}, not on {id}."));
         }
@@ -221,7 +217,7 @@ impl Session {
         Ok(draft
             .noting(self.checkpoint.notes.clone())
             .noting(template_note)
-            .noting(self.prompting_note())
+            .noting(adapter.and_then(|adapter| origin::prompting_note(adapter, &self.checkpoint)))
             .noting(self.precision_note()))
     }
 
@@ -231,25 +227,13 @@ impl Session {
             "This family is sensitive to rounding: on Pythia-160M, bf16 changes some answers. Check with --dtype f32.".into()
         })
     }
-
-    /// Warns of an adapter that was trained on prompts in another form.
-    fn prompting_note(&self) -> Option<String> {
-        let (adapter, _) = self.adapter.as_ref()?;
-        let trained: Prompting = serde_json::from_str(adapter.notes.get("settings")?).ok()?;
-        let flags = if trained == Prompting::default() { "the defaults".into() } else { trained.flags().join(" ") };
-        let note = format!("The adapter was trained with other --chat, --bos or --answer-space than these: {flags}.");
-        (trained != self.checkpoint.tokenizer().prompting()).then_some(note)
-    }
 }
 
 impl LoopSettings {
     /// Fills in the defaults, which for a loop's adapter or Ouro's are those of its training.
     pub fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
-        let is_trained_looped =
-            |adapter: &&Adapter| adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
-        if let Some(adapter) = adapter.filter(is_trained_looped) {
-            let method: Option<Value> = adapter.notes.get("settings").and_then(|text| serde_json::from_str(text).ok());
-            self.loops = self.loops.or(method.and_then(|method| method["loops"].as_u64()?.try_into().ok()));
+        if let Some(adapter) = adapter {
+            self.loops = self.loops.or(origin::trained_loops(adapter, &checkpoint));
             self.r#loop = self.r#loop.take().or(adapter.band().map(Band));
         }
         if self.r#loop.is_none() && self.loops.is_none() {
