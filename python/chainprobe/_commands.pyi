@@ -192,9 +192,10 @@ class Commands(Loaded):
     def generate(
         self, *, prompt: str | Iterable[str] | None = None, data: Rows | None = None, tokens: int = 32,
         temperature: float = 0.0, steer: PathLike | Result | None = None, layer: int | Result | None = None,
-        strength: float | None = None, toward: str | None = None, columns: Mapping[str, Any] | str | None = None,
-        adapter: PathLike | Result | None = None, adapter_layer: int | None = None, loop: Numbers | None = None,
-        loops: int | None = None, answer_space: Literal['auto', 'always', 'never'] = 'auto',
+        strength: float | None = None, toward: str | int | None = None,
+        columns: Mapping[str, Any] | str | None = None, adapter: PathLike | Result | None = None,
+        adapter_layer: int | None = None, loop: Numbers | None = None, loops: int | None = None,
+        answer_space: Literal['auto', 'always', 'never'] = 'auto',
         bos: Literal['auto', 'always', 'never'] | None = None, chat: bool | None = None, device: str | None = None,
         dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,

@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -158,7 +159,11 @@ class Result(Mapping[str, Any]):
         """Those of its safetensors files: `record`'s activations, a probe's directions, or an adapter."""
         self._check_folder()
         names = [name for name in self["run"]["files"] if name.endswith(".safetensors") and Path(name).name == name]
-        return Named(tensor for name in names for tensor in _native.Result.tensors(self._path / name))
+        tensors = Named()
+        for path in (self._path / name for name in names):
+            for name, shape, offset in _native.Result.tensors(path):
+                tensors[name] = np.fromfile(path, "<f4", math.prod(shape), offset=offset).reshape(shape)
+        return tensors
 
     def save(self, folder: PathLike, *, force: bool = False) -> Path:
         """Writes the folder that the command line would, and gives its path. `force` replaces another result there."""

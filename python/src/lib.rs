@@ -16,6 +16,11 @@ use serde_json::Value;
 pyo3::import_exception!(chainprobe._errors, InputError);
 pyo3::import_exception!(chainprobe._errors, RunError);
 
+/// Every block frees and asks for buffers of the same large sizes, which glibc would fault in again each time. Its
+/// parameters are the host's, so this module alone has another allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Our errors and our panics as Python's exceptions.
 fn checked<T>(work: impl FnOnce() -> chainprobe::Result<T>) -> PyResult<T> {
     bridge::guarded(work).map_err(|error| {
@@ -27,9 +32,13 @@ fn checked<T>(work: impl FnOnce() -> chainprobe::Result<T>) -> PyResult<T> {
     })
 }
 
-/// As [`checked`], while other Python threads run.
+/// As [`checked`], while other Python threads run. The memory that it freed then goes back to the system.
 fn detached<T: Send>(py: Python, work: impl FnOnce() -> chainprobe::Result<T> + Send) -> PyResult<T> {
-    py.detach(|| checked(work))
+    py.detach(|| {
+        let outcome = checked(work);
+        mimalloc::collect(true);
+        outcome
+    })
 }
 
 fn parsed(json: &str) -> chainprobe::Result<Value> {
@@ -82,7 +91,7 @@ mod _native {
         }
     }
 
-    /// The command line. It takes over the process's signals and allocator.
+    /// The command line. It takes over the process's signals.
     #[pyfunction]
     fn main(py: Python, program: PathBuf, arguments: Vec<std::ffi::OsString>) -> u8 {
         py.detach(|| chainprobe::cli::main_of(Some(program), arguments))

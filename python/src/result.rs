@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use chainprobe::bridge::{Picture, Shown};
 use chainprobe::runs::Done;
-use numpy::{PyArray1, PyArrayDyn, PyArrayMethods};
 use pyo3::prelude::*;
 
 use crate::monitor::Monitor;
@@ -63,10 +62,9 @@ impl Result {
         detached(py, || Shown::copy(&old, &new, is_temporary, force, &*monitor.progress()))
     }
 
-    /// Those of one of its safetensors files, with their names.
+    /// Those of one of its safetensors files: each one's name, shape and first byte.
     #[staticmethod]
-    fn tensors(py: Python<'_>, path: PathBuf) -> PyResult<Vec<(String, Bound<'_, PyArrayDyn<f32>>)>> {
-        let tensors = detached(py, || Shown::tensors(&path))?.into_iter();
-        tensors.map(|own| Ok((own.name, PyArray1::from_vec(py, own.numbers).reshape(own.shape)?))).collect()
+    fn tensors(path: PathBuf) -> PyResult<Vec<(String, Vec<usize>, usize)>> {
+        checked(|| Ok(Shown::tensors(&path)?.into_iter().map(|own| (own.name, own.shape, own.offset)).collect()))
     }
 }

@@ -162,10 +162,10 @@ def test_true_and_false_in_a_frame_are_the_words_of_its_file(model, cli):
 
 
 def test_set_takes_switches_and_heads(model):
-    Path("recipe.toml").write_text('[[step]]\ncommand = "attention"\nprompt = "K ="\n[[step]]\ncommand = "circuit"')
+    Path("recipe.toml").write_text('[[step]]\ncommand = "attention"\n[[step]]\ncommand = "circuit"')
     changes = {"heads": [(1, 2), (3, 0)], "no_curve": True, "circuit.edges": 5}
     chainprobe.study("recipe.toml", model=model, pairs=[PAIR], set=changes, out="study")
-    expected = model.attention(prompt="K =", heads="1.2,3.0")
+    expected = model.attention(pairs=[PAIR], heads="1.2,3.0")
     assert chainprobe.Result.open("study/attention")["settings"]["heads"] == expected["settings"]["heads"]
     assert chainprobe.Result.open("study/circuit")["settings"]["no_curve"] is True
 

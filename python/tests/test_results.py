@@ -66,7 +66,7 @@ def test_tables_are_those_of_the_csv_files(model):
     result = model.reach(depths=[1, 2], n=4, out="saved")
     assert "items" in result.tables
     for name, columns in result.tables.items():
-        frames = pd.DataFrame(columns), pd.read_csv(f"saved/{name}.csv")
+        frames = pd.DataFrame(columns), pd.read_csv(f"saved/{name}.csv", true_values=["yes"], false_values=["no"])
         assert list(frames[0]) == list(frames[1])
         pd.testing.assert_frame_equal(*(frame.dropna(axis=1, how="all") for frame in frames), check_dtype=False)
     with pytest.raises(KeyError, match="not one of: .*items"):

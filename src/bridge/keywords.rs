@@ -28,7 +28,7 @@ static KNOWN: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
 /// The parser's `'--n <N>'`, or a flag in a sentence with the word that follows it.
 static FLAG: LazyLock<Regex> = LazyLock::new(|| {
     let of_parser = r"'?--(?<parsed>[a-z][a-z-]*) <[^ ]+>(?:\.\.\.)?'?|'--(?<quoted>[a-z][a-z-]*)'";
-    let in_sentence = r"(?<before>^|[ (\n])--(?<flag>[a-z][a-z-]*)(?: (?<word>\w(?:[\w:,.=-]*[\w=])?))?";
+    let in_sentence = r"(?<before>^|[ (\n])--(?<flag>[a-z][a-z-]*)(?: (?<word>\w(?:[\w:,./=-]*[\w=])?))?";
     Regex::new(&format!("{of_parser}|{in_sentence}")).expect("the pattern is a constant")
 });
 
@@ -77,6 +77,7 @@ mod tests {
             ("--with mean and --with resample need --pairs.", r#"`with_="mean"` and `with_="resample"` need `pairs`."#),
             ("give --max-depth 4 --lr 3e-3 --depths 1-3.", r#"give `max_depth=4` `lr=3e-3` `depths="1-3"`."#),
             ("another --out, or --force it (--keep all)", r#"another `out`, or `force=True` it (`keep="all"`)"#),
+            ("--set pairs=a/b.csv: no", r#"`set="pairs=a/b.csv"`: no"#),
             ("--memory is 2; --device cuda:1", r#"`memory` is 2; `device="cuda:1"`"#),
             ("`cargo build --release`, a--n and \"--n\"", "`cargo build --release`, a--n and \"--n\""),
         ] {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use safetensors::tensor::{Dtype, SafeTensors};
 use serde_json::{Map, Value, json};
 
 use super::with_keywords;
@@ -24,29 +24,31 @@ pub struct Picture {
     pub width: usize,
 }
 
-/// A tensor of a result's file.
+/// Where a result's file has a tensor of little-endian f32.
 pub struct NamedTensor {
     /// Such as `blocks.3.hook_resid_pre`.
     pub name: String,
     /// The length of each axis.
     pub shape: Vec<usize>,
-    /// With the last axis changing fastest.
-    pub numbers: Vec<f32>,
+    /// The byte at which it starts.
+    pub offset: usize,
 }
 
 impl Shown {
     /// Those of one of its safetensors files, in the file's order.
     pub fn tensors(path: &Path) -> Result<Vec<NamedTensor>> {
-        let bytes = std::fs::read(path).map_err(|e| Error::in_file(path, e))?;
-        let file = SafeTensors::deserialize(&bytes).map_err(|e| Error::in_file(path, e))?;
-        let mut views = file.tensors();
-        views.sort_by_key(|(_, view)| view.data().as_ptr());
-        let named = |(name, view): (String, TensorView)| {
-            require!(view.dtype() == Dtype::F32, "{}: the tensor {name} is not f32", path.display());
-            let numbers = view.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-            Ok(NamedTensor { name, shape: view.shape().to_vec(), numbers })
-        };
-        views.into_iter().map(named).collect()
+        let file = std::fs::File::open(path).map_err(|e| Error::in_file(path, e))?;
+        // SAFETY: the mapping is read-only, and only its header is read, which is checked.
+        let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|e| Error::in_file(path, e))?;
+        let (header_size, header) = SafeTensors::read_metadata(&map).map_err(|e| Error::in_file(path, e))?;
+        let mut tensors = Vec::new();
+        for (name, tensor) in header.tensors() {
+            require!(tensor.dtype == Dtype::F32, "{}: the tensor {name} is not f32", path.display());
+            let offset = size_of::<u64>() + header_size + tensor.data_offsets.0;
+            tensors.push(NamedTensor { name, shape: tensor.shape.clone(), offset });
+        }
+        tensors.sort_by_key(|tensor| tensor.offset);
+        Ok(tensors)
     }
 
     /// The text of `result.json`.

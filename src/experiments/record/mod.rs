@@ -140,14 +140,14 @@ fn read(
     }
 
     subject.progress.begin("Recording");
-    let results = subject.run(&batch)?;
+    let mut results = subject.run(&batch)?;
     let mut tensors = Vec::new();
     let mut by_site = Vec::new();
     for (&site, reads) in sites.iter().zip(reads) {
         let width = width_of(&site);
         let mut numbers = Vec::with_capacity(rows * width);
         for read in reads {
-            let mut own = results.get(read)?.clone();
+            let mut own = results.take(read)?;
             // A shorter prompt's pattern gets zeros after each head's weights.
             if own.dim(1)? < width {
                 let keys = own.dim(1)? / shape.heads;
