@@ -113,14 +113,15 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 }
 
 /// A safetensors file of f32 tensors. The crate's own writer orders metadata at random, and equal runs should give
-/// equal bytes.
+/// equal bytes. Numbers that are handed over are freed as they are written.
 pub(crate) fn safetensors(
-    tensors: &[(impl AsRef<str>, Vec<usize>, &[f32])],
+    tensors: Vec<(impl AsRef<str>, Vec<usize>, impl AsRef<[f32]>)>,
     metadata: &BTreeMap<String, String>,
 ) -> Vec<u8> {
     let mut header = json!({ "__metadata__": metadata });
     let mut end = 0;
-    for (name, shape, numbers) in tensors {
+    for (name, shape, numbers) in &tensors {
+        let numbers = numbers.as_ref();
         header[name.as_ref()] =
             json!({ "dtype": "F32", "shape": shape, "data_offsets": [end, end + 4 * numbers.len()] });
         end += 4 * numbers.len();
@@ -130,7 +131,7 @@ pub(crate) fn safetensors(
     let mut bytes = Vec::with_capacity(8 + header.len() + end);
     bytes.extend((header.len() as u64).to_le_bytes().into_iter().chain(header));
     for (_, _, numbers) in tensors {
-        bytes.extend(numbers.iter().flat_map(|x| x.to_le_bytes()));
+        bytes.extend(numbers.as_ref().iter().flat_map(|x| x.to_le_bytes()));
     }
     bytes
 }

@@ -63,6 +63,13 @@ mod _native {
     #[pymodule_export]
     const HAS_CUDA: bool = cfg!(feature = "cuda");
 
+    #[pymodule_init]
+    fn init(_module: &Bound<PyModule>) -> PyResult<()> {
+        // Milliseconds for which free memory is kept. The default, a second, only adds to the peak.
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
+        Ok(())
+    }
+
     /// Every command with its settings, as JSON.
     #[pyfunction]
     fn describe() -> String {

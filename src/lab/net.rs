@@ -285,7 +285,7 @@ impl Net {
             .iter()
             .map(|slot| (&*slot.name, slot.shape.clone(), &self.numbers[slot.range.clone()]))
             .collect();
-        files::safetensors(&tensors, &BTreeMap::from([("format".into(), "pt".into())]))
+        files::safetensors(tensors, &BTreeMap::from([("format".into(), "pt".into())]))
     }
 
     /// A decoder on the CPU whose parameters start as these weights. The lab decides itself how much runs at once.

@@ -111,7 +111,7 @@ impl Adapter {
         if let Some(Range { start, end }) = self.band() {
             notes.insert("loop".into(), format!("{start}:{end}"));
         }
-        files::safetensors(&self.tensors(), &notes)
+        files::safetensors(self.tensors(), &notes)
     }
 }
 

@@ -165,7 +165,7 @@ impl Adapter {
         });
         let mut tensors = self.tensors();
         tensors.iter_mut().for_each(|(name, ..)| name.insert_str(0, WRAPPER));
-        let weights = files::safetensors(&tensors, &BTreeMap::from([("format".into(), "pt".into())]));
+        let weights = files::safetensors(tensors, &BTreeMap::from([("format".into(), "pt".into())]));
         // The config comes last, since it makes the folder an adapter's.
         for (name, bytes) in [(WEIGHTS, weights), (CONFIG, format!("{config:#}\n").into_bytes())] {
             let path = folder.join(name);

@@ -49,7 +49,7 @@ impl Experiment for ProbeSettings {
 fn directions_file(Probed { outcome, weight, bias }: &Probed) -> Result<Vec<u8>> {
     let weights = weight.flatten_all()?.to_vec1()?;
     let biases = bias.flatten_all()?.to_vec1()?;
-    let tensors = [("weight", weight.dims().to_vec(), &*weights), ("bias", bias.dims().to_vec(), &*biases)];
+    let tensors = vec![("weight", weight.dims().to_vec(), &*weights), ("bias", bias.dims().to_vec(), &*biases)];
     let notes = BTreeMap::from([("classes".to_owned(), serde_json::json!(outcome.classes).to_string())]);
-    Ok(files::safetensors(&tensors, &notes))
+    Ok(files::safetensors(tensors, &notes))
 }

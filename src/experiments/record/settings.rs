@@ -62,11 +62,11 @@ impl Experiment for RecordSettings {
         let draft = draft.unseeded()?.corrected()?.noting(prompts.notes.clone());
         draft.reading(prompts.values.iter().map(String::as_str)).on_subject(move |subject| {
             let (outcome, by_site) = read(subject, &prompts, &sites, &positions)?;
-            let stored = outcome.tensors.iter().zip(&by_site);
+            let stored = outcome.tensors.iter().zip(by_site);
             let tensors: Vec<_> =
-                stored.map(|(tensor, numbers)| (&*tensor.name, tensor.shape.to_vec(), &**numbers)).collect();
+                stored.map(|(tensor, numbers)| (&*tensor.name, tensor.shape.to_vec(), numbers)).collect();
             let notes = BTreeMap::from([("model".to_owned(), subject.model.id().to_owned())]);
-            Ok(Product::of(&outcome)?.with_data("activations", files::safetensors(&tensors, &notes)))
+            Ok(Product::of(&outcome)?.with_data("activations", files::safetensors(tensors, &notes)))
         })
     }
 }
