@@ -8,12 +8,13 @@ from ._types import Array, PathLike
 
 __all__ = [
     "Batch", "Run", "Adapter", "Edit", "Model", "Monitor", "Result", "VERSION", "HAS_CUDA", "describe", "with_keywords",
-    "call", "main",
+    "call", "main", "trim",
 ]
 
 VERSION: str
 HAS_CUDA: bool
 
+def trim() -> None: ...
 def describe() -> str: ...
 def with_keywords(text: str) -> str: ...
 def call(name: str, settings: str, model: Model | None, program: PathLike, monitor: Monitor) -> Result | str: ...

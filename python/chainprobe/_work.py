@@ -81,6 +81,7 @@ class Work:
             try:
                 errand = self._errands.get(timeout=TICK)
             except queue.Empty:
+                _native.trim()
                 self._display.update(self._monitor)
                 continue
             self._display.update(self._monitor)

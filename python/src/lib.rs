@@ -65,9 +65,15 @@ mod _native {
 
     #[pymodule_init]
     fn init(_module: &Bound<PyModule>) -> PyResult<()> {
-        // Milliseconds for which free memory is kept. The default, a second, only adds to the peak.
+        // Free buffers are kept for four times this many milliseconds. The default of 1,000 only adds to the peak.
         mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
         Ok(())
+    }
+
+    /// Gives back the memory that has been free for that long. The allocator has no thread of its own to do so.
+    #[pyfunction]
+    fn trim(py: Python) {
+        py.detach(|| mimalloc::collect(false));
     }
 
     /// Every command with its settings, as JSON.
