@@ -150,7 +150,9 @@ class Model(Commands):
     def _ids(self, ids: Any) -> list[int]:
         listed = several(ids)
         if any(isinstance(item, str | list) for item in listed):
-            raise TypeError("a prompt is one text or a flat list of token ids; for several, make a run of each")
+            raise TypeError(
+                "token ids must be one flat list, with no batch axis; for several prompts, make a run of each"
+            )
         return [whole("token", item, self.vocabulary) for item in listed]
 
     def _token_ids(self, tokens: Any) -> list[int]:

@@ -63,6 +63,9 @@ def function_of(name: str, module: str, as_method: bool = False) -> Callable[...
     def function(*arguments: Any, **keywords: Any) -> Any:
         if as_method and "model" in keywords:
             raise TypeError(f"{name} runs on the model whose method it is; `chainprobe.load` opens another")
+        if len(arguments) > len(first) + sum(setting.is_positional for setting in command.settings.values()):
+            keywords_only = [setting.keyword for setting in parameters(command, as_method) if not setting.is_positional]
+            raise TypeError(f"{name} takes these by keyword only: {', '.join(keywords_only)}")
         # The call names an unknown keyword better than `bind` would.
         unknown = {keyword: value for keyword, value in keywords.items() if keyword not in signature.parameters}
         known = {keyword: value for keyword, value in keywords.items() if keyword not in unknown}

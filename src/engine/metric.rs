@@ -167,7 +167,9 @@ impl Batch {
         self.rows_to_read(run, site, &positions)?;
         let closure = self.last_closure(run)?;
         if let Some(closure) = closure.filter(|closure| closure.order() > site.order()) {
-            return Err(input!("the gradient at {site} would pass through the closure at {closure}, which has none"));
+            return Err(input!(
+                "the gradient at {site} would pass through the function at {closure}, whose derivative is unknown"
+            ));
         }
 
         if self.objectives[index].private_rows.is_empty() {

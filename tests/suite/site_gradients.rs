@@ -213,7 +213,7 @@ fn a_closure_stops_only_the_gradients_under_it() {
     for site in [Site::Resid(1), Site::Head(1), Site::Mlp(0)] {
         assert_says(
             &batch.gradient(mapped, site, [1]).unwrap_err().to_string(),
-            &["closure", "blocks.1.hook_attn_out"],
+            &["function", "blocks.1.hook_attn_out"],
         );
     }
     let reads = [Site::Attn(1), Site::Mlp(1), Site::Resid(2)]
