@@ -27,9 +27,9 @@ static KNOWN: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
 
 /// The parser's `'--n <N>'`, or a flag in a sentence with the word that follows it.
 static FLAG: LazyLock<Regex> = LazyLock::new(|| {
-    let of_parser = r"'?--(?<parsed>[a-z][a-z-]*) <[^ ]+>(?:\.\.\.)?'?|'--(?<quoted>[a-z][a-z-]*)'";
-    let in_sentence = r"(?<before>^|[ (\n])--(?<flag>[a-z][a-z-]*)(?: (?<word>\w(?:[\w:,./=-]*[\w=])?))?";
-    Regex::new(&format!("{of_parser}|{in_sentence}")).expect("the pattern is a constant")
+    let of_parser = r"'?--(?<parsed>[a-z][a-z-]*) <[^ >]+>(?:\.\.\.)?'?|'--(?<quoted>[a-z][a-z-]*)'";
+    let in_sentence = r"--(?<flag>[a-z][a-z-]*)(?: (?<word>\w(?:[\w:,./=-]*[\w=])?))?";
+    Regex::new(&format!("(?<before>^|[ (<|\n])(?:{of_parser}|{in_sentence})")).expect("the pattern is a constant")
 });
 
 /// Python reserves `from` and `with`.
@@ -39,11 +39,11 @@ fn keyword(flag: &str) -> String {
 }
 
 fn rewritten(found: &Captures) -> Option<String> {
+    let before = &found["before"];
     if let Some(flag) = found.name("parsed").or(found.name("quoted")) {
-        return KNOWN.contains_key(flag.as_str()).then(|| format!("`{}`", keyword(flag.as_str())));
+        return KNOWN.contains_key(flag.as_str()).then(|| format!("{before}`{}`", keyword(flag.as_str())));
     }
     let known = KNOWN.get(&found["flag"])?;
-    let before = &found["before"];
     let name = keyword(&found["flag"]);
     let is_value = |word: &str| {
         let is_numeric = word.starts_with(|c: char| c.is_ascii_digit());
@@ -73,6 +73,7 @@ mod tests {
         for (flags, keywords) in [
             ("invalid value '0' for '--n <N>': it must be", "invalid value '0' for `n`: it must be"),
             ("not provided: --data <FILE>", "not provided: `data`"),
+            ("not provided: <--heads <LIST>|--mlps <LIST>>", "not provided: <`heads`|`mlps`>"),
             ("'--no-eval' cannot be used with '--test <FILE>'", "`no_eval` cannot be used with `test`"),
             ("--with mean and --with resample need --pairs.", r#"`with_="mean"` and `with_="resample"` need `pairs`."#),
             ("give --max-depth 4 --lr 3e-3 --depths 1-3.", r#"give `max_depth=4` `lr=3e-3` `depths="1-3"`."#),
