@@ -1,4 +1,4 @@
-//! Short names for base checkpoints.
+//! Short names for checkpoints. All but SmolLM3-3B are base models.
 
 use std::path::Path;
 
@@ -23,6 +23,7 @@ pub(crate) const ALIASES: &[Alias] = &[
     alias("smollm2-135m", "HuggingFaceTB/SmolLM2-135M", 30, 0.3),
     alias("smollm2-360m", "HuggingFaceTB/SmolLM2-360M", 32, 0.7),
     alias("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B", 24, 3.4),
+    alias("smollm3-3b", "HuggingFaceTB/SmolLM3-3B", 36, 6.2),
     alias("gpt2", "openai-community/gpt2", 12, 0.5),
     alias("pythia-70m", "EleutherAI/pythia-70m", 6, 0.17),
     alias("pythia-160m", "EleutherAI/pythia-160m", 12, 0.37),

@@ -85,8 +85,9 @@ impl Architecture {
         let is_gpt = matches!(family, Gpt2 | GptNeox);
         let is_gemma = matches!(family, Gemma2 | Gemma3);
         let clip_qkv = if matches!(family, Olmo | Olmoe) { fields.positive("clip_qkv")? } else { None };
-        let mixing = (windows(family, fields, layers)?.into_iter().enumerate()).map(|(block, window)| {
-            let rope = (family != Gpt2).then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
+        let rotates = rotary_blocks(family, fields, layers)?;
+        let mixing = (windows(family, fields, &rotates)?.into_iter().enumerate()).map(|(block, window)| {
+            let rope = rotates[block].then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
             Ok(Mixing { window, rope: rope.transpose()?, scale: score_scale(family, fields, head_dim, block)? })
         });
         let once = Self {
@@ -124,10 +125,10 @@ impl Architecture {
                 width: mlp_width,
                 is_gated: !is_gpt,
                 activation: activation(family, fields)?,
-                has_bias: is_gpt || (family == Llama && fields.flag("mlp_bias")?.unwrap_or(false)),
+                has_bias: is_gpt || (matches!(family, Llama | SmolLm3) && fields.flag("mlp_bias")?.unwrap_or(false)),
             },
             embedding_scale: if is_gemma { (width as f32).sqrt() } else { 1.0 },
-            tied: outer.flag("tie_word_embeddings")?.unwrap_or(is_gemma || family == Gpt2),
+            tied: outer.flag("tie_word_embeddings")?.unwrap_or(is_gemma || matches!(family, Gpt2 | SmolLm3)),
             document_start: ["bos_token_id", "eos_token_id"].into_iter().find_map(|key| {
                 let value = fields.get(key).or(outer.get(key))?;
                 value.get(0).unwrap_or(value).as_u64()?.try_into().ok()
@@ -254,9 +255,31 @@ fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) ->
     Ok(divisor.recip() as f32)
 }
 
+/// Whether each block rotates its queries and keys by their positions.
+fn rotary_blocks(family: Family, fields: Fields, layers: usize) -> Result<Vec<bool>> {
+    if family != SmolLm3 {
+        return Ok(vec![family != Gpt2; layers]);
+    }
+    let Some(entries) = fields.list("no_rope_layers")? else {
+        let period = fields.whole("no_rope_layer_interval", 1, MAX_COUNT)?.unwrap_or(4);
+        return Ok((0..layers).map(|block| !(block + 1).is_multiple_of(period)).collect());
+    };
+    // A model that was cut to its first blocks often keeps the whole list.
+    require!(entries.len() >= layers, "`no_rope_layers` has {} entries for {layers} blocks", entries.len());
+    // Despite the key's name, 1 marks a block that rotates.
+    let rotates = |entry: &Value| match entry.as_f64().or(entry.as_bool().map(f64::from)) {
+        Some(0.0) => Ok(false),
+        Some(1.0) => Ok(true),
+        _ => Err(input!("`no_rope_layers` has {entry}, which is neither 0 nor 1")),
+    };
+    entries[..layers].iter().map(rotates).collect()
+}
+
 /// Each block's window. A block marked as sliding in a model without a window size sees the whole context.
-fn windows(family: Family, fields: Fields, layers: usize) -> Result<Vec<Option<usize>>> {
+fn windows(family: Family, fields: Fields, rotates: &[bool]) -> Result<Vec<Option<usize>>> {
+    let layers = rotates.len();
     let has_windows = match family {
+        SmolLm3 => fields.get("layer_types").is_some() || fields.flag("use_sliding_window")?.unwrap_or(false),
         Mistral | Olmo3 | Gemma2 | Gemma3 => true,
         Qwen2 | Qwen3 | Qwen3Moe => fields.flag("use_sliding_window")?.unwrap_or(false),
         _ => false,
@@ -264,7 +287,7 @@ fn windows(family: Family, fields: Fields, layers: usize) -> Result<Vec<Option<u
     if !has_windows {
         return Ok(vec![None; layers]);
     }
-    let unset = if fields.is_null("sliding_window") { MAX_COUNT } else { 4096 };
+    let unset = if fields.is_null("sliding_window") || family == SmolLm3 { MAX_COUNT } else { 4096 };
     let size = fields.whole("sliding_window", 1, MAX_COUNT)?.unwrap_or(unset);
     if let Some(types) = fields.list("layer_types")? {
         require!(types.len() == layers, "`layer_types` has {} entries for {layers} blocks", types.len());
@@ -282,6 +305,7 @@ fn windows(family: Family, fields: Fields, layers: usize) -> Result<Vec<Option<u
         Gemma2 => block.is_multiple_of(2),
         Gemma3 => !(block + 1).is_multiple_of(period),
         Qwen2 | Qwen3 => block >= first,
+        SmolLm3 => !rotates[block],
         _ => true,
     };
     Ok((0..layers).map(|block| slides(block).then_some(size)).collect())

@@ -4,6 +4,7 @@
 pub(super) enum Family {
     Llama,
     Mistral,
+    SmolLm3,
     Qwen2,
     Qwen3,
     Qwen3Moe,
@@ -20,9 +21,10 @@ pub(super) enum Family {
 
 use Family::*;
 
-pub(super) const FAMILIES: [(&str, Family); 15] = [
+pub(super) const FAMILIES: [(&str, Family); 16] = [
     ("llama", Llama),
     ("mistral", Mistral),
+    ("smollm3", SmolLm3),
     ("qwen2", Qwen2),
     ("qwen3", Qwen3),
     ("qwen3_moe", Qwen3Moe),
@@ -79,6 +81,15 @@ impl Family {
         match self {
             Llama => llama,
             Mistral => Defaults { mlp_width: Some(14336), kv_heads: Some(8), context: 131072, ..llama },
+            SmolLm3 => Defaults {
+                layers: 36,
+                width: 2048,
+                heads: 16,
+                kv_heads: Some(4),
+                vocabulary: 128256,
+                context: 32768,
+                ..llama
+            },
             Qwen2 => qwen,
             Ouro => Defaults { kv_heads: None, ..qwen },
             Qwen3 => Defaults { head_dim: Some(128), ..qwen },

@@ -42,6 +42,7 @@ impl Rope {
             (Family::Gemma3, false) => config.positive("rope_theta")?.unwrap_or(1e6),
             (Family::Olmo3, true) => 5e5,
             (Family::Olmo3, false) => config.positive("rope_theta")?.unwrap_or(5e5),
+            (Family::SmolLm3, _) => config.positive("rope_theta")?.unwrap_or(2e6),
             (Family::GptNeox, _) => {
                 config.positive("rotary_emb_base")?.or(config.positive("rope_theta")?).unwrap_or(1e4)
             }

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from audit import line_tokens, text_divergence
-from checkpoint import FAMILIES, old_spelling, write_small
+from checkpoint import FAMILIES, MIXED, YARN, old_spelling, write_small
 from oracle import Adapter, Oracle, cut_edges, overwrite, silence
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -45,6 +45,7 @@ CHECKPOINTS = {
     "qwen3_moe": ("merging", torch.bfloat16, "1GB", dict(moe_intermediate_size=16)),
     "olmoe": ("plain", torch.bfloat16, "1GB", dict(intermediate_size=16)),
     "ouro": ("plain", torch.bfloat16, "1GB", {}),
+    "smollm3": ("merging", torch.bfloat16, "1GB", dict(mlp_bias=True)),
 }
 # Changes to a fixture's config that need no other weights.
 VARIANTS = [
@@ -60,6 +61,14 @@ VARIANTS = [
     ("olmoe", dict(norm_topk_prob=True, clip_qkv=None)),
     ("gemma2", dict(attn_logit_softcapping=None)),
     ("gemma2", dict(final_logit_softcapping=None)),
+    ("smollm3", dict(no_rope_layers=[0, 1, 1, 0, 1])),
+    ("smollm3", dict(no_rope_layers=None, no_rope_layer_interval=3)),
+    ("smollm3", dict(rope_parameters=None)),
+    ("smollm3", dict(rope_parameters=YARN, max_position_embeddings=512)),
+    ("smollm3", dict(layer_types=None, sliding_window=8, use_sliding_window=True)),
+    ("smollm3", dict(layer_types=None, sliding_window=8)),
+    ("smollm3", dict(layer_types=None, use_sliding_window=True)),
+    ("smollm3", MIXED),
 ]
 
 

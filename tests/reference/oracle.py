@@ -41,7 +41,7 @@ def through(hook: nn.Module, heads: Tensor) -> Tensor:
 def expose_rotation(attention: nn.Module) -> None:
     """Has a family's queries and keys pass through `hook_q` and `hook_k` on their way to being rotated."""
     source = sys.modules[type(attention).__module__]
-    attention.rotates = hasattr(source, "apply_rotary_pos_emb")
+    attention.rotates = hasattr(source, "apply_rotary_pos_emb") and getattr(attention, "use_rope", True)
     attention.register_forward_pre_hook(lambda module, _: setattr(source, "running", module))
     if attention.rotates and not hasattr(source, "rotate"):
         source.rotate = source.apply_rotary_pos_emb

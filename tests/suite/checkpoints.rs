@@ -52,6 +52,9 @@ fn bad_experts_caps_and_rotary_shares_name_their_key() {
         ("gpt_neox", "rope_parameters", json!({"partial_rotary_factor": 2}), "rotates 20 of a head's 10"),
         ("gpt_neox", "num_attention_heads", json!(3), "`hidden_size` (40)"),
         ("qwen3", "partial_rotary_factor", json!(0.5), "only in gpt_neox"),
+        ("smollm3", "no_rope_layers", json!([1, 0]), "2 entries for 4 blocks"),
+        // The list marks every block, and is not one of blocks' numbers.
+        ("smollm3", "no_rope_layers", json!([3, 7, 11, 15]), "neither 0 nor 1"),
     ];
     for (family, key, value, message) in cases {
         with_config(family, |config| config[key] = value).refuses(REACH, &[message]);

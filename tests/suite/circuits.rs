@@ -9,7 +9,8 @@ const PAIRS: &str = "clean,corrupt,answer,foil\n\
     K = bear; T = cat; then print(K) now,K = egg; T = dog; then print(K) now,bear,egg\n\
     cat = T; print(T),dog = T; print(T),cat,dog\n\
     M = T; K = bear; print(K),M = T; K = egg; print(K),bear,egg\n";
-const WITH_EDGES: [&str; 8] = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "olmo", "gpt_neox", "qwen3_moe"];
+const WITH_EDGES: [&str; 9] =
+    ["gpt2", "llama", "mistral", "smollm3", "qwen2", "qwen3", "olmo", "gpt_neox", "qwen3_moe"];
 
 fn desk() -> Desk {
     let desk = Desk::new();

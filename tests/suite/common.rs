@@ -9,7 +9,7 @@ use chainprobe::checkpoint::Checkpoint;
 use chainprobe::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Tensor};
 use serde_json::Value;
 
-pub const FAMILIES: [&str; 15] = [
+pub const FAMILIES: [&str; 16] = [
     "gpt2",
     "llama",
     "mistral",
