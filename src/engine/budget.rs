@@ -3,8 +3,6 @@
 //! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
 //! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
 
-use candle_core::DType;
-
 use super::Device;
 use super::runtime::{KernelSet, Runtime};
 use super::weights::Use;
@@ -71,7 +69,7 @@ impl RowBytes {
         let width = shape.width;
         let queries = shape.query_width();
         let keys = shape.key_width();
-        let number = DType::from(runtime.dtype).size_in_bytes();
+        let number = runtime.activations().size_in_bytes();
         let number_with_temporaries = match runtime.kernels {
             KernelSet::Cpu => 4,
             // A split product's two halves, or an edit's copy in f32.

@@ -1,6 +1,6 @@
 //! The keys and values that generation keeps. Prompts that share rows in a batch share them here too.
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
 use super::backend::Qkv;
 use super::pass::Pass;
@@ -28,12 +28,12 @@ pub(super) struct Caching<'a> {
 impl Cache {
     pub fn bytes_per_slot(model: &Model) -> usize {
         let shape = model.architecture();
-        2 * shape.layers * shape.key_width() * DType::from(model.dtype()).size_in_bytes()
+        2 * shape.layers * shape.key_width() * model.activations().size_in_bytes()
     }
 
     pub fn new(model: &Model, slots: usize) -> Result<Self> {
         let shape = model.architecture();
-        let of_layer = |_| Tensor::zeros((slots, shape.key_width()), model.dtype().into(), model.backend().device());
+        let of_layer = |_| Tensor::zeros((slots, shape.key_width()), model.activations(), model.backend().device());
         let empty = || (0..shape.layers).map(of_layer).collect::<Result<Vec<_>, _>>();
         Ok(Self { keys: empty()?, values: empty()?, used: 0 })
     }

@@ -33,7 +33,7 @@ pub struct Options {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Kernels {
-    /// Those tuned for the device; for bf16 on the CPU, the portable ones
+    /// Those tuned for the device; for bf16 on a CPU without AVX512-BF16, the portable ones
     #[default]
     Auto,
     /// Plain tensor operations, on any device

@@ -98,6 +98,6 @@ impl Model {
         let backend = self.backend();
         let width = self.architecture().width;
         let table = backend.upload(bytemuck::cast_slice(table), DType::F32, &[table.len() / width, width])?;
-        backend.select(&backend.convert(&table, self.dtype().into())?, rows)
+        backend.select(&backend.convert(&table, self.activations())?, rows)
     }
 }

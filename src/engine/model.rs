@@ -169,6 +169,11 @@ impl Model {
         self.runtime.dtype
     }
 
+    /// The type of its activations.
+    pub(super) fn activations(&self) -> candle_core::DType {
+        self.runtime.activations()
+    }
+
     /// Whether `split` was asked of tensor cores, but the weights are too fine for them.
     pub(crate) fn splits_nothing(&self) -> bool {
         self.is_on_gpu() && self.dtype() == Dtype::Split && self.files.finest_precision() != Precision::Bf16

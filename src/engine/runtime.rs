@@ -1,5 +1,7 @@
 //! From [`Options`] to an open device, a precision and a kernel set. All of it is settled before any download.
 
+use candle_core::DType;
+
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
 use super::backend::cuda;
 use super::backend::{Backend, Cpu, Portable};
@@ -83,7 +85,7 @@ impl Runtime {
             Kernels::Portable => KernelSet::Portable,
             Kernels::Cuda => KernelSet::Cuda,
             Kernels::Auto if gpu.is_some() => KernelSet::Cuda,
-            Kernels::Auto if dtype == Dtype::Bf16 => KernelSet::Portable,
+            Kernels::Auto if dtype == Dtype::Bf16 && !Cpu::has_bf16() => KernelSet::Portable,
             Kernels::Auto => KernelSet::Cpu,
         };
         require!(
@@ -103,10 +105,16 @@ impl Runtime {
         self.gpu.is_some() || self.is_emulated()
     }
 
-    /// For dividing one small difference by another, which a GPU's bf16 is too coarse for.
+    /// For dividing one small difference by another, which bf16 is too coarse for.
     pub fn for_patching(&self) -> Self {
-        let dtype = if self.is_on_gpu() && self.dtype == Dtype::Bf16 { Dtype::Split } else { self.dtype };
+        let finer = if self.is_on_gpu() { Dtype::Split } else { Dtype::F32 };
+        let dtype = if self.dtype == Dtype::Bf16 { finer } else { self.dtype };
         Self { dtype, ..self.clone() }
+    }
+
+    /// The type of the activations. In bf16 the CPU's kernels round only the operands of matrix products.
+    pub(super) fn activations(&self) -> DType {
+        if self.kernels == KernelSet::Cpu { DType::F32 } else { self.dtype.into() }
     }
 
     /// Whether a model that was loaded for one serves the other.
@@ -123,7 +131,8 @@ impl Runtime {
 
     pub(super) fn backend(&self) -> Result<Box<dyn Backend>> {
         Ok(match (self.kernels, &self.gpu) {
-            (KernelSet::Cpu, _) => Box::new(Cpu),
+            (KernelSet::Cpu, _) if self.dtype == Dtype::Bf16 => Box::new(Cpu::Bf16),
+            (KernelSet::Cpu, _) => Box::new(Cpu::F32),
             #[cfg(feature = "cuda")]
             (KernelSet::Cuda, Some(gpu)) => Box::new(cuda::Cuda::new(cuda::card::Card::new(gpu)?)),
             #[cfg(feature = "emulate-cuda")]

@@ -25,6 +25,7 @@ pub const FAMILIES: [&str; 16] = [
     "qwen3_moe",
     "olmoe",
     "ouro",
+    "smollm3",
 ];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
@@ -62,9 +63,21 @@ pub fn engines() -> Vec<Options> {
     [options(Device::Cpu, false), options(Device::Cpu, true)].into_iter().chain(gpu).chain(cuda_engines()).collect()
 }
 
-/// Each family on each of [`engines`], and in `split` and bf16 on the CUDA kernels.
+/// The CPU's own kernels in bf16, if this processor has the instructions for them.
+fn cpu_in_bf16() -> Option<Options> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512bf16") {
+        let mut options = options(Device::Cpu, false);
+        options.dtype = Some(Dtype::Bf16);
+        return Some(options);
+    }
+    None
+}
+
+/// Each family on each of [`engines`], in bf16 on the CPU's own kernels, and in `split` and bf16 on the CUDA kernels.
 pub fn families_in_every_precision() -> Vec<(&'static str, Options)> {
     let mut all = engines();
+    all.extend(cpu_in_bf16());
     for (mut options, dtype) in cuda_engines().iter().flat_map(|o| [Dtype::Split, Dtype::Bf16].map(|d| (o.clone(), d)))
     {
         options.dtype = Some(dtype);

@@ -126,7 +126,7 @@ impl<'a> Wiring<'a> {
 
     /// In the type of the model's activations.
     fn as_activation(&self, x: &Tensor) -> Result<Tensor> {
-        self.model.backend().convert(x, self.model.dtype().into())
+        self.model.backend().convert(x, self.model.activations())
     }
 }
 

@@ -112,7 +112,7 @@ impl Rewired<'_> {
 
         // Each head's slice of a projection reads its own input. The heads that nothing reads get zeros.
         let unread =
-            Tensor::zeros((self.group.rows(), wiring.shape.head_dim), wiring.model.dtype().into(), backend.device())?;
+            Tensor::zeros((self.group.rows(), wiring.shape.head_dim), wiring.model.activations(), backend.device())?;
         let project = |Linear { weight, bias, .. }: &Linear, which: usize| -> Result<Tensor> {
             let outputs = each(backend, wiring.shape.heads, |head| {
                 let Ok(place) = heads.binary_search(&head) else { return Ok(unread.clone()) };

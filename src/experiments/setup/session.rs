@@ -171,7 +171,12 @@ impl Session {
     fn identity(&self) -> Value {
         let is_cpu = self.runtime.device == Device::Cpu;
         let is_portable = self.kernels == Kernels::Portable;
-        let kernels = if self.runtime.kernels == KernelSet::Cuda { json!("cuda") } else { json!(is_portable) };
+        let kernels = match self.runtime.kernels {
+            KernelSet::Cuda => json!("cuda"),
+            // In bf16 the default kernels depend on the processor, and the two sets round in different places.
+            KernelSet::Cpu if self.dtype() == Dtype::Bf16 => json!("cpu"),
+            _ => json!(is_portable),
+        };
         let plain = json!([self.fingerprint, is_cpu, self.dtype(), kernels]);
         Loops::of(self.checkpoint.architecture()).map_or(plain.clone(), |loops| json!([plain, loops]))
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::gemm::{Left, Right, multiply};
+use super::gemm::multiply;
+use super::operands::{Left, Right};
 use super::simd::{dot, soft_cap, soft_cap_slope, softmax, vectorised};
 use crate::engine::edit::CutMode;
 use crate::engine::layout::{Attention, Segment};

@@ -3,120 +3,22 @@
 //! A block of the right operand is widened into panels that fit the second-level cache, and every row of the left
 //! operand then passes over it, six at a time. So no widened copy of a weight ever exists. Each output is one chain of
 //! multiply-adds in order of depth, whatever the blocking: a row's result does not depend on its batch or the threads.
+//!
+//! A product in bf16 goes the same way, with a pair of bf16 numbers in the place of each f32 of its operands.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use candle_core::Layout;
 use rayon::prelude::*;
 
+use super::operands::{Left, Right};
 use super::simd::{Isa, Lanes, prefetch};
-use crate::checkpoint::{Matrix, Precision};
-use crate::{Error, Result};
 
 const TILE_ROWS: usize = 6;
 /// The widest panel, that of AVX-512.
 const MAX_PANEL: usize = 64;
 const BLOCK_DEPTH: usize = 512;
 const BLOCK_COLUMNS: usize = 3 * MAX_PANEL;
-
-/// The left operand, `[rows, depth]`.
-#[derive(Clone, Copy)]
-pub(super) struct Left<'a> {
-    data: &'a [f32],
-    rows: usize,
-    depth: usize,
-    row_stride: usize,
-    depth_stride: usize,
-}
-
-impl<'a> Left<'a> {
-    pub fn new(data: &'a [f32], depth: usize) -> Self {
-        Self { data, rows: data.len() / depth, depth, row_stride: depth, depth_stride: 1 }
-    }
-
-    pub fn t(self) -> Self {
-        Self {
-            rows: self.depth,
-            depth: self.rows,
-            row_stride: self.depth_stride,
-            depth_stride: self.row_stride,
-            ..self
-        }
-    }
-}
-
-/// The right operand, `[depth, columns]`, stored as lines that are its rows or, if transposed, its columns.
-#[derive(Clone, Copy)]
-pub(super) struct Right<'a> {
-    bytes: &'a [u8],
-    precision: Precision,
-    /// Numbers from one stored line to the next.
-    stride: usize,
-    /// Which stored lines to use, if not all in order.
-    chosen: Option<&'a [u32]>,
-    depth: usize,
-    columns: usize,
-    transposed: bool,
-}
-
-impl<'a> Right<'a> {
-    pub fn stored(matrix: &'a Matrix) -> Self {
-        let Matrix { precision, stride, rows: depth, columns, transposed, .. } = *matrix;
-        Self { bytes: matrix.bytes(), precision, stride, chosen: matrix.lines(), depth, columns, transposed }
-    }
-
-    pub fn new(data: &'a [f32], columns: usize) -> Self {
-        let bytes = bytemuck::cast_slice(data);
-        let depth = data.len() / columns;
-        Self { bytes, precision: Precision::F32, stride: columns, chosen: None, depth, columns, transposed: false }
-    }
-
-    /// A tensor's view of `data`.
-    pub fn strided(data: &'a [f32], layout: &Layout) -> Result<Self> {
-        let (depth, columns) = layout.shape().dims2()?;
-        let (stride, transposed) = match *layout.stride() {
-            [stride, 1] => (stride, false),
-            [1, stride] => (stride, true),
-            _ => return Err(Error::Failure(format!("cannot multiply by a matrix laid out as {layout:?}"))),
-        };
-        Ok(Self { stride, depth, transposed, ..Self::new(&data[layout.start_offset()..], columns) })
-    }
-
-    /// Some columns of some rows of `data`, which is `width` wide.
-    pub fn gathered(data: &'a [f32], width: usize, rows: &'a [u32], columns: Range<usize>) -> Self {
-        Self {
-            stride: width,
-            chosen: Some(rows),
-            depth: rows.len(),
-            ..Self::new(&data[columns.start..], columns.len())
-        }
-    }
-
-    pub fn t(self) -> Self {
-        Self { depth: self.columns, columns: self.depth, transposed: !self.transposed, ..self }
-    }
-
-    #[inline(always)]
-    fn offset(&self, line: usize, start: usize) -> usize {
-        (self.chosen.map_or(line, |chosen| chosen[line] as usize) * self.stride + start) * self.precision.bytes()
-    }
-
-    #[inline(always)]
-    fn read(&self, line: usize, start: usize, out: &mut [f32]) {
-        self.precision.widen(&self.bytes[self.offset(line, start)..], out);
-    }
-
-    /// Asks for part of a line ahead of its use; the hardware does not foresee jumps between lines.
-    #[inline(always)]
-    fn expect(&self, line: usize, part: &Range<usize>) {
-        if self.chosen.is_none() {
-            for offset in (self.offset(line, part.start)..self.offset(line, part.end)).step_by(64) {
-                prefetch(self.bytes.as_ptr().wrapping_add(offset));
-            }
-        }
-    }
-}
 
 impl Isa {
     /// A whole number of its panels.
@@ -172,6 +74,7 @@ fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>>
 /// `compute` must write every number of the output.
 unsafe fn filled(left: Left, right: Right, compute: impl FnOnce(&Product)) -> Vec<f32> {
     assert!(left.depth == right.depth && left.depth > 0, "the operands of a product must share a depth");
+    assert!(!right.is_paired || Isa::has_bf16(), "a product in bf16 needs the instructions for it");
     let size = left.rows * right.columns;
     let mut out = Vec::with_capacity(size);
     compute(&Product { left, right, out: out.as_mut_ptr() });
@@ -213,6 +116,8 @@ impl Product<'_> {
         SCRATCH.with_borrow_mut(|scratch| unsafe {
             match isa {
                 #[cfg(target_arch = "x86_64")]
+                _ if self.right.is_paired => self.part_bf16(rows, columns, scratch),
+                #[cfg(target_arch = "x86_64")]
                 Isa::Avx512 => self.part_avx512(rows, columns, scratch),
                 #[cfg(target_arch = "x86_64")]
                 Isa::Avx2 => self.part_avx2(rows, columns, scratch),
@@ -238,6 +143,15 @@ impl Product<'_> {
                 _ => self.part_with::<__m512, 4>(rows, columns, scratch),
             }
         }
+    }
+
+    /// # Safety
+    /// As [`Product::part_with`].
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512bf16,avx512f,avx2,fma")]
+    unsafe fn part_bf16(&self, rows: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.part_with::<super::simd::Bf16Pairs, 4>(rows, columns, scratch) }
     }
 
     /// # Safety
@@ -437,7 +351,37 @@ impl Tile {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::backend::cpu::operands::pack_in_bf16_pairs;
     use crate::random::Random;
+
+    #[test]
+    fn a_product_in_bf16_is_that_of_the_rounded_operands() {
+        if !Isa::has_bf16() {
+            return eprintln!("skipped: this processor has no AVX512-BF16");
+        }
+        let mut random = Random::new(0, "gemm in bf16", &[]);
+        let rounded = |x: f32| half::bf16::from_f32(x).to_f64();
+        for case in 0..48 {
+            let rows = 1 + random.below(20);
+            let depth = 2 + 2 * random.below(if case % 3 == 0 { 1100 } else { 20 });
+            let columns = 1 + random.below(400);
+            let a: Vec<f32> = (0..rows * depth).map(|_| random.normal() as f32).collect();
+            let b: Vec<f32> = (0..depth * columns).map(|_| random.normal() as f32).collect();
+            let flip_b = case % 2 == 1;
+            let right = if flip_b { Right::new(&b, depth).t() } else { Right::new(&b, columns) };
+            let mut pairs = vec![0.0; a.len() / 2];
+            pack_in_bf16_pairs(&a, &mut pairs);
+
+            let found = multiply_parallel(Left::new(&pairs, depth / 2), right.in_bf16_pairs().unwrap());
+            for (at, &found) in found.iter().enumerate() {
+                let (i, j) = (at / columns, at % columns);
+                let term =
+                    |k| rounded(a[i * depth + k]) * rounded(b[if flip_b { j * depth + k } else { k * columns + j }]);
+                let gap = (f64::from(found) - (0..depth).map(term).sum::<f64>()).abs();
+                assert!(gap < 1e-6 * depth as f64, "{rows} x {depth} x {columns} is off by {gap}");
+            }
+        }
+    }
 
     #[test]
     fn every_shape_and_instruction_set_matches_three_loops() {

@@ -1,7 +1,8 @@
-//! The fused, threaded and vectorised kernels, in f32. They run on rayon's current pool.
+//! The fused, threaded and vectorised kernels. Their activations are f32. They run on rayon's current pool.
 
 mod attention;
 mod gemm;
+mod operands;
 mod simd;
 
 use std::mem::MaybeUninit;
@@ -16,13 +17,26 @@ use crate::engine::layout::Attention;
 use crate::engine::optimizer::{AdamStep, Moments};
 use crate::{Error, Result};
 use attention::Inputs;
-use gemm::{Left, Right};
-use simd::{dot, exp, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
+use operands::{Left, Right, pack_in_bf16_pairs};
+use simd::{Isa, dot, exp, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
 
 /// About how many numbers a thread takes at a time.
 const CHUNK: usize = 1 << 14;
 
-pub(crate) struct Cpu;
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cpu {
+    F32,
+    /// A product with a frozen weight rounds both operands to bf16, and sums in f32. All else is in f32. This needs
+    /// [`Cpu::has_bf16`].
+    Bf16,
+}
+
+impl Cpu {
+    /// Whether this processor has the instructions for [`Cpu::Bf16`].
+    pub fn has_bf16() -> bool {
+        Isa::has_bf16()
+    }
+}
 
 fn f32_numbers(storage: &Storage) -> Result<&[f32]> {
     match storage {
@@ -185,6 +199,15 @@ fn activate_back_by(
     }
 }
 
+/// `x · right`, with both rounded to bf16 unless their depth is odd.
+fn multiply_in_bf16(x: &[f32], right: Right) -> Vec<f32> {
+    let depth = right.depth;
+    let Some(paired) = right.in_bf16_pairs() else { return gemm::multiply_parallel(Left::new(x, depth), right) };
+    let pack = inlined!(|row: usize, out: &mut [f32]| pack_in_bf16_pairs(&x[row * depth..][..depth], out));
+    let pairs = rows(x.len() / depth, paired.depth, pack);
+    gemm::multiply_parallel(Left::new(&pairs, paired.depth), paired)
+}
+
 impl Backend for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
@@ -238,6 +261,9 @@ impl Backend for Cpu {
         let (count, depth) = x.dims2()?;
         let times = |right: Right| with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), right.t()));
         let numbers = match weight {
+            Weight::Mapped(matrix) if *self == Self::Bf16 => {
+                with_numbers([x], |[x]| multiply_in_bf16(x, Right::stored(matrix).t()))?
+            }
             Weight::Mapped(matrix) => times(Right::stored(matrix))?,
             Weight::Loaded(tensor) => {
                 let (storage, layout) = tensor.storage_and_layout();
@@ -246,6 +272,10 @@ impl Backend for Cpu {
         };
         let outputs = numbers.len() / count;
         Ok(Tensor::from_vec(numbers, (count, outputs), &Device::Cpu)?)
+    }
+
+    fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        Self::F32.linear(x, weight)
     }
 
     fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {

@@ -32,6 +32,15 @@ impl Isa {
     pub fn best() -> Self {
         Self::available()[0]
     }
+
+    /// Whether this processor has AVX512-BF16, which multiplies bf16 numbers at twice the rate of f32.
+    pub fn has_bf16() -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if Self::best() == Self::Avx512 {
+            return is_x86_feature_detected!("avx512bf16");
+        }
+        false
+    }
 }
 
 /// Runs a closure compiled for this processor's vectors. The closure and all it calls must be `#[inline(always)]`.
@@ -101,8 +110,12 @@ impl<const N: usize> Lanes for [f32; N] {
 }
 
 #[cfg(target_arch = "x86_64")]
+pub(super) use x86::Bf16Pairs;
+
+#[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+    use std::mem::transmute;
 
     macro_rules! lanes {
         ($register:ty, $count:expr, $splat:ident, $load:ident, $store:ident, $fma:ident) => {
@@ -139,6 +152,42 @@ mod x86 {
 
     lanes!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps);
     lanes!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps);
+
+    /// A register of AVX512-BF16. In the operands of a product each lane holds two bf16 numbers, and the products of
+    /// both are added to a lane of f32 sums.
+    #[derive(Clone, Copy)]
+    pub struct Bf16Pairs(__m512);
+
+    impl super::Lanes for Bf16Pairs {
+        const COUNT: usize = 16;
+        #[inline(always)]
+        unsafe fn splat(x: f32) -> Self {
+            // SAFETY: the caller vouches for the instructions.
+            Self(unsafe { __m512::splat(x) })
+        }
+        #[inline(always)]
+        unsafe fn load(from: *const f32) -> Self {
+            // SAFETY: the caller vouches for the instructions and the memory.
+            Self(unsafe { __m512::load(from) })
+        }
+        #[inline(always)]
+        unsafe fn store(self, to: *mut f32) {
+            // SAFETY: the caller vouches for the instructions and the memory.
+            unsafe { self.0.store(to) }
+        }
+        #[inline(always)]
+        unsafe fn add_product(self, a: Self, b: Self) -> Self {
+            // SAFETY: the caller vouches for the instructions, and any 512 bits are valid in either type.
+            Self(unsafe {
+                _mm512_dpbf16_ps(self.0, transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0))
+            })
+        }
+        #[inline(always)]
+        unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+            // SAFETY: the caller vouches for the instructions and the memory.
+            unsafe { transpose(from, from_stride, to, to_stride) }
+        }
+    }
 
     /// Four columns at a time: each register takes them from rows `i` and `i + 4`, and its halves are transposed alike.
     ///
@@ -211,6 +260,14 @@ pub(super) fn sum(x: &[f32]) -> f32 {
 #[inline(always)]
 pub(super) fn max(x: &[f32]) -> f32 {
     reduce(x, x, f32::NEG_INFINITY, |a, _| a, |a, b| if b > a { b } else { a })
+}
+
+/// The bits of the nearest bf16 number, with ties to the even one. A NaN stays a NaN.
+#[inline(always)]
+pub(super) fn to_bf16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    (if x.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16
 }
 
 /// eˣ within two units in the last place for x in [−80, 88]. It is 0 under that, levels off above, and keeps a NaN.
@@ -291,6 +348,18 @@ mod tests {
         }
         assert_eq!(super::exp(f32::NEG_INFINITY), 0.0);
         assert!(super::exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn rounding_to_bf16_matches_the_half_crate() {
+        for high in 0..=u32::from(u16::MAX) {
+            for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let x = f32::from_bits(high << 16 | low);
+                let found = half::bf16::from_bits(super::to_bf16(x));
+                let expected = half::bf16::from_f32(x);
+                assert!(found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan()), "at {x:e}");
+            }
+        }
     }
 
     #[test]

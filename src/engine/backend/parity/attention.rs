@@ -146,10 +146,10 @@ impl Case {
         let own = Qkv { q: tested.given(&qkv.q), k: tested.given(&qkv.k), v: tested.given(&qkv.v) };
         let (backend, attention, reference) = (&tested.backend, self.attention(), self.attention());
         let gradients = backend.attend_back(&own, &attention, &tested.given(&dy))?;
-        let expected = Cpu.attend_back(&qkv, &reference, &dy)?;
+        let expected = Cpu::F32.attend_back(&qkv, &reference, &dy)?;
         let mut worst = 0f32;
         for (found, expected) in [
-            (backend.attend(&own, &attention)?, Cpu.attend(&qkv, &reference)?),
+            (backend.attend(&own, &attention)?, Cpu::F32.attend(&qkv, &reference)?),
             (gradients.q, expected.q),
             (gradients.k, expected.k),
             (gradients.v, expected.v),
@@ -167,7 +167,7 @@ impl Case {
         let last = attention.layout.queries.len() - 1;
         let queries = [last, 0, last - 11, last / 2, last];
         let weights = backend.attention_weights(&own, &attention, &queries)?.concat();
-        Ok(worst.max(gap(&weights, &Cpu.attention_weights(&qkv, &reference, &queries)?.concat()) / 1e-5))
+        Ok(worst.max(gap(&weights, &Cpu::F32.attention_weights(&qkv, &reference, &queries)?.concat()) / 1e-5))
     }
 }
 
@@ -183,9 +183,9 @@ fn the_cpus_attention_matches_the_definition_and_its_finite_differences() {
         let (qkv, dy) = case.inputs();
         let inputs = [&qkv.q, &qkv.k, &qkv.v].map(in_f64);
         let expected: Vec<f32> = case.by_definition(&inputs).into_iter().map(|x| x as f32).collect();
-        assert!(gap(&to_host(&Cpu.attend(&qkv, &case.attention()).unwrap()).unwrap(), &expected) < 1e-5);
+        assert!(gap(&to_host(&Cpu::F32.attend(&qkv, &case.attention()).unwrap()).unwrap(), &expected) < 1e-5);
 
-        let gradients = Cpu.attend_back(&qkv, &case.attention(), &dy).unwrap();
+        let gradients = Cpu::F32.attend_back(&qkv, &case.attention(), &dy).unwrap();
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         for (which, gradient) in [gradients.q, gradients.k, gradients.v].iter().enumerate() {
             let direction = in_f64(&noise(gradient.dims(), 9));
@@ -211,7 +211,7 @@ fn dropout_has_the_same_masks_in_every_kernel_set() {
             let x = noise(&[5, width], 1);
             let mask = Mask::new(0.25, vec![3, 1, 4, 1, 5]);
             let found = tested.backend.drop_out(&tested.given(&x), &mask).unwrap();
-            tested.assert_rounded(&found, &Cpu.drop_out(&x, &mask).unwrap(), "dropout");
+            tested.assert_rounded(&found, &Cpu::F32.drop_out(&x, &mask).unwrap(), "dropout");
         }
     }
 }
@@ -241,14 +241,14 @@ fn rotary_positions_and_the_choice_of_queries_match() {
         let own = Qkv { q: tested.given(&qkv.q), k: tested.given(&qkv.k), v: tested.given(&qkv.v) };
         for reverse in [false, true] {
             let found = backend.rope(own.clone(), &attention, reverse).unwrap();
-            let expected = Cpu.rope(qkv.clone(), &attention, reverse).unwrap();
+            let expected = Cpu::F32.rope(qkv.clone(), &attention, reverse).unwrap();
             tested.assert_rounded(&found.q, &expected.q, "rope on q");
             tested.assert_rounded(&found.k, &expected.k, "rope on k");
         }
         let queries = backend.queries(&own.k, &attention).unwrap();
-        tested.assert_rounded(&queries, &Cpu.queries(&qkv.k, &attention).unwrap(), "queries");
+        tested.assert_rounded(&queries, &Cpu::F32.queries(&qkv.k, &attention).unwrap(), "queries");
         let spread = backend.queries_back(&own.q, &attention).unwrap();
-        tested.assert_rounded(&spread, &Cpu.queries_back(&qkv.q, &attention).unwrap(), "queries_back");
+        tested.assert_rounded(&spread, &Cpu::F32.queries_back(&qkv.q, &attention).unwrap(), "queries_back");
     }
 }
 

@@ -106,10 +106,10 @@ fn elementwise_kernels_match() {
         let check = |found: crate::Result<Tensor>, expected: crate::Result<Tensor>, what: &str| {
             tested.assert_rounded(&found.unwrap(), &expected.unwrap(), &format!("{what} of {shape:?}"));
         };
-        check(backend.add(&own_x, &own_y), Cpu.add(&x, &y), "add");
-        check(backend.add(&own_x, &tested.placed(&bias)), Cpu.add(&x, &bias), "bias");
-        check(backend.clip(&own_x, 0.75), Cpu.clip(&x, 0.75), "clip");
-        check(backend.clip_back(&own_x, 0.75, &own_dy), Cpu.clip_back(&x, 0.75, &dy), "clip_back");
+        check(backend.add(&own_x, &own_y), Cpu::F32.add(&x, &y), "add");
+        check(backend.add(&own_x, &tested.placed(&bias)), Cpu::F32.add(&x, &bias), "bias");
+        check(backend.clip(&own_x, 0.75), Cpu::F32.clip(&x, 0.75), "clip");
+        check(backend.clip_back(&own_x, 0.75, &own_dy), Cpu::F32.clip_back(&x, 0.75, &dy), "clip_back");
         let capped = backend.soft_cap(&tested.placed(&x), 1.5).unwrap();
         let dcapped = backend.soft_cap_back(&capped, 1.5, &tested.placed(&dy)).unwrap();
         let tanh: Vec<f32> = to_host(&x).unwrap().iter().map(|x| (x / 1.5).tanh()).collect();
@@ -122,9 +122,9 @@ fn elementwise_kernels_match() {
 
         for activation in [Activation::Silu, Activation::TanhGelu, Activation::Gelu] {
             for (up, own_up) in [(None, None), (Some(&y), Some(&own_y))] {
-                check(backend.activate(activation, &own_x, own_up), Cpu.activate(activation, &x, up), "activate");
+                check(backend.activate(activation, &own_x, own_up), Cpu::F32.activate(activation, &x, up), "activate");
                 let (dx, dup) = backend.activate_back(activation, &own_x, own_up, &own_dy).unwrap();
-                let expected = Cpu.activate_back(activation, &x, up, &dy).unwrap();
+                let expected = Cpu::F32.activate_back(activation, &x, up, &dy).unwrap();
                 check(Ok(dx), Ok(expected.0), "the gate's gradient");
                 assert_eq!(dup.is_some(), up.is_some());
                 dup.zip(expected.1)
@@ -151,9 +151,9 @@ fn norms_match() {
             let bias = norm.bias.as_ref().map(|bias| tested.placed(bias));
             let own = Norm { weight: tested.placed(&norm.weight), bias, ..norm.clone() };
             let y = tested.backend.norm(&tested.given(&x), &own).unwrap();
-            tested.assert_rounded(&y, &Cpu.norm(&x, &norm).unwrap(), "norm");
+            tested.assert_rounded(&y, &Cpu::F32.norm(&x, &norm).unwrap(), "norm");
             let dx = tested.backend.norm_back(&tested.given(&x), &own, &tested.given(&dy)).unwrap();
-            tested.assert_rounded(&dx, &Cpu.norm_back(&x, &norm, &dy).unwrap(), "norm_back");
+            tested.assert_rounded(&dx, &Cpu::F32.norm_back(&x, &norm, &dy).unwrap(), "norm_back");
         }
     }
 }
@@ -166,11 +166,11 @@ fn picking_and_summing_rows_match_even_from_a_view() {
         let [view, own_view] = [x.clone(), tested.given(&x)].map(|x| x.narrow(0, 1, 7).unwrap());
         tested.assert_rounded(
             &tested.backend.select(&own_view, &rows).unwrap(),
-            &Cpu.select(&view, &rows).unwrap(),
+            &Cpu::F32.select(&view, &rows).unwrap(),
             "select",
         );
         let sums = tested.backend.select_back(&own_view, &rows, 6).unwrap();
-        tested.assert_rounded(&sums, &Cpu.select_back(&view, &rows, 6).unwrap(), "select_back");
+        tested.assert_rounded(&sums, &Cpu::F32.select_back(&view, &rows, 6).unwrap(), "select_back");
     }
 }
 
