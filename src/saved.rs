@@ -172,9 +172,17 @@ impl Saved {
             let value: Value =
                 serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).map_err(foreign)?;
             files::check_format(value["format"].as_u64().unwrap_or(0))?;
-            serde_json::from_value(value).map_err(foreign)
+            serde_json::from_value(value).map(Self::migrated).map_err(foreign)
         };
         parse().map_err(|e| e.at(path.display()))
+    }
+
+    /// Fills in the fields that a result of an earlier release lacks.
+    fn migrated(mut self) -> Self {
+        if let Some(chains) = self.setting::<usize>("chains").filter(|_| self.kind == "cutoff") {
+            self.fields.entry("chains").or_insert(chains.into());
+        }
+        self
     }
 
     pub fn to_json(&self) -> Result<String> {

@@ -89,6 +89,8 @@ pub(super) struct Pairs<'a> {
     pub tried: usize,
     /// How many of those passed the rule.
     passed: usize,
+    /// The fewest chains that the program of any pair tried has.
+    pub fewest_chains: usize,
 }
 
 impl<'a> Pairs<'a> {
@@ -105,6 +107,7 @@ impl<'a> Pairs<'a> {
             waiting: Vec::new(),
             tried: 0,
             passed: 0,
+            fewest_chains: usize::MAX,
         })
     }
 
@@ -179,6 +182,7 @@ impl<'a> Pairs<'a> {
             }
             let (candidate, solved) = self.waiting.remove(0);
             self.tried += 1;
+            self.fewest_chains = self.fewest_chains.min(candidate.spans.chains);
             if keep == Keep::All || solved == Some(true) {
                 self.passed += 1;
                 taken.push(candidate);

@@ -31,7 +31,8 @@ pub(crate) fn wilson_in_groups(outcomes: &[bool], sizes: &[usize]) -> Estimate {
     wilson_of(super::mean(outcomes.iter().copied()), (outcomes.len() as f64).powi(2) / squares)
 }
 
-fn wilson_of(value: f64, n: f64) -> Estimate {
+/// As [`wilson`], from a share of `n` outcomes.
+pub(crate) fn wilson_of(value: f64, n: f64) -> Estimate {
     let centre = (value + Z * Z / (2.0 * n)) / (1.0 + Z * Z / n);
     let half = Z * (value * (1.0 - value) / n + Z * Z / (4.0 * n * n)).sqrt() / (1.0 + Z * Z / n);
     Estimate { value, low: (centre - half).clamp(0.0, value), high: (centre + half).clamp(value, 1.0) }

@@ -38,6 +38,9 @@ pub struct Outcome {
     pub cutoff: Estimate,
     /// The rule that it was measured under.
     pub keep: Keep,
+    /// Whether the frozen model follows the pointer. `None` in a stored sweep that did not record it.
+    #[serde(default)]
+    pub evidence: Option<cutoff::Evidence>,
     /// The cutoff, and the weaker rules.
     pub predictions: Vec<Prediction>,
     /// In rising order.
@@ -192,6 +195,7 @@ fn judge(adapters: Adapters, cutoff: &cutoff::Outcome) -> Outcome {
         bracket,
         cutoff: cutoff.cutoff,
         keep: cutoff.keep,
+        evidence: Some(cutoff.evidence()),
         predictions: predictions.collect(),
         layers: adapters.0.into_iter().zip(reaches).map(layer).collect(),
     }
@@ -281,6 +285,7 @@ mod tests {
                 bracket: Some(Bracket { last_working: 4, first_failing: Some(6) }),
                 cutoff: Estimate { value: 5.0, low: 5.0, high: 5.0 },
                 keep: Keep::All,
+                evidence: None,
                 predictions: Vec::new(),
                 layers: vec![layer(4, working), layer(6, failing)],
             };

@@ -155,8 +155,9 @@ impl Sweep {
         let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
         let has_adapters =
             |layer: &sweep::Layer| layer.runs.iter().all(|run| is_done(self.training(layer.layer, run.seed as usize)));
-        // A verdict that rests on noise is given again, from the same adapters.
-        let has_all = |outcome: sweep::Outcome| !outcome.rests_on_noise() && outcome.layers.iter().all(has_adapters);
+        // A verdict that rests on noise, or lacks the cutoff's evidence, is given again from the same adapters.
+        let stands = |outcome: &sweep::Outcome| !outcome.rests_on_noise() && outcome.evidence.is_some();
+        let has_all = |outcome: sweep::Outcome| stands(&outcome) && outcome.layers.iter().all(has_adapters);
         is_done(self.cutoff()) && saved.outcome().is_ok_and(has_all)
     }
 

@@ -354,6 +354,9 @@ pub struct Outcome {
     pub layer: usize,
     /// The cutoff, if it was measured to choose the layer.
     pub cutoff: Option<crate::stats::Estimate>,
+    /// With that cutoff, whether the frozen model follows the pointer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<super::cutoff::Evidence>,
     /// `None` with `--no-eval`.
     pub perplexity: Option<Perplexity>,
     /// `None` with `--no-eval`, and in results that were always tested on drawn programs.

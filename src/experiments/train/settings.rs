@@ -106,9 +106,9 @@ impl TrainSettings {
 
 impl Training {
     fn run(&self, workspace: &Workspace) -> Result<Product> {
-        let (layer, cutoff) = match self.layer {
+        let (layer, measured) = match self.layer {
             Some(layer) => (layer, None),
-            None => self.measure_cutoff(workspace).map(|found| (found.safe_layer(), Some(found.cutoff)))?,
+            None => self.measure_cutoff(workspace).map(|found| (found.safe_layer(), Some(found)))?,
         };
         let mut adapter = match &self.init {
             Some(init) => init.clone(),
@@ -118,7 +118,16 @@ impl Training {
 
         let frozen = self.session.subject(workspace)?;
         let log = self.fit(&frozen, workspace, &mut adapter)?;
-        let mut outcome = Outcome { layer, cutoff, perplexity: None, test: None, evaluation: None, answers: None, log };
+        let mut outcome = Outcome {
+            layer,
+            cutoff: measured.as_ref().map(|found| found.cutoff),
+            evidence: measured.as_ref().map(cutoff::Outcome::evidence),
+            perplexity: None,
+            test: None,
+            evaluation: None,
+            answers: None,
+            log,
+        };
         let looped =
             adapter.band().map(|band| frozen.model.looped(Some(band), self.inputs.settings.loops)).transpose()?;
         let adapted = frozen.clone().on(looped.as_ref().unwrap_or(frozen.model)).with_adapter(&adapter);
@@ -138,9 +147,12 @@ impl Training {
         let design = Design { chains: usual.chains, order: usual.order, shots: 0, ..trained_on };
         let found = cutoff::run(&subject, &Programs::new(subject.tokenizer(), design), &cutoff::Settings::default())?;
         let layer = found.safe_layer();
+        if found.evidence() == cutoff::Evidence::None {
+            subject.progress.note("The model is not seen to follow the pointer, so it may be that no layer works.");
+        }
         subject
             .progress
-            .note(&format!("The cutoff is {}. Training at layer {layer}, safely before it.", found.cutoff.value));
+            .note(&format!("The cutoff is {}. Training at layer {layer}, well before it.", found.cutoff.value));
         Ok(found)
     }
 

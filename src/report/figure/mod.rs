@@ -23,6 +23,8 @@ pub(crate) struct Figure {
     /// The stem of its files' names.
     pub name: String,
     pub title: String,
+    /// Lines under the title that say what the plot shows. They stay with the image wherever it is copied.
+    findings: Vec<String>,
     /// How to read it.
     pub caption: String,
     body: Body,
@@ -64,13 +66,28 @@ enum Key {
 
 impl Figure {
     pub(super) fn new(name: &str, title: &str, caption: &str, body: impl Into<Body>) -> Self {
-        Self { name: name.into(), title: title.into(), caption: caption.into(), body: body.into() }
+        Self {
+            name: name.into(),
+            title: title.into(),
+            findings: Vec::new(),
+            caption: caption.into(),
+            body: body.into(),
+        }
+    }
+
+    pub(super) fn saying(mut self, findings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.findings.extend(findings.into_iter().map(Into::into));
+        self
     }
 
     pub fn draw(&self) -> Canvas {
         let mut canvas = Canvas::new(&self.title);
         canvas.text((MARGIN, MARGIN + 6.0), &shortened(&self.title, 110), 14.0, Anchor::Start, color::INK);
-        let top = MARGIN + 30.0;
+        let mut top = MARGIN + 30.0;
+        for finding in &self.findings {
+            canvas.text((MARGIN, top - 2.0), &shortened(finding, 130), 12.0, Anchor::Start, color::INK);
+            top += LINE_HEIGHT + 2.0;
+        }
         let keys = match &self.body {
             Body::Chart(chart) => chart.draw(&mut canvas, top),
             Body::Heatmap(heatmap) => heatmap.draw(&mut canvas, top),
@@ -181,7 +198,8 @@ mod tests {
                 series: (0..13).map(series).collect(),
                 ..Chart::new("layer", "a rather long label for the axis")
             };
-            assert_legible(Figure::new(&format!("chart of {layers}"), "A title", "", chart));
+            let findings = ["A finding.".to_owned(), "A long finding. ".repeat(30)];
+            assert_legible(Figure::new(&format!("chart of {layers}"), "A title", "", chart).saying(findings));
         }
     }
 }

@@ -2,76 +2,110 @@
 
 use super::{FEW, command, flags, is_on_facts, keep_note, rounding_note};
 use crate::experiments::Keep;
-use crate::experiments::cutoff::{Outcome, Signal, USUAL};
+use crate::experiments::cutoff::{Evidence, Outcome, Prediction, Signal, SolvedPairs};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Estimate;
 
-/// The outcome of reports/examples/panel.md, for the five of its models whose cutoff is weighted.
-const PANEL: &str = " On five small models that we swept, this rule was within two layers of the measured bracket on \
-                     three, and on two no adapter worked.";
+/// The panel's figures are kept on that page alone.
+const PANEL: &str =
+    "The rule's record on the models that we have swept is in the repository's reports/examples/panel.md.";
 
-/// How far to trust the prediction.
-fn trust(saved: &Saved, outcome: &Outcome, signal: &Signal) -> &'static str {
-    let keep = outcome.keep;
-    // Guessing among the roots gets both prompts of a pair right this often.
-    let luck = saved.setting::<f64>("chains").unwrap_or(USUAL.chains as f64).powi(-2);
-    if saved.run.adapter.is_some() {
-        "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement."
-    } else if is_on_facts(saved) || saved.run.model.loops.is_some() {
-        "Treat it as a guess: the rule has been tested only on chains, in models that do not loop."
-    } else if outcome.levels.iter().any(|level| level.kept < FEW) {
-        "Treat it as a guess: it rests on very few pairs, so the interval is too narrow."
-    } else if keep == Keep::Solved && outcome.levels.iter().any(|level| level.kept as f64 <= luck * level.tried as f64)
-    {
-        "Treat it as a guess: at some level the model solves no more pairs than luck would. Compare it with --keep all."
-    } else if keep == Keep::Solved {
-        "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
-         held-out models. It does not promise that an adapter will gain anything."
-    } else if signal.low > 0.0 {
-        "Treat it as an estimate: the pointer does move this model's answer, but the weighted cutoff is our extension of \
-         the paper's rule."
-    } else {
-        "Treat it as a guess: these pairs do not show that the model follows the pointer, so the cutoff shows only when \
-         a token stops being read."
+/// The word that `prediction.evidence` has, for a table.
+pub(super) fn evidence_name(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::Solved => "solved",
+        Evidence::Signal => "signal",
+        Evidence::None => "none",
     }
 }
 
-fn signal_note(outcome: &Outcome, signal: &Signal) -> String {
+/// Whether the model follows the pointer, in a line for a figure.
+pub(super) fn finding(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::Solved => "The model follows the pointer: it solves more pairs than guessing would.",
+        Evidence::Signal => "The pointer moves the model's answer the right way.",
+        Evidence::None => {
+            "The model is not seen to follow the pointer: the cutoff holds only if an adapter works at all."
+        }
+    }
+}
+
+/// Whether the model follows the pointer, with the numbers that say so.
+fn evidence_in_words(model: &str, outcome: &Outcome) -> String {
+    let SolvedPairs { solved, tried, luck } = outcome.solved_pairs();
+    let solving = format!(
+        "it solves {solved} of {} ({}), where guessing would solve {}",
+        counted(tried, "pair"),
+        percent(solved as f64 / tried.max(1) as f64),
+        percent(luck)
+    );
+    let moving = signal_in_words(&outcome.signal());
+    match (outcome.evidence(), outcome.keep) {
+        (Evidence::Solved, _) => format!("{model} follows the pointer: {solving}."),
+        (Evidence::Signal, _) => format!("{model} shows signs of following the pointer, which {moving}."),
+        (Evidence::None, Keep::Solved) => {
+            format!("These pairs do not show that {model} follows the pointer: {solving}.")
+        }
+        (Evidence::None, _) => format!("These pairs do not show that {model} follows the pointer, which {moving}."),
+    }
+}
+
+fn signal_in_words(signal: &Signal) -> String {
     let Signal { mean_change, low, high, right, pairs } = *signal;
     let interval = if low < high { format!(" (95% interval {low:.3} to {high:.3})") } else { String::new() };
-    let mut note = format!(
-        "The pointer moves the margin the right way in {} of {}, and by {mean_change:.3} on average{interval}.",
+    format!(
+        "moves the margin the right way in {} of {}, and by {mean_change:.3} on average{interval}",
         percent(right),
         counted(pairs, "pair"),
-    );
-    if outcome.keep == Keep::Solved {
-        let tried = outcome.levels.iter().fold(0, |sum: usize, level| sum.saturating_add(level.tried));
-        note += &format!(" Those are the solved ones of {tried} tried, so the sign follows from their selection.");
+    )
+}
+
+fn prediction_in_words(prediction: &Prediction, blocks: usize) -> String {
+    let subject = if prediction.evidence == Evidence::None { "If an adapter works at all, it" } else { "An adapter" };
+    let [value, low, high] = [prediction.value, prediction.low, prediction.high].map(brief);
+    format!("{subject} should work up to about layer {value} (95% interval {low} to {high}), of {blocks}.")
+}
+
+/// How far to trust the prediction.
+fn trust(saved: &Saved, outcome: &Outcome) -> &'static str {
+    if saved.run.adapter.is_some() {
+        return "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement.";
     }
-    note
+    if is_on_facts(saved) || saved.run.model.loops.is_some() {
+        return "Treat it as a guess: the rule has been tested only on chains, in models that do not loop.";
+    }
+    if outcome.levels.iter().any(|level| level.kept < FEW) {
+        return "Treat it as a guess: it rests on very few pairs, so the interval is too narrow.";
+    }
+    match (outcome.evidence(), outcome.keep) {
+        (Evidence::Solved, _) => {
+            "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
+             held-out models. It does not promise that an adapter will gain anything."
+        }
+        (Evidence::Signal, _) => "Treat it as an estimate: the weighted cutoff is our extension of the paper's rule.",
+        (Evidence::None, Keep::Solved) => {
+            "Treat it as a guess: at some level the model may solve no more pairs than luck would. --keep all is the more \
+             sensitive test of whether it reads the pointer."
+        }
+        (Evidence::None, _) => "Treat it as a guess: the cutoff may show only when a token stops being read.",
+    }
 }
 
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (Estimate { value, low, high }, blocks) = (outcome.cutoff, saved.run.model.layers);
-    let (prediction, signal) = (outcome.prediction(), outcome.signal());
-    let is_as_in_panel = outcome.keep == Keep::All
-        && saved.run.adapter.is_none()
-        && saved.run.model.loops.is_none()
-        && !is_on_facts(saved)
-        && outcome.levels.iter().all(|level| level.kept >= FEW);
-    let answer = format!(
-        "In {} an adapter should work up to about layer {} (95% interval {} to {}), of {blocks}. {}{}",
-        saved.subject(),
-        brief(prediction.value),
-        brief(prediction.low),
-        brief(prediction.high),
-        trust(saved, outcome, &signal),
-        if is_as_in_panel { PANEL } else { "" }
-    );
-    let mut notes = vec![signal_note(outcome, &signal), keep_note(saved, outcome.keep)];
+    let prediction = outcome.prediction();
+    let evidence = evidence_in_words(&saved.subject(), outcome);
+    let answer = format!("{evidence} {} {}", prediction_in_words(&prediction, blocks), trust(saved, outcome));
+    let mut notes = vec![keep_note(saved, outcome.keep)];
+    if outcome.keep == Keep::Solved {
+        let moving = signal_in_words(&outcome.signal());
+        notes.push(format!(
+            "The pointer {moving}. Those are the solved pairs, so the sign follows from their selection."
+        ));
+    }
     if value > prediction.value {
         notes.push(format!(
             "The cutoff is {}, which is past the last block, so the prediction is that block.",
@@ -85,6 +119,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
             notes.push(format!("Level {} has only {} of the {wanted} pairs wanted.", level.level, level.kept));
         }
     }
+    notes.push(PANEL.into());
     let passes = flags(saved, &["loops"]);
     let mut next = Vec::new();
     // With a band, the layers here are not those that `train` counts.
@@ -135,6 +170,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     ];
     let caption = "The effect of restoring a changed pointer at its own token. The cutoff is the mean, over levels, of the first \
                    layer at which that is under one half. The dashed curve passes one half at the value-copy layer.";
-    let figure = Figure::new("cutoff", &format!("Pointer cutoff of {}", saved.subject()), caption, chart);
+    let figure = Figure::new("cutoff", &format!("Pointer cutoff of {}", saved.subject()), caption, chart)
+        .saying([finding(prediction.evidence)]);
     Page { answer, notes, next, tables, figures: vec![figure], ..Page::default() }
 }

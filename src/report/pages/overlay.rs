@@ -47,7 +47,8 @@ pub(super) fn cutoffs(results: &[(&Saved, cutoff::Outcome)]) -> Option<Figure> {
     for (look, ((saved, outcome), label)) in results.iter().zip(&legend.labels).enumerate() {
         let layers = outcome.levels.iter().map(|level| level.curve.len()).min().unwrap_or(0);
         let curve = (0..layers).map(|layer| mean(outcome.levels.iter().map(|level| level.curve[layer])));
-        let label = format!("{label}: cutoff {}", brief(outcome.cutoff.value));
+        let doubt = if outcome.evidence() == cutoff::Evidence::None { ", not seen to follow the pointer" } else { "" };
+        let label = format!("{label}: cutoff {}{doubt}", brief(outcome.cutoff.value));
         chart.series.push(Series::new(label, look, Style::Solid, axis.points(saved, curve)));
         chart.rules.push((Rule::Vertical(axis.x(saved, outcome.cutoff.value), look), String::new()));
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 
+use super::cutoff::evidence_name;
 use super::naming::{legend, row_names};
 use super::reach::{self, metric_name};
 use super::{adapters, is_on_facts, overlay, panel};
@@ -162,15 +163,17 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
     let mut found: Vec<_> = cutoffs
         .iter()
         .zip(names)
-        .map(|((saved, outcome), name)| (name, *saved, outcome.cutoff, bracket_of(saved)))
+        .map(|((saved, outcome), name)| (name, *saved, outcome.cutoff, Some(outcome.evidence()), bracket_of(saved)))
         .collect();
     let unpaired = sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| !predicts(other, saved)));
-    found.extend(unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.bracket)));
+    found.extend(
+        unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.evidence, outcome.bracket)),
+    );
 
     let mut chart = Chart::new("pointer cutoff", "measured bracket");
     let mut rows = Vec::new();
     let mut ends = vec![0.0];
-    for (look, (name, saved, cutoff, bracket)) in found.into_iter().enumerate() {
+    for (look, (name, saved, cutoff, evidence, bracket)) in found.into_iter().enumerate() {
         let [value, low, high] = [cutoff.value, cutoff.low, cutoff.high].map(|layer| Cell::Number(layer, 1));
         let last_block = saved.run.model.layers.saturating_sub(1) as f64;
         let last = bracket.map(|bracket| bracket.last_working);
@@ -181,6 +184,7 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
             value,
             low,
             high,
+            evidence.map(evidence_name),
             last,
             failing,
             bracket.and_then(|b| b.passes(cutoff.value.min(last_block)))
@@ -203,7 +207,7 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
         let caption = "Each marker is the last working layer, and its bar runs up to the first failing one.";
         page.figures.push(Figure::new("bracket", "The cutoff against the measured bracket", caption, chart));
     }
-    let header = "model, blocks, cutoff, low, high, last_working, first_failing, passes";
+    let header = "model, blocks, cutoff, low, high, evidence, last_working, first_failing, passes";
     page.tables.extend((!rows.is_empty()).then(|| Table::new("cutoff", Shown::Everywhere, header, rows)));
 }
 

@@ -6,7 +6,7 @@ use super::naming::row_names;
 use super::sweep::rule_name;
 use crate::experiments::sweep::{Bracket, Outcome, Prediction};
 use crate::report::figure::{Chart, Figure, Point, Series, Style, Ticks};
-use crate::report::text::{brief, counted};
+use crate::report::text::{brief, counted, listed};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::mean;
@@ -121,5 +121,9 @@ fn figure(members: &[Member], rules: &[&Prediction]) -> Figure {
     }
     let caption = "A bracket's marker is the last working layer, and its bar runs up to the first failing one, or to the top if \
                    none failed. A model in which no layer works has none.";
-    Figure::new("panel", "Each rule's prediction against the measured bracket", caption, chart)
+    let without_bracket: Vec<String> =
+        members.iter().filter(|member| member.sweep.bracket.is_none()).map(|member| member.name.clone()).collect();
+    let finding =
+        (!without_bracket.is_empty()).then(|| format!("No layer tested works in {}.", listed(without_bracket)));
+    Figure::new("panel", "Each rule's prediction against the measured bracket", caption, chart).saying(finding)
 }

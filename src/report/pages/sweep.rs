@@ -1,18 +1,20 @@
 //! The page of `sweep`.
 
-use super::is_on_facts;
-use crate::engine::AdapterKind;
-use crate::experiments::setup::values::Band;
 use std::collections::BTreeSet;
 
-use super::reach;
+use super::{is_on_facts, reach};
+use crate::engine::AdapterKind;
+use crate::experiments::cutoff::Evidence;
 use crate::experiments::reach::Metric;
+use crate::experiments::setup::values::Band;
 use crate::experiments::sweep::{self, Bracket, LEAST_GAIN, Prediction};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{brief, counted, listed};
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Bound;
+
+const NO_LAYER_WORKS: &str = "No layer works, of those tested: none gains half a line on the frozen model.";
 
 pub(super) fn rule_name(prediction: &Prediction) -> &str {
     match prediction.rule.as_str() {
@@ -116,6 +118,9 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
         }
         (_, None) => notes.push("The bracket is not confirmed: an end of it has only one seed.".into()),
     }
+    if outcome.evidence == Some(Evidence::None) {
+        notes.push("The frozen model is not seen to follow the pointer, so its cutoff was a guess.".into());
+    }
     if outcome.bracket.is_some() {
         notes.push(format!(
             "A layer works if its reach is at least {}, halfway from the frozen {} to the best. A prediction passes \
@@ -168,7 +173,7 @@ pub(super) fn page(saved: &Saved, outcome: &sweep::Outcome) -> Page {
         "Each layer's first seed, with 95% Wilson intervals.",
         curves,
     );
-    let figures = vec![placement(model, outcome), curves];
+    let figures = vec![placement(model, outcome), curves.saying(outcome.bracket.is_none().then_some(NO_LAYER_WORKS))];
     let answer = answer(saved, outcome) + &guessing(saved, outcome).unwrap_or_default();
     Page { answer, notes: notes(outcome), tables, figures, ..Page::default() }
 }
@@ -185,18 +190,25 @@ fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
         chart.series.push(Series::new("each seed", 5, Style::Scatter, each));
     }
     chart.rules.push((Rule::Horizontal(outcome.frozen_reach), "frozen".into()));
-    if let Some(Bracket { last_working, first_failing }) = outcome.bracket {
-        chart.rules.push((Rule::Horizontal(outcome.threshold), "works above this".into()));
-        chart.rules.extend(
-            first_failing
-                .map(|to| (Rule::Band(last_working as f64, to as f64), format!("bracket, {last_working} to {to}"))),
-        );
-    }
+    let title = format!("Adapter placement in {model}");
+    let Some(Bracket { last_working, first_failing }) = outcome.bracket else {
+        // No prediction is drawn, since the layers under it would seem to work.
+        let needed = outcome.frozen_reach + LEAST_GAIN;
+        chart.rules.push((Rule::Horizontal(needed), "the least reach that would work".into()));
+        chart.y_span.push(needed + LEAST_GAIN);
+        let caption = "Learning only to guess among the roots raises reach a little, so a gain of under half a line does not count.";
+        return Figure::new("placement", &title, caption, chart).saying([NO_LAYER_WORKS]);
+    };
+    chart.rules.push((Rule::Horizontal(outcome.threshold), "works above this".into()));
+    chart.rules.extend(
+        first_failing
+            .map(|to| (Rule::Band(last_working as f64, to as f64), format!("bracket, {last_working} to {to}"))),
+    );
     for (look, p) in (1..).zip(&outcome.predictions).filter(|(_, p)| p.layer >= 0.0) {
         chart
             .rules
             .push((Rule::Vertical(p.layer, look), format!("{}, {}: {}", rule_name(p), brief(p.layer), verdict(p))));
     }
     let caption = "The bracket is the highest working layer and the next one tested. A prediction passes if it is within one layer of it.";
-    Figure::new("placement", &format!("Adapter placement in {model}"), caption, chart)
+    Figure::new("placement", &title, caption, chart)
 }

@@ -4,12 +4,16 @@
 //! whole change. Once later tokens have read the pointer, it undoes nothing. The first layer at which the mean effect is
 //! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
 
-use std::collections::BTreeMap;
+mod evidence;
+
 use std::rc::Rc;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+
+pub(crate) use evidence::SolvedPairs;
+pub use evidence::{Evidence, Signal};
 
 use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
 use super::setup::{
@@ -18,7 +22,7 @@ use super::setup::{
 use super::{Keep, Subject};
 use crate::Result;
 use crate::error::require;
-use crate::stats::{Estimate, bootstrap, mean, mean_in_groups};
+use crate::stats::{Estimate, bootstrap, mean};
 use crate::tasks::Order;
 use crate::tasks::{Change, Pair, Programs};
 
@@ -55,6 +59,9 @@ pub struct Outcome {
     pub cutoff: Estimate,
     /// The rule as applied: never `auto`.
     pub keep: Keep,
+    /// How many chains the programs have, and so how many roots the model chooses among. If they differ, the fewest.
+    #[serde(default = "usual_chains")]
+    pub chains: usize,
     /// The first weaker rule: 45% of the blocks.
     pub depth_rule: f64,
     /// The second weaker rule: the value-copy layer less 11.5, or 0 if that is less.
@@ -67,20 +74,8 @@ pub struct Outcome {
     pub value_pairs: Level,
 }
 
-/// How much a changed pointer moves the model's answer, over the pairs that count at all levels.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Signal {
-    /// The mean of the clean margin less the corrupt one. It is positive if the model follows the pointer.
-    pub mean_change: f64,
-    /// The lower end of its 95% interval, by Student's t over programs.
-    pub low: f64,
-    /// The upper end.
-    pub high: f64,
-    /// The share of pairs whose change is positive.
-    pub right: f64,
-    /// How many pairs there are.
-    pub pairs: usize,
+fn usual_chains() -> usize {
+    USUAL.chains
 }
 
 /// The predicted last layer at which an adapter works. It and its interval lie within the model's blocks.
@@ -95,6 +90,8 @@ pub struct Prediction {
     pub high: f64,
     /// The rule that gives it.
     pub rule: String,
+    /// Whether the model follows the pointer. If that is not shown, the layer holds only if an adapter works at all.
+    pub evidence: Evidence,
 }
 
 /// The pairs whose change is at one level.
@@ -140,10 +137,12 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     let keep = settle(keep, &mut supplies)?;
 
     let mut levels = Vec::new();
+    let mut chains = usize::MAX;
     for (level, mut supply) in (2..).zip(supplies) {
         let found = Level::measure(level, &mut supply, keep, n, |pair| pair.contrast.alignment.changed[0], leaves)?;
         supply.require_any(keep, found.kept)?;
         levels.push(found);
+        chains = chains.min(supply.fewest_chains);
     }
     let groups: Vec<&[Restoration]> = levels.iter().map(|level| level.pairs.as_slice()).collect();
     let layers = subject.shape().layers;
@@ -157,6 +156,7 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
     Ok(Outcome {
         cutoff,
         keep,
+        chains,
         depth_rule: DEPTH_SHARE * layers as f64,
         value_copy_rule: value_pairs.crossing.map(|layer| (layer as f64 - VALUE_COPY_LEAD).max(0.0)),
         value_copy_layer: value_pairs.crossing,
@@ -172,25 +172,12 @@ impl Outcome {
         let last_block = self.levels.first().map_or(0, |level| level.curve.len().saturating_sub(2)) as f64;
         let [value, low, high] =
             [self.cutoff.value, self.cutoff.low, self.cutoff.high].map(|layer| layer.clamp(0.0, last_block));
-        Prediction { value, low, high, rule: "cutoff".into() }
+        Prediction { value, low, high, rule: "cutoff".into(), evidence: self.evidence() }
     }
 
     /// [`Outcome::value_copy_rule`], which in a result of format 1 may be negative.
     pub(crate) fn value_copy_prediction(&self) -> Option<f64> {
         self.value_copy_rule.map(|layer| layer.max(0.0))
-    }
-
-    /// Whether there was a chain to measure.
-    pub fn signal(&self) -> Signal {
-        // The levels change the same programs, so only the programs are independent.
-        let mut by_program = BTreeMap::<&str, Vec<f64>>::new();
-        for restored in self.levels.iter().flat_map(|level| &level.pairs) {
-            by_program.entry(&restored.pair.clean).or_default().push(f64::from(restored.change));
-        }
-        let changes: Vec<Vec<f64>> = by_program.into_values().collect();
-        let Estimate { value: mean_change, low, high } = mean_in_groups(&changes);
-        let right = mean(changes.iter().flatten().map(|&change| change > 0.0));
-        Signal { mean_change, low, high, right, pairs: changes.iter().map(Vec::len).sum() }
     }
 
     /// A layer safely before the cutoff: 70% of it, which is where the paper's Qwen3-8B adapter sits.
