@@ -17,7 +17,7 @@ pub(super) fn print_lines(rows: Vec<Map<String, Value>>) -> Result<()> {
 
 #[derive(Args)]
 #[command(
-    after_help = "Every alias means a base checkpoint. `reach` is the published one.\n\nExample:\n  chainprobe models"
+    after_help = "Every alias but smollm3-3b means a base checkpoint. `reach` is the published one.\n\nExample:\n  chainprobe models"
 )]
 pub(super) struct Models {
     /// Print the list as JSON

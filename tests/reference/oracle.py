@@ -5,6 +5,7 @@ One prompt per forward pass, float32 by default, nothing cached or shared. Defin
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -185,7 +186,12 @@ class Oracle:
                 )
 
     def with_loops(self, loops: Json | None, adapter: Adapter | None) -> Oracle:
-        return Oracle(self.name, adapter, self.prompting, self.model.dtype, loops)
+        """The weights are shared unless a loop or a LoRA has to be built into the modules."""
+        if loops != self.loops or any(own and own.kind == "lora" for own in (adapter, self.adapter)):
+            return Oracle(self.name, adapter, self.prompting, self.model.dtype, loops)
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
 
     def frozen(self) -> Oracle:
         """With no adapter, and no band run again."""

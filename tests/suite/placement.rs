@@ -38,13 +38,79 @@ fn the_signal_is_that_of_the_pairs_and_the_prediction_lies_within_the_model() {
     }
 }
 
+/// The line of a command's output that gives the prediction.
+fn sentence(output: &str) -> &str {
+    output.lines().find(|line| line.contains("up to about layer")).unwrap()
+}
+
+#[test]
+fn the_sentence_the_figure_and_the_result_say_first_whether_the_pointer_is_followed() {
+    let desk = Desk::new();
+    let lab = format!("--model '{LAB_MODEL}'");
+    for (flags, evidence, opening, finding) in [
+        ("--model @llama --keep all", "none", "These pairs do not show that llama follows", "not seen to follow"),
+        (&format!("{lab} --keep all"), "signal", "model shows signs of following", "the right way"),
+        (&lab, "solved", "model follows the pointer: it solves 20 of 20 pairs", "model follows the pointer"),
+    ] {
+        let output = desk.run(&format!("cutoff {flags} --n 10 --out {evidence}"));
+        assert!(sentence(&output).starts_with(opening), "{output}");
+        assert_eq!(output.contains("If an adapter works at all"), evidence == "none");
+        assert_eq!(desk.result(evidence)["prediction"]["evidence"], evidence);
+        assert_says(&desk.read_text(&format!("{evidence}/cutoff.svg")), &[finding]);
+    }
+    desk.run("report none signal solved --out r");
+    let mut evidence = desk.column("r/cutoff.csv", "evidence");
+    evidence.sort();
+    assert_eq!(evidence, ["none", "signal", "solved"]);
+    assert_says(&desk.read_text("r/cutoffs.svg"), &["not seen to follow the pointer"]);
+}
+
+#[test]
+fn solved_pairs_are_evidence_only_if_they_are_clearly_more_than_luck() {
+    let (desk, command) = (Desk::new(), format!("cutoff --model '{LAB_MODEL}' --n 10 --chains 2 --out c"));
+    assert_eq!(desk.json(&command)["chains"], 2);
+    // With two chains luck solves 25%. Wilson's interval starts at 27.6% for 20 of 50, and at 22.7% for 20 of 60.
+    for (tried, evidence) in [([25, 25], "solved"), ([30, 30], "none"), ([10, 40], "none")] {
+        desk.edit_json("c/result.json", |result| {
+            // A result of format 2 has the chains in its settings alone.
+            result.as_object_mut().unwrap().remove("chains");
+            result["levels"][0]["tried"] = json!(tried[0]);
+            result["levels"][1]["tried"] = json!(tried[1]);
+        });
+        assert_eq!(desk.json(&command)["prediction"]["evidence"], evidence, "{tried:?}");
+    }
+}
+
+#[test]
+fn a_single_program_is_no_signal() {
+    let result = Desk::new().json(&format!("cutoff --model '{LAB_MODEL}' --keep all --depth 2 --n 1"));
+    assert!(number(&result["signal"]["mean_change"]) > 0.0);
+    assert_eq!(result["prediction"]["evidence"], "none");
+}
+
+#[test]
+fn a_training_that_takes_its_layer_from_a_cutoff_without_evidence_says_so() {
+    let desk = Desk::new();
+    assert_says(&desk.run(&format!("train --model @llama {TINY} --out t")), &["that layer was a guess"]);
+    assert_eq!(desk.result("t")["evidence"], "none");
+}
+
+#[test]
+fn a_sweep_in_bf16_on_the_cpu_measures_its_cutoff_in_f32() {
+    let desk = Desk::new();
+    desk.run(&format!("sweep --model @llama --device cpu --dtype bf16 --layers 1 {TINY} --out s"));
+    for (part, dtype) in [("s/cutoff", "f32"), ("s/layer-1-seed-0", "bf16")] {
+        assert_eq!(desk.result(part)["run"]["dtype"], dtype, "{part}");
+    }
+}
+
 #[test]
 fn the_sentence_says_how_far_to_trust_it() {
     let desk = Desk::new();
     assert_says(&desk.run("cutoff --model @llama --keep all --n 10"), &["do not show", "the right way in", "--bisect"]);
     let lab = format!("cutoff --model '{LAB_MODEL}' --n 10");
     assert_says(&desk.run(&lab), &["Trust it to a few layers", "the right way in 100% of 20 pairs"]);
-    assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate", "five small models"]);
+    assert_says(&desk.run(&format!("{lab} --keep all")), &["an estimate", "panel.md"]);
     assert_says(&desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 8")), &["a guess", "very few pairs"]);
 
     let stored = format!("{lab} --out c");
@@ -64,7 +130,10 @@ fn a_stored_cutoff_past_the_last_block_gets_a_prediction_within_it() {
     });
     let reused = desk.json(command);
     assert_eq!((&reused["signal"], &reused["value_copy_rule"]), (&first["signal"], &json!(0.0)));
-    assert_eq!(reused["prediction"], json!({"value": 3.0, "low": 2.0, "high": 3.0, "rule": "cutoff"}));
+    assert_eq!(
+        reused["prediction"],
+        json!({"value": 3.0, "low": 2.0, "high": 3.0, "rule": "cutoff", "evidence": "none"})
+    );
     assert_says(&desk.run(command), &["up to about layer 3 ", "past the last block"]);
 }
 
@@ -75,6 +144,10 @@ fn a_bisection_in_which_nothing_gains_says_that_no_layer_works() {
     let sweep = desk.json(&command);
     assert_eq!((&sweep["bracket"], &sweep["confirmed"]), (&Value::Null, &Value::Null));
     assert!(list(&sweep["layers"]).iter().all(|layer| layer["works"] == false && list(&layer["runs"]).len() == 1));
+    assert_eq!(sweep["evidence"], "none");
+    let figure = desk.read_text(&format!("{}/placement.svg", text(&sweep["settings"]["out"])));
+    assert_says(&figure, &["No layer works", "the least reach that would work"]);
+    assert!(!figure.contains("pointer cutoff"), "a prediction would suggest that the layers under it work");
     // A stored bracket on so small a gain is judged again.
     let stored = format!("{}/result.json", text(&sweep["settings"]["out"]));
     desk.edit_json(&stored, |sweep| sweep["bracket"] = json!({"last_working": 0, "first_failing": 1}));
@@ -130,6 +203,7 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
     assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works", "3 or later"]);
     assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["1.5", "", "-2.5"]);
     assert!(desk.path("r/panel.png").exists());
+    assert_says(&desk.read_text("r/panel.svg"), &["No layer tested works in b."]);
     desk.edit_json("b/result.json", |sweep| sweep["run"]["model"]["id"] = json!("a"));
     assert_says(&desk.run("report a b --out again"), &["These 2 sweeps are of 1 model"]);
 }
