@@ -3,9 +3,9 @@
 //! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
 //! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
 
-use super::Device;
 use super::runtime::{KernelSet, Runtime};
 use super::weights::Use;
+use super::{Device, Dtype};
 use crate::Result;
 use crate::checkpoint::{Architecture, Mixture, Precision};
 use crate::error::{input, require};
@@ -71,6 +71,8 @@ impl RowBytes {
         let keys = shape.key_width();
         let number = runtime.activations().size_in_bytes();
         let number_with_temporaries = match runtime.kernels {
+            // In bf16, a product's input has a rounded copy. That is at most a third of the numbers, at two bytes each.
+            KernelSet::Cpu if runtime.dtype == Dtype::Bf16 => 5,
             KernelSet::Cpu => 4,
             // A split product's two halves, or an edit's copy in f32.
             KernelSet::Cuda => 6,

@@ -80,7 +80,7 @@ impl Dtype {
     }
 }
 
-/// The type of the activations.
+/// The type of the activations, except in the CPU's own kernels, whose activations are always f32.
 impl From<Dtype> for DType {
     fn from(dtype: Dtype) -> Self {
         match dtype {

@@ -36,6 +36,8 @@ pub(crate) struct Runtime {
     /// Why a default is not the usual one, for the user.
     pub note: Option<String>,
     pub kernels: KernelSet,
+    /// Whether the portable kernels were chosen only because the CPU has no instructions for bf16.
+    lacks_bf16: bool,
     memory: Option<u64>,
     gpu: Option<Gpu>,
 }
@@ -80,19 +82,21 @@ impl Runtime {
         }
 
         require!(!options.portable || options.kernels != Kernels::Cuda, "`portable` contradicts `Kernels::Cuda`");
+        let is_default_on_cpu = options.kernels == Kernels::Auto && !options.portable && gpu.is_none();
+        let lacks_bf16 = is_default_on_cpu && dtype == Dtype::Bf16 && !Cpu::has_bf16();
         let kernels = match options.kernels {
             _ if options.portable => KernelSet::Portable,
             Kernels::Portable => KernelSet::Portable,
             Kernels::Cuda => KernelSet::Cuda,
             Kernels::Auto if gpu.is_some() => KernelSet::Cuda,
-            Kernels::Auto if dtype == Dtype::Bf16 && !Cpu::has_bf16() => KernelSet::Portable,
+            Kernels::Auto if lacks_bf16 => KernelSet::Portable,
             Kernels::Auto => KernelSet::Cpu,
         };
         require!(
             kernels != KernelSet::Cuda || gpu.is_some() || cfg!(feature = "emulate-cuda"),
             "--kernels cuda needs a GPU (--device cuda), or a build with `--features emulate-cuda` to run them on the CPU"
         );
-        Ok(Self { device, dtype, note, kernels, memory: options.memory, gpu })
+        Ok(Self { device, dtype, note, kernels, lacks_bf16, memory: options.memory, gpu })
     }
 
     /// Whether the CUDA kernels run on the CPU.
@@ -109,7 +113,8 @@ impl Runtime {
     pub fn for_patching(&self) -> Self {
         let finer = if self.is_on_gpu() { Dtype::Split } else { Dtype::F32 };
         let dtype = if self.dtype == Dtype::Bf16 { finer } else { self.dtype };
-        Self { dtype, ..self.clone() }
+        let kernels = if self.lacks_bf16 { KernelSet::Cpu } else { self.kernels };
+        Self { dtype, kernels, lacks_bf16: false, ..self.clone() }
     }
 
     /// The type of the activations. In bf16 the CPU's kernels round only the operands of matrix products.
@@ -212,6 +217,15 @@ mod tests {
             Options { kernels: Kernels::Portable, ..Options::default() },
         ] {
             assert_eq!(Runtime::choose(&portable, Some(card::<8>)).unwrap().kernels, KernelSet::Portable);
+        }
+    }
+
+    #[test]
+    fn a_cpu_in_bf16_patches_in_f32_on_the_kernels_that_f32_would_have() {
+        for (kernels, expected) in [(Kernels::Auto, KernelSet::Cpu), (Kernels::Portable, KernelSet::Portable)] {
+            let options = Options { dtype: Some(Dtype::Bf16), kernels, ..Options::default() };
+            let patching = Runtime::choose(&options, None).unwrap().for_patching();
+            assert_eq!((patching.dtype, patching.kernels), (Dtype::F32, expected));
         }
     }
 

@@ -77,20 +77,31 @@ impl Candidate {
     }
 }
 
+/// What the model makes of a pair's two prompts.
+#[derive(Clone, Copy)]
+struct Screening {
+    /// Whether it picks the answer on the clean prompt and the foil on the corrupt one, among the roots and the foil.
+    is_solved: bool,
+    /// The clean margin less the corrupt one.
+    change: f32,
+}
+
 /// The pairs for one kind of change, drawn as they are needed.
 pub(super) struct Pairs<'a> {
     subject: &'a Subject<'a>,
     programs: &'a Programs,
     source: std::iter::Enumerate<Box<dyn Iterator<Item = Result<Program>> + 'a>>,
     change: Change,
-    /// Drawn and not yet used, each with whether the model solves it, if that is known.
-    waiting: Vec<(Candidate, Option<bool>)>,
+    /// Drawn and not yet used, each with its screening if it has had one.
+    waiting: Vec<(Candidate, Option<Screening>)>,
     /// How many pairs have been looked at, to keep or to drop.
     pub tried: usize,
     /// How many of those passed the rule.
     passed: usize,
     /// The fewest chains that the program of any pair tried has.
     pub fewest_chains: usize,
+    /// The clean prompt and the change in margin of each pair that was tried under the paper's rule, solved or not.
+    pub screened: Vec<(String, f32)>,
 }
 
 impl<'a> Pairs<'a> {
@@ -108,6 +119,7 @@ impl<'a> Pairs<'a> {
             tried: 0,
             passed: 0,
             fewest_chains: usize::MAX,
+            screened: Vec::new(),
         })
     }
 
@@ -136,35 +148,38 @@ impl<'a> Pairs<'a> {
         Ok(())
     }
 
-    /// Finds out which of the next `count` pairs the model solves: the answer on the clean prompt and the foil on the
-    /// corrupt one, among the roots and the foil. Returns how many.
+    /// Screens the next `count` pairs, and returns how many of them the model solves.
     fn screen(&mut self, count: usize) -> Result<usize> {
         self.draw(count)?;
         let subject = self.subject;
         let task = format!("Screening {}, {} done", self.name(), self.tried);
         let mut sides = Vec::new();
-        for (Candidate { program, written, .. }, _) in self.waiting.iter().filter(|(_, solved)| solved.is_none()) {
+        for (Candidate { program, written, .. }, _) in self.waiting.iter().filter(|(_, found)| found.is_none()) {
+            // The answer is word 0, and the foil word 1.
             let mut words: Vec<Answer> = [&written.answers[..], &written.foils].concat();
             let other_roots: Vec<Answer> = program.answers().into_iter().filter(|root| !words.contains(root)).collect();
             words.extend(other_roots);
-            for (right, prompt) in [&written.clean, &written.corrupt].into_iter().enumerate() {
-                sides.push((subject.tokenizer().tokenize(subject.shape(), prompt, &words)?, right));
+            for prompt in [&written.clean, &written.corrupt] {
+                sides.push(subject.tokenizer().tokenize(subject.shape(), prompt, &words)?);
             }
         }
-        let right = subject.measure(
+        let logprobs: Vec<Vec<f32>> = subject.measure(
             &task,
             &sides,
             |_| 1,
-            |batch, (question, right)| {
+            |batch, question| {
                 let run = subject.prompt(batch, &question.ids)?;
                 let asked = question.ask(batch, run)?;
-                Ok(move |results: &Results| Ok(argmax(asked.scores(results)?.logprobs) == *right))
+                Ok(move |results: &Results| Ok(asked.scores(results)?.logprobs))
             },
         )?;
-        for ((_, solved), both) in self.waiting.iter_mut().filter(|(_, solved)| solved.is_none()).zip(right.chunks(2)) {
-            *solved = Some(both[0] && both[1]);
+        let unscreened = self.waiting.iter_mut().filter(|(_, found)| found.is_none());
+        for ((_, found), [clean, corrupt]) in unscreened.zip(logprobs.as_chunks().0) {
+            let is_solved = argmax(clean) == 0 && argmax(corrupt) == 1;
+            let change = (clean[0] - clean[1]) - (corrupt[0] - corrupt[1]);
+            *found = Some(Screening { is_solved, change });
         }
-        Ok(self.waiting.iter().filter(|(_, solved)| *solved == Some(true)).count())
+        Ok(self.waiting.iter().filter(|(_, found)| found.is_some_and(|found| found.is_solved)).count())
     }
 
     /// Up to `count` further pairs that pass the rule, trying no more than `limit` in all.
@@ -174,16 +189,18 @@ impl<'a> Pairs<'a> {
             let room = limit - self.tried;
             if keep == Keep::All {
                 self.draw((count - taken.len()).min(room))?;
-            } else if self.waiting.first().is_none_or(|(_, solved)| solved.is_none()) {
+            } else if self.waiting.first().is_none_or(|(_, found)| found.is_none()) {
                 self.screen(PILOT.min(room))?;
             }
             if self.waiting.is_empty() {
                 break;
             }
-            let (candidate, solved) = self.waiting.remove(0);
+            let (candidate, screening) = self.waiting.remove(0);
             self.tried += 1;
             self.fewest_chains = self.fewest_chains.min(candidate.spans.chains);
-            if keep == Keep::All || solved == Some(true) {
+            let screening = screening.filter(|_| keep == Keep::Solved);
+            self.screened.extend(screening.map(|found| (candidate.contrast.pair.clean.clone(), found.change)));
+            if keep == Keep::All || screening.is_some_and(|found| found.is_solved) {
                 self.passed += 1;
                 taken.push(candidate);
             }

@@ -31,11 +31,22 @@ pub(crate) fn wilson_in_groups(outcomes: &[bool], sizes: &[usize]) -> Estimate {
     wilson_of(super::mean(outcomes.iter().copied()), (outcomes.len() as f64).powi(2) / squares)
 }
 
-/// As [`wilson`], from a share of `n` outcomes.
-pub(crate) fn wilson_of(value: f64, n: f64) -> Estimate {
+fn wilson_of(value: f64, n: f64) -> Estimate {
     let centre = (value + Z * Z / (2.0 * n)) / (1.0 + Z * Z / n);
     let half = Z * (value * (1.0 - value) / n + Z * Z / (4.0 * n * n)).sqrt() / (1.0 + Z * Z / n);
     Estimate { value, low: (centre - half).clamp(0.0, value), high: (centre + half).clamp(value, 1.0) }
+}
+
+/// The probability of at least `successes` in `trials` independent trials, each of which succeeds with probability `chance`.
+pub(crate) fn binomial_tail(successes: usize, trials: usize, chance: f64) -> f64 {
+    // In logarithms, since the first terms underflow when there are many trials.
+    let mut log_term = trials as f64 * (1.0 - chance).ln();
+    let mut fewer = 0.0;
+    for count in 0..successes.min(trials.saturating_add(1)) {
+        fewer += log_term.exp();
+        log_term += ((trials - count) as f64 / (count + 1) as f64 * chance / (1.0 - chance)).ln();
+    }
+    1.0 - fewer
 }
 
 /// The accuracy of `after` less that of `before` on the same items, with the interval of Agresti and Min: a Wald
@@ -195,6 +206,19 @@ mod tests {
             assert!((score(low) - Z).abs() < 1e-9 && (score(high) + Z).abs() < 1e-9);
         }
         assert_eq!((wilson(&outcomes(0, 20)).low, wilson(&outcomes(20, 20)).high), (0.0, 1.0));
+    }
+
+    #[test]
+    fn the_binomial_tail_matches_a_sum_over_every_outcome() {
+        for (trials, chance) in [(1, 0.25), (7, 1.0 / 9.0), (12, 0.5)] {
+            for successes in 0..=trials + 1 {
+                let counts = (0..1u32 << trials).map(|outcome| outcome.count_ones() as i32);
+                let probability = |count: i32| f64::powi(chance, count) * f64::powi(1.0 - chance, trials - count);
+                let expected: f64 = counts.filter(|&count| count >= successes).map(probability).sum();
+                assert!((binomial_tail(successes as usize, trials as usize, chance) - expected).abs() < 1e-12);
+            }
+        }
+        assert!((binomial_tail(5001, 10_001, 0.5) - 0.5).abs() < 1e-8);
     }
 
     #[test]

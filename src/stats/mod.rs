@@ -8,8 +8,8 @@ pub(crate) mod ridge;
 
 pub use intervals::Estimate;
 pub(crate) use intervals::{
-    Ratio, Resamples, bootstrap, mean_in_groups, mean_with_interval, paired_difference, r2_interval, wilson,
-    wilson_in_groups, wilson_of,
+    Ratio, Resamples, binomial_tail, bootstrap, mean_in_groups, mean_with_interval, paired_difference, r2_interval,
+    wilson, wilson_in_groups,
 };
 pub(crate) use reach::gap_of;
 pub use reach::{Bound, Reach, reach_of};

@@ -49,7 +49,7 @@ fn the_sentence_the_figure_and_the_result_say_first_whether_the_pointer_is_follo
     let lab = format!("--model '{LAB_MODEL}'");
     for (flags, evidence, opening, finding) in [
         ("--model @llama --keep all", "none", "These pairs do not show that llama follows", "not seen to follow"),
-        (&format!("{lab} --keep all"), "signal", "model shows signs of following", "the right way"),
+        (&format!("{lab} --keep all"), "signal", "model shows signs of following", "shows signs"),
         (&lab, "solved", "model follows the pointer: it solves 20 of 20 pairs", "model follows the pointer"),
     ] {
         let output = desk.run(&format!("cutoff {flags} --n 10 --out {evidence}"));
@@ -69,23 +69,75 @@ fn the_sentence_the_figure_and_the_result_say_first_whether_the_pointer_is_follo
 fn solved_pairs_are_evidence_only_if_they_are_clearly_more_than_luck() {
     let (desk, command) = (Desk::new(), format!("cutoff --model '{LAB_MODEL}' --n 10 --chains 2 --out c"));
     assert_eq!(desk.json(&command)["chains"], 2);
-    // With two chains luck solves 25%. Wilson's interval starts at 27.6% for 20 of 50, and at 22.7% for 20 of 60.
-    for (tried, evidence) in [([25, 25], "solved"), ([30, 30], "none"), ([10, 40], "none")] {
+    // The two levels share 10 programs, and luck solves a quarter. It gives 10 or more of 20 with probability 0.014, and
+    // of 22 with 0.030.
+    for (tried, evidence, words) in [
+        ([20, 20], "solved", "solves 20 of 40 pairs (50%), where guessing would solve 25%"),
+        ([22, 22], "none", "in 10 distinct programs, which is too few"),
+        ([10, 40], "none", "At level 3 it solves 10 of 40 pairs"),
+    ] {
         desk.edit_json("c/result.json", |result| {
-            // A result of format 2 has the chains in its settings alone.
-            result.as_object_mut().unwrap().remove("chains");
+            // A result of commit 48ed2d9 has neither.
+            result.as_object_mut().unwrap().retain(|name, _| name != "chains" && name != "screened");
             result["levels"][0]["tried"] = json!(tried[0]);
             result["levels"][1]["tried"] = json!(tried[1]);
         });
         assert_eq!(desk.json(&command)["prediction"]["evidence"], evidence, "{tried:?}");
+        assert_says(&desk.run(&command), &[words]);
     }
 }
 
 #[test]
-fn a_single_program_is_no_signal() {
-    let result = Desk::new().json(&format!("cutoff --model '{LAB_MODEL}' --keep all --depth 2 --n 1"));
-    assert!(number(&result["signal"]["mean_change"]) > 0.0);
-    assert_eq!(result["prediction"]["evidence"], "none");
+fn a_stored_cutoff_has_the_chains_of_its_settings_or_else_the_fewest() {
+    let desk = Desk::new();
+    desk.run(&format!("cutoff --model '{LAB_MODEL}' --n 10 --out c"));
+    for (chains, luck) in [(json!(3), "would solve 11%"), (Value::Null, "would solve 25%")] {
+        desk.edit_json("c/result.json", |result| {
+            result.as_object_mut().unwrap().remove("chains");
+            result["settings"]["chains"] = chains;
+        });
+        assert_says(&desk.run("report c"), &[luck]);
+    }
+}
+
+#[test]
+fn the_screened_signal_is_that_of_every_pair_tried() {
+    let desk = Desk::new();
+    let programs = desk.run(&format!("programs --model '{LAB_MODEL}' --chains 2 --depths 3 --n 30"));
+    desk.write("programs.jsonl", programs);
+    // Random weights solve a few of these by luck, and the lab's model all.
+    for model in ["@smollm3".to_owned(), format!("'{LAB_MODEL}'")] {
+        let cutoff =
+            |keep| desk.json(&format!("cutoff --model {model} --programs programs.jsonl --n 30 --keep {keep}"));
+        let (solved, all) = (cutoff("solved"), cutoff("all"));
+        let numbers = |signal: &Value| ["mean_change", "low", "high", "pairs"].map(|name| number(&signal[name]) as f32);
+        assert_near(&numbers(&solved["screened"]), &numbers(&all["signal"]), 1e-3);
+        assert_eq!(all["screened"], Value::Null);
+    }
+}
+
+#[test]
+fn a_model_that_solves_few_pairs_may_still_show_a_signal() {
+    let (desk, command) = (Desk::new(), format!("cutoff --model '{LAB_MODEL}' --n 10 --out c"));
+    desk.run(&command);
+    desk.edit_json("c/result.json", |result| result["levels"][1]["tried"] = json!(200));
+    assert_eq!(desk.json(&command)["prediction"]["evidence"], "signal");
+}
+
+#[test]
+fn a_single_program_is_no_evidence_however_often_it_is_repeated() {
+    let desk = Desk::new();
+    desk.write(
+        "same.jsonl",
+        desk.run(&format!("programs --model '{LAB_MODEL}' --chains 2 --depths 2 --n 1")).repeat(30),
+    );
+    for keep in ["solved", "all"] {
+        let command = format!("cutoff --model '{LAB_MODEL}' --programs same.jsonl --keep {keep} --out {keep}");
+        let result = desk.json(&command);
+        assert!(number(&result["signal"]["mean_change"]) > 0.0 && result["signal"]["pairs"] == 24);
+        assert_eq!(result["prediction"]["evidence"], "none");
+        assert_says(&desk.read_text(&format!("{keep}/cutoff.svg")), &["very few pairs or programs"]);
+    }
 }
 
 #[test]
@@ -203,7 +255,7 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
     assert_eq!(desk.column("r/panel.csv", "bracket"), ["0 to 1", "no layer works", "3 or later"]);
     assert_eq!(desk.column("r/panel.csv", "cutoff_error"), ["1.5", "", "-2.5"]);
     assert!(desk.path("r/panel.png").exists());
-    assert_says(&desk.read_text("r/panel.svg"), &["No layer tested works in b."]);
+    assert_says(&desk.read_text("r/panel.svg"), &["No layer was seen to work in b."]);
     desk.edit_json("b/result.json", |sweep| sweep["run"]["model"]["id"] = json!("a"));
     assert_says(&desk.run("report a b --out again"), &["These 2 sweeps are of 1 model"]);
 }
@@ -214,7 +266,8 @@ fn a_sweep_says_what_its_depths_cannot_show() {
     let sweep = |flags: &str| {
         desk.run(&format!("sweep --steps 1 --batch 1 --max-depth 2 --kl 0 --text-tokens 8 --n 8 --layers 1 {flags}"))
     };
-    assert_says(&sweep(&format!("--model '{LAB_MODEL}' --depths 2,3")), &["No gain could have shown"]);
+    assert_says(&sweep(&format!("--model '{LAB_MODEL}' --depths 2,3 --out full")), &["No gain could have shown"]);
+    assert_says(&desk.read_text("full/placement.svg"), &["No gain could have shown"]);
 
     // Guessing between two roots gains 0.6 of a line here, which is enough to work.
     let wide = "--model @llama --depths 4,8 --out s";

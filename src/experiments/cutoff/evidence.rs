@@ -1,28 +1,33 @@
 //! Does the model follow the pointer at all? Every model has a cutoff, since later layers stop reading any token. It
 //! says something about chains only if the pointer decides the answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Level, Outcome};
+use super::{Level, Outcome, Restoration};
 use crate::experiments::Keep;
-use crate::stats::{Estimate, mean, mean_in_groups, wilson_of};
+use crate::stats::{Estimate, binomial_tail, mean, mean_in_groups};
+
+/// The level of a one-sided test that matches one end of a 95% interval.
+const SIGNIFICANCE: f64 = 0.025;
 
 /// What a cutoff's pairs show about whether the model follows the pointer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Evidence {
-    /// Under the paper's rule, the model solves more pairs than guessing would.
+    /// Under the paper's rule, the model solves clearly more pairs than guessing would.
     Solved,
-    /// Under the weighted rule, the pointer moves the margin the right way: the [`Signal`]'s interval is above 0.
+    /// That is not shown, but the pointer moves the margin the right way: over all the pairs tried, the [`Signal`]'s
+    /// interval is above 0.
     Signal,
     /// The pairs do not show that the model follows the pointer. The predicted layer holds only if an adapter works at all.
+    #[default]
     None,
 }
 
-/// How much a changed pointer moves the model's answer, over the pairs that count at all levels.
+/// How much a changed pointer moves the margin, over some pairs.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Signal {
@@ -38,51 +43,93 @@ pub struct Signal {
     pub pairs: usize,
 }
 
+impl Signal {
+    /// From each pair's clean prompt and its change in margin.
+    pub(super) fn of<'a>(pairs: impl Iterator<Item = (&'a str, f32)>) -> Self {
+        // The levels change the same programs, so only the programs are independent.
+        let mut by_program = BTreeMap::<&str, Vec<f64>>::new();
+        for (clean, change) in pairs {
+            by_program.entry(clean).or_default().push(f64::from(change));
+        }
+        let changes: Vec<Vec<f64>> = by_program.into_values().collect();
+        let Estimate { value: mean_change, low, high } = mean_in_groups(&changes);
+        let right = mean(changes.iter().flatten().map(|&change| change > 0.0));
+        Self { mean_change, low, high, right, pairs: changes.iter().map(Vec::len).sum() }
+    }
+
+    /// Whether the interval is above 0. That of a single program has no width, and says nothing.
+    fn is_positive(self) -> bool {
+        0.0 < self.low && self.low < self.high
+    }
+}
+
 /// How many pairs the paper's rule kept, at all levels together.
 pub(crate) struct SolvedPairs {
     pub solved: usize,
     pub tried: usize,
+    /// How many different programs the solved pairs are of.
+    pub programs: usize,
     /// The share that guessing among the roots would solve.
     pub luck: f64,
+}
+
+impl SolvedPairs {
+    /// The probability that guessing solves so many. One program's pairs may stand or fall together, so both counts are
+    /// scaled down until each solved program counts once.
+    fn probability_by_luck(&self) -> f64 {
+        let trials = (self.tried as f64 * self.programs as f64 / self.solved as f64).ceil();
+        binomial_tail(self.programs, (trials as usize).max(self.programs), self.luck)
+    }
 }
 
 impl Outcome {
     /// Whether the model was seen to follow the pointer.
     pub fn evidence(&self) -> Evidence {
-        // The paper's rule keeps only pairs that move the right way, so their signal shows nothing.
-        if self.keep == Keep::Solved {
-            return if self.solves_more_than_luck() { Evidence::Solved } else { Evidence::None };
+        if self.keep == Keep::Solved && self.solves_more_than_luck() {
+            Evidence::Solved
+        } else if self.unselected_signal().is_some_and(Signal::is_positive) {
+            Evidence::Signal
+        } else {
+            Evidence::None
         }
-        let Signal { low, high, .. } = self.signal();
-        // The interval of a single program has no width, and says nothing.
-        if 0.0 < low && low < high { Evidence::Signal } else { Evidence::None }
     }
 
-    /// How much a changed pointer moves the model's answer.
+    /// How much a changed pointer moves the margin, over the pairs that count at all levels.
     pub fn signal(&self) -> Signal {
-        // The levels change the same programs, so only the programs are independent.
-        let mut by_program = BTreeMap::<&str, Vec<f64>>::new();
-        for restored in self.levels.iter().flat_map(|level| &level.pairs) {
-            by_program.entry(&restored.pair.clean).or_default().push(f64::from(restored.change));
-        }
-        let changes: Vec<Vec<f64>> = by_program.into_values().collect();
-        let Estimate { value: mean_change, low, high } = mean_in_groups(&changes);
-        let right = mean(changes.iter().flatten().map(|&change| change > 0.0));
-        Signal { mean_change, low, high, right, pairs: changes.iter().map(Vec::len).sum() }
+        Signal::of(self.pointer_pairs().map(|restored| (restored.pair.clean.as_str(), restored.change)))
+    }
+
+    /// The signal over every pair that was tried. Solved pairs move the right way by selection, so theirs shows nothing.
+    pub(crate) fn unselected_signal(&self) -> Option<Signal> {
+        if self.keep == Keep::Solved { self.screened } else { Some(self.signal()) }
     }
 
     pub(crate) fn solved_pairs(&self) -> SolvedPairs {
         let total = |count: fn(&Level) -> usize| self.levels.iter().map(count).fold(0, usize::saturating_add);
-        // A pair is solved if both of its prompts are answered rightly.
-        let luck = (self.chains as f64).powi(-2);
-        SolvedPairs { solved: total(|level| level.kept), tried: total(|level| level.tried), luck }
+        let programs: BTreeSet<&str> = self.pointer_pairs().map(|restored| restored.pair.clean.as_str()).collect();
+        SolvedPairs {
+            solved: total(|level| level.kept),
+            tried: total(|level| level.tried),
+            programs: programs.len(),
+            luck: self.luck(),
+        }
     }
 
-    /// Whether the share of pairs solved is above luck at each level, and its Wilson interval is too over all levels.
+    /// The first level at which the model solves no more pairs than guessing would.
+    pub(crate) fn level_at_luck(&self) -> Option<&Level> {
+        self.levels.iter().find(|level| level.kept as f64 <= self.luck() * level.tried as f64)
+    }
+
     fn solves_more_than_luck(&self) -> bool {
-        let SolvedPairs { solved, tried, luck } = self.solved_pairs();
-        let each_level_does = self.levels.iter().all(|level| level.kept as f64 > luck * level.tried as f64);
-        let is_a_share = 0 < solved && solved <= tried;
-        each_level_does && is_a_share && wilson_of(solved as f64 / tried as f64, tried as f64).low > luck
+        self.level_at_luck().is_none() && self.solved_pairs().probability_by_luck() < SIGNIFICANCE
+    }
+
+    /// A guess is right on one prompt in `chains`, and a pair has two prompts.
+    fn luck(&self) -> f64 {
+        (self.chains as f64).powi(-2)
+    }
+
+    fn pointer_pairs(&self) -> impl Iterator<Item = &Restoration> {
+        self.levels.iter().flat_map(|level| &level.pairs)
     }
 }

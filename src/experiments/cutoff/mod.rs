@@ -60,7 +60,7 @@ pub struct Outcome {
     /// The rule as applied: never `auto`.
     pub keep: Keep,
     /// How many chains the programs have, and so how many roots the model chooses among. If they differ, the fewest.
-    #[serde(default = "usual_chains")]
+    #[serde(default = "fewest_chains")]
     pub chains: usize,
     /// The first weaker rule: 45% of the blocks.
     pub depth_rule: f64,
@@ -70,12 +70,16 @@ pub struct Outcome {
     pub value_copy_layer: Option<usize>,
     /// Pointer pairs, restored at the changed pointer.
     pub levels: Vec<Level>,
+    /// Under `solved`, the signal over every pointer pair that was tried, solved or not. Earlier releases stored none.
+    #[serde(default)]
+    pub screened: Option<Signal>,
     /// Value pairs of depth 1, restored at the last token.
     pub value_pairs: Level,
 }
 
-fn usual_chains() -> usize {
-    USUAL.chains
+/// For a stored result that does not say. Guessing solves the most pairs with two chains, so no evidence is overstated.
+fn fewest_chains() -> usize {
+    2
 }
 
 /// The predicted last layer at which an adapter works. It and its interval lie within the model's blocks.
@@ -91,6 +95,7 @@ pub struct Prediction {
     /// The rule that gives it.
     pub rule: String,
     /// Whether the model follows the pointer. If that is not shown, the layer holds only if an adapter works at all.
+    #[serde(default)]
     pub evidence: Evidence,
 }
 
@@ -138,11 +143,13 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
 
     let mut levels = Vec::new();
     let mut chains = usize::MAX;
+    let mut screened = Vec::new();
     for (level, mut supply) in (2..).zip(supplies) {
         let found = Level::measure(level, &mut supply, keep, n, |pair| pair.contrast.alignment.changed[0], leaves)?;
         supply.require_any(keep, found.kept)?;
         levels.push(found);
         chains = chains.min(supply.fewest_chains);
+        screened.extend(supply.screened);
     }
     let groups: Vec<&[Restoration]> = levels.iter().map(|level| level.pairs.as_slice()).collect();
     let layers = subject.shape().layers;
@@ -161,6 +168,8 @@ pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Resul
         value_copy_rule: value_pairs.crossing.map(|layer| (layer as f64 - VALUE_COPY_LEAD).max(0.0)),
         value_copy_layer: value_pairs.crossing,
         levels,
+        screened: (keep == Keep::Solved)
+            .then(|| Signal::of(screened.iter().map(|(clean, change)| (&**clean, *change)))),
         value_pairs,
     })
 }

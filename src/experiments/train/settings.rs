@@ -152,7 +152,7 @@ impl Training {
         }
         subject
             .progress
-            .note(&format!("The cutoff is {}. Training at layer {layer}, well before it.", found.cutoff.value));
+            .note(&format!("The cutoff is {}. Training at layer {layer}, safely before it.", found.cutoff.value));
         Ok(found)
     }
 

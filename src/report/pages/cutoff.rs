@@ -2,7 +2,7 @@
 
 use super::{FEW, command, flags, is_on_facts, keep_note, rounding_note};
 use crate::experiments::Keep;
-use crate::experiments::cutoff::{Evidence, Outcome, Prediction, Signal, SolvedPairs};
+use crate::experiments::cutoff::{Evidence, Level, Outcome, Prediction, Signal, SolvedPairs};
 use crate::report::figure::{Chart, Figure, Rule, Series, Style};
 use crate::report::text::{brief, counted, percent};
 use crate::report::{Cell, Page, Shown, Table, row};
@@ -22,42 +22,65 @@ pub(super) fn evidence_name(evidence: Evidence) -> &'static str {
     }
 }
 
+/// What those words mean, for a page that has such a table.
+pub(super) const EVIDENCE_KEY: &str = "A cutoff's evidence is `solved` if the model solves more pairs than guessing would, \
+    and `signal` if the pointer only moves its margin. With `none` the model is not seen to follow the pointer, and the \
+    cutoff holds only if an adapter works at all.";
+
 /// Whether the model follows the pointer, in a line for a figure.
 pub(super) fn finding(evidence: Evidence) -> &'static str {
     match evidence {
         Evidence::Solved => "The model follows the pointer: it solves more pairs than guessing would.",
-        Evidence::Signal => "The pointer moves the model's answer the right way.",
+        Evidence::Signal => "The model shows signs of following the pointer, in its margins.",
         Evidence::None => {
             "The model is not seen to follow the pointer: the cutoff holds only if an adapter works at all."
         }
     }
 }
 
-/// Whether the model follows the pointer, with the numbers that say so.
-fn evidence_in_words(model: &str, outcome: &Outcome) -> String {
-    let SolvedPairs { solved, tried, luck } = outcome.solved_pairs();
-    let solving = format!(
-        "it solves {solved} of {} ({}), where guessing would solve {}",
-        counted(tried, "pair"),
-        percent(solved as f64 / tried.max(1) as f64),
-        percent(luck)
-    );
-    let moving = signal_in_words(&outcome.signal());
-    match (outcome.evidence(), outcome.keep) {
-        (Evidence::Solved, _) => format!("{model} follows the pointer: {solving}."),
-        (Evidence::Signal, _) => format!("{model} shows signs of following the pointer, which {moving}."),
-        (Evidence::None, Keep::Solved) => {
-            format!("These pairs do not show that {model} follows the pointer: {solving}.")
-        }
-        (Evidence::None, _) => format!("These pairs do not show that {model} follows the pointer, which {moving}."),
+/// What goes after a cutoff in a legend, unless the model solves its pairs.
+pub(super) fn qualifier(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::Solved => "",
+        Evidence::Signal => " (signs of following the pointer)",
+        Evidence::None => " (not seen to follow the pointer)",
     }
 }
 
-fn signal_in_words(signal: &Signal) -> String {
-    let Signal { mean_change, low, high, right, pairs } = *signal;
-    let interval = if low < high { format!(" (95% interval {low:.3} to {high:.3})") } else { String::new() };
+/// Whether the model follows the pointer, with the numbers that say so.
+fn evidence_in_words(model: &str, outcome: &Outcome) -> String {
+    let SolvedPairs { solved, tried, programs, luck } = outcome.solved_pairs();
+    let solving =
+        format!("solves {solved} of {} ({})", counted(tried, "pair"), percent(solved as f64 / tried.max(1) as f64));
+    let luck = percent(luck);
+    let verdict = match outcome.evidence() {
+        Evidence::Solved => {
+            return format!("{model} follows the pointer: it {solving}, where guessing would solve {luck}.");
+        }
+        Evidence::Signal => format!("{model} shows signs of following the pointer."),
+        Evidence::None => format!("These pairs do not show that {model} follows the pointer."),
+    };
+    let shortfall = match outcome.level_at_luck() {
+        Some(Level { level, kept, tried, .. }) => {
+            format!(
+                "At level {level} it solves {kept} of {}, and guessing would solve {luck}.",
+                counted(*tried, "pair")
+            )
+        }
+        None => format!(
+            "It {solving}, in {}, which is too few to rule out guessing at {luck}.",
+            counted(programs, "distinct program")
+        ),
+    };
+    let signal = outcome.unselected_signal().map(signal_in_words);
+    let shortfall = (outcome.keep == Keep::Solved).then_some(shortfall);
+    [Some(verdict), signal, shortfall].into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn signal_in_words(Signal { mean_change, low, high, right, pairs }: Signal) -> String {
+    let interval = if low < high { format!("95% interval {low:.3} to {high:.3}") } else { "no interval".into() };
     format!(
-        "moves the margin the right way in {} of {}, and by {mean_change:.3} on average{interval}",
+        "Changing the pointer moves the answer's margin the right way in {} of {}; the mean change is {mean_change:.3} ({interval}).",
         percent(right),
         counted(pairs, "pair"),
     )
@@ -66,45 +89,55 @@ fn signal_in_words(signal: &Signal) -> String {
 fn prediction_in_words(prediction: &Prediction, blocks: usize) -> String {
     let subject = if prediction.evidence == Evidence::None { "If an adapter works at all, it" } else { "An adapter" };
     let [value, low, high] = [prediction.value, prediction.low, prediction.high].map(brief);
+    let blocks = counted(blocks, "block");
     format!("{subject} should work up to about layer {value} (95% interval {low} to {high}), of {blocks}.")
 }
 
-/// How far to trust the prediction.
-fn trust(saved: &Saved, outcome: &Outcome) -> &'static str {
+/// Why the layer is not to be relied on, whatever the evidence.
+fn doubt(saved: &Saved, outcome: &Outcome) -> Option<&'static str> {
     if saved.run.adapter.is_some() {
-        return "The prediction is defined on the frozen model, so with an adapter in place this is only a measurement.";
+        Some("The prediction is defined on the frozen model, so with an adapter in place this is only a measurement.")
+    } else if is_on_facts(saved) || saved.run.model.loops.is_some() {
+        Some("Treat the layer as a guess: the rule has been tested only on chains, in models that do not loop.")
+    } else if outcome.levels.iter().any(|level| level.kept < FEW) || outcome.solved_pairs().programs < FEW {
+        Some("Treat the layer as a guess: it rests on very few pairs or programs, so the interval is too narrow.")
+    } else if outcome.keep == Keep::Solved && outcome.evidence() != Evidence::Solved {
+        Some(
+            "Treat the layer as a guess: the model may solve no more pairs than luck would. Compare it with --keep all.",
+        )
+    } else {
+        None
     }
-    if is_on_facts(saved) || saved.run.model.loops.is_some() {
-        return "Treat it as a guess: the rule has been tested only on chains, in models that do not loop.";
-    }
-    if outcome.levels.iter().any(|level| level.kept < FEW) {
-        return "Treat it as a guess: it rests on very few pairs, so the interval is too narrow.";
-    }
-    match (outcome.evidence(), outcome.keep) {
-        (Evidence::Solved, _) => {
+}
+
+/// How far to trust the layer, where there is no other [`doubt`].
+fn trust(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::Solved => {
             "Trust it to a few layers: the paper's rule was within one layer of the measured bracket on three of its four \
              held-out models. It does not promise that an adapter will gain anything."
         }
-        (Evidence::Signal, _) => "Treat it as an estimate: the weighted cutoff is our extension of the paper's rule.",
-        (Evidence::None, Keep::Solved) => {
-            "Treat it as a guess: at some level the model may solve no more pairs than luck would. --keep all is the more \
-             sensitive test of whether it reads the pointer."
+        Evidence::Signal => {
+            "Treat it as an estimate: the weighted cutoff is our extension of the paper's rule. It does not promise that an \
+             adapter will gain anything."
         }
-        (Evidence::None, _) => "Treat it as a guess: the cutoff may show only when a token stops being read.",
+        Evidence::None => "Treat it as a guess: the cutoff may show only when a token stops being read.",
     }
 }
 
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let (Estimate { value, low, high }, blocks) = (outcome.cutoff, saved.run.model.layers);
     let prediction = outcome.prediction();
-    let evidence = evidence_in_words(&saved.subject(), outcome);
-    let answer = format!("{evidence} {} {}", prediction_in_words(&prediction, blocks), trust(saved, outcome));
+    let doubt = doubt(saved, outcome);
+    let answer = format!(
+        "{} {} {}",
+        evidence_in_words(&saved.subject(), outcome),
+        prediction_in_words(&prediction, blocks),
+        doubt.unwrap_or(trust(prediction.evidence))
+    );
     let mut notes = vec![keep_note(saved, outcome.keep)];
-    if outcome.keep == Keep::Solved {
-        let moving = signal_in_words(&outcome.signal());
-        notes.push(format!(
-            "The pointer {moving}. Those are the solved pairs, so the sign follows from their selection."
-        ));
+    if prediction.evidence == Evidence::Solved {
+        notes.extend(outcome.screened.map(signal_in_words));
     }
     if value > prediction.value {
         notes.push(format!(
@@ -133,16 +166,16 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         format!("value-copy layer ({copy}) less 11.5, at least 0")
     });
     let rules = [
-        row!["pointer cutoff", layer(value), layer(low), layer(high)],
-        row!["45% of the blocks", layer(outcome.depth_rule), Cell::Empty, Cell::Empty],
-        row![copy, outcome.value_copy_prediction().map(layer), Cell::Empty, Cell::Empty],
+        row!["pointer cutoff", layer(value), layer(low), layer(high), evidence_name(prediction.evidence)],
+        row!["45% of the blocks", layer(outcome.depth_rule), Cell::Empty, Cell::Empty, Cell::Empty],
+        row![copy, outcome.value_copy_prediction().map(layer), Cell::Empty, Cell::Empty, Cell::Empty],
     ];
     let levels = outcome.levels.iter().map(|level| row![level.level, level.tried, level.kept, level.crossing]);
     let curves = (outcome.levels.iter().chain([&outcome.value_pairs]))
         .flat_map(|level| level.curve.iter().enumerate().map(|(layer, &effect)| row![level.level, layer, effect]));
     let tables = vec![
         Table::new("levels", Shown::Everywhere, "level, tried, kept, crossing", levels),
-        Table::new("predictions", Shown::Everywhere, "rule, layer, low, high", rules),
+        Table::new("predictions", Shown::Everywhere, "rule, layer, low, high, evidence", rules),
         Table::new("curves", Shown::OnPage, "level, layer, effect", curves),
     ];
 
@@ -171,6 +204,7 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let caption = "The effect of restoring a changed pointer at its own token. The cutoff is the mean, over levels, of the first \
                    layer at which that is under one half. The dashed curve passes one half at the value-copy layer.";
     let figure = Figure::new("cutoff", &format!("Pointer cutoff of {}", saved.subject()), caption, chart)
-        .saying([finding(prediction.evidence)]);
+        .saying([finding(prediction.evidence)])
+        .saying(doubt);
     Page { answer, notes, next, tables, figures: vec![figure], ..Page::default() }
 }

@@ -144,7 +144,9 @@ fn keep_note(saved: &Saved, keep: Keep) -> String {
     let weighted = "every pair counts, weighted by the square of its change in margin (--keep all)";
     match keep {
         Keep::All if saved.setting("keep") == Some(Keep::Auto) => {
-            format!("The model solves too few pairs for the paper's rule, so {weighted}.")
+            format!(
+                "The model solves too few pairs for the paper's rule (under 2 of the first 48 at some level), so {weighted}."
+            )
         }
         Keep::All => format!("Here {weighted}."),
         _ => {

@@ -1,5 +1,6 @@
 //! Curves over layers from several results, in one figure for each kind.
 
+use super::cutoff::qualifier;
 use super::naming::legend;
 use super::probe::{self, score_name};
 use super::relay::lower;
@@ -47,8 +48,7 @@ pub(super) fn cutoffs(results: &[(&Saved, cutoff::Outcome)]) -> Option<Figure> {
     for (look, ((saved, outcome), label)) in results.iter().zip(&legend.labels).enumerate() {
         let layers = outcome.levels.iter().map(|level| level.curve.len()).min().unwrap_or(0);
         let curve = (0..layers).map(|layer| mean(outcome.levels.iter().map(|level| level.curve[layer])));
-        let doubt = if outcome.evidence() == cutoff::Evidence::None { ", not seen to follow the pointer" } else { "" };
-        let label = format!("{label}: cutoff {}{doubt}", brief(outcome.cutoff.value));
+        let label = format!("{label}: cutoff {}{}", brief(outcome.cutoff.value), qualifier(outcome.evidence()));
         chart.series.push(Series::new(label, look, Style::Solid, axis.points(saved, curve)));
         chart.rules.push((Rule::Vertical(axis.x(saved, outcome.cutoff.value), look), String::new()));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 
-use super::cutoff::evidence_name;
+use super::cutoff::{EVIDENCE_KEY, evidence_name, qualifier};
 use super::naming::{legend, row_names};
 use super::reach::{self, metric_name};
 use super::{adapters, is_on_facts, overlay, panel};
@@ -170,6 +170,9 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
         unpaired.map(|(saved, outcome)| (saved.subject(), *saved, outcome.cutoff, outcome.evidence, outcome.bracket)),
     );
 
+    let is_in_doubt = |evidence: Option<cutoff::Evidence>| evidence.is_some_and(|own| own != cutoff::Evidence::Solved);
+    page.notes.extend(found.iter().any(|&(_, _, _, evidence, _)| is_in_doubt(evidence)).then(|| EVIDENCE_KEY.into()));
+
     let mut chart = Chart::new("pointer cutoff", "measured bracket");
     let mut rows = Vec::new();
     let mut ends = vec![0.0];
@@ -192,7 +195,7 @@ fn brackets(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], sweeps: &[(&
         if let Some(last) = last {
             let point =
                 Point::new(cutoff.value, last as f64).within(failing.map(|failing| [last as f64, failing as f64]));
-            chart.series.push(Series::new(name, look, Style::Scatter, [point]));
+            chart.series.push(Series::new(name + evidence.map_or("", qualifier), look, Style::Scatter, [point]));
             ends.push(saved.run.model.layers as f64);
         }
     }
@@ -236,10 +239,14 @@ fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &
         let kind = kind.map_or(String::new(), |kind: AdapterKind| format!("{kind}, "));
         let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
         chart.series.push(Series::new(format!("{model}, {kind}{steps}"), look, Style::Solid, points));
-        let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved)).map(|(_, outcome)| outcome.cutoff.value);
-        chart.rules.extend(
-            cutoff.map(|cutoff| (Rule::Vertical(cutoff, look), format!("cutoff of {model}, {}", brief(cutoff)))),
-        );
+        let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved));
+        chart.rules.extend(cutoff.map(|(_, outcome)| {
+            let layer = outcome.cutoff.value;
+            (
+                Rule::Vertical(layer, look),
+                format!("cutoff of {model}, {}{}", brief(layer), qualifier(outcome.evidence())),
+            )
+        }));
     }
     let caption = "Reach by exact accuracy with depth 1's taken as 1, averaged over the adapters trained at a layer.";
     page.figures

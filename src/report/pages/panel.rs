@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::cutoff::evidence_name;
 use super::naming::row_names;
 use super::sweep::rule_name;
 use crate::experiments::sweep::{Bracket, Outcome, Prediction};
@@ -85,6 +86,7 @@ fn table(members: &[Member], rules: &[&Prediction]) -> Table {
     for rule in rules {
         header += &format!(", {0}, {0}_error", rule.rule.replace(['-', ',', ' '], "_"));
     }
+    header += ", evidence";
     let layer = |layer: f64| Cell::Number(layer, 1);
     let rows = members.iter().map(|member| {
         let Member { name, blocks, sweep } = member;
@@ -95,6 +97,7 @@ fn table(members: &[Member], rules: &[&Prediction]) -> Table {
             let predicted = member.prediction(rule).map(layer);
             cells.extend(row![predicted, member.error(rule).map(layer)]);
         }
+        cells.extend(row![sweep.evidence.map(evidence_name)]);
         cells
     });
     Table::new("panel", Shown::Everywhere, &header, rows)
@@ -124,6 +127,6 @@ fn figure(members: &[Member], rules: &[&Prediction]) -> Figure {
     let without_bracket: Vec<String> =
         members.iter().filter(|member| member.sweep.bracket.is_none()).map(|member| member.name.clone()).collect();
     let finding =
-        (!without_bracket.is_empty()).then(|| format!("No layer tested works in {}.", listed(without_bracket)));
+        (!without_bracket.is_empty()).then(|| format!("No layer was seen to work in {}.", listed(without_bracket)));
     Figure::new("panel", "Each rule's prediction against the measured bracket", caption, chart).saying(finding)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{is_on_facts, reach};
+use super::{cutoff, is_on_facts, reach};
 use crate::engine::AdapterKind;
 use crate::experiments::cutoff::Evidence;
 use crate::experiments::reach::Metric;
@@ -14,7 +14,7 @@ use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 use crate::stats::Bound;
 
-const NO_LAYER_WORKS: &str = "No layer works, of those tested: none gains half a line on the frozen model.";
+const NOISE: &str = "The best gain is under half a line, so the bracket may be noise.";
 
 pub(super) fn rule_name(prediction: &Prediction) -> &str {
     match prediction.rule.as_str() {
@@ -60,6 +60,10 @@ fn bracket_in_words(model: &str, outcome: &sweep::Outcome) -> String {
         Some(Bracket { last_working, .. }) => {
             format!("In {model} an adapter still works at layer {last_working}, the highest tested{cutoff}.")
         }
+        None if has_no_room(outcome) => format!(
+            "No gain could have shown in {model}: the frozen reach, {}, is at or near the greatest depth tested.",
+            brief(outcome.frozen_reach)
+        ),
         None => format!(
             "No layer works in {model}, of those tested ({}): at none does reach gain half a line on the frozen {}.",
             listed(outcome.layers.iter().map(|layer| layer.layer.to_string())),
@@ -85,6 +89,23 @@ fn tested_depths(outcome: &sweep::Outcome) -> Vec<usize> {
     rows.filter_map(|row| row.depth).chain([1]).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
+/// Whether the frozen model is so near the greatest depth tested that no adapter could gain enough to work.
+fn has_no_room(outcome: &sweep::Outcome) -> bool {
+    let deepest = tested_depths(outcome).last().copied().unwrap_or(1);
+    outcome.frozen_reach + LEAST_GAIN > deepest as f64
+}
+
+/// What a figure must say if its adapters' gains do not count.
+fn lack_of_gain(outcome: &sweep::Outcome) -> Option<&'static str> {
+    match outcome.bracket {
+        Some(_) => outcome.rests_on_noise().then_some(NOISE),
+        None if has_no_room(outcome) => {
+            Some("No gain could have shown: the frozen model is at or near the greatest depth tested.")
+        }
+        None => Some("No layer works, of those tested: none gains half a line on the frozen model."),
+    }
+}
+
 /// Warns of reaches that lie between two tested depths which are not neighbours.
 fn gap_note(outcome: &sweep::Outcome, depths: &[usize]) -> Option<String> {
     let reaches = || outcome.layers.iter().map(|layer| layer.reach).chain([outcome.frozen_reach]);
@@ -96,13 +117,9 @@ fn gap_note(outcome: &sweep::Outcome, depths: &[usize]) -> Option<String> {
 
 fn notes(outcome: &sweep::Outcome) -> Vec<String> {
     let depths = tested_depths(outcome);
-    let deepest = depths.last().copied().unwrap_or(1);
     let mut notes = Vec::new();
     match (outcome.bracket, outcome.confirmed()) {
-        (None, _) if outcome.frozen_reach + LEAST_GAIN > deepest as f64 => notes.push(format!(
-            "No gain could have shown: the frozen model is at or near the greatest depth tested, {deepest}. Raise \
-             --max-depth and --depths."
-        )),
+        (None, _) if has_no_room(outcome) => notes.push("Raise --max-depth and --depths.".into()),
         (None, _) => {
             let seeds = outcome.layers.iter().map(|layer| layer.runs.len()).min().unwrap_or(0);
             notes.push(format!(
@@ -119,7 +136,7 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
         (_, None) => notes.push("The bracket is not confirmed: an end of it has only one seed.".into()),
     }
     if outcome.evidence == Some(Evidence::None) {
-        notes.push("The frozen model is not seen to follow the pointer, so its cutoff was a guess.".into());
+        notes.push("The frozen model is not seen to follow the pointer, so the predicted layer was a guess.".into());
     }
     if outcome.bracket.is_some() {
         notes.push(format!(
@@ -137,7 +154,7 @@ fn notes(outcome: &sweep::Outcome) -> Vec<String> {
         notes.push("Some adapters passed every depth tested; their reach counts as the greatest of those.".into());
     }
     if outcome.rests_on_noise() {
-        notes.push("The best gain is under half a line, so the bracket may be noise.".into());
+        notes.push(NOISE.into());
     }
     notes
 }
@@ -173,13 +190,14 @@ pub(super) fn page(saved: &Saved, outcome: &sweep::Outcome) -> Page {
         "Each layer's first seed, with 95% Wilson intervals.",
         curves,
     );
-    let figures = vec![placement(model, outcome), curves.saying(outcome.bracket.is_none().then_some(NO_LAYER_WORKS))];
+    let figures = vec![placement(model, outcome), curves.saying(lack_of_gain(outcome))];
     let answer = answer(saved, outcome) + &guessing(saved, outcome).unwrap_or_default();
     Page { answer, notes: notes(outcome), tables, figures, ..Page::default() }
 }
 
 fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
-    let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
+    let mut chart =
+        Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach, with depth 1 taken as passed") };
     let means = outcome.layers.iter().map(|layer| Point::new(layer.layer as f64, layer.reach));
     chart.series.push(Series::new("with the adapter", 0, Style::Solid, means));
     if outcome.layers.iter().any(|layer| layer.runs.len() > 1) {
@@ -197,7 +215,7 @@ fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
         chart.rules.push((Rule::Horizontal(needed), "the least reach that would work".into()));
         chart.y_span.push(needed + LEAST_GAIN);
         let caption = "Learning only to guess among the roots raises reach a little, so a gain of under half a line does not count.";
-        return Figure::new("placement", &title, caption, chart).saying([NO_LAYER_WORKS]);
+        return Figure::new("placement", &title, caption, chart).saying(lack_of_gain(outcome));
     };
     chart.rules.push((Rule::Horizontal(outcome.threshold), "works above this".into()));
     chart.rules.extend(
@@ -210,5 +228,8 @@ fn placement(model: &str, outcome: &sweep::Outcome) -> Figure {
             .push((Rule::Vertical(p.layer, look), format!("{}, {}: {}", rule_name(p), brief(p.layer), verdict(p))));
     }
     let caption = "The bracket is the highest working layer and the next one tested. A prediction passes if it is within one layer of it.";
+    let weak_evidence = outcome.evidence.filter(|&evidence| evidence != Evidence::Solved);
     Figure::new("placement", &title, caption, chart)
+        .saying(lack_of_gain(outcome))
+        .saying(weak_evidence.map(cutoff::finding))
 }

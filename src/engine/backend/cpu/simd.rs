@@ -33,7 +33,7 @@ impl Isa {
         Self::available()[0]
     }
 
-    /// Whether this processor has AVX512-BF16, which multiplies bf16 numbers at twice the rate of f32.
+    /// Whether this processor has AVX512-BF16, whose one instruction does two multiply-adds in each lane.
     pub fn has_bf16() -> bool {
         #[cfg(target_arch = "x86_64")]
         if Self::best() == Self::Avx512 {
