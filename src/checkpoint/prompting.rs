@@ -140,6 +140,10 @@ impl Tokenizer {
         self.bos
     }
 
+    pub(crate) fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
     /// The tokens under an id that are text, and not added for a special purpose, in rising order.
     pub(crate) fn ordinary_tokens(&self, limit: usize) -> Vec<u32> {
         let added = self.inner.get_added_tokens_decoder();

@@ -128,10 +128,11 @@ impl Model {
         Ok(parts)
     }
 
-    /// One sequence of the frozen model for each of `draws`, at temperature 1: `start`, and tokens up to `length` in all.
+    /// One sequence of the frozen model for each of `draws`, at temperature 1: its opening, and tokens up to `length` in all.
+    /// The openings have one length, which is under `length`.
     pub(crate) fn sample(
         &self,
-        start: u32,
+        openings: &[Vec<u32>],
         length: usize,
         draws: &mut [Random],
         report: &dyn Fn(f64) -> Result<()>,
@@ -139,10 +140,11 @@ impl Model {
         let context = self.architecture().context;
         require!(length <= context, "{length} tokens do not fit the model's context of {context}");
         let mut batch = self.batch();
-        let runs = vec![batch.prompt(&[start])?; draws.len()];
-        let decoding = Decoding { tokens: length - 1, temperature: 1.0, ..Decoding::default() };
+        let runs = openings.iter().map(|opening| batch.prompt(opening)).collect::<Result<Vec<_>>>()?;
+        let decoding =
+            Decoding { tokens: length - openings.first().map_or(1, Vec::len), temperature: 1.0, ..Decoding::default() };
         let written = self.generate_with(&batch, &runs, &decoding, draws, report)?;
-        Ok(written.into_iter().map(|tokens| [vec![start], tokens].concat()).collect())
+        Ok(openings.iter().zip(written).map(|(opening, tokens)| [&opening[..], &tokens].concat()).collect())
     }
 }
 
@@ -291,7 +293,9 @@ mod tests {
         {
             let model = Model::load(&Checkpoint::open(&fixture(family)).unwrap(), &options).unwrap();
             let generator = |sequence| Random::new(0, "test", &[sequence]);
-            let sequences = model.sample(0, 20, &mut [generator(0), generator(1), generator(2)], &|_| Ok(())).unwrap();
+            let sequences = model
+                .sample(&[vec![0], vec![0], vec![0]], 20, &mut [generator(0), generator(1), generator(2)], &|_| Ok(()))
+                .unwrap();
             for (index, sequence) in sequences.iter().enumerate() {
                 let mut batch = model.batch();
                 let run = batch.prompt(sequence).unwrap();

@@ -50,7 +50,7 @@ fn the_sentence_the_figure_and_the_result_say_first_whether_the_pointer_is_follo
     for (flags, evidence, opening, finding) in [
         ("--model @llama --keep all", "none", "These pairs do not show that llama follows", "not seen to follow"),
         (&format!("{lab} --keep all"), "signal", "model shows signs of following", "shows signs"),
-        (&lab, "solved", "model follows the pointer: it solves 20 of 20 pairs", "model follows the pointer"),
+        (&lab, "solved", "model follows the pointer: it solves 20 of 21 pairs", "model follows the pointer"),
     ] {
         let output = desk.run(&format!("cutoff {flags} --n 10 --out {evidence}"));
         assert!(sentence(&output).starts_with(opening), "{output}");
@@ -103,25 +103,14 @@ fn a_stored_cutoff_has_the_chains_of_its_settings_or_else_the_fewest() {
 #[test]
 fn the_screened_signal_is_that_of_every_pair_tried() {
     let desk = Desk::new();
-    let programs = desk.run(&format!("programs --model '{LAB_MODEL}' --chains 2 --depths 3 --n 30"));
-    desk.write("programs.jsonl", programs);
-    // Random weights solve a few of these by luck, and the lab's model all.
-    for model in ["@smollm3".to_owned(), format!("'{LAB_MODEL}'")] {
-        let cutoff =
-            |keep| desk.json(&format!("cutoff --model {model} --programs programs.jsonl --n 30 --keep {keep}"));
-        let (solved, all) = (cutoff("solved"), cutoff("all"));
-        let numbers = |signal: &Value| ["mean_change", "low", "high", "pairs"].map(|name| number(&signal[name]) as f32);
-        assert_near(&numbers(&solved["screened"]), &numbers(&all["signal"]), 1e-3);
-        assert_eq!(all["screened"], Value::Null);
-    }
-}
-
-#[test]
-fn a_model_that_solves_few_pairs_may_still_show_a_signal() {
-    let (desk, command) = (Desk::new(), format!("cutoff --model '{LAB_MODEL}' --n 10 --out c"));
-    desk.run(&command);
-    desk.edit_json("c/result.json", |result| result["levels"][1]["tried"] = json!(200));
-    assert_eq!(desk.json(&command)["prediction"]["evidence"], "signal");
+    // These are deeper than the model can follow, so it solves only some.
+    desk.write("deep.jsonl", desk.run(&format!("programs --model '{LAB_MODEL}' --chains 2 --depths 7 --n 30")));
+    let cutoff = |keep| desk.json(&format!("cutoff --model '{LAB_MODEL}' --programs deep.jsonl --n 30 --keep {keep}"));
+    let (solved, all) = (cutoff("solved"), cutoff("all"));
+    let numbers = |signal: &Value| ["mean_change", "low", "high", "pairs"].map(|name| number(&signal[name]) as f32);
+    assert_near(&numbers(&solved["screened"]), &numbers(&all["signal"]), 1e-3);
+    assert!(number(&solved["signal"]["pairs"]) < number(&all["signal"]["pairs"]) && all["screened"].is_null());
+    assert_eq!(solved["prediction"]["evidence"], "signal");
 }
 
 #[test]

@@ -318,6 +318,12 @@ impl Draft<Session> {
         Ok(self.using(supply)?.reading(given.map(|program| program.prompt.as_str())))
     }
 
+    /// For a job that samples passages from the model. Those of a model with a chat template begin otherwise.
+    pub fn sampling(self) -> Result<Self> {
+        let is_chat_model = self.host.checkpoint.tokenizer().has_chat_template();
+        if is_chat_model { self.depends("opening", &"sentence") } else { Ok(self) }
+    }
+
     /// Notes what could mislead about the user's own prompts.
     pub fn reading<'p>(self, prompts: impl IntoIterator<Item = &'p str>) -> Self {
         let prompts: Vec<&str> = prompts.into_iter().collect();

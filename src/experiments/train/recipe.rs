@@ -261,7 +261,15 @@ impl Inputs {
         self.decoding.is_some()
     }
 
+    /// Whether the KL penalty or the test of perplexity takes passages that are sampled from the model.
+    fn samples_passages(&self) -> bool {
+        let for_penalty = self.settings.kl > 0.0 && self.text.is_none();
+        let for_test = self.test.is_some() && self.text.as_ref().is_none_or(|text| text.held_out.is_empty());
+        for_penalty || for_test
+    }
+
     pub fn add_to(&self, draft: Draft<Session>) -> Result<Draft<Session>> {
+        let draft = if self.samples_passages() { draft.sampling()? } else { draft };
         let text = self.text.as_ref().map(|text| [&text.trained_on, &text.held_out]);
         let given = self.supply.given.iter().flat_map(|given| &given.values).map(|program| program.prompt.as_str());
         let draft = draft.using(&self.supply)?.depends("text", &text)?.reading(given);

@@ -109,10 +109,12 @@ pub(crate) struct CorpusSettings {
 impl Experiment for CorpusSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let session = Session::open(caller, &mut self.common, Prompting::default())?;
-        session.draft("lab-corpus", &self)?.unseeded()?.writing(&[corpus::FILE]).with_work(move |workspace| {
-            let (outcome, text) = corpus::run(&session.subject(workspace)?, workspace.cache, self.n, self.tokens)?;
-            Ok(Product::of(&outcome)?.with_files(vec![(corpus::FILE.into(), text.into_bytes())]))
-        })
+        session.draft("lab-corpus", &self)?.sampling()?.unseeded()?.writing(&[corpus::FILE]).with_work(
+            move |workspace| {
+                let (outcome, text) = corpus::run(&session.subject(workspace)?, workspace.cache, self.n, self.tokens)?;
+                Ok(Product::of(&outcome)?.with_files(vec![(corpus::FILE.into(), text.into_bytes())]))
+            },
+        )
     }
 }
 

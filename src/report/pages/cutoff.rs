@@ -137,7 +137,8 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     );
     let mut notes = vec![keep_note(saved, outcome.keep)];
     if prediction.evidence == Evidence::Solved {
-        notes.extend(outcome.screened.map(signal_in_words));
+        let selected = signal_in_words(outcome.signal());
+        notes.push(format!("{selected} Those are the solved pairs, so the sign follows from their selection."));
     }
     if value > prediction.value {
         notes.push(format!(
