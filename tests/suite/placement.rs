@@ -250,6 +250,26 @@ fn several_sweeps_make_a_panel_with_each_rules_error() {
 }
 
 #[test]
+fn the_panels_page_has_the_brackets_and_predictions_of_its_stored_sweeps() {
+    let examples = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/reports/examples"));
+    let folders = std::fs::read_dir(examples.join("panel")).unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<String> =
+        folders.filter(|path| path.is_dir()).map(|path| format!("'{}'", path.display())).collect();
+    let desk = Desk::new();
+    desk.run(&format!("report {} --out r", folders.join(" ")));
+
+    let page = std::fs::read_to_string(examples.join("panel.md")).unwrap();
+    let bare = |text: &str| text.to_lowercase().replace('-', "");
+    let column = |name| desk.column("r/panel.csv", name);
+    assert_eq!(column("model").len(), folders.len());
+    for (index, model) in column("model").iter().enumerate() {
+        let row = page.lines().find(|line| bare(line).starts_with(&format!("| {} |", bare(model)))).unwrap();
+        let bracket = column("bracket")[index].replace("no layer works", "none");
+        assert_says(row, &[&format!("| {bracket} "), &format!("| {} ", column("cutoff")[index])]);
+    }
+}
+
+#[test]
 fn a_sweep_says_what_its_depths_cannot_show() {
     let desk = Desk::new();
     let sweep = |flags: &str| {

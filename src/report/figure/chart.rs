@@ -6,6 +6,7 @@ use super::{Key, ticks};
 use crate::report::text::brief;
 
 const SIZE: (f64, f64) = (560.0, 300.0);
+const MOST_WIDTH: f64 = 3000.0;
 /// A series with more points than this has no markers.
 const MARKED: usize = 70;
 const Y_TICKS: f64 = 7.0;
@@ -145,13 +146,21 @@ impl Chart {
         [span(xs.into_iter()), with_negative_tick(&ys)]
     }
 
+    /// The plot's width, which grows so that the names along an x axis of this range do not overlap.
+    fn width(&self, x_range: f64) -> f64 {
+        let Ticks::Named(names) = &self.x_ticks else { return SIZE.0 };
+        let widest = names.iter().map(|name| text_width(name, 11.0)).fold(0.0, f64::max);
+        ((widest + 8.0) * x_range).clamp(SIZE.0, MOST_WIDTH)
+    }
+
     pub(super) fn draw(&self, canvas: &mut Canvas, top: f64) -> Vec<(Key, String)> {
         let [(x_low, x_high), (y_low, y_high)] = self.spans();
         let y_ticks = ticks(y_low, y_high, Y_TICKS, false);
         let left =
             MARGIN + LINE_HEIGHT + 14.0 + y_ticks.iter().map(|(_, label)| text_width(label, 11.0)).fold(0.0, f64::max);
-        let (right, bottom) = (left + SIZE.0, top + SIZE.1);
-        let to_x = |x: f64| (left + SIZE.0 * (self.along(x) - x_low) / (x_high - x_low)).clamp(left, right);
+        let width = self.width(x_high - x_low);
+        let (right, bottom) = (left + width, top + SIZE.1);
+        let to_x = |x: f64| (left + width * (self.along(x) - x_low) / (x_high - x_low)).clamp(left, right);
         let to_y = |y: f64| (bottom - SIZE.1 * (y - y_low) / (y_high - y_low)).clamp(top, bottom);
 
         for (rule, label) in &self.rules {

@@ -156,6 +156,15 @@ mod tests {
     }
 
     #[test]
+    fn a_chart_widens_for_the_names_on_its_axis() {
+        for count in [2, 7, 16] {
+            let names = (0..count).map(|number| format!("SmolLM2-{number}00M")).collect();
+            let chart = Chart { x_ticks: Ticks::Named(names), ..Chart::of_shares("model", "share") };
+            assert_legible(Figure::new(&format!("{count} names"), "A title", "", chart));
+        }
+    }
+
+    #[test]
     fn no_text_is_clipped_or_overlaps_from_4_layers_to_64_and_2_tokens_to_200() {
         for (layers, tokens) in [(4, 2), (4, 10), (4, 200), (64, 10), (64, 200)] {
             let panel = |title: &str| Panel {
