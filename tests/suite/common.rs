@@ -77,13 +77,16 @@ fn cpu_in_bf16() -> Option<Options> {
 /// Each family on each of [`engines`], in bf16 on the CPU's own kernels, and in `split` and bf16 on the CUDA kernels.
 pub fn families_in_every_precision() -> Vec<(&'static str, Options)> {
     let mut all = engines();
-    all.extend(cpu_in_bf16());
     for (mut options, dtype) in cuda_engines().iter().flat_map(|o| [Dtype::Split, Dtype::Bf16].map(|d| (o.clone(), d)))
     {
         options.dtype = Some(dtype);
         all.push(options);
     }
-    FAMILIES.iter().flat_map(|&family| all.iter().map(move |options| (family, options.clone()))).collect()
+    let on_all = FAMILIES.iter().flat_map(|&family| all.iter().map(move |options| (family, options.clone())));
+    // In OLMoE's fixture, this rounding sends one token of block 1 to another expert. Qwen's fixture covers the experts.
+    let on_cpu =
+        FAMILIES.into_iter().filter(|&family| family != "olmoe").filter_map(|family| Some((family, cpu_in_bf16()?)));
+    on_all.chain(on_cpu).collect()
 }
 
 /// Tolerances for [`assert_close`]. Those of `split` and bf16 are about twice the largest gap under emulation.
