@@ -43,7 +43,11 @@ pub(super) fn add_to(page: &mut Page, sweeps: &[(&Saved, Outcome)]) {
     if sweeps.len() < 2 {
         return;
     }
-    let names = row_names(&sweeps.iter().map(|(saved, _)| *saved).collect::<Vec<_>>());
+    let results: Vec<&Saved> = sweeps.iter().map(|(saved, _)| *saved).collect();
+    // Settings are named only where a model's name does not tell its sweep from the others.
+    let subjects: Vec<String> = results.iter().map(|saved| saved.subject()).collect();
+    let are_distinct = subjects.iter().collect::<BTreeSet<_>>().len() == subjects.len();
+    let names = if are_distinct { subjects } else { row_names(&results) };
     let members: Vec<Member> = (sweeps.iter().zip(names))
         .map(|((saved, sweep), name)| Member { name, blocks: saved.run.model.layers, sweep })
         .collect();
