@@ -30,8 +30,9 @@ CASES = {
     "cutoff": "cutoff --model smollm2-135m --keep all --n 6",
     "scan": "ablate --model smollm2-135m --edges parent --scan 4 --depths 3 --n 16",
     "relay": "relay --model smollm2-135m --n 200",
-    "train": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
-    "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl",
+    "train": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl --in-order",
+    "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
+    " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
 }
 OPENINGS = [

@@ -45,7 +45,7 @@ CASES = {
     "trace": Case("trace --change pointer --depth 3 --level 2 --keep all --n 4"),
     "cutoff": Case("cutoff --keep all --n 24", has_baseline=False),
     "relay": Case("relay --depth 16", least_ratio=1.5),
-    "train": Case(f"{TRAIN} --kl 0 --programs programs.jsonl", least_ratio=2.2),
+    "train": Case(f"{TRAIN} --kl 0 --programs programs.jsonl --in-order", least_ratio=2.2),
     "recipe": Case(f"{TRAIN} --text text.txt", has_baseline=False, most_seconds=0.17 * STEPS),
 }
 

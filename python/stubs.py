@@ -14,13 +14,14 @@ from typing import Any, Literal, overload
 
 from ._calls import Loaded
 from ._result import Result
-from ._types import Numbers, PathLike, Rows, Units
+from ._types import Conversation, Numbers, PathLike, Rows, Units
 """
 TYPES = {
     "switch": "bool",
     "whole": "int",
     "real": "float",
     "text": "str",
+    "prompt": "str | Conversation",
     "label": "str | int",
     "size": "int | str",
     "numbers": "Numbers",

@@ -15,8 +15,9 @@ use crate::{Error, Result, files};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// `run.method`. It enters the digests of the results that it corrects, so that earlier ones are not reused.
-pub(crate) const METHOD: u64 = 1;
+/// `run.method`. It rises with each release that corrects some results, and enters their digests, so that earlier ones are
+/// not reused. Commit 1e23b29 has 0, and commit 48ed2d9 has 1.
+pub(crate) const METHOD: u64 = 2;
 
 /// A file's name and content.
 pub(crate) type File = (String, Vec<u8>);

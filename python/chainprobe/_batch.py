@@ -8,9 +8,21 @@ from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 from . import _native
 from ._edit import Edit, checked_site
 from ._errors import InputError, RunError
+from ._inputs import is_prompt
 from ._native import Batch as NativeBatch
 from ._native import Run as NativeRun
-from ._types import Array, Positions, Token, is_real, position_in, positions_in, several, whole, wrong_type
+from ._types import (
+    Array,
+    Conversation,
+    Positions,
+    Token,
+    is_real,
+    position_in,
+    positions_in,
+    several,
+    whole,
+    wrong_type,
+)
 from ._work import Work
 
 if TYPE_CHECKING:
@@ -26,6 +38,8 @@ class Run:
     _batch: "Batch"
     _native: NativeRun
     ids: tuple[int, ...]
+    # None if it was given as token ids.
+    _in_template: bool | None
 
     @property
     def tokens(self) -> list[str]:
@@ -147,8 +161,10 @@ class Batch:
         self._batch = NativeBatch(looped)
         self._desk = Desk()
         self._reads: list[Read[Any]] = []
-        # By an edit and a length. Runs share rows only under one and the same native edit.
-        self._fitted: dict[tuple[Edit, int], list[_native.Edit]] = {}
+        # How many rows are to be made into log-probabilities.
+        self._unembedded = 0
+        # By an edit, and a run's length and form. Runs share rows only under one and the same native edit.
+        self._fitted: dict[tuple[Edit, int, bool | None], list[_native.Edit]] = {}
         self.layers = layers
 
     def __repr__(self) -> str:
@@ -166,15 +182,19 @@ class Batch:
             raise InputError(f"`{name}` belongs to another batch")
         return run._native
 
-    def prompt(self, prompt: str | Iterable[SupportsIndex]) -> Run:
-        """A run of the unedited model. Text becomes tokens as in `Model.encode`; ids are taken as they are."""
-        ids = self._model.encode(prompt) if isinstance(prompt, str) else self._model._ids(prompt)
-        return Run(self, self._native.prompt(ids), tuple(ids))
+    def _site(self, site: str) -> str:
+        self._looped.check_site(checked_site(site))
+        return site
+
+    def prompt(self, prompt: str | Conversation | Iterable[SupportsIndex]) -> Run:
+        """A run of the unedited model, on a text or a conversation as `Model.encode` reads it, or on token ids."""
+        ids, in_template = self._model._encoded(prompt) if is_prompt(prompt) else (self._model._ids(prompt), None)
+        return Run(self, self._native.prompt(ids), tuple(ids), in_template)
 
     def extend(self, run: Run, more: str | Iterable[SupportsIndex]) -> Run:
         """`run` with more tokens after it. Its edits stay in force."""
         ids = self._model._native.inner_ids(more) if isinstance(more, str) else self._model._ids(more)
-        return Run(self, self._native.extend(self._own(run), ids), run.ids + tuple(ids))
+        return Run(self, self._native.extend(self._own(run), ids), run.ids + tuple(ids), run._in_template)
 
     def branch(self, run: Run, edits: Edit | Iterable[Edit]) -> Run:
         """`run` with more edits, which act in the order given."""
@@ -183,10 +203,11 @@ class Batch:
         for edit in several(edits):
             if not isinstance(edit, Edit):
                 raise wrong_type("edits", "made by the methods of `Edit`", edit)
-            if (edit, len(run)) not in self._fitted:
-                self._fitted[edit, len(run)] = edit._fit(self, len(run))
-            fitted += self._fitted[edit, len(run)]
-        return Run(self, self._native.branch(base, fitted), run.ids)
+            key = (edit, len(run), run._in_template)
+            if key not in self._fitted:
+                self._fitted[key] = edit._fit(self, run)
+            fitted += self._fitted[key]
+        return Run(self, self._native.branch(base, fitted), run.ids, run._in_template)
 
     def _read(self, index: int, finish: Callable[[Any], T] = _as_it_is) -> Read[T]:
         read = Read(self._desk, index, finish)
@@ -200,7 +221,7 @@ class Batch:
 
     def record(self, run: Run, site: str, positions: Positions = None) -> Read[Array]:
         """An activation `[position, width]`, after the run's edits at that site. Heads lie side by side."""
-        return self._read(self._native.record(self._own(run), checked_site(site), positions_in(len(run), positions)))
+        return self._read(self._native.record(self._own(run), self._site(site), positions_in(len(run), positions)))
 
     def attention(self, run: Run, block: SupportsIndex, positions: Positions = None) -> Read[Array]:
         """A block's attention weights `[head, query, key]`, with `positions` as the queries."""
@@ -225,7 +246,10 @@ class Batch:
 
     def logprobs(self, run: Run, positions: Positions = None) -> Read[Array]:
         """The next token's log-probabilities `[position, vocabulary]`."""
-        index = self._native.record(self._own(run), f"resid.{self.layers}", positions_in(len(run), positions))
+        own = self._own(run)
+        listed = positions_in(len(run), positions)
+        index = self._native.record(own, f"resid.{self.layers}", listed)
+        self._unembedded += len(listed)
         return self._read(index, self._model.unembed)
 
     def margin(
@@ -271,11 +295,12 @@ class Batch:
             raise wrong_type("metric", "what `margin`, `probability`, `cross_entropy` or `divergence` gives", metric)
         if metric._owner is not self._desk:
             raise InputError("`metric` belongs to another batch")
-        index = self._native.gradient(metric._index, checked_site(site), positions_in(metric._length, positions))
+        index = self._native.gradient(metric._index, self._site(site), positions_in(metric._length, positions))
         return self._read(index)
 
     def _run(self) -> Results:
-        values = self._desk.run(self._native.run, self._model._is_quiet)
+        native = self._native
+        values = self._desk.run(lambda monitor: native.run(self._unembedded, monitor), self._model._is_quiet)
         return Results({read: read._finish(values[read._index]) for read in self._reads})
 
     @overload
@@ -312,14 +337,16 @@ class Batch:
         """Continues some runs under their edits, at once. The batch's reads are not computed.
 
         At `temperature` 0 each token is the likeliest. A text ends with one of `stop`, by default the model's end
-        tokens. An edit at given positions lies within the prompt, and later tokens see it through attention.
+        tokens, or the end of its turn in a conversation. An edit at given positions lies within the prompt, and later
+        tokens see it through attention.
         """
         model = self._model
         listed: list[Run] = several(runs)
         own = [self._own(run, "runs") for run in listed]
         if not is_real(temperature):
             raise wrong_type("temperature", "a number", temperature)
-        ends = model._native.end_tokens() if stop is None else model._token_ids(stop)
+        in_conversation = any(run._in_template for run in listed)
+        ends = model._native.stop_tokens(in_conversation) if stop is None else model._token_ids(stop)
         settings = (whole("tokens", tokens), float(temperature), whole("seed", seed, 2**64), ends)
         native = self._native
         written = self._desk.run(lambda monitor: native.generate(own, *settings, monitor), model._is_quiet)

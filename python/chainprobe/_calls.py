@@ -88,6 +88,9 @@ class Call:
             self._settings[setting.name] = self._converted(setting, value)
         if self._model is not None:
             self._inherit(self._model._defaults)
+        # Left unsaid, `chat` is the adapter's.
+        if self._settings.get("chat") is False and not {"system", "thinking"} & self._settings.keys():
+            self._settings["no_chat"] = True
         self._quiet = bool(self._settings.pop("quiet", False))
 
     def _setting(self, keyword: str) -> Setting:
@@ -138,6 +141,8 @@ class Call:
 
     def _inherit(self, defaults: Mapping[str, Any]) -> None:
         for name, value in defaults.items():
+            if name == "thinking" and self._settings.get("chat") is False:
+                continue
             if name in self._command.settings:
                 self._settings.setdefault(name, value)
             elif self._command.name == "study":

@@ -40,9 +40,9 @@ class Edit:
     several, or a slice; negative ones count from the end of the run that is edited. None is every position.
     """
 
-    def __init__(self, description: str, fit: "Callable[[Batch, int], list[_native.Edit]]") -> None:
+    def __init__(self, description: str, fit: "Callable[[Batch, Run], list[_native.Edit]]") -> None:
         self._description = description
-        # For a run of some length.
+        # For a run, of which it may use only the length and the form.
         self._fit = fit
 
     def __repr__(self) -> str:
@@ -61,7 +61,9 @@ class Edit:
         given = _fixed(positions)
         listed = None if units is None else [whole("units", unit) for unit in several(units)]
 
-        def fit(batch: "Batch", length: int) -> list[_native.Edit]:
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            batch._site(site)
+            length = len(run)
             source = batch._own(donor, "donor")
             is_listed = isinstance(given, list)
             if not is_listed and len(donor) != length:
@@ -82,7 +84,11 @@ class Edit:
         numbers = float32("`vector`", vector)
         if numbers.ndim != 1:
             raise InputError(f"`vector` must have the shape [width], not {list(numbers.shape)}")
-        return Edit(f"add at {site}", lambda _, length: [_native.Edit.add(site, _some(length, given), numbers)])
+
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            return [_native.Edit.add(batch._site(site), _some(len(run), given), numbers)]
+
+        return Edit(f"add at {site}", fit)
 
     @staticmethod
     def map(site: str, positions: Positions, function: Callable[[Array], ArrayLike]) -> "Edit":
@@ -104,8 +110,8 @@ class Edit:
                 raise InputError(f"the edit at {site} returned the shape {list(returned.shape)} for {shape}")
             return returned
 
-        def fit(batch: "Batch", length: int) -> list[_native.Edit]:
-            return [_native.Edit.map(site, _some(length, given), batch._desk.relayed(checked))]
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            return [_native.Edit.map(batch._site(site), _some(len(run), given), batch._desk.relayed(checked))]
 
         return Edit(f"map at {site}", fit)
 
@@ -134,7 +140,8 @@ class Edit:
         if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
             raise InputError("`edges` must be a list of (query, key) pairs")
 
-        def fit(_: "Batch", length: int) -> list[_native.Edit]:
+        def fit(_: "Batch", run: "Run") -> list[_native.Edit]:
+            length = len(run)
             placed = [(position_in(length, query), position_in(length, key)) for query, key in pairs]
             return [_native.Edit.cut(start, end, placed, mode)]
 
@@ -149,8 +156,8 @@ class Edit:
         loaded = _native.Adapter(os.path.expanduser(path), None if layer is None else whole("layer", layer))
         native = _native.Edit.adapt(loaded)
 
-        def fit(batch: "Batch", _: int) -> list[_native.Edit]:
-            for caution in batch._looped.cautions(loaded):
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            for caution in batch._looped.cautions(loaded, run._in_template):
                 warnings.warn(caution, ChainprobeWarning, stacklevel=3)
             return [native]
 

@@ -15,6 +15,8 @@ def table(name: str, value: Any, column_of_text: str) -> bytes:
     """As a JSON array, whose rows count from 0 as Python's do. A row that is only text goes in `column_of_text`."""
     rows: list[str] = []
     for row in _rows(name, value):
+        if is_conversation(row):
+            row = {"messages": row}
         if not isinstance(row, str | Mapping):
             raise TypeError(f"row {len(rows)} of `{name}` must be a dict or text, not {type(row).__name__}")
         cells = {column_of_text: row} if isinstance(row, str) else row
@@ -22,6 +24,23 @@ def table(name: str, value: Any, column_of_text: str) -> bytes:
     if not rows:
         raise InputError(f"`{name}` has no rows")
     return ("[\n" + ",\n".join(rows) + "\n]\n").encode()
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether it is a list of turns, each a dict."""
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
+
+
+def is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or is_conversation(value)
+
+
+def conversation(turns: Any) -> str:
+    """As JSON. Each turn starts with its role, by which the commands know the text for a conversation."""
+    for turn in turns:
+        if "role" not in turn and "from" not in turn:
+            raise InputError(f"a turn needs a `role` or a `from`, and this one has {list(turn)}")
+    return json.dumps([{key: None for key in ("role", "from") if key in turn} | _cell(turn) for turn in turns])
 
 
 def words(name: str, value: Any) -> bytes:
@@ -56,14 +75,17 @@ def _from_columns(name: str, columns: Mapping[Any, Any]) -> list[dict[Any, Any]]
     return [dict(zip(listed, cells, strict=True)) for cells in zip(*listed.values(), strict=True)]
 
 
-def _cell(value: Any) -> Any:
-    """True and False are spelt as in the frame's CSV file. A missing value, in any of pandas' forms, is null."""
+def _cell(value: Any, keeps_bools: bool = False) -> Any:
+    """A missing value, in any of pandas' forms, is null.
+
+    True and False are spelt as in the frame's CSV file, but within tools and their calls they stay as they are.
+    """
     value = plain(value)
     if isinstance(value, Mapping):
-        return {str(key): _cell(own) for key, own in value.items()}
+        return {str(key): _cell(own, keeps_bools or key in ("tools", "tool_calls")) for key, own in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return [_cell(item) for item in value]
-    if isinstance(value, bool):
+        return [_cell(item, keeps_bools) for item in value]
+    if isinstance(value, bool) and not keeps_bools:
         return str(value)
     if isinstance(value, bytes):
         return value.decode()

@@ -10,9 +10,10 @@ from . import _native
 from ._batch import Batch, Results
 from ._commands import Commands
 from ._errors import InputError, ModelError
+from ._inputs import conversation, is_prompt
 from ._result import Result
 from ._settings import as_json
-from ._types import Array, Numbers, PathLike, Token, float32, several, whole, wrong_type
+from ._types import Array, Conversation, Numbers, PathLike, Token, float32, several, whole, wrong_type
 from ._work import Work
 
 
@@ -24,8 +25,10 @@ def load(
     kernels: Literal["auto", "portable", "cuda"] = "auto",
     memory: int | str | None = None,
     threads: int | None = None,
-    bos: Literal["auto", "always", "never"] = "auto",
-    chat: bool = False,
+    bos: Literal["auto", "always", "never"] | None = None,
+    chat: bool | None = None,
+    thinking: Literal["on", "off", "template"] | None = None,
+    base_weights: bool = False,
     quiet: bool = False,
 ) -> "Model":
     """Loads a model once, for any number of commands and batches. The keywords are then their defaults.
@@ -37,8 +40,8 @@ def load(
     device
         "auto", "cpu", "cuda" or "cuda:N".
     dtype
-        The precision of the arithmetic. By default f32 on the CPU. On CUDA it is bf16, or split for commands on pairs;
-        for patching or gradients in batches there, give "split".
+        The precision of the arithmetic. By default f32 on the CPU. On CUDA it is split for batches and for commands
+        on pairs, bf16 for other commands, and f32 for Pythia.
     kernels
         Which kernels do the arithmetic.
     memory
@@ -47,8 +50,15 @@ def load(
         CPU threads. By default all.
     bos
         Whether a prompt starts with a BOS: if the tokenizer adds one, "always" as in TransformerLens, or "never".
+        By default a command takes it from its adapter's training.
     chat
-        Whether each prompt is a user's turn in the checkpoint's chat template.
+        Whether plain text is a user's turn in the checkpoint's chat template. A conversation always is in it. By
+        default a command takes it from its adapter's training.
+    thinking
+        Whether a reasoning model thinks first. It implies `chat`. By default it does not, but in the command
+        `generate` the template decides.
+    base_weights
+        Run the model's own weights, where a PEFT adapter lies beside them.
     quiet
         Show no progress.
     """
@@ -61,10 +71,12 @@ def load(
         raise wrong_type("model", "a name or a path", model)
     name = model._taken_by("reach", "model") if isinstance(model, Result) else model
     given: dict[str, Any] = {"device": device, "dtype": dtype, "kernels": kernels, "memory": memory, "threads": threads}
-    given |= {"bos": bos, "chat": chat, "quiet": quiet, "model": name}
+    given |= {"bos": bos, "chat": chat, "thinking": thinking, "base_weights": base_weights}
+    given |= {"quiet": quiet, "model": name}
     settings = as_json("reach", given)
+    of_batches = as_json("reach", given | {"no_chat": chat is False and thinking is None})
     try:
-        native = Work(quiet).run(lambda monitor: _native.Model(settings, monitor))
+        native = Work(quiet).run(lambda monitor: _native.Model(of_batches, monitor))
     except InputError as error:
         raise ModelError(str(error)) from None
     return Model(native, json.loads(settings), model._scratch if isinstance(model, Result) else None)
@@ -79,7 +91,9 @@ class Model(Commands):
     def __init__(self, native: _native.Model, settings: dict[str, Any], folder_holder: object) -> None:
         self._native = native
         self._name = settings.pop("model")
-        self._defaults = {name: value for name, value in settings.items() if value not in ("auto", False)}
+        # These two are passed on even at their usual values, since an adapter may have others.
+        is_stated = {name: value not in ("auto", False) or name in ("bos", "chat") for name, value in settings.items()}
+        self._defaults = {name: value for name, value in settings.items() if is_stated[name]}
         self._is_quiet = bool(settings.get("quiet"))
         self._folder_holder = folder_holder
         facts = json.loads(native.facts())
@@ -113,19 +127,25 @@ class Model(Commands):
             raise InputError("`batch` belongs to another model")
         return batch._run()
 
-    def encode(self, prompt: str) -> list[int]:
-        """A prompt's token ids, with the `bos` and `chat` of `load`."""
-        if not isinstance(prompt, str):
-            raise wrong_type("prompt", "text", prompt)
-        return self._native.prompt_ids(prompt)
+    def encode(self, prompt: str | Conversation) -> list[int]:
+        """The token ids of a text or of a conversation, with the `bos`, `chat` and `thinking` of `load`."""
+        return self._encoded(prompt)[0]
+
+    def _encoded(self, prompt: Any) -> tuple[list[int], bool]:
+        """The ids, and whether they are in the chat template."""
+        if not is_prompt(prompt):
+            raise wrong_type("prompt", "text, or a list of turns", prompt)
+        return self._native.prompt_ids(
+            json.dumps(prompt, ensure_ascii=False) if isinstance(prompt, str) else conversation(prompt)
+        )
 
     def decode(self, ids: SupportsIndex | Iterable[SupportsIndex]) -> str:
         """The text of some tokens."""
         return self._native.decode([], self._ids(ids))
 
-    def tokens(self, prompt: str | Iterable[SupportsIndex]) -> list[str]:
+    def tokens(self, prompt: str | Conversation | Iterable[SupportsIndex]) -> list[str]:
         """The text of each token of a prompt, or of each id."""
-        return self._native.tokens(self.encode(prompt) if isinstance(prompt, str) else self._ids(prompt))
+        return self._native.tokens(self._encoded(prompt)[0] if is_prompt(prompt) else self._ids(prompt))
 
     def token_id(self, token: Token) -> int:
         """The id of a text that is exactly one token. Within a sentence, most words have a space before them."""

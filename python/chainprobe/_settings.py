@@ -12,10 +12,11 @@ import numpy as np
 
 from . import _native
 from ._errors import InputError
+from ._inputs import conversation, is_conversation
 from ._types import is_real, is_whole, plain, several, wrong_type
 
 # `load` takes these, and they are then the defaults of that model's commands.
-OF_MODEL = ("device", "dtype", "kernels", "memory", "threads", "bos", "chat", "quiet")
+OF_MODEL = ("device", "dtype", "kernels", "memory", "threads", "bos", "chat", "thinking", "base_weights", "quiet")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Setting:
             return _units(self.keyword, value)
         if self.form == "columns" and isinstance(value, Mapping):
             return [f"{name}={_as_typed(own)}" for name, own in value.items()]
+        if self.form == "prompt" and is_conversation(value):
+            value = conversation(value)
         if not self.takes_many:
             return self._one(plain(value))
         return [self._one(item) for item in _not_empty(self.keyword, several(value))]
@@ -68,13 +71,17 @@ class Setting:
                 raise InputError(f"`{self.keyword}` must be a finite number, not {value}")
             case "size" if not (is_real(value) or isinstance(value, str)):
                 raise wrong_type(self.keyword, 'a number of bytes, or text such as "4GB"', value)
+            case "prompt" if is_conversation(value):
+                return conversation(value)
+            case "prompt" if not isinstance(value, str):
+                raise wrong_type(self.keyword, "text, or a list of turns", value)
             case "text" | "columns" if not isinstance(value, str):
                 raise wrong_type(self.keyword, "text" if self.form == "text" else "a dict or text", value)
             case "label" if not isinstance(value, str | int):
                 raise wrong_type(self.keyword, "text or a whole number", value)
             case "label":
                 return str(value)
-            case "switch" | "text" | "columns":
+            case "switch" | "text" | "prompt" | "columns":
                 return value
             case "whole" | "real":
                 return str(value)

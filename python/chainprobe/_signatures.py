@@ -19,6 +19,7 @@ HELP = {
 ALSO = {
     "table": "A path, a list of dicts, a dict of columns or a data frame.",
     "passages": "A path, a list of passages, or a table.",
+    "prompt": "Here a conversation is a list of dicts.",
     "words": "A path or a list.",
     "artifact": "A path, or the `Result` that made it.",
     "units": "Also as [(9, 6), (9, 9)].",

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -25,7 +25,8 @@ Numbers: TypeAlias = int | Iterable[int] | str
 # Heads or neurons: [(9, 6), (9, 9)], or "9.6,9.9".
 Units: TypeAlias = str | Iterable[str | Iterable[int]] | tuple[int, int]
 # A file; rows as dicts; a dict of columns; a data frame; or prompts alone.
-Rows: TypeAlias = PathLike | Iterable[Mapping[str, Any] | str] | Mapping[str, Any] | Frame
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Rows: TypeAlias = PathLike | Iterable[Mapping[str, Any] | str | Conversation] | Mapping[str, Any] | Frame
 Positions: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | None
 # The text of exactly one token, with its leading space, or its id.
 Token: TypeAlias = str | SupportsIndex

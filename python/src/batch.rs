@@ -135,10 +135,11 @@ impl Batch {
         })
     }
 
-    /// Each read's value: an array, a number, or the top token with an array.
-    fn run(&self, py: Python, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
+    /// Each read's value: an array, a number, or the top token with an array. `unembedded` rows of those arrays will be
+    /// made into log-probabilities.
+    fn run(&self, py: Python, unembedded: usize, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
         let values = detached(py, || {
-            let mut results = self.model.run(&self.batch, &*monitor.progress())?;
+            let mut results = self.model.run(&self.batch, unembedded, &*monitor.progress())?;
             self.reads.iter().map(|read| read.take(&mut results)).collect::<Result<Vec<_>>>()
         })?;
         values.into_iter().map(|value| value.into_python(py)).collect()

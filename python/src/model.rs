@@ -22,8 +22,8 @@ impl Model {
         checked(|| self.0.looped(&parsed(settings)?)).map(Self)
     }
 
-    fn cautions(&self, adapter: &Adapter) -> PyResult<Vec<String>> {
-        checked(|| Ok(self.0.cautions(&adapter.0)?.iter().map(|text| with_keywords(text)).collect()))
+    fn cautions(&self, adapter: &Adapter, in_template: Option<bool>) -> PyResult<Vec<String>> {
+        checked(|| Ok(self.0.cautions(&adapter.0, in_template)?.iter().map(|text| with_keywords(text)).collect()))
     }
 
     /// As JSON.
@@ -31,8 +31,13 @@ impl Model {
         self.0.facts().to_string()
     }
 
-    fn prompt_ids(&self, prompt: &str) -> PyResult<Vec<u32>> {
-        checked(|| self.0.prompt_ids(prompt))
+    /// The prompt is JSON.
+    fn prompt_ids(&self, prompt: &str) -> PyResult<(Vec<u32>, bool)> {
+        checked(|| self.0.prompt_ids(&parsed(prompt)?))
+    }
+
+    fn check_site(&self, site: &str) -> PyResult<()> {
+        checked(|| self.0.check_site(site))
     }
 
     fn inner_ids(&self, text: &str) -> PyResult<Vec<u32>> {
@@ -47,8 +52,8 @@ impl Model {
         checked(|| Ok(self.0.checkpoint().tokenizer().decode_after(&before, &ids)))
     }
 
-    fn end_tokens(&self, py: Python) -> PyResult<Vec<u32>> {
-        detached(py, || self.0.checkpoint().end_tokens())
+    fn stop_tokens(&self, in_conversation: bool) -> PyResult<Vec<u32>> {
+        checked(|| self.0.stop_tokens(in_conversation))
     }
 
     /// Rows of the stream end to end, to their log-probabilities end to end.

@@ -56,6 +56,8 @@ pub(super) enum Form {
     Whole,
     Real,
     Text,
+    /// Text, or a conversation.
+    Prompt,
     /// Text that may be a number, true or false.
     Label,
     /// Of bytes.
@@ -88,7 +90,8 @@ impl Form {
             Meaning::File => Self::Words,
             Meaning::Format => Self::Path,
             Meaning::Prompt if value_name == "CLASS" => Self::Label,
-            Meaning::Prompt => Self::Text,
+            Meaning::Prompt if ["TEXT", "TOKEN"].contains(&value_name) => Self::Text,
+            Meaning::Prompt => Self::Prompt,
             Meaning::Heads | Meaning::Neurons => Self::Units,
             Meaning::Plain if !flag.get_action().takes_values() => Self::Switch,
             Meaning::Plain if value_name == "SIZE" => Self::Size,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::{Value, json};
 
-use crate::checkpoint::{Checkpoint, Prompting};
+use crate::checkpoint::{Checkpoint, Prompt, Prompting, Thinking};
 use crate::engine::{Adapter, Batch, Decoding, Edit, Model, Options, Read, Results, Run, Runtime, Site, Tensor};
 use crate::error::require;
-use crate::experiments::setup::{Common, Loaded, LoopSettings, origin};
+use crate::experiments::setup::{Common, Loaded, LoopSettings, PromptSettings, origin};
 use crate::random::Random;
 use crate::runs::{on_threads, parse};
 use crate::saved::Loops;
@@ -17,7 +17,7 @@ use crate::{Progress, Result};
 #[derive(Args)]
 struct LoadSettings {
     #[command(flatten)]
-    prompting: Prompting,
+    prompting: PromptSettings,
     #[command(flatten)]
     common: Common,
 }
@@ -30,24 +30,29 @@ pub struct Instance {
     threads: Option<usize>,
     /// Whether the user chose the number of loops.
     has_stated_loops: bool,
+    /// Whether the user chose anything about the chat template, and about the BOS.
+    has_stated_chat: bool,
+    has_stated_bos: bool,
 }
 
 impl Instance {
     /// `settings` has `model`, and any of the flags that say how a model runs and how prompts become tokens.
     pub fn load(settings: &Value, progress: Arc<dyn Progress>) -> Result<Self> {
-        let (LoadSettings { prompting, common }, _) = parse(settings)?;
-        let Common { model: name, device, dtype, memory, kernels, threads, .. } = common;
+        let (LoadSettings { mut prompting, common }, _) = parse(settings)?;
+        let [has_stated_chat, has_stated_bos] = prompting.states_chat_and_bos();
+        let prompting = prompting.settle(None, Thinking::Off);
+        let Common { model: ref name, device, dtype, memory, kernels, threads, .. } = common;
         let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
         runtime.note.iter().for_each(|note| progress.warn(note));
-        let checkpoint = Checkpoint::open_with(&name, progress.clone())?;
+        let checkpoint = Checkpoint::open_with(name, progress.clone())?;
         checkpoint.notes.iter().for_each(|note| progress.warn(note));
         // Refused before the weights are fetched.
-        checkpoint.clone().with_prompting(prompting)?;
-        // Fetched now, while there is someone to tell. An error here is raised when the model generates.
-        let _ = checkpoint.end_tokens();
-        let loaded = Arc::new(Loaded::new(&name, checkpoint, runtime)?);
+        common.check_weights_are_meant(&checkpoint)?;
+        checkpoint.clone().with_prompting(prompting.clone())?;
+        let runtime = runtime.for_model(checkpoint.architecture());
+        let loaded = Arc::new(Loaded::new(name, checkpoint, runtime)?);
         let checkpoint = loaded.checkpoint().clone().with_prompting(prompting)?;
-        Ok(Self { loaded, checkpoint, threads, has_stated_loops: false })
+        Ok(Self { loaded, checkpoint, threads, has_stated_loops: false, has_stated_chat, has_stated_bos })
     }
 
     /// With blocks run again, as the settings `loop` and `loops` ask.
@@ -57,18 +62,39 @@ impl Instance {
         Ok(Self { checkpoint: looping.apply(self.checkpoint.clone(), None)?, has_stated_loops, ..self.clone() })
     }
 
-    /// What a command would say of this adapter, or would take from its training.
-    pub fn cautions(&self, adapter: &Adapter) -> Result<Vec<String>> {
+    /// What a command would say of this adapter. A batch has its tokens and its layers before it meets the adapter, so where
+    /// a command would take a setting from the adapter's training, this is an error unless the user has chosen that setting.
+    /// `in_template` is whether the edited run is in the chat template, or `None` if it was given as token ids.
+    pub fn cautions(&self, adapter: &Adapter, in_template: Option<bool>) -> Result<Vec<String>> {
         let checkpoint = &self.checkpoint;
-        let mut cautions = Vec::from_iter(origin::prompting_note(adapter, checkpoint));
-        if let Some(other) = origin::other_model(adapter, checkpoint)? {
-            cautions.push(format!("The adapter was trained on {other}, not on {}.", checkpoint.id()));
-        }
+        let tokenizer = checkpoint.tokenizer();
         let trained = origin::trained_loops(adapter, checkpoint).filter(|_| !self.has_stated_loops);
-        if let (Some(trained), Some(own)) = (trained, Loops::of(checkpoint.architecture()))
-            && trained != own.count
-        {
-            cautions.push(format!("This batch has {own}, and the adapter was trained with --loops {trained}."));
+        if let (Some(trained), Some(own)) = (trained, Loops::of(checkpoint.architecture())) {
+            require!(
+                trained == own.count,
+                "this batch has {own}, and the adapter was trained with --loops {trained}; give `Model.batch` the `loops` that you mean"
+            );
+        }
+        let mut cautions = Vec::new();
+        if let Some(chat) = in_template {
+            let used = Prompting { chat, ..tokenizer.prompting().clone() };
+            let has_other_template =
+                adapter.chat_template().is_some_and(|own| tokenizer.template_source() != Some(own));
+            require!(
+                !(chat && has_other_template),
+                "the adapter has a chat template of its own, and this run is in the model's; give the run as token ids"
+            );
+            if let Some(trained) = PromptSettings::of_adapter(adapter) {
+                let note =
+                    origin::prompting_note(adapter, &Prompting { answer_space: trained.answer_space, ..used.clone() });
+                let is_chosen =
+                    (chat || !trained.chat || self.has_stated_chat) && (trained.bos == used.bos || self.has_stated_bos);
+                require!(is_chosen, "{} Give `load` the `chat` and the `bos` that you mean", note.unwrap_or_default());
+                cautions.extend(note);
+            }
+        }
+        if let Some(other) = origin::other_model(&adapter.notes, checkpoint)? {
+            cautions.push(format!("The adapter was trained on {other}, not on {}.", checkpoint.id()));
         }
         Ok(cautions)
     }
@@ -107,9 +133,25 @@ impl Instance {
         })
     }
 
-    /// A prompt's tokens, as the commands make them when it has no answer.
-    pub fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
-        self.checkpoint.tokenizer().to_continue(self.checkpoint.architecture(), prompt, 0)
+    /// A prompt's tokens, as the commands make them when it has no answer, and whether they are in the chat template. The
+    /// prompt is JSON: text, or a list of turns.
+    pub fn prompt_ids(&self, prompt: &Value) -> Result<(Vec<u32>, bool)> {
+        let prompt = match prompt.as_array() {
+            Some(turns) => Prompt::of_turns(turns)?,
+            None => prompt.as_str().unwrap_or_default().into(),
+        };
+        let tokenizer = self.checkpoint.tokenizer();
+        Ok((tokenizer.to_continue(self.checkpoint.architecture(), &prompt, 0)?, tokenizer.is_conversation(&prompt)))
+    }
+
+    /// The tokens at which a text ends, or the assistant's turn in a conversation.
+    pub fn stop_tokens(&self, in_conversation: bool) -> Result<Vec<u32>> {
+        self.checkpoint.stop_tokens(in_conversation)
+    }
+
+    /// Refuses a name of TransformerLens's that means another activation in this model.
+    pub fn check_site(&self, name: &str) -> Result<()> {
+        Site::named(name, self.checkpoint.architecture()).map(drop)
     }
 
     /// The tokens that a text has in the middle of another.
@@ -117,10 +159,10 @@ impl Instance {
         self.checkpoint.tokenizer().inner_ids(text)
     }
 
-    /// As [`Model::run`], but it can be cancelled, and refuses reads that do not fit the memory budget.
-    pub fn run(&self, batch: &Batch, progress: &dyn Progress) -> Result<Results> {
+    /// As [`Model::run`], but it can be cancelled. The budget must also hold the log-probabilities of `unembedded` rows.
+    pub fn run(&self, batch: &Batch, unembedded: usize, progress: &dyn Progress) -> Result<Results> {
         let model = self.model()?;
-        model.check_room_for(batch)?;
+        model.check_room_for(batch, unembedded.saturating_mul(model.architecture().vocabulary))?;
         progress.begin("Running the batch");
         on_threads(self.threads, || model.run_reporting(batch, &|fraction| progress.proceed(fraction)))
     }

@@ -156,6 +156,11 @@ impl Architecture {
         Ok(())
     }
 
+    /// Whether bf16 is too coarse for it. On Pythia-160M, bf16 moves log-probabilities by up to 0.77.
+    pub(crate) fn needs_f32(&self) -> bool {
+        self.family == "gpt_neox"
+    }
+
     /// How many keys a query sees at a layer, at most.
     pub(crate) fn window(&self, layer: usize) -> usize {
         self.mixing[layer].window.unwrap_or(usize::MAX)

@@ -1,33 +1,42 @@
 //! The one place that decides how a prompt and its answers become tokens.
 //!
-//! 1. With `--chat`, the prompt becomes a user's turn in the checkpoint's template.
+//! 1. A conversation is put in the checkpoint's chat template, and with `--chat` so is plain text: see `framing.rs`.
 //! 2. A space at the prompt's end moves to the answers, and a bare answer may get one (`--answer-space`).
 //! 3. A BOS may go first (`--bos`). It is never doubled, and nothing is appended.
-//! 4. An answer's tokens are those that it adds to the prompt's, when the two are tokenised together.
-
-use std::borrow::Cow;
+//! 4. The prompt and each answer are tokenised together, and parted where the prompt ends.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::{Architecture, Encoding, Tokenizer};
+use super::framing::Framed;
+use super::tokenizer::excerpt;
+use super::{Architecture, Encoding, Prompt, Tokenizer};
 use crate::Result;
 use crate::error::{input, require};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::Args)]
-#[serde(default)]
-#[command(next_help_heading = "Prompts")]
+/// How prompts become tokens. The fields have the names of their flags.
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Prompting {
-    /// Whether an answer that starts with no white space gets a space before it
-    #[arg(long, default_value = "auto")]
     pub answer_space: AnswerSpace,
-    /// Whether a prompt starts with the BOS token
-    #[arg(long, default_value = "auto")]
     pub bos: Bos,
-    /// Make each prompt a user's turn in the checkpoint's chat template
-    #[arg(long)]
+    /// Whether plain text is a user's turn.
     pub chat: bool,
+    /// The system's turn, in each conversation that has none.
+    pub system: Option<String>,
+    pub thinking: Thinking,
+}
+
+/// What the chat template is given as `enable_thinking`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Thinking {
+    /// The model may think before it answers
+    On,
+    /// It answers at once
+    #[default]
+    Off,
+    /// Whichever the template does when it is not told
+    Template,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -88,17 +97,14 @@ impl Answer {
 
 impl Prompting {
     /// Whether an answer is scored after one space, as the word that ends a sentence would be.
-    pub fn is_plain(self) -> bool {
+    pub fn is_plain(&self) -> bool {
         !self.chat && self.answer_space != AnswerSpace::Never
     }
+}
 
-    /// The flags that ask for it.
-    pub fn flags(self) -> Vec<String> {
-        let flag = |name: &str, value: String| (value != "Auto").then(|| format!("--{name} {}", value.to_lowercase()));
-        let space = flag("answer-space", format!("{:?}", self.answer_space));
-        let bos = flag("bos", format!("{:?}", self.bos));
-        [space, bos, self.chat.then(|| "--chat".into())].into_iter().flatten().collect()
-    }
+/// Whether a digit would follow a digit. The answer may then be a number of its own, or the end of the prompt's.
+pub(crate) fn joins_digits(prompt: &str, answer: &str) -> bool {
+    prompt.ends_with(|c: char| c.is_ascii_digit()) && answer.starts_with(|c: char| c.is_ascii_digit())
 }
 
 impl AnswerSpace {
@@ -127,21 +133,16 @@ impl Tokenizer {
             prompting.bos != Bos::Always || self.bos.is_some(),
             "--bos always needs a BOS or EOS token, and this model names none"
         );
-        let mut tokenizer = Self { prompting, ..self.clone() };
-        if let Some(template) = tokenizer.template.as_mut().filter(|_| prompting.bos == Bos::Never) {
-            template.tokens.remove("bos_token");
+        let mut template = self.template.clone();
+        if prompting.bos == Bos::Never {
+            template = template.map(|template| template.without_bos());
         }
-        tokenizer.framed("A prompt.")?;
-        Ok(tokenizer)
+        Ok(Self { prompting, template, ..self.clone() })
     }
 
     /// The token that `--bos always` puts first.
     pub(crate) fn bos(&self) -> Option<u32> {
         self.bos
-    }
-
-    pub(crate) fn has_chat_template(&self) -> bool {
-        self.template.is_some()
     }
 
     /// The tokens under an id that are text, and not added for a special purpose, in rising order.
@@ -150,80 +151,98 @@ impl Tokenizer {
         (0..limit as u32).filter(|id| !added.contains_key(id) && self.inner.id_to_token(*id).is_some()).collect()
     }
 
-    pub(crate) fn prompting(&self) -> Prompting {
-        self.prompting
+    pub(crate) fn prompting(&self) -> &Prompting {
+        &self.prompting
     }
 
-    /// The text that the model reads for a prompt.
-    fn framed<'a>(&self, prompt: &'a str) -> Result<Cow<'a, str>> {
-        match &self.template {
-            Some(template) if self.prompting.chat => template.render(prompt).map(Cow::Owned),
-            _ => Ok(Cow::Borrowed(prompt)),
-        }
+    /// The tokens that go before a prompt's text. A chat template writes its own.
+    fn start_of(&self, framed: &Framed) -> &[u32] {
+        if framed.is_in_template && self.prompting.bos == Bos::Auto { &[] } else { self.start_of_text() }
     }
 
-    /// The tokens that go before that text. A chat template writes its own.
-    fn start_of_prompt(&self) -> &[u32] {
-        match self.prompting {
-            Prompting { bos: Bos::Auto, chat: true, .. } => &[],
-            _ => self.start_of_text(),
-        }
-    }
-
-    /// A prompt's tokens, with their spans counted from its own start. Those before it have empty spans.
-    pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Encoding> {
-        let text = self.framed(prompt)?;
-        let offset = text.rfind(prompt).ok_or_else(|| input!("the chat template changes the text of a program"))?;
-        let Encoding { ids, spans } = self.encode_after(self.start_of_prompt(), &text)?;
+    /// A prompt's tokens, with their spans counted from the start of its own text. Those before that have empty spans.
+    pub(crate) fn encode_prompt(&self, prompt: &Prompt) -> Result<Encoding> {
+        let framed = self.framed(prompt)?;
+        let offset = framed.text.rfind(&prompt.text);
+        let offset = offset.ok_or_else(|| input!("the chat template changes the text of a program"))?;
+        let Encoding { ids, spans } = self.encode_after(self.start_of(&framed), &framed.text)?;
         let spans = spans.into_iter().map(|span| span.start.saturating_sub(offset)..span.end.saturating_sub(offset));
         Ok(Encoding { ids, spans: spans.collect() })
     }
 
     /// A prompt and its answers in tokens, which are known to fit the model.
-    pub(crate) fn tokenize(&self, shape: &Architecture, prompt: &str, answers: &[Answer]) -> Result<Question> {
-        let text = self.framed(prompt)?;
-        let rule = self.prompting.answer_space;
-        let in_place = || self.score(shape, &text, answers, &|answer| rule.spell(&text, answer));
+    pub(crate) fn tokenize(&self, shape: &Architecture, prompt: &Prompt, answers: &[Answer]) -> Result<Question> {
+        let framed = self.framed(prompt)?;
+        if !answers.is_empty() {
+            self.check_no_thought(prompt, &framed)?;
+        }
+        let (text, start) = (&*framed.text, self.start_of(&framed));
+        let rule = match self.prompting.answer_space {
+            AnswerSpace::Auto if framed.opens_bare_reply => AnswerSpace::Never,
+            rule => rule,
+        };
         let can_take_space = |answer: &Answer| matches!(answer, Answer::Text(_) | Answer::OneToken(_));
+        for answer in answers.iter().filter(|answer| can_take_space(answer)).filter_map(Answer::text) {
+            require!(
+                rule != AnswerSpace::Auto || !joins_digits(text, answer),
+                "the answer {answer:?} follows a digit, in the prompt {}. Give --answer-space never if it goes on with that \
+                 number, or --answer-space always if it is a number of its own",
+                excerpt(text)
+            );
+        }
+
+        let in_place = || self.score(shape, start, text, answers, &|answer| rule.spell(text, answer));
         let Some(shorter) =
             text.strip_suffix(' ').filter(|_| !answers.is_empty() && answers.iter().all(can_take_space))
         else {
             return in_place();
         };
-        let moved = || Ok(Question { moved_space: true, ..self.score(shape, shorter, answers, &with_moved_space)? });
+        let moved =
+            || Ok(Question { moved_space: true, ..self.score(shape, start, shorter, answers, &with_moved_space)? });
         // Under `never` the text stays the same either way, and the space moves only if an answer's token includes it.
         let as_written: Vec<Answer> = answers.iter().filter_map(Answer::text).cloned().map(Answer::Exact).collect();
-        let stays = rule == AnswerSpace::Never && self.score(shape, &text, &as_written, &str::to_owned).is_ok();
+        let stays = rule == AnswerSpace::Never && self.score(shape, start, text, &as_written, &str::to_owned).is_ok();
         if stays { in_place() } else { moved() }
     }
 
+    /// Some templates open a thought whatever they are told. An answer there would be scored as its first words.
+    fn check_no_thought(&self, prompt: &Prompt, framed: &Framed) -> Result<()> {
+        let is_authors = prompt.conversation.begun().is_some() || prompt.text == framed.text;
+        require!(
+            is_authors || self.prompting.thinking != Thinking::Off || !framed.opens_thought(),
+            "the chat template opens a thought even with thinking off, and the answer would be taken for its start. End \
+             `messages` with a turn of the assistant's that closes the thought, or give --thinking on"
+        );
+        Ok(())
+    }
+
     /// A prompt as it is written, with room for some more tokens.
-    pub(crate) fn to_continue(&self, shape: &Architecture, prompt: &str, tokens: usize) -> Result<Vec<u32>> {
+    pub(crate) fn to_continue(&self, shape: &Architecture, prompt: &Prompt, tokens: usize) -> Result<Vec<u32>> {
         let ids = self.tokenize(shape, prompt, &[])?.ids;
         shape.check_room(ids.len(), tokens).map(|()| ids)
     }
 
-    /// As [`Tokenizer::to_continue`], but a space at its end is left for the answer to bring, as when that is scored.
-    pub(crate) fn to_answer(&self, shape: &Architecture, prompt: &str, tokens: usize) -> Result<Vec<u32>> {
-        self.to_continue(
-            shape,
-            prompt.strip_suffix(' ').filter(|_| self.prompting.is_plain()).unwrap_or(prompt),
-            tokens,
-        )
+    /// A prompt's tokens as they are when a word is scored after it. So a space at its end is left for that to bring.
+    pub(crate) fn to_answer(&self, shape: &Architecture, prompt: &Prompt) -> Result<Vec<u32>> {
+        self.check_no_thought(prompt, &self.framed(prompt)?)?;
+        let before_word = self.tokenize(shape, prompt, &[Answer::Text("a".into())]);
+        Ok(before_word.or_else(|_| self.tokenize(shape, prompt, &[]))?.ids)
     }
 
     fn score(
         &self,
         shape: &Architecture,
+        start: &[u32],
         text: &str,
         answers: &[Answer],
         spell: &dyn Fn(&str) -> String,
     ) -> Result<Question> {
-        let start = self.start_of_prompt();
         let context = shape.context;
-        let (ids, is_whole) = self.leading_ids_after(start, text, context)?;
+        let (alone, is_whole) = self.leading_ids_after(start, text, context)?;
         require!(is_whole, "a prompt of {} bytes does not fit the model's context of {context}", text.len());
-        require!(!ids.is_empty(), "a prompt has no tokens");
+        require!(!alone.is_empty(), "a prompt has no tokens");
+        // The prompt's tokens, as they are before each answer.
+        let mut endings = Vec::new();
         let mut tokens = Vec::new();
         let mut spellings = Vec::new();
         for answer in answers {
@@ -232,9 +251,19 @@ impl Tokenizer {
                 Answer::Exact(answer) => answer.clone(),
                 Answer::Id(id) => self.token(*id),
             };
+            let together = || self.together(start, text, &alone, &spelling);
             tokens.push(match answer {
-                Answer::Text(_) | Answer::Exact(_) => self.continuation(start, text, &ids, &spelling)?,
-                Answer::OneToken(_) => vec![self.one_token(&spelling)?],
+                Answer::Text(_) | Answer::Exact(_) => {
+                    let joint = together()?;
+                    endings.push(joint.prompt);
+                    joint.answer
+                }
+                Answer::OneToken(_) => {
+                    if endings.is_empty() && text.ends_with(char::is_whitespace) {
+                        endings.extend(together().ok().map(|joint| joint.prompt));
+                    }
+                    vec![self.one_token(&spelling)?]
+                }
                 Answer::Id(id) => {
                     require!(
                         (*id as usize) < shape.vocabulary,
@@ -246,6 +275,14 @@ impl Tokenizer {
             });
             spellings.push(spelling);
         }
+        endings.dedup();
+        require!(
+            endings.len() <= 1,
+            "the answers {spellings:?} give the prompt {} different last tokens; move the white space at its end to the \
+             start of each answer",
+            excerpt(text)
+        );
+        let ids = endings.pop().unwrap_or(alone);
         let length = ids.len() + tokens.iter().map(|answer| answer.len() - 1).max().unwrap_or(0);
         require!(length <= context, "{length} tokens do not fit the model's context of {context}");
         Ok(Question { ids, answers: tokens, spellings, moved_space: false })
@@ -267,37 +304,16 @@ impl Tokenizer {
         Ok(ids[0])
     }
 
-    /// What makes its tokens differ from those of `tokenizer.json` alone, beyond the flags. `None` if nothing does.
-    pub(crate) fn identity(&self) -> Option<serde_json::Value> {
-        let template = self.template.as_ref().filter(|_| self.prompting.chat);
-        let template = template.map(|template| (&template.source, &template.tokens));
-        let bos = self.bos.filter(|_| self.prompting.bos == Bos::Always);
-        (template.is_some() || bos.is_some() || !self.amendments.is_empty())
-            .then(|| json!([self.amendments, bos, template]))
-    }
-
-    /// What a reader should know of the chat template.
-    pub(crate) fn template_note(&self) -> Option<String> {
-        let template = self.template.as_ref()?;
-        if !self.prompting.chat {
-            return Some(
-                "This model has a chat template, which was not used; --chat makes each prompt a user's turn.".into(),
-            );
-        }
-        let dated = "The chat template asks for the date. It is given 26 July 2024, where AutoTokenizer gives today's.";
-        template.asks_for_the_date().then(|| dated.into())
-    }
-
-    /// The prompts that transformers 5's `GPT2Tokenizer` splits differently, if the checkpoint names that class.
-    pub(crate) fn split_otherwise<'a>(&self, prompts: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    /// The first prompt that transformers 5's `GPT2Tokenizer` splits differently, if the checkpoint names that class.
+    pub(crate) fn split_otherwise<'a>(&self, mut prompts: impl Iterator<Item = &'a Prompt>) -> Option<&'a Prompt> {
         if !self.has_rival {
-            return Vec::new();
+            return None;
         }
         let mut rival = (*self.inner).clone();
         rival.with_pre_tokenizer(Some(ByteLevel::new(false, true, true)));
-        let ids = |tokenizer: &tokenizers::Tokenizer, text: &str| {
-            Some(tokenizer.encode_fast(&*self.framed(text).ok()?, false).ok()?.get_ids().to_vec())
+        let ids = |tokenizer: &tokenizers::Tokenizer, prompt: &Prompt| {
+            Some(tokenizer.encode_fast(&*self.framed(prompt).ok()?.text, false).ok()?.get_ids().to_vec())
         };
-        prompts.filter(|prompt| ids(&rival, prompt) != ids(&self.inner, prompt)).collect()
+        prompts.find(|prompt| ids(&rival, prompt) != ids(&self.inner, prompt))
     }
 }

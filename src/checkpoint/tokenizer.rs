@@ -1,5 +1,6 @@
 //! The checkpoint's `tokenizer.json`: text to tokens and back. `prompting.rs` decides which text that is.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -18,8 +19,10 @@ pub struct Tokenizer {
     /// The token that `--bos always` puts there.
     pub(super) bos: Option<u32>,
     pub(super) template: Option<ChatTemplate>,
-    /// Each way in which it differs from its `tokenizer.json`.
-    pub(super) amendments: Vec<String>,
+    /// `bos_token`, `eos_token` and their like.
+    pub(super) named_tokens: BTreeMap<String, String>,
+    /// Whether `tokenizer.json` puts a token after a text. That token is left off.
+    pub(super) would_append: bool,
     /// Whether transformers 5 would split a text by GPT-2's rule, and `tokenizer.json` has another.
     pub(super) has_rival: bool,
     pub(super) prompting: Prompting,
@@ -33,6 +36,12 @@ pub struct Encoding {
     pub ids: Vec<u32>,
     /// Each token's bytes in the text. An added special token has an empty span.
     pub spans: Vec<Range<usize>>,
+}
+
+/// The tokens that a prompt and its answer have when they are tokenised together.
+pub(super) struct Joint {
+    pub prompt: Vec<u32>,
+    pub answer: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -55,13 +64,14 @@ impl Tokenizer {
         let stand_in = tokenizers::Token::new(u32::MAX, String::new(), (0, 0));
         let framed = inner.post_process(tokenizers::Encoding::from_tokens(vec![stand_in], 0), None, true)?;
         let start: Vec<u32> = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
-        let appends = framed.len() > start.len() + 1;
+        let would_append = framed.len() > start.len() + 1;
         Ok(Self {
             inner: Arc::new(inner),
             bos: start.first().copied(),
             start,
             template: None,
-            amendments: if appends { vec!["nothing appended".into()] } else { Vec::new() },
+            named_tokens: BTreeMap::new(),
+            would_append,
             has_rival: false,
             prompting: Prompting::default(),
         })
@@ -118,25 +128,22 @@ impl Tokenizer {
 
     /// The tokens that `answer` adds when it is written directly after `prompt`.
     pub fn answer_ids(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
-        self.continuation(self.start_of_text(), prompt, &self.ids(prompt)?, answer)
+        let prompt_ids = self.ids(prompt)?;
+        let joint = self.together(self.start_of_text(), prompt, &prompt_ids, answer)?;
+        if joint.prompt == prompt_ids { Ok(joint.answer) } else { Err(straddles(prompt, answer)) }
     }
 
-    /// As [`Tokenizer::answer_ids`], for a prompt whose tokens after `start` are known.
-    pub(super) fn continuation(
-        &self,
-        start: &[u32],
-        prompt: &str,
-        prompt_ids: &[u32],
-        answer: &str,
-    ) -> Result<Vec<u32>> {
-        let whole = self.encode_after(start, &format!("{prompt}{answer}"))?.ids;
-        let Some(added) = whole.strip_prefix(prompt_ids) else {
-            return Err(input!(
-                "the answer {answer:?} changes the last tokens of the prompt {}; end the prompt at a token boundary, or \
-                 give token ids as `answer_id` and `foil_id`",
-                excerpt(prompt)
-            ));
-        };
+    /// Tokenises a prompt with its answer, and parts the tokens where the prompt ends. `alone` has the prompt's own tokens,
+    /// after `start`. Its last ones may change: a blank line is one token at the end of a text, and two before a word.
+    pub(super) fn together(&self, start: &[u32], prompt: &str, alone: &[u32], answer: &str) -> Result<Joint> {
+        let mut ids = self.encode_after(start, &format!("{prompt}{answer}"))?.ids;
+        let shared = alone.iter().zip(&ids).take_while(|(own, joint)| own == joint).count();
+        // Decoding starts a token early, since SentencePiece drops a space at the start of a text.
+        let from = shared.saturating_sub(1);
+        let ending = self.decode(&alone[from..]);
+        let ends_prompt = |&end: &usize| self.decode(&ids[from..end]) == ending;
+        let end = if shared == alone.len() { Some(shared) } else { (shared + 1..ids.len()).take(64).find(ends_prompt) };
+        let added = ids.split_off(end.ok_or_else(|| straddles(prompt, answer))?);
         require!(!added.is_empty(), "the answer {answer:?} has no tokens");
         if let tokenizers::ModelWrapper::WordLevel(words) = self.inner.get_model() {
             let unknown = self.inner.token_to_id(&words.unk_token);
@@ -145,7 +152,7 @@ impl Tokenizer {
                 "the answer {answer:?} is not in this model's vocabulary"
             );
         }
-        Ok(added.to_vec())
+        Ok(Joint { prompt: ids, answer: added })
     }
 
     /// The text of some tokens.
@@ -196,8 +203,16 @@ fn bytes_of(piece: &str) -> Option<Vec<u8>> {
     piece.chars().map(byte).collect()
 }
 
+fn straddles(prompt: &str, answer: &str) -> Error {
+    input!(
+        "the answer {answer:?} changes the last tokens of the prompt {}; end the prompt at a token boundary, or give token \
+         ids as `answer_id` and `foil_id`",
+        excerpt(prompt)
+    )
+}
+
 /// The end of a text, quoted, for an error message.
-fn excerpt(text: &str) -> String {
+pub(super) fn excerpt(text: &str) -> String {
     match text.char_indices().rev().nth(40) {
         Some((start, _)) => format!("ending {:?}", &text[start..]),
         None => format!("{text:?}"),

@@ -7,23 +7,21 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, PreTokenizerWrapper};
 
+use super::Tokenizer;
 use super::chat::ChatTemplate;
 use super::fields::read_json;
-use super::{Files, Tokenizer};
+use super::source::Reader;
 use crate::error::{input, require};
-use crate::{Error, Result};
+use crate::{Error, Result, Silent};
 
-const NAME: &str = "tokenizer_config.json";
-const TEMPLATE: &str = "chat_template.jinja";
-pub(super) const TEMPLATE_FILES: [&str; 2] = [NAME, TEMPLATE];
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 
 pub(super) struct TokenizerConfig {
     fields: Map<String, Value>,
     /// By their ids.
     added: BTreeMap<u32, AddedToken>,
     template: Option<String>,
-    /// Whether the hub may have a config that we could not fetch.
-    is_hidden: bool,
 }
 
 /// A token is written as its text, or as an object with its `content`.
@@ -42,24 +40,30 @@ fn added_token(token: &Value) -> Option<AddedToken> {
     Some(added)
 }
 
-/// A template is written as its text, or as a list of named ones.
-fn default_template(written: &Value) -> Option<String> {
-    let named = || written.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-    written.as_str().or_else(named).map(String::from)
+/// One of a list of named templates.
+fn named_template<'a>(written: &'a Value, name: &str) -> Option<&'a str> {
+    written.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+}
+
+/// The chat template that was saved in a folder, if one was.
+pub(crate) fn template_in(folder: &Path) -> Result<Option<String>> {
+    Ok(TokenizerConfig::read(&mut Reader::of_folder(folder, Arc::new(Silent)))?.template)
 }
 
 impl TokenizerConfig {
-    pub fn read(files: &Files) -> Result<Self> {
-        let object = |name: &str| {
+    pub fn read(files: &mut Reader) -> Result<Self> {
+        let mut object = |name: &str| {
             let found = files.read_any(name, read_json)?;
             Result::<_>::Ok(found.and_then(|value| value.as_object().cloned()).unwrap_or_default())
         };
-        let mut fields = object(NAME)?;
+        let mut fields = object(TOKENIZER_CONFIG)?;
         let mut added = BTreeMap::new();
         if let Some(listed) = fields.get("added_tokens_decoder").and_then(Value::as_object) {
             for (id, token) in listed {
                 let entry = id.parse().ok().zip(added_token(token));
-                added.extend([entry.ok_or_else(|| input!("{NAME}: `added_tokens_decoder` has no token at {id:?}"))?]);
+                added
+                    .extend([entry
+                        .ok_or_else(|| input!("{TOKENIZER_CONFIG}: `added_tokens_decoder` has no token at {id:?}"))?]);
             }
         } else {
             // Older checkpoints keep the same facts in two other files.
@@ -72,26 +76,22 @@ impl TokenizerConfig {
         }
         let text = |path: &Path| std::fs::read_to_string(path).map_err(|e| Error::in_file(path, e));
         let template = files.read_any(TEMPLATE, text)?;
-        let template = template.or_else(|| default_template(fields.get("chat_template")?));
-        Ok(Self { fields, added, template, is_hidden: files.may_hide(NAME) })
+        let in_config = fields.get("chat_template").and_then(|own| own.as_str().or(named_template(own, "default")));
+        let template = template.or(in_config.map(String::from));
+        Ok(Self { fields, added, template })
     }
 
     /// The whole tokenizer, and a note of each way in which it may differ from transformers' `AutoTokenizer`.
     pub fn apply(self, mut tokenizer: Tokenizer, model_config: &Value) -> Result<(Tokenizer, Vec<String>)> {
         let mut notes = Vec::new();
-        if !tokenizer.amendments.is_empty() {
+        if tokenizer.would_append {
             notes.push("AutoTokenizer would append an end token to each prompt. Nothing is appended here.".to_owned());
-        }
-        if self.is_hidden {
-            notes.push(format!(
-                "The cache has no {NAME}, so any tokens or chat template that only it lists are unknown."
-            ));
         }
         self.add_tokens(&mut tokenizer)?;
         let adds_bos = !tokenizer.start.is_empty();
         if self.fields.get("add_bos_token").and_then(Value::as_bool) == Some(!adds_bos) {
             notes.push(format!(
-                "{NAME} and tokenizer.json disagree on the BOS. As in transformers 5, tokenizer.json decides, and it adds {}; \
+                "{TOKENIZER_CONFIG} and tokenizer.json disagree on the BOS. As in transformers 5, tokenizer.json decides, and it adds {}; \
                  see --bos.",
                 if adds_bos { "one" } else { "none" }
             ));
@@ -108,7 +108,10 @@ impl TokenizerConfig {
         let class = self.fields.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
         let is_gpt2s = matches!(tokenizer.inner.get_pre_tokenizer(), Some(PreTokenizerWrapper::ByteLevel(_)));
         tokenizer.has_rival = class.starts_with("GPT2Tokenizer") && !is_gpt2s;
-        tokenizer.template = self.template.as_ref().map(|source| ChatTemplate::new(source, self.named_tokens()));
+        tokenizer.named_tokens = self.named_tokens();
+        let for_tools = self.fields.get("chat_template").and_then(|written| named_template(written, "tool_use"));
+        tokenizer.template =
+            self.template.as_ref().map(|source| ChatTemplate::new(source, for_tools, self.named_tokens()));
         Ok((tokenizer, notes))
     }
 
@@ -132,16 +135,15 @@ impl TokenizerConfig {
                 continue;
             }
             let inner = Arc::make_mut(&mut tokenizer.inner);
-            inner.add_tokens([token]).map_err(|e| input!("{NAME}: cannot add the token {text:?} ({e})"))?;
+            inner.add_tokens([token]).map_err(|e| input!("{TOKENIZER_CONFIG}: cannot add the token {text:?} ({e})"))?;
             let given = inner.token_to_id(&text);
             require!(
                 id.is_none() || id == given,
-                "{NAME} gives {text:?} the id {}, but after tokenizer.json's tokens it would have {}; save the tokenizer again \
+                "{TOKENIZER_CONFIG} gives {text:?} the id {}, but after tokenizer.json's tokens it would have {}; save the tokenizer again \
                  with AutoTokenizer.save_pretrained",
                 id.unwrap_or(0),
                 given.unwrap_or(0)
             );
-            tokenizer.amendments.push(text);
         }
         Ok(())
     }

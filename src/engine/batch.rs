@@ -12,6 +12,7 @@ use candle_core::Device;
 
 use super::dropout::Dropout;
 use super::edit::{Action, Change, Edit, Edited, check_positions};
+use super::footprint::Footprint;
 use super::layout::NONE;
 use super::metric::Objective;
 use super::read::Request;
@@ -28,9 +29,9 @@ pub struct Batch {
     pub(super) placements: Vec<Placement>,
     pub(super) requests: Vec<Request>,
     pub(super) objectives: Vec<Objective>,
-    /// How many values its results have, and their size.
+    /// How many values its results have.
     pub(super) slots: usize,
-    pub(super) read_bytes: usize,
+    pub(super) footprint: Footprint,
     /// Whether the references of its divergences pass over the re-entries, as those of a loop's training do.
     pub(super) has_unlooped_references: bool,
     /// For a batch that is trained on.
@@ -103,7 +104,7 @@ impl Batch {
             requests: Vec::new(),
             objectives: Vec::new(),
             slots: 0,
-            read_bytes: 0,
+            footprint: Footprint::default(),
             has_unlooped_references: false,
             dropout: None,
             runs: Vec::new(),
@@ -291,6 +292,7 @@ impl Batch {
             _ => *self.known_placements.entry((Arc::as_ptr(&change).addr(), turn)).or_insert(next),
         };
         if id == next {
+            self.footprint.edits_patterns |= change.edits_weights();
             self.placements.push(Placement { change, turn, group: Vec::new() });
         }
         id
@@ -304,6 +306,7 @@ impl Batch {
     }
 
     fn keep(&mut self, path: Path) -> Run {
+        self.footprint.add_run(path.rows.len());
         self.runs.push(path);
         Run { batch: self.id, index: self.runs.len() as u32 - 1 }
     }

@@ -145,6 +145,7 @@ impl Block {
 
     /// From the projections' outputs to what attention takes.
     pub fn prepare(&self, backend: &dyn Backend, raw: Qkv, attention: &Attention, visit: Visit) -> Result<Projected> {
+        let raw = Qkv { q: visit(SiteKind::RawQ, raw.q)?, k: visit(SiteKind::RawK, raw.k)?, v: raw.v };
         let limited = Qkv {
             q: visit(SiteKind::Q, self.limit(backend, &self.q_norm, &raw.q)?)?,
             k: visit(SiteKind::K, self.limit(backend, &self.k_norm, &raw.k)?)?,
@@ -171,7 +172,7 @@ impl Block {
             d.k = self.limit_back(backend, &self.k_norm, &raw.k, &d.k, gradients)?;
             d.v = self.limit_back(backend, &None, &raw.v, &d.v, gradients)?;
         }
-        Ok(d)
+        Ok(Qkv { q: visit(SiteKind::RawQ, d.q)?, k: visit(SiteKind::RawK, d.k)?, v: d.v })
     }
 
     /// From those to the gradient in the input `x` of [`Block::project`].

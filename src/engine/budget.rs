@@ -29,6 +29,8 @@ const TOKENIZER_PER_TOKEN: usize = 1000;
 /// The most of a mapped output head that is on the device at once.
 const HEAD_SLAB: usize = 200_000_000;
 
+const READS: &str = "all the activations that are read";
+
 const MOST_GPU_SCRATCH: usize = 2 << 30;
 const MOST_CPU_SCRATCH: usize = 512 << 20;
 
@@ -39,6 +41,10 @@ pub(super) struct Budget {
     larger: Vec<Larger>,
     /// Bytes for activations.
     working: usize,
+    /// Those of them that a batch's reads have taken.
+    reserved: usize,
+    /// Bytes beside those, in which a small batch's reads fit.
+    for_results: usize,
     /// Bytes for logits, or for the temporaries of an attention kernel.
     pub scratch: usize,
     /// How many stored blocks stay on the device.
@@ -190,12 +196,38 @@ impl Budget {
         let scratch = (free / 8).min(if on_gpu { MOST_GPU_SCRATCH } else { MOST_CPU_SCRATCH });
         // A quarter is left for the allocator's gaps, the plan and the results.
         let working = free / 4 * 3 - scratch;
-        Ok(Self { total, larger: Vec::new(), working, scratch, resident_blocks, resident_head, ideal_rows, row })
+        let for_results = free / 8;
+        Ok(Self {
+            total,
+            larger: Vec::new(),
+            working,
+            reserved: 0,
+            for_results,
+            scratch,
+            resident_blocks,
+            resident_head,
+            ideal_rows,
+            row,
+        })
     }
 
     /// The same, for a model of another shape.
     pub fn for_shape(&self, shape: &Architecture, runtime: &Runtime) -> Self {
         Self { row: RowBytes::new(shape, runtime), ..self.clone() }
+    }
+
+    /// What is left for passes while some more bytes are held.
+    pub fn beside(&self, held: usize) -> Self {
+        Self { reserved: held.saturating_sub(self.for_results), ..self.clone() }
+    }
+
+    fn room(&self) -> usize {
+        self.working.saturating_sub(self.reserved)
+    }
+
+    /// How many rows of a pass would fit in some bytes.
+    pub fn rows_in(&self, bytes: usize) -> usize {
+        bytes / self.row.peak
     }
 
     /// Rows in a forward pass.
@@ -205,23 +237,28 @@ impl Budget {
 
     /// The most that would fit in one.
     pub fn most_rows(&self) -> usize {
-        self.working / self.row.peak
+        self.room() / self.row.peak
     }
 
-    pub fn check_pass(&self, rows: usize) -> Result<()> {
-        self.check_rows(rows * self.row.peak, rows)
+    /// Refuses a pass that does not fit, with the bytes of the attention weights that it edits.
+    pub fn check_pass(&self, rows: usize, edited_bytes: usize) -> Result<()> {
+        let of_rows = rows * self.row.peak;
+        if edited_bytes > of_rows {
+            return self.check(of_rows + edited_bytes, || "the attention weights that one run edits".into());
+        }
+        self.check_rows(of_rows + edited_bytes, rows)
     }
 
     /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
     pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
         let held = held + rows * self.row.stream;
         self.check_rows(held + rows.min(FEW_ROWS) * self.row.peak, rows)?;
-        Ok(((self.working - held) / self.row.peak).min(self.ideal_rows))
+        Ok(((self.room() - held) / self.row.peak).min(self.ideal_rows))
     }
 
     /// Refuses to hold more bytes of results than fit.
     pub fn check_held(&self, held: usize) -> Result<()> {
-        self.check(held, || "all the activations that are read".into())
+        self.check(held, || READS.into())
     }
 
     /// Bytes for each row of a backward pass through some blocks, of which none keeps its activations: one block at its
@@ -233,8 +270,8 @@ impl Budget {
     /// Rows in a backward pass through some blocks: few enough for all to keep their activations, unless that is very few.
     pub fn backward_rows(&self, blocks: usize) -> usize {
         let base = self.backward_base(blocks);
-        let keeping_all = self.working / (base + blocks * self.row.kept);
-        let keeping_none = self.working / base;
+        let keeping_all = self.room() / (base + blocks * self.row.kept);
+        let keeping_none = self.room() / base;
         keeping_all.max(FEW_ROWS.min(keeping_none)).min(self.ideal_rows)
     }
 
@@ -242,23 +279,23 @@ impl Budget {
     pub fn kept_blocks(&self, rows: usize, blocks: usize, held: usize) -> Result<usize> {
         let base = held + rows * self.backward_base(blocks);
         self.check_rows(base, rows)?;
-        Ok(((self.working - base) / (rows * self.row.kept)).min(blocks))
+        Ok(((self.room() - base) / (rows * self.row.kept)).min(blocks))
     }
 
     /// Whether a backward pass fits beside `held` bytes with every block's activations kept, and gains nothing by more rows.
     pub fn has_ample_room(&self, rows: usize, blocks: usize, held: usize) -> bool {
-        rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.working
+        rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.room()
     }
 
     /// Bytes for the keys and values that generation keeps.
     pub fn for_cache(&self) -> usize {
-        self.working / 2
+        self.room() / 2
     }
 
     /// Rows in a pass beside a cache of `held` bytes. At least `rows` must fit.
     pub fn rows_beside_cache(&self, rows: usize, held: usize) -> Result<usize> {
         self.check(held.saturating_add(rows * self.row.peak), || "the keys and values of the longest text".into())?;
-        Ok(((self.working - held) / self.row.peak).min(self.ideal_rows))
+        Ok(((self.room() - held) / self.row.peak).min(self.ideal_rows))
     }
 
     fn check_rows(&self, needed: usize, rows: usize) -> Result<()> {
@@ -266,9 +303,11 @@ impl Budget {
     }
 
     fn check(&self, needed: usize, what: impl Fn() -> String) -> Result<()> {
-        if needed <= self.working {
+        if needed <= self.room() {
             return Ok(());
         }
+        let what = if self.reserved > needed { READS.into() } else { what() };
+        let needed = needed.saturating_add(self.reserved);
         // The last total that fails is passed over, since a block's becoming resident can take memory back.
         let last_short = self.larger.iter().rposition(|larger| larger.working < needed);
         let enough = self.larger.get(last_short.map_or(0, |index| index + 1));
@@ -276,7 +315,7 @@ impl Budget {
         let advice = enough.map_or("ask for less".into(), |Larger { total, .. }| {
             format!("give it about {}", bytes(total + total / 20))
         });
-        Err(input!("--memory {} cannot hold {}; {advice}", bytes(self.total), what()))
+        Err(input!("--memory {} cannot hold {what}; {advice}", bytes(self.total)))
     }
 }
 

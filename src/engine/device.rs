@@ -16,8 +16,8 @@ use crate::{Error, Result};
 pub struct Options {
     /// Where to run.
     pub device: Device,
-    /// The precision of the arithmetic. By default f32 on the CPU and bf16 on CUDA, or f32 on a card that has no bf16.
-    /// For patching on CUDA, choose [`Dtype::Split`].
+    /// The precision of the arithmetic. By default it is fine enough for patching and for gradients: f32 on the CPU, and on
+    /// CUDA [`Dtype::Split`], or f32 for Pythia and on a card that has no bf16.
     pub dtype: Option<Dtype>,
     /// Bytes of memory to use on the device, mapped weights not counted. By default half of the machine's, or on CUDA
     /// nine tenths of what the card has free.

@@ -205,6 +205,11 @@ impl Change {
         matches!(self.action, Action::Map(_))
     }
 
+    /// Whether it needs attention weights to be stored. A cut does not: the kernels apply that.
+    pub fn edits_weights(&self) -> bool {
+        self.kind == SiteKind::Pattern && !matches!(self.action, Action::Cut(..))
+    }
+
     pub fn has_parameters(&self) -> bool {
         match &self.action {
             Action::Adapt { is_trained, .. } => *is_trained,

@@ -41,6 +41,8 @@ impl Default for Decoding {
 
 /// A run that is being continued.
 struct Sequence<'a> {
+    /// Its place among the runs.
+    index: usize,
     run: Run,
     /// The prompt's rows in the batch.
     rows: Vec<u32>,
@@ -57,6 +59,7 @@ struct Writer<'a> {
     decoding: &'a Decoding,
     /// That of `decoding`, as a set.
     stop: &'a BTreeSet<u32>,
+    finish: &'a dyn Fn(usize, &[u32]),
     cache: Cache,
 }
 
@@ -83,16 +86,29 @@ impl Model {
         draws: &mut [Random],
         report: &dyn Fn(f64) -> Result<()>,
     ) -> Result<Vec<Vec<u32>>> {
+        self.generate_watched(batch, runs, decoding, draws, report, &|_, _| {})
+    }
+
+    /// As [`Model::generate_with`]. As soon as a text ends, `finish` is given its place among the runs, and its tokens.
+    pub(crate) fn generate_watched(
+        &self,
+        batch: &Batch,
+        runs: &[Run],
+        decoding: &Decoding,
+        draws: &mut [Random],
+        report: &dyn Fn(f64) -> Result<()>,
+        finish: &dyn Fn(usize, &[u32]),
+    ) -> Result<Vec<Vec<u32>>> {
         self.check_batch(batch)?;
         let Decoding { tokens, temperature, .. } = *decoding;
         require!(tokens > 0, "at least one token must be asked for");
         require!((0.0..f64::INFINITY).contains(&temperature), "the temperature must be 0 or more, not {temperature}");
         let mut sequences = Vec::new();
-        for (&run, random) in runs.iter().zip(draws) {
+        for (index, (&run, random)) in runs.iter().zip(draws).enumerate() {
             let length = batch.length(run)?;
             self.architecture().check_room(length, tokens)?;
             let rows = batch.rows_at(run, &(0..length).collect::<Vec<_>>())?;
-            sequences.push(Sequence { run, rows, slots: Vec::new(), written: Vec::new(), random });
+            sequences.push(Sequence { index, run, rows, slots: Vec::new(), written: Vec::new(), random });
         }
 
         let stop = decoding.stop.iter().copied().collect();
@@ -104,7 +120,8 @@ impl Model {
             let held = slots.saturating_mul(Cache::bytes_per_slot(self));
             let group = &mut sequences[done..done + count];
             let prompts = self.divide_prompts(batch, group, held)?;
-            let mut writer = Writer { model: self, batch, decoding, stop: &stop, cache: Cache::new(self, slots)? };
+            let mut writer =
+                Writer { model: self, batch, decoding, stop: &stop, finish, cache: Cache::new(self, slots)? };
             writer.write(group, prompts, &|share| report((done as f64 + share * count as f64) / runs.len() as f64))?;
             done += count;
         }
@@ -123,8 +140,11 @@ impl Model {
     fn divide_prompts(&self, batch: &Batch, sequences: &[Sequence], held: usize) -> Result<Vec<MicroBatch>> {
         let longest = sequences.iter().map(|sequence| sequence.rows.len()).max().unwrap_or(0);
         let limit = self.budget.rows_beside_cache(longest, held)?;
-        let parts = divide(batch, sequences.iter().map(|sequence| sequence.rows.last().copied()), 0, limit);
-        self.budget.rows_beside_cache(parts.iter().map(|part| part.rows).max().unwrap_or(0), held)?;
+        let parts =
+            divide(batch, &self.budget, sequences.iter().map(|sequence| sequence.rows.last().copied()), 0, limit);
+        for part in &parts {
+            self.budget.rows_beside_cache(part.rows, held + part.edited_bytes)?;
+        }
         Ok(parts)
     }
 
@@ -158,7 +178,7 @@ impl Writer<'_> {
         let rows: usize = prompts.iter().map(|part| part.rows).sum();
         let total = (rows + sequences.len() * (self.decoding.tokens - 1)) as f64;
         let mut done = 0;
-        for MicroBatch { reads, rows } in prompts {
+        for MicroBatch { reads, rows, .. } in prompts {
             self.read_prompts(&mut sequences[reads], &|| report(done as f64 / total))?;
             done += rows;
         }
@@ -247,7 +267,12 @@ impl Writer<'_> {
                 }
             };
             model.require_finite(tokens.is_some())?;
-            sequences.iter_mut().zip(tokens.unwrap_or_default()).for_each(|(own, token)| own.written.push(token));
+            for (sequence, token) in sequences.iter_mut().zip(tokens.unwrap_or_default()) {
+                sequence.written.push(token);
+                if self.stop.contains(&token) || sequence.written.len() == self.decoding.tokens {
+                    (self.finish)(sequence.index, &sequence.written);
+                }
+            }
         }
         Ok(())
     }

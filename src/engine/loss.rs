@@ -32,6 +32,8 @@ pub(super) struct Metrics {
     floor: Option<usize>,
     /// At least as many as any taped layer has, or without a floor, any layer.
     pub rows: usize,
+    /// The bytes of the attention weights that it edits.
+    edited_bytes: usize,
 }
 
 /// The same, with its plans.
@@ -105,17 +107,22 @@ impl Model {
         let own = |&index: &usize| batch.objectives[index].rows.iter().copied();
         let with_references =
             |index: &usize| own(index).chain(batch.objectives[*index].reference_rows().iter().copied());
-        let limit = if floor.is_some() { self.budget.most_rows() } else { self.budget.rows() };
+        let budget = &self.budget_beside(batch);
+        let limit = if floor.is_some() { budget.most_rows() } else { budget.rows() };
         let mut all = Vec::new();
-        for MicroBatch { reads, rows } in divide(batch, objectives.iter().map(with_references), 0, limit) {
+        for MicroBatch { reads, rows, edited_bytes } in
+            divide(batch, budget, objectives.iter().map(with_references), 0, limit)
+        {
             let objectives = &objectives[reads];
             let Some(lowest) = floor else {
-                all.push(Metrics { objectives: objectives.to_vec(), floor, rows });
+                all.push(Metrics { objectives: objectives.to_vec(), floor, rows, edited_bytes });
                 continue;
             };
-            let limit = self.budget.backward_rows(self.architecture().layers - lowest);
-            for MicroBatch { reads, rows } in divide(batch, objectives.iter().map(own), lowest, limit) {
-                all.push(Metrics { objectives: objectives[reads].to_vec(), floor, rows });
+            let limit = budget.backward_rows(self.architecture().layers - lowest);
+            for MicroBatch { reads, rows, edited_bytes } in
+                divide(batch, budget, objectives.iter().map(own), lowest, limit)
+            {
+                all.push(Metrics { objectives: objectives[reads].to_vec(), floor, rows, edited_bytes });
             }
         }
         all
@@ -135,8 +142,13 @@ impl Model {
             let together = Plan::new(batch, own().chain(of_references()));
             references = Some(References { alone: Plan::new(batch, of_references()), together });
         }
-        let kept_blocks = floor.map_or(Ok(0), |floor| self.budget.kept_blocks(metrics.rows, layers - floor, 0))?;
-        self.budget.check_pass(references.as_ref().map_or(&scored, |references| &references.together).widest())?;
+        let budget = self.budget_beside(batch);
+        let Metrics { rows, edited_bytes, .. } = metrics;
+        let kept_blocks = floor.map_or(Ok(0), |floor| budget.kept_blocks(rows, layers - floor, edited_bytes))?;
+        budget.check_pass(
+            references.as_ref().map_or(&scored, |references| &references.together).widest(),
+            edited_bytes,
+        )?;
         Ok(Planned { objectives: metrics.objectives, floor, kept_blocks, scored, references })
     }
 

@@ -3,6 +3,7 @@
 //! Runs share rows, and gradients that met in a shared row would add up. So a metric whose gradient is read gets private
 //! copies of its run's rows, from the lowest layer and the first position that are asked about.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use candle_core::Tensor;
@@ -114,7 +115,12 @@ impl Batch {
     pub(crate) fn weighted_metric(&mut self, run: Run, metric: Metric, weight: f64) -> Result<Read<Score>> {
         let choice = |position: usize, answers: Vec<u32>, foils: Vec<u32>, in_logs: bool| -> Result<_> {
             require!(!answers.is_empty() && !foils.is_empty(), "a metric needs at least one answer and one foil");
-            self.check_tokens(&[&answers[..], &foils].concat())?;
+            let tokens = [&answers[..], &foils].concat();
+            self.check_tokens(&tokens)?;
+            let mut seen = HashSet::new();
+            if let Some(twice) = tokens.iter().find(|&token| !seen.insert(token)) {
+                return Err(input!("the token {twice} comes twice among a metric's answers and foils"));
+            }
             Ok((position..position.saturating_add(1), Target::Choice(Choice { answers, foils, in_logs })))
         };
         let (positions, target) = match metric {
@@ -186,7 +192,7 @@ impl Batch {
         let read = self.new_read();
         let rows = positions.iter().map(|&position| private_rows[position]).collect();
         let request = Request { slot: read.slot, site, rows, wanted: self.activation(run, site)? };
-        self.read_bytes += request.bytes(&self.architecture);
+        self.footprint.add_read(&request, &self.architecture);
         self.objectives[index].gradients.push(request);
         Ok(read)
     }

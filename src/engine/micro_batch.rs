@@ -3,18 +3,23 @@
 use std::ops::Range;
 
 use super::Batch;
+use super::budget::Budget;
 
 /// Consecutive reads that run together.
 pub(super) struct MicroBatch {
     pub reads: Range<usize>,
     /// At least as many rows as any of its layers has.
     pub rows: usize,
+    /// The bytes of the attention weights that it edits.
+    pub edited_bytes: usize,
 }
 
 /// Divides some reads, each given by its rows, into micro-batches of at most `limit` rows, unless a single read needs
-/// more. Only the layers from `lowest` up are counted.
+/// more. Edited attention weights count as the rows that would fit in their place. Only the layers from `lowest` up are
+/// counted.
 pub(super) fn divide<R: IntoIterator<Item = u32> + Clone>(
     batch: &Batch,
+    budget: &Budget,
     reads: impl Iterator<Item = R>,
     lowest: usize,
     limit: usize,
@@ -23,13 +28,18 @@ pub(super) fn divide<R: IntoIterator<Item = u32> + Clone>(
     let mut micro_batches: Vec<MicroBatch> = Vec::new();
     for (index, rows) in reads.enumerate() {
         let number = micro_batches.len();
-        let added = counter.count_new(rows.clone(), number);
+        let (added, added_bytes) = counter.count_new(rows.clone(), number);
+        let fits = |last: &MicroBatch| last.rows + added + budget.rows_in(last.edited_bytes + added_bytes) <= limit;
         match micro_batches.last_mut() {
-            Some(last) if added == 0 || last.rows + added <= limit => {
+            Some(last) if added == 0 || fits(last) => {
                 last.reads.end += 1;
                 last.rows += added;
+                last.edited_bytes += added_bytes;
             }
-            _ => micro_batches.push(MicroBatch { reads: index..index + 1, rows: counter.count_new(rows, number + 1) }),
+            _ => {
+                let (rows, edited_bytes) = counter.count_new(rows, number + 1);
+                micro_batches.push(MicroBatch { reads: index..index + 1, rows, edited_bytes });
+            }
         }
     }
     micro_batches
@@ -43,11 +53,13 @@ struct Counter<'a> {
 }
 
 impl Counter<'_> {
-    /// How many rows these depend on, themselves included, that a micro-batch does not have yet.
-    fn count_new(&mut self, rows: impl IntoIterator<Item = u32>, micro_batch: usize) -> usize {
+    /// How many rows these depend on, themselves included, that a micro-batch does not have yet; and the bytes of
+    /// their edited attention weights.
+    fn count_new(&mut self, rows: impl IntoIterator<Item = u32>, micro_batch: usize) -> (usize, usize) {
         let batch = self.batch;
         let mut pending: Vec<u32> = rows.into_iter().collect();
         let mut count = 0;
+        let mut edited_bytes = 0;
         while let Some(id) = pending.pop() {
             let id = batch.stand_in(id, batch.architecture.layers);
             if self.counted_in[id as usize] == micro_batch {
@@ -55,6 +67,7 @@ impl Counter<'_> {
             }
             self.counted_in[id as usize] = micro_batch;
             count += 1;
+            edited_bytes += batch.edited_pattern_bytes(id);
 
             let row = batch.row(id);
             pending.extend(batch.parent(id));
@@ -65,6 +78,6 @@ impl Counter<'_> {
                 pending.extend(batch.sources(placement, id));
             }
         }
-        count
+        (count, edited_bytes)
     }
 }

@@ -33,6 +33,7 @@ pub(crate) mod edges;
 mod edit;
 mod embed;
 mod experts;
+mod footprint;
 mod generate;
 mod gradient;
 mod gram;
@@ -59,8 +60,8 @@ mod take;
 mod tests;
 mod weights;
 
-pub(crate) use adapter::LoadedAdapter;
 pub use adapter::{Adapter, AdapterKind};
+pub(crate) use adapter::{LoadedAdapter, Notes};
 pub(crate) use attribution::{Attribution, AttributionReads};
 #[cfg(test)]
 pub(crate) use backend::parity::engines;

@@ -41,7 +41,7 @@ impl Model {
 
     /// Maps a checkpoint's weights, downloading them first if need be.
     pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        Self::load_on(checkpoint, Runtime::new(options)?)
+        Self::load_on(checkpoint, Runtime::new(options)?.for_model(checkpoint.architecture()))
     }
 
     pub(crate) fn load_on(checkpoint: &Checkpoint, runtime: Runtime) -> Result<Self> {
@@ -233,7 +233,7 @@ impl Model {
 
     /// What the tensor at a site lacks of its activation, in f32: see [`Block::key_offset`].
     pub(super) fn offset(&self, site: Site) -> Option<&Tensor> {
-        let Site::K(layer) = site else { return None };
+        let (Site::RawK(layer) | Site::K(layer)) = site else { return None };
         self.weights.blocks[self.architecture.schedule[layer]].key_offset.as_ref()
     }
 

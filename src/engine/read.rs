@@ -130,7 +130,7 @@ impl Batch {
         let rows = self.rows_to_read(run, site, &positions.into_iter().collect::<Vec<_>>())?;
         let read = self.new_read();
         let request = Request { slot: read.slot, site, rows, wanted };
-        self.read_bytes += request.bytes(&self.architecture);
+        self.footprint.add_read(&request, &self.architecture);
         self.requests.push(request);
         Ok(read)
     }

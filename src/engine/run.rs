@@ -1,5 +1,6 @@
 //! Running a batch: all at once, or a layer at a time.
 
+use super::budget::Budget;
 use super::micro_batch::{MicroBatch, divide};
 use super::pass::Pass;
 use super::plan::Plan;
@@ -33,8 +34,17 @@ fn plan_for(batch: &Batch, requests: &[Request]) -> Plan {
     Plan::lean(batch, requests.iter().map(|request| (request.site, request.rows.as_slice())))
 }
 
+fn divide_reads(batch: &Batch, budget: &Budget, limit: usize) -> Result<Vec<MicroBatch>> {
+    let rows_of_reads = batch.requests.iter().map(|request| request.rows.iter().copied());
+    let micro_batches = divide(batch, budget, rows_of_reads, 0, limit);
+    let largest = micro_batches.iter().max_by_key(|part| part.rows + budget.rows_in(part.edited_bytes));
+    largest.map_or(Ok(()), |part| budget.check_pass(part.rows, part.edited_bytes))?;
+    Ok(micro_batches)
+}
+
 impl Model {
-    /// Computes all that a batch reads, in as many passes as the memory budget needs.
+    /// Computes all that a batch reads, in as many passes as the memory budget needs. The reads themselves must fit the
+    /// budget all at once, and a batch whose reads do not is refused.
     pub fn run(&self, batch: &Batch) -> Result<Results> {
         self.run_with(batch, &|_| {})
     }
@@ -50,14 +60,15 @@ impl Model {
     /// As [`Model::run_with`], and an error from `report` stops it.
     pub(crate) fn run_reporting(&self, batch: &Batch, report: &dyn Fn(f64) -> Result<()>) -> Result<Results> {
         self.check_batch(batch)?;
-        let of_reads = self.divide_reads(batch, self.budget.rows())?;
+        let budget = self.budget_beside(batch);
+        let of_reads = divide_reads(batch, &budget, budget.rows())?;
         let of_metrics = self.divide_read_metrics(batch);
         let total = of_reads.iter().map(|part| part.rows).chain(of_metrics.iter().map(|part| part.rows)).sum::<usize>();
         let mut meter = Meter { report, total: total as f64, done: 0.0 };
         let mut results = Results::new(batch);
 
         let layers = 0..self.architecture().layers + 1;
-        for MicroBatch { reads, rows } in of_reads {
+        for MicroBatch { reads, rows, .. } in of_reads {
             let requests = &batch.requests[reads];
             let plan = plan_for(batch, requests);
             let mut after_layer = meter.after_layer(rows, plan.work(layers.clone()));
@@ -80,7 +91,7 @@ impl Model {
     pub fn run_by_layer(&self, batch: &Batch, mut visit: impl FnMut(usize, &Results) -> Result<()>) -> Result<()> {
         self.check_batch(batch)?;
         require!(batch.objectives.is_empty(), "a batch with a metric cannot be run by layer; use `Model::run`");
-        let micro_batches = self.divide_reads(batch, self.rows_by_layer(batch)?)?;
+        let micro_batches = divide_reads(batch, &self.budget, self.rows_by_layer(batch)?)?;
         let requests: Vec<&[Request]> = micro_batches.into_iter().map(|part| &batch.requests[part.reads]).collect();
         let plans: Vec<Plan> = requests.iter().map(|requests| plan_for(batch, requests)).collect();
         let mut passes: Vec<Pass> =
@@ -116,21 +127,21 @@ impl Model {
         self.budget.check_held(numbers.saturating_mul(size_of::<f32>()))
     }
 
-    pub(crate) fn check_room_for(&self, batch: &Batch) -> Result<()> {
-        self.budget.check_held(batch.read_bytes)
+    /// Refuses a batch whose reads do not fit beside some further numbers that its caller will make of them.
+    pub(crate) fn check_room_for(&self, batch: &Batch, further: usize) -> Result<()> {
+        self.budget.check_held(batch.footprint.reads.saturating_add(further.saturating_mul(size_of::<f32>())))
+    }
+
+    /// What is left for a batch's passes.
+    pub(super) fn budget_beside(&self, batch: &Batch) -> Budget {
+        self.budget.beside(batch.held_bytes())
     }
 
     /// How full a batch is: at 1, its rows fill a pass or its reads fill the room for them.
     pub(crate) fn fill(&self, batch: &Batch) -> f64 {
         let of_pass = batch.rows.len() as f64 / self.budget.rows() as f64;
-        let of_room = batch.read_bytes as f64 / self.budget.scratch as f64;
+        let of_room = batch.footprint.reads as f64 / self.budget.scratch as f64;
         of_pass.max(of_room)
-    }
-
-    fn divide_reads(&self, batch: &Batch, limit: usize) -> Result<Vec<MicroBatch>> {
-        let micro_batches = divide(batch, batch.requests.iter().map(|request| request.rows.iter().copied()), 0, limit);
-        self.budget.check_pass(micro_batches.iter().map(|micro_batch| micro_batch.rows).max().unwrap_or(0))?;
-        Ok(micro_batches)
     }
 
     pub(super) fn check_batch(&self, batch: &Batch) -> Result<()> {

@@ -7,6 +7,7 @@ use super::backend::cuda;
 use super::backend::{Backend, Cpu, Portable};
 use super::{Device, Dtype, Kernels, Options};
 use crate::Result;
+use crate::checkpoint::Architecture;
 use crate::error::{input, require, without_backtrace};
 
 /// Tensor cores take bf16 from this compute capability on.
@@ -33,6 +34,8 @@ pub(crate) struct Runtime {
     /// Never [`Device::Auto`].
     pub device: Device,
     pub dtype: Dtype,
+    /// Whether the user named that precision.
+    is_dtype_chosen: bool,
     /// Why a default is not the usual one, for the user.
     pub note: Option<String>,
     pub kernels: KernelSet,
@@ -74,7 +77,8 @@ impl Runtime {
         };
 
         let old_card = gpu.as_ref().map(|gpu| gpu.capability).filter(|&capability| capability < BF16_CAPABILITY);
-        let dtype = options.dtype.unwrap_or(if gpu.is_some() && old_card.is_none() { Dtype::Bf16 } else { Dtype::F32 });
+        let dtype =
+            options.dtype.unwrap_or(if gpu.is_some() && old_card.is_none() { Dtype::Split } else { Dtype::F32 });
         if let Some((major, minor)) = old_card {
             let lack = format!("{device} has compute capability {major}.{minor}, and bf16 needs 8.0");
             require!(dtype == Dtype::F32, "--dtype {dtype}: {lack}; use --dtype f32");
@@ -96,7 +100,16 @@ impl Runtime {
             kernels != KernelSet::Cuda || gpu.is_some() || cfg!(feature = "emulate-cuda"),
             "--kernels cuda needs a GPU (--device cuda), or a build with `--features emulate-cuda` to run them on the CPU"
         );
-        Ok(Self { device, dtype, note, kernels, lacks_bf16, memory: options.memory, gpu })
+        Ok(Self {
+            device,
+            dtype,
+            is_dtype_chosen: options.dtype.is_some(),
+            note,
+            kernels,
+            lacks_bf16,
+            memory: options.memory,
+            gpu,
+        })
     }
 
     /// Whether the CUDA kernels run on the CPU.
@@ -107,6 +120,19 @@ impl Runtime {
     /// Whether the work is arranged for a GPU, real or emulated.
     pub fn is_on_gpu(&self) -> bool {
         self.gpu.is_some() || self.is_emulated()
+    }
+
+    /// In f32 for a model that needs it, unless the user chose a precision.
+    pub fn for_model(&self, shape: &Architecture) -> Self {
+        let dtype = if shape.needs_f32() && !self.is_dtype_chosen { Dtype::F32 } else { self.dtype };
+        Self { dtype, ..self.clone() }
+    }
+
+    /// As [`Runtime::for_model`], for a command, which unlike a batch is known to need no more than bf16 unless it says so.
+    pub fn for_command(&self, shape: &Architecture) -> Self {
+        let own = self.for_model(shape);
+        let dtype = if own.dtype == Dtype::Split && !self.is_dtype_chosen { Dtype::Bf16 } else { own.dtype };
+        Self { dtype, ..own }
     }
 
     /// For dividing one small difference by another, which bf16 is too coarse for.
@@ -208,10 +234,25 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_gets_the_cuda_kernels_and_bf16_and_patches_in_split() {
+    fn on_a_gpu_only_commands_that_do_not_patch_take_bf16_and_pythia_never_does() {
+        let shape = |family: &str| Architecture::from_config(&serde_json::json!({ "model_type": family })).unwrap();
+        let precisions = |options: &Options, family: &str| {
+            let runtime = Runtime::choose(options, Some(card::<8>)).unwrap();
+            let command = runtime.for_command(&shape(family));
+            [runtime.for_model(&shape(family)).dtype, command.dtype, command.for_patching().dtype]
+        };
+        assert_eq!(precisions(&Options::default(), "llama"), [Dtype::Split, Dtype::Bf16, Dtype::Split]);
+        assert_eq!(precisions(&Options::default(), "gpt_neox"), [Dtype::F32; 3]);
+        assert_eq!(
+            precisions(&Options { dtype: Some(Dtype::Split), ..Options::default() }, "gpt_neox"),
+            [Dtype::Split; 3]
+        );
+    }
+
+    #[test]
+    fn a_gpu_gets_the_cuda_kernels() {
         let runtime = Runtime::choose(&Options::default(), Some(card::<8>)).unwrap();
-        assert_eq!((runtime.device, runtime.dtype, runtime.kernels), (Device::Cuda(0), Dtype::Bf16, KernelSet::Cuda));
-        assert_eq!((runtime.for_patching().dtype, runtime.note), (Dtype::Split, None));
+        assert_eq!((runtime.device, runtime.kernels, runtime.note), (Device::Cuda(0), KernelSet::Cuda, None));
         for portable in [
             Options { portable: true, ..Options::default() },
             Options { kernels: Kernels::Portable, ..Options::default() },

@@ -37,6 +37,10 @@ pub enum Site {
     Mid(usize),
     /// The input of this block's down projection. A block with experts has none.
     Neuron(usize),
+    /// The queries as their projection gives them, before any norm or clip. TransformerLens's `hook_q` is this.
+    RawQ(usize),
+    /// The keys as their projection gives them. TransformerLens's `hook_k` is this.
+    RawK(usize),
 }
 
 /// A [`Site`] without its layer.
@@ -65,13 +69,23 @@ pub enum SiteKind {
     Mid,
     /// The MLP's neurons, before the down projection
     Neuron,
+    /// The queries, before any norm or clip
+    #[value(name = "raw_q")]
+    #[serde(rename = "raw_q")]
+    RawQ,
+    /// The keys, before any norm or clip
+    #[value(name = "raw_k")]
+    #[serde(rename = "raw_k")]
+    RawK,
 }
 
 /// TransformerLens's name for each kind, in the order that a pass reaches them.
-const HOOKS: [(SiteKind, &str); 10] = [
+const HOOKS: [(SiteKind, &str); 12] = [
     (SiteKind::Resid, "hook_resid_pre"),
-    (SiteKind::Q, "attn.hook_q"),
-    (SiteKind::K, "attn.hook_k"),
+    (SiteKind::RawQ, "attn.hook_q"),
+    (SiteKind::RawK, "attn.hook_k"),
+    (SiteKind::Q, "attn.hook_q_normed"),
+    (SiteKind::K, "attn.hook_k_normed"),
     (SiteKind::V, "attn.hook_v"),
     (SiteKind::Pattern, "attn.hook_pattern"),
     (SiteKind::Head, "attn.hook_z"),
@@ -99,8 +113,8 @@ impl SiteKind {
     pub(super) fn stage(self) -> Stage {
         match self {
             Self::Resid => Stage::Entrance,
-            Self::K | Self::V => Stage::Keys,
-            Self::Q | Self::Pattern => Stage::Query,
+            Self::RawK | Self::K | Self::V => Stage::Keys,
+            Self::RawQ | Self::Q | Self::Pattern => Stage::Query,
             Self::Head | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp => Stage::Output,
         }
     }
@@ -118,6 +132,8 @@ impl SiteKind {
             Self::Pattern => Site::Pattern(layer),
             Self::Mid => Site::Mid(layer),
             Self::Neuron => Site::Neuron(layer),
+            Self::RawQ => Site::RawQ(layer),
+            Self::RawK => Site::RawK(layer),
         }
     }
 
@@ -130,8 +146,8 @@ impl SiteKind {
     pub fn width(self, architecture: &Architecture) -> usize {
         match self {
             Self::Resid | Self::Attn | Self::Mid | Self::Mlp => architecture.width,
-            Self::Q | Self::Head => architecture.query_width(),
-            Self::K | Self::V => architecture.key_width(),
+            Self::RawQ | Self::Q | Self::Head => architecture.query_width(),
+            Self::RawK | Self::K | Self::V => architecture.key_width(),
             Self::Pattern => architecture.heads,
             Self::Neuron => architecture.mlp.width,
         }
@@ -141,20 +157,20 @@ impl SiteKind {
     pub fn units(self, architecture: &Architecture) -> usize {
         match self {
             Self::Resid | Self::Attn | Self::Mid | Self::Mlp => 1,
-            Self::Q | Self::Pattern | Self::Head => architecture.heads,
-            Self::K | Self::V => architecture.kv_heads,
+            Self::RawQ | Self::Q | Self::Pattern | Self::Head => architecture.heads,
+            Self::RawK | Self::K | Self::V => architecture.kv_heads,
             Self::Neuron => architecture.mlp.width,
         }
     }
 
     pub(crate) fn has_heads(self) -> bool {
-        matches!(self, Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
+        matches!(self, Self::RawQ | Self::RawK | Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
     }
 
     /// How many query heads share each of its units, if several do.
     pub(crate) fn queries_per_key(self, architecture: &Architecture) -> Option<usize> {
         let sharing = architecture.heads / architecture.kv_heads;
-        (matches!(self, Self::K | Self::V) && sharing > 1).then_some(sharing)
+        (matches!(self, Self::RawK | Self::K | Self::V) && sharing > 1).then_some(sharing)
     }
 
     pub(crate) fn check_unit(self, unit: usize, architecture: &Architecture) -> Result<()> {
@@ -193,6 +209,8 @@ impl Site {
             Self::Mid(layer) => (SiteKind::Mid, layer),
             Self::Neuron(layer) => (SiteKind::Neuron, layer),
             Self::Mlp(layer) => (SiteKind::Mlp, layer),
+            Self::RawQ(layer) => (SiteKind::RawQ, layer),
+            Self::RawK(layer) => (SiteKind::RawK, layer),
         }
     }
 
@@ -203,6 +221,46 @@ impl Site {
     /// Sorts sites in the order that a pass reaches them.
     pub(super) fn order(self) -> impl Ord {
         (self.layer(), HOOKS.iter().position(|(kind, _)| *kind == self.kind()))
+    }
+
+    /// The same activation, as `Q` or `K` where the model does nothing between the raw site and that one.
+    pub(crate) fn merged(self, architecture: &Architecture) -> Self {
+        match self {
+            _ if architecture.qk_norm.is_some() || architecture.clip_qkv.is_some() => self,
+            Self::RawQ(layer) => Self::Q(layer),
+            Self::RawK(layer) => Self::K(layer),
+            _ => self,
+        }
+    }
+
+    /// Whether it comes after a clip of the queries, keys and values. TransformerLens has no hook there.
+    fn is_clipped(self, architecture: &Architecture) -> bool {
+        matches!(self, Self::Q(_) | Self::K(_) | Self::V(_)) && architecture.clip_qkv.is_some()
+    }
+
+    /// The name that TransformerLens gives this activation in a model.
+    pub(crate) fn name_in(self, architecture: &Architecture) -> String {
+        let name = self.to_string();
+        let unnormed = name.trim_end_matches("_normed");
+        match self {
+            // It has no block N, and calls the stream there the last block's output.
+            Self::Resid(layer) if layer == architecture.layers => format!("blocks.{}.hook_resid_post", layer - 1),
+            _ if self.is_clipped(architecture) => format!("{unnormed}_clipped"),
+            _ if architecture.qk_norm.is_none() => unnormed.into(),
+            _ => name,
+        }
+    }
+
+    /// Parses a name, and refuses one of TransformerLens's that means an activation for which this model has no site.
+    pub(crate) fn named(name: &str, architecture: &Architecture) -> Result<Self> {
+        let site: Self = name.parse()?;
+        require!(
+            !(name.contains("hook_") && site.is_clipped(architecture)),
+            "in this model, TransformerLens's {name} comes before a clip, where there is no site; {}.{} is after it",
+            site.kind(),
+            site.layer()
+        );
+        Ok(site)
     }
 
     pub(crate) fn check(self, architecture: &Architecture) -> Result<()> {
@@ -225,7 +283,7 @@ impl Site {
 
 impl fmt::Display for SiteKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(&format!("{self:?}").to_lowercase().replace("raw", "raw_"))
     }
 }
 

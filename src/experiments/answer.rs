@@ -1,29 +1,44 @@
 //! How many questions does the model get right, when it writes its answers out?
 //!
-//! It writes greedily, for at most 16 tokens, up to a newline or an end token.
+//! It writes greedily, up to a newline or an end token. If it thinks or works its answer out first, that part is passed over.
 
 use std::collections::BTreeSet;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::setup::values::List;
-use super::setup::{Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick};
-use super::{Subject, generate, on_all_threads};
+use super::setup::values::{List, count};
+use super::setup::{
+    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick, with_default,
+};
+use super::{Subject, generate};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Conversation, THOUGHT, Thinking};
 use crate::engine::Decoding;
-use crate::stats::overlap::{exact_match, f1};
+use crate::error::require;
+use crate::stats::overlap::Matching;
 use crate::stats::{Estimate, bootstrap, mean, wilson};
-use crate::tasks::questions::Asking;
+use crate::tasks::questions::{Asking, FINAL_ANSWER};
 use crate::tasks::table::Rows;
 use crate::tasks::{Order, Program, questions};
 
-pub(crate) const TOKENS: usize = 16;
+/// The least that the model may write.
+const TOKENS: usize = 16;
+/// Room after the longest accepted answer, so that a text which goes on is not cut to look like that answer.
+const SPARE_TOKENS: usize = 4;
+/// Further room for a worked solution, and for a thought, as far as the context has it.
+const WORKING_TOKENS: usize = 256;
+const THINKING_TOKENS: usize = 1024;
+
 pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[1, 2, 3, 4, 5, 6], n: 50 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Outcome {
+    /// The most tokens that the model could write, and the rule that it was scored by. Format 2 and earlier had one of each.
+    #[serde(default = "earlier_tokens")]
+    pub tokens: usize,
+    #[serde(default = "earlier_matching")]
+    pub matching: Matching,
     #[serde(flatten)]
     pub subject: Side,
     /// With an adapter or a loop: the frozen model on the same questions, and the subject's scores less its own.
@@ -31,6 +46,14 @@ pub(crate) struct Outcome {
     pub frozen: Option<Side>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gain: Option<Summary>,
+}
+
+fn earlier_tokens() -> usize {
+    16
+}
+
+fn earlier_matching() -> Matching {
+    Matching::Squad
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -58,10 +81,12 @@ pub(crate) struct Scores {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Item {
     pub prompt: String,
+    #[serde(flatten)]
+    pub conversation: Conversation,
     /// All that are accepted.
     pub answers: Vec<String>,
     pub depth: Option<usize>,
-    /// What the model wrote before any newline.
+    /// The first line that the model wrote, after any thought or working.
     pub text: String,
     pub token_ids: Vec<u32>,
     /// Whether it got to a newline or an end token.
@@ -70,54 +95,115 @@ pub(crate) struct Item {
     pub f1: f64,
 }
 
-/// How to write answers with this model.
-pub(crate) fn decoding(checkpoint: &Checkpoint) -> Result<Decoding> {
-    Ok(Decoding { tokens: TOKENS, stop: checkpoint.end_tokens()?, ..Decoding::default() })
+/// Some questions, ready to be put to a model.
+pub(crate) struct Quiz {
+    questions: Vec<Program>,
+    /// Each question's tokens.
+    prompts: Vec<Vec<u32>>,
+    /// With the end tokens.
+    decoding: Decoding,
+    matching: Matching,
+    /// Whether the model may think first.
+    thinks: bool,
+    /// Whether the prompts show worked solutions, so that the model will write one too.
+    works: bool,
 }
 
-/// An error names each question that leaves no room for its answer.
-pub(crate) fn check_room(checkpoint: &Checkpoint, questions: &Rows<Program>) -> Result<()> {
-    let fits =
-        |question: &Program| checkpoint.tokenizer().to_answer(checkpoint.architecture(), &question.prompt, TOKENS);
-    questions.try_map(fits).map(drop)
+fn accepted(question: &Program) -> Vec<String> {
+    let aliases = question.open.iter().flat_map(|open| &open.aliases);
+    [&question.answer].into_iter().chain(aliases).cloned().collect()
 }
 
-/// `decoding` has the end tokens. `seed` is that of the bootstrap.
-pub(crate) fn run(subject: &Subject, questions: &[Program], decoding: &Decoding, seed: u64) -> Result<Outcome> {
+impl Quiz {
+    /// An error names each question that leaves no room for its answer.
+    pub fn new(
+        checkpoint: &Checkpoint,
+        questions: &Rows<Program>,
+        tokens: Option<usize>,
+        matching: Option<Matching>,
+    ) -> Result<Self> {
+        let (tokenizer, shape) = (checkpoint.tokenizer(), checkpoint.architecture());
+        let all = &questions.values;
+        let prompts = questions.try_map(|question| tokenizer.to_answer(shape, &question.asked()))?;
+        let in_conversation = all.iter().any(|question| tokenizer.is_conversation(&question.asked()));
+        let thinks = in_conversation && tokenizer.prompting().thinking != Thinking::Off;
+        let of_file = all.iter().find_map(|question| Some(question.open.as_ref()?.matching)).unwrap_or_default();
+        let works =
+            of_file == Matching::Gsm8k && all.iter().any(|question| question.asked().key().contains(FINAL_ANSWER));
+
+        // An answer may be written with a space before it or without.
+        let length = |answer: &String| {
+            Ok(tokenizer.ids(answer)?.len().max(tokenizer.ids(&format!(" {answer}"))?.len()) - tokenizer.ids("")?.len())
+        };
+        let longest = all.iter().flat_map(accepted).map(|answer| length(&answer)).collect::<Result<Vec<_>>>()?;
+        let needed = longest.into_iter().max().unwrap_or(0) + SPARE_TOKENS;
+        let room = (shape.context + 1).saturating_sub(prompts.values.iter().map(Vec::len).max().unwrap_or(0));
+        let further = usize::from(thinks) * THINKING_TOKENS + usize::from(works) * WORKING_TOKENS;
+        let tokens = tokens.unwrap_or((needed + further).min(room).max(needed).max(TOKENS));
+        require!(
+            tokens >= needed,
+            "--tokens {tokens} is too few for the longest accepted answer, which needs {needed}"
+        );
+        prompts.try_map(|ids| shape.check_room(ids.len(), tokens))?;
+
+        let decoding = Decoding { tokens, stop: checkpoint.stop_tokens(in_conversation)?, ..Decoding::default() };
+        let matching = matching.unwrap_or(of_file);
+        Ok(Self { questions: all.clone(), prompts: prompts.values, decoding, matching, thinks, works })
+    }
+
+    /// The answer within all that the model wrote, and whether that answer got to its end. If the model never finished
+    /// its thought or its working, the answer is blank.
+    fn answer_in(&self, written: &str, is_in_thought: bool, has_stopped: bool) -> (String, bool) {
+        let [opening, closing] = THOUGHT;
+        let has_thought = self.thinks && (is_in_thought || written.trim_start().starts_with(opening));
+        let mut rest = written;
+        for mark in [has_thought.then_some(closing), self.works.then_some(FINAL_ANSWER)].into_iter().flatten() {
+            rest = rest.split_once(mark).map_or("", |(_, after)| after.trim_start());
+        }
+        let (line, ended) = rest.split_once('\n').map_or((rest, has_stopped), |(line, _)| (line, true));
+        let is_cut_short = !ended && (has_thought || self.works);
+        (if is_cut_short { "" } else { line.trim() }.to_owned(), ended)
+    }
+}
+
+/// `seed` is that of the bootstrap.
+pub(crate) fn run(subject: &Subject, quiz: &Quiz, seed: u64) -> Result<Outcome> {
+    let Quiz { questions, prompts, decoding, matching, .. } = quiz;
     let tokenizer = subject.tokenizer();
-    let shape = subject.shape();
-    let prompts = on_all_threads(questions, |question| tokenizer.to_answer(shape, &question.prompt, TOKENS))?;
-    let newlines = (0..shape.vocabulary as u32).filter(|&token| tokenizer.decode(&[token]).contains('\n'));
-    let to_newline = Decoding { stop: newlines.chain(decoding.stop.clone()).collect(), ..decoding.clone() };
+    let mut writing = decoding.clone();
+    if !quiz.thinks && !quiz.works {
+        let tokens = 0..subject.shape().vocabulary as u32;
+        writing.stop.extend(tokens.filter(|&token| tokenizer.decode(&[token]).contains('\n')));
+    }
 
     let item = |((question, prompt), token_ids): ((&Program, &Vec<u32>), Vec<u32>)| {
-        let ends_with = |tokens: &[u32]| token_ids.last().is_some_and(|last| tokens.contains(last));
-        let text =
-            tokenizer.decode_after(prompt, &token_ids[..token_ids.len() - usize::from(ends_with(&decoding.stop))]);
-        let text = text.split('\n').next().unwrap_or_default().trim().to_owned();
-        let aliases = question.open.iter().flat_map(|open| &open.aliases);
-        let answers: Vec<String> = [&question.answer].into_iter().chain(aliases).cloned().collect();
+        let has_stopped = token_ids.last().is_some_and(|last| decoding.stop.contains(last));
+        let written = tokenizer.decode_after(prompt, &token_ids[..token_ids.len() - usize::from(has_stopped)]);
+        let is_in_thought = quiz.thinks && tokenizer.opens_thought(&question.asked());
+        let (text, ended) = quiz.answer_in(&written, is_in_thought, has_stopped);
+        let answers = accepted(question);
         Item {
             prompt: question.prompt.clone(),
+            conversation: question.conversation.clone(),
             depth: question.depth,
-            ended: ends_with(&to_newline.stop),
-            exact_match: exact_match(&text, &answers),
-            f1: f1(&text, &answers),
+            ended,
+            exact_match: matching.exact_match(&text, &answers),
+            f1: matching.f1(&text, &answers),
             answers,
             text,
             token_ids,
         }
     };
     let side = |subject: &Subject, task: &str| -> Result<Side> {
-        let written = generate::write(subject, task, &prompts, &[], &to_newline)?;
-        let items: Vec<Item> = questions.iter().zip(&prompts).zip(written).map(item).collect();
+        let written = generate::write(subject, task, prompts, &[], &writing)?;
+        let items: Vec<Item> = questions.iter().zip(prompts).zip(written).map(item).collect();
         Ok(Side { summary: Summary::of(&items, |places| scores(&items, places, seed)), items })
     };
     let own = side(subject, "Answering")?;
     let frozen = (!subject.is_frozen()).then(|| side(&subject.frozen(), "Answering, frozen")).transpose()?;
     let gain =
         frozen.as_ref().map(|frozen| Summary::of(&own.items, |places| gains(&frozen.items, &own.items, places, seed)));
-    Ok(Outcome { subject: own, frozen, gain })
+    Ok(Outcome { tokens: decoding.tokens, matching: *matching, subject: own, frozen, gain })
 }
 
 impl Summary {
@@ -152,7 +238,7 @@ fn gains(before: &[Item], after: &[Item], places: &[usize], seed: u64) -> [Estim
 #[derive(Args, Serialize, Clone)]
 #[command(mut_arg("task", |task| task.default_value("facts")))]
 #[command(mut_arg("programs", |programs| programs.help(
-    "Your own questions instead: a table with `question` or `prompt`, and `answer` or `answers`; or MuSiQue's rows"
+    "Your own questions instead: a table with `question` or `prompt`, and `answer` or `answers`; or a benchmark's own file"
 )))]
 #[command(after_help = format!(
     "By default: {} questions on facts at each of {} hops.\n\n\
@@ -164,6 +250,12 @@ pub(crate) struct AnswerSettings {
     /// The numbers of hops to test: 1,2,4 or 1-6 or 1:7
     #[arg(long, value_name = "LIST", alias = "depth")]
     pub depths: Option<List>,
+    #[arg(long, value_parser = count::<1, 100_000>)]
+    #[arg(help = with_default("The most tokens to write", format!("{TOKENS}, or what the longest accepted answer needs")))]
+    tokens: Option<usize>,
+    /// What a written answer may differ in [default: strict, or for a benchmark's own file its published rule]
+    #[arg(long)]
+    matching: Option<Matching>,
     #[command(flatten)]
     #[serde(flatten)]
     pub source: ProgramSettings,
@@ -191,12 +283,32 @@ impl Experiment for AnswerSettings {
         let session = Session::measuring(caller, &mut self.measuring)?;
         let seed = session.seed;
         let sampled = self.questions(&session)?;
-        check_room(&session.checkpoint, &sampled.programs)?;
-        let decoding = decoding(&session.checkpoint)?;
-        let draft = session.draft("answer", &self)?.measuring(&sampled)?.depends("stop", &decoding.stop)?;
-        draft.on_subject(move |subject| {
-            let outcome = run(subject, &sampled.programs.values, &decoding, seed)?;
-            Product::of(&outcome)?.with_field("rows", sampled.programs.selection())
+        let quiz = Quiz::new(&session.checkpoint, &sampled.programs, self.tokens, self.matching)?;
+        self.tokens = Some(quiz.decoding.tokens);
+        self.matching = Some(quiz.matching);
+        let draft = session.draft("answer", &self)?.measuring(&sampled)?.corrected_by(2)?;
+        draft.noting(session.checkpoint.end_tokens_note()).on_subject(move |subject| {
+            Product::of(&run(subject, &quiz, seed)?)?.with_field("rows", sampled.programs.selection())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_follows_any_thought_and_working_and_is_blank_if_those_are_cut_off() {
+        let answer = |written: &str, [thinks, works]: [bool; 2], is_in_thought: bool| {
+            let (questions, prompts, decoding, matching) = Default::default();
+            Quiz { questions, prompts, decoding, matching, thinks, works }.answer_in(written, is_in_thought, false).0
+        };
+        assert_eq!(answer(" 5\n6", [false, false], false), "5");
+        assert_eq!(answer("<think>\n4\n</think>\n\n5\n", [true, false], false), "5");
+        assert_eq!(answer("4\n</think>5\n", [true, false], true), "5");
+        assert_eq!(answer("5\n", [true, false], false), "5");
+        assert_eq!(answer("5\n", [true, false], true), "");
+        assert_eq!(answer("4\n#### 5\n#### 6\n", [false, true], false), "5");
+        assert_eq!(answer("4\n#### 5", [false, true], false), "", "the number may go on");
     }
 }

@@ -1,10 +1,13 @@
 //! A pair in tokens, and which of its clean and corrupt positions go together.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::Question;
 use crate::Result;
-use crate::checkpoint::{Architecture, Tokenizer};
+use crate::checkpoint::{Architecture, Prompt, Tokenizer};
+use crate::error::input;
 use crate::tasks::{Pair, WrittenPair};
 
 pub(crate) struct Contrast {
@@ -29,6 +32,11 @@ pub(crate) struct Alignment {
     pub changed: Vec<usize>,
     /// From `start` on, a clean position less its corrupt one.
     pub shift: isize,
+    /// The clean position of the last token before the common end.
+    last_change: usize,
+    /// Whether the tokens between the common start and that one are left out of whatever patches several tokens together.
+    /// An uneven pair cannot patch them, so where one is pooled with even pairs, those must not either.
+    pub is_narrow: bool,
 }
 
 /// What a token is to the change between a pair's prompts.
@@ -51,18 +59,18 @@ impl Role {
 impl Contrast {
     pub fn new(tokenizer: &Tokenizer, shape: &Architecture, written: &WrittenPair) -> Result<Self> {
         let answers = [&written.answers[..], &written.foils].concat();
-        let clean = tokenizer.tokenize(shape, &written.clean, &answers)?;
-        let corrupt = tokenizer.tokenize(shape, &written.corrupt, &answers)?;
-        let as_scored = |text: &str, question: &Question| {
-            text.strip_suffix(' ').filter(|_| question.moved_space).unwrap_or(text).to_owned()
-        };
+        let mut clean = tokenizer.tokenize(shape, &written.clean, &answers)?;
+        let mut corrupt = tokenizer.tokenize(shape, &written.corrupt, &answers)?;
+        if let Some([short, long]) = clean.extensions().first().map(|both| both.map(|own| &clean.spellings[own])) {
+            return Err(input!(
+                "{long:?} starts with all of {short:?}, so it can never be likelier; end both with a mark such as a full stop"
+            ));
+        }
+        let shared = shared_start(&clean).min(shared_start(&corrupt));
+        let clean_prompt = as_scored(tokenizer, &written.clean, &mut clean, shared);
+        let corrupt_prompt = as_scored(tokenizer, &written.corrupt, &mut corrupt, shared);
         let (answer, foil) = clean.spellings.split_at(written.answers.len());
-        let pair = Pair {
-            clean: as_scored(&written.clean, &clean),
-            corrupt: as_scored(&written.corrupt, &corrupt),
-            answer: answer.join("|"),
-            foil: foil.join("|"),
-        };
+        let pair = Pair::as_scored(&clean_prompt, &corrupt_prompt, answer.join("|"), foil.join("|"));
         let alignment = Alignment::new(&clean.ids, &corrupt.ids);
         Ok(Self { pair, clean, corrupt, right: written.answers.len(), alignment })
     }
@@ -70,6 +78,37 @@ impl Contrast {
     pub fn is_even(&self) -> bool {
         self.alignment.shift == 0
     }
+}
+
+/// How many tokens all the answers start with. Each keeps at least one of its own.
+fn shared_start(Question { answers, .. }: &Question) -> usize {
+    let is_shared = |&at: &usize| answers.iter().all(|answer| at + 1 < answer.len() && answer[at] == answers[0][at]);
+    (0..).take_while(is_shared).count()
+}
+
+/// Moves the answers' first `shared` tokens to the prompt, and gives the prompt as it is then scored. The model chooses
+/// between the answers only after those tokens, so that is where a patch must reach.
+fn as_scored(tokenizer: &Tokenizer, written: &Prompt, question: &mut Question, shared: usize) -> Prompt {
+    let mut prompt = written.clone();
+    let is_conversation = tokenizer.is_conversation(written) && !tokenizer.is_in_template(&written.text);
+    if question.moved_space && !is_conversation {
+        prompt = written.with_text(written.text.strip_suffix(' ').unwrap_or(&written.text));
+    } else if let Some(begun) = written.conversation.begun().filter(|_| question.moved_space) {
+        prompt.take_reply();
+        prompt = prompt.continued(begun.strip_suffix(' ').unwrap_or(begun));
+    }
+    if shared == 0 {
+        return prompt;
+    }
+    let moved = question.answers[0][..shared].to_vec();
+    let text = tokenizer.decode_after(&question.ids, &moved);
+    question.ids.extend(moved);
+    question.answers.iter_mut().for_each(|answer| drop(answer.drain(..shared)));
+    // The texts stay as they were if the tokens end within a character.
+    let rests = question.spellings.iter().map(|spelling| spelling.strip_prefix(&text).map(String::from));
+    let Some(rests) = rests.collect() else { return prompt };
+    question.spellings = rests;
+    if is_conversation { prompt.continued(&text) } else { prompt.with_text(&(prompt.text.clone() + &text)) }
 }
 
 impl Alignment {
@@ -88,7 +127,14 @@ impl Alignment {
         let matches: Vec<Option<usize>> = (0..clean.len()).map(partner).collect();
         let changed =
             (0..clean.len()).filter(|&at| matches[at].is_some_and(|other| clean[at] != corrupt[other])).collect();
-        Self { matches, start, changed, shift }
+        let last_change = clean.len() - (end + 1).min(shorter - start);
+        Self { matches, start, changed, shift, last_change, is_narrow: shift != 0 }
+    }
+
+    /// The clean positions that are patched when a head or a neuron is patched at every token.
+    pub fn joint_positions(&self) -> impl Iterator<Item = usize> {
+        let left_out: Range<usize> = if self.is_narrow { self.start..self.last_change } else { 0..0 };
+        (0..self.matches.len()).filter(move |position| !left_out.contains(position))
     }
 
     /// The matched clean positions that play a role.
@@ -104,7 +150,7 @@ impl Alignment {
         };
         let plays =
             |&position: &usize| role_of(position) == role || (role == Role::Last && position + 1 == self.matches.len());
-        (0..self.matches.len()).filter(|&position| self.matches[position].is_some()).filter(plays).collect()
+        self.joint_positions().filter(plays).collect()
     }
 }
 
@@ -127,6 +173,15 @@ mod tests {
         let roles = |alignment: Alignment| Role::ALL.map(|role| alignment.positions(role));
         assert_eq!(roles(aligned("aXYbcde", "aWbcde")), [vec![0], vec![2], vec![3], vec![4, 5], vec![6]]);
         assert_eq!(roles(aligned("XaYbcZ", "WaWbcW")), [vec![], vec![0, 2, 5], vec![1, 3], vec![4], vec![5]]);
+    }
+
+    #[test]
+    fn a_narrow_even_pair_has_the_roles_of_an_uneven_one() {
+        let roles = |alignment: Alignment| Role::ALL.map(|role| alignment.positions(role));
+        assert_eq!(
+            roles(Alignment { is_narrow: true, ..aligned("aXbYcde", "aVbWcde") }),
+            roles(aligned("aXbYcde", "aWcde"))
+        );
     }
 
     proptest! {

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::contrast::Contrast;
 use super::restore::MarginKind;
-use super::setup::names::{Prompt, TableFile};
+use super::setup::names::{PromptText, TableFile};
 use super::setup::{Draft, Job, Product, Session, TableSettings};
 use super::{Subject, spelling};
 use crate::Result;
-use crate::checkpoint::{Architecture, Tokenizer};
+use crate::checkpoint::{Architecture, Prompt, Tokenizer};
 use crate::engine::{Choice, Results};
 use crate::error::require;
 use crate::tasks::table::Rows;
@@ -19,12 +19,12 @@ use crate::tasks::{Pair, WrittenPair, user};
 
 #[derive(Args, Serialize, Clone)]
 pub(crate) struct PairSettings {
-    /// The prompt that should get the answer
+    /// The prompt that should get the answer, or a conversation as a JSON list of turns
     #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    clean: Option<Prompt>,
+    clean: Option<PromptText>,
     /// A like prompt that should not; see --uneven if it has more or fewer tokens
     #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
-    corrupt: Option<Prompt>,
+    corrupt: Option<PromptText>,
     /// The clean prompt's answer
     #[arg(long, allow_hyphen_values = true, required_unless_present = "pairs")]
     answer: Option<String>,
@@ -92,7 +92,7 @@ impl PairSettings {
         let [clean, corrupt] = [&self.clean, &self.corrupt].map(|text| text.as_deref().unwrap_or_default());
         let [answer, foil] = [&self.answer, &self.foil].map(|text| text.as_deref().unwrap_or_default());
         require!(!answer.is_empty() && !foil.is_empty(), "--answer and --foil must not be empty");
-        Ok(Rows::of(vec![WrittenPair::new(clean, corrupt, answer, foil)]))
+        Ok(Rows::of(vec![WrittenPair::new(Prompt::parse(clean)?, Prompt::parse(corrupt)?, answer, foil)]))
     }
 }
 
@@ -104,7 +104,7 @@ impl Given {
         uneven: Uneven,
     ) -> Result<Self> {
         require!(!written.values.is_empty(), "there are no pairs to patch");
-        let contrasts = written.try_map(|written| {
+        let mut contrasts = written.try_map(|written| {
             let contrast = Contrast::new(tokenizer, shape, written)?;
             let Contrast { clean, corrupt, .. } = &contrast;
             require!(
@@ -129,6 +129,8 @@ impl Given {
             contrasts.values.iter().any(Option::is_some),
             "every pair is uneven, so none is left; give --uneven align"
         );
+        let any_is_uneven = contrasts.values.iter().flatten().any(|pair| !pair.is_even());
+        contrasts.values.iter_mut().flatten().for_each(|pair| pair.alignment.is_narrow = any_is_uneven);
         Ok(Self { written, contrasts })
     }
 
@@ -213,13 +215,13 @@ impl Given {
         work: impl FnOnce(&Subject, &Self) -> Result<Product> + 'static,
     ) -> Result<Job> {
         let pairs = &self.written.values;
-        let prompts = pairs.iter().flat_map(|pair| [pair.clean.as_str(), pair.corrupt.as_str()]);
-        let draft = draft.depends("pairs", pairs)?.corrected()?.noting(self.written.notes.clone()).reading(prompts);
+        let prompts: Vec<Prompt> = pairs.iter().flat_map(|pair| [pair.clean.clone(), pair.corrupt.clone()]).collect();
+        let draft = draft.depends("pairs", pairs)?.noting(self.written.notes.clone()).reading(&prompts)?;
         draft.on_subject(move |subject| {
-            let product = work(subject, &self)?;
             let pairs = self.written.values.iter();
-            let cases: Vec<_> = pairs.map(|pair| (pair.clean.as_str(), pair.answers[0].clone())).collect();
-            product.with_field("other_spelling", spelling::check(subject, &cases)?)
+            let cases: Vec<_> = pairs.map(|pair| (pair.clean.clone(), pair.answers[0].clone())).collect();
+            let other_spelling = spelling::check(subject, &cases)?;
+            work(subject, &self)?.with_field("other_spelling", other_spelling)
         })
     }
 }

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Subject;
 use super::record::Positions;
-use super::setup::names::Prompt;
+use super::setup::names::PromptText;
 use super::setup::values::count;
 use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, with_default};
 use crate::Result;
-use crate::checkpoint::{Answer, Checkpoint};
+use crate::checkpoint::{Answer, Checkpoint, Conversation, Prompt};
 use crate::engine::{Site, Tensor};
 use crate::error::require;
 
@@ -20,8 +20,10 @@ const USUAL_POSITIONS: usize = 64;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The prompt.
+    /// The prompt. Of a conversation, it is the last turn of the user's.
     pub prompt: String,
+    #[serde(flatten)]
+    conversation: Conversation,
     /// Its tokens.
     pub token_ids: Vec<u32>,
     /// Layers 0 to N, at the last token.
@@ -85,12 +87,12 @@ pub struct Guess {
 
 /// The `top` likeliest next tokens at each layer.
 pub fn run(subject: &Subject, prompt: &str, top: usize) -> Result<Outcome> {
-    look(subject, prompt, top, Some(&Positions::Last), None)
+    look(subject, &prompt.into(), top, Some(&Positions::Last), None)
 }
 
 fn look(
     subject: &Subject,
-    prompt: &str,
+    prompt: &Prompt,
     top: usize,
     positions: Option<&Positions>,
     track: Option<u32>,
@@ -132,7 +134,8 @@ fn look(
         Tracked { id, token: tokenizer.token(id), logprob, rank }
     });
     let positions = asked.iter().zip(by_position()).map(position).collect();
-    Ok(Outcome { prompt: prompt.to_owned(), token_ids, layers, positions, tracked })
+    let Prompt { text, conversation } = prompt.clone();
+    Ok(Outcome { prompt: text, conversation, token_ids, layers, positions, tracked })
 }
 
 /// One for each row of `streams`.
@@ -164,9 +167,9 @@ fn readings(subject: &Subject, streams: &Tensor, top: usize, track: Option<u32>)
 #[derive(Args, Serialize, Clone)]
 #[command(after_help = "Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]
 pub(crate) struct LensSettings {
-    /// The text whose next token is read at each layer
+    /// The text whose next token is read at each layer, or a conversation as a JSON list of turns
     #[arg(long, allow_hyphen_values = true)]
-    prompt: Prompt,
+    prompt: PromptText,
     /// How many tokens to keep for each layer
     #[arg(long, default_value_t = 5, value_parser = count::<1, 1000>)]
     top: usize,
@@ -177,7 +180,7 @@ pub(crate) struct LensSettings {
     positions: Option<String>,
     /// A token whose probability and rank are given at those positions. It is spelt as an answer would be
     #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
-    track: Option<Prompt>,
+    track: Option<PromptText>,
     #[command(flatten)]
     #[serde(flatten)]
     measuring: Measuring,
@@ -187,25 +190,18 @@ impl Experiment for LensSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let positions = self.positions.as_deref().map(Positions::parse).transpose()?;
         let session = Session::measuring(caller, &mut self.measuring)?;
-        let track = self.track.as_ref().map(|word| self.token_of(word, &session.checkpoint)).transpose()?;
-        let draft = session.draft("lens", &self)?.unseeded()?.corrected()?.reading([&*self.prompt]);
-        let draft = draft.whole_if(|saved, _, _| saved.fields.contains_key("positions"));
-        draft.on_subject(move |subject| Product::of(&look(subject, &self.prompt, self.top, positions.as_ref(), track)?))
+        let prompt = Prompt::parse(&self.prompt)?;
+        let track = self.track.as_ref().map(|word| token_of(word, &prompt, &session.checkpoint)).transpose()?;
+        let draft = session.draft("lens", &self)?.unseeded()?.reading(std::slice::from_ref(&prompt))?;
+        draft.on_subject(move |subject| Product::of(&look(subject, &prompt, self.top, positions.as_ref(), track)?))
     }
 }
 
-impl LensSettings {
-    fn token_of(&self, word: &str, checkpoint: &Checkpoint) -> Result<u32> {
-        require!(!word.is_empty(), "--track must not be empty");
-        let tokenizer = checkpoint.tokenizer();
-        let question = tokenizer.tokenize(checkpoint.architecture(), &self.prompt, &[Answer::Text(word.into())])?;
-        let ids = &question.answers[0];
-        require!(
-            ids.len() == 1,
-            "--track takes one token, and {:?} is {:?}",
-            question.spellings[0],
-            tokenizer.tokens(ids)
-        );
-        Ok(ids[0])
-    }
+fn token_of(word: &str, prompt: &Prompt, checkpoint: &Checkpoint) -> Result<u32> {
+    require!(!word.is_empty(), "--track must not be empty");
+    let tokenizer = checkpoint.tokenizer();
+    let question = tokenizer.tokenize(checkpoint.architecture(), prompt, &[Answer::Text(word.into())])?;
+    let ids = &question.answers[0];
+    require!(ids.len() == 1, "--track takes one token, and {:?} is {:?}", question.spellings[0], tokenizer.tokens(ids));
+    Ok(ids[0])
 }

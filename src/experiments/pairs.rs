@@ -199,7 +199,7 @@ impl<'a> Pairs<'a> {
             self.tried += 1;
             self.fewest_chains = self.fewest_chains.min(candidate.spans.chains);
             let screening = screening.filter(|_| keep == Keep::Solved);
-            self.screened.extend(screening.map(|found| (candidate.contrast.pair.clean.clone(), found.change)));
+            self.screened.extend(screening.map(|found| (candidate.written.clean.key(), found.change)));
             if keep == Keep::All || screening.is_some_and(|found| found.is_solved) {
                 self.passed += 1;
                 taken.push(candidate);

@@ -72,7 +72,8 @@ impl Tracer<'_> {
         let first = if self.receivers.is_empty() { length - 1 } else { pair.alignment.start };
         let positions: Vec<usize> = (first..length).collect();
 
-        let sent = Direction::Corrupt.edit(pair, Site::Head(block), Some(head), &positions, corrupt);
+        let sending: Vec<usize> = pair.alignment.joint_positions().filter(|&position| position >= first).collect();
+        let sent = Direction::Corrupt.edit(pair, Site::Head(block), Some(head), &sending, corrupt);
         let held = (block..self.senders).map(|own| Edit::replace(Site::Head(own), positions.clone(), clean));
         let direct = batch.branch(clean, held.chain(sent))?;
         if self.receivers.is_empty() {

@@ -11,7 +11,7 @@ use super::setup::values::List;
 use super::setup::{Caller, Experiment, Job, Measuring, ProgramSettings, Sample, Session};
 use super::{Accuracy, Item, Question, Subject, on_all_threads};
 use crate::Result;
-use crate::checkpoint::Prompting;
+use crate::checkpoint::{Checkpoint, Prompting};
 use crate::engine::Results;
 use crate::error::require;
 use crate::stats::{Reach, gap_of, mean};
@@ -182,15 +182,15 @@ impl ReachSettings {
     }
 
     /// The paper's result for a model, if these settings are the paper's.
-    fn published(&self, model: &str, design: &Design) -> Option<Published> {
+    fn published(&self, checkpoint: &Checkpoint, design: &Design) -> Option<Published> {
         let of_paper = Design { chains: FROZEN.chains, order: FROZEN.order, ..Design::default() };
         let is_comparable = Design { seed: 0, roots: None, ..design.clone() } == of_paper
             && self.source.programs.is_none()
             && self.measuring.adapter.is_none()
             && self.measuring.looping.loops.is_none()
-            && self.measuring.prompting == Prompting::default()
+            && *checkpoint.tokenizer().prompting() == Prompting::default()
             && self.metric == Some(Metric::Choice);
-        let (choice, reach) = published::curve(model).filter(|_| is_comparable)?;
+        let (choice, reach) = published::curve(checkpoint.id()).filter(|_| is_comparable)?;
         Some(Published { choice: choice.into(), reach })
     }
 }
@@ -204,10 +204,10 @@ impl Experiment for ReachSettings {
         let has_choice = sampled.programs.values.iter().all(|program| program.candidates.len() > 1);
         let usual_metric = if has_choice && self.measuring.adapter.is_none() { Metric::Choice } else { Metric::Exact };
         let metric = *self.metric.get_or_insert(usual_metric);
-        let published = self.published(session.checkpoint.id(), &sampled.supply.programs.design);
-        session.draft("reach", &self)?.measuring(&sampled)?.corrected()?.on_subject(move |subject| {
-            let outcome = Outcome { published, ..run(subject, &sampled.programs.values, metric, seed)? };
-            sampled.scored(subject, &outcome)
+        let published = self.published(&session.checkpoint, &sampled.supply.programs.design);
+        session.draft("reach", &self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
+            sampled
+                .scored(subject, || Ok(Outcome { published, ..run(subject, &sampled.programs.values, metric, seed)? }))
         })
     }
 }

@@ -18,6 +18,9 @@ use crate::engine::{Batch, Edit, Read, Results, Run, Site, SiteKind};
 /// Margins closer than this are equal: the difference is within the rounding of f32 logits.
 pub(super) const EQUAL_MARGINS: f32 = 1e-4;
 
+/// A strip's runs have at most this many tokens in all, so that a batch of one strip is small.
+const STRIP_TOKENS: usize = 65_536;
+
 /// What a margin is made of. With lists, p is the sum over the list.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -129,7 +132,7 @@ impl Line {
     /// The unit and the clean positions of one of its cells.
     pub fn cell(self, column: &Column, pair: &Contrast) -> (Option<usize>, Vec<usize>) {
         match column {
-            Column::Unit(unit) => (Some(*unit), (0..pair.clean.ids.len()).collect()),
+            Column::Unit(unit) => (Some(*unit), pair.alignment.joint_positions().collect()),
             Column::Tokens(positions) => (self.unit, positions.clone()),
         }
     }
@@ -177,13 +180,26 @@ impl Patching {
         lines: &[Line],
         pairs: &[(&Contrast, Vec<Column>)],
     ) -> Result<Vec<Option<Restored>>> {
-        let strips =
-            pairs.iter().flat_map(|(pair, columns)| lines.iter().map(move |&line| Strip { pair, line, columns }));
-        let margins = self.margins(subject, task, &strips.collect::<Vec<_>>())?;
-        let of_pair = |lines: &[Margins]| {
-            Restored::new(lines[0].clean, lines[0].corrupt, lines.iter().map(|line| self.gains(line)))
+        let strip_width = |pair: &Contrast| (STRIP_TOKENS / pair.clean.ids.len()).max(1);
+        let mut strips = Vec::new();
+        for (pair, columns) in pairs {
+            for &line in lines {
+                strips.extend(columns.chunks(strip_width(pair)).map(|columns| Strip { pair, line, columns }));
+            }
+        }
+        // The journal numbers strips under the task's name, so lines that are divided have a name of their own.
+        let task = if strips.len() == pairs.len() * lines.len() { task.into() } else { format!("{task}, in parts") };
+        let margins = self.margins(subject, &task, &strips)?;
+
+        let mut rest = margins.as_slice();
+        let of_pair = |(pair, columns): &(&Contrast, Vec<Column>)| {
+            let per_line = columns.len().div_ceil(strip_width(pair));
+            let own = rest.split_off(..lines.len() * per_line)?;
+            let (clean, corrupt) = own.first().map(|first| (first.clean, first.corrupt))?;
+            let gains = own.chunks(per_line).map(|line| line.iter().flat_map(|strip| self.gains(strip)).collect());
+            Restored::new(clean, corrupt, gains)
         };
-        Ok(margins.chunks(lines.len()).map(of_pair).collect())
+        Ok(pairs.iter().map(of_pair).collect())
     }
 
     /// How far each column moves the margin.

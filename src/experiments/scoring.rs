@@ -22,23 +22,42 @@ pub struct Item {
     pub top: u32,
     /// That token's text.
     pub(crate) top_token: Option<String>,
-    /// Whether every token of the answer is the likeliest in its turn.
+    /// Whether every token of the answer is the likeliest in its turn, and those of no longer candidate are.
     pub exact: bool,
     /// The tokens that the answer was scored as.
     pub answer_tokens: Vec<String>,
+    /// Each pair of candidates of which the second's tokens start with the first's, as `10` may with `1`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) extensions: Vec<[usize; 2]>,
 }
 
 impl Item {
     /// Whether the answer is the likeliest candidate.
     pub fn chose_answer(&self) -> bool {
-        argmax(&self.logprobs) == self.program.queried_chain()
+        argmax(self.exclusive_logprobs()) == self.program.queried_chain()
+    }
+
+    /// Each candidate's log-probability, less the part in which the text goes on to be a longer candidate. Without that, a
+    /// candidate could never be likelier than one that it starts with.
+    fn exclusive_logprobs(&self) -> Vec<f32> {
+        let extends = |short: usize, long: usize| self.extensions.contains(&[short, long]);
+        let all = || 0..self.logprobs.len();
+        let exclusive = |own: usize| {
+            let is_next =
+                |&long: &usize| extends(own, long) && !all().any(|mid| extends(own, mid) && extends(mid, long));
+            let going_on: f32 =
+                all().filter(is_next).map(|long| (self.logprobs[long] - self.logprobs[own]).exp()).sum();
+            self.logprobs[own] + (1.0 - going_on).max(f32::EPSILON).ln()
+        };
+        if self.extensions.is_empty() { self.logprobs.clone() } else { all().map(exclusive).collect() }
     }
 
     /// The answer's log-probability less that of the likeliest other candidate, if there is one.
     pub(crate) fn margin(&self) -> Option<f32> {
         let right = self.program.queried_chain();
-        let others = self.logprobs.iter().enumerate().filter(|&(index, _)| index != right);
-        Some(self.logprobs.get(right)? - others.map(|(_, &logprob)| logprob).reduce(f32::max)?)
+        let logprobs = self.exclusive_logprobs();
+        let others = logprobs.iter().enumerate().filter(|&(index, _)| index != right);
+        Some(logprobs.get(right)? - others.map(|(_, &logprob)| logprob).reduce(f32::max)?)
     }
 }
 
@@ -108,7 +127,7 @@ impl Question {
             "the answer {:?} is not among its program's candidates",
             program.answer
         );
-        tokenizer.tokenize(shape, &program.prompt, &program.answers()).map_err(|error| match program.depth {
+        tokenizer.tokenize(shape, &program.asked(), &program.answers()).map_err(|error| match program.depth {
             Some(depth) => error.at(format_args!("a program of depth {depth}")),
             None => error.at(format_args!("the program with answer {:?}", program.answer)),
         })
@@ -128,14 +147,29 @@ impl Question {
 
     pub(super) fn item(&self, tokenizer: &Tokenizer, program: &Program, scores: Scores) -> Item {
         let right = program.queried_chain();
+        let extensions = self.extensions();
+        let goes_on = extensions.iter().any(|&[short, long]| short == right && scores.greedy[long]);
         Item {
             program: program.clone(),
             logprobs: scores.logprobs,
             top: scores.top,
             top_token: Some(tokenizer.token(scores.top)),
-            exact: scores.greedy[right],
+            exact: scores.greedy[right] && !goes_on,
             answer_tokens: tokenizer.tokens(&self.answers[right]),
+            extensions,
         }
+    }
+
+    /// Each pair of answers of which the second starts with the first.
+    pub(super) fn extensions(&self) -> Vec<[usize; 2]> {
+        let mut found = Vec::new();
+        for (long, tokens) in self.answers.iter().enumerate().filter(|(_, tokens)| tokens.len() > 1) {
+            let starts = |own: &Vec<u32>| own.len() < tokens.len() && tokens.starts_with(own);
+            found.extend(
+                (0..self.answers.len()).filter(|&short| starts(&self.answers[short])).map(|short| [short, long]),
+            );
+        }
+        found
     }
 }
 

@@ -5,13 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{Question, Subject};
 use crate::Result;
-use crate::checkpoint::Answer;
+use crate::checkpoint::{Answer, AnswerSpace, Prompt};
 use crate::engine::Results;
+use crate::error::require;
 
 /// The most prompts that are checked. They are spread evenly over all.
 const MOST: usize = 200;
 /// A spelling is far likelier at this many times the probability.
 pub(crate) const FAR: f32 = 10.0;
+/// It is the model's own choice if it also has this probability, which a model that only guesses does not give.
+const PROBABLE: f32 = 0.05;
 
 /// The answers that are far likelier in the other spelling.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,7 +33,7 @@ pub(crate) struct Spelling {
 }
 
 /// A prompt with its answer as it is scored, and then in the other spelling. `None` if there is no other.
-fn both_ways(subject: &Subject, prompt: &str, answer: &Answer) -> Option<Question> {
+fn both_ways(subject: &Subject, prompt: &Prompt, answer: &Answer) -> Option<Question> {
     let tokenize = |answers: &[Answer]| subject.tokenizer().tokenize(subject.shape(), prompt, answers).ok();
     let as_scored = tokenize(std::slice::from_ref(answer))?;
     let scored = &as_scored.spellings[0];
@@ -45,7 +48,9 @@ fn both_ways(subject: &Subject, prompt: &str, answer: &Answer) -> Option<Questio
 }
 
 /// `cases` has each prompt with its right answer. `None` if no answer is far likelier the other way.
-pub(crate) fn check(subject: &Subject, cases: &[(&str, Answer)]) -> Result<Option<OtherSpelling>> {
+///
+/// If the model prefers the other spelling for most answers, and the user has not chosen one, that is an error.
+pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Option<OtherSpelling>> {
     let sample = cases.iter().step_by(cases.len().div_ceil(MOST).max(1));
     let questions: Vec<Question> = sample.filter_map(|(prompt, answer)| both_ways(subject, prompt, answer)).collect();
     let logprobs = subject.measure(
@@ -61,9 +66,23 @@ pub(crate) fn check(subject: &Subject, cases: &[(&str, Answer)]) -> Result<Optio
     let gain = |index: &usize| logprobs[*index][1] - logprobs[*index][0];
     let likelier: Vec<usize> = (0..questions.len()).filter(|index| gain(index) > FAR.ln()).collect();
     let clearest = likelier.iter().max_by(|a, b| gain(a).total_cmp(&gain(b)));
-    Ok(clearest.map(|&index| {
-        let spelling =
-            |way: usize| Spelling { text: questions[index].spellings[way].clone(), logprob: logprobs[index][way] };
-        OtherSpelling { checked: questions.len(), likelier: likelier.len(), scored: spelling(0), other: spelling(1) }
-    }))
+    let Some(&clearest) = clearest else { return Ok(None) };
+    let [scored, other] = [0, 1]
+        .map(|way| Spelling { text: questions[clearest].spellings[way].clone(), logprob: logprobs[clearest][way] });
+
+    let preferred = likelier.iter().filter(|&&index| logprobs[index][1] > PROBABLE.ln()).count();
+    let is_chosen = subject.tokenizer().prompting().answer_space != AnswerSpace::Auto;
+    let [of_scored, of_other] = [&scored, &other].map(|own| if own.text.starts_with(' ') { "always" } else { "never" });
+    require!(
+        is_chosen || 2 * preferred <= questions.len(),
+        "the model would spell {preferred} of the {} answers checked otherwise, such as {:?} at {:.2} against {:?} at {:.2}. Give \
+         --answer-space {of_other} for its spelling, with no space written before the answers, or --answer-space {of_scored} \
+         to keep this one",
+        questions.len(),
+        other.text,
+        other.logprob,
+        scored.text,
+        scored.logprob
+    );
+    Ok(Some(OtherSpelling { checked: questions.len(), likelier: likelier.len(), scored, other }))
 }

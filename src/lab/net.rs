@@ -124,7 +124,7 @@ impl Shape {
 /// What a checkpoint records of its task, if it is the lab's.
 pub(crate) fn origin(checkpoint: &Checkpoint) -> Result<Option<Origin>> {
     let unreadable = |e| input!("{}: `{ORIGIN}` in config.json is not the record of a task ({e})", checkpoint.id());
-    checkpoint.config()?.get(ORIGIN).map(|record| Origin::deserialize(record).map_err(unreadable)).transpose()
+    checkpoint.config().get(ORIGIN).map(|record| Origin::deserialize(record).map_err(unreadable)).transpose()
 }
 
 /// Fits a config to another vocabulary and context.
@@ -300,7 +300,7 @@ impl Net {
 
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let load = || {
-            let mut net = Self::fresh(checkpoint.config()?, checkpoint.tokenizer.clone(), Init::default(), 0)?;
+            let mut net = Self::fresh(checkpoint.config().clone(), checkpoint.tokenizer.clone(), Init::default(), 0)?;
             let weights = checkpoint.weights()?;
             net.architecture.check_blocks(&weights)?;
             for slot in &net.slots {

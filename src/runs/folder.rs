@@ -17,7 +17,7 @@ use crate::saved::{self, METHOD, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
-/// Where files are kept that a result replaces without `--force`.
+/// Where the files of an earlier result are kept.
 const EARLIER: &str = "earlier";
 
 /// Ctrl-C waits for as long as this is held.
@@ -70,9 +70,18 @@ impl Wanted<'_> {
             "depths" | "n" => old.kind == "train" || old.kind == "sweep",
             _ => false,
         };
+        // These had defaults that are now the adapter's, are implied by a file, or are measured.
+        let had_other_default = |name: &str, value: &Value| match name {
+            "chat" => *value == false,
+            "bos" | "answer_space" => *value == "auto",
+            "edges" => *value == 200 && self.settings.get(name).is_some_and(Value::is_null),
+            _ => false,
+        };
         let is_same = |(name, value): (&String, &Value)| {
             let agrees = |own: &Value| own == value || (own.is_null() && was_left_open(name));
-            INCIDENTAL.contains(&name.as_str()) || self.settings.get(name).is_none_or(agrees)
+            INCIDENTAL.contains(&name.as_str())
+                || had_other_default(name, value)
+                || self.settings.get(name).is_none_or(agrees)
         };
         old.run.method < METHOD
             && old.run.digest != self.digest
@@ -179,10 +188,43 @@ impl Folder {
                 return Err(Error::writing(&self.path.join(name), error));
             }
         }
+        self.set_aside_data(saved, leave)?;
         let moved = fs::rename(&stage, self.path.join(PROGRESS).join("ready")).and_then(|()| self.move_into_place());
         moved.map_err(|e| Error::writing(&self.path, e))?;
         let _ = fs::remove_dir_all(&self.journal.0);
         Ok(())
+    }
+
+    /// Moves to `earlier/` the old result's data that the new one does not replace, so that none of it is lost, and none is
+    /// taken for the new result's. An input of the new result stays.
+    fn set_aside_data(&self, new: &Saved, leave: Leave) -> Result<()> {
+        let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
+        let inputs: Vec<PathBuf> = leave.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let is_free = |name: &str| {
+            self.path.join(name).canonicalize().is_ok_and(|file| !inputs.iter().any(|input| file.starts_with(input)))
+        };
+        let data = old.run.files.iter().filter(|(name, sum)| sum.is_some() && !new.run.files.contains_key(*name));
+        let names: Vec<&str> =
+            data.map(|(name, _)| name.as_str()).filter(|name| is_inside(name) && is_free(name)).collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        let json = old.to_json()?;
+        let aside = self.path.join(EARLIER).join(&files::digest(&json)[..10]);
+        let set_aside = || {
+            files::write_whole(&aside.join(RESULT), json.as_bytes())?;
+            for name in names {
+                let (from, to) = (self.path.join(name), aside.join(name));
+                fs::create_dir_all(to.parent().unwrap_or(&aside))?;
+                fs::rename(&from, to)?;
+                // Its folders go too, if they are now empty.
+                for folder in from.ancestors().skip(1).take_while(|&folder| folder != self.path) {
+                    let _ = fs::remove_dir(folder);
+                }
+            }
+            Ok(())
+        };
+        set_aside().map_err(|e: std::io::Error| Error::writing(&aside, e))
     }
 
     fn move_into_place(&self) -> std::io::Result<()> {
@@ -192,7 +234,7 @@ impl Folder {
             // The old result goes first, so that it never stands beside the new one's files.
             let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
             let _ = fs::remove_file(self.path.join(RESULT));
-            // Its figures and tables would mislead. Its adapter or other data is kept, unless the new result has its own.
+            // Its figures and tables would mislead, and can be drawn again.
             for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_inside(name) && !name.contains('/')) {
                 let _ = fs::remove_file(self.path.join(name));
             }

@@ -8,6 +8,7 @@ mod cost;
 mod estimate;
 mod plan;
 mod recipe;
+mod sbatch;
 mod settings;
 mod slurm;
 
@@ -60,7 +61,7 @@ pub(crate) struct StudySettings {
     /// For every task: the seed
     #[arg(long)]
     seed: Option<u64>,
-    /// CPU threads [default: all]
+    /// CPU threads [default: all, or on Slurm 4 for each task]
     #[arg(long, value_parser = count::<1, 1024>)]
     threads: Option<usize>,
     /// List the tasks, with estimates of download, memory and time, and run nothing
@@ -148,6 +149,7 @@ impl StudySettings {
         let runner = Runner { plan: &plan, out: &out, context, force };
         if let Some(index) = self.task.filter(|&index| index < plan.tasks.len()) {
             let done = runner.run(index, false, &|parent| runner.recall(parent))?;
+            slurm::record_done(&out, &plan.tasks[index].name, &done.saved)?;
             return Ok(Outcome::Done { done: Box::new(done), failure: None });
         }
         let folder = Folder::claim(&out, &digest, context.progress())?;
@@ -156,7 +158,10 @@ impl StudySettings {
             drop(folder);
             return slurm::submit(&self, &plan, &digest, &out, context.program.as_deref()).map(Outcome::Text);
         }
-        let (results, reused) = runner.run_all(self.task.is_some())?;
+        let (results, reused) = match self.task {
+            Some(_) => (plan.tasks.iter().map(|task| slurm::result_of(&out, &task.name)).collect(), false),
+            None => runner.run_all()?,
+        };
         let failure = match failure(&plan, &results) {
             Some(failure) if results.iter().all(Result::is_err) => return Err(failure),
             failure => failure,
@@ -213,14 +218,14 @@ impl StudySettings {
 
 impl Runner<'_> {
     /// Each task's result, and whether all were there already.
-    fn run_all(&self, only_reuse: bool) -> Result<(Vec<Result<Saved>>, bool)> {
+    fn run_all(&self) -> Result<(Vec<Result<Saved>>, bool)> {
         let progress = self.context.progress();
         let mut results = Vec::<Result<Saved>>::new();
-        let mut all_reused = !only_reuse;
+        let mut all_reused = true;
         for (index, task) in self.plan.tasks.iter().enumerate() {
             progress.note(&format!("[{}/{}] {}", index + 1, self.plan.tasks.len(), task.name));
             let parent = |parent: usize| results[parent].as_ref().cloned().map_err(|_| input!("it has no result"));
-            let done = runs::without_panics(|| self.run(index, only_reuse, &parent));
+            let done = runs::without_panics(|| self.run(index, false, &parent));
             progress.end();
             all_reused &= done.as_ref().is_ok_and(|done| done.reused);
             match &done {

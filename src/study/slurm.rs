@@ -13,10 +13,17 @@ use serde_json::json;
 
 use super::StudySettings;
 use super::plan::Plan;
+use super::sbatch::{Options, Request};
 use crate::error::{input, require};
 use crate::experiments::setup::{object, words};
 use crate::report::{PAGE, plain, shell_word};
+use crate::saved::Saved;
 use crate::{Error, Result, files};
+
+/// The CPUs of each task's job, unless `--threads` or an option for sbatch gives another number.
+const USUAL_CPUS: usize = 4;
+/// The name of the last job.
+const REPORT: &str = "study.report";
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Slurm")]
@@ -27,7 +34,7 @@ pub(super) struct Cluster {
     /// The partition of every job
     #[arg(long, requires = "slurm")]
     partition: Option<String>,
-    /// The GPUs of every job, such as 1 or h100:1; it implies --device cuda
+    /// The GPUs of every task, such as 1 or h100:1; it implies --device cuda
     #[arg(long, requires = "slurm")]
     gpus: Option<String>,
     /// The chainprobe that the jobs run, such as a CUDA build [default: this one]
@@ -49,12 +56,15 @@ struct Submitted {
 }
 
 impl Cluster {
+    fn options(&self) -> Options {
+        let passed = [("partition", &self.partition), ("gpus", &self.gpus), ("time", &self.time)];
+        let passed: Vec<String> =
+            passed.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect();
+        Options::parse(passed.iter().chain(&self.sbatch))
+    }
+
     pub fn books_gpus(&self) -> bool {
-        let is_none = |count: &str| count.rsplit([':', '=', ' ']).next() == Some("0");
-        let asks = |option: &&String| {
-            ["--gpus", "--gres=gpu", "--gres gpu", "-G"].iter().any(|start| option.starts_with(start))
-        };
-        self.gpus.iter().chain(self.sbatch.iter().filter(asks)).any(|count| !is_none(count))
+        self.options().books_gpus()
     }
 
     /// The jobs' program. Another build is not started here, where its driver may be missing.
@@ -74,6 +84,23 @@ impl Submitted {
         let cluster = self.cluster.iter().map(|cluster| format!("--clusters={cluster}"));
         let _ = Command::new("scancel").args(cluster).arg(&self.id).output();
     }
+}
+
+/// The file in which a task's job leaves the digest of its result.
+fn receipt(out: &Path, task: &str) -> PathBuf {
+    out.join("slurm").join("done").join(task)
+}
+
+pub(super) fn record_done(out: &Path, task: &str, result: &Saved) -> Result<()> {
+    let path = receipt(out, task);
+    files::write_whole(&path, result.run.digest.as_bytes()).map_err(|e| Error::writing(&path, e))
+}
+
+/// The result that a task's job left. Finding it needs neither the model nor its device, which the report's job lacks.
+pub(super) fn result_of(out: &Path, task: &str) -> Result<Saved> {
+    let digest = std::fs::read_to_string(receipt(out, task)).ok();
+    let saved = Saved::load(&out.join(task)).ok().filter(|saved| Some(&saved.run.digest) == digest.as_ref());
+    saved.ok_or_else(|| input!("{} has no result; its job's log says why", out.join(task).display()))
 }
 
 /// The shell command that runs this study again, short of the number of a task.
@@ -107,13 +134,10 @@ pub(super) fn submit(
 ) -> Result<String> {
     let command = command(study, digest, own)?;
     let folder = out.join("slurm");
-    let cluster = &study.cluster;
-    let passed = [("partition", &cluster.partition), ("gpus", &cluster.gpus), ("time", &cluster.time)];
-    let mut options: Vec<String> =
-        passed.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect();
-    options.extend(
-        study.threads.map(|threads| format!("--cpus-per-task={threads}")).into_iter().chain(cluster.sbatch.clone()),
-    );
+    let options = study.cluster.options();
+    for task in &plan.tasks {
+        let _ = std::fs::remove_file(receipt(out, &task.name));
+    }
 
     // Each job's name, its first task, the length of its array, and the steps that it waits for.
     let mut jobs = Vec::new();
@@ -123,25 +147,23 @@ pub(super) fn submit(
         jobs.push((tasks[0].step.as_str(), first, tasks.len(), needs.collect::<BTreeSet<_>>()));
         first += tasks.len();
     }
-    jobs.push(("study.report", first, 1, plan.tasks.iter().map(|task| task.step.as_str()).collect()));
+    jobs.push((REPORT, first, 1, plan.tasks.iter().map(|task| task.step.as_str()).collect()));
 
     let mut ids = BTreeMap::<&str, Submitted>::new();
     let mut submitted = Vec::new();
     for (name, first, count, needs) in jobs {
         let script = folder.join(format!("{name}.sh"));
-        let text = format!("#!/bin/sh\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
+        // Unless Slurm binds a job to its CPUs, the job would start a thread for each of the node's.
+        let threads = r#"export RAYON_NUM_THREADS="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}""#;
+        let text = format!("#!/bin/sh\n{threads}\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
         files::write_whole(&script, text.as_bytes()).map_err(|e| Error::writing(&script, e))?;
         let log = format!("{}/{name}-%A_%a.log", folder.display().to_string().replace('%', "%%"));
-        let mut own = vec![
-            format!("--job-name=chainprobe-{name}"),
-            format!("--array=0-{}", count - 1),
-            format!("--output={log}"),
-        ];
-        let after: String = needs.iter().map(|step| format!(":{}", ids[step].id)).collect();
-        own.extend((!after.is_empty()).then(|| format!("--dependency=afterany{after}")));
+        let own = vec![format!("--job-name=chainprobe-{name}"), format!("--output={log}"), "--open-mode=append".into()];
+        let after: Vec<&str> = needs.iter().map(|step| ids[step].id.as_str()).collect();
+        let cpus = study.threads.unwrap_or(USUAL_CPUS);
+        let merged = options.merged(Request { tasks: count, after: &after, is_report: name == REPORT, cpus });
         // Half a study would never get its report.
-        let job = sbatch(&[own, options.clone()].concat(), &script)
-            .inspect_err(|_| ids.values().for_each(Submitted::cancel))?;
+        let job = sbatch(&[own, merged].concat(), &script).inspect_err(|_| ids.values().for_each(Submitted::cancel))?;
         submitted.push(json!({ "step": name, "job": job.id, "cluster": job.cluster, "tasks": count }));
         ids.insert(name, job);
     }
@@ -149,7 +171,7 @@ pub(super) fn submit(
         format!("{}\n", json!({ "out": out.display().to_string(), "jobs": submitted }))
     } else {
         let tasks = plan.tasks.len();
-        let last = &ids["study.report"];
+        let last = &ids[REPORT];
         let page = out.join(PAGE);
         let cluster = last.cluster.as_ref().map_or(String::new(), |cluster| format!(" to {cluster}"));
         plain(&format!(

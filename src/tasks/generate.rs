@@ -124,7 +124,8 @@ impl Programs {
             _ => true,
         };
         let has_shots = program.prompt != own;
-        program.candidates.len() == chains && program.prompt.ends_with(&own) && has_shots == (shots > 0) && is_in_order
+        let is_worded_alike = program.conversation.is_empty() && program.prompt.ends_with(&own);
+        program.candidates.len() == chains && is_worded_alike && has_shots == (shots > 0) && is_in_order
     }
 
     /// Supplies these programs instead of drawn ones. The design's format must be theirs, for their lines to be found.
@@ -241,16 +242,8 @@ impl Programs {
         let query = lines[(queried + 1) * depth - 1].name.clone();
         let lines = arrange(lines, depth, order, random);
         let prompt = self.design.header().to_owned() + &format.body(&lines, &query);
-        Program {
-            prompt,
-            answer: candidates[queried].clone(),
-            candidates,
-            token_ids: Vec::new(),
-            depth: Some(depth),
-            query: Some(query),
-            lines,
-            open: None,
-        }
+        let roots: Vec<&str> = candidates.iter().map(String::as_str).collect();
+        Program { depth: Some(depth), query: Some(query), lines, ..Program::new(&prompt, roots[queried], &roots) }
     }
 }
 

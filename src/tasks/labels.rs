@@ -6,9 +6,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
+use super::prompts::{self, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Rows};
-use super::user::PROMPT;
 use crate::Result;
+use crate::checkpoint::Prompt;
 use crate::error::{input, require};
 
 /// Whole numbers are taken for classes if there are no more distinct ones than this.
@@ -17,7 +18,8 @@ const FEW_VALUES: usize = 10;
 /// This many labels such as `1,250` show that the mark groups thousands, if no label has it in another place.
 const MANY_GROUPED: usize = 8;
 
-const LABELLED: [Need; 3] = [PROMPT, Need::required(&[("label", &["target"])]), Need::optional(&[("group", &[])])];
+const LABELLED: [Need; 6] =
+    [PROMPT, SUBJECT, SYSTEM, TOOLS, Need::required(&[("label", &["target"])]), Need::optional(&[("group", &[])])];
 
 /// How labels are read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -36,7 +38,8 @@ pub(crate) enum Labels {
 /// A prompt with its label.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Labelled {
-    pub(crate) prompt: String,
+    #[serde(flatten)]
+    pub(crate) prompt: Prompt,
     /// Of a class, the one spelling that stands for it.
     pub(crate) label: String,
     /// The label's value, if the labels are read as numbers.
@@ -71,9 +74,9 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
             Ok(word)
         };
         let group = record.has_column("group").then(|| word("group").map(|group| class_of(&group))).transpose()?;
-        Ok(Labelled { prompt: record.text("prompt")?, label: word("label")?, value: None, group })
+        Ok(Labelled { prompt: prompts::of_row(record)?, label: word("label")?, value: None, group })
     })?
-    .noting_prompts(|example| &example.prompt);
+    .noting_prompts(|example| &example.prompt.text);
     if labels == Labels::Verbatim {
         note_lone_classes(&mut rows);
         return Ok(rows);
@@ -261,7 +264,7 @@ mod tests {
                 let groups: Vec<_> = whole.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
                 let sign = if *cents < 0 { "-" } else { "" };
                 let label = format!("{sign}{before}{}{mark}{:02}{after}", groups.join(grouping), cents.abs() % 100);
-                Labelled { prompt: String::new(), label, value: None, group: None }
+                Labelled { prompt: "".into(), label, value: None, group: None }
             };
             let found = values(&Rows::of(cents.iter().map(example).collect()), usual_mark).unwrap();
             prop_assert_eq!(found, cents.iter().map(|&cents| Some(cents as f64 / 100.0)).collect::<Vec<_>>());

@@ -4,11 +4,13 @@
 //! binds a new name to the name of level k − 1. That right-hand side is the line's *pointer*. Facts are
 //! chains too, whose lines have relations.
 
+mod contexts;
 mod facts;
 mod format;
 mod generate;
 pub(crate) mod labels;
 mod pair;
+pub(crate) mod prompts;
 pub(crate) mod questions;
 mod spans;
 pub(crate) mod table;
@@ -17,7 +19,7 @@ pub(crate) mod user;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Answer;
+use crate::checkpoint::{Answer, Conversation, Prompt};
 
 pub use format::Format;
 pub(crate) use generate::ROOTS;
@@ -33,8 +35,10 @@ pub use user::{read_pairs, read_programs};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Program {
-    /// The text that the model reads.
+    /// The text that the model reads. Of a conversation, it is the last turn of the user's.
     pub prompt: String,
+    #[serde(flatten)]
+    pub(crate) conversation: Conversation,
     /// The queried chain's root, without the space that precedes it when it is scored.
     pub answer: String,
     /// Each chain's root. A user's program that names none has its answer alone.
@@ -77,6 +81,7 @@ impl Program {
         let candidates = candidates.iter().map(|&candidate| candidate.into()).collect();
         Self {
             prompt: prompt.into(),
+            conversation: Conversation::default(),
             answer: answer.into(),
             candidates,
             token_ids: Vec::new(),
@@ -85,6 +90,11 @@ impl Program {
             lines: Vec::new(),
             open: None,
         }
+    }
+
+    /// Its prompt, within its conversation if it has one.
+    pub(crate) fn asked(&self) -> Prompt {
+        Prompt { text: self.prompt.clone(), conversation: self.conversation.clone() }
     }
 
     /// Its candidates, to be scored.
@@ -96,14 +106,15 @@ impl Program {
     }
 
     /// Its prompt with its right answer, if that is among the candidates.
-    pub(crate) fn case(&self) -> Option<(&str, Answer)> {
-        Some((&self.prompt, self.answers().into_iter().nth(self.queried_chain())?))
+    pub(crate) fn case(&self) -> Option<(Prompt, Answer)> {
+        Some((self.asked(), self.answers().into_iter().nth(self.queried_chain())?))
     }
 
     /// As [`Program::case`], but a question's answer is followed by a newline.
-    pub(crate) fn training_case(&self) -> Option<(&str, Answer)> {
+    pub(crate) fn training_case(&self) -> Option<(Prompt, Answer)> {
         let Some(open) = &self.open else { return self.case() };
-        Some((open.training_prompt.as_ref().unwrap_or(&self.prompt), Answer::Text(format!("{}\n", self.answer))))
+        let prompt = self.asked().with_text(open.training_prompt.as_ref().unwrap_or(&self.prompt));
+        Some((prompt, Answer::Text(format!("{}\n", self.answer))))
     }
 
     pub(crate) fn is_on_facts(&self) -> bool {

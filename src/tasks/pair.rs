@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Program, Programs, Spans, spaced};
-use crate::checkpoint::Answer;
+use crate::checkpoint::{Answer, Conversation, Message, Prompt};
 use crate::random::Random;
 
 /// A clean and a corrupt prompt, with the answer that each should get.
@@ -18,29 +18,53 @@ pub struct Pair {
     pub answer: String,
     /// What the answer is compared with, exactly as it is scored.
     pub foil: String,
+    /// Where the prompts are conversations: the clean one's, and the corrupt one's turns.
+    #[serde(flatten)]
+    conversation: Conversation,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    corrupt_messages: Vec<Message>,
 }
 
 impl Pair {
     /// An answer or foil that starts with no white space gets a leading space.
     pub fn new(clean: &str, corrupt: &str, answer: &str, foil: &str) -> Self {
-        Self { clean: clean.into(), corrupt: corrupt.into(), answer: spaced(answer), foil: spaced(foil) }
+        Self::as_scored(&clean.into(), &corrupt.into(), spaced(answer), spaced(foil))
+    }
+
+    pub(crate) fn as_scored(clean: &Prompt, corrupt: &Prompt, answer: String, foil: String) -> Self {
+        Self {
+            clean: clean.text.clone(),
+            corrupt: corrupt.text.clone(),
+            answer,
+            foil,
+            conversation: clean.conversation.clone(),
+            corrupt_messages: corrupt.conversation.messages.clone(),
+        }
     }
 }
 
 /// A pair as its author wrote it, before it is settled how its answers are spelt.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct WrittenPair {
-    pub clean: String,
-    pub corrupt: String,
+    pub clean: Prompt,
+    pub corrupt: Prompt,
     /// One, or several tokens whose probabilities are added.
     pub answers: Vec<Answer>,
     pub foils: Vec<Answer>,
 }
 
 impl WrittenPair {
-    pub fn new(clean: &str, corrupt: &str, answer: &str, foil: &str) -> Self {
+    pub fn new(clean: Prompt, corrupt: Prompt, answer: &str, foil: &str) -> Self {
         let text = |text: &str| vec![Answer::Text(text.to_owned())];
-        Self { clean: clean.into(), corrupt: corrupt.into(), answers: text(answer), foils: text(foil) }
+        Self::of(clean, corrupt, text(answer), text(foil))
+    }
+
+    /// If one prompt is a conversation, so is the other.
+    pub fn of(clean: Prompt, corrupt: Prompt, answers: Vec<Answer>, foils: Vec<Answer>) -> Self {
+        if clean.is_plain() && corrupt.is_plain() {
+            return Self { clean, corrupt, answers, foils };
+        }
+        Self { clean: clean.into_conversation(), corrupt: corrupt.into_conversation(), answers, foils }
     }
 }
 
@@ -50,9 +74,10 @@ impl From<&Pair> for WrittenPair {
         let as_scored = |text: &String| {
             vec![if text.starts_with(' ') { Answer::Text(text.clone()) } else { Answer::Exact(text.clone()) }]
         };
+        let of_corrupt = Conversation { messages: pair.corrupt_messages.clone(), ..pair.conversation.clone() };
         Self {
-            clean: pair.clean.clone(),
-            corrupt: pair.corrupt.clone(),
+            clean: Prompt { text: pair.clean.clone(), conversation: pair.conversation.clone() },
+            corrupt: Prompt { text: pair.corrupt.clone(), conversation: of_corrupt },
             answers: as_scored(&pair.answer),
             foils: as_scored(&pair.foil),
         }
@@ -117,6 +142,8 @@ impl Programs {
         let (word, foil, other) = (!options.is_empty()).then(|| random.take(&mut options))?;
         let mut corrupt = program.prompt.clone();
         corrupt.replace_range(line.value_bytes.clone(), word);
-        Some((WrittenPair::new(&program.prompt, &corrupt, &program.answer, foil), other))
+        let clean = program.asked();
+        let corrupt = clean.with_text(&corrupt);
+        Some((WrittenPair::new(clean, corrupt, &program.answer, foil), other))
     }
 }

@@ -1,43 +1,44 @@
-//! Users' files of questions whose answers are written out, MuSiQue's rows among them.
+//! Users' files of questions whose answers are written out: their own, SQuAD's, HotpotQA's, MuSiQue's and GSM8K's.
 
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Program;
+use super::prompts::{self, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{CHARACTERS, FIRST_SPACE};
-use super::user::{PROMPT, whole_number};
+use super::user::{self, PLACES_OR_TEXTS, place_of_letter, whole_number};
+use super::{Program, contexts};
 use crate::Result;
+use crate::checkpoint::Prompt;
 use crate::error::{input, require};
-use crate::random::Random;
+use crate::stats::overlap::Matching;
 
-/// How much of a paragraph is shown, in characters.
-const PARAGRAPH: usize = 900;
-/// How many other paragraphs half of the training questions get.
-const DISTRACTORS: usize = 2;
+/// In GSM8K, this stands between a worked solution and its answer.
+pub(crate) const FINAL_ANSWER: &str = "####";
 
-const ANSWER: Need = Need::required(&[("answer", &["target", "attribute"]), ("answers", &[])]);
-const QUESTION: [Need; 9] = [
+const ANSWER: Need =
+    Need::required(&[user::ANSWER, ("answers", &[]), ("answer_index", &["answerkey"])]).unless(&["messages"]);
+const ALIASES: Need = Need::optional(&[("answer_aliases", &["aliases"])]);
+const CANDIDATES: Need = Need::optional(&[("candidates", &["choices", "options"])]);
+const DEPTH: Need = Need::optional(&[("depth", &["hops"])]);
+const ANSWERABLE: Need = Need::optional(&[("answerable", &[])]);
+const QUESTION: [Need; 12] = [
     Need::required(&[("question", &[])]),
     ANSWER,
-    Need::optional(&[("answer_aliases", &["aliases"])]),
-    Need::optional(&[("depth", &["hops"])]),
-    Need::optional(&[("answerable", &[])]),
+    ALIASES,
+    CANDIDATES,
+    DEPTH,
+    ANSWERABLE,
+    SYSTEM,
+    TOOLS,
     Need::optional(&[("context", &["passage", "paragraph", "text"])]),
     Need::optional(&[("id", &[])]),
     Need::optional(&[("paragraphs", &[])]),
     Need::optional(&[("question_decomposition", &[])]),
 ];
-const WHOLE_PROMPT: [Need; 5] = [
-    PROMPT,
-    ANSWER,
-    Need::optional(&[("answer_aliases", &["aliases"])]),
-    Need::optional(&[("depth", &["hops"])]),
-    Need::optional(&[("answerable", &[])]),
-];
+const WHOLE_PROMPT: [Need; 9] = [PROMPT, ANSWER, ALIASES, CANDIDATES, DEPTH, ANSWERABLE, SUBJECT, SYSTEM, TOOLS];
 
 /// What a program has besides, if its answer is written out and not chosen.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,18 +47,19 @@ pub(crate) struct Open {
     pub aliases: Vec<String>,
     /// The prompt that it is trained on, if that is another.
     pub training_prompt: Option<String>,
+    /// The published rule, if the row is in a benchmark's own form.
+    #[serde(default)]
+    pub matching: Matching,
 }
 
-#[derive(Deserialize)]
-struct Paragraph {
-    idx: u64,
-    title: String,
-    paragraph_text: String,
-}
-
-#[derive(Deserialize)]
-struct Hop {
-    paragraph_support_idx: u64,
+/// A question as its row has it.
+#[derive(Clone)]
+struct Written {
+    program: Program,
+    /// The row's candidates, each with the label that the file gives it, or none.
+    choices: Vec<(String, Option<String>)>,
+    /// Whether its answer is known to be a label or a place among those.
+    is_indexed: bool,
 }
 
 /// What a file asks with, by its columns and by `--columns`.
@@ -72,13 +74,16 @@ pub(crate) enum Asking {
 
 impl Asking {
     pub fn of(path: &Path, columns: &Columns) -> Self {
-        if columns.names("prompt") || columns.names("question") {
-            return if columns.names("prompt") { Self::Prompts } else { Self::Questions };
+        if columns.names("prompt") || columns.names("messages") || columns.template().is_some() {
+            return Self::Prompts;
+        }
+        if columns.names("question") {
+            return Self::Questions;
         }
         let names = table::column_names(path, &[ANSWER]);
         let has = |own: &str| names.iter().any(|name| name == own);
         let may_have_prompts = names.iter().any(|name| PROMPT.known_as(name).is_some());
-        match (has("question") && !has("prompt"), may_have_prompts) {
+        match (has("question") && !has("prompt") && !has("messages"), may_have_prompts) {
             (true, true) => Self::Either,
             (true, false) => Self::Questions,
             (false, true) => Self::Prompts,
@@ -101,7 +106,8 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
             all.values.len()
         ));
     }
-    let rows: Rows<Program> = Rows { file, places, values: values.into_iter().flatten().collect(), notes };
+    let written = Rows { file, places, values: values.into_iter().flatten().collect(), notes };
+    let rows = with_choices(&written, columns.names("answer"))?;
     Ok(rows.noting(&CHARACTERS, |row| vec![&row.prompt]).noting(&FIRST_SPACE, |row| vec![&row.prompt]))
 }
 
@@ -129,73 +135,154 @@ fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
         Some(Value::String(cell)) if record.delimiter.is_some() || column != "answer" => {
             let is_nested = cell.trim_start_matches(['[', ' ']).starts_with('{') && cell.contains(':');
             require!(!is_nested, "`{column}` holds an object as text; save the file as JSON Lines");
-            record.list(column)
+            let listed = record.list(column)?;
+            // A cell whose list is written in some other way must not pass for one long answer.
+            let separators: &[&str] = if column == "answer" { &[";"] } else { &[";", ", ", " / "] };
+            require!(
+                listed != [cell.as_str()]
+                    || !separators.iter().any(|separator| cell.trim_end_matches(';').contains(separator)),
+                "`{column}` could be one answer or several; write a list as a|b|c, or keep the cell whole as [{cell:?}]"
+            );
+            Ok(listed)
         }
         Some(value) => texts(value).ok_or_else(unreadable),
         None => record.text(column).map(|text| vec![text]),
     }
 }
 
-fn question(record: &Record) -> Result<Option<Program>> {
-    let mut answers = accepted(record, if record.has_column("answers") { "answers" } else { "answer" })?;
+fn question(record: &Record) -> Result<Option<Written>> {
+    let mut open = Open::default();
+    let mut depth = record.get("depth").map(|_| whole_number(record, "depth", 1)).transpose()?;
+    let (prompt, record) = &if record.has_column("question") {
+        (prompts::in_context(asked(record, &mut open, &mut depth)?.as_str().into(), record, "system")?, record.clone())
+    } else {
+        prompts::with_answer(record)?
+    };
+
+    let column = ["answers", "answer_index"].into_iter().find(|own| record.get(own).is_some()).unwrap_or("answer");
+    let mut answers = accepted(record, column)?;
     if answers.is_empty() {
         return Ok(None);
+    }
+    let listed = record.get(column).map(|cell| cell.get(0).unwrap_or(cell));
+    if listed.is_some_and(|first| first.get("answer_start").is_some()) {
+        open.matching = Matching::Squad;
     }
     if record.get("answer_aliases").is_some() {
         answers.extend(accepted(record, "answer_aliases")?);
     }
+    for answer in &mut answers {
+        if let Some((_, last)) = answer.rsplit_once(FINAL_ANSWER) {
+            open.matching = Matching::Gsm8k;
+            *answer = last.to_owned();
+        }
+        require!(
+            !answer.trim().contains('\n'),
+            "an answer has several lines, and only the model's first line is scored; put the final answer after `{FINAL_ANSWER}`"
+        );
+    }
     let mut answers = answers.iter().map(|answer| answer.trim().to_owned()).filter(|answer| !answer.is_empty());
     let answer = answers.next().ok_or_else(|| input!("its answer is blank"))?;
-    let mut open = Open { aliases: answers.collect(), training_prompt: None };
-    let mut depth = record.get("depth").map(|_| whole_number(record, "depth", 1)).transpose()?;
+    open.aliases = answers.collect();
 
-    let prompt = if !record.has_column("question") {
-        record.text("prompt")?
-    } else if record.has_column("paragraphs") {
-        let id = record.text("id")?;
-        depth = depth.or(id.split_once("hop").and_then(|(hops, _)| hops.parse().ok()).filter(|&hops| hops > 0));
-        let (shown, padded) = paragraphs(record, &id)?;
-        open.training_prompt = padded.map(|padded| framed(record, &padded)).transpose()?;
-        framed(record, &shown)?
-    } else {
-        let context = record.get("context").map(|_| record.text("context")).transpose()?;
-        framed(record, context.as_slice())?
-    };
+    let Prompt { text, conversation } = prompt.clone();
     let depth = depth.map(|depth| depth as usize);
-    Ok(Some(Program { depth, open: Some(open), ..Program::new(&prompt, &answer, &[&answer]) }))
+    let program = Program { depth, conversation, open: Some(open), ..Program::new(&text, &answer, &[&answer]) };
+    Ok(Some(Written { program, choices: choices(record)?, is_indexed: column == "answer_index" }))
 }
 
-fn framed(record: &Record, passages: &[String]) -> Result<String> {
-    let before: String = passages.iter().flat_map(|passage| [passage.trim(), "\n\n"]).collect();
-    Ok(format!("{before}Question: {}\nAnswer:", record.text("question")?.trim()))
-}
-
-/// A MuSiQue row's supporting paragraphs, shuffled, and for half of the rows the same with distractors. The draws depend
-/// on the row's id alone.
-fn paragraphs(record: &Record, id: &str) -> Result<(Vec<String>, Option<Vec<String>>)> {
-    let all: Vec<Paragraph> = nested(record, "paragraphs")?;
-    let hops: Vec<Hop> = nested(record, "question_decomposition")?;
-    for Hop { paragraph_support_idx: index } in &hops {
-        require!(all.iter().any(|paragraph| paragraph.idx == *index), "it has no paragraph {index}, which a hop needs");
-    }
-    let supports = |paragraph: &&Paragraph| hops.iter().any(|hop| hop.paragraph_support_idx == paragraph.idx);
-    let (mut shown, mut others): (Vec<&Paragraph>, Vec<&Paragraph>) = all.iter().partition(supports);
-    let written = |paragraphs: &[&Paragraph]| {
-        let one = |Paragraph { title, paragraph_text, .. }: &Paragraph| {
-            format!("[{title}]\n{}", paragraph_text.chars().take(PARAGRAPH).collect::<String>())
-        };
-        paragraphs.iter().copied().map(one).collect()
+/// The text that asks a row's `question`. A benchmark's form also settles the rule, and MuSiQue's the hops.
+fn asked(record: &Record, open: &mut Open, depth: &mut Option<u32>) -> Result<String> {
+    let after = |passages: &[String]| {
+        let before: String = passages.iter().flat_map(|passage| [passage.trim(), "\n\n"]).collect();
+        Ok(format!("{before}Question: {}\nAnswer:", record.text("question")?.trim()))
     };
-
-    let mut random = Random::new(0, &format!("paragraphs of {id}"), &[]);
-    random.shuffle(&mut shown);
-    random.shuffle(&mut others);
-    let mut padded: Vec<&Paragraph> = shown.iter().chain(others.iter().take(DISTRACTORS)).copied().collect();
-    random.shuffle(&mut padded);
-    Ok((written(&shown), (random.below(2) == 0).then(|| written(&padded))))
+    if record.has_column("paragraphs") {
+        let id = record.text("id")?;
+        *depth = depth.or(id.split_once("hop").and_then(|(hops, _)| hops.parse().ok()).filter(|&hops| hops > 0));
+        let (shown, padded) = contexts::of_musique(record, &id)?;
+        open.training_prompt = padded.map(|padded| after(&padded)).transpose()?;
+        open.matching = Matching::Squad;
+        return after(&shown);
+    }
+    if let Some(paragraphs) = contexts::of_hotpot(record) {
+        open.matching = Matching::Hotpot;
+        return after(&paragraphs);
+    }
+    after(&contexts::plain(record)?)
 }
 
-fn nested<T: DeserializeOwned>(record: &Record, column: &str) -> Result<Vec<T>> {
-    let cell = record.get(column).ok_or_else(|| input!("`{column}` is empty or missing"))?;
-    Vec::deserialize(cell).map_err(|e| input!("`{column}` is not a list as in MuSiQue's JSON Lines: {e}"))
+/// A list of candidates, or as in ARC an object of two lists, `text` and `label`.
+fn choices(record: &Record) -> Result<Vec<(String, Option<String>)>> {
+    #[derive(Deserialize)]
+    struct Labelled {
+        text: Vec<String>,
+        label: Vec<String>,
+    }
+    match record.get("candidates") {
+        None => Ok(Vec::new()),
+        Some(cell) if cell.is_object() => {
+            let unreadable = |_| input!("`candidates` is not a list, or lists of `text` and `label`");
+            let Labelled { text, label } = Labelled::deserialize(cell).map_err(unreadable)?;
+            Ok(text.into_iter().zip(label.into_iter().map(Some)).collect())
+        }
+        Some(_) => Ok(record.list("candidates")?.into_iter().map(|text| (text.trim().to_owned(), None)).collect()),
+    }
+}
+
+impl Written {
+    /// The candidate that the answer points to, as a label, a letter from A or a number from 0.
+    fn pointed_to(&self) -> Option<&String> {
+        let answer = &self.program.answer;
+        let by_label = self.choices.iter().position(|(_, label)| label.as_ref() == Some(answer));
+        let place = by_label.or(place_of_letter(answer)).or(answer.strip_suffix(".0").unwrap_or(answer).parse().ok());
+        Some(&self.choices.get(place?)?.0)
+    }
+
+    fn is_a_choice(&self) -> bool {
+        self.choices.iter().any(|(text, _)| *text == self.program.answer)
+    }
+}
+
+/// Puts a candidate's text in the place of each answer, if the file's answers point to candidates.
+fn with_choices(rows: &Rows<Written>, are_texts: bool) -> Result<Rows<Program>> {
+    let all = &rows.values;
+    let is_indexed = all.iter().any(|row| row.is_indexed);
+    let any_points = all.iter().any(|row| row.pointed_to().is_some_and(|text| *text != row.program.answer));
+    let all_are_choices = all.iter().all(Written::is_a_choice);
+    let all_point = all.iter().all(|row| row.pointed_to().is_some());
+    require!(
+        are_texts || is_indexed || !(any_points && all_point && all_are_choices),
+        "{}: {PLACES_OR_TEXTS}",
+        rows.file
+    );
+    let are_places =
+        is_indexed || (!are_texts && all.iter().any(|row| !row.is_a_choice() && row.pointed_to().is_some()));
+    rows.try_map(|row| {
+        let mut program = row.program.clone();
+        if !are_places {
+            require!(
+                are_texts || row.choices.is_empty() || row.is_a_choice() || program.answer.parse::<usize>().is_err(),
+                "the answer {} is no candidate, and no place among them from 0",
+                program.answer
+            );
+            return Ok(program);
+        }
+        let outside = || {
+            input!(
+                "the answer {:?} is no place among {} candidates, from 0 or from A",
+                program.answer,
+                row.choices.len()
+            )
+        };
+        let text = row.pointed_to().ok_or_else(outside)?.clone();
+        let label = std::mem::replace(&mut program.answer, text.clone());
+        // A letter counts too, if the prompt lists the candidates. A number does not, since a list may count from 1.
+        let is_listed = row.choices.iter().all(|(text, _)| program.prompt.contains(text));
+        if let Some(open) = program.open.as_mut().filter(|_| is_listed && place_of_letter(&label).is_some()) {
+            open.aliases.push(label);
+        }
+        program.candidates = vec![text];
+        Ok(program)
+    })
 }

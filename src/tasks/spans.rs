@@ -59,7 +59,7 @@ impl Spans {
         let chains = program.candidates.len();
         check_chains(program, chains, depth)?;
 
-        let encoding = tokenizer.encode_prompt(&program.prompt)?;
+        let encoding = tokenizer.encode_prompt(&program.asked())?;
         let overlapping = |bytes: Range<usize>| {
             let overlaps = |span: &Range<usize>| span.start < bytes.end && span.end > bytes.start;
             let found = encoding.spans.iter().position(overlaps).zip(encoding.spans.iter().rposition(overlaps));

@@ -1,65 +1,75 @@
-//! Users' files of programs, pairs, prompts, passages and roots.
+//! Users' files of programs, pairs, passages and roots.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use serde_json::Value;
 
+use super::prompts::{self, MESSAGES, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{BLANK, CHARACTERS, FIRST_SPACE};
 use super::{Pair, Program, WrittenPair};
-use crate::checkpoint::{Answer, AnswerSpace, Prompting};
+use crate::checkpoint::{Answer, AnswerSpace, Prompt, Prompting, joins_digits};
 use crate::error::{input, require};
 use crate::{Result, files};
 
-pub(super) const PROMPT: Need = Need::required(&[("prompt", &["text", "sentence", "statement"])]);
-const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer"]);
+pub(super) const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer", "object", "completion"]);
 const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
 const FOIL_ID: (&str, &[&str]) = ("foil_id", &["incorrect_idx"]);
 const FOIL: (&str, &[&str]) = ("foil", &["patch_answer"]);
 
-const PROGRAM: [Need; 8] = [
+const PROGRAM: [Need; 10] = [
     PROMPT,
-    Need::required(&[ANSWER, ANSWER_ID, ("answer_index", &[])]),
+    Need::required(&[ANSWER, ANSWER_ID, ("answer_index", &[])]).unless(&["messages"]),
     Need::optional(&[("candidates", &["choices"])]),
     Need::optional(&[FOIL, FOIL_ID]),
-    Need::optional(&[("subject", &[])]),
+    SUBJECT,
+    SYSTEM,
+    TOOLS,
     Need::optional(&[("depth", &[])]),
     Need::optional(&[("query", &[])]),
     Need::optional(&[("lines", &[])]),
 ];
 
-const PAIR: [Need; 4] = [
-    Need::required(&[("clean", &["clean_prefix", "prompt", "text", "sentence"])]),
-    Need::required(&[("corrupt", &["corrupted", "patch_prefix"])]),
-    Need::required(&[ANSWER, ANSWER_ID, ("answers", &[])]),
-    Need::required(&[FOIL, FOIL_ID, ("foils", &[])]),
+const PAIR: [Need; 9] = [
+    Need::required(&[("clean", &["clean_prefix", "prompt", "text", "sentence"]), MESSAGES]),
+    Need::required(&[("corrupt", &["corrupted", "patch_prefix"]), ("corrupt_messages", &["corrupt_conversations"])])
+        .unless(&["corrupt_subject", "corrupt_system"]),
+    Need::required(&[ANSWER, ANSWER_ID, ("answers", &[])]).unless(&["messages"]),
+    Need::required(&[FOIL, FOIL_ID, ("foils", &[])]).unless(&["corrupt_messages"]),
+    SUBJECT,
+    SYSTEM,
+    TOOLS,
+    Need::optional(&[("corrupt_subject", &[])]),
+    Need::optional(&[("corrupt_system", &["corrupt_system_prompt"])]),
 ];
 
 /// Reads programs with the columns `prompt` and `answer`, and optionally `candidates`, `depth`, `query` and `lines`.
 pub fn read_programs(path: &Path) -> Result<Vec<Program>> {
-    Ok(programs(path, &Columns::default(), Prompting::default())?.values)
+    Ok(programs(path, &Columns::default(), &Prompting::default())?.values)
 }
 
 /// Reads pairs with the columns `clean`, `corrupt`, `answer` and `foil`.
 pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
     let pair = |WrittenPair { clean, corrupt, answers, foils }: &WrittenPair| match (&answers[..], &foils[..]) {
         ([Answer::Text(answer)], [Answer::Text(foil)]) => {
+            require!(clean.is_plain(), "conversations are read by `chainprobe patch`, and not by this function");
+            let [clean, corrupt] = [&clean.text, &corrupt.text];
             let [answer, foil] = [answer, foil].map(|text| match clean.strip_suffix(' ') {
                 Some(_) => super::spaced(text),
                 None => AnswerSpace::Auto.spell(clean, text),
             });
-            Ok(Pair { clean: clean.clone(), corrupt: corrupt.clone(), answer, foil })
+            Ok(Pair::as_scored(&clean.as_str().into(), &corrupt.as_str().into(), answer, foil))
         }
         _ => Err(input!("token ids and lists of answers are read by `chainprobe patch`, and not by this function")),
     };
     Ok(pairs(path, &Columns::default())?.try_map(pair)?.values)
 }
 
-pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> Result<Rows<Program>> {
+pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) -> Result<Rows<Program>> {
     let mut first = None;
     let mut first_index = None;
-    let mut rows = table::read(path, &PROGRAM, columns, |record| {
+    let rows = table::read(path, &PROGRAM, columns, |record| {
         let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
         for ((column, here), (_, there)) in has.into_iter().zip(*first.get_or_insert(has)) {
@@ -70,18 +80,18 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: Prompting) -> 
         require!(is_letter == *first_index.get_or_insert(is_letter), "`answer_index` mixes letters and numbers");
         Ok(program)
     })?;
-    let is_indexed = columns.names("answer_index");
-    if !is_indexed && could_be_places(&rows.values) {
-        rows.notes.push(format!(
-            "The answers of {} were read as text, but each could also be a place among its candidates. If they count \
-             from 0, name their column with --columns answer_index=NAME.",
-            rows.file
-        ));
-    }
+    require!(
+        columns.names("answer_index") || columns.names("answer") || !could_be_places(&rows.values),
+        "{}: {PLACES_OR_TEXTS}",
+        rows.file
+    );
     let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
     let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
     Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
+
+pub(super) const PLACES_OR_TEXTS: &str = "each answer is a candidate's text, and could also be a place among the \
+    candidates. Give --columns answer_index=answer if they are places, from 0 or from A, and --columns answer=answer if not";
 
 /// Whether every answer is a number that could also count the candidates, and that would change some.
 fn could_be_places(programs: &[Program]) -> bool {
@@ -92,29 +102,21 @@ fn could_be_places(programs: &[Program]) -> bool {
 }
 
 /// `A` is 0.
-fn place_of_letter(text: &str) -> Option<usize> {
+pub(super) fn place_of_letter(text: &str) -> Option<usize> {
     let [letter @ b'A'..=b'Z'] = text.trim().as_bytes() else { return None };
     Some(usize::from(letter - b'A'))
 }
 
-fn program(record: &Record, prompting: Prompting) -> Result<Program> {
-    let mut prompt = record.text("prompt")?;
-    if prompt.contains("{}") && record.has_column("subject") {
-        prompt = prompt.replace("{}", record.text("subject")?.trim());
-    }
+fn program(record: &Record, prompting: &Prompting) -> Result<Program> {
+    let (Prompt { text: prompt, conversation }, record) = &prompts::with_answer(record)?;
     let Choice { answer, candidates, token_ids } =
         if record.has_column("answer_id") { Choice::of_ids(record)? } else { Choice::of_texts(record)? };
     // A space that the answer would get in any case is left off, as it is in a drawn program.
-    let gets_space = !prompting.chat && prompting.answer_space.spell(&prompt, "a") == " a";
+    let gets_space = !prompting.chat && conversation.is_empty() && prompting.answer_space.spell(prompt, "a") == " a";
     let tidy = |text: &String| {
-        if gets_space {
-            text.strip_prefix(' ')
-                .filter(|rest| !rest.starts_with(char::is_whitespace) && !rest.is_empty())
-                .unwrap_or(text)
-        } else {
-            text
-        }
-        .to_owned()
+        let is_bare = |rest: &&str| !rest.starts_with(char::is_whitespace) && !rest.is_empty();
+        let bare = text.strip_prefix(' ').filter(is_bare).filter(|rest| gets_space && !joins_digits(prompt, rest));
+        bare.unwrap_or(text).to_owned()
     };
     let candidates: Vec<String> = candidates.iter().map(tidy).collect();
     let distinct: HashSet<_> = candidates.iter().collect();
@@ -125,7 +127,8 @@ fn program(record: &Record, prompting: Prompting) -> Result<Program> {
             .map_err(|e| input!("`lines` is not as `chainprobe programs` writes it: {e}"))
     });
     Ok(Program {
-        prompt,
+        prompt: prompt.clone(),
+        conversation: conversation.clone(),
         answer: candidates[answer].clone(),
         candidates,
         token_ids,
@@ -230,23 +233,45 @@ pub(super) fn whole_number(record: &Record, column: &str, least: u32) -> Result<
 }
 
 pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>> {
-    let rows = table::read(path, &PAIR, columns, |record| {
-        let clean = record.text("clean")?;
-        let corrupt = record.text("corrupt")?;
-        require!(
-            record.delimiter.is_none() || clean.starts_with(' ') == corrupt.starts_with(' '),
-            "only one of its prompts starts with a space. Remove the spaces after the separators, or if this one is meant, \
-             save the file as JSON Lines"
-        );
-        let answers = one_side(record, ["answer", "answer_id", "answers"])?;
-        let foils = one_side(record, ["foil", "foil_id", "foils"])?;
-        Ok(WrittenPair { clean, corrupt, answers, foils })
-    })?;
-    let rows = rows.noting(&CHARACTERS, |pair| {
+    let rows = table::read(path, &PAIR, columns, pair)?.noting(&CHARACTERS, |pair| {
         let answers = pair.answers.iter().chain(&pair.foils).filter_map(Answer::text);
-        answers.chain([&pair.clean, &pair.corrupt]).collect()
+        answers.chain([&pair.clean.text, &pair.corrupt.text]).collect()
     });
-    Ok(rows.noting(&FIRST_SPACE, |pair| vec![&pair.clean, &pair.corrupt]))
+    Ok(rows.noting(&FIRST_SPACE, |pair| vec![&pair.clean.text, &pair.corrupt.text]))
+}
+
+/// The corrupt prompt has all of the clean one's that the row gives no `corrupt_` column for.
+fn pair(record: &Record) -> Result<WrittenPair> {
+    let mut clean = prompts::in_cell(record, "clean", "messages")?;
+    let mut corrupt = clean.clone();
+    if record.has_column("corrupt") || record.has_column("corrupt_messages") {
+        let own = prompts::in_cell(record, "corrupt", "corrupt_messages")?;
+        corrupt = if own.is_plain() { clean.with_text(&own.text) } else { own };
+    }
+    require!(
+        record.delimiter.is_none() || clean.text.starts_with(' ') == corrupt.text.starts_with(' '),
+        "only one of its prompts starts with a space. Remove the spaces after the separators, or if this one is meant, \
+         save the file as JSON Lines"
+    );
+
+    // Where the row has no answer and no foil, the assistant's last turns are those.
+    let mut record = record.clone();
+    let [of_answer, of_foil] = [["answer", "answer_id", "answers"], ["foil", "foil_id", "foils"]];
+    if of_answer.iter().all(|column| record.get(column).is_none())
+        && let Some(answer) = clean.take_reply()
+    {
+        record = record.with("answer", answer);
+        if let Some(foil) = corrupt.take_reply().filter(|_| of_foil.iter().all(|column| record.get(column).is_none())) {
+            record = record.with("foil", foil);
+        }
+    }
+
+    let or_clean = |own: &'static str, shared: &'static str| if record.has_column(own) { own } else { shared };
+    let clean = prompts::with_subject(clean, &record, "subject")?;
+    let corrupt = prompts::with_subject(corrupt, &record, or_clean("corrupt_subject", "subject"))?;
+    let clean = prompts::in_context(clean, &record, "system")?;
+    let corrupt = prompts::in_context(corrupt, &record, or_clean("corrupt_system", "system"))?;
+    Ok(WrittenPair::of(clean, corrupt, one_side(&record, of_answer)?, one_side(&record, of_foil)?))
 }
 
 /// A pair's answers or its foils, from whichever of three columns the file has.
@@ -266,15 +291,6 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
     }
     let answer = if entries.len() == 1 { Answer::Text } else { Answer::OneToken };
     Ok(entries.into_iter().map(answer).collect())
-}
-
-pub(crate) fn prompts(path: &Path, columns: &Columns) -> Result<Rows<String>> {
-    table::read(path, &[PROMPT], columns, |record| record.text("prompt")).map(noted)
-}
-
-/// Notes what is easy to overlook in prompts that have no answer.
-pub(crate) fn noted(prompts: Rows<String>) -> Rows<String> {
-    prompts.noting_prompts(|prompt| prompt)
 }
 
 /// The text of a file of passages: plain, or in a table's column `text`.
@@ -319,9 +335,12 @@ impl Passages {
         all.filter(|passage| !passage.trim().is_empty())
     }
 
-    /// What is easy to overlook in the first `count`. Their rows count those that are not blank.
-    pub fn notes(&self, file: &str, count: usize) -> Vec<String> {
-        let rows = Rows { file: file.to_owned(), ..Rows::of(self.iter().take(count).map(String::from).collect()) };
+    /// What is easy to overlook in those at some places. Their rows count those that are not blank.
+    pub fn notes(&self, file: &str, places: &[usize]) -> Vec<String> {
+        let places: HashSet<usize> = places.iter().copied().collect();
+        let used = self.iter().enumerate().filter(|(row, _)| places.contains(row));
+        let (places, values) = used.map(|(row, text)| (table::Place { row, line: None }, text.to_owned())).unzip();
+        let rows = Rows { file: file.to_owned(), places, values, notes: Vec::new() };
         rows.noting(&CHARACTERS, |passage| vec![passage]).notes
     }
 

@@ -59,9 +59,18 @@ impl Cached {
         }
     }
 
-    /// Whether Python has found that the hub lacks a file.
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder().join(".no_exist").join(commit).join(name)
+    }
+
+    /// Whether an earlier run, or Python, found that the hub lacks a file.
     pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
-        self.folder().join(".no_exist").join(commit).join(name).exists()
+        self.absence(commit, name).exists()
+    }
+
+    /// If the cache cannot be written, the next run asks the hub again.
+    pub fn mark_absent(&self, commit: &str, name: &str) {
+        let _ = files::write_whole(&self.absence(commit, name), &[]);
     }
 
     /// Waits for any other download of a blob, Python's too. Some cluster file systems have no locks, or locks that do

@@ -7,10 +7,11 @@ mod cache;
 mod download;
 mod environment;
 mod hash;
+mod proxy;
 mod remote;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::error::{input, require};
@@ -27,12 +28,21 @@ pub(super) struct Repository {
     commit: String,
     cached: Cached,
     snapshot: PathBuf,
-    /// The connection, or why only the cache is used.
-    remote: Result<Remote, String>,
+    /// Whether the cache had this commit's config, tokenizer and weights from the start.
+    was_whole: bool,
+    /// The connection, or why only the cache is used. For a commit that is pinned and whole, it is made on first need.
+    remote: OnceLock<Result<Remote, String>>,
     progress: Arc<dyn Progress>,
     download_time: Mutex<Duration>,
-    /// The optional files that the hub failed to answer for.
-    unanswered: Mutex<Vec<String>>,
+}
+
+/// What is known of a file that a model need not have.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Presence {
+    There,
+    Absent,
+    /// The cache lacks it, and the hub would not say whether it has it.
+    Unknown,
 }
 
 /// Whether all the weights of a repository's main branch are in the cache.
@@ -46,6 +56,10 @@ fn has_weights(snapshot: &Path) -> bool {
     shards.unwrap_or(vec![super::SINGLE_FILE.into()]).iter().all(|name| snapshot.join(name).exists())
 }
 
+fn is_whole(snapshot: &Path) -> bool {
+    has_weights(snapshot) && snapshot.join("tokenizer.json").exists()
+}
+
 /// The commit that a revision has on the hub, or `None` if no model has that name.
 fn current_commit(remote: &Remote, revision: &str) -> Result<Option<String>> {
     let Some(listing) = remote.list(revision, "config.json")? else { return Ok(None) };
@@ -57,39 +71,71 @@ fn current_commit(remote: &Remote, revision: &str) -> Result<Option<String>> {
 fn no_such_model(remote: &Remote, id: &str, revision: &str) -> Error {
     match remote.list(revision, super::PEFT_CONFIG) {
         Ok(Some(_)) => input!("{id} is only a PEFT adapter: merge it into its base model and save the result"),
+        _ if revision != "main" && matches!(remote.list("main", "config.json"), Ok(Some(_))) => {
+            input!("{id}@{revision} is not on the hub: {id} has no revision {revision:?} with a config.json")
+        }
         _ => input!("no model {id}@{revision} with a config.json on the hub, and no such folder; check the name"),
     }
+}
+
+/// The commit to use, with the connection or why only the cache is used.
+fn connect(id: &str, revision: &str, progress: &Arc<dyn Progress>) -> Result<(String, Result<Remote, String>)> {
+    let cached = Cached::new(id);
+    let cached_commit = cached.commit(revision);
+    if let Some(variable) = environment::offline_by() {
+        let absent = || input!("{id}@{revision} is not in the cache, and {variable} is set; unset it to download");
+        return Ok((cached_commit.ok_or_else(absent)?, Err(format!("{variable} is set"))));
+    }
+    let has_whole_copy = cached_commit.as_ref().is_some_and(|commit| is_whole(&cached.snapshot(commit)));
+    let remote = Remote::new(id, progress.clone())?;
+    if !has_whole_copy {
+        remote.be_patient();
+    }
+    let failure = match current_commit(&remote, revision) {
+        Ok(Some(commit)) => {
+            if !is_whole(&cached.snapshot(&commit)) {
+                remote.be_patient();
+            }
+            return Ok((commit, Ok(remote)));
+        }
+        Ok(None) if has_whole_copy => input!("{} answered HTTP 404 for it", remote.endpoint()),
+        Ok(None) => return Err(no_such_model(&remote, id, revision)),
+        Err(failure) => failure,
+    };
+    let Some(commit) = cached_commit else { return Err(failure) };
+    progress.note(&format!("Using the cached copy of {id}, since {failure}"));
+    Ok((commit, Err(failure.to_string())))
 }
 
 impl Repository {
     pub fn open(id: &str, revision: &str, progress: Arc<dyn Progress>) -> Result<Self> {
         let cached = Cached::new(id);
-        let (commit, remote) = if let Some(variable) = environment::offline_by() {
-            let absent = || input!("{id}@{revision} is not in the cache, and {variable} is set; unset it to download");
-            (cached.commit(revision).ok_or_else(absent)?, Err(format!("{variable} is set")))
+        let (commit, remote) = if is_commit(revision) && is_whole(&cached.snapshot(revision)) {
+            (revision.to_owned(), OnceLock::new())
         } else {
-            let remote = Remote::new(id, progress.clone())?;
-            match (current_commit(&remote, revision), cached.commit(revision)) {
-                (Ok(Some(commit)), _) => (commit, Ok(remote)),
-                (Ok(None), _) => return Err(no_such_model(&remote, id, revision)),
-                (Err(error), Some(commit)) => {
-                    progress.note(&format!("Using the cached copy of {id}, since {error}"));
-                    (commit, Err(error.to_string()))
-                }
-                (Err(error), None) => return Err(error),
-            }
+            connect(id, revision, &progress).map(|(commit, remote)| (commit, remote.into()))?
         };
+        let snapshot = cached.snapshot(&commit);
         Ok(Self {
             id: id.to_owned(),
             revision: revision.to_owned(),
-            snapshot: cached.snapshot(&commit),
+            was_whole: is_whole(&snapshot),
+            snapshot,
             commit,
             cached,
             remote,
             progress,
             download_time: Mutex::default(),
-            unanswered: Mutex::default(),
         })
+    }
+
+    fn remote(&self) -> &Result<Remote, String> {
+        self.remote.get_or_init(|| connect(&self.id, &self.revision, &self.progress).map_err(|e| e.to_string())?.1)
+    }
+
+    /// The revision as it was asked for.
+    pub fn revision(&self) -> &str {
+        &self.revision
     }
 
     pub fn commit(&self) -> &str {
@@ -109,30 +155,40 @@ impl Repository {
         Ok(self.snapshot.join(name).exists() || self.list(name)?.is_some())
     }
 
-    /// As [`Repository::has`], for a file that a model can run without. If the hub fails to say, it counts as absent.
-    pub fn has_optional(&self, name: &str) -> bool {
-        self.has(name).unwrap_or_else(|error| {
-            self.progress.note(&format!("Going on without {name}, since {error}"));
-            if let Ok(mut unanswered) = self.unanswered.lock() {
-                unanswered.push(name.to_owned());
+    /// Asks the hub about an optional file, unless the cache knows. The answer is kept, for offline runs.
+    pub fn presence(&self, name: &str) -> Result<Presence> {
+        if self.snapshot.join(name).exists() {
+            return Ok(Presence::There);
+        }
+        if self.cached.is_known_absent(&self.commit, name) {
+            return Ok(Presence::Absent);
+        }
+        let Ok(remote) = self.remote() else { return Ok(Presence::Unknown) };
+        match remote.list(&self.commit, name) {
+            Ok(Some(_)) => Ok(Presence::There),
+            Ok(None) => {
+                self.cached.mark_absent(&self.commit, name);
+                Ok(Presence::Absent)
             }
-            false
-        })
+            Err(error) if self.was_whole || remote.forbids(&self.commit, name) => {
+                self.progress.note(&format!("Going on without {name}, since {error}"));
+                Ok(Presence::Unknown)
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    /// Whether the hub might have a file that the cache lacks, and cannot be asked.
-    pub fn may_hide(&self, name: &str) -> bool {
-        let is_unanswered = self.unanswered.lock().is_ok_and(|names| names.iter().any(|other| other == name));
-        let is_unknown = !self.snapshot.join(name).exists() && !self.cached.is_known_absent(&self.commit, name);
-        is_unknown && (self.remote.is_err() || is_unanswered)
+    /// Whether reading a file checks it against the hash that the hub gave for this commit.
+    pub fn vouches_for(&self, name: &str) -> bool {
+        Hash::of_link(&self.snapshot.join(name)).is_some()
     }
 
     fn list(&self, name: &str) -> Result<Option<Listing>> {
-        self.remote.as_ref().map_or(Ok(None), |remote| remote.list(&self.commit, name))
+        self.remote().as_ref().map_or(Ok(None), |remote| remote.list(&self.commit, name))
     }
 
     pub fn missing(&self, name: &str) -> Error {
-        match &self.remote {
+        match self.remote() {
             Ok(_) => input!("{}@{} has no {name}", self.id, self.revision),
             Err(reason) => input!("the cached copy of {} has no {name}, and {reason}", self.id),
         }
@@ -159,7 +215,7 @@ impl Repository {
         if !path.exists() {
             self.fetch(name, &opens)?;
         } else if self.is_damaged(name, &opens)? {
-            if let Err(reason) = &self.remote {
+            if let Err(reason) = self.remote() {
                 return Err(input!(
                     "{} is damaged: its hash is wrong. It cannot be fetched again, since {reason}",
                     path.display()
@@ -190,7 +246,10 @@ impl Repository {
         if let Some(hash) = Hash::of_link(&path) {
             return Ok(!hash.holds_for(&path, &*self.progress)?);
         }
-        // A cache without links does not record hashes, so the hub is asked.
+        // A cache without links does not record hashes, so the hub is asked, unless a pinned commit's file opens.
+        if is_commit(&self.revision) && opens(&path).is_ok() {
+            return Ok(false);
+        }
         let Some(Listing { etag, size, .. }) = self.list(name).ok().flatten() else { return Ok(false) };
         match etag.as_deref().and_then(Hash::from_etag) {
             Some(hash) => Ok(!hash.holds_for(&path, &*self.progress)?),
@@ -199,9 +258,10 @@ impl Repository {
     }
 
     fn fetch(&self, name: &str, opens: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
-        let (Ok(remote), Some(Listing { etag, size, .. })) = (&self.remote, self.list(name)?) else {
+        let (Ok(remote), Some(Listing { etag, size, .. })) = (self.remote(), self.list(name)?) else {
             return Err(self.missing(name));
         };
+        remote.be_patient();
         let progress = &*self.progress;
         let hash = etag.as_deref().and_then(Hash::from_etag);
         let is_plain =

@@ -7,13 +7,16 @@ use std::time::{Duration, SystemTime};
 use ureq::http::{Method, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::environment;
+use super::{environment, proxy};
 use crate::error::{input, require};
 use crate::{Progress, Result};
 
 const MOST_REDIRECTS: usize = 10;
-/// How often one request waits for a busy hub, and the longest that it waits each time.
+/// How often one request is repeated when the hub is busy or at fault, and when it cannot be reached.
 const MOST_WAITS: u32 = 5;
+const MOST_RECONNECTIONS: u32 = 2;
+/// Unless the hub says how long to wait, the wait starts at this and doubles.
+const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 pub(super) type Response = ureq::http::Response<ureq::Body>;
@@ -24,6 +27,8 @@ pub(super) struct Remote {
     endpoint: String,
     token: Option<String>,
     token_was_rejected: AtomicBool,
+    /// Whether a request that fails is repeated. It is not while the cache could serve instead.
+    is_patient: AtomicBool,
     agent: ureq::Agent,
     progress: Arc<dyn Progress>,
 }
@@ -94,9 +99,21 @@ impl Remote {
             endpoint,
             token: environment::token(),
             token_was_rejected: AtomicBool::new(false),
+            is_patient: AtomicBool::new(false),
             agent: config.build().into(),
             progress,
         })
+    }
+
+    /// From now on, a request that fails is repeated.
+    pub fn be_patient(&self) {
+        self.is_patient.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a file is forbidden, which is how some mirrors say that they lack it.
+    pub fn forbids(&self, revision: &str, name: &str) -> bool {
+        let response = self.send(&Method::HEAD, &self.url(revision, name), 0);
+        response.is_ok_and(|response| matches!(response.status().as_u16(), 401 | 403))
     }
 
     /// `None` if the hub has no such file.
@@ -172,38 +189,37 @@ impl Remote {
         self.send_patiently(method, url, from, None)
     }
 
-    /// Waits for a busy server, and gives a fault a second chance.
+    /// Repeats a request for as long as the server is busy, at fault or out of reach, up to a limit.
     fn send_patiently(&self, method: &Method, url: &str, from: u64, token: Option<&str>) -> Result<Response> {
+        let address: Uri =
+            url.parse().map_err(|_| input!("{} redirects to something that is no URL", self.endpoint))?;
+        let proxy = proxy::for_url(&address)?;
         let send = || {
-            let mut request = Request::builder().method(method).uri(url);
+            let mut request = Request::builder().method(method).uri(&address);
             if let Some(token) = token {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if from > 0 {
                 request = request.header("range", format!("bytes={from}-"));
             }
-            self.agent.run(request.body(())?)
+            self.agent.run(self.agent.configure_request(request.body(())?).proxy(proxy.clone()).build())
         };
         let mut waits = 0;
         loop {
-            let response = match send() {
-                Ok(response) if !response.status().is_server_error() || asked_wait(&response).is_some() => Ok(response),
-                _ => send(),
+            let outcome = send().map_err(|cause| input!("{} cannot be reached ({cause})", self.endpoint));
+            let backoff = FIRST_WAIT * (1 << waits);
+            let (wait, most_waits, trouble) = match &outcome {
+                Ok(response) if response.status() == 429 || response.status().is_server_error() => {
+                    let trouble = format!("is busy (HTTP {})", response.status().as_u16());
+                    (asked_wait(response).unwrap_or(backoff), MOST_WAITS, trouble)
+                }
+                Ok(_) => return outcome,
+                Err(_) => (backoff, MOST_RECONNECTIONS, "cannot be reached".into()),
             };
-            let response = response.map_err(|cause| input!("{} cannot be reached ({cause})", self.endpoint))?;
-            let wait = match response.status().as_u16() {
-                429 => Some(asked_wait(&response).unwrap_or(Duration::from_secs(1 << waits))),
-                503 => asked_wait(&response),
-                _ => None,
-            };
-            let Some(wait) = wait.filter(|&wait| waits < MOST_WAITS && wait <= LONGEST_WAIT) else {
-                return Ok(response);
-            };
-            self.progress.note(&format!(
-                "The hub is busy (HTTP {}): waiting {} s.",
-                response.status().as_u16(),
-                wait.as_secs()
-            ));
+            if !self.is_patient.load(Ordering::Relaxed) || waits >= most_waits || wait > LONGEST_WAIT {
+                return outcome;
+            }
+            self.progress.note(&format!("The hub {trouble}: waiting {} s.", wait.as_secs_f32()));
             std::thread::sleep(wait);
             waits += 1;
         }

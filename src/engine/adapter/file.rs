@@ -11,7 +11,7 @@ use candle_core::{Device, Tensor};
 use clap::ValueEnum;
 
 use super::lora::{A, B, Module};
-use super::{Adapter, AdapterKind, Form, Spec, peft};
+use super::{Adapter, AdapterKind, Form, Notes, Spec, peft};
 use crate::engine::backend::to_host;
 use crate::error::{input, require, without_backtrace};
 use crate::files::{self, FORMAT};
@@ -22,7 +22,12 @@ const FORMAT_WITH_KIND: u64 = 2;
 pub(super) const OF_LOOP: &str = "loop.";
 
 pub(super) type Tensors = BTreeMap<String, Tensor>;
-type Notes = BTreeMap<String, String>;
+
+/// A safetensors file's metadata.
+pub(super) fn metadata(bytes: &[u8]) -> Notes {
+    let header = safetensors::SafeTensors::read_metadata(bytes).ok();
+    header.and_then(|(_, header)| header.metadata().clone()).into_iter().flatten().collect()
+}
 
 pub(super) fn unreadable(error: candle_core::Error) -> Error {
     input!("not an adapter in safetensors or PyTorch form ({})", without_backtrace(&error))
@@ -32,7 +37,7 @@ impl Adapter {
     /// Reads an adapter's safetensors file, a PyTorch file with a stream adapter's three tensors, or a PEFT LoRA folder.
     /// `layer` must be given if the file does not record one, and must agree with it if it does.
     pub fn load(path: &Path, layer: Option<usize>) -> Result<Self> {
-        let adapter = match peft::folder_of(path) {
+        let adapter = match Self::peft_folder(path) {
             Some(folder) => peft::read(folder).map_err(|e| e.at(folder.display()))?,
             None => {
                 require!(
@@ -56,9 +61,7 @@ impl Adapter {
             (candle_core::pickle::read_all(path).map_err(unreadable)?.into_iter().collect(), Notes::new())
         } else {
             let tensors = candle_core::safetensors::load_buffer(bytes, &Device::Cpu).map_err(unreadable)?;
-            let header = safetensors::SafeTensors::read_metadata(bytes).ok();
-            let notes = header.and_then(|(_, header)| header.metadata().clone());
-            (tensors.into_iter().collect(), notes.into_iter().flatten().collect())
+            (tensors.into_iter().collect(), metadata(bytes))
         };
         let kind = take_kind(&mut notes)?;
         let band = notes.remove("loop").map(|text| parse_band(&text)).transpose()?;

@@ -12,6 +12,7 @@ mod file;
 mod loaded;
 mod lora;
 mod peft;
+mod peft_config;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -28,13 +29,18 @@ use crate::error::{input, require};
 use crate::random::Random;
 use lora::Module;
 
+/// A file's metadata.
+pub(crate) type Notes = BTreeMap<String, String>;
+
+const CHAT_TEMPLATE: &str = "chat_template";
+
 /// A change to a frozen model, of one of the [kinds](AdapterKind).
 #[derive(Debug, Clone, PartialEq)]
 pub struct Adapter {
     spec: Spec,
     parameters: Vec<f32>,
     /// Where the adapter came from, as saved in its file's metadata.
-    pub(crate) notes: BTreeMap<String, String>,
+    pub(crate) notes: Notes,
 }
 
 /// What an adapter changes.
@@ -153,6 +159,15 @@ impl Adapter {
     /// Refuses a model that this adapter cannot be placed in.
     pub fn check(&self, architecture: &Architecture) -> Result<()> {
         self.spec.check(architecture)
+    }
+
+    /// The chat template that it was saved with, which takes the place of the model's.
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.notes.get(CHAT_TEMPLATE).map(String::as_str)
+    }
+
+    pub(crate) fn set_chat_template(&mut self, source: Option<String>) {
+        self.notes.extend(source.map(|source| (CHAT_TEMPLATE.to_owned(), source)));
     }
 
     /// The layers at which it acts, in rising order.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_core::{DType, Device};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::file::{Tensors, modules_in, unreadable};
-use super::lora::{B, Module};
-use super::{Adapter, Form, Spec};
+use super::file::{Tensors, metadata, modules_in, unreadable};
+use super::lora::{A, B};
+use super::peft_config::Config;
+use super::{Adapter, Form, Notes, Spec};
+use crate::checkpoint::{TEMPLATE, template_in};
 use crate::error::{input, require};
 use crate::{Error, Result, files};
 
@@ -18,100 +19,41 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 /// Starts the name of every tensor.
 const WRAPPER: &str = "base_model.model.";
+/// The parts of a multimodal model that no text goes through.
+const TOWERS: [&str; 3] = ["vision_tower", "vision_model", "multi_modal_projector"];
+/// What an exported adapter keeps of its training, in the metadata of its weights.
+const KEPT_NOTES: [&str; 3] = ["model_fingerprint", "settings", "seen_prompts"];
 
 pub(super) const WAY_OUT: &str =
     "merge the PEFT adapter into its base model with merge_and_unload(), save that, and give the folder as --model";
-
-/// The keys that cannot change what a saved adapter computes, beyond what its tensors show. PEFT has a key for each
-/// variant of LoRA, so any other that is set is refused.
-const HARMLESS: [&str; 20] = [
-    "auto_mapping",
-    "bias",
-    "ensure_weight_tying",
-    "eva_config",
-    "exclude_modules",
-    "fan_in_fan_out",
-    "inference_mode",
-    "layers_pattern",
-    "layers_to_transform",
-    "lora_dropout",
-    "megatron_core",
-    "modules_to_save",
-    "peft_version",
-    "qalora_group_size",
-    "r",
-    "rank_pattern",
-    "revision",
-    "runtime_config",
-    "target_modules",
-    "task_type",
-];
-/// The ways to start that leave the base model's weights as they were.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
-
-#[derive(Deserialize)]
-struct Config {
-    peft_type: Option<String>,
-    base_model_name_or_path: Option<String>,
-    lora_alpha: Option<f64>,
-    alpha_pattern: Option<Map<String, Value>>,
-    use_rslora: Option<bool>,
-    init_lora_weights: Option<Value>,
-    #[serde(flatten)]
-    others: Map<String, Value>,
-}
-
-impl Config {
-    fn check(&self) -> Result<()> {
-        let method = self.peft_type.as_deref().unwrap_or("missing");
-        require!(method == "LORA", "`peft_type` is {method}, and only LORA is read; {WAY_OUT}");
-        if let Some(Value::String(start)) = &self.init_lora_weights {
-            let is_plain = PLAIN_STARTS.contains(&start.to_lowercase().as_str());
-            require!(is_plain, "`init_lora_weights` is {start:?}, which changes the base weights too; {WAY_OUT}");
-        }
-        let unset = [Value::Null, json!(false), json!({}), json!([])];
-        for (key, value) in &self.others {
-            let is_harmless = unset.contains(value) || HARMLESS.contains(&key.as_str());
-            require!(is_harmless, "`{key}` is set, so this is no plain LoRA; {WAY_OUT}");
-        }
-        Ok(())
-    }
-
-    /// α is that of the first pattern that matches the end of the module's path.
-    fn scale(&self, module: &Module) -> Result<f64> {
-        let mut alpha = self.lora_alpha.unwrap_or(8.0);
-        for (pattern, own) in self.alpha_pattern.iter().flatten() {
-            let unusable = || input!("`alpha_pattern` has the entry {pattern:?}, which cannot be read");
-            let ending = regex::Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|_| unusable())?;
-            if ending.is_match(&module.path) {
-                alpha = own.as_f64().ok_or_else(unusable)?;
-                break;
-            }
-        }
-        let rank = module.rank as f64;
-        Ok(alpha / if self.use_rslora == Some(true) { rank.sqrt() } else { rank })
-    }
-}
-
-/// The PEFT folder that a path names, itself or by one of its files.
-pub(super) fn folder_of(path: &Path) -> Option<&Path> {
-    let is_part = [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| path.ends_with(name));
-    let folder = if is_part { path.parent()? } else { path };
-    folder.join(CONFIG).exists().then_some(folder)
-}
 
 pub(super) fn read(folder: &Path) -> Result<Adapter> {
     let config: Config =
         serde_json::from_str(&files::read_text(&folder.join(CONFIG))?).map_err(|e| input!("{CONFIG}: {e}"))?;
     config.check()?;
+    let mut notes = Notes::new();
     let stored: Vec<_> = if folder.join(WEIGHTS).exists() {
-        candle_core::safetensors::load(folder.join(WEIGHTS), &Device::Cpu).map_err(unreadable)?.into_iter().collect()
+        let bytes = std::fs::read(folder.join(WEIGHTS)).map_err(|e| input!("{WEIGHTS}: {e}"))?;
+        notes = metadata(&bytes);
+        notes.retain(|name, _| KEPT_NOTES.contains(&name.as_str()));
+        candle_core::safetensors::load_buffer(&bytes, &Device::Cpu).map_err(unreadable)?.into_iter().collect()
     } else {
         require!(folder.join(PICKLED_WEIGHTS).exists(), "it has no {WEIGHTS}");
         candle_core::pickle::read_all(folder.join(PICKLED_WEIGHTS)).map_err(unreadable)?
     };
-    let unwrapped = |(name, tensor): (String, _)| (name.strip_prefix(WRAPPER).unwrap_or(&name).to_owned(), tensor);
-    let mut tensors: Tensors = stored.into_iter().map(unwrapped).collect();
+    require!(!stored.is_empty(), "it has no tensors");
+
+    // PEFT puts a LoRA only where the config says, and passes over the tensors of any other module.
+    let mut tensors = Tensors::new();
+    for (name, tensor) in stored {
+        let name = name.strip_prefix(WRAPPER).unwrap_or(&name);
+        let is_left_out =
+            name.strip_suffix(A).or(name.strip_suffix(B)).map(|path| config.targets(path)).transpose()? == Some(false);
+        if !is_left_out && !name.split('.').any(|part| TOWERS.contains(&part)) {
+            tensors.insert(name.to_owned(), tensor);
+        }
+    }
+    require!(!tensors.is_empty(), "none of its tensors is for a module of the language model that {CONFIG} targets");
 
     let modules = modules_in(&tensors)?;
     for module in &modules {
@@ -119,12 +61,24 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
             *b = (b.to_dtype(DType::F32)? * config.scale(module)?)?;
         }
     }
-    let model = config.base_model_name_or_path.filter(|name| !name.is_empty());
-    let notes = model.map(|name| ("model".to_owned(), name)).into_iter().collect();
-    Adapter::from_tensors(Spec { layer: modules[0].block, form: Form::Lora(modules), band: None }, &tensors, notes)
+    let of_base = [("model", config.base_model_name_or_path), ("revision", config.revision)];
+    for (name, value) in of_base {
+        notes.extend(value.filter(|value| !value.is_empty()).map(|value| (name.to_owned(), value)));
+    }
+    let spec = Spec { layer: modules[0].block, form: Form::Lora(modules), band: None };
+    let mut adapter = Adapter::from_tensors(spec, &tensors, notes)?;
+    adapter.set_chat_template(template_in(folder)?);
+    Ok(adapter)
 }
 
 impl Adapter {
+    /// The PEFT folder that a path names, itself or by one of its files.
+    pub(crate) fn peft_folder(path: &Path) -> Option<&Path> {
+        let is_part = [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| path.ends_with(name));
+        let folder = if is_part { path.parent()? } else { path };
+        folder.join(CONFIG).exists().then_some(folder)
+    }
+
     /// Writes a LoRA as a folder for PEFT's `PeftModel.from_pretrained`. Unless `replace` is set, a folder that holds an
     /// adapter is refused.
     pub fn export(&self, folder: &Path, replace: bool) -> Result<()> {
@@ -152,6 +106,12 @@ impl Adapter {
                 folder.join(name).display()
             );
         }
+        // A template in the folder would be taken for this adapter's.
+        require!(
+            (replace && self.chat_template().is_some()) || template_in(folder)?.is_none(),
+            "{} holds a chat template, which would pass for this adapter's; choose another folder",
+            folder.display()
+        );
         // With α = r, PEFT's factor is 1.
         let unusual = modules.iter().filter(|module| module.rank != self.rank());
         let ranks: BTreeMap<&str, usize> = unusual.map(|module| (module.path.as_str(), module.rank)).collect();
@@ -159,6 +119,7 @@ impl Adapter {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": self.notes.get("model"),
+            "revision": self.notes.get("revision"),
             "target_modules": modules.iter().map(|module| &module.path).collect::<Vec<_>>(),
             "r": self.rank(),
             "lora_alpha": self.rank(),
@@ -169,9 +130,14 @@ impl Adapter {
         });
         let mut tensors = self.tensors();
         tensors.iter_mut().for_each(|(name, ..)| name.insert_str(0, WRAPPER));
-        let weights = files::safetensors(tensors, &BTreeMap::from([("format".into(), "pt".into())]));
+        let mut notes = self.notes.clone();
+        notes.retain(|name, _| KEPT_NOTES.contains(&name.as_str()));
+        notes.insert("format".into(), "pt".into());
+        let mut contents = vec![(WEIGHTS, files::safetensors(tensors, &notes))];
+        contents.extend(self.chat_template().map(|source| (TEMPLATE, source.into())));
         // The config comes last, since it makes the folder an adapter's.
-        for (name, bytes) in [(WEIGHTS, weights), (CONFIG, format!("{config:#}\n").into_bytes())] {
+        contents.push((CONFIG, format!("{config:#}\n").into_bytes()));
+        for (name, bytes) in contents {
             let path = folder.join(name);
             files::write_whole(&path, &bytes).map_err(|e| Error::writing(&path, e))?;
         }

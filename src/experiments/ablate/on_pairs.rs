@@ -75,13 +75,13 @@ pub(super) fn run(subject: &Subject, given: &Given, sets: &[Parts], with: With, 
         let Alignment { matches, start, shift, .. } = &pair.alignment;
         match &means {
             Some(means) => {
-                let values = means.at(site, &classes(&pair.alignment, by_role))?;
+                let values = means.at(site, &classes(&Alignment::new(&pair.clean.ids, &pair.corrupt.ids), by_role))?;
                 let values = Tensor::from_vec(values, (matches.len(), ()), &Device::Cpu)?;
                 overwrite(site, &units, site.kind().units(subject.shape()), values)
             }
             None if with == With::Zero => Ok(Edit::zero_units(site, units)),
             None => {
-                let differing = (*start..matches.len()).filter(|&position| matches[position].is_some());
+                let differing = pair.alignment.joint_positions().filter(|position| position >= start);
                 Ok(Edit::replace_shifted(site, Some(&units), differing, corrupt, -shift))
             }
         }

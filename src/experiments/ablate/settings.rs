@@ -120,8 +120,8 @@ impl Experiment for AblateSettings {
         };
         self.source.keep_in_order(&USUAL);
         let sampled = self.source.sample(&session.checkpoint, session.seed, &mut self.depths, &USUAL)?;
-        session.draft("ablate", &self)?.measuring(&sampled)?.corrected()?.on_subject(move |subject| {
-            sampled.scored(subject, &run(subject, &sampled.programs.values, sampled.format(), &settings)?)
+        session.draft("ablate", &self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
+            sampled.scored(subject, || run(subject, &sampled.programs.values, sampled.format(), &settings))
         })
     }
 }

@@ -9,14 +9,15 @@ pub(crate) use scores::Scores;
 
 use super::Subject;
 use super::ablate::check_units;
-use super::setup::names::{Prompt, TableFile};
+use super::setup::names::{PromptText, TableFile};
 use super::setup::values::{Heads, count};
 use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings, with_default};
 use crate::Result;
+use crate::checkpoint::Prompt;
 use crate::engine::{Results, SiteKind};
 use crate::error::require;
 use crate::tasks::table::{MAX_ROWS, Rows};
-use crate::tasks::user;
+use crate::tasks::{prompts, user};
 
 /// Of a file's prompts, or of random sequences.
 const USUAL_COUNT: usize = 8;
@@ -39,14 +40,15 @@ pub(crate) struct Outcome {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Attended {
-    pub prompt: String,
+    #[serde(flatten)]
+    pub prompt: Prompt,
     pub tokens: Vec<String>,
     /// `[place among the heads][query][key]`, with the keys up to the query.
     pub weights: Vec<Vec<Vec<f32>>>,
 }
 
 /// Each prompt comes with its tokens. `heads` is sorted.
-fn attend(subject: &Subject, prompts: &[(String, Vec<u32>)], heads: &[(usize, usize)]) -> Result<Vec<Attended>> {
+fn attend(subject: &Subject, prompts: &[(Prompt, Vec<u32>)], heads: &[(usize, usize)]) -> Result<Vec<Attended>> {
     subject.measure(
         "Reading attention",
         prompts,
@@ -78,7 +80,7 @@ fn attend(subject: &Subject, prompts: &[(String, Vec<u32>)], heads: &[(usize, us
 pub(crate) struct AttentionSettings {
     /// A prompt; it may be given many times
     #[arg(long, allow_hyphen_values = true, group = "prompts")]
-    prompt: Vec<Prompt>,
+    prompt: Vec<PromptText>,
     /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
     #[arg(long, value_name = "FILE", group = "prompts")]
     data: Option<TableFile>,
@@ -104,12 +106,12 @@ pub(crate) struct AttentionSettings {
 
 impl AttentionSettings {
     /// None at all if the scores are wanted.
-    fn prompts(&self) -> Result<Rows<String>> {
+    fn prompts(&self) -> Result<Rows<Prompt>> {
         let columns = self.table.columns();
         match (&self.data, &self.pairs) {
-            (Some(path), _) => user::prompts(path.as_ref(), &columns),
+            (Some(path), _) => prompts::read(path.as_ref(), &columns),
             (_, Some(path)) => user::pairs(path.as_ref(), &columns)?.try_map(|pair| Ok(pair.clean.clone())),
-            _ => Ok(Rows::of(self.prompt.iter().map(|prompt| prompt.0.clone()).collect())),
+            _ => prompts::typed(self.prompt.iter().map(|text| &**text)),
         }
     }
 }
@@ -147,15 +149,13 @@ impl Experiment for AttentionSettings {
              fewer prompts, or save them all with `record --site pattern`"
         );
         let draft = draft.depends("data", &(&prompts.values, given))?.depends("pairs", &())?.unseeded()?;
-        draft.noting(prompts.notes.clone()).reading(prompts.values.iter().map(String::as_str)).on_subject(
-            move |subject| {
-                Product::of(&Outcome {
-                    prompts: attend(subject, &tokenized.values, &heads)?,
-                    heads,
-                    given,
-                    ..Outcome::default()
-                })
-            },
-        )
+        draft.noting(prompts.notes.clone()).reading(&prompts.values)?.on_subject(move |subject| {
+            Product::of(&Outcome {
+                prompts: attend(subject, &tokenized.values, &heads)?,
+                heads,
+                given,
+                ..Outcome::default()
+            })
+        })
     }
 }

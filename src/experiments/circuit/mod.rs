@@ -24,6 +24,8 @@ use crate::stats::{Resamples, mean};
 
 /// The curve's sizes, in percent of all the edges.
 const CURVE: [f64; 10] = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
+/// Unless a size is given, the circuit is the least on the curve that has this faithfulness.
+pub(crate) const ENOUGH: f64 = 0.8;
 
 /// A large model has millions of scores, so they are journalled no more often than this.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
@@ -31,7 +33,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(10);
 struct Settings {
     metric: MarginKind,
     steps: usize,
-    edges: usize,
+    edges: Option<usize>,
     has_curve: bool,
     /// That of the bootstrap.
     seed: u64,
@@ -45,6 +47,9 @@ pub(crate) struct Outcome {
     pub clean: f64,
     pub corrupt: f64,
     pub circuit: Circuit,
+    /// Whether the circuit's size was taken from the curve.
+    #[serde(default)]
+    pub size_from_curve: bool,
     pub curve: Vec<CurvePoint>,
     #[serde(flatten)]
     pub evidence: Evidence,
@@ -111,9 +116,9 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
     let mut ranked: Vec<usize> = (0..total_edges).collect();
     ranked.sort_by(|&a, &b| scores[b].abs().total_cmp(&scores[a].abs()));
 
-    let percents = if settings.has_curve { &CURVE[..] } else { &[] };
+    let percents = if settings.has_curve || settings.edges.is_none() { &CURVE[..] } else { &[] };
     let of_curve = percents.iter().map(|percent| (percent / 100.0 * total_edges as f64).round() as usize);
-    let sizes: Vec<usize> = [settings.edges.min(total_edges)].into_iter().chain(of_curve).collect();
+    let sizes: Vec<usize> = of_curve.chain(settings.edges.map(|edges| edges.min(total_edges))).collect();
     let circuits: Vec<Vec<usize>> = sizes.iter().map(|&size| graph.pruned(&ranked[..size])).collect();
     let margins = run_circuits(subject, &wiring, &pairs, &circuits)?;
 
@@ -134,21 +139,24 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
         let (source, destination) = graph.ends(edge);
         Edge { source: source.to_string(), destination: destination.to_string(), score: scores[edge] }
     };
-    let edges = ranked[..sizes[0]].iter().filter(|edge| circuits[0].binary_search(edge).is_ok()).map(edge).collect();
+    let curve: Vec<CurvePoint> =
+        percents.iter().enumerate().map(|(index, &percent)| CurvePoint { percent, tested: tested(index) }).collect();
+    // The last circuit is that of `--edges`, or else the whole graph.
+    let least_enough = curve.iter().position(|point| point.tested.faithfulness >= ENOUGH);
+    let chosen = least_enough.filter(|_| settings.edges.is_none()).unwrap_or(sizes.len() - 1);
+    let is_kept = |edge: &&usize| circuits[chosen].binary_search(edge).is_ok();
+    let edges = ranked[..sizes[chosen]].iter().filter(is_kept).map(edge).collect();
     let outcome = Outcome {
         steps: settings.steps,
         total_edges,
         clean: mean(evidence.clean()),
         corrupt: mean(evidence.corrupt()),
-        circuit: Circuit { tested: tested(0), margins: margins[0].clone(), edges },
-        curve: percents
-            .iter()
-            .zip(1..)
-            .map(|(&percent, index)| CurvePoint { percent, tested: tested(index) })
-            .collect(),
+        circuit: Circuit { tested: tested(chosen), margins: margins[chosen].clone(), edges },
+        size_from_curve: settings.edges.is_none(),
+        curve: if settings.has_curve { curve } else { Vec::new() },
         evidence,
     };
-    Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[0])))
+    Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[chosen])))
 }
 
 /// Each edge's score.

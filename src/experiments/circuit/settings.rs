@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::{MarginKind, Settings, mib, run};
 use crate::Result;
+use crate::engine::AdapterKind;
 use crate::engine::edges::Graph;
 use crate::experiments::given::{Given, PairSettings};
 use crate::experiments::setup::values::count;
@@ -19,10 +20,11 @@ pub(crate) struct CircuitSettings {
     /// Steps of the integrated gradients (EAP-IG); 0 is plain EAP
     #[arg(long, default_value_t = 5, value_parser = count::<0, 1000>)]
     pub steps: usize,
-    /// How many of the largest edges to take, before those that lead nowhere are dropped
-    #[arg(long, value_name = "N", default_value_t = 200, value_parser = count::<0, 1_000_000_000>)]
-    edges: usize,
-    /// Do not run the ten further circuits of the faithfulness curve
+    /// How many of the largest edges to take, before those that lead nowhere are dropped [default: the least size on the
+    /// curve with a faithfulness of 0.8]
+    #[arg(long, value_name = "N", value_parser = count::<0, 1_000_000_000>)]
+    edges: Option<usize>,
+    /// Leave out the faithfulness curve. With --edges, its ten circuits are then not run
     #[arg(long)]
     pub no_curve: bool,
     /// How the answer is compared with the foil
@@ -48,9 +50,12 @@ impl Experiment for CircuitSettings {
             has_curve: !self.no_curve,
             seed: session.seed,
         };
-        given.job(session.draft("circuit", &self)?.writing(&[mib::FILE]), move |subject, given| {
+        let has_adapter_node = session.adapter().is_some_and(|adapter| adapter.kind() != AdapterKind::Lora);
+        let draft = session.draft("circuit", &self)?.noting(has_adapter_node.then(|| mib::ADAPTER_NOTE.to_owned()));
+        given.job(draft.writing(&[mib::FILE]), move |subject, given| {
             let (outcome, file) = run(subject, given, &settings)?;
-            Ok(Product::of(&outcome)?.with_files(vec![(mib::FILE.into(), file)]))
+            let edges = settings.edges.unwrap_or(outcome.circuit.tested.taken);
+            Ok(Product::of(&outcome)?.with_files(vec![(mib::FILE.into(), file)]).with_setting("edges", edges.into()))
         })
     }
 }

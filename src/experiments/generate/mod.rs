@@ -2,23 +2,29 @@
 
 mod steering;
 
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use steering::Steered;
 
 use super::Subject;
-use super::setup::names::{Prompt, TableFile};
+use super::setup::names::{PromptText, TableFile};
 use super::setup::values::{count, not_negative};
 use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings};
 use crate::Result;
+use crate::checkpoint::Prompt;
 use crate::engine::{Decoding, Edit};
-use crate::tasks::table::Rows;
-use crate::tasks::user;
+use crate::tasks::prompts;
 use steering::{Steering, SteeringSettings};
 
-/// Prompts between two writes to the journal.
-const PIECE: usize = 256;
+/// Prompts that are written together, and so finish together. A GPU needs more of them to be busy.
+const CPU_PIECE: usize = 64;
+const GPU_PIECE: usize = 256;
+/// Texts that end before the others of their piece are saved no more often than this.
+const SAVE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome {
@@ -32,7 +38,8 @@ pub(crate) struct Outcome {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Output {
-    pub prompt: String,
+    #[serde(flatten)]
+    pub prompt: Prompt,
     /// Without the prompt or an end token.
     pub text: String,
     /// With the end token, if there is one.
@@ -51,22 +58,39 @@ pub(super) fn write(
     decoding: &Decoding,
 ) -> Result<Vec<Vec<u32>>> {
     subject.progress.begin(task);
+    let size = if subject.model.is_on_gpu() { GPU_PIECE } else { CPU_PIECE };
     let mut written = Vec::new();
-    for piece in prompts.chunks(PIECE) {
+    for piece in prompts.chunks(size) {
         let first = written.len();
-        written.extend(subject.once::<Vec<Vec<u32>>>(&format!("{task} from {first}"), || {
-            let mut batch = subject.model.batch();
-            let mut runs = Vec::new();
-            for prompt in piece {
-                let run = subject.prompt(&mut batch, prompt)?;
-                runs.push(batch.branch(run, edits.iter().cloned())?);
+        let key = format!("{task} from {first}");
+        let recalled = subject.recall::<Vec<Option<Vec<u32>>>>(&key).filter(|texts| texts.len() == piece.len());
+        let texts = recalled.unwrap_or_else(|| vec![None; piece.len()]);
+        let unfinished: Vec<usize> = (0..piece.len()).filter(|&place| texts[place].is_none()).collect();
+
+        let mut batch = subject.model.batch();
+        let mut runs = Vec::new();
+        for &place in &unfinished {
+            let run = subject.prompt(&mut batch, &piece[place])?;
+            runs.push(batch.branch(run, edits.iter().cloned())?);
+        }
+        let mut draws: Vec<_> = unfinished.iter().map(|place| decoding.random(first + place)).collect();
+        let texts = RefCell::new(texts);
+        // When a text finished that is not saved yet.
+        let unsaved_since = Cell::new(None);
+        let finish = |run: usize, tokens: &[u32]| {
+            texts.borrow_mut()[unfinished[run]] = Some(tokens.to_vec());
+            unsaved_since.set(unsaved_since.get().or(Some(Instant::now())));
+        };
+        let save = || unsaved_since.take().map_or(Ok(()), |_| subject.remember(&key, &*texts.borrow()));
+        let report = |share: f64| {
+            if unsaved_since.get().is_some_and(|since| since.elapsed() >= SAVE_EVERY) {
+                save()?;
             }
-            let mut draws: Vec<_> = (first..first + piece.len()).map(|index| decoding.random(index)).collect();
-            let report = |share: f64| {
-                subject.progress.proceed((first as f64 + share * piece.len() as f64) / prompts.len() as f64)
-            };
-            subject.model.generate_with(&batch, &runs, decoding, &mut draws, &report)
-        })?);
+            subject.progress.proceed((first as f64 + share * piece.len() as f64) / prompts.len() as f64)
+        };
+        let outcome = subject.model.generate_watched(&batch, &runs, decoding, &mut draws, &report, &finish);
+        save().and(outcome)?;
+        written.extend(texts.into_inner().into_iter().flatten());
     }
     Ok(written)
 }
@@ -77,10 +101,10 @@ pub(super) fn write(
     Example:\n  chainprobe generate --model smollm2-135m --prompt 'The capital of France is' --tokens 20"
 )]
 pub(crate) struct GenerateSettings {
-    /// The text to continue; give it again for each further one
+    /// The text to continue, or a conversation as a JSON list of turns; give it again for each further one
     #[arg(long, allow_hyphen_values = true, required_unless_present = "data", conflicts_with = "data")]
-    prompt: Vec<Prompt>,
-    /// JSON Lines, JSON, CSV or TSV, with a column `prompt`
+    prompt: Vec<PromptText>,
+    /// JSON Lines, JSON, CSV or TSV, with a column `prompt` or `messages`
     #[arg(long, value_name = "FILE")]
     data: Option<TableFile>,
     /// The most tokens to write after each prompt
@@ -102,7 +126,7 @@ pub(crate) struct GenerateSettings {
 
 /// Prompts that are known to fit the model.
 struct Generation {
-    prompts: Vec<String>,
+    prompts: Vec<Prompt>,
     ids: Vec<Vec<u32>>,
     steering: Option<Steering>,
     decoding: Decoding,
@@ -111,26 +135,26 @@ struct Generation {
 impl Experiment for GenerateSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let prompts = match &self.data {
-            Some(path) => user::prompts(path.as_ref(), &self.table.columns())?,
-            None => {
-                let given = self.prompt.iter().map(|prompt| prompt.0.clone()).collect();
-                user::noted(Rows { file: "--prompt".into(), ..Rows::of(given) })
-            }
+            Some(path) => prompts::read(path.as_ref(), &self.table.columns())?,
+            None => prompts::typed(self.prompt.iter().map(|text| &**text))?,
         };
-        let session = Session::measuring(caller, &mut self.measuring)?;
+        let session = Session::generating(caller, &mut self.measuring)?;
         let checkpoint = &*session.checkpoint;
         let Self { tokens, temperature, .. } = self;
         let ids =
             prompts.try_map(|prompt| checkpoint.tokenizer().to_continue(checkpoint.architecture(), prompt, tokens))?;
         let steering = self.steering.read(&session)?;
-        let decoding = Decoding { tokens, temperature, seed: session.seed, stop: checkpoint.end_tokens()? };
+        let in_conversation = prompts.values.iter().any(|prompt| checkpoint.tokenizer().is_conversation(prompt));
+        let stop = checkpoint.stop_tokens(in_conversation)?;
+        let decoding = Decoding { tokens, temperature, seed: session.seed, stop };
 
         let mut draft = session.draft("generate", &self)?.depends("data", &prompts.values)?;
         if temperature == 0.0 {
             draft = draft.unseeded()?;
         }
-        let draft = draft.depends("stop", &decoding.stop)?.noting(prompts.notes);
-        let draft = draft.reading(prompts.values.iter().map(String::as_str));
+        let of_steering = steering.as_ref().and_then(|steering| steering.note.clone());
+        let draft = draft.noting(prompts.notes).noting(checkpoint.end_tokens_note()).noting(of_steering);
+        let draft = draft.reading(&prompts.values)?;
         let generation = Generation { prompts: prompts.values, ids: ids.values, steering, decoding };
         draft.on_subject(move |subject| Product::of(&generation.run(subject)?))
     }
@@ -148,7 +172,7 @@ impl Generation {
     }
 
     fn outputs(&self, subject: &Subject, task: &str, edits: &[Edit]) -> Result<Vec<Output>> {
-        let output = |((prompt, ids), token_ids): ((&String, &Vec<u32>), Vec<u32>)| {
+        let output = |((prompt, ids), token_ids): ((&Prompt, &Vec<u32>), Vec<u32>)| {
             let ended = token_ids.last().is_some_and(|last| self.decoding.stop.contains(last));
             let text = subject.tokenizer().decode_after(ids, &token_ids[..token_ids.len() - usize::from(ended)]);
             Output { prompt: prompt.clone(), text, token_ids, ended }

@@ -10,11 +10,11 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Architecture;
-use crate::engine::{Adapter, AdapterKind, Edit, Site};
+use crate::engine::{Adapter, AdapterKind, Edit, Notes, Site};
 use crate::error::{input, require};
-use crate::experiments::setup::names::{DirectionFile, Prompt};
+use crate::experiments::setup::names::{DirectionFile, PromptText};
 use crate::experiments::setup::values::finite;
-use crate::experiments::setup::{Session, with_default};
+use crate::experiments::setup::{Session, origin, with_default};
 use crate::stats::mean;
 use crate::{Result, files};
 
@@ -38,7 +38,7 @@ pub(super) struct SteeringSettings {
     strength: Option<f64>,
     /// The probe's class to steer toward [default: the second of two]
     #[arg(long, value_name = "CLASS", requires = "steer", allow_hyphen_values = true)]
-    toward: Option<Prompt>,
+    toward: Option<PromptText>,
 }
 
 /// How a text was steered.
@@ -53,6 +53,8 @@ pub(crate) struct Steered {
 
 pub(super) struct Steering {
     pub about: Steered,
+    /// Says so if the direction was found in another model.
+    pub note: Option<String>,
     v: Vec<f32>,
     s: f32,
 }
@@ -69,15 +71,18 @@ struct Directions {
     weight: Tensor,
     /// Empty for a probe of numbers.
     classes: Vec<String>,
+    /// The file's metadata.
+    notes: Notes,
 }
 
 impl Directions {
     /// `None` if the file is of another kind.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (_, header) = safetensors::SafeTensors::read_metadata(bytes).ok()?;
-        let classes = serde_json::from_str(header.metadata().as_ref()?.get("classes")?).ok()?;
+        let notes: Notes = header.metadata().clone()?.into_iter().collect();
+        let classes = serde_json::from_str(notes.get("classes")?).ok()?;
         let weight = candle_core::safetensors::load_buffer(bytes, &Device::Cpu).ok()?.remove("weight")?;
-        Some(Self { weight: weight.to_dtype(DType::F32).ok()?, classes })
+        Some(Self { weight: weight.to_dtype(DType::F32).ok()?, classes, notes })
     }
 
     /// The class's weights less the mean of all the classes', or the weights that predict a number.
@@ -91,6 +96,10 @@ impl Directions {
     }
 }
 
+fn other_model_note(other: String) -> String {
+    format!("The direction of --steer was trained on {other}, not on this model.")
+}
+
 impl SteeringSettings {
     /// Fills in the defaults.
     pub fn read(&mut self, session: &Session) -> Result<Option<Steering>> {
@@ -100,10 +109,12 @@ impl SteeringSettings {
             Site::Resid(layer).check(shape)?;
         }
         require!(!Path::new(&*path).is_dir(), "{} is a folder; name the .safetensors file in it", &*path);
-        match Directions::parse(&files::read(path.as_ref())?) {
-            Some(directions) => self.along_probe(&directions, shape).map_err(|e| e.at(&*path)).map(Some),
-            None => self.along_adapter(session, &path).map(Some),
-        }
+        let Some(directions) = Directions::parse(&files::read(path.as_ref())?) else {
+            return self.along_adapter(session, &path).map(Some);
+        };
+        let steering = self.along_probe(&directions, shape).map_err(|e| e.at(&*path))?;
+        let other_model = origin::other_model(&directions.notes, &session.checkpoint)?;
+        Ok(Some(Steering { note: other_model.map(other_model_note), ..steering }))
     }
 
     fn along_probe(&mut self, directions: &Directions, shape: &Architecture) -> Result<Steering> {
@@ -115,7 +126,7 @@ impl SteeringSettings {
             directions.weight.dims()
         );
         if let [_, second] = &classes[..] {
-            self.toward.get_or_insert(Prompt(second.clone()));
+            self.toward.get_or_insert(PromptText(second.clone()));
         }
         let toward = self.toward.as_ref().map(|class| class.0.clone());
         let class = classes.iter().position(|class| Some(class) == toward.as_ref());
@@ -128,7 +139,7 @@ impl SteeringSettings {
         let rms = mean(direction.iter().map(|&x| f64::from(x).powi(2))).sqrt();
         require!(rms.is_normal(), "its probe at layer {layer} has no direction; choose another --layer");
         let v = direction.iter().map(|&x| (strength * f64::from(x) / rms) as f32).collect();
-        Ok(Steering { about: Steered { layers: vec![layer], strength, toward }, v, s: 1.0 })
+        Ok(Steering { about: Steered { layers: vec![layer], strength, toward }, note: None, v, s: 1.0 })
     }
 
     fn along_adapter(&mut self, session: &Session, path: &str) -> Result<Steering> {
@@ -138,12 +149,13 @@ impl SteeringSettings {
             return Err(neither(format!("{path} is a {} adapter, which is for --adapter", adapter.kind())));
         };
         let shape = session.checkpoint.architecture();
-        session.fit(&adapter, path, shape)?;
+        let note = session.fit(&adapter, path, shape)?.other_model.map(other_model_note);
         require!(self.toward.is_none(), "--toward names a probe's class, and {path} is an adapter");
         let strength = *self.strength.get_or_insert(1.0);
         let layers = self.layer.map_or_else(|| adapter.layers_in(shape), |layer| vec![layer]);
         Ok(Steering {
             about: Steered { layers, strength, toward: None },
+            note,
             v: v.iter().map(|x| strength as f32 * x).collect(),
             s: (1.0 + strength * (f64::from(*s) - 1.0)) as f32,
         })

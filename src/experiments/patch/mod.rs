@@ -63,6 +63,10 @@ pub struct Outcome {
     /// Where the units are key heads that several query heads share: how many do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) queries_per_key: Option<usize>,
+    /// Whether some pair is uneven, so that of its changed tokens every pair has only the last in a role, or in a patch
+    /// at every token.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) last_changed_only: bool,
     /// The largest estimates, patched exactly.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) checked: Vec<Checked>,
@@ -211,6 +215,7 @@ impl Plan {
             by: Some(layout.by),
             heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
             queries_per_key: layout.site.queries_per_key(subject.shape()).filter(|_| layout.by != By::Token),
+            last_changed_only: contrasts.iter().any(|pair| pair.alignment.is_narrow),
             checked,
             mean,
             pooling,

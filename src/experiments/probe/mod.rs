@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use settings::ProbeSettings;
 
 use super::Subject;
-use crate::checkpoint::{Architecture, Tokenizer};
+use crate::checkpoint::{Architecture, Conversation, Tokenizer};
 use crate::engine::{Results, Site, Tensor};
 use crate::error::require;
 use crate::random::Random;
@@ -75,8 +75,10 @@ pub struct Layer {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Example {
-    /// The prompt.
+    /// The prompt. Of a conversation, it is the last turn of the user's.
     pub prompt: String,
+    #[serde(flatten)]
+    conversation: Conversation,
     /// Its class, or its number as text.
     pub label: String,
     /// Its group, if it has one.
@@ -136,7 +138,7 @@ impl Data {
     pub fn new(given: &[Labelled], seed: u64) -> Result<Self> {
         let numbers = given.iter().filter(|example| example.value.is_some()).count();
         require!(numbers == 0 || numbers == given.len(), "some of the labels are numbers, and others classes");
-        let prompts: BTreeSet<&String> = given.iter().map(|example| &example.prompt).collect();
+        let prompts: BTreeSet<String> = given.iter().map(|example| example.prompt.key()).collect();
         training_rows(prompts.len(), if prompts.len() < given.len() { "different prompts" } else { "examples" })?;
         let labels = given.iter().filter(|example| example.value.is_none()).map(|example| &example.label);
         let classes: Vec<String> = labels.collect::<BTreeSet<_>>().into_iter().cloned().collect();
@@ -266,7 +268,8 @@ fn fit(subject: &Subject, data: &Data) -> Result<Probed> {
     let weight = Tensor::from_vec(weights, (layers.len(), outputs, shape.width), &Device::Cpu)?;
     let bias = Tensor::from_vec(biases, (layers.len(), outputs), &Device::Cpu)?;
     let example = |(Labelled { prompt, label, group, .. }, &row): (Labelled, &usize)| Example {
-        prompt,
+        prompt: prompt.text,
+        conversation: prompt.conversation,
         label,
         group,
         row: Some(row),

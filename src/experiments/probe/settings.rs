@@ -1,13 +1,12 @@
 //! The settings of `probe`.
 
-use std::collections::BTreeMap;
-
 use clap::Args;
 use serde::Serialize;
 
 use super::{Data, Probed, check_prompts, fit};
+use crate::engine::Notes;
 use crate::experiments::setup::names::TableFile;
-use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings};
+use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings, origin};
 use crate::tasks::labels::{self, Labels};
 use crate::{Result, files};
 
@@ -38,18 +37,20 @@ impl Experiment for ProbeSettings {
         let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&*self.data))?;
         let session = Session::measuring(caller, &mut self.measuring)?;
         check_prompts(session.checkpoint.tokenizer(), session.checkpoint.architecture(), &examples)?;
-        let draft = session.draft("probe", &self)?.depends("data", &data)?.corrected()?.noting(examples.notes.clone());
-        draft.reading(examples.values.iter().map(|example| example.prompt.as_str())).on_subject(move |subject| {
+        let draft = session.draft("probe", &self)?.depends("data", &data)?.noting(examples.notes.clone());
+        let prompts: Vec<_> = examples.values.iter().map(|example| example.prompt.clone()).collect();
+        let provenance = origin::provenance(&session.checkpoint)?;
+        draft.reading(&prompts)?.on_subject(move |subject| {
             let probed = fit(subject, &data)?;
-            Ok(Product::of(&probed.outcome)?.with_data("directions", directions_file(&probed)?))
+            Ok(Product::of(&probed.outcome)?.with_data("directions", directions_file(&probed, provenance)?))
         })
     }
 }
 
-fn directions_file(Probed { outcome, weight, bias }: &Probed) -> Result<Vec<u8>> {
+fn directions_file(Probed { outcome, weight, bias }: &Probed, mut notes: Notes) -> Result<Vec<u8>> {
     let weights = weight.flatten_all()?.to_vec1()?;
     let biases = bias.flatten_all()?.to_vec1()?;
     let tensors = vec![("weight", weight.dims().to_vec(), &*weights), ("bias", bias.dims().to_vec(), &*biases)];
-    let notes = BTreeMap::from([("classes".to_owned(), serde_json::json!(outcome.classes).to_string())]);
+    notes.insert("classes".into(), serde_json::json!(outcome.classes).to_string());
     Ok(files::safetensors(tensors, &notes))
 }

@@ -29,7 +29,7 @@ pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
     let mut by_prompt = HashMap::new();
     let mut by_group = HashMap::new();
     for (index, Labelled { prompt, group, .. }) in examples.iter().enumerate() {
-        let same_prompt = *by_prompt.entry(prompt).or_insert(index);
+        let same_prompt = *by_prompt.entry(prompt.key()).or_insert(index);
         let same_group = group.as_ref().map_or(index, |group| *by_group.entry(group).or_insert(index));
         let firsts = [index, same_prompt, same_group].map(|member| first_of(&mut earlier, member));
         let least = firsts.into_iter().fold(index, usize::min);
@@ -84,7 +84,7 @@ mod tests {
             seed in 0..9u64,
         ) {
             let example = |(prompt, group, _): &(usize, usize, usize)| {
-                Labelled { prompt: prompt.to_string(), label: String::new(), value: None, group: Some(group.to_string()) }
+                Labelled { prompt: prompt.to_string().as_str().into(), label: String::new(), value: None, group: Some(group.to_string()) }
             };
             let classes: Vec<usize> = rows.iter().map(|row| row.2).collect();
             let Split { fitted, held_out } = split(units(&rows.iter().map(example).collect::<Vec<_>>()), &classes, seed);

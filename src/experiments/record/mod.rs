@@ -10,6 +10,7 @@ pub(crate) use settings::RecordSettings;
 use super::Subject;
 use super::setup::values::List;
 use crate::Result;
+use crate::checkpoint::{Conversation, Prompt};
 use crate::engine::{Read, Site, SiteKind, Tensor};
 use crate::error::{input, require};
 use crate::tasks::table::Rows;
@@ -42,8 +43,11 @@ pub struct Recorded {
 pub struct Outcome {
     /// One for each site.
     pub(crate) tensors: Vec<Stored>,
-    /// The prompts.
+    /// The prompts. Of a conversation, each is the last turn of the user's.
     pub prompts: Vec<String>,
+    /// One for each prompt, if any is a conversation.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    conversations: Vec<Conversation>,
     /// One for each row of every tensor.
     pub tokens: Vec<Row>,
 }
@@ -98,7 +102,7 @@ impl Positions {
 /// Records some sites at some positions of each prompt. All that is recorded must fit the model's memory budget.
 pub fn run(subject: &Subject, prompts: &[&str], sites: &[Site], positions: &Positions) -> Result<Recorded> {
     require!(!prompts.is_empty(), "there are no prompts to record");
-    let prompts = Rows::of(prompts.iter().map(|&prompt| prompt.to_owned()).collect());
+    let prompts = Rows::of(prompts.iter().map(|&prompt| prompt.into()).collect());
     let (outcome, by_site) = read(subject, &prompts, sites, positions)?;
     let mut activations = Vec::new();
     for (stored, numbers) in outcome.tensors.iter().zip(by_site) {
@@ -110,7 +114,7 @@ pub fn run(subject: &Subject, prompts: &[&str], sites: &[Site], positions: &Posi
 /// With each site's numbers.
 fn read(
     subject: &Subject,
-    prompts: &Rows<String>,
+    prompts: &Rows<Prompt>,
     sites: &[Site],
     which: &Positions,
 ) -> Result<(Outcome, Vec<Vec<f32>>)> {
@@ -156,12 +160,12 @@ fn read(
             numbers.extend(own.flatten_all()?.to_vec1::<f32>()?);
         }
         by_site.push(numbers);
-        // TransformerLens has no block N, and calls the stream there the last block's output.
-        let name = match site {
-            Site::Resid(layer) if layer == shape.layers => format!("blocks.{}.hook_resid_post", layer - 1),
-            _ => site.to_string(),
-        };
-        tensors.push(Stored { name, layer: site.layer(), shape: [rows, width] });
+        tensors.push(Stored { name: site.name_in(shape), layer: site.layer(), shape: [rows, width] });
     }
-    Ok((Outcome { tensors, prompts: prompts.values.clone(), tokens }, by_site))
+    let (texts, mut conversations): (_, Vec<Conversation>) =
+        prompts.values.iter().cloned().map(|prompt| (prompt.text, prompt.conversation)).unzip();
+    if conversations.iter().all(Conversation::is_empty) {
+        conversations.clear();
+    }
+    Ok((Outcome { tensors, prompts: texts, conversations, tokens }, by_site))
 }

@@ -6,16 +6,16 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{Positions, read};
-use crate::checkpoint::Architecture;
+use crate::checkpoint::{Architecture, Prompt};
 use crate::engine::{Site, SiteKind};
 use crate::error::{input, require};
-use crate::experiments::setup::names::{Prompt, TableFile};
+use crate::experiments::setup::names::{PromptText, TableFile};
 use crate::experiments::setup::values::{List, distinct};
 use crate::experiments::setup::{
     Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, with_default,
 };
 use crate::tasks::table::Rows;
-use crate::tasks::{Order, user};
+use crate::tasks::{Order, prompts};
 use crate::{Result, files};
 
 const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 8 };
@@ -29,11 +29,11 @@ const ABOUT_PROGRAMS: [&str; 8] = ["chains", "n", "order", "format", "shots", "p
 pub(crate) struct RecordSettings {
     /// A prompt to record; it may be given many times
     #[arg(long, allow_hyphen_values = true, conflicts_with = "data", conflicts_with_all = ABOUT_PROGRAMS)]
-    prompt: Vec<Prompt>,
+    prompt: Vec<PromptText>,
     /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
     #[arg(long, value_name = "FILE", conflicts_with_all = ABOUT_PROGRAMS)]
     data: Option<TableFile>,
-    /// Any of resid, q, k, v, pattern, head, attn, mid, neuron and mlp, or single sites such as blocks.3.hook_resid_pre
+    /// Any of resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron and mlp, or single sites such as blocks.3.hook_resid_pre
     #[arg(long, value_delimiter = ',', default_value = "resid")]
     site: Vec<String>,
     /// The layers: 1,2,4 or 1-6 or 14:23 [default: all]
@@ -59,8 +59,8 @@ impl Experiment for RecordSettings {
         let sites = self.sites(session.checkpoint.architecture())?;
         let prompts = self.prompts(&session)?;
         let draft = session.draft("record", &self)?.depends("data", &prompts.values)?.depends("programs", &())?;
-        let draft = draft.unseeded()?.corrected()?.noting(prompts.notes.clone());
-        draft.reading(prompts.values.iter().map(String::as_str)).on_subject(move |subject| {
+        let draft = draft.unseeded()?.noting(prompts.notes.clone());
+        draft.reading(&prompts.values)?.on_subject(move |subject| {
             let (outcome, by_site) = read(subject, &prompts, &sites, &positions)?;
             let stored = outcome.tensors.iter().zip(by_site);
             let tensors: Vec<_> =
@@ -81,25 +81,25 @@ impl RecordSettings {
                 sites.extend(layers.into_iter().map(|layer| kind.at(layer)));
                 has_kind = true;
             } else {
-                sites.push(name.parse().map_err(|e| {
-                    input!("--site takes resid, q, k, v, pattern, head, attn, mid, neuron or mlp, and {e}")
-                })?);
+                let kinds = "resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron or mlp";
+                name.parse::<Site>().map_err(|e| input!("--site takes {kinds}, and {e}"))?;
+                sites.push(Site::named(name, shape)?);
             }
             sites.iter().try_for_each(|site| site.check(shape))?;
         }
         require!(self.layers.is_none() || has_kind, "--layers is for kinds of site, and each --site has its layer");
-        Ok(distinct(&sites))
+        Ok(distinct(&sites.iter().map(|site| site.merged(shape)).collect::<Vec<_>>()))
     }
 
-    fn prompts(&mut self, session: &Session) -> Result<Rows<String>> {
+    fn prompts(&mut self, session: &Session) -> Result<Rows<Prompt>> {
         if let Some(path) = &self.data {
-            return user::prompts(path.as_ref(), &self.source.table.columns());
+            return prompts::read(path.as_ref(), &self.source.table.columns());
         }
         if !self.prompt.is_empty() {
-            return Ok(Rows::of(self.prompt.iter().map(|prompt| prompt.0.clone()).collect()));
+            return prompts::typed(self.prompt.iter().map(|text| &**text));
         }
         let Sampled { supply, programs } =
             self.source.sample(&session.checkpoint, session.seed, &mut self.depths, &USUAL)?;
-        Ok(Rows { notes: supply.notes(), ..programs.try_map(|program| Ok(program.prompt.clone()))? })
+        Ok(Rows { notes: supply.notes(), ..programs.try_map(|program| Ok(program.asked()))? })
     }
 }

@@ -80,6 +80,8 @@ impl Flags {
         let defaults = self.find(name).map_or(&[][..], Arg::get_default_values);
         match value {
             Value::Null | Value::Bool(false) => true,
+            // These have no default of the parser's, since an adapter may bring another.
+            Value::String(word) if ["bos", "answer_space"].contains(&name) => word == "auto",
             Value::Number(number) => defaults.iter().any(|own| own.to_string_lossy().parse().ok() == number.as_f64()),
             _ => defaults.iter().map(|own| own.to_string_lossy()).eq(items(value).iter().map(typed)),
         }

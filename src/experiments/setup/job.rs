@@ -13,7 +13,7 @@ use super::names::Meaning;
 use super::{Flags, items};
 use crate::engine::{Device, Dtype};
 use crate::experiments::Journal;
-use crate::saved::{AdapterUsed, File, METHOD, ModelUsed, Saved, VERSION};
+use crate::saved::{AdapterUsed, File, ModelUsed, Saved, VERSION};
 use crate::{Error, Result, files};
 
 /// The shared settings that cannot change a result.
@@ -149,6 +149,8 @@ pub(crate) struct Draft<H> {
     /// What stands in the digest for some settings, or beside them.
     contents: BTreeMap<String, String>,
     replaceable: BTreeSet<&'static str>,
+    /// The latest method that corrected such a result, or 0.
+    method: u64,
     writes: &'static [&'static str],
     notes: Vec<String>,
     started: Instant,
@@ -215,6 +217,7 @@ impl<H: Host + 'static> Draft<H> {
             settings: object(settings)?,
             contents: BTreeMap::new(),
             replaceable: BTreeSet::new(),
+            method: 0,
             writes: &[],
             notes: Vec::new(),
             started: Instant::now(),
@@ -253,15 +256,41 @@ impl<H: Host + 'static> Draft<H> {
         self.depends("seed", &())
     }
 
-    /// For a result that [`METHOD`] corrects.
-    pub fn corrected(self) -> Result<Self> {
-        self.depends("method", &METHOD)
+    /// For a result that a release corrected, by that release's [`METHOD`](crate::saved::METHOD). The latest counts.
+    pub fn corrected_by(mut self, method: u64) -> Result<Self> {
+        self.method = self.method.max(method);
+        let latest = self.method;
+        self.depends("method", &latest)
     }
 
-    /// Adds to `run.notes`.
+    /// Adds to `run.notes`, which has each note once.
     pub fn noting(mut self, notes: impl IntoIterator<Item = String>) -> Self {
-        self.notes.extend(notes);
+        for note in notes {
+            if !self.notes.contains(&note) {
+                self.notes.push(note);
+            }
+        }
         self
+    }
+
+    pub fn without_notes(mut self, outdated: &[String]) -> Self {
+        self.notes.retain(|note| !outdated.contains(note));
+        self
+    }
+
+    /// `None` if it is not given.
+    pub fn setting(&self, name: &str) -> Option<&Value> {
+        self.settings.get(name).filter(|value| !value.is_null())
+    }
+
+    /// For a setting that the inputs imply.
+    pub fn with_setting(mut self, name: &str, value: Value) -> Self {
+        self.settings.insert(name.into(), value);
+        self
+    }
+
+    pub fn reads_a_table(&self) -> bool {
+        self.flags.names().any(|name| self.flags.meaning(name) == Meaning::Table && self.setting(name).is_some())
     }
 
     /// Reuses a finished result in a folder only if this holds too.

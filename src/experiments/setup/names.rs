@@ -4,7 +4,7 @@
 use std::any::TypeId;
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::values::{Heads, Neurons, Receivers};
 
@@ -36,7 +36,7 @@ macro_rules! names {
 
         $(
             $(#[$doc])*
-            #[derive(Debug, Clone, PartialEq, Serialize)]
+            #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
             pub(crate) struct $name(pub String);
 
             impl From<String> for $name {
@@ -80,7 +80,7 @@ names! {
     /// A built-in format, or a template's file.
     FormatName is Format;
     /// Text for the model, in which a comma separates nothing.
-    Prompt is Prompt;
+    PromptText is Prompt;
 }
 
 impl Meaning {

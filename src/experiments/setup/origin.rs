@@ -1,30 +1,74 @@
-//! How an adapter's training differs from its use.
+//! What an adapter brings from its training, and how that training differs from its use.
+
+use std::path::Path;
 
 use serde_json::Value;
 
+use super::PromptSettings;
 use crate::checkpoint::{Checkpoint, Prompting};
-use crate::engine::Adapter;
+use crate::engine::{Adapter, Notes};
 use crate::{Result, files};
 
-/// The model that it was trained on, if that is not this one.
-pub(crate) fn other_model(adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Option<String>> {
-    let ours = [Some(checkpoint.fingerprint()?), checkpoint.fingerprint_by_times()];
-    let is_ours = |theirs: &String| ours.iter().flatten().any(|own| files::digest(own) == *theirs);
-    let has_our_files = adapter.notes.get("model_fingerprint").is_some_and(is_ours);
-    Ok(adapter.notes.get("model").filter(|model| *model != checkpoint.id() && !has_our_files).cloned())
+/// What a file that was made on this model records of it.
+pub(crate) fn provenance(checkpoint: &Checkpoint) -> Result<Notes> {
+    let mut notes = Notes::from([
+        ("model".into(), checkpoint.id().into()),
+        ("model_fingerprint".into(), files::digest(checkpoint.identity()?)),
+    ]);
+    notes.extend(checkpoint.named_revision().map(|revision| ("revision".into(), revision.into())));
+    Ok(notes)
 }
 
-/// Warns of an adapter that was trained on prompts in another form.
-pub(crate) fn prompting_note(adapter: &Adapter, checkpoint: &Checkpoint) -> Option<String> {
-    let trained: Prompting = serde_json::from_str(adapter.notes.get("settings")?).ok()?;
-    let flags = if trained == Prompting::default() { "the defaults".into() } else { trained.flags().join(" ") };
-    let note = format!("The adapter was trained with other --chat, --bos or --answer-space than these: {flags}.");
-    (trained != checkpoint.tokenizer().prompting()).then_some(note)
+/// The model that a file was made on, by its metadata, if that is not this one.
+pub(crate) fn other_model(notes: &Notes, checkpoint: &Checkpoint) -> Result<Option<String>> {
+    let Some(model) = notes.get("model") else { return Ok(None) };
+    let ours = [Some(checkpoint.identity()?), checkpoint.identity_by_times()];
+    let is_ours = |theirs: &String| ours.iter().flatten().any(|own| files::digest(own) == *theirs);
+    if notes.get("model_fingerprint").is_some_and(is_ours) {
+        return Ok(None);
+    }
+    let revision = notes.get("revision").filter(|&revision| revision != "main");
+    let our_revisions = [checkpoint.revision(), checkpoint.named_revision()];
+    let is_other_revision =
+        revision.is_some_and(|own| checkpoint.revision().is_some() && !our_revisions.contains(&Some(own.as_str())));
+    Ok(match revision {
+        Some(revision) if is_other_revision => Some(format!("{model}@{revision}")),
+        _ => (model != checkpoint.id()).then(|| model.clone()),
+    })
+}
+
+/// The model with the tokenizer and the chat template that an adapter was saved with.
+pub(crate) fn as_trained(mut checkpoint: Checkpoint, adapter: &Adapter, path: &Path) -> Result<Checkpoint> {
+    if let Some(folder) = Adapter::peft_folder(path) {
+        checkpoint = checkpoint.with_tokenizer_in(folder)?;
+    }
+    Ok(adapter.chat_template().into_iter().fold(checkpoint, Checkpoint::with_template))
+}
+
+/// Says that flags have overruled those that an adapter was trained with.
+pub(crate) fn prompting_note(adapter: &Adapter, used: &Prompting) -> Option<String> {
+    let trained = PromptSettings::of_adapter(adapter)?.flags();
+    let named = |(name, value): &(&str, Option<String>)| match value {
+        Some(text) if *name == "--system" => format!("{name} {text:?}"),
+        Some(word) => format!("{name} {word}"),
+        None => (*name).into(),
+    };
+    let flags = if trained.is_empty() {
+        "the defaults".into()
+    } else {
+        trained.iter().map(named).collect::<Vec<_>>().join(" ")
+    };
+    (trained != used.flags())
+        .then(|| format!("The adapter was trained on prompts in another form than these, with {flags}."))
+}
+
+/// One of the settings of an adapter's training.
+pub(crate) fn trained_with(adapter: &Adapter, setting: &str) -> Option<Value> {
+    serde_json::from_str::<Value>(adapter.notes.get("settings")?).ok()?.get(setting).cloned()
 }
 
 /// The `--loops` of its training, for a loop's adapter or Ouro's.
 pub(crate) fn trained_loops(adapter: &Adapter, checkpoint: &Checkpoint) -> Option<usize> {
     let is_looped = adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
-    let settings: Value = serde_json::from_str(adapter.notes.get("settings").filter(|_| is_looped)?).ok()?;
-    settings["loops"].as_u64()?.try_into().ok()
+    trained_with(adapter, "loops").filter(|_| is_looped)?.as_u64()?.try_into().ok()
 }

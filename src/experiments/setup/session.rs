@@ -6,26 +6,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use clap::Args;
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::values::Band;
-use super::{
-    Caller, Common, Draft, Host, Job, Loaded, LoopSettings, Measuring, Product, Sampled, Supply, Used, Workspace,
-    origin,
-};
-use crate::checkpoint::{Architecture, Checkpoint, PASSES, Prompting};
-use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Options, Runtime};
+use super::{Caller, Common, Host, Loaded, LoopSettings, Measuring, PromptSettings, Used, Workspace, origin};
+use crate::checkpoint::{Architecture, Checkpoint, PASSES, Prompting, Thinking};
+use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Notes, Options, Runtime};
 use crate::error::require;
 use crate::experiments::Subject;
 use crate::experiments::train::Recipe;
-use crate::experiments::train::held_out::Seen;
 use crate::saved::{AdapterUsed, Loops, ModelUsed};
 use crate::{Progress, Result, files};
-
-/// How many of the user's prompts are tried with AutoTokenizer's rule too.
-const COMPARED_PROMPTS: usize = 1000;
 
 /// A model whose weights are loaded when a result first needs them.
 pub(crate) struct Session {
@@ -41,34 +32,42 @@ pub(crate) struct Session {
     loaded: Option<Arc<Loaded>>,
     model: OnceCell<Model>,
     adapter: Option<(Adapter, AdapterUsed)>,
-    started: Instant,
+    pub(super) started: Instant,
     /// What its checkpoint had spent on downloads by then.
     downloaded_before: Duration,
 }
 
 impl Session {
     /// Reads the config and the tokenizer, and fills in the defaults of `common`.
-    pub fn open(caller: &Caller, common: &mut Common, prompting: Prompting) -> Result<Rc<Self>> {
-        Self::frozen(caller, common, prompting, Ok).map(Rc::new)
+    pub fn open(caller: &Caller, common: &mut Common) -> Result<Rc<Self>> {
+        Self::frozen(caller, common, Prompting::default(), None, Ok).map(Rc::new)
     }
 
-    /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself.
-    pub fn training(caller: &Caller, recipe: &mut Recipe) -> Result<Rc<Self>> {
+    /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself. `init` is the
+    /// adapter that it starts from, with its path.
+    pub fn training(caller: &Caller, recipe: &mut Recipe, init: Option<(&Adapter, &Path)>) -> Result<Rc<Self>> {
         let Recipe { common, prompting, looping, .. } = recipe;
+        let trained = init.and_then(|(adapter, _)| PromptSettings::of_adapter(adapter));
+        let prompting = prompting.settle(trained, Thinking::Off);
         let with_passes =
             |own: Checkpoint| if own.architecture().runs_in_passes() { looping.apply(own, None) } else { Ok(own) };
-        Self::frozen(caller, common, *prompting, with_passes).map(Rc::new)
+        Self::frozen(caller, common, prompting, init, with_passes).map(Rc::new)
     }
 
     /// As [`Session::open`], with the adapter if one is given.
     pub fn measuring(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
-        Self::adapted(caller, settings).map(Rc::new)
+        Self::adapted(caller, settings, Thinking::Off).map(Rc::new)
+    }
+
+    /// As [`Session::measuring`], but unless it is told otherwise a reasoning model thinks as its template has it.
+    pub fn generating(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
+        Self::adapted(caller, settings, Thinking::Template).map(Rc::new)
     }
 
     /// As [`Session::measuring`], for an experiment that divides one small difference by another.
     pub fn patching(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
         let is_chosen = settings.common.dtype.is_some();
-        let mut session = Self::adapted(caller, settings)?;
+        let mut session = Self::adapted(caller, settings, Thinking::Off)?;
         if !is_chosen {
             session.runtime = session.runtime.for_patching();
             settings.common.dtype = Some(session.dtype());
@@ -76,10 +75,12 @@ impl Session {
         Ok(Rc::new(session))
     }
 
+    /// The model takes the tokenizer of `adapter`, but the session does not apply that adapter.
     fn frozen(
         caller: &Caller,
         common: &mut Common,
         prompting: Prompting,
+        adapter: Option<(&Adapter, &Path)>,
         looped: impl FnOnce(Checkpoint) -> Result<Checkpoint>,
     ) -> Result<Self> {
         let started = Instant::now();
@@ -89,9 +90,15 @@ impl Session {
         if let (Some(note), None) = (&runtime.note, &loaded) {
             caller.progress.note(note);
         }
+        let mut checkpoint = caller.checkpoint(&common.model)?;
+        match adapter {
+            Some((adapter, path)) => checkpoint = origin::as_trained(checkpoint, adapter, path)?,
+            None => common.check_weights_are_meant(&checkpoint)?,
+        }
+        let checkpoint = looped(checkpoint.with_prompting(prompting)?)?;
+        let runtime = runtime.for_command(checkpoint.architecture());
         common.dtype = Some(runtime.dtype);
         common.threads = Some(rayon::current_num_threads());
-        let checkpoint = looped(caller.checkpoint(&common.model)?.with_prompting(prompting)?)?;
         Ok(Self {
             fingerprint: files::digest(checkpoint.fingerprint()?),
             checkpoint: Rc::new(checkpoint),
@@ -107,10 +114,13 @@ impl Session {
         })
     }
 
-    fn adapted(caller: &Caller, settings: &mut Measuring) -> Result<Self> {
+    fn adapted(caller: &Caller, settings: &mut Measuring, usual_thinking: Thinking) -> Result<Self> {
         let Measuring { adapter: path, adapter_layer, looping, prompting, common } = settings;
         let adapter = path.as_ref().map(|path| Adapter::load(path.as_ref(), *adapter_layer)).transpose()?;
-        let mut session = Self::frozen(caller, common, *prompting, |own| looping.apply(own, adapter.as_ref()))?;
+        let prompting = prompting.settle(adapter.as_ref().and_then(PromptSettings::of_adapter), usual_thinking);
+        let with_path = adapter.as_ref().zip(path.as_ref().map(AsRef::as_ref));
+        let mut session =
+            Self::frozen(caller, common, prompting, with_path, |own| looping.apply(own, adapter.as_ref()))?;
         if let (Some(adapter), Some(path)) = (adapter, path) {
             let used = session.fit(&adapter, path, session.checkpoint.architecture())?;
             session.adapter = Some((adapter, used));
@@ -149,7 +159,7 @@ impl Session {
         );
         adapter.check(shape).map_err(|e| e.at(path))?;
         let id = self.checkpoint.id();
-        let other_model = origin::other_model(adapter, &self.checkpoint)?;
+        let other_model = origin::other_model(&adapter.notes, &self.checkpoint)?;
         if let Some(other) = &other_model {
             self.progress.note(&format!("Note: {path} was trained on {other}, not on {id}."));
         }
@@ -159,16 +169,19 @@ impl Session {
     }
 
     /// What an adapter's file records of the model that it is trained on.
-    pub fn provenance(&self) -> Vec<(String, String)> {
-        let mut notes =
-            vec![("model".into(), self.checkpoint.id().into()), ("model_fingerprint".into(), self.fingerprint.clone())];
+    pub fn provenance(&self) -> Result<Notes> {
+        let mut notes = origin::provenance(&self.checkpoint)?;
         let copies = self.checkpoint.architecture().copies;
         notes.extend((copies > 1).then(|| (PASSES.into(), copies.to_string())));
-        notes
+        Ok(notes)
+    }
+
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref().map(|(adapter, _)| adapter)
     }
 
     /// The model and its arithmetic. Which GPU does the arithmetic changes nothing.
-    fn identity(&self) -> Value {
+    pub(super) fn identity(&self) -> Value {
         let is_cpu = self.runtime.device == Device::Cpu;
         let is_portable = self.kernels == Kernels::Portable;
         let kernels = match self.runtime.kernels {
@@ -213,34 +226,18 @@ impl Session {
         let subject = Subject::new(self.model()?).with_progress(&*self.progress).with_journal(workspace.journal);
         Ok(self.adapter.iter().fold(subject, |subject, (adapter, _)| subject.with_adapter(adapter)))
     }
+}
 
-    /// `settings` has its defaults filled in.
-    pub fn draft(self: &Rc<Self>, kind: &'static str, settings: &(impl Args + Serialize)) -> Result<Draft<Self>> {
-        let adapter = self.adapter.as_ref().map(|(adapter, _)| adapter);
-        let tokenizer = self.checkpoint.tokenizer();
-        let draft = Draft::new(self.clone(), kind, settings)?.since(self.started);
-        let mut draft = draft.depends("model", &self.identity())?;
-        draft = match adapter.filter(|adapter| !adapter.is_of_format_1()) {
-            Some(adapter) => draft.depends("adapter", &adapter.digest())?,
-            None => draft.depends("adapter", &adapter.map(|adapter| (adapter.layer(), adapter.parameters())))?,
-        };
-        if let Some(identity) = tokenizer.identity() {
-            draft = draft.depends("tokenizer", &identity)?;
-        }
-        // A corpus is sampled from no prompt.
-        let template_note = tokenizer.template_note().filter(|_| kind != "lab-corpus");
-        Ok(draft
-            .noting(self.checkpoint.notes.clone())
-            .noting(template_note)
-            .noting(adapter.and_then(|adapter| origin::prompting_note(adapter, &self.checkpoint)))
-            .noting(self.precision_note()))
-    }
-
-    fn precision_note(&self) -> Option<String> {
-        let is_fragile = self.checkpoint.architecture().family == "gpt_neox" && self.dtype() == Dtype::Bf16;
-        is_fragile.then(|| {
-            "This family is sensitive to rounding: on Pythia-160M, bf16 changes some answers. Check with --dtype f32.".into()
-        })
+impl Common {
+    /// transformers applies a PEFT adapter that lies beside a model's weights, so the user must say whether to.
+    pub fn check_weights_are_meant(&self, checkpoint: &Checkpoint) -> Result<()> {
+        require!(
+            self.base_weights || !checkpoint.holds_adapter,
+            "{} also holds a PEFT adapter, which transformers would apply. Give that folder as --adapter to run the \
+             fine-tune, or give --base-weights to run the model without it",
+            checkpoint.id()
+        );
+        Ok(())
     }
 }
 
@@ -258,15 +255,6 @@ impl LoopSettings {
         self.r#loop = looped.architecture().band().map(Band);
         Ok(looped)
     }
-}
-
-/// Warns of prompts that an adapter was trained on.
-pub(crate) fn seen_note(adapter: &Adapter, prompts: &[&str]) -> Option<String> {
-    let seen = Seen::by(adapter);
-    let count = prompts.iter().filter(|prompt| seen.has(prompt)).count();
-    let total = prompts.len();
-    (count > 0)
-        .then(|| format!("The adapter was trained on {count} of these {total} prompts, so this is no held-out test."))
 }
 
 impl Host for Session {
@@ -297,51 +285,5 @@ impl Host for Session {
 
     fn cache_key(&self) -> String {
         files::digest(self.identity().to_string())[..24].to_owned()
-    }
-}
-
-impl Draft<Session> {
-    /// For a job on programs.
-    pub fn using(self, supply: &Supply) -> Result<Self> {
-        let design = &supply.programs.design;
-        let given = supply.given.as_ref().map(|given| &given.values);
-        let mut draft = self.depends("programs", &given)?.depends("format", &design.format)?.noting(supply.notes());
-        if let Some(roots) = &design.roots {
-            draft = draft.depends("roots", roots)?;
-        }
-        if supply.has_own_text() { draft.corrected() } else { Ok(draft) }
-    }
-
-    /// As [`Draft::using`], for a job that measures on a sample of them.
-    pub fn measuring(self, Sampled { supply, programs }: &Sampled) -> Result<Self> {
-        let given = programs.values.iter().filter(|_| supply.given.is_some());
-        Ok(self.using(supply)?.reading(given.map(|program| program.prompt.as_str())))
-    }
-
-    /// For a job that samples passages from the model. Those of a model with a chat template begin otherwise.
-    pub fn sampling(self) -> Result<Self> {
-        let is_chat_model = self.host.checkpoint.tokenizer().has_chat_template();
-        if is_chat_model { self.depends("opening", &"sentence") } else { Ok(self) }
-    }
-
-    /// Notes what could mislead about the user's own prompts.
-    pub fn reading<'p>(self, prompts: impl IntoIterator<Item = &'p str>) -> Self {
-        let prompts: Vec<&str> = prompts.into_iter().collect();
-        let seen = self.host.adapter.as_ref().and_then(|(adapter, _)| seen_note(adapter, &prompts));
-        let sample = prompts.iter().copied().step_by(prompts.len().div_ceil(COMPARED_PROMPTS).max(1));
-        let split = self.host.checkpoint.tokenizer().split_otherwise(sample).first().map(|prompt| {
-            format!(
-                "Tokens follow this model's tokenizer.json. AutoTokenizer in transformers 5 takes GPT-2's rule instead, \
-                 which splits some of these prompts otherwise, such as {:?}.",
-                &prompt[..prompt.floor_char_boundary(80)]
-            )
-        });
-        self.noting(seen).noting(split)
-    }
-
-    /// As [`Draft::with_work`]. The model is loaded if there turns out to be work to do.
-    pub fn on_subject(self, work: impl FnOnce(&Subject) -> Result<Product> + 'static) -> Result<Job> {
-        let session = self.host.clone();
-        self.with_work(move |workspace| work(&session.subject(workspace)?))
     }
 }

@@ -3,11 +3,11 @@
 use clap::Args;
 use serde::Serialize;
 
+use super::PromptSettings;
 use super::names::{AdapterFile, FormatName, InputFile, ModelName, TableFile};
 use super::values::{Band, count, size};
-use crate::checkpoint::Prompting;
 use crate::engine::{Device, Dtype, Kernels};
-use crate::tasks::table::{Columns, MAX_ROWS};
+use crate::tasks::table::{Columns, MAX_ROWS, PromptTemplate};
 use crate::tasks::{Order, TaskKind};
 
 pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
@@ -20,11 +20,14 @@ pub(crate) struct Common {
     /// An alias (see `chainprobe models`), a hub id owner/name[@revision], or a folder
     #[arg(long, default_value = DEFAULT_MODEL, help_heading = "Model")]
     pub model: ModelName,
+    /// Run the model's own weights, where a PEFT adapter lies beside them
+    #[arg(long, help_heading = "Model")]
+    pub base_weights: bool,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto", help_heading = "Model")]
     #[serde(serialize_with = "as_text")]
     pub device: Device,
-    /// The precision of the arithmetic [default: f32 on the CPU, and on CUDA bf16, or split for commands on pairs]
+    /// The precision of the arithmetic [default: f32 on the CPU. On CUDA bf16, split for commands on pairs, and f32 for Pythia]
     #[arg(long, help_heading = "Model")]
     pub dtype: Option<Dtype>,
     /// CPU threads [default: all]
@@ -75,7 +78,7 @@ pub(crate) struct Measuring {
     pub looping: LoopSettings,
     #[command(flatten)]
     #[serde(flatten)]
-    pub prompting: Prompting,
+    pub prompting: PromptSettings,
     #[command(flatten)]
     #[serde(flatten)]
     pub common: Common,
@@ -135,11 +138,14 @@ pub(crate) struct TableSettings {
     /// Where the file's columns have other names: prompt=statement,answer=attribute
     #[arg(long, value_name = "OURS=YOURS")]
     columns: Option<Columns>,
+    /// Make each prompt from the row's columns, as in '{subject} lies in'. Write `\n` for a newline, and {{ for a brace
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt_template: Option<PromptTemplate>,
 }
 
 impl TableSettings {
     pub fn columns(&self) -> Columns {
-        self.columns.clone().unwrap_or_default()
+        self.columns.clone().unwrap_or_default().with_template(self.prompt_template.clone())
     }
 }
 

@@ -77,10 +77,14 @@ impl Sampled {
         &self.supply.programs.design.format
     }
 
-    /// An outcome that scores the programs' answers, with their rows in the user's file and the check on their spelling.
-    pub fn scored(&self, subject: &Subject, outcome: &impl serde::Serialize) -> Result<Product> {
+    /// Checks the answers' spelling, and then measures. The outcome gets that check, and the programs' rows in their file.
+    pub fn scored<O: serde::Serialize>(
+        &self,
+        subject: &Subject,
+        measure: impl FnOnce() -> Result<O>,
+    ) -> Result<Product> {
         let other_spelling = self.supply.other_spelling(subject, &self.programs.values)?;
-        Product::of(outcome)?
+        Product::of(&measure()?)?
             .with_field("rows", self.programs.selection())?
             .with_field("other_spelling", other_spelling)
     }
@@ -107,7 +111,7 @@ pub(crate) fn select(
     let kept = pick(rows, depths, n)?;
     let tokenizer = checkpoint.tokenizer();
     let shape = checkpoint.architecture();
-    kept.try_map(|program| tokenizer.tokenize(shape, &program.prompt, &program.answers()).map(drop))?;
+    kept.try_map(|program| tokenizer.tokenize(shape, &program.asked(), &program.answers()).map(drop))?;
     Ok(kept)
 }
 

@@ -67,7 +67,7 @@ impl SweepSettings {
 
 impl Experiment for SweepSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let session = Session::training(caller, &mut self.recipe)?;
+        let session = Session::training(caller, &mut self.recipe, None)?;
         let shape = session.checkpoint.architecture();
         self.recipe.settle_adapter(shape, None)?;
         let highest = self.layers.as_ref().and_then(|layers| layers.0.last().copied()).unwrap_or(0);
@@ -174,7 +174,7 @@ impl Sweep {
         let passes = self.recipe.looping.loops.filter(|_| session.checkpoint.architecture().runs_in_passes());
         let looping = LoopSettings { r#loop: None, loops: passes };
         let measuring =
-            Measuring { adapter: None, adapter_layer: None, looping, prompting: self.recipe.prompting, common };
+            Measuring { adapter: None, adapter_layer: None, looping, prompting: self.recipe.prompting.clone(), common };
         let source = self.recipe.source.wording();
         CutoffSettings { depth: None, keep: Keep::default(), source, measuring }.prepare_in(&session)
     }
@@ -182,7 +182,7 @@ impl Sweep {
     fn training(&self, layer: usize, seed: usize) -> Result<Job> {
         let common = Common { seed: seed as u64, ..self.part(&format!("layer-{layer}-seed-{seed}")) };
         let recipe = Recipe { common, ..at_layer(&self.recipe, layer) };
-        TrainSettings { layer: Some(layer), init: None, no_eval: false, recipe }.prepare_in(&self.session)
+        TrainSettings { layer: Some(layer), init: None, no_eval: false, recipe }.prepare_in(&self.session, None)
     }
 
     fn trained(&self, parts: &dyn SubJobs, layer: usize, seed: usize) -> Result<Trained> {

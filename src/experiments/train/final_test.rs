@@ -50,9 +50,9 @@ impl Recipe {
         let n = self.source.n.unwrap_or(0);
         let mut programs = Supply::new(drawn.clone(), None).sample(checkpoint, Some(depths), Some(n))?.values;
         let seen = prompts_of(given);
-        if programs.iter().any(|program| seen.contains(program.prompt.trim())) {
+        if programs.iter().any(|program| seen.contains(&program.asked().key())) {
             let is_new =
-                |program: &Result<Program>| !program.as_ref().is_ok_and(|own| seen.contains(own.prompt.trim()));
+                |program: &Result<Program>| !program.as_ref().is_ok_and(|own| seen.contains(&own.asked().key()));
             let new = |&depth: &usize| drawn.of_depth(depth).take(n + 2 * seen.len()).filter(is_new).take(n);
             programs = depths.iter().flat_map(new).collect::<Result<_>>()?;
         }
@@ -67,7 +67,7 @@ impl Recipe {
         given: Option<&Rows<Program>>,
     ) -> Result<FinalTest> {
         let seen = prompts_of(given);
-        let unseen = tested.filter(|program| !seen.contains(program.prompt.trim()));
+        let unseen = tested.filter(|program| !seen.contains(&program.asked().key()));
         require!(
             !unseen.values.is_empty(),
             "every prompt of --test is also in --programs, so none is held out; leave --test out to hold out a part"
@@ -115,6 +115,6 @@ impl Recipe {
     }
 }
 
-fn prompts_of(programs: Option<&Rows<Program>>) -> HashSet<&str> {
-    programs.into_iter().flat_map(|rows| &rows.values).map(|program| program.prompt.trim()).collect()
+fn prompts_of(programs: Option<&Rows<Program>>) -> HashSet<String> {
+    programs.into_iter().flat_map(|rows| &rows.values).map(|program| program.asked().key()).collect()
 }

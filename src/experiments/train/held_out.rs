@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Prompt;
 use crate::engine::Adapter;
 use crate::files;
 use crate::random::Random;
@@ -42,19 +43,19 @@ pub(crate) struct Test {
 /// The programs to train on, in their order, and those to test on. A repeated prompt stays on one side. The split takes
 /// no seed, so that all adapters of one file have the same test.
 pub(crate) fn split(programs: &Rows<Program>) -> [Rows<Program>; 2] {
-    let distinct: BTreeSet<&str> = programs.values.iter().map(|program| program.prompt.trim()).collect();
-    let mut prompts: Vec<&str> = distinct.into_iter().collect();
+    let distinct: BTreeSet<String> = programs.values.iter().map(|program| program.asked().key()).collect();
+    let mut prompts: Vec<&String> = distinct.iter().collect();
     Random::new(0, "held out", &[]).shuffle(&mut prompts);
-    let held_out: HashSet<&str> = prompts.iter().copied().take((prompts.len() / ONE_IN).min(MOST)).collect();
-    [false, true].map(|is_test| programs.filter(|program| held_out.contains(program.prompt.trim()) == is_test))
+    let held_out: HashSet<&String> = prompts.iter().copied().take((prompts.len() / ONE_IN).min(MOST)).collect();
+    [false, true].map(|is_test| programs.filter(|program| held_out.contains(&program.asked().key()) == is_test))
 }
 
 /// The prompts that an adapter has been trained on, as short hashes. Drawn programs are not among them.
 #[derive(Default)]
 pub(crate) struct Seen(BTreeSet<String>);
 
-fn short_hash(prompt: &str) -> String {
-    files::digest(prompt.trim())[..12].to_owned()
+fn short_hash(prompt: &Prompt) -> String {
+    files::digest(prompt.key())[..12].to_owned()
 }
 
 impl Seen {
@@ -63,10 +64,10 @@ impl Seen {
     }
 
     pub fn add<'a>(&mut self, programs: impl IntoIterator<Item = &'a Program>) {
-        self.0.extend(programs.into_iter().map(|program| short_hash(&program.prompt)));
+        self.0.extend(programs.into_iter().map(|program| short_hash(&program.asked())));
     }
 
-    pub fn has(&self, prompt: &str) -> bool {
+    pub fn has(&self, prompt: &Prompt) -> bool {
         !self.0.is_empty() && self.0.contains(&short_hash(prompt))
     }
 

@@ -193,7 +193,7 @@ impl<'a> Planner<'a> {
             let (prompt, answer) = program
                 .training_case()
                 .ok_or_else(|| input!("the answer {:?} is not among its program's candidates", program.answer))?;
-            let question = model.tokenizer().tokenize(model.architecture(), prompt, &[answer])?;
+            let question = model.tokenizer().tokenize(model.architecture(), &prompt, &[answer])?;
             examples.push(Example { prompt: question.ids, answer: question.answers.concat() });
             weighting.per_token |= program.open.is_some();
             depths.push(program.depth.unwrap_or(0));

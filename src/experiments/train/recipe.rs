@@ -7,17 +7,19 @@ use super::Settings;
 use super::final_test::FinalTest;
 use super::held_out::Source;
 use crate::Result;
-use crate::checkpoint::{Architecture, Checkpoint, Prompting};
-use crate::engine::{Adapter, AdapterKind, Decoding};
+use crate::checkpoint::{Architecture, Checkpoint};
+use crate::engine::{Adapter, AdapterKind};
 use crate::error::require;
+use crate::experiments::Question;
+use crate::experiments::answer::Quiz;
 use crate::experiments::passages::{self, HELD_OUT};
 use crate::experiments::reach::ADAPTED;
 use crate::experiments::setup::names::{TableFile, TextFile};
 use crate::experiments::setup::values::{Band, List, count, not_negative, positive};
 use crate::experiments::setup::{
-    Common, Draft, Flags, LoopSettings, ProgramSettings, Sample, Session, Supply, read_programs, select, with_default,
+    Common, Draft, Flags, LoopSettings, ProgramSettings, PromptSettings, Sample, Session, Supply, read_programs,
+    select, with_default,
 };
-use crate::experiments::{Question, answer};
 use crate::random::Random;
 use crate::tasks::questions::Asking;
 use crate::tasks::table::{Columns, Rows};
@@ -60,6 +62,9 @@ pub(crate) struct Recipe {
     /// Passages are cut to this many tokens
     #[arg(long, default_value_t = 160, value_parser = count::<2, 1_000_000>)]
     pub text_tokens: usize,
+    /// Go through --programs and --text in their files' order, and do not shuffle them by --seed
+    #[arg(long)]
+    pub in_order: bool,
     /// Examples for the final test, in the form of --programs
     #[arg(long, value_name = "FILE")]
     pub test: Option<TableFile>,
@@ -74,7 +79,7 @@ pub(crate) struct Recipe {
     pub looping: LoopSettings,
     #[command(flatten)]
     #[serde(flatten)]
-    pub prompting: Prompting,
+    pub prompting: PromptSettings,
     #[command(flatten)]
     #[serde(flatten)]
     pub common: Common,
@@ -88,7 +93,7 @@ pub(crate) struct Inputs {
     pub(super) test: Option<FinalTest>,
     pub(super) text: Option<Text>,
     /// If the test is of questions whose answers are written out.
-    pub(super) decoding: Option<Decoding>,
+    pub(super) quiz: Option<Quiz>,
 }
 
 /// The user's passages, in tokens.
@@ -176,7 +181,8 @@ impl Recipe {
         let is_own_task = |given: &Rows<Program>| !given.values.iter().all(|program| drawn.could_draw(program));
         let test = match (&self.test, &mut given) {
             (Some(path), given) => {
-                let tested = read_examples(path, &columns, checkpoint)?;
+                let mut tested = read_examples(path, &columns, checkpoint)?;
+                frame_alike(given.iter_mut().chain([&mut tested]).collect());
                 Some(self.test_on_file(checkpoint, &tested, given.as_ref())?)
             }
             (None, Some(given)) if is_own_task(given) => {
@@ -196,29 +202,33 @@ impl Recipe {
         );
         let text = self.text.as_ref().map(|path| self.read_text(checkpoint, path, &text_columns)).transpose()?;
 
-        let mut decoding = None;
-        if let Some(test) = test.as_ref().filter(|test| are_questions(&test.programs)) {
-            answer::check_room(checkpoint, &Rows::of(test.programs.clone())).map_err(|e| e.at("the final test"))?;
-            decoding = Some(answer::decoding(checkpoint)?);
-        }
-        // Files of questions are often sorted by their hops.
-        if let Some(given) = given.as_mut().filter(|given| are_questions(&given.values)) {
+        let on_questions = test.as_ref().filter(|test| are_questions(&test.programs));
+        let quiz = on_questions.map(|test| Quiz::new(checkpoint, &Rows::of(test.programs.clone()), None, None));
+        let quiz = quiz.transpose().map_err(|e| e.at("the final test"))?;
+        // Files are often sorted, by their answers or their depth, and a training may end before a file does.
+        if let Some(given) = given.as_mut().filter(|_| !self.in_order) {
             let random = || Random::new(self.common.seed, "order of questions", &[]);
             random().shuffle(&mut given.values);
             random().shuffle(&mut given.places);
         }
-        Ok(Inputs { settings, supply: Supply::new(drawn, given), test, text, decoding })
+        Ok(Inputs { settings, supply: Supply::new(drawn, given), test, text, quiz })
     }
 
     fn read_text(&self, checkpoint: &Checkpoint, path: &str, columns: &Columns) -> Result<Text> {
         let needed = if self.kl > 0.0 { self.steps * self.text_batch } else { 0 };
         let text = Passages::read(path.as_ref(), columns)?;
-        let passages = passages::from_text(checkpoint.tokenizer(), &text, self.text_tokens);
-        let mut trained_on = passages.take(needed + HELD_OUT).collect::<Result<Vec<_>>>()?;
-        require!(!trained_on.is_empty(), "{path} has no passages; write one on each line");
+        let all: Vec<&str> = text.iter().collect();
+        require!(!all.is_empty(), "{path} has no passages; write one on each line");
+        let mut places: Vec<usize> = (0..all.len()).collect();
+        if !self.in_order {
+            Random::new(self.common.seed, "order of passages", &[]).shuffle(&mut places);
+        }
+        places.truncate(needed + HELD_OUT);
+        let cut = |&place: &usize| passages::cut(checkpoint.tokenizer(), all[place], self.text_tokens);
+        let mut trained_on = places.iter().map(cut).collect::<Result<Vec<_>>>()?;
         let mut held_out = trained_on.split_off(needed.min(trained_on.len()));
         held_out.retain(|passage| passage.len() > 1);
-        Ok(Text { trained_on, held_out, notes: text.notes(path, needed + HELD_OUT) })
+        Ok(Text { trained_on, held_out, notes: text.notes(path, &places) })
     }
 }
 
@@ -228,11 +238,12 @@ fn read_examples(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Resu
     if asking == Asking::Questions {
         return questions::read(path.as_ref(), columns, asking);
     }
-    let mut programs = read_programs(path, columns, checkpoint)?;
-    if asking == Asking::Either {
-        programs.notes.push(format!("`question` of {path} was not read; --columns question=question trains on that."));
-    }
-    Ok(programs)
+    require!(
+        asking != Asking::Either,
+        "{path} has a `question`, and a column that could be the prompt. Give --columns question=question to train on the \
+         questions, or --columns prompt=NAME to train on that column"
+    );
+    read_programs(path, columns, checkpoint)
 }
 
 /// An error names each that does not fit the model.
@@ -242,9 +253,18 @@ fn check_examples(examples: &Rows<Program>, checkpoint: &Checkpoint) -> Result<(
     }
     let check = |example: &Program| {
         let Some((prompt, answer)) = example.training_case() else { return Ok(()) };
-        checkpoint.tokenizer().tokenize(checkpoint.architecture(), prompt, &[answer]).map(drop)
+        checkpoint.tokenizer().tokenize(checkpoint.architecture(), &prompt, &[answer]).map(drop)
     };
     examples.try_map(check).map(drop)
+}
+
+/// If any example is a conversation, all become conversations, so that the test is in the training's form.
+fn frame_alike(mut files: Vec<&mut Rows<Program>>) {
+    if files.iter().flat_map(|rows| &rows.values).any(|example| !example.conversation.is_empty()) {
+        for example in files.iter_mut().flat_map(|rows| &mut rows.values) {
+            example.conversation = example.asked().into_conversation().conversation;
+        }
+    }
 }
 
 fn are_questions(examples: &[Program]) -> bool {
@@ -257,8 +277,13 @@ impl Inputs {
         self.test.as_ref().map_or(&[], |test| &test.programs)
     }
 
+    /// Those of them that are the user's own.
+    fn own_test(&self) -> impl Iterator<Item = &Program> {
+        self.test.iter().filter(|test| test.about.source != Source::Drawn).flat_map(|test| &test.programs)
+    }
+
     pub fn is_tested_on_questions(&self) -> bool {
-        self.decoding.is_some()
+        self.quiz.is_some()
     }
 
     /// Whether the KL penalty or the test of perplexity takes passages that are sampled from the model.
@@ -271,8 +296,12 @@ impl Inputs {
     pub fn add_to(&self, draft: Draft<Session>) -> Result<Draft<Session>> {
         let draft = if self.samples_passages() { draft.sampling()? } else { draft };
         let text = self.text.as_ref().map(|text| [&text.trained_on, &text.held_out]);
-        let given = self.supply.given.iter().flat_map(|given| &given.values).map(|program| program.prompt.as_str());
-        let draft = draft.using(&self.supply)?.depends("text", &text)?.reading(given);
+        let given = self.supply.given.iter().flat_map(|given| &given.values);
+        let own: Vec<_> = given.chain(self.own_test()).map(Program::asked).collect();
+        let draft = draft.using(&self.supply)?.depends("text", &text)?.reading(&own)?;
+        let draft = if self.text.is_some() { draft.corrected_by(2)? } else { draft };
+        let of_end_tokens = draft.host.checkpoint.end_tokens_note().filter(|_| self.quiz.is_some());
+        let draft = draft.noting(of_end_tokens);
         let draft = draft.noting(self.text.iter().flat_map(|text| text.notes.clone()));
         match self.test.as_ref().filter(|test| test.about.source != Source::Drawn) {
             Some(test) => draft.noting(test.notes.clone()).depends("test", &(&test.about, &test.programs)),

@@ -26,7 +26,7 @@ const LAST_GOOD: &str = "adapter-last-good.safetensors";
 
 #[derive(Args, Serialize, Clone)]
 #[command(after_help = format!(
-    "By default: programs of {}, and a final test on {} at each depth. --programs are trained on in their file's order, \
+    "By default: programs of {}, and a final test on {} at each depth. --programs are shuffled by --seed, \
      and tested on --test, or else on a fifth of them that is held out.\n\n\
      Example:\n  chainprobe train --model smollm2-135m --layer 10 --max-depth 4 --steps 400 --lr 3e-3 --kl 0",
     ADAPTED.shape(),
@@ -60,15 +60,17 @@ struct Training {
 
 impl Experiment for TrainSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let session = Session::training(caller, &mut self.recipe)?;
-        self.prepare_in(&session)
+        let init = self.init.as_ref().map(|path| Adapter::load(path.as_ref(), self.layer)).transpose()?;
+        let with_path = init.as_ref().zip(self.init.as_ref().map(AsRef::as_ref));
+        let session = Session::training(caller, &mut self.recipe, with_path)?;
+        self.prepare_in(&session, init)
     }
 }
 
 impl TrainSettings {
-    pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
+    /// `init` is the adapter that `--init` names.
+    pub fn prepare_in(mut self, session: &Rc<Session>, init: Option<Adapter>) -> Result<Job> {
         let shape = session.checkpoint.architecture();
-        let init = self.init.as_ref().map(|path| Adapter::load(path.as_ref(), self.layer)).transpose()?;
         self.recipe.settle_adapter(shape, init.as_ref())?;
         if let (Some(init), Some(path)) = (&init, &self.init) {
             session.fit(init, path, &self.recipe.tested_shape(shape)?)?;
@@ -85,7 +87,7 @@ impl TrainSettings {
         self.recipe.new_adapter(shape, self.layer.unwrap_or(0))?;
         let inputs = self.recipe.resolve(session, !self.no_eval)?;
 
-        let tested: Vec<&str> = inputs.tested().iter().map(|program| program.prompt.as_str()).collect();
+        let tested: Vec<_> = inputs.tested().iter().map(Program::asked).collect();
         let draft = inputs.add_to(session.draft("train", &self)?)?;
         let draft = match init.as_ref().filter(|init| !init.is_of_format_1()) {
             Some(init) => draft.depends("init", &init.digest())?,
@@ -114,9 +116,10 @@ impl Training {
             Some(init) => init.clone(),
             None => self.recipe.new_adapter(self.session.checkpoint.architecture(), layer)?,
         };
-        self.describe(&mut adapter);
+        self.describe(&mut adapter)?;
 
         let frozen = self.session.subject(workspace)?;
+        let other_spelling = self.other_spelling(&frozen)?;
         let log = self.fit(&frozen, workspace, &mut adapter)?;
         let mut outcome = Outcome {
             layer,
@@ -133,7 +136,7 @@ impl Training {
         let adapted = frozen.clone().on(looped.as_ref().unwrap_or(frozen.model)).with_adapter(&adapter);
         self.test(&adapted, workspace, &mut outcome)?;
 
-        let product = Product::of(&outcome)?.with_field("other_spelling", self.other_spelling(&frozen)?)?;
+        let product = Product::of(&outcome)?.with_field("other_spelling", other_spelling)?;
         Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
     }
 
@@ -157,16 +160,19 @@ impl Training {
     }
 
     /// Records in an adapter's file what it is trained on, and how.
-    fn describe(&self, adapter: &mut Adapter) {
+    fn describe(&self, adapter: &mut Adapter) -> Result<()> {
         let Inputs { settings, supply, .. } = &self.inputs;
         let mut seen = Seen::by(adapter);
-        adapter.notes = self.session.provenance().into_iter().collect();
+        let template = adapter.chat_template().map(String::from);
+        adapter.notes = self.session.provenance()?;
+        adapter.set_chat_template(template);
         adapter.notes.insert("settings".into(), json!(self.method).to_string());
         if let Some(given) = &supply.given {
             seen.add(given.values.iter().take(settings.steps * settings.batch));
             adapter.notes.insert("programs".into(), given.file.clone());
         }
         seen.record_in(adapter);
+        Ok(())
     }
 
     fn fit(&self, frozen: &Subject, workspace: &Workspace, adapter: &mut Adapter) -> Result<Vec<Step>> {
@@ -199,8 +205,8 @@ impl Training {
             }
         };
         let seed = self.recipe.common.seed;
-        if let Some(decoding) = &self.inputs.decoding {
-            outcome.answers = Some(answer::run(adapted, &test.programs, decoding, seed)?);
+        if let Some(quiz) = &self.inputs.quiz {
+            outcome.answers = Some(answer::run(adapted, quiz, seed)?);
         } else if !test.programs.is_empty() {
             outcome.evaluation = Some(reach::run(adapted, &test.programs, Metric::Exact, seed)?);
         }

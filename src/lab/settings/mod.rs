@@ -19,7 +19,7 @@ pub(crate) use train::TrainSettings;
 use super::corpus;
 use super::net::{Init, Net, origin, resize, untie};
 use super::tasks::{Kind, Origin, Task};
-use crate::checkpoint::{Checkpoint, Prompting, Tokenizer};
+use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::experiments::setup::names::TextFile;
 use crate::experiments::setup::values::count;
 use crate::experiments::setup::{Caller, Common, Experiment, Job, Product, Session, is_default};
@@ -108,7 +108,7 @@ pub(crate) struct CorpusSettings {
 
 impl Experiment for CorpusSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let session = Session::open(caller, &mut self.common, Prompting::default())?;
+        let session = Session::open(caller, &mut self.common)?;
         session.draft("lab-corpus", &self)?.sampling()?.unseeded()?.writing(&[corpus::FILE]).with_work(
             move |workspace| {
                 let (outcome, text) = corpus::run(&session.subject(workspace)?, workspace.cache, self.n, self.tokens)?;

@@ -25,7 +25,7 @@ pub(super) fn commonest_caution(items: &[Item], chance: Option<f64>, accuracy: E
     })
 }
 
-/// A candidate's score is the sum over its tokens, so it is never above that of a candidate that it starts with.
+/// In a result of format 2 or earlier, a candidate could not be chosen over one that it starts with.
 pub(super) fn prefix_caution(items: &[Item]) -> Option<String> {
     let rival = |item: &'_ Item| -> Option<(String, String)> {
         let answer = item.program.answer.trim();
@@ -34,11 +34,12 @@ pub(super) fn prefix_caution(items: &[Item]) -> Option<String> {
         let start = starts.find(|start| item.program.candidates.iter().any(|other| other.trim() == start))?;
         Some((answer.to_owned(), start))
     };
-    let found: Vec<(String, String)> = items.iter().filter_map(rival).collect();
+    let found: Vec<(String, String)> =
+        items.iter().filter(|item| item.extensions.is_empty()).filter_map(rival).collect();
     let (answer, start) = found.first()?;
     Some(format!(
-        "In {} the answer starts with another candidate, as {:?} does with {:?}, so it cannot be the choice. End each \
-         candidate with a mark such as a full stop.",
+        "In {} the answer starts with another candidate, as {:?} does with {:?}, so it could not be the choice. Run \
+         the command again.",
         counted(found.len(), "program"),
         shortened(answer, 40),
         shortened(start, 40)

@@ -63,7 +63,7 @@ fn of_prompts(saved: &Saved, outcome: &Outcome, first: &Attended) -> Page {
         listed(foci.iter().take(3).map(looks))
     );
     let mut notes = vec![
-        format!("The prompt: {}", shortened(&first.prompt.replace('\n', "↵"), 300)),
+        format!("The prompt: {}", shortened(&first.prompt.text.replace('\n', "↵"), 300)),
         "Heads are ranked by their largest weight after the first token, where many rest when they have nothing to do. A \
          weight shows where a head looks, and not that the answer needs it. On the web page you can choose the prompt, the head and the token."
             .into(),
@@ -113,7 +113,7 @@ fn browsed(outcome: &Outcome, prompt: &Attended) -> BrowsedPrompt {
         BrowsedHead { name: format!("{block}.{head}"), hundredths: hundredths.join(" ") }
     };
     BrowsedPrompt {
-        title: shortened(&visible(&prompt.prompt).replace('␣', " "), 80),
+        title: shortened(&visible(&prompt.prompt.text).replace('␣', " "), 80),
         tokens: prompt.tokens.iter().map(|token| visible(token)).collect(),
         heads: outcome.heads.iter().zip(&prompt.weights).map(head).collect(),
         start: foci(outcome, prompt).first().map(|focus| focus.name.clone()),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::evidence::{Yardstick, in_words, shown, with_pairs};
 use crate::engine::edges::{Input, Source, Use};
-use crate::experiments::circuit::{Edge, Outcome, Tested};
+use crate::experiments::circuit::{ENOUGH, Edge, Outcome, Tested};
 use crate::report::figure::{Chart, Figure, Link, Network, Node, Point, Rule, Series, Style, Ticks};
 use crate::report::text::{brief, counted};
 use crate::report::{Cell, Page, Shown, Table, row};
@@ -21,9 +21,9 @@ fn interval(tested: &Tested) -> Option<[f64; 2]> {
 }
 
 pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
-    let Outcome { steps, total_edges, clean, corrupt, circuit, curve, evidence } = outcome;
+    let Outcome { steps, total_edges, clean, corrupt, circuit, size_from_curve, curve, evidence } = outcome;
     let tested = &circuit.tested;
-    let answer = format!(
+    let mut answer = format!(
         "In {}, over {}, a circuit of {} of the {total_edges} edges has a margin of {}, against {} with all and \
          {} with none (faithfulness {}).",
         saved.subject(),
@@ -34,6 +34,15 @@ pub(super) fn page(saved: &Saved, outcome: &Outcome) -> Page {
         shown(*corrupt),
         in_words(tested.faithfulness, interval(tested), true)
     );
+    if *size_from_curve && tested.taken == *total_edges {
+        answer = format!(
+            "In {}, over {}, no circuit on the curve reaches a faithfulness of {ENOUGH}, short of all {total_edges} edges.",
+            saved.subject(),
+            counted(evidence.pairs.len(), "pair")
+        );
+    } else if *size_from_curve {
+        answer += &format!(" It is the least size on the curve that reaches {ENOUGH}.");
+    }
     let method = if *steps == 0 { "EAP".into() } else { format!("EAP-IG in {}", counted(*steps, "step")) };
     let notes = vec![
         format!(

@@ -83,7 +83,7 @@ pub(super) fn uneven_note(evidence: &Evidence) -> Option<String> {
     let uneven = evidence.pairs.iter().filter(|pair| pair.is_uneven).count();
     (uneven > 0).then(|| {
         format!(
-            "In {} the prompts differ in length. A clean token with no partner is left as it is, so the effect may be understated.",
+            "In {} the prompts differ in length. Of the changed tokens only the last is patched, so the effect may be understated.",
             counted(uneven, "pair")
         )
     })
@@ -185,6 +185,7 @@ pub(super) fn same_pairs(saved: &Saved) -> Option<String> {
     let changed =
         [("uneven", "refuse"), ("metric", "margin")].into_iter().filter(|(name, usual)| !is_usual(name, usual));
     let changed = changed.map(|(name, _)| name);
-    let of_pairs = super::flags(saved, &["pairs", "columns"].into_iter().chain(changed).collect::<Vec<_>>());
+    let of_pairs =
+        super::flags(saved, &["pairs", "columns", "prompt_template"].into_iter().chain(changed).collect::<Vec<_>>());
     Some(of_pairs + &super::adapter_flags(saved))
 }

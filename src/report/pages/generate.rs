@@ -37,13 +37,13 @@ pub(super) fn page(saved: &Saved, Outcome { outputs, frozen, steered }: &Outcome
     let frozen_at = |index: usize| frozen.as_ref().and_then(|frozen| frozen.get(index));
     let mut first = Vec::new();
     for (index, Output { prompt, text, .. }) in outputs.iter().enumerate().take(SHOWN) {
-        first.push(row![index, "prompt", shortened(prompt, 200)]);
+        first.push(row![index, "prompt", shortened(&prompt.text, 200)]);
         first.extend(frozen_at(index).map(|frozen| row![None::<usize>, "frozen", &*frozen.text]));
         first.push(row![None::<usize>, if frozen.is_some() { "edited" } else { "written" }, &**text]);
     }
     let all = outputs.iter().enumerate().map(|(index, output)| {
         let frozen = frozen_at(index).map(|frozen| &*frozen.text);
-        row![index, &*output.prompt, &*output.text, output.token_ids.len(), output.ended, frozen]
+        row![index, &*output.prompt.text, &*output.text, output.token_ids.len(), output.ended, frozen]
     });
     let tables = vec![
         Table::new("first", Shown::Everywhere, "row, part, text", first),

@@ -34,9 +34,10 @@ use super::figure::{Heatmap, Panel, Scale};
 use super::text::{counted, of_value, visible};
 use super::{Page, shell_word};
 use crate::Result;
-use crate::checkpoint::Prompting;
+use crate::checkpoint::Thinking;
 use crate::engine::Dtype;
 use crate::error::input;
+use crate::experiments::setup::PromptSettings;
 use crate::experiments::spelling::{FAR, OtherSpelling, Spelling};
 use crate::experiments::{Keep, answer};
 use crate::saved::Saved;
@@ -134,9 +135,17 @@ fn command(saved: &Saved, name: &str, own_flags: &str) -> String {
     let is_python = saved.setting::<String>("format").is_none_or(|format| format == "python");
     let wording = flags(saved, if is_python { &["roots"] } else { &["format", "roots"] });
     let task = if is_on_facts(saved) { " --task facts" } else { "" };
-    let prompting = Prompting::deserialize(&saved.settings).unwrap_or_default();
-    let prompting: String = prompting.flags().iter().map(|flag| format!(" {flag}")).collect();
-    format!("chainprobe {name} --model {}{task}{wording}{prompting} {}", shell_word(&model), own_flags.trim_start())
+    let prompting = PromptSettings::deserialize(&saved.settings).unwrap_or_default().settle(None, Thinking::Off);
+    let typed = |(name, value): (&str, Option<String>)| {
+        format!(" {name}{}", value.map_or(String::new(), |value| format!(" {}", shell_word(&value))))
+    };
+    let prompting: String = prompting.flags().into_iter().map(typed).collect::<String>();
+    let base = if saved.setting("base_weights") == Some(true) { " --base-weights" } else { "" };
+    format!(
+        "chainprobe {name} --model {}{base}{task}{wording}{prompting} {}",
+        shell_word(&model),
+        own_flags.trim_start()
+    )
 }
 
 /// Says which pairs were averaged, and why.

@@ -6,7 +6,7 @@ use crate::report::text::of_value;
 use crate::saved::Saved;
 
 /// The settings that may tell results apart, each with what a result that lacks it had.
-const TELLING: [(&str, &str); 17] = [
+const TELLING: [(&str, &str); 20] = [
     ("task", "chains"),
     ("chains", ""),
     ("order", ""),
@@ -19,6 +19,9 @@ const TELLING: [(&str, &str); 17] = [
     ("labels", ""),
     ("roots", ""),
     ("chat", "false"),
+    ("system", ""),
+    ("thinking", ""),
+    ("prompt_template", ""),
     ("bos", "auto"),
     ("answer_space", "auto"),
     ("seed", ""),

@@ -3,9 +3,10 @@
 use super::FEW;
 use crate::experiments::probe::{Layer, Outcome};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
-use crate::report::text::{counted, shortened};
+use crate::report::text::{counted, listed, shortened};
 use crate::report::{Page, Shown, Table, row};
 use crate::saved::Saved;
+use crate::tasks::table::ranges;
 
 pub(super) fn score_name(outcome: &Outcome) -> &'static str {
     if outcome.classes.is_empty() { "R²" } else { "accuracy" }
@@ -27,13 +28,24 @@ fn is_clear(outcome: &Outcome, layer: &Layer) -> bool {
         && outcome.layers.iter().all(|other| layer.score > other.control)
 }
 
+/// Some layers that follow one another.
+fn from_to(layers: &[usize]) -> String {
+    match layers {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => ranges(layers),
+    }
+}
+
 fn answer(saved: &Saved, outcome: &Outcome) -> Option<String> {
     let best = outcome.layers.get(crate::stats::argmax(outcome.layers.iter().map(|layer| layer.score)))?;
     let Layer { layer, score, interval, control } = best;
-    let finding = if is_clear(outcome, best) {
-        format!("the label reads best at layer {layer}")
-    } else {
-        format!("no layer clearly reads the label. The best is layer {layer}")
+    let tied: Vec<usize> = outcome.layers.iter().filter(|other| other.score == *score).map(|own| own.layer).collect();
+    let runs: Vec<String> = tied.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(from_to).collect();
+    let finding = match (is_clear(outcome, best), tied.len()) {
+        (true, 1) => format!("the label reads best at layer {layer}"),
+        (true, _) => format!("the label reads best at layers {}, which tie", listed(runs)),
+        (false, 1) => format!("no layer clearly reads the label. The best is layer {layer}"),
+        (false, _) => format!("no layer clearly reads the label. The best are layers {}, which tie", listed(runs)),
     };
     let interval = interval.map_or(String::new(), |[low, high]| format!(" (95% interval {low:.2} to {high:.2})"));
     let guess =

@@ -6,7 +6,7 @@ use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
 
 pub(super) fn page(saved: &Saved, outcome: &record::Outcome) -> Page {
-    let record::Outcome { tensors, prompts, tokens } = outcome;
+    let record::Outcome { tensors, prompts, tokens, .. } = outcome;
     let count = counted(tensors.len(), "tensor");
     let rows = counted(tokens.len(), "token");
     let prompts = counted(prompts.len(), "prompt");

@@ -1,10 +1,10 @@
 //! The page of `answer`, whose parts `train` uses too.
 
-use crate::experiments::answer::{Outcome, Scores, Side, Summary, TOKENS};
+use crate::experiments::answer::{Outcome, Scores, Side, Summary};
 use crate::report::figure::{Chart, Figure, Point, Rule, Series, Style};
 use crate::report::text::{counted, percent};
 use crate::report::{Page, Shown, Table, row};
-use crate::stats::overlap::exact_match as exact_match_of;
+use crate::stats::overlap::Matching;
 use crate::stats::{Estimate, mean};
 
 /// A bootstrap of a gain is too narrow if fewer questions than this changed.
@@ -37,18 +37,25 @@ pub(super) fn page(subject: &str, outcome: &Outcome, rows: &[Option<usize>], cha
             )
         }));
     }
-    let wordless = outcome.subject.items.iter().filter(|item| exact_match_of("", &item.answers)).count();
-    cautions.extend((wordless > 0).then(|| {
-        format!(
-            "In {} an accepted answer is only an article or punctuation, such as \"A\". The scores leave those out, so a \
-             blank text matches it; use `reach` for such answers.",
-            counted(wordless, "question")
-        )
+    // Only a result of format 2 or earlier can have these.
+    let blank = outcome.subject.items.iter().filter(|item| item.exact_match && item.text.is_empty()).count();
+    cautions.extend((blank > 0).then(|| {
+        format!("In {} a blank text was counted as right. Run the command again.", counted(blank, "question"))
     }));
-    cautions.extend(sides(outcome).flat_map(|(name, side)| form_cautions(name, side)));
+    cautions.extend(sides(outcome).flat_map(|(name, side)| form_cautions(name, side, outcome.tokens)));
     let chance = chains.filter(|&chains| chains > 1.0).map(f64::recip);
     let guessing = |chance| format!("Guessing among the ends of the chains would get {}.", percent(chance));
-    let notes = chance.map(guessing).into_iter().collect();
+    let published = match outcome.matching {
+        Matching::Strict | Matching::Gsm8k => None,
+        Matching::Squad => Some("SQuAD's"),
+        Matching::Hotpot => Some("HotpotQA's"),
+    };
+    let rule = published.map(|whose| {
+        format!(
+            "Answers were matched by {whose} rule, under which signs and decimal points do not count; see --matching."
+        )
+    });
+    let notes = chance.map(guessing).into_iter().chain(rule).collect();
     let figures =
         (outcome.subject.summary.depths.len() > 1).then(|| figure(subject, outcome, chance)).into_iter().collect();
     Page {
@@ -68,13 +75,13 @@ fn sides(outcome: &Outcome) -> impl Iterator<Item = (&'static str, &Side)> {
 }
 
 /// A model may know an answer and lose it by its form, and then a gain shows only that the form was learnt.
-fn form_cautions(name: &str, Side { items, .. }: &Side) -> impl Iterator<Item = String> {
+fn form_cautions(name: &str, Side { items, .. }: &Side, tokens: usize) -> impl Iterator<Item = String> {
     let blank = mean(items.iter().map(|item| item.text.is_empty()));
     let unended = mean(items.iter().map(|item| !item.ended));
     let partly = mean(items.iter().map(|item| !item.exact_match && item.f1 > 0.0));
     let faults = [
         (blank, "are blank".to_owned()),
-        (unended, format!("were cut off at {TOKENS} tokens")),
+        (unended, format!("were cut off at {tokens} tokens")),
         (partly, "share words with an accepted one, but do not match it".to_owned()),
     ];
     faults.into_iter().filter(|&(share, _)| share >= 0.2).map(move |(share, fault)| {
@@ -82,7 +89,7 @@ fn form_cautions(name: &str, Side { items, .. }: &Side) -> impl Iterator<Item = 
     })
 }
 
-fn table(Outcome { subject, frozen, gain }: &Outcome) -> Table {
+fn table(Outcome { subject, frozen, gain, .. }: &Outcome) -> Table {
     let lines = |summary: &Summary| summary.depths.iter().chain([&summary.overall]).cloned().collect::<Vec<_>>();
     let frozen = frozen.as_ref().map(|frozen| lines(&frozen.summary)).unwrap_or_default();
     let gain = gain.as_ref().map(lines).unwrap_or_default();
@@ -144,7 +151,7 @@ fn figure(subject: &str, outcome: &Outcome, chance: Option<f64>) -> Figure {
             side.summary.depths.iter().filter_map(point),
         ));
     }
-    let caption = "The share of written answers that equal an accepted one, but for case, punctuation and articles. Bars \
-                   are 95% Wilson intervals.";
+    let caption = "The share of written answers that equal an accepted one, but for their case and form. Bars are \
+                   95% Wilson intervals.";
     Figure::new("answers", &format!("Answers of {subject}"), caption, chart)
 }

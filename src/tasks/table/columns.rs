@@ -5,8 +5,19 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::column_name;
+use super::template::{PromptTemplate, corrupt_names};
 use crate::Result;
 use crate::error::{input, require};
+
+/// Stands for a column in the role that `--prompt-template` fills.
+pub(super) const TEMPLATE: &str = "--prompt-template";
+/// The needs that it fills.
+const PROMPTS: [&str; 3] = ["prompt", "clean", "corrupt"];
+/// Columns that could not change a result, so that no note names them.
+const BOOKKEEPING: [&str; 14] = [
+    "id", "idx", "index", "row", "uid", "uuid", "url", "source", "split", "category", "note", "notes", "comment",
+    "comments",
+];
 
 /// One of our columns, and the other names that it commonly has.
 type Named = (&'static str, &'static [&'static str]);
@@ -15,11 +26,17 @@ type Named = (&'static str, &'static [&'static str]);
 pub(crate) struct Need {
     columns: &'static [Named],
     is_required: bool,
+    /// Our columns that can stand in for it, as a conversation's last turn does for the answer.
+    stand_ins: &'static [&'static str],
 }
 
-/// `--columns prompt=statement,answer=attribute`. With nothing after its `=`, an optional column is not read.
+/// What the user has said of a file's columns.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Columns(BTreeMap<String, String>);
+pub(crate) struct Columns {
+    /// `--columns prompt=statement,answer=attribute`. With nothing after its `=`, an optional column is not read.
+    named: BTreeMap<String, String>,
+    template: Option<PromptTemplate>,
+}
 
 /// A column of the file, and the name under which it is read.
 pub(super) struct Mapping {
@@ -29,11 +46,15 @@ pub(super) struct Mapping {
 
 impl Need {
     pub const fn required(columns: &'static [Named]) -> Self {
-        Self { columns, is_required: true }
+        Self { columns, is_required: true, stand_ins: &[] }
     }
 
     pub const fn optional(columns: &'static [Named]) -> Self {
-        Self { columns, is_required: false }
+        Self { columns, is_required: false, stand_ins: &[] }
+    }
+
+    pub const fn unless(self, stand_ins: &'static [&'static str]) -> Self {
+        Self { stand_ins, ..self }
     }
 
     fn name(&self) -> &'static str {
@@ -62,13 +83,13 @@ impl FromStr for Columns {
                 return Err(format!("`{name}` is given twice"));
             }
         }
-        Ok(Self(columns))
+        Ok(Self { named: columns, template: None })
     }
 }
 
 impl fmt::Display for Columns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(|(name, column)| format!("{name}={column}")).collect::<Vec<_>>().join(","))
+        f.write_str(&self.named.iter().map(|(name, column)| format!("{name}={column}")).collect::<Vec<_>>().join(","))
     }
 }
 
@@ -94,7 +115,7 @@ pub(super) fn required(needs: &[Need]) -> String {
 
 /// Says which columns were read under another name.
 pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<String> {
-    let renamed = roles.iter().filter(|role| role.name != role.column);
+    let renamed = roles.iter().filter(|role| role.name != role.column && role.column != TEMPLATE);
     let renamed: Vec<String> = renamed.map(|role| format!("`{}` as `{}`", role.column, role.name)).collect();
     (!renamed.is_empty()).then(|| format!("Columns of {file} were read under other names: {}.", renamed.join(", ")))
 }
@@ -102,24 +123,41 @@ pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<String> {
 impl Columns {
     /// For a command that reads two kinds of file: those about `name`, and the others.
     pub fn part(&self, name: &str) -> [Self; 2] {
-        let (about, others) = self.0.clone().into_iter().partition(|(own, _)| own == name);
-        [Self(about), Self(others)]
+        let (about, others) = self.named.clone().into_iter().partition(|(own, _)| own == name);
+        [Self { named: about, template: None }, Self { named: others, template: self.template.clone() }]
+    }
+
+    pub fn with_template(self, template: Option<PromptTemplate>) -> Self {
+        Self { template, ..self }
+    }
+
+    pub fn template(&self) -> Option<&PromptTemplate> {
+        self.template.as_ref()
+    }
+
+    /// The columns that the user has named, in `--columns` or in the template.
+    pub(super) fn mentioned(&self) -> impl Iterator<Item = &String> {
+        self.sources().chain(self.template.iter().flat_map(PromptTemplate::columns))
     }
 
     /// Whether the user has said which column is this one of ours.
     pub fn names(&self, ours: &str) -> bool {
-        self.0.contains_key(ours)
+        self.named.contains_key(ours)
     }
 
     /// The columns that the user has named.
     pub(super) fn sources(&self) -> impl Iterator<Item = &String> {
-        self.0.values().filter(|column| !column.is_empty())
+        self.named.values().filter(|column| !column.is_empty())
     }
 
     /// Refuses a name that is none of ours.
     pub(super) fn check(&self, needs: &[Need]) -> Result<()> {
         let ours: Vec<&str> = needs.iter().flat_map(|need| need.columns).map(|(name, _)| *name).collect();
-        for name in self.0.keys() {
+        for name in self.named.keys() {
+            require!(
+                self.template.is_none() || !PROMPTS.contains(&name.as_str()),
+                "both {TEMPLATE} and --columns {name}= say what the prompt is; give one of them"
+            );
             require!(
                 ours.contains(&name.as_str()),
                 "--columns names `{name}`, but this file is read for {}",
@@ -131,7 +169,11 @@ impl Columns {
 
     /// The columns that could supply a need. One that the user names wins, and then one that has our own name.
     fn offers(&self, need: &Need, columns: &[String]) -> Vec<Mapping> {
-        let chosen = need.columns.iter().filter_map(|(name, _)| Some((*name, self.0.get(*name)?)));
+        if let Some(template) = self.template.as_ref().filter(|_| PROMPTS.contains(&need.name())) {
+            let can_be_filled = template.columns().all(|column| columns.contains(column));
+            return Vec::from_iter(can_be_filled.then(|| Mapping { name: need.name(), column: TEMPLATE.into() }));
+        }
+        let chosen = need.columns.iter().filter_map(|(name, _)| Some((*name, self.named.get(*name)?)));
         let chosen: Vec<_> = chosen.collect();
         if !chosen.is_empty() {
             // `answer=correct_idx` still means token ids.
@@ -144,7 +186,9 @@ impl Columns {
         let free = columns.iter().filter(|column| self.sources().all(|taken| taken != *column));
         let offers = free.filter_map(|column| Some(Mapping { name: need.known_as(column)?, column: column.clone() }));
         let (own, others): (Vec<Mapping>, Vec<Mapping>) = offers.partition(|role| role.column == need.name());
-        if own.is_empty() { others } else { own }
+        // A conversation has more than the prompt beside it, so it does not give way.
+        let has_conversation = others.iter().any(|role| role.name.ends_with("messages"));
+        if own.is_empty() || has_conversation { own.into_iter().chain(others).collect() } else { own }
     }
 
     /// Names the columns that are ours, and that gave way to another, as `answer_id` does to `answer`.
@@ -159,13 +203,35 @@ impl Columns {
                 need.name()
             ))
         };
-        columns.iter().filter(is_free).filter_map(note).collect()
+        let is_mentioned = |column: &String| {
+            let is_it = |name: &String| {
+                name.split('.').next() == Some(column) || name == column || corrupt_names(name).contains(column)
+            };
+            self.mentioned().any(is_it) || self.named.get(column).is_some_and(String::is_empty)
+        };
+        let could_matter = |column: &&String| {
+            let is_bookkeeping = BOOKKEEPING.contains(&column.as_str())
+                || column.ends_with("_id")
+                || column.starts_with("unnamed")
+                || column.is_empty();
+            !is_bookkeeping && !is_mentioned(column) && note(column).is_none()
+        };
+        let others: Vec<String> = columns.iter().filter(is_free).filter(could_matter).cloned().collect();
+        let of_others =
+            format!("Columns of {file} that were not read: {}; see --columns and {TEMPLATE}.", listed(&others));
+        columns.iter().filter(is_free).filter_map(note).chain((!others.is_empty()).then_some(of_others)).collect()
+    }
+
+    /// Whether some columns supply a need, or stand in for it.
+    fn is_met(&self, need: &Need, needs: &[Need], columns: &[String]) -> bool {
+        let mut all_offers = needs.iter().flat_map(|other| self.offers(other, columns));
+        !self.offers(need, columns).is_empty() || all_offers.any(|role| need.stand_ins.contains(&role.name))
     }
 
     /// How many of the required needs some columns can supply, and whether that is all of them.
     pub(super) fn supplied(&self, needs: &[Need], columns: &[String]) -> (usize, bool) {
         let required = needs.iter().filter(|need| need.is_required);
-        let count = required.clone().filter(|need| !self.offers(need, columns).is_empty()).count();
+        let count = required.clone().filter(|need| self.is_met(need, needs, columns)).count();
         (count, count == required.count())
     }
 
@@ -175,14 +241,14 @@ impl Columns {
             let offers = self.offers(need, columns);
             for Mapping { column, .. } in &offers {
                 require!(
-                    columns.iter().filter(|other| *other == column).count() == 1,
+                    columns.iter().filter(|other| *other == column).count() <= 1,
                     "there are two columns `{column}`"
                 );
             }
             let name = need.name();
             let could_be_missed = offers.is_empty()
-                && !self.0.contains_key(name)
-                && ["candidates", "depth", "group", "context"].contains(&name);
+                && !self.named.contains_key(name)
+                && ["candidates", "depth", "group", "context", "system"].contains(&name);
             let is_slip = |column: &&String| {
                 strsim::damerau_levenshtein(column, name) == 1 && self.sources().all(|taken| taken != *column)
             };
@@ -200,6 +266,9 @@ impl Columns {
         if let Some(absent) = self.sources().find(|column| !columns.contains(column)) {
             return Err(input!("--columns names `{absent}`, but the file has {found}"));
         }
+        if let Some(absent) = self.mentioned().find(|column| !columns.contains(column)) {
+            return Err(input!("{TEMPLATE} names `{absent}`, but the file has {found}"));
+        }
         let mut roles = Vec::new();
         let mut lacking = Vec::new();
         for need in needs {
@@ -207,16 +276,18 @@ impl Columns {
             if let [first, second, ..] = &offers[..] {
                 let (name, [a, b]) = (need.name(), [&first.column, &second.column]);
                 return Err(input!(
-                    "both `{a}` and `{b}` could be the `{name}`; choose one, as in --columns {name}={a}"
+                    "both `{a}` and `{b}` could be the `{name}`; choose one, with --columns {name}={a} or {name}={b}"
                 ));
             }
-            lacking.extend((offers.is_empty() && need.is_required).then(|| need.name()));
+            lacking.extend((need.is_required && !self.is_met(need, needs, columns)).then(|| need.name()));
             roles.append(&mut offers);
         }
         let example: Vec<String> = lacking.iter().map(|name| format!("{name}=NAME")).collect();
+        let lacks_prompt = lacking.iter().any(|name| PROMPTS.contains(name));
+        let or_template = if lacks_prompt { format!(", or make each prompt with {TEMPLATE}") } else { String::new() };
         require!(
             lacking.is_empty(),
-            "it needs {}, and has {found}; say which is which with --columns {}",
+            "it needs {}, and has {found}; say which is which with --columns {}{or_template}",
             required(needs),
             example.join(",")
         );

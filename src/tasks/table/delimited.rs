@@ -48,7 +48,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     let separator = char::from(header.delimiter);
     let is_padded = header.text.matches(separator).count() == header.text.matches(&format!("{separator} ")).count();
     for role in given.assign(needs, &header.columns)? {
-        let is_prompt = ["prompt", "clean", "corrupt", "text"].contains(&role.name);
+        let is_prompt = ["prompt", "clean", "corrupt", "text", "system"].contains(&role.name);
         let index = header.columns.iter().position(|column| *column == role.column).unwrap_or(0);
         let is_led = |raw: &Raw| raw.cells.get(index).is_some_and(|cell| cell.starts_with(' '));
         require!(
@@ -58,7 +58,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
             role.column
         );
     }
-    Ok(Parsed { columns: header.columns, delimiter: Some(header.delimiter), is_padded, rows })
+    Ok(Parsed { columns: header.columns, delimiter: Some(header.delimiter), is_padded, rows, note: None })
 }
 
 fn find_header<'a>(text: &'a str, needs: &[Need], given: &Columns) -> Result<Header<'a>> {

@@ -16,7 +16,9 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     } else {
         lines(text, most_rows)
     };
+    let mut note = None;
     if let [(_, Ok(Value::Object(outer)))] = &mut values[..] {
+        let shared = shared_prompt(outer).filter(|_| given.template().is_none() && !given.names("prompt"));
         let names: Vec<String> = outer
             .keys()
             .map(|key| column_name(key))
@@ -27,6 +29,13 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
             .filter_map(Value::as_array_mut)
             .filter(|items| items.first().is_some_and(Value::is_object));
         if let (Some(items), None, (0, _)) = (tables.next(), tables.next(), given.supplied(needs, &names)) {
+            if let Some(prompt) = shared {
+                note =
+                    Some(format!("The file's first template, {prompt:?}, makes each prompt; see --prompt-template."));
+                for row in items.iter_mut().filter_map(Value::as_object_mut) {
+                    row.entry("prompt").or_insert(prompt.as_str().into());
+                }
+            }
             values = in_array(std::mem::take(items));
         }
     }
@@ -38,14 +47,20 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
         let Value::Object(object) = value else { return Err(input!("it is not a JSON object")) };
         let names: Vec<String> = object.keys().map(|key| column_name(key)).collect();
         let mut cells: Cells = names.iter().cloned().zip(object.into_iter().map(|(_, value)| value)).collect();
-        for path in given.sources() {
+        for path in given.mentioned() {
             cells.extend(nested(&cells, path).map(|value| (path.clone(), value)));
         }
         columns.extend(cells.keys().filter(|name| seen.insert((*name).clone())).cloned());
         given.check_names(needs, &names).map(|()| cells)
     };
     let rows = values.into_iter().map(|(place, value)| (place, value.and_then(&mut cells_of))).collect();
-    Ok(Parsed { columns, delimiter: None, is_padded: false, rows })
+    Ok(Parsed { columns, delimiter: None, is_padded: false, rows, note })
+}
+
+/// The prompt that a file gives once for all its rows, as a relation of Hernandez et al. does.
+fn shared_prompt(outer: &Cells) -> Option<String> {
+    let written = ["prompt_templates", "prompt_template"].iter().find_map(|name| outer.get(*name))?;
+    written.get(0).unwrap_or(written).as_str().map(String::from)
 }
 
 fn invalid(error: serde_json::Error) -> crate::Error {

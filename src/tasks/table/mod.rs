@@ -4,6 +4,7 @@ mod columns;
 mod delimited;
 mod json;
 mod rows;
+mod template;
 
 use std::path::Path;
 
@@ -11,9 +12,11 @@ use serde_json::{Map, Value};
 
 pub(crate) use columns::{Columns, Need};
 pub(crate) use rows::{Place, Rows, ranges};
+pub(crate) use template::PromptTemplate;
 
 use crate::error::{input, require};
 use crate::{Result, files};
+use columns::Mapping;
 
 /// The most rows in a file.
 pub(crate) const MAX_ROWS: usize = 100_000;
@@ -29,9 +32,12 @@ struct Parsed {
     /// Whether the header has a space after every separator.
     is_padded: bool,
     rows: Vec<(Place, Result<Cells>)>,
+    /// What was taken from outside the rows.
+    note: Option<String>,
 }
 
 /// One row, under our names for its columns.
+#[derive(Clone)]
 pub(crate) struct Record {
     /// `None` in JSON. Files with semicolons come from where the decimal mark is a comma.
     pub delimiter: Option<u8>,
@@ -54,6 +60,13 @@ impl Record {
     /// Whether the file has this column, even if this row leaves it blank.
     pub fn has_column(&self, column: &str) -> bool {
         self.cells.contains_key(column)
+    }
+
+    /// The same row with a text in one column.
+    pub fn with(&self, column: &str, text: String) -> Self {
+        let mut record = self.clone();
+        record.cells.insert(column.into(), text.into());
+        record
     }
 
     pub fn text(&self, column: &str) -> Result<String> {
@@ -118,19 +131,23 @@ pub(super) fn read_text<T>(
     most_rows: usize,
     mut convert: impl FnMut(&Record) -> Result<T>,
 ) -> Result<Rows<T>> {
-    let Parsed { columns, delimiter, is_padded, rows } =
+    let Parsed { columns, delimiter, is_padded, rows, note } =
         parse(text, needs, given, most_rows).map_err(|e| e.at(path.display()))?;
     // If no row could be parsed, their faults say more than the lack of columns does.
     let is_unreadable = rows.iter().all(|(_, cells)| cells.is_err());
     let roles =
         if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at(path.display()))? };
-    let mut converted = |mut cells: Cells| {
-        let cells =
-            roles.iter().map(|role| (role.name.to_owned(), cells.swap_remove(&role.column).unwrap_or_default()));
-        convert(&Record { delimiter, is_padded, cells: cells.collect() })
+    let mut converted = |cells: Cells| {
+        let cell = |role: &Mapping| match given.template().filter(|_| role.column == columns::TEMPLATE) {
+            Some(template) => template.fill(&cells, role.name == "corrupt").map(Value::from),
+            None => Ok(cells.get(&role.column).cloned().unwrap_or_default()),
+        };
+        let cells = roles.iter().map(|role| Ok((role.name.to_owned(), cell(role)?))).collect::<Result<_>>()?;
+        convert(&Record { delimiter, is_padded, cells })
     };
     let outcomes = rows.into_iter().map(|(place, cells)| (place, cells.and_then(&mut converted)));
     let mut rows = Rows::gather(&path.display().to_string(), outcomes)?;
+    rows.notes.extend(note);
     rows.notes.extend(columns::note(&rows.file, &roles));
     rows.notes.extend(given.unread(&rows.file, needs, &roles, &columns));
     Ok(rows)

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::grid::{Effect, Grid, token_labels};
+use super::grid::{Effect, Grid, token_labels, value_name};
 use crate::engine::SiteKind;
 use crate::experiments::patch::{By, Direction, Method, Outcome, Patched, pooled_by_token};
 use crate::report::figure::{Chart, Figure, Heatmap, Panel, Point, Scale, Series, Style, Ticks};
@@ -30,6 +30,9 @@ pub(super) fn all(saved: &Saved, outcome: &Outcome, grid: &Grid) -> Vec<Figure> 
     let mut caption = format!("{run}, pooled over {}.", counted(outcome.pairs.len(), "pair"));
     if outcome.pooling.roles.is_some() {
         caption += " All the tokens of a role are patched together.";
+    }
+    if outcome.last_changed_only {
+        caption += " Some pairs are uneven, so of the changed tokens only the last is patched, in every pair.";
     }
     let mut ranked: Vec<Effect> = grid.effects().collect();
     ranked.sort_by(|a, b| b.value.abs().total_cmp(&a.value.abs()));
@@ -93,7 +96,7 @@ impl Drawing<'_> {
             name,
             &format!("{verb} {site} in {}{estimated}", self.saved.subject()),
             &format!("{caption} {meaning}"),
-            heatmap,
+            Heatmap { bar_label: value_name(self.outcome).into(), ..heatmap },
         )
     }
 

@@ -1,7 +1,7 @@
 //! The pooled effects of `patch`: what their columns are called, and which are the strongest.
 
 use crate::engine::SiteKind;
-use crate::experiments::patch::{By, Checked, Direction, Outcome, Patched, Role};
+use crate::experiments::patch::{By, Checked, Direction, Method, Outcome, Patched, Role};
 use crate::report::pages::evidence::in_words;
 use crate::report::pages::{cells, ends};
 use crate::report::text::{counted, listed, shortened, visible};
@@ -23,6 +23,8 @@ enum Column {
     Role {
         role: Role,
         pairs: usize,
+        /// Whether only the last of a pair's changed tokens has a role.
+        last_changed_only: bool,
     },
 }
 
@@ -42,6 +44,11 @@ pub(super) struct Effect {
     pub column: usize,
     pub value: f64,
     interval: Option<[f64; 2]>,
+}
+
+/// What a table or a figure calls the number in a cell.
+pub(super) fn value_name(outcome: &Outcome) -> &'static str {
+    if outcome.method == Method::Gradient { "estimate" } else { "effect" }
 }
 
 /// Each position's token, with the corrupt one if it differs. Where the pairs have several, the first stands for them.
@@ -68,6 +75,7 @@ impl Column {
             Self::Unit(unit) => unit.to_string(),
             Self::Token { label, .. } => label.clone(),
             Self::Role { role: Role::Before, .. } => "the tokens before the change".into(),
+            Self::Role { role: Role::Changed, last_changed_only: true, .. } => "the last changed token".into(),
             Self::Role { role: Role::Changed, .. } => "the changed tokens".into(),
             Self::Role { role: Role::Next, .. } => "the next token".into(),
             Self::Role { role: Role::Later, .. } => "the later tokens".into(),
@@ -100,7 +108,13 @@ impl Effect {
 impl<'a> Grid<'a> {
     pub fn of(outcome: &'a Outcome) -> Self {
         let columns = match &outcome.pooling.roles {
-            Some(roles) => roles.iter().map(|cast| Column::Role { role: cast.role, pairs: cast.pairs }).collect(),
+            Some(roles) => {
+                let last_changed_only = outcome.last_changed_only;
+                roles
+                    .iter()
+                    .map(|cast| Column::Role { role: cast.role, pairs: cast.pairs, last_changed_only })
+                    .collect()
+            }
             None if !outcome.by().has_tokens() => {
                 (0..outcome.pooled().first().map_or(0, Vec::len)).map(Column::Unit).collect()
             }
@@ -165,7 +179,7 @@ impl<'a> Grid<'a> {
     }
 
     pub fn table(&self) -> Table {
-        let header = format!("{}, effect, low, high", self.place_header());
+        let header = format!("{}, {}, low, high", self.place_header(), value_name(self.outcome));
         Table::new("pooled", Shown::OnPage, &header, self.effects().map(|effect| self.row(&effect)))
     }
 
@@ -248,7 +262,7 @@ impl<'a> Grid<'a> {
         let table = Table::new(
             "strongest",
             Shown::Everywhere,
-            &format!("rank, {}, effect, low, high", self.place_header()),
+            &format!("rank, {}, {}, low, high", self.place_header(), value_name(self.outcome)),
             rows,
         );
         let units = format!("{}s", self.unit());
@@ -295,6 +309,7 @@ impl<'a> Grid<'a> {
             let (column, [low, high]) = (&self.columns[peak.column], peak.ends());
             row![column.position(), column.label(), peak.layer, peak.value, low, high]
         });
-        (finding, Table::new("strongest", Shown::Everywhere, "position, token, peak_layer, effect, low, high", rows))
+        let header = format!("position, token, peak_layer, {}, low, high", value_name(self.outcome));
+        (finding, Table::new("strongest", Shown::Everywhere, &header, rows))
     }
 }

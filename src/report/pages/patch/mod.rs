@@ -9,7 +9,7 @@ use crate::experiments::patch::{By, Method, Outcome, Patched};
 use crate::report::text::counted;
 use crate::report::{Cell, Page, Shown, Table, row};
 use crate::saved::Saved;
-use grid::Grid;
+use grid::{Grid, value_name};
 
 pub(super) fn page(saved: &Saved, outcome: Outcome) -> Page {
     let outcome = outcome.completed();
@@ -89,5 +89,5 @@ fn effects_table(outcome: &Outcome) -> Table {
         By::Neuron => "block, neuron",
         By::Token | By::HeadToken => "layer, position",
     };
-    Table::new("effects", Shown::OnPage, &format!("pair, {place}, token, effect"), rows)
+    Table::new("effects", Shown::OnPage, &format!("pair, {place}, token, {}", value_name(outcome)), rows)
 }

@@ -23,20 +23,23 @@ pub(super) fn cautions(outcome: &Outcome) -> Vec<String> {
     cautions.extend(left_out(equal_margins, "with equal margins"));
     cautions.extend(numbers_caution(pairs.iter().map(|patched| &patched.pair)));
     cautions.extend(shared_start_caution(outcome));
+    let uneven = pairs.iter().filter(|pair| pair.aligned.is_some()).count();
+    cautions.extend((!outcome.last_changed_only && (1..pairs.len()).contains(&uneven)).then(|| {
+        "This result pools the whole change of its even pairs with the last token of the others'. Run the command again.".into()
+    }));
     let changes: Vec<f64> = pairs.iter().map(|pair| f64::from(pair.change)).collect();
     cautions.extend(outcome.pooling.mean_change.and_then(|change| signal_caution(change, &changes, outcome.metric)));
     cautions
 }
 
-/// Only the prompt's positions are restored, so a choice that is made after them is missed.
+/// Only the prompt's positions are restored, so a result of format 2 or earlier missed a choice that is made after them.
 fn shared_start_caution(outcome: &Outcome) -> Option<String> {
     let starts_alike = |pair: &Patched| !pair.has_lists && pair.answer_tokens.first() == pair.foil_tokens.first();
     let (numbers, pairs): (Vec<usize>, Vec<&Patched>) =
         with_rows(outcome).filter(|(_, pair)| starts_alike(pair)).unzip();
     Some(format!(
         "Warning: in {} the answer and the foil start with the same token, such as \"{}\". The model chooses between them \
-         after the prompt, where nothing is restored, so these effects miss that part. Move their common start to the end \
-         of both prompts, and give --answer-space never if it ends in a space or inside a word.",
+         after the prompt, where nothing is restored, so these effects miss that part. Run the command again.",
         rows(&numbers),
         visible(pairs.first()?.answer_tokens.first()?)
     ))
