@@ -202,14 +202,14 @@ def test_a_result_whose_folder_was_taken_does_not_hand_on_the_others_adapter(mod
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_batch_warns_where_it_differs_from_an_adapters_training(model, fixtures):
+def test_a_batch_differs_from_an_adapters_training_only_where_that_is_stated(model, fixtures):
     trained = model.train(loop=range(1, 3), loops=3, **SHORT, no_eval=True)
 
     def adapt(batch):
         batch.branch(batch.prompt("K"), chainprobe.Edit.adapt(trained))
 
     adapt(model.batch(loop=range(1, 3), loops=2))
-    with pytest.warns(chainprobe.ChainprobeWarning, match="1 re-entry of 1:3.*`loops=3`"):
+    with pytest.raises(chainprobe.InputError, match="1 re-entry of 1:3.*--loops 3"):
         adapt(model.batch(loop=range(1, 3)))
-    with pytest.warns(chainprobe.ChainprobeWarning, match="`bos`"):
+    with pytest.warns(chainprobe.ChainprobeWarning, match="in another form"):
         adapt(chainprobe.load(fixtures / "llama", bos="never").batch(loop=range(1, 3), loops=3))

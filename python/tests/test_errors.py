@@ -164,3 +164,24 @@ def test_weights_cut_short_after_loading_are_an_error(fixtures):
     for call in (lambda: model.lens(prompt="K"), lambda: model.run(batch)):
         with pytest.raises(chainprobe.Error, match="model.safetensors"):
             call()
+
+
+def test_a_token_counts_once_in_a_metric(model):
+    batch = model.batch()
+    run = batch.prompt("K = egg")
+    for answers, foils in ([[5, 5], [6]], [[5], [6, 6]], [[5, 6], [6]]):
+        with pytest.raises(chainprobe.InputError, match="twice"):
+            batch.probability(run, answers, foils)
+
+
+def test_log_probabilities_count_against_the_memory(fixtures):
+    model = chainprobe.load(fixtures / "llama", memory="30MB", quiet=True)
+
+    def run(reads):
+        batch = model.batch()
+        prompt = batch.prompt([5] * 100)
+        return [batch.logprobs(prompt) for _ in range(reads)], model.run(batch)
+
+    reads, results = run(1)
+    with pytest.raises(chainprobe.InputError, match="memory"):
+        run(30_000_000 // results[reads[0]].nbytes + 1)

@@ -32,7 +32,7 @@ ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 PAIR = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer 'bear cub' --foil egg"
 UNEVEN = """clean,corrupt,answers,foils
-K = bear; then print(K) now,K = egg; then print(K) now,bear|cat,egg|dog
+K = bear; then print(K) now,T = egg; then print(K) now,bear|cat,egg|dog
 T = big old cat; print(T) ,T = dog; print(T) ,cat,dog
 """
 EVEN = """clean,corrupt,answers,foils
@@ -73,7 +73,7 @@ def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]
 def commands(folder: Path, metric: str, _: str) -> list[str]:
     """The first makes the adapter, with a B that is not zero, that the others use."""
     adapter = folder / "0" / "adapter.safetensors"
-    recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval"
+    recipe = f"--init {adapter} --programs {folder}/programs.jsonl --steps 2 --batch 2 --no-eval --in-order"
     even, uneven = f"--pairs {folder}/even.csv", f"--pairs {folder}/uneven.csv --uneven align"
     return [
         "train --layer 1 --max-depth 3 --steps 3 --batch 2 --lr 0.003 --kl 0 --no-eval",
@@ -128,13 +128,13 @@ def adapter_commands(folder: Path, metric: str, family: str) -> list[str]:
         lines += [
             f"reach --n 2 --depths 2 {on}",
             f"generate --data {own} --tokens 10 {on}",
-            f"answer --programs {own} {on}",
+            f"answer --programs {own} --matching squad {on}",
             f"patch {even} --site k,head --by head-token --method gradient --check 3 {on}",
             f"logits {even} {on}",
             f"paths {even} --metric {metric} {on}",
             f"circuit {even} --steps 2 --edges 80 --no-curve {on}",
             f"train {kind} --init {adapter} --programs {folder}/programs.jsonl --steps 4 --batch 1 --no-eval "
-            f"--text {folder}/text.txt --text-batch 1 --text-tokens 8",
+            f"--text {folder}/text.txt --text-batch 1 --text-tokens 8 --in-order",
         ]
     return [
         *lines,

@@ -60,6 +60,17 @@ def partners_of(own: list[int], other: list[int]) -> dict[int, int]:
     return {at: at for at in range(start)} | {len(own) - back: len(other) - back for back in range(1, end + 1)}
 
 
+def patched_together(oracle: Oracle, result: Json, pair: Json) -> dict[int, int]:
+    """The partners that a patch of several tokens has. If any pair is uneven, each has only its last changed token."""
+    clean, corrupt = (oracle.ids(pair[side]) for side in SIDES)
+    partners = partners_of(clean, corrupt)
+    has_uneven = any(len(oracle.ids(own["clean"])) != len(oracle.ids(own["corrupt"])) for own in result["pairs"])
+    if has_uneven and len(clean) == len(corrupt):
+        changed = [at for at in partners if clean[at] != corrupt[at]]
+        return {at: at for at in partners if not changed[0] <= at < changed[-1]}
+    return partners
+
+
 def restoration_gaps(
     oracle: Oracle, pair: Json, cells: Iterable[tuple[Point, Edit, float]], metric: str = "margin"
 ) -> Gaps:
@@ -105,7 +116,8 @@ class Patcher:
         clean, corrupt = (oracle.ids(pair[side]) for side in SIDES)
         aligned = pair.get("aligned", range(len(clean)))
         self.partners = {at: other for at, other in enumerate(aligned) if other is not None}
-        self.roles = roles_of(clean, corrupt, self.partners)
+        self.together = patched_together(oracle, result, pair)
+        self.roles = roles_of(clean, corrupt, self.together)
         self.unpatched = margin(oracle, pair, self.own, {}, self.metric)
         self.gradients: list[Tensor] = []
         self.activations: list[Tensor] = []
@@ -115,7 +127,7 @@ class Patcher:
         layer, unit = divmod(row, self.units) if self.by == "head-token" else (row, None)
         positions = self.roles[column] if by_role else [column]
         if self.by in ("head", "neuron"):
-            positions, unit = self.partners, column
+            positions, unit = self.together, column
         places = [(at, self.partners[at]) for at in positions]
         return layer, dict(p if self.own == "corrupt" else p[::-1] for p in places), None if unit is None else [unit]
 
@@ -200,7 +212,7 @@ def ablate(oracle: Oracle, result: Json) -> Gaps:
         if result["with"] == "zero":
             return silence(chosen, units)
         if result["with"] == "resample":
-            partners = partners_of(*(oracle.ids(pair[side]) for side in SIDES))
+            partners = patched_together(oracle, result, pair)
             return copy_rows(donor, {other: at for at, other in partners.items()}, chosen, units)
         rows = defaultdict(list)
         for other in result["pairs"]:
@@ -278,7 +290,7 @@ def paths(oracle: Oracle, result: Json) -> Gaps:
     for pair in result["pairs"]:
         ids = [oracle.ids(pair[side]) for side in SIDES]
         same = {at: at for at in range(len(ids[0]))}
-        moved = {other: at for at, other in partners_of(*ids).items()}
+        moved = {other: at for at, other in patched_together(oracle, result, pair).items()}
         clean, corrupt = (oracle.record(own, "head") for own in ids)
         unpatched = margin(oracle, pair, "clean", {}, result["metric"])
         for block, head in np.ndindex(senders, oracle.heads):

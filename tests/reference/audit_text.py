@@ -31,11 +31,13 @@ def steering(oracle: Oracle, result: Json) -> dict[Point, Edit]:
 
 
 def generate(oracle: Oracle, result: Json) -> Gaps:
-    """Needs a temperature of 0."""
+    """Needs a temperature of 0. A conversation may end at the end of its turn, before transformers would stop."""
     sides = [(oracle, steering(oracle, result), result["outputs"]), (oracle.frozen(), {}, result.get("frozen", []))]
     for side, edits, outputs in sides:
         for output in outputs:
             expected = side.generate(side.ids(output["prompt"]), result["settings"]["tokens"], edits)
+            if oracle.prompting.chat and output["ended"]:
+                expected = expected[: len(output["token_ids"])]
             yield "text", float(expected != output["token_ids"])
 
 
@@ -53,11 +55,17 @@ def f1(text: str, answer: str) -> float:
 
 
 def answer(oracle: Oracle, result: Json) -> Gaps:
+    """The scores are recomputed only under SQuAD's rule."""
     sides = [(oracle, result), *([(oracle.frozen(), result["frozen"])] if "frozen" in result else [])]
     for side, own in sides:
         for item in own["items"]:
-            written = side.generate(side.ids(item["prompt"].removesuffix(" ")), 16, {})
+            prompt = item["prompt"] if oracle.prompting.chat else item["prompt"].removesuffix(" ")
+            written = side.generate(
+                side.ids_before(prompt, "a" * side.framed(prompt).endswith("\n")), result.get("tokens", 16), {}
+            )
             yield "text", float(written[: len(item["token_ids"])] != item["token_ids"])
+            if result.get("matching", "squad") != "squad":
+                continue
             text = side.tokenizer.decode(written).split("\n")[0]
             yield "wrong", float(any(words(text) == words(one) for one in item["answers"]) != item["exact_match"])
             yield "summary", abs(max(f1(text, one) for one in item["answers"]) - item["f1"])

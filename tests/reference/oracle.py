@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import torch
@@ -136,10 +137,19 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Prompting:
-    """The flags `--chat` and `--bos`."""
+    """The flags that say how prompts become tokens."""
 
     chat: bool = False
     bos: str = "auto"
+    system: str | None = None
+    thinking: str | None = None
+
+
+class Turn(str):
+    """The last turn of the user's, which knows its conversation."""
+
+    messages: list[Json]
+    tools: list[Json] | None
 
 
 class Oracle:
@@ -224,8 +234,20 @@ class Oracle:
         """The text that the model reads."""
         if not self.prompting.chat:
             return prompt
-        turns = [{"role": "user", "content": prompt}]
-        return self.auto_tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        turns = getattr(prompt, "messages", [{"role": "user", "content": prompt}])
+        if self.prompting.system is not None and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": self.prompting.system}, *turns]
+        has_begun = turns[-1]["role"] == "assistant"
+        thinking = {"on": {"enable_thinking": True}, "off": {"enable_thinking": False}}.get(self.prompting.thinking, {})
+        return self.auto_tokenizer.apply_chat_template(
+            turns,
+            tools=getattr(prompt, "tools", None),
+            tokenize=False,
+            add_generation_prompt=not has_begun,
+            continue_final_message=has_begun,
+            strftime_now=datetime(2024, 7, 26).strftime,
+            **thinking,
+        )
 
     def start(self) -> list[int]:
         """The tokens that go before that text."""
@@ -242,7 +264,13 @@ class Oracle:
 
     def answer_ids(self, prompt: str, answer: str) -> list[int]:
         """The tokens that `answer`, with its own leading space if any, adds to `prompt`."""
-        return self.ids(prompt, answer)[len(self.ids(prompt)) :]
+        return self.ids(prompt, answer)[len(self.ids_before(prompt, answer)) :]
+
+    def ids_before(self, prompt: str, answer: str) -> list[int]:
+        """The prompt's tokens when it is tokenised together with `answer`."""
+        text = self.framed(prompt)
+        offsets = self.tokenizer.encode(text + answer, add_special_tokens=False).offsets
+        return self.ids(prompt, answer)[: -sum(start >= len(text) for start, _ in offsets) or None]
 
     def logprobs(self, ids: list[int], edits: Mapping[Point, Edit] | None = None, last: int = 1) -> Tensor:
         """Log-probabilities [last, vocabulary] at the final `last` positions."""
@@ -259,7 +287,7 @@ class Oracle:
     def score(self, prompt: str, answer: str, edits: Mapping[Point, Edit] | None = None) -> float:
         """Summed log-probability of the answer's tokens."""
         answer_ids = self.answer_ids(prompt, answer)
-        rows = self.logprobs(self.ids(prompt) + answer_ids[:-1], edits, len(answer_ids))
+        rows = self.logprobs(self.ids_before(prompt, answer) + answer_ids[:-1], edits, len(answer_ids))
         return rows[range(len(answer_ids)), answer_ids].sum().item()
 
     def record(self, prompt: str | list[int], site: str, edits: Mapping[Point, Edit] | None = None) -> list[Tensor]:

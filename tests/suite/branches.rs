@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use crate::common::*;
 
 pub const LENGTH: usize = 14;
-pub const KINDS: [SiteKind; 10] = [
+pub const KINDS: [SiteKind; 12] = [
     SiteKind::Resid,
     SiteKind::Attn,
     SiteKind::Mlp,
@@ -17,6 +17,8 @@ pub const KINDS: [SiteKind; 10] = [
     SiteKind::Pattern,
     SiteKind::Mid,
     SiteKind::Neuron,
+    SiteKind::RawQ,
+    SiteKind::RawK,
 ];
 
 /// What an edit does, at which kind of site, layer and positions.

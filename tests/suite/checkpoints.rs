@@ -136,7 +136,7 @@ fn peft_files_are_named_for_what_they_are() {
     let lora = [("base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight", matrix)].into();
     candle_core::safetensors::save(&lora, desk.path("m/adapter_model.safetensors")).unwrap();
     desk.write("m/adapter_config.json", "{}");
-    assert_says(&desk.run(REACH), &["also holds a PEFT adapter", "base weights"]);
+    desk.refuses(REACH, &["also holds a PEFT adapter", "--base-weights"]);
     for adapter in ["m", "m/adapter_model.safetensors"] {
         desk.refuses(&format!("{REACH} --adapter {adapter}"), &["peft_type", "PEFT adapter", "merge_and_unload"]);
     }

@@ -56,3 +56,23 @@ fn the_default_memory_is_half_of_the_jobs_limit() {
     desk.variables.push(("SLURM_MEM_PER_NODE", "1000".into()));
     desk.refuses("record --model @qwen3 --depths 20 --n 3000", &["--memory 524 MB"]);
 }
+
+#[test]
+fn tasks_book_their_cpus_and_the_report_books_no_gpu_and_opens_none() {
+    let desk = cluster(9);
+    desk.run(&format!("{STUDY} --sbatch=--gres=tmp:10G,gpu:1 --sbatch=--dependency=afterok:7 --sbatch=--array=%2"));
+    let submitted = desk.read_text("submitted");
+    let [task, report] = submitted.lines().collect::<Vec<_>>()[..] else { panic!("{submitted}") };
+    assert_says(
+        task,
+        &["--open-mode=append", "--array=0-0%2 --dependency=afterok:7 --cpus-per-task=4 --gres=tmp:10G,gpu:1"],
+    );
+    assert_says(report, &["--dependency=afterany:101,afterok:7 --gres=tmp:10G "]);
+
+    // The task's result comes from the CPU, as if its job had had a GPU.
+    let digest = desk.json("reach --model @qwen3 --n 2 --out s/reach")["run"]["digest"].clone();
+    let report = || desk.program("sh").arg("s/slurm/study.report.sh").env("SLURM_ARRAY_TASK_ID", "0").output().unwrap();
+    assert_says(&String::from_utf8_lossy(&report().stderr), &["has no result"]);
+    desk.write("s/slurm/done/reach", text(&digest));
+    assert!(report().status.success() && desk.read_text("s/slurm/study.report.sh").contains("--device=cuda"));
+}

@@ -167,3 +167,40 @@ fn steering_adds_a_probes_direction_or_a_share_of_a_vector_adapter() {
     desk.refuses(&format!("{generate} --steer @adapter.safetensors"), &["stream adapter", "--adapter"]);
     desk.refuses(&format!("{generate} --steer vector --layer 5"), &["layer 5"]);
 }
+
+/// Cancels the work once it is this far along.
+struct Interrupt {
+    at: f64,
+    reached: std::sync::Mutex<Vec<f64>>,
+}
+
+impl chainprobe::Progress for Interrupt {
+    fn advance(&self, fraction: f64) {
+        self.reached.lock().unwrap().push(fraction);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.reached.lock().unwrap().last().is_some_and(|&last| last >= self.at)
+    }
+}
+
+#[test]
+fn texts_that_had_ended_are_kept_when_generation_is_interrupted() {
+    let desk = Desk::new();
+    desk.write("p.csv", (0..256).fold("prompt\n".to_owned(), |text, row| text + &format!("K = {row}\n")));
+    let generate = |out: &str, at: f64| {
+        let paths = ["p.csv", out].map(|name| desk.path(name));
+        let settings =
+            json!({"model": fixture("qwen3"), "data": paths[0], "out": paths[1], "tokens": 200, "temperature": 50});
+        let progress = std::sync::Arc::new(Interrupt { at, reached: Default::default() });
+        let done = chainprobe::runs::Command::new("generate", &settings).unwrap().run(progress.clone());
+        (done.is_ok(), progress.reached.lock().unwrap()[0])
+    };
+    assert!(!generate("early", 0.2).0 && desk.has_progress("early"), "some texts end before their piece does");
+    assert!(!generate("late", 0.6).0);
+    assert_eq!([generate("late", 2.0), generate("whole", 2.0)], [(true, 0.5), (true, 0.0)]);
+    assert!(generate("early", 2.0).0);
+    for resumed in ["early", "late"] {
+        assert_eq!(desk.result(resumed)["outputs"], desk.result("whole")["outputs"]);
+    }
+}

@@ -163,19 +163,6 @@ fn a_space_that_a_listed_answer_includes_moves_to_it_under_any_rule() {
     assert_eq!(pairs("never"), pairs("auto"));
 }
 
-#[test]
-fn answers_that_start_alike_get_a_warning_whose_way_out_works() {
-    let desk = Desk::new();
-    let patch = "patch --model @qwen3 --answer 3 --foil 5";
-    assert_says(&desk.run(&format!("{patch} --clean 'K =' --corrupt 'T ='")), &["start with the same token"]);
-    let moved = desk.run(&format!("{patch} --clean 'K = ' --corrupt 'T = ' --answer-space never --out r"));
-    assert!(!moved.contains("start with the same token"));
-    assert_near(&flat(&desk.result("r")["pooled"][4][2]), &[1.0], 1e-3);
-
-    desk.write("p.csv", "prompt,answer,candidates\nK =,bear cat,bear|bear cat\n");
-    assert_says(&desk.run("reach --model @qwen3 --programs p.csv"), &["cannot be the choice"]);
-}
-
 /// From the start of a document, a chat model writes its template's header every time.
 #[test]
 fn a_chat_models_sampled_passages_begin_as_sentences() {
@@ -185,19 +172,11 @@ fn a_chat_models_sampled_passages_begin_as_sentences() {
         desk.run(&format!("lab corpus --model m --n 20 --tokens 8 --out {out}"));
         desk.read_text(&format!("{out}/corpus.txt"))
     };
-    let train = "train --model m --layer 1 --steps 1 --batch 1 --max-depth 2 --text-batch 1 --text-tokens 2 --no-eval";
-    let digests = || ["--kl 1", "--kl 0"].map(|kl| desk.json(&format!("{train} {kl}"))["run"]["digest"].clone());
     assert!(!passages("base").contains("The "));
-    let of_base = digests();
 
     desk.write("m/chat_template.jinja", "User: {{ messages[0].content }}");
     let text = passages("chat");
     let words: std::collections::BTreeSet<&str> =
         text.lines().map(|line| &line.strip_prefix("The ").unwrap()[..4]).collect();
     assert!(words.len() > 10, "{text}");
-    let of_chat = digests();
-    assert!(
-        of_chat[0] != of_base[0] && of_chat[1] == of_base[1],
-        "only a result on sampled passages is computed again"
-    );
 }

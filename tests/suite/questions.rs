@@ -151,8 +151,9 @@ fn questions_as_people_save_them_give_the_same_prompt_and_answers() {
         desk.refuses("answer --model @llama --programs q", &[said]);
     }
     desk.write("q", "text,question,answer\nK =,Why K?,egg");
-    let said = desk.run("train --model @llama --layer 1 --steps 1 --kl 0 --no-eval --programs q");
-    assert_says(&said, &["`question` of q was not read"]);
+    let train = "train --model @llama --layer 1 --steps 1 --kl 0 --no-eval --programs q";
+    desk.refuses(train, &["--columns question=question", "--columns prompt="]);
+    desk.run(&format!("{train} --columns question=question"));
 }
 
 /// Question `index` has two or three hops, and the last is unanswerable.

@@ -22,12 +22,9 @@ fn answers_are_scored_in_the_spelling_that_is_meant() {
     assert_near(&firsts(&endings), &[-2.041, -0.142, -1.535, -1.824], 2e-3);
     assert_eq!((exact(&endings), &endings["other_spelling"]), (4, &Value::Null));
     assert_near(&firsts(&desk.json(&reach("years.csv --answer-space never")))[..1], &[-2.659], 2e-3);
-    for file in ["endings.jsonl", "years.csv"] {
-        assert_says(
-            &desk.run(&reach(file)),
-            &["4 of the 4 answers", "likelier without a space", "--answer-space never"],
-        );
-    }
+    desk.refuses(&reach("years.csv"), &["follows a digit", "--answer-space never"]);
+    desk.refuses(&reach("endings.jsonl"), &["4 of the 4 answers", "--answer-space never"]);
+    assert_says(&desk.run(&reach("endings.jsonl --answer-space always")), &["4 of the 4 answers", "without a space"]);
     assert_near(&firsts(&desk.json(&reach("trailing-space.jsonl"))), &[-1.816, -0.767], 2e-3);
     let ids = desk.json("patch --model gpt2 --pairs @inputs/token-ids.csv --site mlp");
     assert_near(&flat(&each(&ids["pairs"], "change")), &[1.828, 1.655], 2e-3);

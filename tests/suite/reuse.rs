@@ -187,3 +187,46 @@ fn a_new_mode_on_the_weights_does_not_stop_a_run() {
     fs::set_permissions(desk.path("m/model.safetensors"), fs::Permissions::from_mode(0o440)).unwrap();
     assert!(child.wait_with_output().unwrap().status.success());
 }
+
+#[test]
+fn every_file_that_a_checkpoint_is_read_from_is_in_the_digest() {
+    let desk = Desk::new();
+    desk.copy("qwen3", "m");
+    let digest = || desk.json("lens --model m --prompt K --base-weights")["run"]["digest"].to_string();
+    let mut seen = std::collections::HashSet::from([digest()]);
+    let names =
+        "generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja";
+    for name in names.split(' ').chain(["adapter_config.json"]) {
+        for content in ["{}", "{ }"] {
+            desk.write(&format!("m/{name}"), content);
+            assert!(seen.insert(digest()), "{name}");
+        }
+    }
+    desk.write("m/README.md", "It is never read.");
+    assert!(seen.contains(&digest()));
+}
+
+#[test]
+fn a_forced_result_sets_aside_the_data_of_the_one_that_it_replaces() {
+    let desk = Desk::new();
+    desk.run(&format!("circuit --model @llama {PAIR_FLAGS} --edges 9 --no-curve --out r"));
+    let circuit = desk.read("r/circuit.json");
+    desk.run("train --model @llama --layer 1 --steps 1 --batch 1 --kl 0 --max-depth 1 --no-eval --out r --force");
+    assert!(!desk.path("r/circuit.json").exists());
+    assert!(desk.read(&format!("r/earlier/{}/circuit.json", desk.names("r/earlier")[0])) == circuit);
+    desk.run("lens --model @llama --prompt K --adapter r/adapter.safetensors --out r --force");
+    assert!(desk.path("r/adapter.safetensors").exists(), "an input stays");
+}
+
+#[test]
+fn a_result_of_format_2_on_the_users_prompts_is_kept_and_computed_again() {
+    let desk = Desk::new();
+    let circuit = format!("circuit --model @llama {PAIR_FLAGS} --out r");
+    let right = desk.json(&circuit);
+    desk.edit_json("r/result.json", |old| {
+        [old["run"]["method"], old["run"]["digest"], old["settings"]["edges"]] =
+            [1.into(), "0".repeat(64).into(), 200.into()];
+    });
+    assert_eq!(figures(desk.json(&circuit)), figures(right));
+    assert_eq!(desk.names("r/earlier").len(), 1);
+}

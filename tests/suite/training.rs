@@ -151,3 +151,19 @@ fn a_sweep_trains_each_layer_and_seed_once() {
 fn asking_for_cuda_without_it_says_how_to_get_it() {
     Desk::new().refuses("reach --model @qwen3 --device cuda", &["--features cuda"]);
 }
+
+#[test]
+fn rows_and_passages_are_shuffled_by_the_seed_unless_told_not_to() {
+    let desk = Desk::new();
+    let rows = (0..400).map(|row| format!("K = {row};,egg,{}\n", 1 + row / 200));
+    desk.write("sorted.csv", "prompt,answer,depth\n".to_owned() + &rows.collect::<String>());
+    desk.write("text.txt", (0..400).map(|row| format!("T = {row}\n")).collect::<String>());
+    let step = |flags: &str| {
+        let train = "train --model @llama --init @adapter.safetensors --programs sorted.csv --text text.txt --steps 1 --no-eval";
+        desk.json(&format!("{train} {flags}"))["log"][0].clone()
+    };
+    let [first, second, in_order] = ["", "--seed 1", "--in-order"].map(step);
+    assert_eq!([each(&first["correct"], "depth"), each(&in_order["correct"], "depth")], [json!([1, 2]), json!([1])]);
+    assert!(first["kl"] != second["kl"] && first["kl"] != in_order["kl"]);
+    assert_eq!(step("--in-order --seed 1"), in_order);
+}

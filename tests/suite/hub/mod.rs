@@ -59,7 +59,7 @@ fn a_gated_or_missing_model_is_named() {
     let (mut desk, _) = hub();
     desk.refuses(&format!("{LENS} gated/llama"), &["gated/llama is gated", "HF_TOKEN"]);
     desk.refuses(&format!("{LENS} test/nothing"), &["no model test/nothing"]);
-    desk.refuses(&format!("{LENS} test/llama@v3"), &["test/llama@v3"]);
+    desk.refuses(&format!("{LENS} test/llama@v3"), &["test/llama@v3", "no revision \"v3\""]);
     desk.refuses(&format!("{LENS} Qwen3-8"), &["did you mean qwen3-8b?"]);
     desk.variables.push(("HF_TOKEN", "secret".into()));
     assert_loads(&desk, "gated/llama", "llama");
@@ -289,4 +289,64 @@ fn a_mirror_may_give_plain_sha1s_and_refuse_the_files_that_it_lacks() {
     assert_loads(&desk, "test/qwen3", "qwen3");
     assert_says(&desk.run(&format!("{LENS} test/qwen3")), &["has no tokenizer_config.json"]);
     desk.refuses(&format!("{LENS} test/qwen3 --chat"), &["could not be asked"]);
+}
+
+#[test]
+fn a_faulty_hub_is_waited_for_unless_the_cache_is_whole() {
+    let (desk, hub) = hub();
+    hub.state().faults = 2;
+    assert_says(&desk.expect(0, &format!("{LENS} test/gpt2")).1, &["(HTTP 502): waiting 0.5 s", "waiting 1 s"]);
+    for trouble in [State { busy: 99, ..State::default() }, State { gone: true, ..State::default() }] {
+        *hub.state() = trouble;
+        assert_loads(&desk, "test/gpt2", "gpt2");
+        assert_loads(&desk, &format!("test/gpt2@{COMMIT}"), "gpt2");
+        assert_eq!(hub.state().tokens.len(), 1, "one request for the branch, and none for the commit");
+    }
+}
+
+#[test]
+fn any_command_leaves_the_cache_ready_to_generate_offline() {
+    let (mut desk, hub) = hub();
+    let ends: Vec<u32> = (0..442).collect();
+    hub.state().files.insert("generation_config.json", serde_json::json!({ "eos_token_id": ends }).to_string().into());
+    desk.run(&format!("{LENS} test/gpt2"));
+    let generate = "generate --model test/gpt2 --prompt K --force";
+    desk.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    let offline = desk.json(generate);
+    desk.variables.pop();
+    assert_eq!((list(&offline["outputs"][0]["token_ids"]).len(), list(&offline["run"]["notes"]).len()), (1, 0));
+    assert_eq!(offline["run"]["digest"], desk.json(generate)["run"]["digest"]);
+
+    std::fs::remove_file(desk.path(&cached("gpt2", "generation_config.json"))).unwrap();
+    desk.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    let lacking = desk.json(generate);
+    assert_says(&lacking["run"]["notes"].to_string(), &["has no generation_config.json"]);
+    assert_ne!(lacking["run"]["digest"], offline["run"]["digest"]);
+}
+
+/// The proxy is a second mock hub, which refuses to be one.
+#[test]
+fn a_proxy_is_for_its_own_scheme_and_for_hosts_that_are_not_listed() {
+    let proxy = Hub::start().endpoint;
+    let with = |name: &'static str, not_for: &str| {
+        let (mut desk, _) = hub();
+        let cleared =
+            ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "no_proxy"].map(|name| (name, String::new()));
+        desk.variables.extend(cleared.into_iter().chain([(name, proxy.clone()), ("NO_PROXY", not_for.into())]));
+        desk
+    };
+    assert_loads(&with("HTTPS_PROXY", ""), "test/gpt2", "gpt2");
+    assert_loads(&with("http_proxy", "localhost, 127.0.0.1"), "test/gpt2", "gpt2");
+    with("http_proxy", "localhost").refuses(&format!("{LENS} test/gpt2"), &["cannot be reached", "proxy"]);
+}
+
+#[test]
+fn an_export_names_the_revision_that_its_lora_was_trained_on() {
+    let (desk, _) = hub();
+    for (model, revision) in [("test/llama@v2", "v2"), ("test/llama", COMMIT)] {
+        let train = "train --kind lora --layer 1 --steps 1 --batch 1 --kl 0 --max-depth 1 --no-eval --out t --force";
+        desk.run(&format!("{train} --model {model}"));
+        desk.run("export t/adapter.safetensors --force");
+        assert_says(&desk.read_text("t/peft/adapter_config.json"), &[&format!("\"revision\": \"{revision}\"")]);
+    }
 }

@@ -25,6 +25,9 @@ pub struct State {
     pub down: bool,
     /// How many more requests get a 429.
     pub busy: usize,
+    /// How many more get a 502, and whether all get a 404.
+    pub faults: usize,
+    pub gone: bool,
     pub login_page: bool,
     /// As on some mirrors.
     pub no_hashes: bool,
@@ -98,6 +101,10 @@ impl Hub {
         if state.busy > 0 {
             state.busy -= 1;
             return reply(stream, "429 Too Many Requests", 0, "retry-after: 1\r\n");
+        }
+        if state.faults > 0 || state.gone {
+            state.faults = state.faults.saturating_sub(1);
+            return reply(stream, if state.gone { "404 Not Found" } else { "502 Bad Gateway" }, 0, "");
         }
         if let Some(other) = &state.redirect {
             let location = format!("location: {other}/{owner}/{family}/resolve/{revision}/{name}\r\n");

@@ -1,0 +1,220 @@
+//! Conversations, thinking and `--prompt-template`. Each case is compared with its text typed out, on a model that has no
+//! template.
+
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+/// It opens a thought unless thinking is off, and ends a turn with the fixtures' one special token.
+const TEMPLATE: &str = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<s>{% endfor %}\
+    {% if add_generation_prompt %}[assistant]\n{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}{% endif %}";
+
+fn with_template(template: &str) -> Desk {
+    let desk = Desk::new();
+    desk.copy("qwen3", "m");
+    desk.write("m/chat_template.jinja", template);
+    desk
+}
+
+fn turns(texts: &[(&str, &str)]) -> Value {
+    texts.iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
+}
+
+/// The text that `record` reads.
+fn read(desk: &Desk, flags: &str) -> String {
+    list(&desk.json(&format!("record --layers 0 {flags}"))["tokens"]).iter().map(|row| text(&row["token"])).collect()
+}
+
+fn logprobs(desk: &Desk, row: Value, flags: &str) -> Value {
+    desk.write("p.jsonl", row.to_string());
+    desk.json(&format!("reach --programs p.jsonl {flags}"))["items"][0]["logprobs"].clone()
+}
+
+#[test]
+fn every_form_of_a_conversation_scores_as_its_text_does() {
+    let desk = with_template(TEMPLATE);
+    let typed = json!({"prompt": "[system]\nK = egg<s>[user]\nK?<s>[assistant]\n", "answer": "egg"});
+    let expected = logprobs(&desk, typed.clone(), "--model @qwen3");
+    let asked = [("system", "K = egg"), ("user", "K?")];
+    let share_gpt = json!([{"from": "human", "value": "K?"}, {"from": "gpt", "value": "egg"}]);
+    let rows = [
+        (json!({"system": "K = egg", "prompt": "K?", "answer": "egg"}), ""),
+        (json!({"prompt": "K?", "answer": "egg"}), "--system 'K = egg'"),
+        (json!({"messages": turns(&asked), "answer": "egg"}), ""),
+        (json!({"messages": turns(&asked).to_string(), "answer": "egg"}), "--system other"),
+        (json!({"prompt": turns(&asked), "completion": turns(&[("assistant", "egg")])}), ""),
+        (json!({"system_prompt": "K = egg", "conversations": share_gpt}), ""),
+        (json!({"system": "K = egg", "name": "K", "answer": "egg"}), "--prompt-template {name}?"),
+        (typed, "--chat"),
+    ];
+    for (row, flags) in rows {
+        assert_eq!(logprobs(&desk, row.clone(), &format!("--model m {flags} --out r --force")), expected, "{row}");
+        let result = desk.result("r");
+        assert_eq!(
+            (&result["settings"]["chat"], &result["run"]["notes"].to_string().contains("--chat")),
+            (&json!(true), &false)
+        );
+    }
+
+    let begun = json!({"messages": turns(&[("user", "K?"), ("assistant", "K =")]), "answer": "egg"});
+    let typed = json!({"prompt": "[user]\nK?<s>[assistant]\nK =", "answer": "egg"});
+    assert_eq!(logprobs(&desk, begun, "--model m"), logprobs(&desk, typed.clone(), "--model @qwen3"));
+    desk.write("p.jsonl", typed.to_string());
+    assert!(!desk.run("reach --model m --programs p.jsonl").contains("--chat"));
+}
+
+#[test]
+fn every_command_that_takes_a_prompt_takes_a_conversation() {
+    let desk = with_template(TEMPLATE);
+    let typed = |system: &str| format!("[system]\n{system}<s>[user]\nK?<s>[assistant]\n");
+    let write = |name: &str, row: &dyn Fn(&str, usize) -> Value| {
+        let words = ["egg", "bear", "cat", "dog", "a", "b", "c", "d", "e", "f", "g", "h"];
+        desk.write(
+            name,
+            words.iter().zip(0..).map(|(word, index)| format!("{}\n", row(word, index % 2))).collect::<String>(),
+        );
+    };
+    write("own", &|word, label| json!({"system": word, "prompt": "K?", "label": label, "answer": "egg"}));
+    write("typed", &|word, label| json!({"prompt": typed(word), "label": label, "answer": "egg"}));
+    write(
+        "own-pairs",
+        &|word, _| json!({"system": word, "corrupt_system": "T", "prompt": "K?", "answer": "egg", "foil": "bear"}),
+    );
+    write(
+        "typed-pairs",
+        &|word, _| json!({"clean": typed(word), "corrupt": typed("T"), "answer": "egg", "foil": "bear"}),
+    );
+    let train = "train --layer 1 --steps 2 --batch 2 --kl 0 --no-eval --programs";
+    let commands = [
+        ("probe --data", "", "/layers"),
+        ("record --layers 0 --data", "", "/tokens"),
+        ("attention --heads 1.1 --data", "", "/prompts/7/weights"),
+        ("generate --tokens 3 --data", "", "/outputs/11/token_ids"),
+        ("answer --programs", "", "/items/11/token_ids"),
+        ("ablate --heads 1.1 --controls 0 --programs", "", "/conditions/1/items/11/logprobs"),
+        (train, "", "/log"),
+        ("patch --uneven skip --pairs", "-pairs", "/pooled"),
+        ("logits --pairs", "-pairs", "/heads"),
+    ];
+    for (command, kind, field) in commands {
+        let own = desk.json(&format!("{command} own{kind} --model m --thinking off"));
+        let typed = desk.json(&format!("{command} typed{kind} --model @qwen3"));
+        assert_eq!(own.pointer(field).unwrap(), typed.pointer(field).unwrap(), "{command}");
+    }
+    let conversation = turns(&[("system", "egg"), ("user", "K?")]);
+    let lens = |flags: String| desk.json(&format!("lens {flags}"))["layers"].clone();
+    assert_eq!(
+        lens(format!("--model m --prompt '{conversation}'")),
+        lens(format!("--model @qwen3 --prompt '{}'", typed("egg")))
+    );
+}
+
+#[test]
+fn thinking_is_off_but_in_generate() {
+    let desk = with_template(TEMPLATE);
+    assert_eq!(read(&desk, "--model m --chat --prompt K"), "[user]\nK<s>[assistant]\n");
+    assert_eq!(read(&desk, "--model m --thinking on --prompt K"), "[user]\nK<s>[assistant]\n<think>");
+    let written = |flags: &str| desk.json(&format!("generate --tokens 4 {flags}"))["outputs"][0]["token_ids"].clone();
+    assert_eq!(
+        written("--model m --chat --prompt K"),
+        written("--model @qwen3 --prompt '[user]\nK<s>[assistant]\n<think>'")
+    );
+
+    desk.write("m/chat_template.jinja", "{{ messages[0].content }}<think>\n");
+    desk.write("p.jsonl", json!({"prompt": "K?", "answer": "egg"}).to_string());
+    for command in ["reach", "answer"] {
+        desk.refuses(&format!("{command} --model m --chat --programs p.jsonl"), &["opens a thought", "--thinking on"]);
+    }
+    desk.run("reach --model m --thinking on --programs p.jsonl");
+}
+
+#[test]
+fn tools_reach_the_template_and_the_template_says_whether_a_reply_has_a_space() {
+    let desk = with_template(TEMPLATE);
+    desk.write("p.jsonl", json!({"prompt": "K", "tools": [{"name": "a"}]}).to_string());
+    assert_eq!(read(&desk, "--model m --data p.jsonl"), "[{\"name\": \"a\"}][user]\nK<s>[assistant]\n");
+    for (gap, scored) in [("", "egg"), (" ", " egg")] {
+        let template = format!(
+            "{{{{ messages[0].content }}}}:{{% if messages[1] %}}{gap}{{{{ messages[1].content }}}}{{% endif %}}"
+        );
+        desk.write("m/chat_template.jinja", template);
+        desk.write("p.jsonl", json!({"prompt": "K", "answer": "egg"}).to_string());
+        let item = &desk.json("reach --model m --chat --programs p.jsonl")["items"][0];
+        assert_eq!(list(&item["answer_tokens"]).iter().map(text).collect::<String>(), scored);
+    }
+}
+
+#[test]
+fn nothing_of_a_conversation_is_dropped_in_silence() {
+    let desk = with_template("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}");
+    let asked = turns(&[("user", "K?")]);
+    let picture = json!([{"role": "user", "content": [{"type": "image"}]}]);
+    let rows = [
+        (json!({"system": "S", "prompt": "K?"}), "leaves out turn 0, the system's"),
+        (json!({"prompt": "T?", "messages": asked}), "--columns prompt=prompt or prompt=messages"),
+        (json!({"messages": turns(&[("narrator", "K?")])}), "\"narrator\""),
+        (json!({"messages": picture}), "not text"),
+        (json!({"messages": "[{'role': 'user', 'content': 'K?'}]"}), "JSON Lines"),
+        (json!({"system": "S", "messages": turns(&[("system", "T"), ("user", "K?")])}), "--columns system="),
+        (json!({"sytem": "S", "prompt": "K?"}), "looks like `system`"),
+    ];
+    for (row, said) in rows {
+        desk.write("p.jsonl", row.to_string());
+        desk.refuses("generate --model m --data p.jsonl", &[said]);
+    }
+    desk.write("p.jsonl", json!({"messages": asked, "id": 1, "instruction": "S"}).to_string());
+    assert_says(&desk.run("generate --model m --data p.jsonl"), &["were not read: `instruction`;"]);
+    desk.refuses("generate --model @qwen3 --data p.jsonl", &["needs a chat template"]);
+    desk.refuses("generate --model m --data p.jsonl --no-chat", &["--no-chat"]);
+}
+
+#[test]
+fn a_conversation_ends_with_the_assistants_turn() {
+    let desk = with_template(TEMPLATE);
+    desk.write("m/generation_config.json", json!({"eos_token_id": []}).to_string());
+    let generate = "generate --model m --thinking off --prompt K --temperature 50 --tokens 3000";
+    let output = &desk.json(generate)["outputs"][0];
+    assert_eq!((&output["ended"], list(&output["token_ids"]).last()), (&json!(true), Some(&json!(0))));
+}
+
+#[test]
+fn a_template_makes_prompts_and_pairs_from_columns() {
+    let desk = Desk::new();
+    desk.write("f.csv", "A title\nname,value,corrupt_value,answer,foil\nK,bear,egg,bear,egg\n");
+    let template = "--prompt-template '{name} = {value}; print({name})'";
+    let patch = |flags: &str| desk.json(&format!("patch --model @qwen3 {flags}"))["pooled"].clone();
+    assert_eq!(patch(&format!("--pairs f.csv {template}")), patch(PAIR_FLAGS));
+    assert_eq!(read(&desk, &format!("--model @qwen3 --data f.csv {template}")), "K = bear; print(K)");
+    desk.refuses("reach --model @qwen3 --programs f.csv --prompt-template {nam}", &["`nam`", "`name`"]);
+    desk.refuses("reach --model @qwen3 --programs f.csv", &["--prompt-template"]);
+    desk.refuses("reach --model @qwen3 --prompt-template {name}", &["no file"]);
+
+    let prompts = |flags: &str| {
+        each(&desk.json(&format!("reach --model @qwen3 --programs @inputs/relation.json {flags}"))["items"], "prompt")
+    };
+    assert_eq!(prompts("")[1], "The sound that a lion makes is a");
+    assert_eq!(prompts(r"--prompt-template '{}:\n'")[1], "lion:\n");
+}
+
+#[test]
+fn an_adapter_brings_the_form_of_its_prompts() {
+    let desk = with_template(TEMPLATE);
+    desk.write("p.jsonl", json!({"system": "S", "prompt": "K?", "answer": "egg"}).to_string());
+    let train = "train --model m --layer 1 --kind lora --steps 1 --batch 1 --kl 0 --no-eval --max-depth 1";
+    desk.run(&format!("{train} --system T --bos always --answer-space always --out flags"));
+    desk.run(&format!("{train} --programs p.jsonl --out rows"));
+    desk.run("export flags/adapter.safetensors --out peft");
+    let with = |adapter: &str| read(&desk, &format!("--model m --prompt K --adapter {adapter}"));
+    for adapter in ["flags/adapter.safetensors", "peft"] {
+        assert_eq!(with(adapter), "<s>[system]\nT<s>[user]\nK<s>[assistant]\n");
+        let settings = &desk.json(&format!("generate --model m --prompt K --adapter {adapter}"))["settings"];
+        assert_eq!([&settings["answer_space"], &settings["thinking"]], ["always", "off"]);
+    }
+    assert_eq!(with("rows/adapter.safetensors"), "[user]\nK<s>[assistant]\n");
+    assert_eq!(with("peft --no-chat --bos auto"), "K");
+    assert_says(
+        &desk.run("lens --model m --prompt K --adapter peft --no-chat"),
+        &["trained on prompts in another form"],
+    );
+    assert_eq!(desk.json(&format!("{train} --init peft"))["settings"]["system"], "T");
+}
