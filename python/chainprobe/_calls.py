@@ -89,7 +89,8 @@ class Call:
         if self._model is not None:
             self._inherit(self._model._defaults)
         # Left unsaid, `chat` is the adapter's.
-        if self._settings.get("chat") is False and not {"system", "thinking"} & self._settings.keys():
+        has_adapter = bool({"adapter", "init"} & self._settings.keys())
+        if has_adapter and self._settings.get("chat") is False and not {"system", "thinking"} & self._settings.keys():
             self._settings["no_chat"] = True
         self._quiet = bool(self._settings.pop("quiet", False))
 

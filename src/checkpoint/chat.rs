@@ -29,8 +29,8 @@ pub(super) struct ChatTemplate {
 /// The text that a template puts around the turns of the shortest conversation.
 #[derive(Clone)]
 pub(super) struct Frame {
-    /// Without a BOS at its start.
-    pub before_user: String,
+    /// What comes before the first turn, if that is the user's and if it is the system's. Neither starts with a BOS.
+    pub openings: Vec<String>,
     /// Up to where the assistant begins.
     pub after_user: String,
     /// What comes before and after the assistant's words, if the template writes those.
@@ -68,8 +68,15 @@ impl ChatTemplate {
         Ok(if rest.starts_with(' ') { text } else { text.trim_end() }.to_owned())
     }
 
-    /// Some templates know no system's turn, or only one turn, and pass over the rest in silence.
+    /// Some templates know no tools, no system's turn or only one turn, and pass over the rest in silence.
     fn check_nothing_is_dropped(&self, conversation: &Conversation, thinking: Thinking) -> Result<()> {
+        if conversation.tools.is_some() {
+            let without = self.fill(&Conversation { tools: None, ..conversation.clone() }, thinking, false);
+            require!(
+                without.ok() != Some(self.fill(conversation, thinking, false)?),
+                "the chat template leaves out `tools`; describe them in a turn, and give --columns tools="
+            );
+        }
         if conversation.messages.len() == 1 {
             return Ok(());
         }
@@ -110,16 +117,18 @@ impl ChatTemplate {
 
     /// `None` if the template cannot render one turn of the user's.
     pub fn frame(&self) -> Option<&Frame> {
-        let around_last = |roles: &[&str]| {
+        let around = |role: &str, roles: &[&str]| {
             let messages = roles.iter().map(|role| Message::new(role, &format!("{MARK}{role}"))).collect();
-            let text = self.fill(&Conversation { messages, tools: None }, Thinking::Template, roles.len() == 1).ok()?;
-            let (before, after) = text.rsplit_once(&format!("{MARK}{}", roles.last()?))?;
-            Some((before.to_owned(), after.to_owned()))
+            let opens_reply = roles.last() == Some(&"user");
+            let text = self.fill(&Conversation { messages, tools: None }, Thinking::Template, opens_reply).ok()?;
+            let (before, after) = text.rsplit_once(&format!("{MARK}{role}"))?;
+            Some((self.after_bos(before).to_owned(), after.to_owned()))
         };
         let find = || {
-            let (before_user, after_user) = around_last(&["user"])?;
-            let before_user = self.after_bos(&before_user).to_owned();
-            Some(Frame { before_user, after_user, around_reply: around_last(&["user", "assistant"]) })
+            let (before_user, after_user) = around("user", &["user"])?;
+            let before_system = around("system", &["system", "user"]).map(|(before, _)| before);
+            let openings = [before_user].into_iter().chain(before_system).collect();
+            Some(Frame { openings, after_user, around_reply: around("assistant", &["user", "assistant"]) })
         };
         self.frame.get_or_init(find).as_ref()
     }

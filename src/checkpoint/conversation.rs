@@ -50,6 +50,10 @@ impl Message {
         Self { role: role.into(), content: content.into(), others: Map::new() }
     }
 
+    pub fn is_systems(&self) -> bool {
+        ["system", "developer"].contains(&self.role.as_str())
+    }
+
     fn read(turn: &Value) -> Result<Self> {
         let mut others = turn.as_object().cloned().ok_or_else(|| input!("it is {turn}, and not an object"))?;
         // Tables fill the keys that only some turns have with nulls.
@@ -86,7 +90,7 @@ impl Conversation {
     }
 
     pub fn has_system(&self) -> bool {
-        self.messages.iter().any(|message| ["system", "developer"].contains(&message.role.as_str()))
+        self.messages.iter().any(Message::is_systems)
     }
 
     fn last_of_user(&mut self) -> Option<&mut Message> {
@@ -103,22 +107,22 @@ impl From<&str> for Prompt {
 impl Prompt {
     /// A conversation if the text is a list of turns in JSON, and otherwise that text.
     pub fn parse(text: &str) -> Result<Self> {
-        let start = text.trim_start().strip_prefix('[').and_then(|rest| rest.trim_start().strip_prefix('{'));
-        let keys = ["role", "content", "from", "value"];
-        let first_key = start.and_then(|rest| rest.trim_start().split(['"', '\'']).nth(1));
-        if !first_key.is_some_and(|key| keys.contains(&key)) {
+        let is_list_of_objects =
+            text.trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+        let has_keys = |quote: char| {
+            let has_any = |keys: [&str; 2]| keys.iter().any(|key| text.contains(&format!("{quote}{key}{quote}")));
+            has_any(["role", "from"]) && has_any(["content", "value"])
+        };
+        // JSON that stops in the middle of an object is text for the model to continue.
+        if !is_list_of_objects || !text.trim_end().ends_with([']', '}']) || !(has_keys('"') || has_keys('\'')) {
             return Ok(text.into());
         }
         match serde_json::from_str::<Vec<Value>>(text) {
-            Ok(turns) if turns.iter().all(|turn| turn.get("role").or(turn.get("from")).is_some()) => {
-                Self::of_turns(&turns)
-            }
-            Err(_) if text.trim_end().ends_with("}]") && ["'role'", "'from'"].iter().any(|key| text.contains(key)) => {
-                Err(input!(
-                    "it is a conversation as Python prints one; write it as JSON, or save the file as JSON Lines"
-                ))
-            }
-            _ => Ok(text.into()),
+            Ok(turns) => Self::of_turns(&turns),
+            Err(cause) if has_keys('"') => Err(input!("it looks like a conversation, but is not JSON: {cause}")),
+            Err(_) => Err(input!(
+                "it is a conversation as Python prints one; write it as JSON, or save the file as JSON Lines"
+            )),
         }
     }
 
@@ -132,6 +136,12 @@ impl Prompt {
 
     pub fn is_plain(&self) -> bool {
         self.conversation.is_empty()
+    }
+
+    /// Its plain text, or the text of each turn.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let turns = self.conversation.messages.iter().map(|message| message.content.as_str());
+        turns.chain(self.is_plain().then_some(self.text.as_str()))
     }
 
     /// The same prompt with other text. In a conversation, that is the last turn of the user's.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::chat::Frame;
-use super::{Prompt, Tokenizer};
+use super::{Conversation, Prompt, Tokenizer};
 use crate::Result;
 use crate::error::{input, require};
 
@@ -27,31 +27,37 @@ impl Framed<'_> {
 
 impl Tokenizer {
     pub(super) fn framed<'a>(&self, prompt: &'a Prompt) -> Result<Framed<'a>> {
-        let as_written =
-            |is_in_template| Ok(Framed { text: (&prompt.text).into(), is_in_template, opens_bare_reply: false });
+        let text = Cow::from(&prompt.text);
         if prompt.is_plain() && !self.prompting.chat {
-            return as_written(false);
+            return Ok(Framed { text, is_in_template: false, opens_bare_reply: false });
         }
         let template = self.template.as_ref().ok_or_else(|| {
             input!(
                 "a conversation needs a chat template, and this model has none; write the turns out with --prompt-template"
             )
         })?;
-        let system = self.prompting.system.as_ref().filter(|_| !prompt.conversation.has_system());
-        if prompt.conversation.messages.len() <= 1 && self.is_in_template(&prompt.text) {
-            require!(system.is_none(), "the prompt is in the chat template already, so --system cannot be added to it");
-            return as_written(true);
-        }
-
         let mut prompt = prompt.clone().into_conversation();
-        if let Some(system) = system {
+        if let Some(system) = self.prompting.system.as_ref().filter(|_| !prompt.conversation.has_system()) {
             prompt = prompt.with_system(system)?;
         }
         if prompt.conversation.begun() == Some("") {
             prompt.take_reply();
         }
-        let around_reply = template.frame().and_then(|frame| frame.around_reply.as_ref());
+        let frame = template.frame();
+        let around_reply = frame.and_then(|frame| frame.around_reply.as_ref());
         let replies_bare = around_reply.is_some_and(|(before, _)| !before.ends_with(' '));
+
+        let Conversation { messages, tools } = &prompt.conversation;
+        let (of_system, others): (Vec<_>, Vec<_>) = messages.iter().partition(|message| message.is_systems());
+        if others.len() == 1 && self.is_in_template(&text) {
+            require!(
+                tools.is_none() && of_system.iter().all(|turn| text.contains(turn.content.trim())),
+                "the prompt is in the chat template already, so a system's turn or tools cannot be added to it"
+            );
+            let opens_reply =
+                frame.is_some_and(|frame| text.ends_with(&frame.after_user)) || text.ends_with(THOUGHT[1]);
+            return Ok(Framed { text, is_in_template: true, opens_bare_reply: replies_bare && opens_reply });
+        }
         Ok(Framed {
             text: template.render(&prompt.conversation, self.prompting.thinking)?.into(),
             is_in_template: true,
@@ -63,16 +69,16 @@ impl Tokenizer {
     /// of the template's, and it has what ends a user's turn.
     pub(crate) fn is_in_template(&self, text: &str) -> bool {
         let Some(template) = &self.template else { return false };
-        let Some(Frame { before_user, after_user, .. }) = template.frame() else { return false };
+        let Some(Frame { openings, after_user, .. }) = template.frame() else { return false };
         let first_line = after_user.lines().map(str::trim).find(|line| !line.is_empty());
         let turn_end = self.special_token_starting(after_user).or(first_line);
         if !turn_end.is_some_and(|end| text.contains(end)) {
             return false;
         }
-        let opening = before_user.trim();
-        let is_templates = |token: &str| template.source.contains(token) || before_user.contains(token);
+        let is_templates =
+            |token: &str| template.source.contains(token) || openings.iter().any(|own| own.contains(token));
         let opens = |text: &str| {
-            (!opening.is_empty() && text.trim_start().starts_with(opening))
+            openings.iter().map(|own| own.trim()).any(|own| !own.is_empty() && text.trim_start().starts_with(own))
                 || self.special_token_starting(text).is_some_and(is_templates)
         };
         opens(text) || opens(template.after_bos(text))
@@ -94,6 +100,11 @@ impl Tokenizer {
     /// Whether the model's next words are within a thought that the prompt has opened.
     pub(crate) fn opens_thought(&self, prompt: &Prompt) -> bool {
         self.framed(prompt).is_ok_and(|framed| framed.opens_thought())
+    }
+
+    /// The token that opens a thought, if the vocabulary has one.
+    pub(crate) fn thought_token(&self) -> Option<u32> {
+        self.inner.token_to_id(THOUGHT[0])
     }
 
     /// The tokens that end the assistant's turn: the one that the template writes there, and the tokenizer's EOS.

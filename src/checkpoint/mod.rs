@@ -20,7 +20,7 @@ mod tokenizer;
 mod tokenizer_config;
 mod weights;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,8 +60,8 @@ pub struct Checkpoint {
     generation_config: Result<Value, String>,
     pub(crate) architecture: Arc<Architecture>,
     pub(crate) tokenizer: Arc<Tokenizer>,
-    /// Whether a PEFT adapter lies beside its weights. transformers would apply that.
-    pub(crate) holds_adapter: bool,
+    /// Its folder, if a PEFT adapter lies beside its weights. transformers would apply that.
+    pub(crate) own_adapter: Option<PathBuf>,
     /// What about its files could mislead.
     pub(crate) notes: Vec<String>,
 }
@@ -88,7 +88,8 @@ impl Checkpoint {
             TokenizerConfig::read(&mut reader)?.apply(tokenizer, &config).map_err(|e| e.at(&id))?;
         let generation_config =
             reader.read_any(GENERATION_CONFIG, |path| Ok(fields::read_json(path).map_err(|e| e.to_string())))?;
-        let holds_adapter = reader.read_any(PEFT_CONFIG, |_| Ok(()))?.is_some();
+        let own_adapter =
+            reader.read_any(PEFT_CONFIG, |path| Ok(path.parent().and_then(|own| own.canonicalize().ok())))?;
 
         let files = reader.finish();
         if files.may_lack(TOKENIZER_CONFIG) {
@@ -103,7 +104,7 @@ impl Checkpoint {
             generation_config: generation_config.unwrap_or(Ok(Value::Null)),
             architecture: Arc::new(architecture),
             tokenizer: Arc::new(tokenizer),
-            holds_adapter,
+            own_adapter: own_adapter.flatten(),
             notes,
         })
     }

@@ -182,9 +182,11 @@ impl Tokenizer {
             rule => rule,
         };
         let can_take_space = |answer: &Answer| matches!(answer, Answer::Text(_) | Answer::OneToken(_));
+        // A vocabulary of whole words, such as the lab's, cannot go on with a word.
+        let has_whole_words = matches!(self.inner.get_model(), tokenizers::ModelWrapper::WordLevel(_));
         for answer in answers.iter().filter(|answer| can_take_space(answer)).filter_map(Answer::text) {
             require!(
-                rule != AnswerSpace::Auto || !joins_digits(text, answer),
+                rule != AnswerSpace::Auto || has_whole_words || !joins_digits(text, answer),
                 "the answer {answer:?} follows a digit, in the prompt {}. Give --answer-space never if it goes on with that \
                  number, or --answer-space always if it is a number of its own",
                 excerpt(text)
@@ -207,7 +209,8 @@ impl Tokenizer {
 
     /// Some templates open a thought whatever they are told. An answer there would be scored as its first words.
     fn check_no_thought(&self, prompt: &Prompt, framed: &Framed) -> Result<()> {
-        let is_authors = prompt.conversation.begun().is_some() || prompt.text == framed.text;
+        let is_authors =
+            prompt.conversation.begun().is_some_and(|begun| !begun.is_empty()) || prompt.text == framed.text;
         require!(
             is_authors || self.prompting.thinking != Thinking::Off || !framed.opens_thought(),
             "the chat template opens a thought even with thinking off, and the answer would be taken for its start. End \

@@ -19,6 +19,8 @@ use crate::{Error, Progress, Result};
 
 /// Stands in the fingerprint for the hash of a file that the hub may or may not have.
 const UNKNOWN: &str = "unknown";
+/// Stands for the hash of a file that a mirror lacks.
+const UNSERVED: &str = "unserved";
 
 #[derive(Clone)]
 enum Source {
@@ -108,9 +110,11 @@ impl Reader {
             Source::Folder(folder) if folder.join(name).exists() => Presence::There,
             Source::Folder(_) => Presence::Absent,
         };
-        if presence == Presence::Unknown {
-            self.hashes.insert(name.into(), UNKNOWN.into());
-        }
+        match presence {
+            Presence::Unknown => self.hashes.insert(name.into(), UNKNOWN.into()),
+            Presence::Unserved => self.hashes.insert(name.into(), UNSERVED.into()),
+            Presence::There | Presence::Absent => None,
+        };
         (presence == Presence::There).then(|| self.read(name, parse)).transpose()
     }
 

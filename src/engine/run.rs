@@ -85,6 +85,13 @@ impl Model {
         Ok(results)
     }
 
+    /// Gives the error that [`Model::run`] would give for a batch that does not fit the budget, and runs nothing.
+    pub(crate) fn check_fits(&self, batch: &Batch) -> Result<()> {
+        let budget = self.budget_beside(batch);
+        divide_reads(batch, &budget, budget.rows())?;
+        self.divide_read_metrics(batch).into_iter().try_for_each(|metrics| self.plan_metrics(batch, metrics).map(drop))
+    }
+
     /// Takes the whole batch through one layer at a time, and shows `visit` the reads of that layer alone. So only one
     /// layer's reads are in memory at once, but every row's stream is: a batch too large for that is refused at once,
     /// and so is one with a metric.

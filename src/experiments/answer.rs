@@ -11,7 +11,7 @@ use super::setup::values::{List, count};
 use super::setup::{
     Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session, pick, with_default,
 };
-use super::{Subject, generate};
+use super::{Subject, generate, thought};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Conversation, THOUGHT, Thinking};
 use crate::engine::Decoding;
@@ -114,6 +114,13 @@ fn accepted(question: &Program) -> Vec<String> {
     [&question.answer].into_iter().chain(aliases).cloned().collect()
 }
 
+/// Whether the answer is a number, and the prompt shows a worked solution that ends in one as GSM8K's do.
+fn follows_solutions(question: &Program) -> bool {
+    let is_number = |text: &str| text.trim().replace([',', '$'], "").parse::<f64>().is_ok();
+    let ends_solution = |line: &str| line.split_once(FINAL_ANSWER).is_some_and(|(_, last)| is_number(last));
+    is_number(&question.answer) && question.asked().texts().flat_map(str::lines).any(ends_solution)
+}
+
 impl Quiz {
     /// An error names each question that leaves no room for its answer.
     pub fn new(
@@ -128,8 +135,11 @@ impl Quiz {
         let in_conversation = all.iter().any(|question| tokenizer.is_conversation(&question.asked()));
         let thinks = in_conversation && tokenizer.prompting().thinking != Thinking::Off;
         let of_file = all.iter().find_map(|question| Some(question.open.as_ref()?.matching)).unwrap_or_default();
-        let works =
-            of_file == Matching::Gsm8k && all.iter().any(|question| question.asked().key().contains(FINAL_ANSWER));
+        let usual =
+            if of_file == Matching::Strict && all.iter().all(follows_solutions) { Matching::Gsm8k } else { of_file };
+        let matching = matching.unwrap_or(usual);
+        let works = [usual, matching].contains(&Matching::Gsm8k)
+            && all.iter().any(|question| question.asked().texts().any(|text| text.contains(FINAL_ANSWER)));
 
         // An answer may be written with a space before it or without.
         let length = |answer: &String| {
@@ -147,7 +157,6 @@ impl Quiz {
         prompts.try_map(|ids| shape.check_room(ids.len(), tokens))?;
 
         let decoding = Decoding { tokens, stop: checkpoint.stop_tokens(in_conversation)?, ..Decoding::default() };
-        let matching = matching.unwrap_or(of_file);
         Ok(Self { questions: all.clone(), prompts: prompts.values, decoding, matching, thinks, works })
     }
 
@@ -170,6 +179,7 @@ impl Quiz {
 pub(crate) fn run(subject: &Subject, quiz: &Quiz, seed: u64) -> Result<Outcome> {
     let Quiz { questions, prompts, decoding, matching, .. } = quiz;
     let tokenizer = subject.tokenizer();
+    thought::check(subject, questions.iter().map(Program::asked))?;
     let mut writing = decoding.clone();
     if !quiz.thinks && !quiz.works {
         let tokens = 0..subject.shape().vocabulary as u32;

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::Question;
 use crate::Result;
 use crate::checkpoint::{Architecture, Prompt, Tokenizer};
-use crate::error::input;
 use crate::tasks::{Pair, WrittenPair};
 
 pub(crate) struct Contrast {
@@ -61,11 +60,6 @@ impl Contrast {
         let answers = [&written.answers[..], &written.foils].concat();
         let mut clean = tokenizer.tokenize(shape, &written.clean, &answers)?;
         let mut corrupt = tokenizer.tokenize(shape, &written.corrupt, &answers)?;
-        if let Some([short, long]) = clean.extensions().first().map(|both| both.map(|own| &clean.spellings[own])) {
-            return Err(input!(
-                "{long:?} starts with all of {short:?}, so it can never be likelier; end both with a mark such as a full stop"
-            ));
-        }
         let shared = shared_start(&clean).min(shared_start(&corrupt));
         let clean_prompt = as_scored(tokenizer, &written.clean, &mut clean, shared);
         let corrupt_prompt = as_scored(tokenizer, &written.corrupt, &mut corrupt, shared);
@@ -80,9 +74,9 @@ impl Contrast {
     }
 }
 
-/// How many tokens all the answers start with. Each keeps at least one of its own.
+/// How many tokens all the answers start with. That may be all of the shorter, as with ` swim` and ` swim`, `s`.
 fn shared_start(Question { answers, .. }: &Question) -> usize {
-    let is_shared = |&at: &usize| answers.iter().all(|answer| at + 1 < answer.len() && answer[at] == answers[0][at]);
+    let is_shared = |&at: &usize| answers.iter().all(|answer| at < answer.len() && answer[at] == answers[0][at]);
     (0..).take_while(is_shared).count()
 }
 
@@ -104,8 +98,9 @@ fn as_scored(tokenizer: &Tokenizer, written: &Prompt, question: &mut Question, s
     let text = tokenizer.decode_after(&question.ids, &moved);
     question.ids.extend(moved);
     question.answers.iter_mut().for_each(|answer| drop(answer.drain(..shared)));
-    // The texts stay as they were if the tokens end within a character.
-    let rests = question.spellings.iter().map(|spelling| spelling.strip_prefix(&text).map(String::from));
+    // The texts stay as they were if the tokens end within a character, or leave an answer no text.
+    let rests = question.spellings.iter().map(|spelling| spelling.strip_prefix(&text).filter(|rest| !rest.is_empty()));
+    let rests = rests.map(|rest| rest.map(String::from));
     let Some(rests) = rests.collect() else { return prompt };
     question.spellings = rests;
     if is_conversation { prompt.continued(&text) } else { prompt.with_text(&(prompt.text.clone() + &text)) }

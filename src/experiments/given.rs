@@ -156,6 +156,10 @@ impl Given {
         self.require_of_each(|Contrast { clean, corrupt, .. }| {
             for (answer, spelling) in clean.answers.iter().zip(&clean.spellings) {
                 require!(
+                    !answer.is_empty(),
+                    "{method} needs answers and foils that part at a token, and {spelling:?} is the start of the other; end both with a mark"
+                );
+                require!(
                     answer.len() == 1,
                     "{method} needs answers and foils of one token, and {spelling:?} is {:?}; give only its first token, or leave the pair out",
                     tokenizer.tokens(answer)

@@ -42,6 +42,7 @@ pub(crate) mod spelling;
 pub mod strides;
 mod subject;
 pub mod sweep;
+mod thought;
 pub mod trace;
 pub mod train;
 

@@ -213,7 +213,9 @@ impl Patching {
         subject.measure(
             task,
             strips,
-            |strip| subject.shape().layers + 1 - strip.line.site.layer(),
+            |Strip { pair, line, columns }| {
+                (subject.shape().layers + 1 - line.site.layer()) * pair.clean.ids.len() * columns.len()
+            },
             |batch, &Strip { pair, line, columns }| {
                 let clean = subject.prompt(batch, &pair.clean.ids)?;
                 let corrupt = subject.prompt(batch, &pair.corrupt.ids)?;

@@ -133,10 +133,12 @@ impl Question {
         })
     }
 
-    /// `run` must be on this question's prompt. Each answer of several tokens is a branch of its own.
+    /// `run` must be on this question's prompt. Each answer of several tokens is a branch of its own. An answer of no
+    /// tokens stands for every text that does not start with another answer.
     pub(super) fn ask(&self, batch: &mut Batch, run: Run) -> Result<Asked<'_>> {
         let last = self.ids.len() - 1;
-        let first = batch.predict(run, last, &self.answers.iter().map(|answer| answer[0]).collect::<Vec<_>>())?;
+        let first_tokens: Vec<u32> = self.answers.iter().filter_map(|answer| answer.first().copied()).collect();
+        let first = batch.predict(run, last, &first_tokens)?;
         let mut rest = Vec::new();
         for answer in &self.answers {
             let run = if answer.len() > 1 { batch.extend(run, &answer[..answer.len() - 1])? } else { run };
@@ -177,7 +179,9 @@ impl Asked<'_> {
     pub fn scores(&self, results: &Results) -> Result<Scores> {
         let first = results.get(self.first)?;
         let mut scores = Scores { logprobs: first.logprobs.clone(), top: first.top, greedy: Vec::new() };
-        for ((answer, reads), logprob) in self.question.answers.iter().zip(&self.rest).zip(&mut scores.logprobs) {
+        let answers = &self.question.answers;
+        let with_tokens = answers.iter().zip(&self.rest).filter(|(answer, _)| !answer.is_empty());
+        for ((answer, reads), logprob) in with_tokens.zip(&mut scores.logprobs) {
             let mut greedy = answer[0] == first.top;
             for (&token, &read) in answer[1..].iter().zip(reads) {
                 let next = results.get(read)?;
@@ -185,6 +189,11 @@ impl Asked<'_> {
                 greedy &= token == next.top;
             }
             scores.greedy.push(greedy);
+        }
+        if let Some(empty) = answers.iter().position(Vec::is_empty) {
+            let of_others: f64 = scores.logprobs.iter().map(|&logprob| f64::from(logprob).exp()).sum();
+            scores.logprobs.insert(empty, ((1.0 - of_others) as f32).max(f32::EPSILON).ln());
+            scores.greedy.insert(empty, !scores.greedy.contains(&true));
         }
         Ok(scores)
     }

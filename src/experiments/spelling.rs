@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Question, Subject};
+use super::{Question, Subject, thought};
 use crate::Result;
 use crate::checkpoint::{Answer, AnswerSpace, Prompt};
 use crate::engine::Results;
@@ -52,6 +52,7 @@ fn both_ways(subject: &Subject, prompt: &Prompt, answer: &Answer) -> Option<Ques
 /// If the model prefers the other spelling for most answers, and the user has not chosen one, that is an error.
 pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Option<OtherSpelling>> {
     let sample = cases.iter().step_by(cases.len().div_ceil(MOST).max(1));
+    thought::check(subject, sample.clone().map(|(prompt, _)| prompt.clone()))?;
     let questions: Vec<Question> = sample.filter_map(|(prompt, answer)| both_ways(subject, prompt, answer)).collect();
     let logprobs = subject.measure(
         "Checking the answers' spelling",

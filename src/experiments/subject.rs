@@ -135,7 +135,8 @@ impl<'a> Subject<'a> {
     /// Measures each item. `ask` adds an item's runs to a batch, and returns what turns their results into its output.
     ///
     /// Items share a batch until it fills a pass, and each batch's outputs are journalled under `task`, which must
-    /// therefore differ from the experiment's other tasks. `cost` is an item's relative size, for the progress shown.
+    /// therefore differ from the experiment's other tasks. `cost` is an item's relative size. The costliest item is
+    /// tried against the memory budget before any runs.
     pub(crate) fn measure<'i, I, O, F>(
         &self,
         task: &str,
@@ -148,6 +149,13 @@ impl<'a> Subject<'a> {
         F: FnOnce(&Results) -> Result<O>,
     {
         self.progress.begin(task);
+        if let [_, _, ..] = items
+            && let Some(costliest) = items.iter().max_by_key(|item| cost(item))
+        {
+            let mut alone = self.model.batch();
+            ask(&mut alone, costliest)?;
+            self.model.check_fits(&alone)?;
+        }
         let cost_of = |items: &[I]| items.iter().map(&cost).sum::<usize>() as f64;
         let total = cost_of(items);
         let mut done = 0.0;

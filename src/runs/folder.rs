@@ -71,9 +71,12 @@ impl Wanted<'_> {
             _ => false,
         };
         // These had defaults that are now the adapter's, are implied by a file, or are measured.
+        let has_any =
+            |names: &[&str]| names.iter().any(|name| self.settings.get(*name).is_some_and(|own| !own.is_null()));
+        let has_adapter = has_any(&["adapter", "init"]);
         let had_other_default = |name: &str, value: &Value| match name {
-            "chat" => *value == false,
-            "bos" | "answer_space" => *value == "auto",
+            "chat" => *value == false && (has_adapter || has_any(&["programs", "pairs", "data"])),
+            "bos" | "answer_space" => *value == "auto" && has_adapter,
             "edges" => *value == 200 && self.settings.get(name).is_some_and(Value::is_null),
             _ => false,
         };
@@ -86,6 +89,7 @@ impl Wanted<'_> {
         old.run.method < METHOD
             && old.run.digest != self.digest
             && old.kind == self.kind
+            && (has_adapter || !has_any(&["system", "prompt_template"]))
             && old.settings.iter().all(is_same)
     }
 }

@@ -44,8 +44,10 @@ fn strict_words(text: &str) -> Vec<String> {
         unmarked = unmarked.strip_prefix(mark).and_then(|rest| rest.strip_suffix(mark)).unwrap_or(unmarked);
     }
     let mut words: Vec<String> = unmarked.split_whitespace().map(strict_word).filter(|word| !word.is_empty()).collect();
-    // Before a single letter, as in "A B C", it is no article.
-    if matches!(&words[..], [first, second, ..] if ARTICLES.contains(&first.as_str()) && second.chars().count() > 1) {
+    // Before a single letter, as in "A B C", it is no article. Nor is an option's letter, as in "A. Paris".
+    let is_bare = unmarked.split_whitespace().next().is_some_and(|first| first.ends_with(char::is_alphabetic));
+    if matches!(&words[..], [first, second, ..] if is_bare && ARTICLES.contains(&&**first) && second.chars().count() > 1)
+    {
         words.remove(0);
     }
     if words.is_empty() && !text.is_empty() { vec![text] } else { words }
@@ -63,12 +65,12 @@ fn strict_word(word: &str) -> String {
         let whole = word.split_once('.').filter(|(_, decimals)| decimals.bytes().all(|digit| digit == b'0'));
         return whole.map_or(word, |(whole, _)| whole).replace(',', "");
     }
-    // Between letters, as in U.S., O'Neill and well-known, these marks do not count.
+    // Between letters, as in U.S. and well-known, these marks do not count.
     let letters: Vec<char> = word.chars().collect();
     let is_letter = |at: Option<usize>| at.and_then(|at| letters.get(at)).is_some_and(|c| c.is_alphabetic());
     let is_minus = |at: usize| letters[at] == '-' && !is_letter(at.checked_sub(2)) && !is_letter(Some(at + 2));
     let is_inner_mark = |at: usize| {
-        ".'-".contains(letters[at]) && is_letter(at.checked_sub(1)) && is_letter(Some(at + 1)) && !is_minus(at)
+        ".-".contains(letters[at]) && is_letter(at.checked_sub(1)) && is_letter(Some(at + 1)) && !is_minus(at)
     };
     (0..letters.len()).filter(|&at| !is_inner_mark(at)).map(|at| letters[at]).collect()
 }
@@ -149,6 +151,8 @@ mod tests {
             ("xy", "x-y"),
             ("Vitamin", "Vitamin A"),
             ("B C", "A B C"),
+            ("A. Rome", "Rome"),
+            ("its", "it's"),
             ("", "A"),
             ("the", "A"),
             ("", "?"),

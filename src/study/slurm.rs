@@ -37,7 +37,7 @@ pub(super) struct Cluster {
     /// The GPUs of every task, such as 1 or h100:1; it implies --device cuda
     #[arg(long, requires = "slurm")]
     gpus: Option<String>,
-    /// The chainprobe that the jobs run, such as a CUDA build [default: this one]
+    /// The chainprobe that the tasks run, such as a CUDA build [default: this one]
     #[arg(long, requires = "slurm", value_name = "FILE")]
     pub binary: Option<String>,
     /// The time limit of every job, such as 2:00:00
@@ -67,9 +67,9 @@ impl Cluster {
         self.options().books_gpus()
     }
 
-    /// The jobs' program. Another build is not started here, where its driver may be missing.
-    fn program(&self, own: Option<&Path>) -> Result<PathBuf> {
-        let Some(binary) = &self.binary else {
+    /// A job's program. `--binary` is not started here or for the report, where its driver may be missing.
+    fn program(&self, own: Option<&Path>, is_report: bool) -> Result<PathBuf> {
+        let Some(binary) = self.binary.as_ref().filter(|_| !is_report) else {
             return own
                 .map_or_else(std::env::current_exe, std::path::absolute)
                 .map_err(|e| Error::Failure(format!("cannot find this program's path: {e}")));
@@ -104,8 +104,7 @@ pub(super) fn result_of(out: &Path, task: &str) -> Result<Saved> {
 }
 
 /// The shell command that runs this study again, short of the number of a task.
-fn command(study: &StudySettings, digest: &str, own: Option<&Path>) -> Result<String> {
-    let program = study.cluster.program(own)?;
+fn command(study: &StudySettings, digest: &str, program: &Path) -> Result<String> {
     let folder = std::env::current_dir().map_err(|e| Error::Failure(format!("cannot find the current folder: {e}")))?;
     let mut settings = object(study)?;
     // The first three are written below, and the rest are for the submission alone.
@@ -132,7 +131,8 @@ pub(super) fn submit(
     out: &Path,
     own: Option<&Path>,
 ) -> Result<String> {
-    let command = command(study, digest, own)?;
+    let of_tasks = command(study, digest, &study.cluster.program(own, false)?)?;
+    let of_report = command(study, digest, &study.cluster.program(own, true)?)?;
     let folder = out.join("slurm");
     let options = study.cluster.options();
     for task in &plan.tasks {
@@ -155,6 +155,7 @@ pub(super) fn submit(
         let script = folder.join(format!("{name}.sh"));
         // Unless Slurm binds a job to its CPUs, the job would start a thread for each of the node's.
         let threads = r#"export RAYON_NUM_THREADS="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}""#;
+        let command = if name == REPORT { &of_report } else { &of_tasks };
         let text = format!("#!/bin/sh\n{threads}\n{command} --task=$(({first} + SLURM_ARRAY_TASK_ID))\n");
         files::write_whole(&script, text.as_bytes()).map_err(|e| Error::writing(&script, e))?;
         let log = format!("{}/{name}-%A_%a.log", folder.display().to_string().replace('%', "%%"));

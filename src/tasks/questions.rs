@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::prompts::{self, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{CHARACTERS, FIRST_SPACE};
-use super::user::{self, PLACES_OR_TEXTS, place_of_letter, whole_number};
+use super::user::{self, place_of_letter, places_or_texts, whole_number};
 use super::{Program, contexts};
 use crate::Result;
 use crate::checkpoint::Prompt;
@@ -74,14 +74,15 @@ pub(crate) enum Asking {
 
 impl Asking {
     pub fn of(path: &Path, columns: &Columns) -> Self {
-        if columns.names("prompt") || columns.names("messages") || columns.template().is_some() {
+        let is_given = |ours: &str| columns.names(ours) && !columns.leaves_out(ours);
+        if is_given("prompt") || is_given("messages") || columns.template().is_some() {
             return Self::Prompts;
         }
-        if columns.names("question") {
+        if is_given("question") {
             return Self::Questions;
         }
         let names = table::column_names(path, &[ANSWER]);
-        let has = |own: &str| names.iter().any(|name| name == own);
+        let has = |own: &str| names.iter().any(|name| name == own) && !columns.leaves_out(own);
         let may_have_prompts = names.iter().any(|name| PROMPT.known_as(name).is_some());
         match (has("question") && !has("prompt") && !has("messages"), may_have_prompts) {
             (true, true) => Self::Either,
@@ -107,7 +108,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
         ));
     }
     let written = Rows { file, places, values: values.into_iter().flatten().collect(), notes };
-    let rows = with_choices(&written, columns.names("answer"))?;
+    let rows = with_choices(&written, columns)?;
     Ok(rows.noting(&CHARACTERS, |row| vec![&row.prompt]).noting(&FIRST_SPACE, |row| vec![&row.prompt]))
 }
 
@@ -132,15 +133,21 @@ fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
     }
     let unreadable = || input!("`{column}` is not an answer or a list of them; name a key within it with --columns");
     match record.get(column) {
+        Some(Value::String(solution)) if column == "answer" && solution.contains(FINAL_ANSWER) => {
+            Ok(vec![record.text(column)?])
+        }
         Some(Value::String(cell)) if record.delimiter.is_some() || column != "answer" => {
             let is_nested = cell.trim_start_matches(['[', ' ']).starts_with('{') && cell.contains(':');
             require!(!is_nested, "`{column}` holds an object as text; save the file as JSON Lines");
             let listed = record.list(column)?;
             // A cell whose list is written in some other way must not pass for one long answer.
             let separators: &[&str] = if column == "answer" { &[";"] } else { &[";", ", ", " / "] };
+            let has_separator = separators.iter().any(|separator| cell.trim_end_matches(';').contains(separator));
+            // Nor must `|x|` or `P(A|B)` pass for a list.
+            let is_fragment = |part: &String| part.is_empty() || part.matches('(').count() != part.matches(')').count();
+            let is_torn = listed.len() > 1 && listed.join("|") == *cell && listed.iter().any(is_fragment);
             require!(
-                listed != [cell.as_str()]
-                    || !separators.iter().any(|separator| cell.trim_end_matches(';').contains(separator)),
+                !(is_torn || listed == [cell.as_str()] && has_separator),
                 "`{column}` could be one answer or several; write a list as a|b|c, or keep the cell whole as [{cell:?}]"
             );
             Ok(listed)
@@ -242,47 +249,57 @@ impl Written {
     fn is_a_choice(&self) -> bool {
         self.choices.iter().any(|(text, _)| *text == self.program.answer)
     }
+
+    /// The letter that the prompt puts before a candidate, as in `B. Rome` or `(B) Rome`, if it puts one before each.
+    fn letter_of(&self, candidate: &str) -> Option<char> {
+        let prompt = &self.program.prompt;
+        let is_after = |letter: char, text: &str| {
+            prompt.match_indices(text).any(|(at, _)| {
+                let before = prompt[..at].trim_end().strip_suffix(['.', ')', ':', ']']);
+                before
+                    .and_then(|before| before.strip_suffix(letter))
+                    .is_some_and(|rest| !rest.ends_with(char::is_alphanumeric))
+            })
+        };
+        let mut lettered = ('A'..='Z').zip(self.choices.iter().map(|(text, _)| text));
+        let is_listed = lettered.clone().all(|(letter, text)| is_after(letter, text));
+        lettered.find(|(_, text)| is_listed && *text == candidate).map(|(letter, _)| letter)
+    }
 }
 
 /// Puts a candidate's text in the place of each answer, if the file's answers point to candidates.
-fn with_choices(rows: &Rows<Written>, are_texts: bool) -> Result<Rows<Program>> {
+fn with_choices(rows: &Rows<Written>, columns: &Columns) -> Result<Rows<Program>> {
+    let are_texts = columns.leaves_out("answer_index");
     let all = &rows.values;
     let is_indexed = all.iter().any(|row| row.is_indexed);
     let any_points = all.iter().any(|row| row.pointed_to().is_some_and(|text| *text != row.program.answer));
     let all_are_choices = all.iter().all(Written::is_a_choice);
     let all_point = all.iter().all(|row| row.pointed_to().is_some());
-    require!(
-        are_texts || is_indexed || !(any_points && all_point && all_are_choices),
-        "{}: {PLACES_OR_TEXTS}",
-        rows.file
-    );
+    if !are_texts && !is_indexed && any_points && all_point && all_are_choices {
+        return Err(places_or_texts(columns).at(&rows.file));
+    }
     let are_places =
         is_indexed || (!are_texts && all.iter().any(|row| !row.is_a_choice() && row.pointed_to().is_some()));
     rows.try_map(|row| {
-        let mut program = row.program.clone();
-        if !are_places {
+        let Written { mut program, choices, .. } = row.clone();
+        if are_places {
+            let (answer, count) = (&row.program.answer, choices.len());
+            let outside = || input!("the answer {answer:?} is no place among {count} candidates, from 0 or from A");
+            program.answer = row.pointed_to().ok_or_else(outside)?.clone();
+            program.candidates = vec![program.answer.clone()];
+        } else {
             require!(
-                are_texts || row.choices.is_empty() || row.is_a_choice() || program.answer.parse::<usize>().is_err(),
+                are_texts || choices.is_empty() || row.is_a_choice() || program.answer.parse::<usize>().is_err(),
                 "the answer {} is no candidate, and no place among them from 0",
                 program.answer
             );
-            return Ok(program);
         }
-        let outside = || {
-            input!(
-                "the answer {:?} is no place among {} candidates, from 0 or from A",
-                program.answer,
-                row.choices.len()
-            )
-        };
-        let text = row.pointed_to().ok_or_else(outside)?.clone();
-        let label = std::mem::replace(&mut program.answer, text.clone());
-        // A letter counts too, if the prompt lists the candidates. A number does not, since a list may count from 1.
-        let is_listed = row.choices.iter().all(|(text, _)| program.prompt.contains(text));
-        if let Some(open) = program.open.as_mut().filter(|_| is_listed && place_of_letter(&label).is_some()) {
-            open.aliases.push(label);
+        // The letter counts too, unless it is also another candidate's text.
+        let is_unambiguous =
+            |letter: &char| choices.iter().all(|(text, _)| !text.eq_ignore_ascii_case(&letter.to_string()));
+        if let (Some(letter), Some(open)) = (row.letter_of(&program.answer).filter(is_unambiguous), &mut program.open) {
+            open.aliases.extend([letter.to_string(), format!("{letter}. {}", program.answer)]);
         }
-        program.candidates = vec![text];
         Ok(program)
     })
 }

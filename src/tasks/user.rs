@@ -11,7 +11,7 @@ use super::unseen::{BLANK, CHARACTERS, FIRST_SPACE};
 use super::{Pair, Program, WrittenPair};
 use crate::checkpoint::{Answer, AnswerSpace, Prompt, Prompting, joins_digits};
 use crate::error::{input, require};
-use crate::{Result, files};
+use crate::{Error, Result, files};
 
 pub(super) const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer", "object", "completion"]);
 const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
@@ -80,18 +80,21 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
         require!(is_letter == *first_index.get_or_insert(is_letter), "`answer_index` mixes letters and numbers");
         Ok(program)
     })?;
-    require!(
-        columns.names("answer_index") || columns.names("answer") || !could_be_places(&rows.values),
-        "{}: {PLACES_OR_TEXTS}",
-        rows.file
-    );
+    if !columns.names("answer_index") && could_be_places(&rows.values) {
+        return Err(places_or_texts(columns).at(&rows.file));
+    }
     let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
     let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
     Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
 
-pub(super) const PLACES_OR_TEXTS: &str = "each answer is a candidate's text, and could also be a place among the \
-    candidates. Give --columns answer_index=answer if they are places, from 0 or from A, and --columns answer=answer if not";
+pub(super) fn places_or_texts(columns: &Columns) -> Error {
+    input!(
+        "each answer is a candidate's text, and could also be a place among the candidates. If they are places, from 0 or \
+         from A, name their column as in --columns answer_index={}. If not, give --columns answer_index=",
+        columns.source("answer")
+    )
+}
 
 /// Whether every answer is a number that could also count the candidates, and that would change some.
 fn could_be_places(programs: &[Program]) -> bool {
@@ -266,6 +269,9 @@ fn pair(record: &Record) -> Result<WrittenPair> {
         }
     }
 
+    if record.has_column("corrupt_system") && !record.has_column("corrupt_messages") {
+        corrupt.conversation.messages.retain(|message| !message.is_systems());
+    }
     let or_clean = |own: &'static str, shared: &'static str| if record.has_column(own) { own } else { shared };
     let clean = prompts::with_subject(clean, &record, "subject")?;
     let corrupt = prompts::with_subject(corrupt, &record, or_clean("corrupt_subject", "subject"))?;

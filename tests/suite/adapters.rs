@@ -128,7 +128,6 @@ fn what_is_no_plain_lora_of_this_model_is_refused_by_name() {
         ("peft_type", json!("IA3")),
         ("init_lora_weights", json!("pissa")),
         ("layer_replication", json!([[0, 2]])),
-        ("a_variant_to_come", json!({"r": 1})),
         ("alpha_pattern", json!({"(": 2})),
     ];
     for (key, value) in changes {
@@ -142,6 +141,7 @@ fn what_is_no_plain_lora_of_this_model_is_refused_by_name() {
     for (from, to, said) in renamings.into_iter().chain([("model.layers.0.mlp.up_proj", "lm_head", "lm_head.lora_A")]) {
         let desk = Desk::new();
         desk.copy("peft/llama", "p");
+        desk.edit_json("p/adapter_config.json", |config| config["target_modules"] = json!(".*"));
         let path = desk.path("p/adapter_model.safetensors");
         let renamed: std::collections::HashMap<_, _> =
             tensors(&path).into_iter().map(|(name, tensor)| (name.replace(from, to), tensor)).collect();

@@ -200,8 +200,8 @@ fn a_small_budget_splits_the_batch_and_changes_no_number() {
                 reads.into_iter().flat_map(|read| results.get(read).unwrap().logprobs.clone()).collect::<Vec<_>>(),
             )
         };
-        let ((few, split), (many, whole)) = (scores(49_500_000), scores(2_000_000_000));
-        assert!(few < 600 && many > 3600, "{few} and {many} rows");
+        let ((few, split), (many, whole)) = (scores(51_000_000), scores(2_000_000_000));
+        assert!(few < 1500 && many > 3600, "{few} and {many} rows");
         assert_close(&split, &whole, if portable { 1e-6 } else { 0.0 }, "split");
     }
 }

@@ -25,6 +25,7 @@ fn jobs_run_the_named_binary_on_the_gpu_that_they_book() {
     for booking in ["--gpus 1", "--sbatch=--gres=gpu:1"] {
         desk.run(&format!("{STUDY} {booking} --binary cuda-build"));
         assert_says(&desk.read_text("s/slurm/reach.sh"), &["/cuda-build study r.toml", "--device=cuda"]);
+        assert_says(&desk.read_text("s/slurm/study.report.sh"), &["/chainprobe study r.toml"]);
     }
     desk.refuses(&format!("{STUDY} --binary absent"), &["--binary absent"]);
     assert_says(&desk.expect(0, &format!("{STUDY} --gpus 1 --device cpu")).1, &["GPUs will be idle"]);

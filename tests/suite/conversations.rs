@@ -45,6 +45,11 @@ fn every_form_of_a_conversation_scores_as_its_text_does() {
         (json!({"prompt": turns(&asked), "completion": turns(&[("assistant", "egg")])}), ""),
         (json!({"system_prompt": "K = egg", "conversations": share_gpt}), ""),
         (json!({"system": "K = egg", "name": "K", "answer": "egg"}), "--prompt-template {name}?"),
+        (json!({"system": "K = egg", "prompt": typed["prompt"], "answer": "egg"}), ""),
+        (
+            json!({"prompt": "K?", "messages": turns(&[("user", "T?")]), "answer": "egg"}),
+            "--columns messages= --system 'K = egg'",
+        ),
         (typed, "--chat"),
     ];
     for (row, flags) in rows {
@@ -74,8 +79,8 @@ fn every_command_that_takes_a_prompt_takes_a_conversation() {
             words.iter().zip(0..).map(|(word, index)| format!("{}\n", row(word, index % 2))).collect::<String>(),
         );
     };
-    write("own", &|word, label| json!({"system": word, "prompt": "K?", "label": label, "answer": "egg"}));
-    write("typed", &|word, label| json!({"prompt": typed(word), "label": label, "answer": "egg"}));
+    write("own", &|word, label| json!({"system": word, "prompt": "K?", "label": label, "answer": "egg", "foil": "T"}));
+    write("typed", &|word, label| json!({"prompt": typed(word), "label": label, "answer": "egg", "foil": "T"}));
     write(
         "own-pairs",
         &|word, _| json!({"system": word, "corrupt_system": "T", "prompt": "K?", "answer": "egg", "foil": "bear"}),
@@ -129,6 +134,33 @@ fn thinking_is_off_but_in_generate() {
 }
 
 #[test]
+fn a_model_that_opens_a_thought_by_itself_is_not_scored_there() {
+    let desk = with_template("{{ messages[0].content }}:");
+    desk.write("m/tokenizer.json", desk.read_text("m/tokenizer.json").replace("<s>", "<think>"));
+    desk.write("think.jsonl", json!({"prompt": "K?", "answer_id": 0}).to_string());
+    desk.run("train --model m --chat --programs think.jsonl --layer 3 --steps 60 --batch 1 --lr 0.1 --kl 0 --no-eval --out a");
+    desk.write("p.jsonl", json!({"prompt": "K?", "answer": "egg"}).to_string());
+    for command in ["reach", "answer"] {
+        let line = format!("{command} --model m --chat --programs p.jsonl");
+        desk.run(&line);
+        desk.refuses(&format!("{line} --adapter a/adapter.safetensors"), &["begins with <think>", "--thinking on"]);
+    }
+    desk.run("reach --model m --programs p.jsonl --adapter a/adapter.safetensors --thinking on");
+}
+
+#[test]
+fn a_pair_may_differ_in_the_systems_turn_of_its_messages() {
+    let desk = with_template(TEMPLATE);
+    let pooled = |mut row: Value| {
+        [row["corrupt_system"], row["answer"], row["foil"]] = ["bear", "egg", "bear"].map(Value::from);
+        desk.write("p.jsonl", row.to_string());
+        desk.json("patch --model m --pairs p.jsonl --uneven align")["pooled"].clone()
+    };
+    let messages = turns(&[("system", "K = egg"), ("user", "K?")]);
+    assert_eq!(pooled(json!({"messages": messages})), pooled(json!({"system": "K = egg", "prompt": "K?"})));
+}
+
+#[test]
 fn tools_reach_the_template_and_the_template_says_whether_a_reply_has_a_space() {
     let desk = with_template(TEMPLATE);
     desk.write("p.jsonl", json!({"prompt": "K", "tools": [{"name": "a"}]}).to_string());
@@ -141,6 +173,12 @@ fn tools_reach_the_template_and_the_template_says_whether_a_reply_has_a_space() 
         desk.write("p.jsonl", json!({"prompt": "K", "answer": "egg"}).to_string());
         let item = &desk.json("reach --model m --chat --programs p.jsonl")["items"][0];
         assert_eq!(list(&item["answer_tokens"]).iter().map(text).collect::<String>(), scored);
+    }
+    desk.write("m/chat_template.jinja", "[user]{{ messages[0].content }}[bot]{{ messages[1].content if messages[1] }}");
+    for prompt in ["K", "[user]K[bot]"] {
+        let expected =
+            logprobs(&desk, json!({"prompt": "[user]K[bot]", "answer": "egg"}), "--model @qwen3 --answer-space never");
+        assert_eq!(logprobs(&desk, json!({"prompt": prompt, "answer": "egg"}), "--model m --chat"), expected);
     }
 }
 
@@ -156,6 +194,9 @@ fn nothing_of_a_conversation_is_dropped_in_silence() {
         (json!({"messages": picture}), "not text"),
         (json!({"messages": "[{'role': 'user', 'content': 'K?'}]"}), "JSON Lines"),
         (json!({"system": "S", "messages": turns(&[("system", "T"), ("user", "K?")])}), "--columns system="),
+        (json!({"prompt": "K?", "tools": [{"name": "a"}]}), "leaves out `tools`"),
+        (json!({"prompt": r#"[{"role": "user", "content": "K?"},]"#}), "is not JSON"),
+        (json!({"prompt": r#"[{"name": "a", "role": "user", "content": "K?"}, {"content": "T"}]"#}), "no `role`"),
         (json!({"sytem": "S", "prompt": "K?"}), "looks like `system`"),
     ];
     for (row, said) in rows {
@@ -188,6 +229,8 @@ fn a_template_makes_prompts_and_pairs_from_columns() {
     desk.refuses("reach --model @qwen3 --programs f.csv --prompt-template {nam}", &["`nam`", "`name`"]);
     desk.refuses("reach --model @qwen3 --programs f.csv", &["--prompt-template"]);
     desk.refuses("reach --model @qwen3 --prompt-template {name}", &["no file"]);
+    desk.write("f.csv", "name,value,corrupt_value,answer,foil\nK,bear,,bear,egg\n");
+    desk.refuses(&format!("patch --model @qwen3 --pairs f.csv {template}"), &["`corrupt_value` is blank"]);
 
     let prompts = |flags: &str| {
         each(&desk.json(&format!("reach --model @qwen3 --programs @inputs/relation.json {flags}"))["items"], "prompt")

@@ -39,6 +39,18 @@ fn attention_weights_of_long_prompts_fit_the_budget_or_are_refused() {
 }
 
 #[test]
+fn a_long_pair_late_in_a_file_is_refused_before_any_is_patched() {
+    let desk = Desk::new();
+    let row = |tokens: usize| format!("K bear{0},K egg{0},5,6\n", " cat".repeat(tokens));
+    desk.write(
+        "p.csv",
+        format!("clean,corrupt,answer_id,foil_id\n{}{}", (1..40).map(row).collect::<String>(), row(1500)),
+    );
+    desk.refuses("patch --model @llama --site pattern --pairs p.csv --memory 100MB --out r", &["cannot hold"]);
+    assert!(!desk.has_progress("r"));
+}
+
+#[test]
 fn a_line_of_many_cells_gives_the_same_effects_in_parts() {
     let desk = Desk::new();
     let prompt = |word: &str| format!("'K{} {word} dog'", " cat".repeat(300));

@@ -14,7 +14,18 @@ fn tokens_that_the_answer_and_the_foil_start_with_belong_to_the_prompt() {
     assert_eq!((&moved["pairs"], &moved["pooled"]), (&typed["pairs"], &typed["pooled"]));
     assert_near(&flat(&moved["pooled"][4][3]), &[1.0], 1e-3);
     desk.run("logits --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 13 --foil 15");
-    desk.refuses("patch --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 1 --foil 15", &["starts with all of"]);
+
+    // Between `1` and `15`, the model chooses whether to go on with `5`.
+    let within = "--clean 'K =' --corrupt 'T =' --answer 15 --foil 1";
+    let found = patch(within);
+    desk.write("p.csv", "prompt,answer\nK = 1,5\n");
+    let going_on =
+        flat(&desk.json("reach --model @qwen3 --programs p.csv --answer-space never")["items"][0]["logprobs"])[0];
+    assert_near(&flat(&found["pairs"][0]["clean_margin"]), &[going_on - (-going_on.exp()).ln_1p()], 1e-4);
+    assert_near(&flat(&found["pooled"][4][3]), &[1.0], 1e-3);
+    desk.run(&format!("ablate --model @qwen3 --heads 1.1 --with zero {within}"));
+    desk.refuses(&format!("logits --model @qwen3 {within}"), &["\" 1\" is the start of the other"]);
+    desk.refuses("patch --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 15 --foil 15", &["twice"]);
 }
 
 #[test]

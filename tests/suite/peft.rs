@@ -84,7 +84,9 @@ fn an_adapter_beside_the_weights_must_be_taken_or_left() {
     let desk = Desk::new();
     desk.copy("llama", "m");
     desk.copy("peft/llama", "m");
-    desk.refuses("lens --model m --prompt K", &["--adapter", "--base-weights"]);
+    for other in ["", "--adapter @peft/llama"] {
+        desk.refuses(&format!("lens --model m --prompt K {other}"), &["--adapter", "--base-weights"]);
+    }
     let own = |flags: &str| desk.json(&format!("lens --model m --prompt 'K = egg' {flags}"))["layers"].clone();
     assert_eq!([own("--base-weights"), own("--adapter m")], [lens(&desk, ""), lens(&desk, "--adapter @peft/llama")]);
 }

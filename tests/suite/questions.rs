@@ -108,7 +108,8 @@ fn written_answers_are_scored_against_every_accepted_one_beside_the_frozen_model
         [&json!("Question: Why K?\nAnswer:"), &json!(0.0)]
     );
     let written = |at: usize| text(&wrong["items"][at]["text"]).to_owned();
-    let generated = desk.json("generate --model @qwen3 --prompt 'Question: Why K?\nAnswer:' --tokens 16");
+    let generated = desk
+        .json(&format!("generate --model @qwen3 --prompt 'Question: Why K?\nAnswer:' --tokens {}", wrong["tokens"]));
     assert_eq!(text(&generated["outputs"][0]["text"]).split('\n').next().unwrap().trim(), written(0));
 
     let accepted = |at: usize| {

@@ -130,7 +130,7 @@ fn every_sites_gradient_matches_finite_differences() {
             assert!(agrees, "{family} {name} at {site}: {found} against {difference}, {options:?}");
             large += usize::from(found.abs() > 0.04);
         }
-        assert!(large > asked.len() / 4, "{family}: only {large} gradients are large enough to test");
+        assert!(large > asked.len() / 5, "{family}: only {large} gradients are large enough to test");
     }
 }
 

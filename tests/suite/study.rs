@@ -211,10 +211,8 @@ fn slurm_jobs_give_a_local_runs_results_whatever_the_names_hold() {
     ));
     let submitted = desk.read_text("submitted");
     let jobs: Vec<&str> = submitted.lines().collect();
-    assert!(
-        jobs.len() == 3
-            && jobs.iter().all(|job| job.contains("--partition=big --gpus=1 --time=5") && job.contains("%%j/slurm"))
-    );
+    jobs.iter().for_each(|job| assert_says(job, &["--partition=big", "--time=5", "%%j/slurm"]));
+    assert_eq!(jobs.iter().map(|job| job.contains("--gpus=1")).collect::<Vec<_>>(), [true, true, false]);
     assert!(
         jobs[1].contains("--array=0-3") && jobs[1].contains("afterany:1 ") && jobs[2].contains("afterany:2:1 "),
         "{submitted}"

@@ -172,12 +172,12 @@ fn foils_letters_and_subjects_give_the_plain_files_result() {
         ("prompt,answer,incorrect_idx\nK =,bear,7\n", "the foil is a token id"),
         ("prompt,answer_index,choices\nK =,A,bear|egg\nT =,1,bear|egg\n", "mixes letters and numbers"),
         ("prompt,answer,choices\nK =,B,bear|egg\n", "answer_index=answer"),
+        ("prompt,answer,choices\n1 + 1 =,1,1|2|3\n", "could also be a place"),
     ] {
         desk.write("p.csv", table);
         desk.refuses("reach --model @qwen3 --programs p.csv", &[cause]);
     }
     for (table, note) in [
-        ("prompt,answer,choices\n1 + 1 =,1,1|2|3\n", "could also be a place"),
         ("prompt,answer\n{} =,bear\n", "no `subject` column fills"),
         ("prompt,answer,answer_id\nK =,bear,7\n", "`answer_id` was not"),
     ] {

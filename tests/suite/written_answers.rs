@@ -24,13 +24,20 @@ fn an_answer_that_points_to_a_choice_is_that_choice() {
     }
     let listed = json!({"q": "K?", "choices": ["cat", "egg"], "answer": "B"});
     let result = answer(&desk, &[listed], "--prompt-template '{q} A: {choices.0} B: {choices.1}'");
-    assert_eq!(result["items"][0]["answers"], json!(["egg", "B"]));
+    assert_eq!(result["items"][0]["answers"], json!(["egg", "B", "B. egg"]));
+    let labelled = json!({"prompt": "K? (A) cat (B) egg", "choices": ["cat", "egg"], "label": 0});
+    assert_eq!(
+        answer(&desk, &[labelled], "--columns answer=label")["items"][0]["answers"],
+        json!(["cat", "A", "A. cat"])
+    );
+    let reordered = json!({"prompt": "K? (A) egg (B) cat", "choices": ["cat", "egg"], "answer": 0});
+    assert_eq!(answer(&desk, &[reordered], "")["items"][0]["answers"], json!(["cat"]));
 
     let doubtful = [json!({"prompt": "K?", "choices": ["1", "0"], "answer": "1"})];
-    assert_eq!(answer(&desk, &doubtful, "--columns answer=answer")["items"][0]["answers"], json!(["1"]));
+    assert_eq!(answer(&desk, &doubtful, "--columns answer_index=")["items"][0]["answers"], json!(["1"]));
     assert_eq!(answer(&desk, &doubtful, "--columns answer_index=answer")["items"][0]["answers"], json!(["0"]));
     for command in ["answer", "reach"] {
-        desk.refuses(&format!("{command} --model @qwen3 --programs q.json"), &["answer_index=answer", "answer=answer"]);
+        desk.refuses(&format!("{command} --model @qwen3 --programs q.json"), &["answer_index=answer", "If not"]);
     }
 }
 
@@ -53,6 +60,12 @@ fn a_benchmarks_own_file_keeps_its_rule() {
         assert_eq!(result["items"][0]["prompt"], format!("{context}\n\nQuestion: K?\nAnswer:"));
     }
     assert_eq!(desk.json("answer --model @qwen3 --programs q.json --matching strict")["matching"], "strict");
+
+    let after_solutions = answer(&desk, &[json!({"prompt": "1 + 1 = 2\n#### 2\n\n2 + 3", "answer": 5})], "");
+    assert!(after_solutions["matching"] == "gsm8k" && after_solutions["tokens"].as_u64() > Some(256));
+    assert_eq!(answer(&desk, &[json!({"prompt": "#### Sums\n2 + 3", "answer": 5})], "")["tokens"], 16);
+    desk.write("q.csv", "prompt,answer\nK?,|2|; so 2 #### 2\n");
+    assert_eq!(desk.json("answer --model @qwen3 --programs q.csv")["items"][0]["answers"], json!(["2"]));
 }
 
 #[test]
@@ -64,6 +77,8 @@ fn an_answer_that_could_not_be_matched_is_refused_or_given_room() {
     let files = [
         ("prompt,answer\nK?,a; b", "as a|b|c, or keep the cell whole as [\"a; b\"]"),
         ("prompt,answers\nK?,\"a, b\"", "one answer or several"),
+        ("prompt,answer\nK?,P(A|B)", "one answer or several"),
+        ("prompt,answer\nK?,|x|", "one answer or several"),
         ("prompt,answer\nK?,\"a\nb\"", "several lines"),
         ("prompt,choices,answer\nK?,a|b,2", "no place among them"),
     ];

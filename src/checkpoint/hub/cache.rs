@@ -5,6 +5,7 @@
 //! snapshots/COMMIT/NAME    a link to its blob
 //! refs/REVISION            the commit that an offline run takes
 //! .no_exist/COMMIT/NAME    says that the hub has no such file
+//! .unserved/COMMIT/NAME    names a mirror that has no such file, though the hub may; Python does not read this
 //! ```
 
 use std::fs::{self, File, TryLockError};
@@ -71,6 +72,19 @@ impl Cached {
     /// If the cache cannot be written, the next run asks the hub again.
     pub fn mark_absent(&self, commit: &str, name: &str) {
         let _ = files::write_whole(&self.absence(commit, name), &[]);
+    }
+
+    fn unserved(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder().join(".unserved").join(commit).join(name)
+    }
+
+    /// The mirror that an earlier run found to lack a file.
+    pub fn mirror_without(&self, commit: &str, name: &str) -> Option<String> {
+        fs::read_to_string(self.unserved(commit, name)).ok()
+    }
+
+    pub fn mark_unserved(&self, commit: &str, name: &str, mirror: &str) {
+        let _ = files::write_whole(&self.unserved(commit, name), mirror.as_bytes());
     }
 
     /// Waits for any other download of a blob, Python's too. Some cluster file systems have no locks, or locks that do

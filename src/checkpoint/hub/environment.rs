@@ -30,8 +30,10 @@ pub(super) fn offline_by() -> Option<&'static str> {
     is_true(variable(name)).then_some(name)
 }
 
+pub(super) const HUB: &str = "https://huggingface.co";
+
 pub(super) fn endpoint() -> String {
-    variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()).trim_end_matches('/').to_owned()
+    variable("HF_ENDPOINT").unwrap_or(HUB.into()).trim_end_matches('/').to_owned()
 }
 
 pub(super) fn token() -> Option<String> {

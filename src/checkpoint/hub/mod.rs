@@ -41,6 +41,8 @@ pub(super) struct Repository {
 pub(super) enum Presence {
     There,
     Absent,
+    /// A mirror lacks it. The mirror may hold only a part of the repository.
+    Unserved,
     /// The cache lacks it, and the hub would not say whether it has it.
     Unknown,
 }
@@ -163,12 +165,21 @@ impl Repository {
         if self.cached.is_known_absent(&self.commit, name) {
             return Ok(Presence::Absent);
         }
+        let endpoint = environment::endpoint();
+        let mirror = self.cached.mirror_without(&self.commit, name);
+        if mirror.is_some_and(|mirror| mirror == endpoint || self.remote().is_err()) {
+            return Ok(Presence::Unserved);
+        }
         let Ok(remote) = self.remote() else { return Ok(Presence::Unknown) };
         match remote.list(&self.commit, name) {
             Ok(Some(_)) => Ok(Presence::There),
-            Ok(None) => {
+            Ok(None) if endpoint == environment::HUB => {
                 self.cached.mark_absent(&self.commit, name);
                 Ok(Presence::Absent)
+            }
+            Ok(None) => {
+                self.cached.mark_unserved(&self.commit, name, &endpoint);
+                Ok(Presence::Unserved)
             }
             Err(error) if self.was_whole || remote.forbids(&self.commit, name) => {
                 self.progress.note(&format!("Going on without {name}, since {error}"));

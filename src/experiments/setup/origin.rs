@@ -45,6 +45,12 @@ pub(crate) fn as_trained(mut checkpoint: Checkpoint, adapter: &Adapter, path: &P
     Ok(adapter.chat_template().into_iter().fold(checkpoint, Checkpoint::with_template))
 }
 
+/// Whether an adapter is the one beside the model's weights, or was trained with `--base-weights`.
+pub(crate) fn is_for_base_weights(checkpoint: &Checkpoint, adapter: &Adapter, path: &Path) -> bool {
+    let folder = Adapter::peft_folder(path).and_then(|folder| Path::new(".").join(folder).canonicalize().ok());
+    folder == checkpoint.own_adapter || trained_with(adapter, "base_weights") == Some(true.into())
+}
+
 /// Says that flags have overruled those that an adapter was trained with.
 pub(crate) fn prompting_note(adapter: &Adapter, used: &Prompting) -> Option<String> {
     let trained = PromptSettings::of_adapter(adapter)?.flags();

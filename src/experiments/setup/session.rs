@@ -91,9 +91,11 @@ impl Session {
             caller.progress.note(note);
         }
         let mut checkpoint = caller.checkpoint(&common.model)?;
-        match adapter {
-            Some((adapter, path)) => checkpoint = origin::as_trained(checkpoint, adapter, path)?,
-            None => common.check_weights_are_meant(&checkpoint)?,
+        if !adapter.is_some_and(|(adapter, path)| origin::is_for_base_weights(&checkpoint, adapter, path)) {
+            common.check_weights_are_meant(&checkpoint)?;
+        }
+        if let Some((adapter, path)) = adapter {
+            checkpoint = origin::as_trained(checkpoint, adapter, path)?;
         }
         let checkpoint = looped(checkpoint.with_prompting(prompting)?)?;
         let runtime = runtime.for_command(checkpoint.architecture());
@@ -232,7 +234,7 @@ impl Common {
     /// transformers applies a PEFT adapter that lies beside a model's weights, so the user must say whether to.
     pub fn check_weights_are_meant(&self, checkpoint: &Checkpoint) -> Result<()> {
         require!(
-            self.base_weights || !checkpoint.holds_adapter,
+            self.base_weights || checkpoint.own_adapter.is_none(),
             "{} also holds a PEFT adapter, which transformers would apply. Give that folder as --adapter to run the \
              fine-tune, or give --base-weights to run the model without it",
             checkpoint.id()

@@ -145,6 +145,16 @@ impl Columns {
         self.named.contains_key(ours)
     }
 
+    /// Whether the user has said that no column is this one of ours.
+    pub fn leaves_out(&self, ours: &str) -> bool {
+        self.named.get(ours).is_some_and(String::is_empty)
+    }
+
+    /// The name that the user gave for one of our columns, or else our own.
+    pub fn source<'a>(&'a self, ours: &'a str) -> &'a str {
+        self.named.get(ours).map_or(ours, String::as_str)
+    }
+
     /// The columns that the user has named.
     pub(super) fn sources(&self) -> impl Iterator<Item = &String> {
         self.named.values().filter(|column| !column.is_empty())
@@ -174,7 +184,7 @@ impl Columns {
             return Vec::from_iter(can_be_filled.then(|| Mapping { name: need.name(), column: TEMPLATE.into() }));
         }
         let chosen = need.columns.iter().filter_map(|(name, _)| Some((*name, self.named.get(*name)?)));
-        let chosen: Vec<_> = chosen.collect();
+        let chosen: Vec<_> = chosen.filter(|(name, _)| *name == need.name() || !self.leaves_out(name)).collect();
         if !chosen.is_empty() {
             // `answer=correct_idx` still means token ids.
             let role = |(name, column): (&'static str, &String)| {
@@ -185,6 +195,7 @@ impl Columns {
         }
         let free = columns.iter().filter(|column| self.sources().all(|taken| taken != *column));
         let offers = free.filter_map(|column| Some(Mapping { name: need.known_as(column)?, column: column.clone() }));
+        let offers = offers.filter(|role| !self.leaves_out(role.name));
         let (own, others): (Vec<Mapping>, Vec<Mapping>) = offers.partition(|role| role.column == need.name());
         // A conversation has more than the prompt beside it, so it does not give way.
         let has_conversation = others.iter().any(|role| role.name.ends_with("messages"));
@@ -207,7 +218,7 @@ impl Columns {
             let is_it = |name: &String| {
                 name.split('.').next() == Some(column) || name == column || corrupt_names(name).contains(column)
             };
-            self.mentioned().any(is_it) || self.named.get(column).is_some_and(String::is_empty)
+            self.mentioned().any(is_it) || self.leaves_out(column)
         };
         let could_matter = |column: &&String| {
             let is_bookkeeping = BOOKKEEPING.contains(&column.as_str())

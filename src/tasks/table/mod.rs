@@ -139,7 +139,7 @@ pub(super) fn read_text<T>(
         if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at(path.display()))? };
     let mut converted = |cells: Cells| {
         let cell = |role: &Mapping| match given.template().filter(|_| role.column == columns::TEMPLATE) {
-            Some(template) => template.fill(&cells, role.name == "corrupt").map(Value::from),
+            Some(template) => template.fill(&cells, role.name == "corrupt", delimiter.is_some()).map(Value::from),
             None => Ok(cells.get(&role.column).cloned().unwrap_or_default()),
         };
         let cells = roles.iter().map(|role| Ok((role.name.to_owned(), cell(role)?))).collect::<Result<_>>()?;

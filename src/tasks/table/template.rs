@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::{Cells, column_name, scalar};
 use crate::Result;
-use crate::error::input;
+use crate::error::{input, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct PromptTemplate {
@@ -67,15 +67,22 @@ impl PromptTemplate {
         self.parts.iter().filter_map(|part| if let Part::Column(name) = part { Some(name) } else { None })
     }
 
-    /// A pair's corrupt prompt takes each column's counterpart, where the row has one.
-    pub(super) fn fill(&self, cells: &Cells, is_corrupt: bool) -> Result<String> {
+    /// A pair's corrupt prompt takes each column's counterpart, where the row has one. A blank cell of a delimited file
+    /// may stand for a missing value, so it is refused.
+    pub(super) fn fill(&self, cells: &Cells, is_corrupt: bool, is_delimited: bool) -> Result<String> {
         let text_of = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),
             Part::Column(name) => {
                 let counterparts = if is_corrupt { corrupt_names(name) } else { Vec::new() };
-                let cell =
-                    counterparts.iter().chain([name]).find_map(|own| cells.get(own)).filter(|own| !own.is_null());
-                scalar(cell.ok_or_else(|| input!("it has no `{name}`, which --prompt-template needs"))?, name)
+                let name = counterparts.iter().find(|own| cells.contains_key(*own)).unwrap_or(name);
+                let cell = cells.get(name).filter(|own| !own.is_null());
+                let text =
+                    scalar(cell.ok_or_else(|| input!("it has no `{name}`, which --prompt-template needs"))?, name)?;
+                require!(
+                    !(is_delimited && text.is_empty()),
+                    "`{name}` is blank, and --prompt-template needs it. If empty text is meant, save the file as JSON Lines"
+                );
+                Ok(text)
             }
         };
         self.parts.iter().map(text_of).collect()
@@ -92,7 +99,8 @@ mod tests {
     fn columns_are_filled_once_and_escapes_are_kept_apart() {
         let row = json!({"subject": "{n}", "n": 3, "corrupt_n": 4});
         let template: PromptTemplate = r"{{{}}} has { N }\n\\n".parse().unwrap();
-        let filled = [false, true].map(|is_corrupt| template.fill(row.as_object().unwrap(), is_corrupt).unwrap());
+        let filled =
+            [false, true].map(|is_corrupt| template.fill(row.as_object().unwrap(), is_corrupt, false).unwrap());
         assert_eq!(filled, ["{{n}} has 3\n\\n", "{{n}} has 4\n\\n"]);
         assert!(["{n", "{n}}", "n"].iter().all(|bad| bad.parse::<PromptTemplate>().is_err()));
     }

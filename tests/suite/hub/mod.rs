@@ -324,6 +324,22 @@ fn any_command_leaves_the_cache_ready_to_generate_offline() {
     assert_ne!(lacking["run"]["digest"], offline["run"]["digest"]);
 }
 
+#[test]
+fn a_file_that_one_mirror_lacks_is_taken_from_another() {
+    let (mut desk, _partial) = hub();
+    let generate = "generate --model test/gpt2 --prompt K --tokens 3";
+    assert_eq!(list(&desk.json(generate)["outputs"][0]["token_ids"]).len(), 3);
+    let whole = Hub::start();
+    let ends: Vec<u32> = (0..442).collect();
+    whole
+        .state()
+        .files
+        .insert("generation_config.json", serde_json::json!({ "eos_token_id": ends }).to_string().into());
+    desk.variables.push(("HF_ENDPOINT", whole.endpoint.clone()));
+    assert_eq!(list(&desk.json(generate)["outputs"][0]["token_ids"]).len(), 1);
+    assert!(!desk.path(".hub/hub/models--test--gpt2/.no_exist").exists());
+}
+
 /// The proxy is a second mock hub, which refuses to be one.
 #[test]
 fn a_proxy_is_for_its_own_scheme_and_for_hosts_that_are_not_listed() {

@@ -88,7 +88,8 @@ fn margins_note(outcome: &Outcome) -> Option<String> {
     let pairs = &outcome.pairs;
     let first = pairs.first()?;
     let [answer, foil] = [&first.answer_tokens, &first.foil_tokens]
-        .map(|tokens| shortened(&tokens.iter().map(|token| visible(token)).collect::<Vec<_>>().join(" "), 60));
+        .map(|tokens| shortened(&tokens.iter().map(|token| visible(token)).collect::<Vec<_>>().join(" "), 60))
+        .map(|text| if text.is_empty() { "(anything else)".into() } else { text });
     let mean_of = |margin: fn(&Patched) -> Option<f32>| pairs.iter().map(margin).collect::<Option<Vec<_>>>().map(mean);
     let margins = match (mean_of(|pair| pair.clean_margin), mean_of(|pair| pair.corrupt_margin)) {
         (Some(clean), Some(corrupt)) => evidence::both_margins(clean, corrupt),
