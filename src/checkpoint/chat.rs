@@ -77,7 +77,7 @@ impl ChatTemplate {
                 "the chat template leaves out `tools`; describe them in a turn, and give --columns tools="
             );
         }
-        if conversation.messages.len() == 1 {
+        if conversation.messages.len() == 1 && self.frame().is_some() {
             return Ok(());
         }
         let mut marked = conversation.clone();

@@ -138,6 +138,17 @@ impl Prompt {
         self.conversation.is_empty()
     }
 
+    /// The words that the model goes on from: the plain text or a begun answer. `None` where the assistant has yet to speak.
+    pub fn open_end(&self) -> Option<&String> {
+        let begun = self.conversation.messages.last().filter(|last| last.role == "assistant");
+        if self.is_plain() { Some(&self.text) } else { begun.map(|turn| &turn.content) }
+    }
+
+    /// Its text for a reader, with any begun answer.
+    pub fn shown(&self) -> String {
+        self.conversation.begun().map_or(self.text.clone(), |begun| format!("{} [assistant] {begun}", self.text))
+    }
+
     /// Its plain text, or the text of each turn.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         let turns = self.conversation.messages.iter().map(|message| message.content.as_str());

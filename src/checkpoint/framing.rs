@@ -33,7 +33,8 @@ impl Tokenizer {
         }
         let template = self.template.as_ref().ok_or_else(|| {
             input!(
-                "a conversation needs a chat template, and this model has none; write the turns out with --prompt-template"
+                "a conversation needs a chat template, and this model has none. Write the turns out with --prompt-template, and \
+                 leave such a column unread as in --columns system="
             )
         })?;
         let mut prompt = prompt.clone().into_conversation();
@@ -107,11 +108,15 @@ impl Tokenizer {
         self.inner.token_to_id(THOUGHT[0])
     }
 
+    /// The special token that the template writes after the assistant's words, if it writes one.
+    pub(crate) fn written_turn_end(&self) -> Option<&str> {
+        let (_, after_reply) = self.template.as_ref()?.frame()?.around_reply.as_ref()?;
+        self.special_token_starting(after_reply)
+    }
+
     /// The tokens that end the assistant's turn: the one that the template writes there, and the tokenizer's EOS.
     pub(super) fn turn_ends(&self) -> Vec<u32> {
-        let around_reply = self.template.as_ref().and_then(|template| template.frame()?.around_reply.as_ref());
-        let written = around_reply.and_then(|(_, after)| self.special_token_starting(after));
-        let ends = written.into_iter().chain(self.named_tokens.get("eos_token").map(String::as_str));
+        let ends = self.written_turn_end().into_iter().chain(self.named_tokens.get("eos_token").map(String::as_str));
         ends.filter_map(|token| self.inner.token_to_id(token)).collect()
     }
 

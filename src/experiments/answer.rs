@@ -152,7 +152,8 @@ impl Quiz {
         let tokens = tokens.unwrap_or((needed + further).min(room).max(needed).max(TOKENS));
         require!(
             tokens >= needed,
-            "--tokens {tokens} is too few for the longest accepted answer, which needs {needed}"
+            "--tokens {tokens} is too few for the longest accepted answer, which needs {needed}: its own, and {SPARE_TOKENS} to \
+             show that the text ends there"
         );
         prompts.try_map(|ids| shape.check_room(ids.len(), tokens))?;
 

@@ -23,7 +23,7 @@ pub struct Outcome {
     /// The prompt. Of a conversation, it is the last turn of the user's.
     pub prompt: String,
     #[serde(flatten)]
-    conversation: Conversation,
+    pub(crate) conversation: Conversation,
     /// Its tokens.
     pub token_ids: Vec<u32>,
     /// Layers 0 to N, at the last token.

@@ -75,8 +75,15 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
         };
         let group = record.has_column("group").then(|| word("group").map(|group| class_of(&group))).transpose()?;
         Ok(Labelled { prompt: prompts::of_row(record)?, label: word("label")?, value: None, group })
-    })?
-    .noting_prompts(|example| &example.prompt.text);
+    })?;
+    // In a file made for fine-tuning, the assistant's last turn is the label, and would give it away.
+    let is_label = |own: &Labelled| {
+        own.prompt.conversation.begun().is_some_and(|reply| reply.trim().eq_ignore_ascii_case(&own.label))
+    };
+    if rows.values.iter().all(is_label) {
+        rows.values.iter_mut().for_each(|example| drop(example.prompt.take_reply()));
+    }
+    let mut rows = rows.noting_prompts(|example| &example.prompt);
     if labels == Labels::Verbatim {
         note_lone_classes(&mut rows);
         return Ok(rows);

@@ -10,6 +10,7 @@ mod format;
 mod generate;
 pub(crate) mod labels;
 mod pair;
+pub(crate) mod passages;
 pub(crate) mod prompts;
 pub(crate) mod questions;
 mod spans;
@@ -19,7 +20,7 @@ pub(crate) mod user;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Answer, Conversation, Prompt};
+use crate::checkpoint::{Answer, Conversation, Prompt, Tokenizer};
 
 pub use format::Format;
 pub(crate) use generate::ROOTS;
@@ -110,11 +111,12 @@ impl Program {
         Some((self.asked(), self.answers().into_iter().nth(self.queried_chain())?))
     }
 
-    /// As [`Program::case`], but a question's answer is followed by a newline.
-    pub(crate) fn training_case(&self) -> Option<(Prompt, Answer)> {
+    /// As [`Program::case`], but a question's answer is followed by a newline, or in a conversation by the turn's end.
+    pub(crate) fn training_case(&self, tokenizer: &Tokenizer) -> Option<(Prompt, Answer)> {
         let Some(open) = &self.open else { return self.case() };
         let prompt = self.asked().with_text(open.training_prompt.as_ref().unwrap_or(&self.prompt));
-        Some((prompt, Answer::Text(format!("{}\n", self.answer))))
+        let turn_end = tokenizer.is_conversation(&prompt).then(|| tokenizer.written_turn_end()).flatten();
+        Some((prompt, Answer::Text(format!("{}{}", self.answer, turn_end.unwrap_or("\n")))))
     }
 
     pub(crate) fn is_on_facts(&self) -> bool {

@@ -20,13 +20,13 @@ const ANSWERS: [&str; 4] = ["answer", "answers", "answer_id", "answer_index"];
 
 /// A file's prompts, which have no answers.
 pub(crate) fn read(path: &Path, columns: &Columns) -> Result<Rows<Prompt>> {
-    Ok(table::read(path, &[PROMPT, SUBJECT, SYSTEM, TOOLS], columns, of_row)?.noting_prompts(|prompt| &prompt.text))
+    Ok(table::read(path, &[PROMPT, SUBJECT, SYSTEM, TOOLS], columns, of_row)?.noting_prompts(|prompt| prompt))
 }
 
 /// The prompts of `--prompt`.
 pub(crate) fn typed<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Rows<Prompt>> {
     let prompts = Rows::of(texts.into_iter().collect()).try_map(|text| Prompt::parse(text))?;
-    Ok(Rows { file: "--prompt".into(), ..prompts }.noting_prompts(|prompt| &prompt.text))
+    Ok(Rows { file: "--prompt".into(), ..prompts }.noting_prompts(|prompt| prompt))
 }
 
 pub(super) fn of_row(record: &Record) -> Result<Prompt> {
@@ -78,7 +78,8 @@ pub(super) fn in_context(mut prompt: Prompt, record: &Record, system: &str) -> R
     Ok(prompt)
 }
 
-/// A row's prompt, and the row with its answer. Where it has none, a last turn of the assistant's is the answer.
+/// A row's prompt, and the row with its answer. A last turn of the assistant's is the answer where the row has none, or
+/// the same one.
 pub(super) fn with_answer(record: &Record) -> Result<(Prompt, Record)> {
     let mut prompt = of_row(record)?;
     if prompt.is_plain() {
@@ -89,6 +90,9 @@ pub(super) fn with_answer(record: &Record) -> Result<(Prompt, Record)> {
         && let Some(content) = turn["content"].as_str()
     {
         return Ok((prompt, record.with("answer", content.into())));
+    }
+    if record.text("answer").is_ok_and(|answer| prompt.conversation.begun().map(str::trim) == Some(answer.trim())) {
+        prompt.take_reply();
     }
     if ANSWERS.iter().any(|column| record.get(column).is_some()) {
         return Ok((prompt, record.clone()));

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::prompts::{self, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{CHARACTERS, FIRST_SPACE};
-use super::user::{self, place_of_letter, places_or_texts, whole_number};
+use super::user::{self, Labelled, place_of_letter, places_or_texts, whole_number};
 use super::{Program, contexts};
 use crate::Result;
 use crate::checkpoint::Prompt;
@@ -18,8 +18,7 @@ use crate::stats::overlap::Matching;
 /// In GSM8K, this stands between a worked solution and its answer.
 pub(crate) const FINAL_ANSWER: &str = "####";
 
-const ANSWER: Need =
-    Need::required(&[user::ANSWER, ("answers", &[]), ("answer_index", &["answerkey"])]).unless(&["messages"]);
+const ANSWER: Need = Need::required(&[user::ANSWER, ("answers", &[]), user::ANSWER_INDEX]).unless(&["messages"]);
 const ALIASES: Need = Need::optional(&[("answer_aliases", &["aliases"])]);
 const CANDIDATES: Need = Need::optional(&[("candidates", &["choices", "options"])]);
 const DEPTH: Need = Need::optional(&[("depth", &["hops"])]);
@@ -108,8 +107,42 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
         ));
     }
     let written = Rows { file, places, values: values.into_iter().flatten().collect(), notes };
-    let rows = with_choices(&written, columns)?;
+    if columns.template().is_none() {
+        check_options_are_shown(&written, path)?;
+    }
+    let mut rows = with_choices(&written, columns)?;
+    accept_yes_and_no(&mut rows.values);
     Ok(rows.noting(&CHARACTERS, |row| vec![&row.prompt]).noting(&FIRST_SPACE, |row| vec![&row.prompt]))
+}
+
+/// MMLU's CSV files have a column for each option. Its letters cannot be answered unless the prompt has the options.
+fn check_options_are_shown(rows: &Rows<Written>, path: &Path) -> Result<()> {
+    let is_unshown = |Written { program, choices, .. }: &Written| {
+        let is_listed = ["B.", "B)", "B:"].iter().any(|mark| program.asked().texts().any(|text| text.contains(mark)));
+        place_of_letter(&program.answer).is_some() && choices.is_empty() && !is_listed
+    };
+    let has_options =
+        || ["a", "b"].iter().all(|name| table::column_names(path, &[ANSWER]).iter().any(|own| own == name));
+    require!(
+        !(rows.values.iter().all(is_unshown) && has_options()),
+        "{}: the answers are letters, and the prompts do not list the columns A and B. List the options as in \
+         --prompt-template '{{question}}\\nA. {{a}}\\nB. {{b}}\\nAnswer:'",
+        rows.file
+    );
+    Ok(())
+}
+
+/// Where every answer is true or false, as in BoolQ, a model answers with yes or no as well.
+fn accept_yes_and_no(questions: &mut [Program]) {
+    let spoken = |question: &Program| match question.answer.to_lowercase().as_str() {
+        "true" => Some("yes".to_owned()),
+        "false" => Some("no".to_owned()),
+        _ => None,
+    };
+    let words: Option<Vec<String>> = questions.iter().map(spoken).collect();
+    for (question, word) in questions.iter_mut().zip(words.unwrap_or_default()) {
+        question.open.get_or_insert_default().aliases.push(word);
+    }
 }
 
 fn is_answerable(record: &Record) -> Result<bool> {
@@ -137,8 +170,6 @@ fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
             Ok(vec![record.text(column)?])
         }
         Some(Value::String(cell)) if record.delimiter.is_some() || column != "answer" => {
-            let is_nested = cell.trim_start_matches(['[', ' ']).starts_with('{') && cell.contains(':');
-            require!(!is_nested, "`{column}` holds an object as text; save the file as JSON Lines");
             let listed = record.list(column)?;
             // A cell whose list is written in some other way must not pass for one long answer.
             let separators: &[&str] = if column == "answer" { &[";"] } else { &[";", ", ", " / "] };
@@ -219,22 +250,13 @@ fn asked(record: &Record, open: &mut Open, depth: &mut Option<u32>) -> Result<St
     after(&contexts::plain(record)?)
 }
 
-/// A list of candidates, or as in ARC an object of two lists, `text` and `label`.
+/// A row's candidates, each with the label that the file gives it, if any.
 fn choices(record: &Record) -> Result<Vec<(String, Option<String>)>> {
-    #[derive(Deserialize)]
-    struct Labelled {
-        text: Vec<String>,
-        label: Vec<String>,
+    if let Some(Labelled { text, label }) = Labelled::of(record)? {
+        return Ok(text.into_iter().zip(label.into_iter().map(Some)).collect());
     }
-    match record.get("candidates") {
-        None => Ok(Vec::new()),
-        Some(cell) if cell.is_object() => {
-            let unreadable = |_| input!("`candidates` is not a list, or lists of `text` and `label`");
-            let Labelled { text, label } = Labelled::deserialize(cell).map_err(unreadable)?;
-            Ok(text.into_iter().zip(label.into_iter().map(Some)).collect())
-        }
-        Some(_) => Ok(record.list("candidates")?.into_iter().map(|text| (text.trim().to_owned(), None)).collect()),
-    }
+    let listed = record.get("candidates").map(|_| record.list("candidates")).transpose()?.unwrap_or_default();
+    Ok(listed.into_iter().map(|text| (text.trim().to_owned(), None)).collect())
 }
 
 impl Written {

@@ -3,6 +3,7 @@
 use unicode_normalization::is_nfc;
 
 use super::table::{Rows, ranges};
+use crate::checkpoint::Prompt;
 
 /// How many rows a note names.
 const NAMED: usize = 20;
@@ -47,8 +48,9 @@ impl<T> Rows<T> {
     }
 
     /// For prompts that are read with no answer after them.
-    pub(super) fn noting_prompts(self, prompt: impl Fn(&T) -> &String) -> Self {
-        let kinds = [&CHARACTERS[..], &FIRST_SPACE, &LAST_SPACE];
-        kinds.into_iter().fold(self, |rows, kinds| rows.noting(kinds, |value| vec![prompt(value)]))
+    pub(super) fn noting_prompts(self, prompt: impl Fn(&T) -> &Prompt) -> Self {
+        self.noting(&CHARACTERS, |value| vec![&prompt(value).text])
+            .noting(&FIRST_SPACE, |value| vec![&prompt(value).text])
+            .noting(&LAST_SPACE, |value| Vec::from_iter(prompt(value).open_end()))
     }
 }

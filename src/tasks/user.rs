@@ -1,8 +1,9 @@
-//! Users' files of programs, pairs, passages and roots.
+//! Users' files of programs, pairs and roots.
 
 use std::collections::HashSet;
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::prompts::{self, MESSAGES, PROMPT, SUBJECT, SYSTEM, TOOLS};
@@ -14,13 +15,14 @@ use crate::error::{input, require};
 use crate::{Error, Result, files};
 
 pub(super) const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer", "object", "completion"]);
+pub(super) const ANSWER_INDEX: (&str, &[&str]) = ("answer_index", &["answerkey"]);
 const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
 const FOIL_ID: (&str, &[&str]) = ("foil_id", &["incorrect_idx"]);
 const FOIL: (&str, &[&str]) = ("foil", &["patch_answer"]);
 
 const PROGRAM: [Need; 10] = [
     PROMPT,
-    Need::required(&[ANSWER, ANSWER_ID, ("answer_index", &[])]).unless(&["messages"]),
+    Need::required(&[ANSWER, ANSWER_ID, ANSWER_INDEX]).unless(&["messages"]),
     Need::optional(&[("candidates", &["choices"])]),
     Need::optional(&[FOIL, FOIL_ID]),
     SUBJECT,
@@ -69,6 +71,7 @@ pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
 pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) -> Result<Rows<Program>> {
     let mut first = None;
     let mut first_index = None;
+    let mut are_floats = true;
     let rows = table::read(path, &PROGRAM, columns, |record| {
         let program = program(record, prompting)?;
         let has = [("depth", program.depth.is_some()), ("candidates", program.candidates.len() > 1)];
@@ -77,9 +80,15 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
         }
         // Where letters and numbers are mixed, the numbers may count from 1.
         let is_letter = record.text("answer_index").is_ok_and(|index| place_of_letter(&index).is_some());
-        require!(is_letter == *first_index.get_or_insert(is_letter), "`answer_index` mixes letters and numbers");
+        let is_labelled = record.get("candidates").is_some_and(Value::is_object);
+        require!(
+            is_labelled || is_letter == *first_index.get_or_insert(is_letter),
+            "`answer_index` mixes letters and numbers"
+        );
+        are_floats &= record.is_whole_float("answer");
         Ok(program)
     })?;
+    require!(!are_floats, "{}: {WHOLE_FLOATS}", rows.file);
     if !columns.names("answer_index") && could_be_places(&rows.values) {
         return Err(places_or_texts(columns).at(&rows.file));
     }
@@ -87,6 +96,9 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
     let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
     Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
+
+const WHOLE_FLOATS: &str = "every answer is a whole number with `.0` after it, which would be scored too. Save them as \
+    integers, or if the `.0` is meant, as text in JSON Lines";
 
 pub(super) fn places_or_texts(columns: &Columns) -> Error {
     input!(
@@ -149,6 +161,21 @@ struct Choice {
     token_ids: Vec<u32>,
 }
 
+/// Candidates as ARC has them: an object of two lists.
+#[derive(Deserialize)]
+pub(super) struct Labelled {
+    pub text: Vec<String>,
+    pub label: Vec<String>,
+}
+
+impl Labelled {
+    /// `None` unless the row's candidates are an object.
+    pub fn of(record: &Record) -> Result<Option<Self>> {
+        let unreadable = |_| input!("`candidates` is not a list, or lists of `text` and `label`");
+        record.get("candidates").filter(|cell| cell.is_object()).map(Self::deserialize).transpose().map_err(unreadable)
+    }
+}
+
 impl Choice {
     fn of_ids(record: &Record) -> Result<Self> {
         require!(
@@ -164,6 +191,12 @@ impl Choice {
 
     fn of_texts(record: &Record) -> Result<Self> {
         let is_indexed = record.has_column("answer_index");
+        if let Some(Labelled { text, label }) = Labelled::of(record)? {
+            let key = record.text(if is_indexed { "answer_index" } else { "answer" })?;
+            let answer = label.iter().take(text.len()).position(|own| *own == key);
+            let answer = answer.ok_or_else(|| input!("the answer {key:?} is not among the labels {label:?}"))?;
+            return Ok(Self { answer, candidates: unpadded(record, text, "candidates")?, token_ids: Vec::new() });
+        }
         let has_candidates = is_indexed || record.get("candidates").is_some();
         require!(
             has_candidates || !record.has_column("foil_id"),
@@ -236,7 +269,13 @@ pub(super) fn whole_number(record: &Record, column: &str, least: u32) -> Result<
 }
 
 pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>> {
-    let rows = table::read(path, &PAIR, columns, pair)?.noting(&CHARACTERS, |pair| {
+    let mut are_floats = true;
+    let rows = table::read(path, &PAIR, columns, |record| {
+        are_floats &= record.is_whole_float("answer") || record.is_whole_float("foil");
+        pair(record)
+    })?;
+    require!(!are_floats, "{}: {WHOLE_FLOATS}", rows.file);
+    let rows = rows.noting(&CHARACTERS, |pair| {
         let answers = pair.answers.iter().chain(&pair.foils).filter_map(Answer::text);
         answers.chain([&pair.clean.text, &pair.corrupt.text]).collect()
     });
@@ -297,66 +336,6 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
     }
     let answer = if entries.len() == 1 { Answer::Text } else { Answer::OneToken };
     Ok(entries.into_iter().map(answer).collect())
-}
-
-/// The text of a file of passages: plain, or in a table's column `text`.
-pub(crate) enum Passages {
-    /// With a passage on each line.
-    Plain(String),
-    Rows(Vec<String>),
-}
-
-impl Passages {
-    pub fn read(path: &Path, columns: &Columns) -> Result<Self> {
-        let text = files::read_text(path)?;
-        let first = serde_json::Deserializer::from_str(&text).into_iter().next().and_then(Result::ok);
-        let is_table = match first {
-            Some(Value::Array(items)) if items.first().is_some_and(Value::is_string) => {
-                return Ok(serde_json::from_str(&text).map_or(Self::Plain(text), Self::Rows));
-            }
-            Some(Value::Array(items)) => items.first().is_some_and(Value::is_object),
-            Some(Value::Object(_)) => true,
-            _ => {
-                let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
-                *columns != Columns::default() || ["csv", "tsv", "jsonl", "json"].iter().any(|known| ending == *known)
-            }
-        };
-        if !is_table {
-            return Ok(Self::Plain(text));
-        }
-        const TEXT: Need = Need::required(&[("text", &["content", "sentence", "passage"])]);
-        let passage = |record: &Record| {
-            let is_blank = record.get("text").is_none() && !record.lacks("text");
-            if is_blank { Ok(String::new()) } else { record.text("text") }
-        };
-        Ok(Self::Rows(table::read_text(&text, path, &[TEXT], columns, usize::MAX, passage)?.values))
-    }
-
-    /// Those that are not blank.
-    pub fn iter(&self) -> impl Iterator<Item = &str> {
-        let all: Box<dyn Iterator<Item = &str>> = match self {
-            Self::Plain(text) => Box::new(text.lines()),
-            Self::Rows(rows) => Box::new(rows.iter().map(String::as_str)),
-        };
-        all.filter(|passage| !passage.trim().is_empty())
-    }
-
-    /// What is easy to overlook in those at some places. Their rows count those that are not blank.
-    pub fn notes(&self, file: &str, places: &[usize]) -> Vec<String> {
-        let places: HashSet<usize> = places.iter().copied().collect();
-        let used = self.iter().enumerate().filter(|(row, _)| places.contains(row));
-        let (places, values) = used.map(|(row, text)| (table::Place { row, line: None }, text.to_owned())).unzip();
-        let rows = Rows { file: file.to_owned(), places, values, notes: Vec::new() };
-        rows.noting(&CHARACTERS, |passage| vec![passage]).notes
-    }
-
-    /// All of them as one text.
-    pub fn joined(self) -> String {
-        match self {
-            Self::Plain(text) => text,
-            Self::Rows(_) => self.iter().flat_map(|passage| [passage, "\n"]).collect(),
-        }
-    }
 }
 
 /// The distinct words of a file that has one on a line.

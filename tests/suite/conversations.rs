@@ -43,6 +43,7 @@ fn every_form_of_a_conversation_scores_as_its_text_does() {
         (json!({"messages": turns(&asked), "answer": "egg"}), ""),
         (json!({"messages": turns(&asked).to_string(), "answer": "egg"}), "--system other"),
         (json!({"prompt": turns(&asked), "completion": turns(&[("assistant", "egg")])}), ""),
+        (json!({"system": "K = egg", "conversations": share_gpt, "answer": "egg"}), ""),
         (json!({"system_prompt": "K = egg", "conversations": share_gpt}), ""),
         (json!({"system": "K = egg", "name": "K", "answer": "egg"}), "--prompt-template {name}?"),
         (json!({"system": "K = egg", "prompt": typed["prompt"], "answer": "egg"}), ""),
@@ -83,12 +84,9 @@ fn every_command_that_takes_a_prompt_takes_a_conversation() {
     write("typed", &|word, label| json!({"prompt": typed(word), "label": label, "answer": "egg", "foil": "T"}));
     write(
         "own-pairs",
-        &|word, _| json!({"system": word, "corrupt_system": "T", "prompt": "K?", "answer": "egg", "foil": "bear"}),
+        &|word, _| json!({"system": word, "corrupt_system": "T", "prompt": "K?", "answer": "e", "foil": "b"}),
     );
-    write(
-        "typed-pairs",
-        &|word, _| json!({"clean": typed(word), "corrupt": typed("T"), "answer": "egg", "foil": "bear"}),
-    );
+    write("typed-pairs", &|word, _| json!({"clean": typed(word), "corrupt": typed("T"), "answer": "e", "foil": "b"}));
     let train = "train --layer 1 --steps 2 --batch 2 --kl 0 --no-eval --programs";
     let commands = [
         ("probe --data", "", "/layers"),
@@ -260,4 +258,31 @@ fn an_adapter_brings_the_form_of_its_prompts() {
         &["trained on prompts in another form"],
     );
     assert_eq!(desk.json(&format!("{train} --init peft"))["settings"]["system"], "T");
+}
+
+#[test]
+fn a_reply_that_is_the_label_is_not_read_and_any_other_is_noted() {
+    let desk = with_template(TEMPLATE);
+    let probe = |reply: Option<&str>| {
+        let row = |(index, label): (usize, &&str)| {
+            let messages = turns(&[("user", &format!("K{index}")), ("assistant", reply.unwrap_or(label))]);
+            json!({"messages": messages, "label": label})
+        };
+        desk.write("p.json", Value::from_iter(["cat", "egg"].iter().cycle().take(16).enumerate().map(row)).to_string());
+        desk.json("probe --model m --data p.json")
+    };
+    assert_eq!(probe(None)["layers"], probe(Some(""))["layers"]);
+    assert_says(&probe(Some("It is "))["run"]["notes"].to_string(), &["in 16 of the 16 prompts", "a space at the end"]);
+
+    desk.write("one.jsonl", json!({"messages": turns(&[("user", "K?"), ("assistant", "egg")])}).to_string());
+    assert_eq!(desk.json("answer --model m --programs one.jsonl")["items"][0]["answers"], json!(["egg"]));
+}
+
+#[test]
+fn training_on_questions_in_the_template_teaches_the_turns_end() {
+    let desk = with_template(TEMPLATE);
+    desk.write("q.jsonl", json!({"question": "K?", "answer": "e"}).to_string());
+    desk.run("train --model m --chat --programs q.jsonl --kind lora --layer 2 --steps 150 --batch 1 --lr 0.02 --kl 0 --no-eval --out a");
+    let written = desk.json("generate --model m --adapter a/adapter.safetensors --prompt 'Question: K?\nAnswer:'");
+    assert_eq!([&written["outputs"][0]["text"], &written["outputs"][0]["ended"]], [&json!("e"), &json!(true)]);
 }

@@ -23,7 +23,8 @@ fn tokens_that_the_answer_and_the_foil_start_with_belong_to_the_prompt() {
         flat(&desk.json("reach --model @qwen3 --programs p.csv --answer-space never")["items"][0]["logprobs"])[0];
     assert_near(&flat(&found["pairs"][0]["clean_margin"]), &[going_on - (-going_on.exp()).ln_1p()], 1e-4);
     assert_near(&flat(&found["pooled"][4][3]), &[1.0], 1e-3);
-    desk.run(&format!("ablate --model @qwen3 --heads 1.1 --with zero {within}"));
+    desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,1,15\n");
+    desk.run("ablate --model @qwen3 --heads 1.1 --with zero --pairs pairs.csv");
     desk.refuses(&format!("logits --model @qwen3 {within}"), &["\" 1\" is the start of the other"]);
     desk.refuses("patch --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 15 --foil 15", &["twice"]);
 }

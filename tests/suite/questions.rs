@@ -100,16 +100,21 @@ fn written_answers_are_scored_against_every_accepted_one_beside_the_frozen_model
     let ask = |answers: &dyn Fn(usize) -> Value, flags: &str| {
         let rows = asked.iter().enumerate().map(|(at, question)| json!({"question": question, "answers": answers(at)}));
         desk.write("q.json", json!(rows.collect::<Vec<_>>()).to_string());
-        desk.json(&format!("answer --model @qwen3 --programs q.json {flags}"))
+        desk.json(&format!("answer --model m --programs q.json {flags}"))
     };
+    // A text that never ends would go on past any accepted answer, so each one's fourth token is made an end token.
+    desk.copy("qwen3", "m");
+    let endless = ask(&|_| json!(["no such thing"]), "");
+    let ends: Vec<&Value> = list(&endless["items"]).iter().filter_map(|item| item["token_ids"].get(3)).collect();
+    desk.write("m/generation_config.json", json!({"eos_token_id": ends}).to_string());
     let wrong = ask(&|_| json!(["no such thing"]), "");
     assert_eq!(
         [&wrong["items"][0]["prompt"], &wrong["overall"]["exact_match"]["value"]],
         [&json!("Question: Why K?\nAnswer:"), &json!(0.0)]
     );
     let written = |at: usize| text(&wrong["items"][at]["text"]).to_owned();
-    let generated = desk
-        .json(&format!("generate --model @qwen3 --prompt 'Question: Why K?\nAnswer:' --tokens {}", wrong["tokens"]));
+    let generated =
+        desk.json(&format!("generate --model m --prompt 'Question: Why K?\nAnswer:' --tokens {}", wrong["tokens"]));
     assert_eq!(text(&generated["outputs"][0]["text"]).split('\n').next().unwrap().trim(), written(0));
 
     let accepted = |at: usize| {

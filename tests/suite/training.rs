@@ -166,4 +166,10 @@ fn rows_and_passages_are_shuffled_by_the_seed_unless_told_not_to() {
     assert_eq!([each(&first["correct"], "depth"), each(&in_order["correct"], "depth")], [json!([1, 2]), json!([1])]);
     assert!(first["kl"] != second["kl"] && first["kl"] != in_order["kl"]);
     assert_eq!(step("--in-order --seed 1"), in_order);
+
+    let rows = (0..400).map(|row| format!("K = {row};,{}\n", ["egg", "cat"][row / 200]));
+    desk.write("sorted.csv", "prompt,answer\n".to_owned() + &rows.collect::<String>());
+    let trained = desk.json("train --model @llama --layer 1 --programs sorted.csv --steps 1 --kl 0 --n 20");
+    let tested = flat(&trained["test"]["rows"]);
+    assert!(tested.len() == 20 && tested[4] < 200.0 && tested[15] >= 200.0, "{tested:?}");
 }

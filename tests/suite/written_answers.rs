@@ -116,3 +116,26 @@ fn a_candidate_can_be_chosen_over_one_that_it_starts_with() {
     // The text is "bear" and no more with a probability of 0.1, "bear cat" with 0.6, and the longest with 0.2.
     assert_near(&[desk.column("drawn/items.csv", "margin")[0].parse().unwrap()], &[3f32.ln()], 1e-3);
 }
+
+#[test]
+fn true_and_false_are_also_yes_and_no_and_letters_need_their_options() {
+    let desk = Desk::new();
+    let rows = [true, false].map(|truth| json!({"question": "K?", "answer": truth}));
+    assert_eq!(each(&answer(&desk, &rows, "")["items"], "answers"), json!([["true", "yes"], ["false", "no"]]));
+    desk.write("q.csv", "question,A,B,answer\nK?,cat,egg,B\n");
+    let command = "answer --model @qwen3 --programs q.csv";
+    desk.refuses(command, &["the answers are letters", "--prompt-template"]);
+    desk.run(&format!(r"{command} --prompt-template '{{question}}\nA. {{a}}\nB. {{b}}\nAnswer:'"));
+}
+
+#[test]
+fn reach_reads_labelled_candidates_and_refuses_years_saved_as_floats() {
+    let desk = Desk::new();
+    let row = |label: [&str; 2]| json!({"prompt": "K =", "choices": {"text": ["cat", "egg"], "label": label}, "answerKey": label[0]});
+    desk.write("p.json", json!([row(["1", "2"]), row(["A", "B"])]).to_string());
+    assert_eq!(each(&desk.json("reach --model @qwen3 --programs p.json")["items"], "answer"), json!(["cat", "cat"]));
+    desk.write("p.csv", "prompt,corrupt,answer,foil\nK =,T =,1945.0,1918.0\n");
+    for command in ["reach --programs", "patch --pairs"] {
+        desk.refuses(&format!("{command} p.csv --model @qwen3"), &["`.0`", "integers"]);
+    }
+}

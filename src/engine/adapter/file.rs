@@ -42,7 +42,7 @@ impl Adapter {
             None => {
                 require!(
                     !path.is_dir(),
-                    "{} is a folder without PEFT's {}; name the adapter.safetensors in it",
+                    "{} is a folder without PEFT's {}; name the adapter.safetensors in it, or the subfolder of a named PEFT adapter",
                     path.display(),
                     peft::CONFIG
                 );

@@ -24,8 +24,7 @@ const TOWERS: [&str; 3] = ["vision_tower", "vision_model", "multi_modal_projecto
 /// What an exported adapter keeps of its training, in the metadata of its weights.
 const KEPT_NOTES: [&str; 3] = ["model_fingerprint", "settings", "seen_prompts"];
 
-pub(super) const WAY_OUT: &str =
-    "merge the PEFT adapter into its base model with merge_and_unload(), save that, and give the folder as --model";
+pub(super) const WAY_OUT: &str = "if the PEFT adapter can be merged, save the result of merge_and_unload() with its tokenizer, and give that as --model";
 
 pub(super) fn read(folder: &Path) -> Result<Adapter> {
     let config: Config =

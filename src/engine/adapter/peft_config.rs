@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::lora::Module;
 use super::peft::{CONFIG, WAY_OUT};
-use crate::Result;
 use crate::error::{input, require};
+use crate::{Error, Result};
 
 /// The release of PEFT whose keys are all known here.
 const KNOWN_VERSION: [u64; 2] = [0, 22];
@@ -86,8 +86,12 @@ impl<T> OneOrMany<T> {
 
 /// Python's `re.match`: the groups of a match at the start of a path.
 fn matched<'a>(pattern: &str, path: &'a str) -> Result<Option<fancy_regex::Captures<'a>>> {
-    let unusable = |cause| input!("{CONFIG} has a pattern that cannot be used, in {pattern:?}: {cause}");
+    let unusable = |cause| input!("the pattern {pattern:?} cannot be used: {cause}");
     Regex::new(&format!("^(?:{pattern})")).and_then(|regex| regex.captures(path)).map_err(unusable)
+}
+
+fn in_key(key: &'static str) -> impl Fn(Error) -> Error {
+    move |error| error.at(format_args!("`{key}` of {CONFIG}"))
 }
 
 impl Modules {
@@ -126,13 +130,15 @@ impl Config {
     /// Whether PEFT adapts the module at a path. With no `target_modules`, it takes those that are usual for the family,
     /// which are those that it saved.
     pub fn targets(&self, path: &str) -> Result<bool> {
-        if self.exclude_modules.as_ref().map(|excluded| excluded.has(path)).transpose()? == Some(true) {
+        let is_excluded = self.exclude_modules.as_ref().map_or(Ok(false), |excluded| excluded.has(path));
+        if is_excluded.map_err(in_key("exclude_modules"))? {
             return Ok(false);
         }
+        let is_among = |targets: &Modules| targets.has(path).map_err(in_key("target_modules"));
         match &self.target_modules {
             Some(Modules::Names(names)) if names.iter().any(|name| name == path) => Ok(true),
-            Some(targets @ Modules::Pattern(pattern)) if pattern != "all-linear" => targets.has(path),
-            Some(targets) => Ok(targets.has(path)? && self.is_in_chosen_layer(path)?),
+            Some(targets @ Modules::Pattern(pattern)) if pattern != "all-linear" => is_among(targets),
+            Some(targets) => Ok(is_among(targets)? && self.is_in_chosen_layer(path)?),
             None => self.is_in_chosen_layer(path),
         }
     }
@@ -148,7 +154,7 @@ impl Config {
             patterns.push(r".*?\.[^.]*\.(?P<layer>\d+)\.".into());
         }
         for pattern in patterns {
-            if let Some(groups) = matched(&pattern, path)? {
+            if let Some(groups) = matched(&pattern, path).map_err(in_key("layers_pattern"))? {
                 let layer = groups.name("layer").and_then(|layer| layer.as_str().parse().ok());
                 return Ok(layer.is_some_and(|layer| layers.contains(&layer)));
             }
@@ -159,9 +165,12 @@ impl Config {
     /// The factor of a module's B·A. Its tensors must have the rank that the config gives it.
     pub fn scale(&self, module: &Module) -> Result<f64> {
         let Module { path, rank, .. } = module;
-        let r = for_module(&self.rank_pattern, path)?.or(self.r).unwrap_or(USUAL);
+        let r = for_module(&self.rank_pattern, path).map_err(in_key("rank_pattern"))?.or(self.r).unwrap_or(USUAL);
         require!(r == *rank as f64, "{CONFIG} gives {path} the rank `r` = {r}, but its tensors have rank {rank}");
-        let alpha = for_module(&self.alpha_pattern, path)?.or(self.lora_alpha).unwrap_or(USUAL);
+        let alpha = for_module(&self.alpha_pattern, path)
+            .map_err(in_key("alpha_pattern"))?
+            .or(self.lora_alpha)
+            .unwrap_or(USUAL);
         Ok(alpha / if self.use_rslora == Some(true) { r.sqrt() } else { r })
     }
 }
@@ -170,10 +179,7 @@ impl Config {
 fn for_module(patterns: &Option<Map<String, Value>>, path: &str) -> Result<Option<f64>> {
     for (pattern, value) in patterns.iter().flatten() {
         if matched(&format!(r"(.*\.)?({pattern})$"), path)?.is_some() {
-            return value
-                .as_f64()
-                .map(Some)
-                .ok_or_else(|| input!("{CONFIG} gives {pattern:?} {value}, which is no number"));
+            return value.as_f64().map(Some).ok_or_else(|| input!("{pattern:?} has {value}, which is no number"));
         }
     }
     Ok(None)

@@ -113,14 +113,23 @@ impl Draft<Session> {
                 &text[..text.floor_char_boundary(80)]
             )
         });
-        self.noting(seen).noting(split).corrected_by(2)
+        let begun =
+            prompts.iter().filter(|prompt| prompt.conversation.begun().is_some_and(|own| !own.is_empty())).count();
+        let of_begun = (begun > 0).then(|| {
+            format!(
+                "The model reads a last turn of the assistant's, as an answer begun, in {begun} of the {} prompts.",
+                prompts.len()
+            )
+        });
+        self.noting(seen).noting(split).noting(of_begun).corrected_by(2)
     }
 
     /// For a job whose prompts are in the chat template. A conversation implies that, so the settings come to say it.
     fn in_template(self) -> Result<Self> {
         require!(
             self.setting("no_chat") != Some(&json!(true)),
-            "--no-chat cannot be given with conversations; write their turns out with --prompt-template"
+            "--no-chat cannot be given with conversations. Write their turns out with --prompt-template, and leave such a \
+             column unread as in --columns system="
         );
         let session = self.host.clone();
         let tokenizer = session.checkpoint.tokenizer();

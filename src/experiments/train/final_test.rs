@@ -86,6 +86,7 @@ impl Recipe {
             let about = Test { source: Source::TooFew, rows: None, overlap: 0 };
             return Ok(FinalTest { about, programs: Vec::new(), notes: Vec::new() });
         }
+        let tested = held_out::sample(&tested, self.source.n.unwrap_or(usize::MAX));
         let mut test = self.test_on_rows(checkpoint, &tested, Source::HeldOut)?;
         if tested.values.iter().any(|program| program.open.is_some()) {
             test.notes.push(

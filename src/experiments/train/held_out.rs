@@ -50,6 +50,18 @@ pub(crate) fn split(programs: &Rows<Program>) -> [Rows<Program>; 2] {
     [false, true].map(|is_test| programs.filter(|program| held_out.contains(&program.asked().key()) == is_test))
 }
 
+/// At most `n` held-out programs of each depth. They are drawn at random, since a file may be sorted by its answers.
+pub(super) fn sample(held_out: &Rows<Program>, n: usize) -> Rows<Program> {
+    let depth_at = |place: &usize| held_out.values[*place].depth;
+    let mut places: Vec<usize> = (0..held_out.values.len()).collect();
+    Random::new(0, "held-out sample", &[]).shuffle(&mut places);
+    places.sort_by_key(depth_at);
+    let of_each_depth = places.chunk_by(|a, b| depth_at(a) == depth_at(b));
+    let drawn: HashSet<&usize> = of_each_depth.flat_map(|places| places.iter().take(n)).collect();
+    let mut place = 0..;
+    held_out.filter(|_| place.next().is_some_and(|place| drawn.contains(&place)))
+}
+
 /// The prompts that an adapter has been trained on, as short hashes. Drawn programs are not among them.
 #[derive(Default)]
 pub(crate) struct Seen(BTreeSet<String>);

@@ -191,7 +191,7 @@ impl<'a> Planner<'a> {
         for number in index * settings.batch..(index + 1) * settings.batch {
             let program = programs.for_training(settings.max_depth, number)?;
             let (prompt, answer) = program
-                .training_case()
+                .training_case(model.tokenizer())
                 .ok_or_else(|| input!("the answer {:?} is not among its program's candidates", program.answer))?;
             let question = model.tokenizer().tokenize(model.architecture(), &prompt, &[answer])?;
             examples.push(Example { prompt: question.ids, answer: question.answers.concat() });

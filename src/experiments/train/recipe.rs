@@ -21,9 +21,9 @@ use crate::experiments::setup::{
     select, with_default,
 };
 use crate::random::Random;
+use crate::tasks::passages::Passages;
 use crate::tasks::questions::Asking;
 use crate::tasks::table::{Columns, Rows};
-use crate::tasks::user::Passages;
 use crate::tasks::{Program, questions};
 
 // The defaults are the paper's.
@@ -252,7 +252,7 @@ fn check_examples(examples: &Rows<Program>, checkpoint: &Checkpoint) -> Result<(
         return select(examples, checkpoint, None, None).map(drop);
     }
     let check = |example: &Program| {
-        let Some((prompt, answer)) = example.training_case() else { return Ok(()) };
+        let Some((prompt, answer)) = example.training_case(checkpoint.tokenizer()) else { return Ok(()) };
         checkpoint.tokenizer().tokenize(checkpoint.architecture(), &prompt, &[answer]).map(drop)
     };
     examples.try_map(check).map(drop)

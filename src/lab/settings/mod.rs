@@ -24,8 +24,8 @@ use crate::experiments::setup::names::TextFile;
 use crate::experiments::setup::values::count;
 use crate::experiments::setup::{Caller, Common, Experiment, Job, Product, Session, is_default};
 use crate::tasks::Order;
+use crate::tasks::passages::Passages;
 use crate::tasks::table::Columns;
-use crate::tasks::user::Passages;
 use crate::{Progress, Result};
 
 #[derive(Args, Serialize, Clone)]

@@ -37,7 +37,7 @@ pub(super) fn page(saved: &Saved, Outcome { outputs, frozen, steered }: &Outcome
     let frozen_at = |index: usize| frozen.as_ref().and_then(|frozen| frozen.get(index));
     let mut first = Vec::new();
     for (index, Output { prompt, text, .. }) in outputs.iter().enumerate().take(SHOWN) {
-        first.push(row![index, "prompt", shortened(&prompt.text, 200)]);
+        first.push(row![index, "prompt", shortened(&prompt.shown(), 200)]);
         first.extend(frozen_at(index).map(|frozen| row![None::<usize>, "frozen", &*frozen.text]));
         first.push(row![None::<usize>, if frozen.is_some() { "edited" } else { "written" }, &**text]);
     }

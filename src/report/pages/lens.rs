@@ -1,6 +1,7 @@
 //! The page of `lens`.
 
 use super::{cells, numbered};
+use crate::checkpoint::Prompt;
 use crate::experiments::lens;
 use crate::report::figure::{Figure, Heatmap, Panel, Scale};
 use crate::report::text::{percent, shortened, visible};
@@ -26,8 +27,9 @@ pub(super) fn page(saved: &Saved, outcome: &lens::Outcome) -> Page {
         let share = percent(probability(last));
         format!("{} answers \"{token}\" ({share}), which is the top token from layer {settled} on.", saved.subject())
     });
-    let mut notes = vec![format!("The prompt: {}", shortened(&outcome.prompt.replace('\n', "↵"), 300))];
-    if outcome.prompt.ends_with(' ') {
+    let prompt = Prompt { text: outcome.prompt.clone(), conversation: outcome.conversation.clone() };
+    let mut notes = vec![format!("The prompt: {}", shortened(&prompt.shown().replace('\n', "↵"), 300))];
+    if prompt.open_end().is_some_and(|words| words.ends_with(' ')) {
         notes.push("It ends with a space, which is then a token of its own; most words bring their own space.".into());
     }
 

@@ -27,7 +27,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
         let mut tables = outer
             .values_mut()
             .filter_map(Value::as_array_mut)
-            .filter(|items| items.first().is_some_and(Value::is_object));
+            .filter(|items| items.first().is_some_and(|first| first.is_object() && !is_turn(first)));
         if let (Some(items), None, (0, _)) = (tables.next(), tables.next(), given.supplied(needs, &names)) {
             if let Some(prompt) = shared {
                 note =
@@ -55,6 +55,11 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     };
     let rows = values.into_iter().map(|(place, value)| (place, value.and_then(&mut cells_of))).collect();
     Ok(Parsed { columns, delimiter: None, is_padded: false, rows, note })
+}
+
+/// A list of turns is one row's conversation, and no table.
+fn is_turn(item: &Value) -> bool {
+    [["role", "content"], ["from", "value"]].iter().any(|keys| keys.iter().all(|key| item.get(key).is_some()))
 }
 
 /// The prompt that a file gives once for all its rows, as a relation of Hernandez et al. does.

@@ -73,6 +73,13 @@ impl Record {
         scalar(self.get(column).ok_or_else(|| input!("`{column}` is empty or missing"))?, column)
     }
 
+    /// Whether a cell is a whole number as pandas writes those of a column that has had a gap, such as `1945.0`.
+    pub fn is_whole_float(&self, column: &str) -> bool {
+        let is_number = self.delimiter.is_some() || self.get(column).is_some_and(Value::is_number);
+        let is_whole = |text: String| text.trim().strip_suffix(".0").is_some_and(|whole| whole.parse::<i64>().is_ok());
+        is_number && self.text(column).is_ok_and(is_whole)
+    }
+
     /// A JSON list, or in a cell `a|b|c` or the list as JSON, Python or NumPy prints it.
     pub fn list(&self, column: &str) -> Result<Vec<String>> {
         let texts = |items: &[Value]| items.iter().map(|item| scalar(item, column)).collect();
@@ -80,6 +87,8 @@ impl Record {
             return texts(items);
         }
         let cell = self.text(column)?;
+        let is_nested = cell.trim_start_matches(['[', ' ']).starts_with('{') && cell.contains(':');
+        require!(!is_nested, "`{column}` holds an object as text; save the file as JSON Lines");
         // A list as Python prints it is also a TOML array. NumPy leaves out the commas.
         let as_toml = |list: &str| {
             let array: toml::Value = list.trim().parse().ok().filter(|_| !list.contains('\\'))?;
@@ -98,6 +107,9 @@ fn scalar(value: &Value, column: &str) -> Result<String> {
     match value {
         Value::String(text) => Ok(text.replace("\r\n", "\n")),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+        Value::Object(inner) if inner.keys().next().is_some_and(|key| key.parse::<u64>().is_ok()) => {
+            Err(input!("`{column}` holds a whole column; in pandas, save the file with to_json(orient=\"records\")"))
+        }
         Value::Object(inner) => {
             let key = inner.keys().next().map_or("KEY", String::as_str);
             Err(input!(

@@ -80,7 +80,8 @@ impl PromptTemplate {
                     scalar(cell.ok_or_else(|| input!("it has no `{name}`, which --prompt-template needs"))?, name)?;
                 require!(
                     !(is_delimited && text.is_empty()),
-                    "`{name}` is blank, and --prompt-template needs it. If empty text is meant, save the file as JSON Lines"
+                    "`{name}` is blank, and --prompt-template needs it. If empty text is meant, save the file as JSON Lines \
+                     with \"\" there, in pandas after fillna(\"\")"
                 );
                 Ok(text)
             }
