@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 
 from ._calls import Loaded
 from ._result import Result
-from ._types import Numbers, PathLike, Rows, Units
+from ._types import Conversation, Numbers, PathLike, Rows, Units
 
 def data(
     task: Literal['chains', 'identity', 'set', 'stack', 'dyck', 'shuffle-dyck', 'copy', 'random', 'eca', 'haystack', 'addition', 'reversed-addition', 'multiplication', 'sorting', 'text', 'rhm'],
@@ -64,7 +64,8 @@ def prune(
     """Find the heads that a model's task needs, and test them in a descendant"""
 def corpus(
     *, n: int = 1024, tokens: int = 96, model: PathLike | Result | Loaded | None = None,
-    device: str | None = None, dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
+    base_weights: bool | None = None, device: str | None = None,
+    dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
     memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
     out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
 ) -> Result:

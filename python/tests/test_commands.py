@@ -209,7 +209,7 @@ def test_a_batch_differs_from_an_adapters_training_only_where_that_is_stated(mod
         batch.branch(batch.prompt("K"), chainprobe.Edit.adapt(trained))
 
     adapt(model.batch(loop=range(1, 3), loops=2))
-    with pytest.raises(chainprobe.InputError, match="1 re-entry of 1:3.*--loops 3"):
+    with pytest.raises(chainprobe.InputError, match="1 re-entry of 1:3.*`loops=3`"):
         adapt(model.batch(loop=range(1, 3)))
     with pytest.warns(chainprobe.ChainprobeWarning, match="in another form"):
         adapt(chainprobe.load(fixtures / "llama", bos="never").batch(loop=range(1, 3), loops=3))

@@ -67,5 +67,5 @@ def test_an_adapter_brings_its_template_to_a_command_and_asks_for_it_in_a_batch(
 
     batch = model.batch()
     batch.branch(batch.prompt([{"role": "user", "content": "B?"}]), chainprobe.Edit.adapt(trained))
-    with pytest.raises(chainprobe.InputError, match="--chat"):
+    with pytest.raises(chainprobe.InputError, match="`chat=True`"):
         batch.branch(batch.prompt("B?"), chainprobe.Edit.adapt(trained))

@@ -175,7 +175,7 @@ def test_a_token_counts_once_in_a_metric(model):
 
 
 def test_log_probabilities_count_against_the_memory(fixtures):
-    model = chainprobe.load(fixtures / "llama", memory="30MB", quiet=True)
+    model = chainprobe.load(fixtures / "llama", memory="80MB", quiet=True)
 
     def run(reads):
         batch = model.batch()
@@ -184,4 +184,4 @@ def test_log_probabilities_count_against_the_memory(fixtures):
 
     reads, results = run(1)
     with pytest.raises(chainprobe.InputError, match="memory"):
-        run(30_000_000 // results[reads[0]].nbytes + 1)
+        run(80_000_000 // results[reads[0]].nbytes + 1)

@@ -44,9 +44,11 @@ fn strict_words(text: &str) -> Vec<String> {
         unmarked = unmarked.strip_prefix(mark).and_then(|rest| rest.strip_suffix(mark)).unwrap_or(unmarked);
     }
     let mut words: Vec<String> = unmarked.split_whitespace().map(strict_word).filter(|word| !word.is_empty()).collect();
-    // Before a single letter, as in "A B C", it is no article. Nor is an option's letter, as in "A. Paris".
-    let is_bare = unmarked.split_whitespace().next().is_some_and(|first| first.ends_with(char::is_alphabetic));
-    if matches!(&words[..], [first, second, ..] if is_bare && ARTICLES.contains(&&**first) && second.chars().count() > 1)
+    // An "a" is a letter, and no article, in "A B C" and in "A. Paris".
+    let is_marked = !unmarked.split_whitespace().next().is_some_and(|first| first.ends_with(char::is_alphabetic));
+    if let [first, second, ..] = &words[..]
+        && ARTICLES.contains(&first.as_str())
+        && !(first == "a" && (is_marked || second.chars().count() == 1))
     {
         words.remove(0);
     }
@@ -171,6 +173,7 @@ mod tests {
             ("“Paris!”", "paris"),
             ("O’Neill", "O'Neill"),
             ("the Nile", "Nile"),
+            ("the X axis", "x axis"),
             ("?", "?"),
             ("Paris, France", "Paris France"),
         ];

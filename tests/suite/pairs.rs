@@ -26,7 +26,7 @@ fn tokens_that_the_answer_and_the_foil_start_with_belong_to_the_prompt() {
     desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,1,15\n");
     desk.run("ablate --model @qwen3 --heads 1.1 --with zero --pairs pairs.csv");
     desk.refuses(&format!("logits --model @qwen3 {within}"), &["\" 1\" is the start of the other"]);
-    desk.refuses("patch --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 15 --foil 15", &["twice"]);
+    desk.refuses("patch --model @qwen3 --clean 'K =' --corrupt 'T =' --answer 15 --foil 15", &["are the same"]);
 }
 
 #[test]
