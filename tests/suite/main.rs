@@ -42,5 +42,6 @@ mod stored;
 mod study;
 mod tables;
 mod training;
+mod upgrades;
 mod usage;
 mod written_answers;

@@ -1,5 +1,5 @@
-//! What users have stored must open in every later release. `tests/fixtures/stored` holds results and an adapter as
-//! format 1 wrote them, and is never written again.
+//! What users have stored must open in every later release. `tests/fixtures/stored/format-1` holds results and an adapter
+//! as commit 1e23b29 wrote them, and is never written again.
 
 use chainprobe::engine::Adapter;
 use proptest::prelude::*;
