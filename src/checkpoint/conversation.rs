@@ -93,6 +93,10 @@ impl Conversation {
         self.messages.iter().any(Message::is_systems)
     }
 
+    pub fn contents(&self) -> impl Iterator<Item = &String> {
+        self.messages.iter().map(|message| &message.content)
+    }
+
     fn last_of_user(&mut self) -> Option<&mut Message> {
         self.messages.iter_mut().rfind(|message| message.role == "user")
     }
@@ -151,7 +155,7 @@ impl Prompt {
 
     /// Its plain text, or the text of each turn.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
-        let turns = self.conversation.messages.iter().map(|message| message.content.as_str());
+        let turns = self.conversation.contents().map(String::as_str);
         turns.chain(self.is_plain().then_some(self.text.as_str()))
     }
 

@@ -63,7 +63,8 @@ pub(super) fn in_context(mut prompt: Prompt, record: &Record, system: &str) -> R
         prompt = prompt.into_conversation();
     }
     if record.get(system).is_some() {
-        prompt = prompt.with_system(&record.text(system)?)?;
+        let text = record.text(system)?;
+        prompt = prompt.with_system(if record.delimiter.is_some() { text.trim_matches(' ') } else { &text })?;
     }
     let tools = match record.get("tools") {
         Some(Value::String(cell)) => Some(serde_json::from_str(cell).unwrap_or_default()),

@@ -112,7 +112,8 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
     }
     let mut rows = with_choices(&written, columns)?;
     accept_yes_and_no(&mut rows.values);
-    Ok(rows.noting(&CHARACTERS, |row| vec![&row.prompt]).noting(&FIRST_SPACE, |row| vec![&row.prompt]))
+    let rows = rows.noting(&CHARACTERS, |row| row.conversation.contents().chain([&row.prompt]).collect());
+    Ok(rows.noting(&FIRST_SPACE, |row| vec![&row.prompt]))
 }
 
 /// MMLU's CSV files have a column for each option. Its letters cannot be answered unless the prompt has the options.

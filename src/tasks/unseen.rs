@@ -49,7 +49,7 @@ impl<T> Rows<T> {
 
     /// For prompts that are read with no answer after them.
     pub(super) fn noting_prompts(self, prompt: impl Fn(&T) -> &Prompt) -> Self {
-        self.noting(&CHARACTERS, |value| vec![&prompt(value).text])
+        self.noting(&CHARACTERS, |value| prompt(value).conversation.contents().chain([&prompt(value).text]).collect())
             .noting(&FIRST_SPACE, |value| vec![&prompt(value).text])
             .noting(&LAST_SPACE, |value| Vec::from_iter(prompt(value).open_end()))
     }

@@ -93,7 +93,9 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
         return Err(places_or_texts(columns).at(&rows.file));
     }
     let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
-    let rows = rows.noting(&CHARACTERS, |program| program.candidates.iter().chain([&program.prompt]).collect());
+    let rows = rows.noting(&CHARACTERS, |program| {
+        program.conversation.contents().chain(&program.candidates).chain([&program.prompt]).collect()
+    });
     Ok(rows.noting(&FIRST_SPACE, |program| vec![&program.prompt]))
 }
 
@@ -277,7 +279,8 @@ pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>>
     require!(!are_floats, "{}: {WHOLE_FLOATS}", rows.file);
     let rows = rows.noting(&CHARACTERS, |pair| {
         let answers = pair.answers.iter().chain(&pair.foils).filter_map(Answer::text);
-        answers.chain([&pair.clean.text, &pair.corrupt.text]).collect()
+        let turns = pair.clean.conversation.contents().chain(pair.corrupt.conversation.contents());
+        answers.chain(turns).chain([&pair.clean.text, &pair.corrupt.text]).collect()
     });
     Ok(rows.noting(&FIRST_SPACE, |pair| vec![&pair.clean.text, &pair.corrupt.text]))
 }

@@ -205,6 +205,8 @@ fn nothing_of_a_conversation_is_dropped_in_silence() {
     assert_says(&desk.run("generate --model m --data p.jsonl"), &["were not read: `instruction`;"]);
     desk.refuses("generate --model @qwen3 --data p.jsonl", &["needs a chat template"]);
     desk.refuses("generate --model m --data p.jsonl --no-chat", &["--no-chat"]);
+    desk.write("p.jsonl", json!({"messages": turns(&[("user", "K\u{a0}"), ("user", "K?")])}).to_string());
+    assert_says(&desk.run("generate --model m --data p.jsonl"), &["no-break space"]);
 }
 
 #[test]
@@ -227,6 +229,8 @@ fn a_template_makes_prompts_and_pairs_from_columns() {
     desk.refuses("reach --model @qwen3 --programs f.csv --prompt-template {nam}", &["`nam`", "`name`"]);
     desk.refuses("reach --model @qwen3 --programs f.csv", &["--prompt-template"]);
     desk.refuses("reach --model @qwen3 --prompt-template {name}", &["no file"]);
+    desk.write("f.csv", "id, name, value\n0, K, bear \n");
+    assert_eq!(read(&desk, &format!("--model @qwen3 --data f.csv {template}")), "K = bear; print(K)");
     desk.write("f.csv", "name,value,corrupt_value,answer,foil\nK,bear,,bear,egg\n");
     desk.refuses(&format!("patch --model @qwen3 --pairs f.csv {template}"), &["`corrupt_value` is blank"]);
 

@@ -67,8 +67,8 @@ impl PromptTemplate {
         self.parts.iter().filter_map(|part| if let Part::Column(name) = part { Some(name) } else { None })
     }
 
-    /// A pair's corrupt prompt takes each column's counterpart, where the row has one. A blank cell of a delimited file
-    /// may stand for a missing value, so it is refused.
+    /// A pair's corrupt prompt takes each column's counterpart, where the row has one. In a delimited file, spaces around
+    /// a cell are padding, and a blank cell is refused since it may stand for a missing value.
     pub(super) fn fill(&self, cells: &Cells, is_corrupt: bool, is_delimited: bool) -> Result<String> {
         let text_of = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),
@@ -78,6 +78,7 @@ impl PromptTemplate {
                 let cell = cells.get(name).filter(|own| !own.is_null());
                 let text =
                     scalar(cell.ok_or_else(|| input!("it has no `{name}`, which --prompt-template needs"))?, name)?;
+                let text = if is_delimited { text.trim_matches(' ').to_owned() } else { text };
                 require!(
                     !(is_delimited && text.is_empty()),
                     "`{name}` is blank, and --prompt-template needs it. If empty text is meant, save the file as JSON Lines \
