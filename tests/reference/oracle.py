@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -239,15 +240,16 @@ class Oracle:
             turns = [{"role": "system", "content": self.prompting.system}, *turns]
         has_begun = turns[-1]["role"] == "assistant"
         thinking = {"on": {"enable_thinking": True}, "off": {"enable_thinking": False}}.get(self.prompting.thinking, {})
-        return self.auto_tokenizer.apply_chat_template(
-            turns,
-            tools=getattr(prompt, "tools", None),
-            tokenize=False,
-            add_generation_prompt=not has_begun,
-            continue_final_message=has_begun,
-            strftime_now=datetime(2024, 7, 26).strftime,
-            **thinking,
-        )
+        with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+            clock.now.return_value = datetime(2024, 7, 26)
+            return self.auto_tokenizer.apply_chat_template(
+                turns,
+                tools=getattr(prompt, "tools", None),
+                tokenize=False,
+                add_generation_prompt=not has_begun,
+                continue_final_message=has_begun,
+                **thinking,
+            )
 
     def start(self) -> list[int]:
         """The tokens that go before that text."""
