@@ -312,7 +312,7 @@ fn with_choices(rows: &Rows<Written>, columns: &Columns) -> Result<Rows<Program>
             program.candidates = vec![program.answer.clone()];
         } else {
             require!(
-                are_texts || choices.is_empty() || row.is_a_choice() || program.answer.parse::<usize>().is_err(),
+                are_texts || choices.is_empty() || row.is_a_choice() || program.answer.parse::<f64>().is_err(),
                 "the answer {} is no candidate, and no place among them from 0",
                 program.answer
             );

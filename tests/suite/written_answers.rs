@@ -81,6 +81,7 @@ fn an_answer_that_could_not_be_matched_is_refused_or_given_room() {
         ("prompt,answer\nK?,|x|", "one answer or several"),
         ("prompt,answer\nK?,\"a\nb\"", "several lines"),
         ("prompt,choices,answer\nK?,a|b,2", "no place among them"),
+        ("prompt,choices,answer\nK?,a|b,1E+00", "no place among them"),
     ];
     for (file, said) in files {
         desk.write("q.csv", file);
