@@ -41,7 +41,7 @@ pub(super) struct Budget {
     larger: Vec<Larger>,
     /// Bytes for activations.
     working: usize,
-    /// Those of them that a batch's reads have taken.
+    /// The bytes of `working` that a batch's reads have taken.
     reserved: usize,
     /// Bytes beside those, in which a small batch's reads fit.
     for_results: usize,

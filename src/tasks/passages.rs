@@ -42,7 +42,7 @@ impl Passages {
         Ok(Self::Rows(table::read_text(&text, path, &[TEXT], columns, usize::MAX, passage)?.values))
     }
 
-    /// Those that are not blank.
+    /// The passages that are not blank.
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         let all: Box<dyn Iterator<Item = &str>> = match self {
             Self::Plain(text) => Box::new(text.lines()),
@@ -51,7 +51,7 @@ impl Passages {
         all.filter(|passage| !passage.trim().is_empty())
     }
 
-    /// What is easy to overlook in those at some places. Their rows count those that are not blank.
+    /// Notes on easily overlooked characters in the passages at `places`, which count the passages that are not blank.
     pub fn notes(&self, file: &str, places: &[usize]) -> Vec<String> {
         let places: HashSet<usize> = places.iter().copied().collect();
         let used = self.iter().enumerate().filter(|(row, _)| places.contains(row));
@@ -60,7 +60,7 @@ impl Passages {
         rows.noting(&CHARACTERS, |passage| vec![passage]).notes
     }
 
-    /// All of them as one text.
+    /// All the passages as one text.
     pub fn joined(self) -> String {
         match self {
             Self::Plain(text) => text,

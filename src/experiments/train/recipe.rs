@@ -277,7 +277,7 @@ impl Inputs {
         self.test.as_ref().map_or(&[], |test| &test.programs)
     }
 
-    /// Those of them that are the user's own.
+    /// The final test's programs that come from the user's files.
     fn own_test(&self) -> impl Iterator<Item = &Program> {
         self.test.iter().filter(|test| test.about.source != Source::Drawn).flat_map(|test| &test.programs)
     }
