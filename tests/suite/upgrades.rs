@@ -78,3 +78,16 @@ fn an_adapter_of_each_kind_gives_its_stored_result() {
         assert_kept(&desk.result(&format!("reach{kind}"))["items"], &again["items"], &adapter);
     }
 }
+
+/// A digest names a result's folder and decides whether it is reused. `digests.txt` has the start of each command's.
+#[test]
+fn no_digest_moves() {
+    let desk = with_stored_results();
+    desk.copy("../../reports/examples/lab-chains/model", "chains-model");
+    desk.write("recipe.toml", include_str!("../fixtures/digests.toml"));
+    for (index, line) in include_str!("../fixtures/digests.txt").lines().enumerate() {
+        let (pinned, command) = line.split_once(' ').unwrap();
+        let result = desk.json(&format!("{command} --out pinned/{index}"));
+        assert_eq!(&text(&result["run"]["digest"])[..pinned.len()], pinned, "{command}");
+    }
+}
