@@ -6,7 +6,7 @@ from chainprobe._settings import COMMANDS, Command, Setting
 from chainprobe._signatures import is_method, parameters
 
 HEAD = """\
-# Written by python/stubs.py, from the commands' flags.
+# Written by python/stubs.py, from the commands' settings.
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path

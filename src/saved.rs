@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{Architecture, Looping};
 use crate::engine::{AdapterKind, Dtype};
-use crate::error::input;
+use crate::error::{Message, input};
 use crate::{Error, Result, files};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -26,12 +26,12 @@ pub(crate) type File = (String, Vec<u8>);
 pub(crate) const RESULT: &str = "result.json";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Saved {
+pub struct Saved {
     pub format: u64,
     pub kind: String,
-    pub run: Run,
+    pub(crate) run: Run,
     pub settings: Map<String, Value>,
-    /// Those of its kind.
+    /// The fields of its kind.
     #[serde(flatten)]
     pub fields: Map<String, Value>,
 }
@@ -46,11 +46,11 @@ pub(crate) struct Run {
     pub seconds: f64,
     pub model: ModelUsed,
     pub adapter: Option<AdapterUsed>,
-    /// Of all that changes the result.
+    /// The digest of all that changes the result.
     pub digest: String,
-    /// The other files of the result's folder. Those that cannot be drawn again from this one have their SHA-256.
+    /// The other files of the result's folder. Each that cannot be drawn again from this one has its SHA-256.
     pub files: BTreeMap<String, Option<String>>,
-    /// The SHA-256 of those that can.
+    /// The SHA-256 of each file that can be drawn again.
     #[serde(default)]
     pub drawn: BTreeMap<String, String>,
     /// Rises with each release that corrects some results.
@@ -58,7 +58,7 @@ pub(crate) struct Run {
     pub method: u64,
     /// How the inputs were understood, and what about them could mislead.
     #[serde(default)]
-    pub notes: Vec<String>,
+    pub notes: Vec<Message>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ pub(crate) struct ModelUsed {
 
 /// How a model's blocks were run again.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Loops {
+pub struct Loops {
     /// The first block and the one after the last. `None` for a model that runs in passes.
     pub band: Option<[usize; 2]>,
     /// The band's re-entries, or the passes.
@@ -103,11 +103,11 @@ impl fmt::Display for Loops {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct AdapterUsed {
     pub path: String,
-    /// The first at which it acts.
+    /// The first layer at which it acts.
     pub layer: usize,
     #[serde(default)]
     pub kind: AdapterKind,
-    /// All at which it acts. A result of format 1 has none here.
+    /// Every layer at which it acts. A result of format 1 has none here.
     #[serde(default)]
     pub layers: Vec<usize>,
     /// The model that it was trained on, if that is known to be another.
@@ -124,12 +124,12 @@ pub(crate) struct Study {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct TaskSummary {
-    /// Also its folder's, within the study's.
+    /// Its name, which is also that of its folder within the study's.
     pub name: String,
     pub kind: String,
     /// Why it has no result, if it has none.
     pub error: Option<String>,
-    /// That of its result.
+    /// The digest of its result.
     pub digest: Option<String>,
     /// Its recipe's step, and its place in the matrices.
     #[serde(default)]
@@ -164,7 +164,7 @@ impl Run {
 }
 
 impl Saved {
-    /// Reads a `result.json`, or the one in a folder.
+    /// Reads a `result.json`, or the one in a folder, as it was written. `runs::open` also upgrades it.
     pub fn load(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join(RESULT) } else { path.to_owned() };
         let bytes = std::fs::read(&path).map_err(|e| Error::in_file(&path, e))?;
@@ -173,21 +173,13 @@ impl Saved {
             let value: Value =
                 serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).map_err(foreign)?;
             files::check_format(value["format"].as_u64().unwrap_or(0))?;
-            serde_json::from_value(value).map(Self::migrated).map_err(foreign)
+            serde_json::from_value(value).map_err(foreign)
         };
         parse().map_err(|e| e.at(path.display()))
     }
 
-    /// Fills in the fields that a result of an earlier release lacks.
-    fn migrated(mut self) -> Self {
-        if let Some(chains) = self.setting::<usize>("chains").filter(|_| self.kind == "cutoff") {
-            self.fields.entry("chains").or_insert(chains.into());
-        }
-        self
-    }
-
     pub fn to_json(&self) -> Result<String> {
-        serde_json::to_string(self).map(|text| text + "\n").map_err(|e| Error::Failure(e.to_string()))
+        serde_json::to_string(self).map(|text| text + "\n").map_err(Error::failure)
     }
 
     /// The fields of its kind, typed.

@@ -23,8 +23,6 @@ INPUTS = "inputs"
 
 # The folders of calls that were interrupted or failed, so that the same call resumes.
 _unfinished: dict[str, Scratch] = {}
-# How a command refuses such a folder once a file that the call names has changed.
-OUTDATED = "result of other settings"
 
 
 class Loaded:
@@ -167,7 +165,8 @@ class Call:
             try:
                 return self._run_unsaved(key, _unfinished[key], is_transient)
             except InputError as error:
-                if OUTDATED not in str(error):
+                # The folder holds another result once a file that the call names has changed.
+                if error.kind != "occupied":
                     raise
         return self._run_unsaved(key, Scratch(name.replace(" ", "-")), is_transient)
 
@@ -191,7 +190,8 @@ class Call:
         try:
             reply = Work(self._quiet).run(lambda monitor: _native.call(name, settings, model, program, monitor))
         except Error as error:
-            raise type(error)(self._by_keyword(str(error), folder)) from None
+            error.args = (self._by_keyword(str(error), folder),)
+            raise error from None
         if isinstance(reply, str):
             printed = json.loads(reply)
             return Path(printed) if name == "export" else printed

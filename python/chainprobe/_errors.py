@@ -6,7 +6,15 @@ class Error(Exception):
 
 
 class InputError(Error, ValueError):
-    """Something that was given is wrong: a setting, a row, a site, a position or a shape."""
+    """Something that was given is wrong: a setting, a row, a site, a position or a shape.
+
+    `kind` is "setting", "file", "model", "memory", "occupied" or "other". `setting` is the keyword at fault, if one is.
+    """
+
+    def __init__(self, message: str, kind: str = "other", setting: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.setting = setting
 
 
 class ModelError(InputError):

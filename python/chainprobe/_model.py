@@ -78,7 +78,7 @@ def load(
     try:
         native = Work(quiet).run(lambda monitor: _native.Model(of_batches, monitor))
     except InputError as error:
-        raise ModelError(str(error)) from None
+        raise ModelError(str(error), error.kind, error.setting) from None
     return Model(native, json.loads(settings), model._scratch if isinstance(model, Result) else None)
 
 

@@ -7,7 +7,7 @@ from typing_extensions import Self
 from ._types import Array, PathLike
 
 __all__ = [
-    "Batch", "Run", "Adapter", "Edit", "Model", "Monitor", "Result", "VERSION", "HAS_CUDA", "describe", "with_keywords",
+    "Batch", "Run", "Adapter", "Edit", "Model", "Monitor", "Result", "VERSION", "HAS_CUDA", "describe",
     "call", "main", "trim",
 ]
 
@@ -16,7 +16,6 @@ HAS_CUDA: bool
 
 def trim() -> None: ...
 def describe() -> str: ...
-def with_keywords(text: str) -> str: ...
 def call(name: str, settings: str, model: Model | None, program: PathLike, monitor: Monitor) -> Result | str: ...
 def main(program: PathLike, arguments: list[str]) -> int: ...
 

@@ -25,7 +25,8 @@ class Setting:
     help: str
     form: str
     choices: list[str]
-    defaults: list[str]
+    # Its default as text, if it declares one.
+    usual: str | None
     takes_many: bool
     is_positional: bool
     is_required: bool
@@ -41,9 +42,9 @@ class Setting:
             return None
         if self.form == "switch":
             return False
-        if len(self.defaults) != 1 or self.form == "model":
+        if self.usual is None or self.form == "model":
             return None
-        return {"whole": int, "real": float}.get(self.form, str)(self.defaults[0])
+        return {"whole": int, "real": float}.get(self.form, str)(self.usual)
 
     def converted(self, value: Any) -> Any:
         """As JSON would have it."""
@@ -83,8 +84,10 @@ class Setting:
                 return str(value)
             case "switch" | "text" | "prompt" | "columns":
                 return value
-            case "whole" | "real":
-                return str(value)
+            case "whole":
+                return int(value)
+            case "real":
+                return float(value)
             case "size":
                 return value if isinstance(value, str) else f"{value:.0f}"
         if not isinstance(value, str | os.PathLike):

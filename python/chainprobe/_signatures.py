@@ -1,11 +1,10 @@
-"""A function for each command, with its flags as keywords and its help as the docstring."""
+"""A function for each command, with its settings as keywords and its help as the docstring."""
 
 import inspect
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from . import _native
 from ._calls import Call
 from ._settings import COMMANDS, OF_MODEL, Command, Setting
 
@@ -47,7 +46,7 @@ def _docstring(command: Command, as_method: bool) -> str:
     lines = [command.about, "", "Parameters", "----------"]
     for setting in parameters(command, as_method):
         own = setting.help if command.name == "export" else HELP.get(setting.name, setting.help)
-        text = _native.with_keywords(own).rstrip(".") + ". " + ALSO.get(setting.form, "")
+        text = own.rstrip(".") + ". " + ALSO.get(setting.form, "")
         if as_method and setting.name in OF_MODEL:
             text += "If not given, as in `load`."
         choices = f" : {' | '.join(setting.choices)}" if setting.choices else ""
@@ -73,9 +72,7 @@ def function_of(name: str, module: str, as_method: bool = False) -> Callable[...
         given = dict((signature.bind_partial if unknown else signature.bind)(*arguments, **known).arguments)
         if as_method:
             given["model"] = given.pop("self")
-        # A default that is spelt out must not conflict with another setting.
-        stated = {keyword: value for keyword, value in given.items() if not _is_default(command, keyword, value)}
-        return Call(command, dict.fromkeys(unknown, True) | stated).run()
+        return Call(command, dict.fromkeys(unknown, True) | given).run()
 
     function.__name__ = name.split()[-1]
     function.__qualname__ = f"Model.{name}" if as_method else function.__name__
@@ -83,8 +80,3 @@ def function_of(name: str, module: str, as_method: bool = False) -> Callable[...
     function.__doc__ = _docstring(command, as_method)
     vars(function)["__signature__"] = signature
     return function
-
-
-def _is_default(command: Command, keyword: str, value: Any) -> bool:
-    default = command.settings[keyword].default
-    return type(value) is type(default) and bool(value == default)

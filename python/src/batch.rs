@@ -1,7 +1,7 @@
 //! A batch. Its reads are known by their numbers, from 0 in the order in which they were asked for.
 
-use chainprobe::bridge::{Instance, take_numbers};
 use chainprobe::engine::{self, Decoding, Metric, Prediction, Read, Results, Score, Tensor};
+use chainprobe::runs::on_threads;
 use chainprobe::{Error, Result};
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::IntoPyObjectExt;
@@ -14,7 +14,7 @@ use crate::{checked, detached};
 
 #[pyclass(module = "chainprobe._native")]
 pub struct Batch {
-    model: Instance,
+    model: Model,
     batch: engine::Batch,
     reads: Vec<AnyRead>,
 }
@@ -79,8 +79,8 @@ impl Batch {
 impl Batch {
     #[new]
     fn new(py: Python, model: &Model) -> PyResult<Self> {
-        let batch = detached(py, || Ok(model.0.model()?.batch()))?;
-        Ok(Self { model: model.0.clone(), batch, reads: Vec::new() })
+        let batch = detached(py, || Ok(model.engine()?.batch()))?;
+        Ok(Self { model: model.clone(), batch, reads: Vec::new() })
     }
 
     fn prompt(&mut self, tokens: Vec<u32>) -> PyResult<Run> {
@@ -139,7 +139,7 @@ impl Batch {
     /// made into log-probabilities.
     fn run(&self, py: Python, unembedded: usize, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
         let values = detached(py, || {
-            let mut results = self.model.run(&self.batch, unembedded, &*monitor.progress())?;
+            let mut results = self.compute(unembedded, &*monitor.progress())?;
             self.reads.iter().map(|read| read.take(&mut results)).collect::<Result<Vec<_>>>()
         })?;
         values.into_iter().map(|value| value.into_python(py)).collect()
@@ -161,6 +161,30 @@ impl Batch {
         decoding.seed = seed;
         decoding.stop = stop;
         let progress = monitor.get().progress();
-        detached(monitor.py(), || self.model.generate(&self.batch, &runs, &decoding, &*progress))
+        detached(monitor.py(), || {
+            let model = self.model.engine()?;
+            let mut draws: Vec<_> = (0..runs.len()).map(|index| decoding.random(index)).collect();
+            progress.begin("Generating");
+            let report = |fraction: f64| progress.proceed(fraction);
+            on_threads(self.model.threads, || {
+                model.generate_watched(&self.batch, &runs, &decoding, &mut draws, &report, &|_, _| {})
+            })
+        })
     }
+}
+
+impl Batch {
+    /// Runs it, and can be cancelled. The budget must also hold the log-probabilities of `unembedded` rows.
+    fn compute(&self, unembedded: usize, progress: &dyn chainprobe::Progress) -> chainprobe::Result<Results> {
+        let model = self.model.engine()?;
+        model.check_room_for(&self.batch, unembedded.saturating_mul(model.architecture().vocabulary))?;
+        progress.begin("Running the batch");
+        on_threads(self.model.threads, || model.run_reporting(&self.batch, &|fraction| progress.proceed(fraction)))
+    }
+}
+
+/// A read's shape and numbers. Its tensor is freed, so no more than one read is ever held twice.
+fn take_numbers(results: &mut Results, read: Read<Tensor>) -> chainprobe::Result<(Vec<usize>, Vec<f32>)> {
+    let tensor = results.take(read)?;
+    Ok((tensor.dims().to_vec(), tensor.flatten_all()?.to_vec1()?))
 }

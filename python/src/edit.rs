@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use chainprobe::engine::{self, CutMode, Tensor};
-use chainprobe::{Error, bridge};
 use numpy::{PyArray1, PyArray2, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -34,7 +33,7 @@ impl Edit {
         donor: &Run,
         shift: isize,
     ) -> PyResult<Self> {
-        checked(|| Ok(Self(bridge::replace_edit(site.parse()?, units.as_deref(), positions, donor.0, shift))))
+        checked(|| Ok(Self(engine::Edit::replace_shifted(site.parse()?, units.as_deref(), positions, donor.0, shift))))
     }
 
     /// Without positions, this and `map` act at all, those of generated tokens too.
@@ -70,7 +69,7 @@ impl Edit {
             "renormalize" => Ok(CutMode::Renormalize),
             "drop" => Ok(CutMode::Drop),
             "mass-matched" => Ok(CutMode::MassMatched),
-            _ => Err(Error::Input(format!("`mode` is renormalize, drop or mass-matched, and not {mode:?}"))),
+            _ => Err(chainprobe_base::input!("`mode` is renormalize, drop or mass-matched, and not {mode:?}")),
         })?;
         Ok(Self(engine::Edit::cut(start..end, edges, mode)))
     }

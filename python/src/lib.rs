@@ -9,9 +9,13 @@ mod result;
 
 use std::path::PathBuf;
 
-use chainprobe::{Error, bridge};
+use chainprobe::commands::{self, Reply};
+use chainprobe::experiments::setup::Caller;
+use chainprobe::runs::{Context, without_panics};
+use chainprobe::settings::{Field, Fields};
+use chainprobe::{Error, Spelling};
 use pyo3::prelude::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pyo3::import_exception!(chainprobe._errors, InputError);
 pyo3::import_exception!(chainprobe._errors, RunError);
@@ -23,10 +27,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Our errors and our panics as Python's exceptions.
 fn checked<T>(work: impl FnOnce() -> chainprobe::Result<T>) -> PyResult<T> {
-    bridge::guarded(work).map_err(|error| {
-        let message = bridge::with_keywords(&error.to_string());
+    without_panics(work).map_err(|error| {
+        let message = Spelling::Keywords.during(|| error.to_string());
         match error {
-            Error::Input(_) => InputError::new_err(message),
+            Error::Input(error) => {
+                let keyword = error.setting.map(|name| Spelling::Keywords.name(name));
+                InputError::new_err((message, chainprobe_figures::of_value(&json!(error.kind)), keyword))
+            }
             _ => RunError::new_err(message),
         }
     })
@@ -42,7 +49,7 @@ fn detached<T: Send>(py: Python, work: impl FnOnce() -> chainprobe::Result<T> + 
 }
 
 fn parsed(json: &str) -> chainprobe::Result<Value> {
-    serde_json::from_str(json).map_err(|error| Error::Input(format!("the settings cannot be read: {error}")))
+    serde_json::from_str(json).map_err(|error| chainprobe_base::input!("the settings cannot be read: {error}"))
 }
 
 #[pymodule]
@@ -79,12 +86,23 @@ mod _native {
     /// Every command with its settings, as JSON.
     #[pyfunction]
     fn describe() -> String {
-        bridge::describe().to_string()
-    }
-
-    #[pyfunction]
-    fn with_keywords(text: &str) -> String {
-        bridge::with_keywords(text)
+        let setting = |field: &Field| {
+            json!({
+                "name": field.name,
+                "help": field.help().spelt(Spelling::Keywords),
+                "form": field.form,
+                "choices": field.choices.iter().map(|(word, _)| word).collect::<Vec<_>>(),
+                "usual": field.typed_default(),
+                "takes_many": field.takes_many,
+                "is_positional": field.is_positional,
+                "is_required": field.is_required,
+            })
+        };
+        let command = |(name, fields): &(String, Fields)| {
+            let settings: Vec<Value> = fields.all.iter().filter(|field| !field.is_hidden).map(setting).collect();
+            json!({ "name": name, "about": fields.about, "settings": settings })
+        };
+        commands::ALL.iter().map(command).collect::<Value>().to_string()
     }
 
     /// A command's result, or as JSON what it would print.
@@ -97,11 +115,19 @@ mod _native {
         program: PathBuf,
         monitor: &Monitor,
     ) -> PyResult<Py<PyAny>> {
-        let model = model.map(|model| &model.0);
-        match detached(py, || bridge::call(name, &parsed(settings)?, model, program, monitor.progress()))? {
-            bridge::Reply::Done(done) => Ok(Py::new(py, Result(bridge::Shown(*done)))?.into_any()),
-            bridge::Reply::Json(json) => Ok(json.to_string().into_pyobject(py)?.into_any().unbind()),
-        }
+        let caller = Caller { progress: monitor.progress(), loaded: model.map(|model| model.loaded.clone()) };
+        let context = Context { program: Some(program), ..Context::new(caller) };
+        let printed = match detached(py, || commands::call(name, &parsed(settings)?, context))? {
+            Reply::Done { done, failure: None } => return Ok(Py::new(py, Result(*done))?.into_any()),
+            Reply::Done { done, failure: Some(failure) } => checked(|| Err(failure.at(done.folder().display())))?,
+            Reply::Text(text) | Reply::Exported(text) => json!(text),
+            Reply::Rows(rows) => json!(rows),
+            Reply::Models(models) => json!(models),
+            Reply::Samples(samples) => {
+                detached(py, || samples.map(|sample| Ok(json!(sample?.trim_end_matches('\n')))).collect())?
+            }
+        };
+        Ok(printed.to_string().into_pyobject(py)?.into_any().unbind())
     }
 
     /// The command line. It takes over the process's signals.

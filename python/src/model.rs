@@ -1,59 +1,198 @@
-//! A loaded model, and its tokenizer.
+//! A loaded model, with its loop and the form of its prompts, for commands and for batches.
 
-use chainprobe::bridge::{Instance, with_keywords};
+use std::sync::Arc;
+
+use chainprobe::checkpoint::{Checkpoint, Thinking};
+use chainprobe::engine::{self, Site, Tensor};
+use chainprobe::experiments::setup::{Loaded, origin};
+use chainprobe::experiments::{Common, LoopSettings, PromptSettings};
+use chainprobe::runs::on_threads;
+use chainprobe::saved::Loops;
+use chainprobe::settings::Settings;
+use chainprobe::{Message, Progress, Result, Spelling};
+use chainprobe_base::error::{message, require, set_to};
+use chainprobe_checkpoint::{Prompt, Prompting};
+use chainprobe_engine::Runtime;
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
+use serde_json::{Value, json};
 
 use crate::edit::Adapter;
 use crate::monitor::Monitor;
 use crate::{checked, detached, parsed};
 
+/// Clones share the weights.
 #[pyclass(frozen, module = "chainprobe._native")]
-pub struct Model(pub Instance);
+#[derive(Clone)]
+pub struct Model {
+    pub loaded: Arc<Loaded>,
+    checkpoint: Checkpoint,
+    pub threads: Option<usize>,
+    /// Whether the user chose the number of loops.
+    has_stated_loops: bool,
+    /// Whether the user chose anything about the chat template, and about the BOS.
+    has_stated_chat: bool,
+    has_stated_bos: bool,
+}
+
+impl Model {
+    /// `given` has `model`, and any of the settings that say how a model runs and how prompts are tokenized.
+    fn load(given: &Value, progress: Arc<dyn Progress>) -> Result<Self> {
+        let chainprobe::experiments::Measuring { mut prompting, common, .. } = Settings::from_json(given)?;
+        let [has_stated_chat, has_stated_bos] = prompting.states_chat_and_bos();
+        let prompting = prompting.settle(None, Thinking::Off);
+        let Common { model: ref name, threads, .. } = common;
+        let runtime = Runtime::new(&common.options())?;
+        runtime.note.iter().for_each(|note| progress.warn(note));
+        let checkpoint = Checkpoint::open_with(name, progress.clone())?;
+        checkpoint.notes.iter().for_each(|note| progress.alert(note));
+        // Refused before the weights are fetched.
+        common.check_weights_are_meant(&checkpoint)?;
+        checkpoint.clone().with_prompting(prompting.clone())?;
+        let runtime = runtime.for_model(checkpoint.architecture());
+        let loaded = Arc::new(Loaded::new(name, checkpoint, runtime)?);
+        let checkpoint = loaded.checkpoint().clone().with_prompting(prompting)?;
+        Ok(Self { loaded, checkpoint, threads, has_stated_loops: false, has_stated_chat, has_stated_bos })
+    }
+
+    /// What a command would say of this adapter. A batch has its tokens and its layers before it meets the adapter, so where
+    /// a command would take a setting from the adapter's training, this is an error unless the user has chosen that setting.
+    /// `in_template` is whether the edited run is in the chat template, or `None` if it was given as token ids.
+    fn cautions_of(&self, adapter: &engine::Adapter, in_template: Option<bool>) -> Result<Vec<Message>> {
+        let checkpoint = &self.checkpoint;
+        let tokenizer = checkpoint.tokenizer();
+        let trained = origin::trained_loops(adapter, checkpoint).filter(|_| !self.has_stated_loops);
+        if let (Some(trained), Some(own)) = (trained, Loops::of(checkpoint.architecture())) {
+            require!(
+                trained == own.count,
+                "this batch has {own}, and the adapter was trained with {}; give `Model.batch` the `loops` that you mean",
+                set_to("loops", trained)
+            );
+        }
+        let mut cautions = Vec::new();
+        if let Some(chat) = in_template {
+            let used = Prompting { chat, ..tokenizer.prompting().clone() };
+            let has_other_template =
+                adapter.chat_template().is_some_and(|own| tokenizer.template_source() != Some(own));
+            require!(
+                !(chat && has_other_template),
+                "the adapter has a chat template of its own, and this run is in the model's; give the run as token ids"
+            );
+            if let Some(trained) = PromptSettings::of_adapter(adapter) {
+                let note =
+                    origin::prompting_note(adapter, &Prompting { answer_space: trained.answer_space, ..used.clone() });
+                let is_chosen =
+                    (chat || !trained.chat || self.has_stated_chat) && (trained.bos == used.bos || self.has_stated_bos);
+                require!(is_chosen, "{} Give `load` the `chat` and the `bos` that you mean", note.unwrap_or_default());
+                cautions.extend(note);
+            }
+        }
+        if let Some(other) = origin::other_model(&adapter.notes, checkpoint)? {
+            cautions.push(message!("The adapter was trained on {other}, not on {}.", checkpoint.id()));
+        }
+        Ok(cautions)
+    }
+
+    /// Its weights, in the precision that it was loaded in.
+    pub fn engine(&self) -> Result<engine::Model> {
+        self.loaded.model(&self.checkpoint, self.loaded.runtime())
+    }
+
+    /// The log-probabilities of rows of the stream that follow one another. It can be cancelled, and refuses what does not fit.
+    fn logprobs(&self, stream: &[f32], progress: &dyn Progress) -> Result<Vec<f32>> {
+        let model = self.engine()?;
+        let width = model.architecture().width;
+        require!(stream.iter().all(|x| x.is_finite()), "the stream holds NaN or infinity");
+        let total = stream.len() / width * model.architecture().vocabulary;
+        model.check_room(total)?;
+        let mut logprobs = Vec::with_capacity(total);
+        on_threads(self.threads, || {
+            for rows in stream.chunks(model.head_rows() * width) {
+                let rows = Tensor::from_slice(rows, ((), width), &candle_core::Device::Cpu)?;
+                logprobs.extend(model.unembed(&rows)?.flatten_all()?.to_vec1::<f32>()?);
+                progress.proceed(logprobs.len() as f64 / total as f64)?;
+            }
+            Ok(())
+        })?;
+        Ok(logprobs)
+    }
+}
 
 #[pymethods]
 impl Model {
     #[new]
     fn new(py: Python, settings: &str, monitor: &Monitor) -> PyResult<Self> {
-        detached(py, || Instance::load(&parsed(settings)?, monitor.progress())).map(Self)
+        detached(py, || Self::load(&parsed(settings)?, monitor.progress()))
     }
 
+    /// The same with blocks run again, as the settings `loop` and `loops` ask.
     fn looped(&self, settings: &str) -> PyResult<Self> {
-        checked(|| self.0.looped(&parsed(settings)?)).map(Self)
+        checked(|| {
+            let mut looping = LoopSettings::from_json(&parsed(settings)?)?;
+            let has_stated_loops = looping.loops.is_some();
+            Ok(Self { checkpoint: looping.apply(self.checkpoint.clone(), None)?, has_stated_loops, ..self.clone() })
+        })
     }
 
     fn cautions(&self, adapter: &Adapter, in_template: Option<bool>) -> PyResult<Vec<String>> {
-        checked(|| Ok(self.0.cautions(&adapter.0, in_template)?.iter().map(|text| with_keywords(text)).collect()))
+        let cautions = checked(|| self.cautions_of(&adapter.0, in_template))?;
+        Ok(cautions.iter().map(|caution| caution.spelt(Spelling::Keywords).into()).collect())
     }
 
-    /// As JSON.
+    /// What it is, and where it runs, as JSON.
     fn facts(&self) -> String {
-        self.0.facts().to_string()
+        let shape = self.checkpoint.architecture();
+        let runtime = self.loaded.runtime();
+        json!({
+            "id": self.checkpoint.id(),
+            "revision": self.checkpoint.revision(),
+            "family": shape.family,
+            "layers": shape.layers,
+            "width": shape.width,
+            "heads": shape.heads,
+            "key_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "vocabulary": shape.vocabulary,
+            "context": shape.context,
+            "device": runtime.device.to_string(),
+            "dtype": runtime.dtype,
+        })
+        .to_string()
     }
 
-    /// The prompt is JSON.
+    /// A prompt's tokens, as the commands make them when it has no answer, and whether they are in the chat template. The
+    /// prompt is JSON: text, or a list of turns.
     fn prompt_ids(&self, prompt: &str) -> PyResult<(Vec<u32>, bool)> {
-        checked(|| self.0.prompt_ids(&parsed(prompt)?))
+        checked(|| {
+            let prompt = match parsed(prompt)? {
+                Value::Array(turns) => Prompt::of_turns(&turns)?,
+                text => text.as_str().unwrap_or_default().into(),
+            };
+            let tokenizer = self.checkpoint.tokenizer();
+            Ok((tokenizer.to_continue(self.checkpoint.architecture(), &prompt, 0)?, tokenizer.is_conversation(&prompt)))
+        })
     }
 
+    /// Refuses a name of TransformerLens's that means another activation in this model.
     fn check_site(&self, site: &str) -> PyResult<()> {
-        checked(|| self.0.check_site(site))
+        checked(|| Site::named(site, self.checkpoint.architecture()).map(drop))
     }
 
+    /// The tokens that a text has in the middle of another.
     fn inner_ids(&self, text: &str) -> PyResult<Vec<u32>> {
-        checked(|| self.0.inner_ids(text))
+        checked(|| self.checkpoint.tokenizer().inner_ids(text))
     }
 
     fn tokens(&self, ids: Vec<u32>) -> PyResult<Vec<String>> {
-        checked(|| Ok(self.0.checkpoint().tokenizer().tokens(&ids)))
+        checked(|| Ok(self.checkpoint.tokenizer().tokens(&ids)))
     }
 
     fn decode(&self, before: Vec<u32>, ids: Vec<u32>) -> PyResult<String> {
-        checked(|| Ok(self.0.checkpoint().tokenizer().decode_after(&before, &ids)))
+        checked(|| Ok(self.checkpoint.tokenizer().decode_after(&before, &ids)))
     }
 
     fn stop_tokens(&self, in_conversation: bool) -> PyResult<Vec<u32>> {
-        checked(|| self.0.stop_tokens(in_conversation))
+        checked(|| self.checkpoint.stop_tokens(in_conversation))
     }
 
     /// Rows of the stream end to end, to their log-probabilities end to end.
@@ -64,6 +203,6 @@ impl Model {
         monitor: &Monitor,
     ) -> PyResult<Bound<'py, PyArray1<f32>>> {
         let stream = stream.to_vec()?;
-        Ok(PyArray1::from_vec(py, detached(py, || self.0.unembed(&stream, &*monitor.progress()))?))
+        Ok(PyArray1::from_vec(py, detached(py, || self.logprobs(&stream, &*monitor.progress()))?))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use chainprobe::{Progress, bridge};
+use chainprobe::{Progress, Spelling};
 use pyo3::prelude::*;
 
 #[pyclass(frozen, module = "chainprobe._native")]
@@ -42,7 +42,7 @@ impl Monitor {
         Some((news.task.clone()?, news.fraction))
     }
 
-    /// Those since the last call, each with whether it is a warning.
+    /// The messages since the last call, each with whether it is a warning.
     fn messages(&self) -> Vec<(String, bool)> {
         std::mem::take(&mut self.0.news().messages)
     }
@@ -70,11 +70,15 @@ impl Progress for Shared {
     }
 
     fn note(&self, text: &str) {
-        self.news().messages.push((bridge::with_keywords(text), false));
+        self.news().messages.push((text.into(), false));
     }
 
     fn warn(&self, text: &str) {
-        self.news().messages.push((bridge::with_keywords(text), true));
+        self.news().messages.push((text.into(), true));
+    }
+
+    fn spelling(&self) -> Spelling {
+        Spelling::Keywords
     }
 
     fn end(&self) {

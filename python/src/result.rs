@@ -1,55 +1,111 @@
-//! A command's result.
+//! A command's result, as a notebook shows it, saves it, and hands it to the next command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use chainprobe::bridge::{Picture, Shown};
-use chainprobe::runs::Done;
+use chainprobe::experiments::command_name;
+use chainprobe::runs::{Copier, Done};
+use chainprobe::{Error, Spelling, commands, study};
+use chainprobe_base::error::{input, require};
+use chainprobe_figures::{Figure, Page, Shown, Table, plain};
 use pyo3::prelude::*;
+use safetensors::tensor::{Dtype, SafeTensors};
+use serde_json::{Map, json};
 
 use crate::monitor::Monitor;
 use crate::{checked, detached};
 
 #[pyclass(frozen, module = "chainprobe._native")]
-pub struct Result(pub Shown);
+pub struct Result(pub Done);
+
+/// A tensor of little-endian f32 in a file: its name, its shape, and the byte at which it starts.
+type Stored = (String, Vec<usize>, usize);
+
+fn tensors_in(path: &Path) -> chainprobe::Result<Vec<Stored>> {
+    let file = std::fs::File::open(path).map_err(|e| Error::in_file(path, e))?;
+    // SAFETY: the mapping is read-only, and only its header is read, which is checked.
+    let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|e| Error::in_file(path, e))?;
+    let (header_size, header) = SafeTensors::read_metadata(&map).map_err(|e| Error::in_file(path, e))?;
+    let mut tensors = Vec::new();
+    for (name, tensor) in header.tensors() {
+        require!(tensor.dtype == Dtype::F32, "{}: the tensor {name} is not f32", path.display());
+        let offset = size_of::<u64>() + header_size + tensor.data_offsets.0;
+        tensors.push((name, tensor.shape.clone(), offset));
+    }
+    tensors.sort_by_key(|&(.., offset)| offset);
+    Ok(tensors)
+}
 
 #[pymethods]
 impl Result {
     #[new]
     fn new(py: Python, path: PathBuf) -> PyResult<Self> {
-        detached(py, || Done::open(&path)).map(|done| Self(Shown(done)))
+        detached(py, || Spelling::Keywords.during(|| Done::open(&path))).map(Self)
     }
 
     fn folder(&self) -> PathBuf {
-        self.0.0.folder().to_owned()
+        self.0.folder().to_owned()
     }
 
     fn is_reused(&self) -> bool {
-        self.0.0.is_reused()
+        self.0.is_reused()
     }
 
-    /// This and the next three are JSON.
+    /// The text of `result.json`.
     fn json(&self, py: Python) -> PyResult<String> {
-        detached(py, || self.0.json())
+        detached(py, || self.0.saved.to_json())
     }
 
-    fn summary(&self) -> PyResult<String> {
-        checked(|| Ok(self.0.summary().to_string()))
+    /// Its title and sentences, its short tables as text, and what is known of each figure, as JSON.
+    fn summary(&self) -> String {
+        let Page { title, answer, cautions, notes, tables, figures, .. } = &self.0.page;
+        let sentence = |text: &String| plain(text);
+        let short = tables.iter().filter(|table| table.shown == Shown::Everywhere);
+        let figure = |figure: &Figure| json!({"name": figure.name, "caption": sentence(&figure.caption)});
+        json!({
+            "kind": self.0.saved.kind,
+            "title": plain(title),
+            "answer": sentence(answer),
+            "notes": cautions.iter().chain(notes).map(sentence).collect::<Vec<_>>(),
+            "tables": short.map(Table::text).collect::<Vec<_>>(),
+            "figures": figures.iter().map(figure).collect::<Vec<_>>(),
+        })
+        .to_string()
     }
 
+    /// By name, each table's columns, as JSON.
     fn tables(&self, py: Python) -> PyResult<String> {
-        detached(py, || Ok(serde_json::Value::Object(self.0.tables()).to_string()))
+        let columns = |table: &Table| (table.name.clone(), table.by_column().into());
+        detached(py, || Ok(json!(self.0.page.tables.iter().map(columns).collect::<Map<_, _>>()).to_string()))
     }
 
+    /// What a setting of a later command takes from it, as in a recipe's `{ from = "step" }`. It is JSON.
     fn taken_by(&self, command: &str, setting: &str, folder: PathBuf) -> PyResult<String> {
-        checked(|| Ok(self.0.taken_by(command, setting, &folder)?.to_string()))
+        checked(|| {
+            let kind = &self.0.saved.kind;
+            let link = commands::ALL
+                .iter()
+                .find(|(name, _)| name == command)
+                .and_then(|(_, fields)| study::link(fields, setting));
+            let kinds = link.ok_or_else(|| input!("`{setting}` cannot be taken from a result"))?.kinds;
+            let wanted = kinds.iter().map(|kind| format!("`{}`", command_name(kind))).collect::<Vec<_>>().join(" or ");
+            require!(
+                kinds.contains(&kind.as_str()),
+                "`{setting}` takes a result of {wanted}, and not of `{}`",
+                command_name(kind)
+            );
+            Ok(study::taken_from(&self.0.saved, &folder, setting)?.to_string())
+        })
     }
 
-    /// A figure's PNG, its SVG, and its width.
+    /// A figure's PNG, its SVG, and its width in pixels.
     fn picture(&self, py: Python, index: usize) -> PyResult<(Vec<u8>, String, usize)> {
-        let Picture { png, svg, width } = detached(py, || self.0.picture(index))?;
-        Ok((png, svg, width))
+        detached(py, || {
+            let canvas = self.0.page.figures.get(index).ok_or_else(|| input!("there is no figure {index}"))?.draw();
+            Ok((canvas.png()?, canvas.svg(false), canvas.width()))
+        })
     }
 
+    /// Copies a result to another folder. If `is_temporary`, the copy's paths no longer lead into the old one.
     #[staticmethod]
     fn copy(
         py: Python,
@@ -59,12 +115,14 @@ impl Result {
         force: bool,
         monitor: &Monitor,
     ) -> PyResult<()> {
-        detached(py, || Shown::copy(&old, &new, is_temporary, force, &*monitor.progress()))
+        detached(py, || {
+            Copier { from: &old, to: &new, moves_paths: is_temporary, force, progress: &*monitor.progress() }.run()
+        })
     }
 
-    /// Those of one of its safetensors files: each one's name, shape and first byte.
+    /// The tensors of one of its safetensors files, in the file's order.
     #[staticmethod]
-    fn tensors(path: PathBuf) -> PyResult<Vec<(String, Vec<usize>, usize)>> {
-        checked(|| Ok(Shown::tensors(&path)?.into_iter().map(|own| (own.name, own.shape, own.offset)).collect()))
+    fn tensors(path: PathBuf) -> PyResult<Vec<Stored>> {
+        checked(|| tensors_in(&path))
     }
 }

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::error::failure;
+use crate::figures::plain;
 use crate::progress::duration;
-use crate::report::plain;
-use crate::{Error, Progress, Result};
+use crate::{Progress, Result};
 
 /// The least time between two lines of progress in a log.
 const LOG_EVERY: Duration = Duration::from_secs(15);
@@ -31,7 +32,7 @@ pub(super) fn print(text: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        outcome => outcome.map_err(|e| Error::Failure(format!("cannot write to stdout: {e}"))),
+        outcome => outcome.map_err(|e| failure!("cannot write to stdout: {e}")),
     }
 }
 

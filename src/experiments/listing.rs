@@ -1,48 +1,43 @@
 //! The programs that the experiments draw, or pairs made of them, without a model's weights.
 
-use clap::Args;
 use serde_json::{Map, Value};
 
-use super::pairs::Candidate;
 use super::reach::{ADAPTED, FROZEN};
-use super::setup::values::{List, count};
-use super::setup::{Caller, DEFAULT_MODEL, ProgramSettings, Sampled, object, with_default};
+use super::setup::DEFAULT_MODEL;
 use crate::Result;
-use crate::error::require;
+use crate::error::{require, set_to, setting};
+use crate::experiments::counterfactuals::Candidate;
+use crate::experiments::setup::{Caller, ProgramSettings, Sampled, object};
+use crate::settings::{List, ModelName, settings};
 use crate::tasks::Change;
 
-#[derive(Args)]
-#[command(after_help = format!(
-    "By default these are the programs that `reach` scores: {FROZEN}.\n\n\
-     Example:\n  chainprobe programs --model smollm2-135m --chains 2 --depths 3 --n 5"
-))]
-pub(crate) struct ListingSettings {
-    #[arg(long, value_name = "LIST", alias = "depth")]
-    #[arg(help = with_default("The depths: 1,2,4 or 1-6 or 1:7", FROZEN.depths()))]
-    depths: Option<List>,
-    #[arg(long, value_parser = count::<1, 1_000_000>, conflicts_with_all = ["depths", "programs"])]
-    #[arg(help = format!(
-        "Instead, the first --n programs that `train` draws with this --max-depth, of {} chains by default",
-        ADAPTED.chains
+settings! {
+    /// Print the programs themselves, as JSON Lines
+    #[help(format!(
+        "By default these are the programs that `reach` scores: {FROZEN}.\n\n\
+         Example:\n  chainprobe programs --model smollm2-135m --chains 2 --depths 3 --n 5"
     ))]
-    max_depth: Option<usize>,
-    /// Print pairs for `--pairs` instead. The corrupt prompt has another root, at level 1, or another pointer at this level
-    #[arg(long, value_name = "LEVEL", value_parser = count::<1, 1_000_000>)]
-    corrupt_level: Option<usize>,
-    /// The model whose tokenizer decides which names and roots are single tokens
-    #[arg(long, default_value = DEFAULT_MODEL)]
-    model: String,
-    /// The seed of all random draws
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Show no progress
-    #[arg(long)]
-    quiet: bool,
-    /// The output is JSON Lines either way.
-    #[arg(long, hide = true)]
-    json: bool,
-    #[command(flatten)]
-    source: ProgramSettings,
+    pub(crate) struct ListingSettings {
+        /// The chain lengths: 1,2,4 or 1-6 or 1:7
+        #[rules(alias("depth"), usually(FROZEN.depths()))]
+        pub depths: Option<List>,
+        /// Instead, the first `--n` programs that `train` draws with this greatest depth
+        #[rules(within(1, 1_000_000), excludes(&["depths", "programs"]))]
+        pub max_depth: Option<usize>,
+        /// Print pairs for `--pairs` instead. The corrupt prompt has another root, at level 1, or another pointer at this level
+        #[rules(within(1, 1_000_000))]
+        pub corrupt_level: Option<usize>,
+        /// The model whose tokenizer decides which names and roots are single tokens
+        pub model: ModelName = DEFAULT_MODEL.into(),
+        /// The seed of all random draws
+        pub seed: u64,
+        /// Show no progress
+        pub quiet: bool,
+        /// The output is JSON Lines either way
+        #[rules(hidden)]
+        pub json: bool,
+        pub source: ProgramSettings,
+    }
 }
 
 impl ListingSettings {
@@ -65,7 +60,7 @@ impl ListingSettings {
             }
         };
         progress.end();
-        supply.notes().iter().for_each(|note| progress.note(note));
+        supply.notes().iter().for_each(|note| progress.tell(note));
         let Some(level) = self.corrupt_level else { return programs.iter().map(object).collect() };
 
         let change = if level == 1 { Change::Value } else { Change::Pointer(level) };
@@ -74,7 +69,9 @@ impl ListingSettings {
         for (index, program) in programs.into_iter().enumerate() {
             require!(
                 program.depth >= Some(level),
-                "--corrupt-level {level} needs programs of at least that depth; give --depths"
+                "{} needs programs of at least that depth; give {}",
+                set_to("corrupt_level", level),
+                setting("depths")
             );
             let (tokenizer, shape) = (checkpoint.tokenizer(), checkpoint.architecture());
             if let Some(candidate) = Candidate::of(tokenizer, shape, &supply.programs, program, change, index)? {

@@ -1,5 +1,7 @@
-//! One module for each question, with its defaults and its whole protocol. A module's `run` takes a [`Subject`] and gives
-//! a value: it prints nothing and writes no file. For a result in a folder, see [`runs`](crate::runs).
+//! One module for each command, with its `Settings`, its whole protocol, its `Outcome` and its page.
+//!
+//! Every `Settings` is an [`Experiment`], and can be run as the command line would run it. Most modules also have a
+//! function `run`, which takes a [`Subject`] and some prompts, and writes no file.
 //!
 //! `docs/method.md` defines each measurement, and the results serialise to the fields in `docs/results.md`.
 //!
@@ -16,41 +18,100 @@
 //! ```
 
 pub mod ablate;
-pub(crate) mod answer;
-pub(crate) mod attention;
-pub(crate) mod circuit;
-mod contrast;
+pub mod answer;
+pub mod attention;
+pub mod circuit;
 pub mod cutoff;
-pub(crate) mod generate;
-pub(crate) mod given;
+pub mod generate;
+pub mod lab;
 pub mod lens;
-pub(crate) mod listing;
-pub(crate) mod logits;
-mod pairs;
-pub(crate) mod passages;
+pub mod logits;
 pub mod patch;
-pub(crate) mod paths;
+pub mod paths;
 pub mod probe;
-pub(crate) mod published;
 pub mod reach;
 pub mod record;
 pub mod relay;
-mod restore;
-mod scoring;
-pub(crate) mod setup;
-pub(crate) mod spelling;
 pub mod strides;
-mod subject;
 pub mod sweep;
-mod thought;
 pub mod trace;
 pub mod train;
 
+// What the experiments share.
+mod contrast;
+mod cost;
+mod counterfactuals;
+mod experiment;
+pub(crate) mod listing;
+pub(crate) mod pages;
+pub mod pairs;
+pub(crate) mod passages;
+mod restore;
+mod scoring;
+#[doc(hidden)]
+pub mod setup;
+mod spelling;
+mod subject;
+mod thought;
+
+use std::sync::LazyLock;
+
+use crate::Result;
+use crate::error::input;
+
 pub(crate) use crate::checkpoint::Question;
-pub use pairs::Keep;
+pub(crate) use cost::{Cost, Workload};
+pub use counterfactuals::Keep;
+pub(crate) use experiment::{AnyExperiment, Entry};
+pub use experiment::{Experiment, Headline};
+pub use restore::MarginKind;
 pub use scoring::{Accuracy, Item};
+pub use setup::{Common, LoopSettings, Measuring, Output, ProgramSettings, PromptSettings, TableSettings};
 pub(crate) use subject::Journal;
 pub use subject::Subject;
+
+/// Every experiment. A line here makes it a command, a method in Python, and a step for recipes.
+pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    vec![
+        Entry::of::<reach::Settings>(),
+        Entry::of::<cutoff::Settings>(),
+        Entry::of::<trace::Settings>(),
+        Entry::of::<patch::Settings>(),
+        Entry::of::<attention::Settings>(),
+        Entry::of::<logits::Settings>(),
+        Entry::of::<paths::Settings>(),
+        Entry::of::<circuit::Settings>(),
+        Entry::of::<ablate::Settings>(),
+        Entry::of::<relay::Settings>(),
+        Entry::of::<strides::Settings>(),
+        Entry::of::<probe::Settings>(),
+        Entry::of::<lens::Settings>(),
+        Entry::of::<generate::Settings>(),
+        Entry::of::<answer::Settings>(),
+        Entry::of::<record::Settings>(),
+        Entry::of::<train::Settings>(),
+        Entry::of::<sweep::Settings>(),
+        Entry::of::<lab::train::Settings>(),
+        Entry::of::<lab::graft::Settings>(),
+        Entry::of::<lab::inspect::Settings>(),
+        Entry::of::<lab::prune::Settings>(),
+        Entry::of::<lab::corpus::Settings>(),
+    ]
+});
+
+/// A kind of result's command, as it is typed.
+#[doc(hidden)]
+pub fn command_name(kind: &str) -> String {
+    kind.replace('-', " ")
+}
+
+/// The experiment that has this kind of result.
+pub(crate) fn entry(kind: &str) -> Result<&'static Entry> {
+    let known = || ALL.iter().map(|entry| command_name(entry.kind)).collect::<Vec<_>>().join(", ");
+    ALL.iter()
+        .find(|entry| entry.kind == kind)
+        .ok_or_else(|| input!("{:?} is not one of {}", command_name(kind), known()))
+}
 
 /// Maps items in parallel, as for tokenising them. An error is that of the first item that has one.
 fn on_all_threads<I: Sync, O: Send>(

@@ -7,6 +7,7 @@
 //! ```
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 
 use super::contrast::Contrast;
 use super::scoring::Asked;
@@ -14,6 +15,8 @@ use super::{Question, Subject};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::{Batch, Edit, Read, Results, Run, Site, SiteKind};
+use crate::experiments::scoring::ask_question;
+use crate::settings::choices;
 
 /// Margins closer than this are equal: the difference is within the rounding of f32 logits.
 pub(super) const EQUAL_MARGINS: f32 = 1e-4;
@@ -21,10 +24,12 @@ pub(super) const EQUAL_MARGINS: f32 = 1e-4;
 /// A strip's runs have at most this many tokens in all, so that a batch of one strip is small.
 const STRIP_TOKENS: usize = 65_536;
 
+choices!(MarginKind, Direction);
+
 /// What a margin is made of. With lists, p is the sum over the list.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum MarginKind {
+pub enum MarginKind {
     /// log p(answer) − log p(foil)
     #[default]
     Margin,
@@ -33,9 +38,9 @@ pub(crate) enum MarginKind {
 }
 
 /// Which prompt is run.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Direction {
+pub enum Direction {
     /// The corrupt one, with an activation from the clean one
     #[default]
     Restore,
@@ -149,7 +154,7 @@ impl MarginKind {
         if self == Self::Margin && question.answers.iter().all(|answer| answer.len() == 1) {
             return Ok(AskedMargin::Logits(batch.logits(run, question.ids.len() - 1, &question.answers.concat())?));
         }
-        question.ask(batch, run).map(AskedMargin::Logprobs)
+        ask_question(batch, run, question).map(AskedMargin::Logprobs)
     }
 
     /// The first `right` scores are of answers, and the rest of foils.

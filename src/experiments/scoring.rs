@@ -119,60 +119,58 @@ pub(super) struct Asked<'a> {
     rest: Vec<Vec<Read<Prediction>>>,
 }
 
-impl Question {
-    /// A program with its candidates.
-    pub fn of(tokenizer: &Tokenizer, shape: &Architecture, program: &Program) -> Result<Self> {
-        require!(
-            program.candidates.contains(&program.answer),
-            "the answer {:?} is not among its program's candidates",
-            program.answer
+/// Tokenizes a program with its candidates.
+pub(crate) fn question_of(tokenizer: &Tokenizer, shape: &Architecture, program: &Program) -> Result<Question> {
+    require!(
+        program.candidates.contains(&program.answer),
+        "the answer {:?} is not among its program's candidates",
+        program.answer
+    );
+    tokenizer.tokenize(shape, &program.asked(), &program.answers()).map_err(|error| match program.depth {
+        Some(depth) => error.at(format_args!("a program of depth {depth}")),
+        None => error.at(format_args!("the program with answer {:?}", program.answer)),
+    })
+}
+
+/// Asks a batch for a question's scores. `run` must be on its prompt. Each answer of several tokens is a branch of its own. An answer of no
+/// tokens stands for every text that does not start with another answer.
+pub(super) fn ask_question<'a>(batch: &mut Batch, run: Run, question: &'a Question) -> Result<Asked<'a>> {
+    let last = question.ids.len() - 1;
+    let first_tokens: Vec<u32> = question.answers.iter().filter_map(|answer| answer.first().copied()).collect();
+    let first = batch.predict(run, last, &first_tokens)?;
+    let mut rest = Vec::new();
+    for answer in &question.answers {
+        let run = if answer.len() > 1 { batch.extend(run, &answer[..answer.len() - 1])? } else { run };
+        rest.push((1..answer.len()).map(|i| batch.predict(run, last + i, &answer[i..=i])).collect::<Result<_>>()?);
+    }
+    Ok(Asked { question, first, rest })
+}
+
+pub(super) fn item_of(question: &Question, tokenizer: &Tokenizer, program: &Program, scores: Scores) -> Item {
+    let right = program.queried_chain();
+    let extensions = extensions_of(question);
+    let goes_on = extensions.iter().any(|&[short, long]| short == right && scores.greedy[long]);
+    Item {
+        program: program.clone(),
+        logprobs: scores.logprobs,
+        top: scores.top,
+        top_token: Some(tokenizer.token(scores.top)),
+        exact: scores.greedy[right] && !goes_on,
+        answer_tokens: tokenizer.tokens(&question.answers[right]),
+        extensions,
+    }
+}
+
+/// Each pair of answers of which the second starts with the first.
+fn extensions_of(question: &Question) -> Vec<[usize; 2]> {
+    let mut found = Vec::new();
+    for (long, tokens) in question.answers.iter().enumerate().filter(|(_, tokens)| tokens.len() > 1) {
+        let starts = |own: &Vec<u32>| own.len() < tokens.len() && tokens.starts_with(own);
+        found.extend(
+            (0..question.answers.len()).filter(|&short| starts(&question.answers[short])).map(|short| [short, long]),
         );
-        tokenizer.tokenize(shape, &program.asked(), &program.answers()).map_err(|error| match program.depth {
-            Some(depth) => error.at(format_args!("a program of depth {depth}")),
-            None => error.at(format_args!("the program with answer {:?}", program.answer)),
-        })
     }
-
-    /// `run` must be on this question's prompt. Each answer of several tokens is a branch of its own. An answer of no
-    /// tokens stands for every text that does not start with another answer.
-    pub(super) fn ask(&self, batch: &mut Batch, run: Run) -> Result<Asked<'_>> {
-        let last = self.ids.len() - 1;
-        let first_tokens: Vec<u32> = self.answers.iter().filter_map(|answer| answer.first().copied()).collect();
-        let first = batch.predict(run, last, &first_tokens)?;
-        let mut rest = Vec::new();
-        for answer in &self.answers {
-            let run = if answer.len() > 1 { batch.extend(run, &answer[..answer.len() - 1])? } else { run };
-            rest.push((1..answer.len()).map(|i| batch.predict(run, last + i, &answer[i..=i])).collect::<Result<_>>()?);
-        }
-        Ok(Asked { question: self, first, rest })
-    }
-
-    pub(super) fn item(&self, tokenizer: &Tokenizer, program: &Program, scores: Scores) -> Item {
-        let right = program.queried_chain();
-        let extensions = self.extensions();
-        let goes_on = extensions.iter().any(|&[short, long]| short == right && scores.greedy[long]);
-        Item {
-            program: program.clone(),
-            logprobs: scores.logprobs,
-            top: scores.top,
-            top_token: Some(tokenizer.token(scores.top)),
-            exact: scores.greedy[right] && !goes_on,
-            answer_tokens: tokenizer.tokens(&self.answers[right]),
-            extensions,
-        }
-    }
-
-    /// Each pair of answers of which the second starts with the first.
-    pub(super) fn extensions(&self) -> Vec<[usize; 2]> {
-        let mut found = Vec::new();
-        for (long, tokens) in self.answers.iter().enumerate().filter(|(_, tokens)| tokens.len() > 1) {
-            let starts = |own: &Vec<u32>| own.len() < tokens.len() && tokens.starts_with(own);
-            found.extend(
-                (0..self.answers.len()).filter(|&short| starts(&self.answers[short])).map(|short| [short, long]),
-            );
-        }
-        found
-    }
+    found
 }
 
 impl Asked<'_> {

@@ -7,7 +7,8 @@ use super::{Question, Subject, thought};
 use crate::Result;
 use crate::checkpoint::{Answer, AnswerSpace, Prompt};
 use crate::engine::Results;
-use crate::error::require;
+use crate::error::{require, set_to};
+use crate::experiments::scoring::ask_question;
 
 /// The most prompts that are checked. They are spread evenly over all.
 const MOST: usize = 200;
@@ -22,12 +23,12 @@ pub(crate) struct OtherSpelling {
     pub checked: usize,
     pub likelier: usize,
     /// The one that gains the most, as it was scored and in the other spelling.
-    pub scored: Spelling,
-    pub other: Spelling,
+    pub scored: Spelt,
+    pub other: Spelt,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Spelling {
+pub(crate) struct Spelt {
     pub text: String,
     pub logprob: f32,
 }
@@ -60,7 +61,7 @@ pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Opt
         |question| question.ids.len(),
         |batch, question| {
             let run = subject.prompt(batch, &question.ids)?;
-            let asked = question.ask(batch, run)?;
+            let asked = ask_question(batch, run, question)?;
             Ok(move |results: &Results| Ok(asked.scores(results)?.logprobs))
         },
     )?;
@@ -68,8 +69,8 @@ pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Opt
     let likelier: Vec<usize> = (0..questions.len()).filter(|index| gain(index) > FAR.ln()).collect();
     let clearest = likelier.iter().max_by(|a, b| gain(a).total_cmp(&gain(b)));
     let Some(&clearest) = clearest else { return Ok(None) };
-    let [scored, other] = [0, 1]
-        .map(|way| Spelling { text: questions[clearest].spellings[way].clone(), logprob: logprobs[clearest][way] });
+    let [scored, other] =
+        [0, 1].map(|way| Spelt { text: questions[clearest].spellings[way].clone(), logprob: logprobs[clearest][way] });
 
     let preferred = likelier.iter().filter(|&&index| logprobs[index][1] > PROBABLE.ln()).count();
     let is_chosen = subject.tokenizer().prompting().answer_space != AnswerSpace::Auto;
@@ -77,13 +78,15 @@ pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Opt
     require!(
         is_chosen || 2 * preferred <= questions.len(),
         "the model would spell {preferred} of the {} answers checked otherwise, such as {:?} at {:.2} against {:?} at {:.2}. Give \
-         --answer-space {of_other} for its spelling, with no space written before the answers, or --answer-space {of_scored} \
+         {} for its spelling, with no space written before the answers, or {} \
          to keep this one",
         questions.len(),
         other.text,
         other.logprob,
         scored.text,
-        scored.logprob
+        scored.logprob,
+        set_to("answer_space", of_other),
+        set_to("answer_space", of_scored)
     );
     Ok(Some(OtherSpelling { checked: questions.len(), likelier: likelier.len(), scored, other }))
 }

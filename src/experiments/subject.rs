@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 
 use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::{Adapter, AdapterKind, Batch, Edit, Model, Results, Run};
+use crate::error::input;
+use crate::settings::Settings;
 use crate::{Error, Progress, Result, Silent};
 
 /// Keeps finished pieces of work, so that an interrupted experiment need not repeat them.
@@ -33,12 +35,14 @@ pub struct Subject<'a> {
     adapter: Option<(Arc<Adapter>, Edit)>,
     pub(crate) progress: &'a dyn Progress,
     journal: &'a dyn Journal,
+    /// Whether a command made it from its settings.
+    is_of_command: bool,
 }
 
 impl<'a> Subject<'a> {
     /// The frozen model.
     pub fn new(model: &'a Model) -> Self {
-        Self { model, adapter: None, progress: &Silent, journal: &Silent }
+        Self { model, adapter: None, progress: &Silent, journal: &Silent, is_of_command: false }
     }
 
     /// Measures the model with an adapter in place.
@@ -51,8 +55,27 @@ impl<'a> Subject<'a> {
         Self { progress, ..self }
     }
 
-    pub(crate) fn with_journal(self, journal: &'a dyn Journal) -> Self {
-        Self { journal, ..self }
+    /// The subject of a command, which keeps its unfinished work in a journal.
+    pub(crate) fn in_command(self, journal: &'a dyn Journal) -> Self {
+        Self { journal, is_of_command: true, ..self }
+    }
+
+    pub(crate) fn without_journal(&self) -> Self {
+        Self { journal: &Silent, ..self.clone() }
+    }
+
+    /// Checks the settings that a library's user gives to an experiment's `run`. That function is handed its model and its
+    /// prompts, and reads only the settings that are named here. To ignore another would give a plausible wrong number.
+    pub(crate) fn accept(&self, settings: &impl Settings, read: &str) -> Result<()> {
+        if self.is_of_command {
+            return Ok(());
+        }
+        let changed = crate::settings::changed(settings);
+        if let Some(unread) = changed.iter().find(|name| read.split(' ').all(|own| own != **name)) {
+            let way_out = "give it to the `Subject` or the prompts, or run the settings with `Experiment::run`";
+            return Err(input!("{} is not read by this function; {way_out}", crate::error::setting(unread)));
+        }
+        crate::settings::check_limits(settings)
     }
 
     /// The same on another model, such as a looped one.
@@ -115,7 +138,7 @@ impl<'a> Subject<'a> {
 
     pub(crate) fn remember(&self, key: &str, value: &impl Serialize) -> Result<()> {
         self.model.check_files()?;
-        self.journal.put(key, &serde_json::to_vec(value).map_err(|e| Error::Failure(e.to_string()))?)
+        self.journal.put(key, &serde_json::to_vec(value).map_err(Error::failure)?)
     }
 
     /// Does a piece of work, unless the journal has its output.

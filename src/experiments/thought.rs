@@ -4,7 +4,7 @@ use super::Subject;
 use crate::Result;
 use crate::checkpoint::{Answer, Prompt, THOUGHT, Thinking};
 use crate::engine::Results;
-use crate::error::require;
+use crate::error::{require, set_to};
 
 /// How many prompts are checked.
 const CHECKED: usize = 8;
@@ -34,8 +34,9 @@ pub(super) fn check(subject: &Subject, prompts: impl Iterator<Item = Prompt>) ->
     require!(
         2 * opens.iter().filter(|&&opens| opens).count() <= opens.len(),
         "the model begins with {} even with thinking off, where its answer would be scored. End `messages` with a turn of \
-         the assistant's that closes a thought, or give --thinking on",
-        THOUGHT[0]
+         the assistant's that closes a thought, or give {}",
+        THOUGHT[0],
+        set_to("thinking", "on")
     );
     Ok(())
 }

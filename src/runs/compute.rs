@@ -6,21 +6,23 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::folder::{Folder, Leave, Wanted};
+use super::folder::{ExpectedResult, Folder, Replaceable};
 use super::store::Store;
 use super::{Context, Done, command_line, slug};
 use crate::error::input;
-use crate::experiments::setup::{Job, Product, SubJobs, SubResult, Used, Workspace, words};
-use crate::report::{self, PAGE, Page};
+use crate::experiments::setup::{Job, Product, SubJobs, SubResult, Used, Workspace};
+use crate::figures::PAGE;
+use crate::report::conclude;
 use crate::saved::{METHOD, Run, Saved, VERSION};
-use crate::{Result, files};
+use crate::settings::words;
+use crate::{Result, figures, files};
 
 /// A job on its way to its folder.
 struct Runner<'a> {
     job: Job,
     context: &'a Context,
     path: PathBuf,
-    /// As it could be typed.
+    /// The command, as it could be typed.
     command: String,
     /// Whether a finished result is computed again.
     recomputes: bool,
@@ -38,7 +40,7 @@ impl Context {
         job.started = Instant::now();
         job.stated.retain(|name, _| !["threads", "json", "quiet", "force"].contains(&name.as_str()));
         let command = command_line(&[vec![job.kind.to_owned()], words(&job.stated)].concat());
-        let downloading = job.host.download_time();
+        let downloading = job.model.download_time();
         Runner { command, recomputes: false, only_reuse, downloading, ..Runner::new(job, self) }.run()
     }
 }
@@ -60,13 +62,13 @@ fn is_forced(job: &Job) -> bool {
 
 impl<'a> Runner<'a> {
     fn new(mut job: Job, context: &'a Context) -> Self {
-        let usual = || format!("reports/{}/{}-{}", slug(job.host.name()), job.kind, &job.digest[..10]);
+        let usual = || format!("reports/{}/{}-{}", slug(job.model.name()), job.kind, &job.digest[..10]);
         let out = job.settings.get("out").and_then(Value::as_str).map_or_else(usual, String::from);
         job.settings.insert("out".into(), out.as_str().into());
         Self {
             context,
             path: out.into(),
-            command: context.line.clone(),
+            command: context.line.clone().unwrap_or_default(),
             recomputes: is_forced(&job),
             only_reuse: context.only_reuse,
             downloading: Duration::ZERO,
@@ -74,12 +76,12 @@ impl<'a> Runner<'a> {
         }
     }
 
-    fn wanted(&self) -> Wanted<'_> {
-        Wanted { kind: self.job.kind, digest: &self.job.digest, settings: &self.job.settings }
+    fn expected(&self) -> ExpectedResult<'_> {
+        ExpectedResult { kind: self.job.kind, digest: &self.job.digest, settings: &self.job.settings }
     }
 
-    fn leave(&self) -> Leave<'_> {
-        Leave { force: is_forced(&self.job), inputs: &self.job.inputs }
+    fn replaceable(&self) -> Replaceable<'_> {
+        Replaceable { force: is_forced(&self.job), inputs: &self.job.inputs }
     }
 
     fn run(mut self) -> Result<Done> {
@@ -98,13 +100,13 @@ impl<'a> Runner<'a> {
             }
             return self.reuse(saved);
         }
-        folder.check_replaceable(self.job.writes.iter().copied().chain([PAGE]), self.leave())?;
-        folder.keep_earlier(&self.wanted(), progress)?;
+        folder.check_replaceable(self.job.writes.iter().copied().chain([PAGE]), self.replaceable())?;
+        folder.keep_earlier(&self.expected(), progress)?;
         if folder.journal.0.exists() {
             progress.note(&format!("Resuming the unfinished work in {}.", self.path.display()));
         }
 
-        let cache = Store(files::own_cache().join("passages").join(self.job.host.cache_key()));
+        let cache = Store(files::own_cache().join("passages").join(self.job.model.cache_key()));
         let workspace = Workspace {
             folder: &folder.path,
             digest: &folder.digest,
@@ -114,7 +116,7 @@ impl<'a> Runner<'a> {
         };
         let product = self.job.work(&workspace);
         // Changed weights spoil a result, and explain a failure.
-        self.job.host.check_files()?;
+        self.job.model.check_files()?;
         self.save(product?, &folder)
     }
 
@@ -123,7 +125,7 @@ impl<'a> Runner<'a> {
         if self.recomputes {
             return Ok(None);
         }
-        let found = self.wanted().found_in(&self.path);
+        let found = self.expected().found_in(&self.path);
         let found = if is_forced(&self.job) { found.unwrap_or(None) } else { found? };
         Ok(found.filter(|saved| has_data(saved, &self.path) && (self.job.is_whole)(saved, &self.path, self.context)))
     }
@@ -131,10 +133,10 @@ impl<'a> Runner<'a> {
     fn draw_again(&self, saved: &mut Saved, folder: &Folder) -> Result<()> {
         let progress = self.context.progress();
         progress.note("A table or figure was missing or changed, so they are drawn again.");
-        let drawn = report::files(&[Page::of(saved)?])?;
+        let drawn = figures::files(&[conclude(saved)?])?;
         saved.run.record_drawn(&drawn);
-        folder.keep_earlier(&self.wanted(), progress)?;
-        folder.publish(saved, &drawn, self.leave())
+        folder.keep_earlier(&self.expected(), progress)?;
+        folder.publish(saved, &drawn, self.replaceable())
     }
 
     fn save(&self, Product { fields, data, written, chosen }: Product, folder: &Folder) -> Result<Done> {
@@ -144,7 +146,7 @@ impl<'a> Runner<'a> {
         for name in written {
             sums.insert(name.clone(), Some(folder.checksum_of_written(&name)?));
         }
-        let Used { device, dtype, model, adapter } = job.host.used(&folder.path);
+        let Used { device, dtype, model, adapter } = job.model.used(&folder.path);
         let run = Run {
             version: VERSION.into(),
             command: self.command.clone(),
@@ -163,15 +165,15 @@ impl<'a> Runner<'a> {
         let mut settings = job.settings.clone();
         settings.extend(chosen);
         let mut saved = Saved { format: files::FORMAT, kind: job.kind.into(), run, settings, fields };
-        saved.fields.extend((job.derive)(&saved)?);
         name_data(&mut saved, &folder.path);
 
-        let page = Page::of(&saved)?;
-        let drawn = report::files(std::slice::from_ref(&page))?;
+        let page = conclude(&mut saved)?;
+        let drawn = figures::files(std::slice::from_ref(&page))?;
         saved.run.record_drawn(&drawn);
-        let downloading = job.host.download_time() - self.downloading;
+        let downloading = job.model.download_time() - self.downloading;
         saved.run.seconds = job.started.elapsed().saturating_sub(downloading).as_secs_f64();
-        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), self.leave())?;
+        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), self.replaceable())?;
+        let page = self.context.respelt(page, || conclude(&mut saved))?;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }
 
@@ -179,10 +181,14 @@ impl<'a> Runner<'a> {
     fn reuse(self, mut saved: Saved) -> Result<Done> {
         saved.settings.extend(self.job.settings.into_iter().filter(|(_, value)| !value.is_null()));
         saved.run.notes = self.job.notes;
-        Used { model: saved.run.model, adapter: saved.run.adapter, .. } = self.job.host.used(&self.path);
-        saved.fields.extend((self.job.derive)(&saved)?);
+        Used { model: saved.run.model, adapter: saved.run.adapter, .. } = self.job.model.used(&self.path);
         name_data(&mut saved, &self.path);
-        Ok(Done { page: Page::of(&saved)?, saved, folder: self.path, reused: true })
+        Ok(Done {
+            page: self.context.progress().spelling().during(|| conclude(&mut saved))?,
+            saved,
+            folder: self.path,
+            reused: true,
+        })
     }
 }
 
@@ -200,7 +206,7 @@ fn has_data(Saved { run, .. }: &Saved, folder: &Path) -> bool {
     run.files.iter().all(|(name, sum)| sum.is_none() || run.is_intact(folder, name))
 }
 
-/// Whether the others are.
+/// Whether the figures and tables are as they were written.
 fn has_drawings(Saved { run, .. }: &Saved, folder: &Path) -> bool {
     run.files.iter().all(|(name, sum)| sum.is_some() || run.is_intact(folder, name))
 }

@@ -4,15 +4,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::folder::{Folder, Leave, Wanted};
+use super::folder::{ExpectedResult, Folder, Replaceable};
 use super::report::pages_in;
-use crate::error::require;
-use crate::report::{self, shell_word};
+use crate::error::{require, switch};
+use crate::figures::shell_word;
 use crate::saved::{RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 /// Copies a result with all that is under its folder, such as a sweep's trainings.
-pub(crate) struct Copier<'a> {
+pub struct Copier<'a> {
     pub from: &'a Path,
     pub to: &'a Path,
     /// Whether paths into `from` become paths into `to`. The name of `from` must then be one that no prompt has.
@@ -35,25 +35,25 @@ impl Copier<'_> {
         if !from.join(RESULT).exists() {
             return self.copy_entries(from, to, &|_| false);
         }
-        let mut saved = self.moved(Saved::load(from)?)?;
+        let mut saved = self.moved(super::open(from)?)?;
         let digest = saved.run.digest.clone();
         let folder = Folder::claim(to, &digest, self.progress)?;
-        let wanted = Wanted { kind: &saved.kind, digest: &digest, settings: &saved.settings };
+        let expected = ExpectedResult { kind: &saved.kind, digest: &digest, settings: &saved.settings };
         if !self.force {
-            wanted.found_in(to)?;
+            expected.found_in(to)?;
         }
-        let leave = Leave { force: self.force, inputs: &[] };
-        folder.check_replaceable(saved.run.files.keys().map(String::as_str), leave)?;
-        folder.keep_earlier(&wanted, self.progress)?;
+        let replaceable = Replaceable { force: self.force, inputs: &[] };
+        folder.check_replaceable(saved.run.files.keys().map(String::as_str), replaceable)?;
+        folder.keep_earlier(&expected, self.progress)?;
         self.copy_entries(from, to, &|name| name == RESULT || saved.run.files.contains_key(name))?;
 
         let is_data = |(name, sum): &(&String, &Option<String>)| sum.is_some() && !name.contains('/');
         let read = |(name, _): (&String, _)| Ok((name.clone(), read(&from.join(name))?));
         let mut contents = saved.run.files.iter().filter(is_data).map(read).collect::<Result<Vec<_>>>()?;
-        let drawn = report::files(&pages_in(&saved, to)?)?;
+        let drawn = crate::figures::files(&pages_in(&mut saved, to)?)?;
         saved.run.record_drawn(&drawn);
         contents.extend(drawn);
-        folder.publish(&saved, &contents, leave)
+        folder.publish(&saved, &contents, replaceable)
     }
 
     /// Hidden entries, which are unfinished work, stay behind.
@@ -70,7 +70,12 @@ impl Copier<'_> {
             }
             let bytes = read(&entry.path())?;
             let is_free = self.force || std::fs::read(&target).map_or(true, |own| own == bytes);
-            require!(is_free, "{} exists; choose another folder, or allow replacing it with --force", target.display());
+            require!(
+                is_free,
+                "{} exists; choose another folder, or allow replacing it with {}",
+                target.display(),
+                switch("force")
+            );
             files::write_whole(&target, &bytes).map_err(|e| Error::writing(&target, e))?;
         }
         Ok(())
@@ -85,11 +90,10 @@ impl Copier<'_> {
         // A word that needed quotes has them already.
         let typed = if shell_word(&from) == from { shell_word(&to) } else { to.clone() };
         let command = saved.run.command.replace(&from, &typed);
-        let failed = |error: serde_json::Error| Error::Failure(error.to_string());
-        let mut json = serde_json::to_value(saved).map_err(failed)?;
+        let mut json = serde_json::to_value(saved).map_err(Error::failure)?;
         replace_in(&mut json, &from, &to);
         json["run"]["command"] = command.into();
-        serde_json::from_value(json).map_err(failed)
+        serde_json::from_value(json).map_err(Error::failure)
     }
 }
 

@@ -10,10 +10,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value};
 
+use super::migrate;
 use super::store::Store;
-use crate::error::{input, require};
-use crate::experiments::setup::INCIDENTAL;
-use crate::saved::{self, METHOD, RESULT, Saved};
+use crate::error::{InputKind, input, require, setting, switch};
+use crate::saved::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
@@ -28,76 +28,57 @@ pub(crate) fn uninterrupted() -> MutexGuard<'static, ()> {
 
 /// What a result may replace besides its own earlier files.
 #[derive(Clone, Copy)]
-pub(crate) struct Leave<'a> {
-    /// Any other file.
+pub(crate) struct Replaceable<'a> {
+    /// Whether it may replace any other file.
     pub force: bool,
-    /// But never these.
+    /// The job's inputs, which it never replaces.
     pub inputs: &'a [PathBuf],
 }
 
 /// The result that a command is after.
-pub(crate) struct Wanted<'a> {
+pub(crate) struct ExpectedResult<'a> {
     pub kind: &'a str,
     pub digest: &'a str,
     pub settings: &'a Map<String, Value>,
 }
 
-impl Wanted<'_> {
+impl ExpectedResult<'_> {
     /// That result, if a folder has it. Any other result there is an error, unless this one corrects it.
     pub fn found_in(&self, path: &Path) -> Result<Option<Saved>> {
         if !path.join(RESULT).exists() {
             return Ok(None);
         }
-        let saved = Saved::load(&path.join(RESULT));
-        let saved = saved.map_err(|e| input!("{e}; choose another --out, or replace it with --force"))?;
+        let saved = migrate::open(&path.join(RESULT));
+        let saved = saved.map_err(|e| {
+            input!("{e}; choose another {}, or replace it with {}", setting("out"), switch("force"))
+                .of_kind(InputKind::Occupied)
+        })?;
         if saved.run.digest == self.digest {
             return Ok(Some(saved));
         }
-        require!(
-            self.corrects(&saved),
-            "{} holds a `{}` result of other settings; choose another --out, or replace it with --force",
+        if self.corrects(&saved) {
+            return Ok(None);
+        }
+        let other = input!(
+            "{} holds a `{}` result of other settings; choose another {}, or replace it with {}",
             path.display(),
-            saved.kind
+            saved.kind,
+            setting("out"),
+            switch("force")
         );
-        Ok(None)
+        Err(other.of_kind(InputKind::Occupied))
     }
 
     /// Whether a result is of the same command, by an earlier method.
     fn corrects(&self, old: &Saved) -> bool {
-        // The old result has filled in what the command leaves open: a layer from the cutoff, or a test on chains.
-        let was_left_open = |name: &str| match name {
-            "layer" | "layers" => old.fields.get("cutoff").is_some_and(|cutoff| !cutoff.is_null()),
-            "depths" | "n" => old.kind == "train" || old.kind == "sweep",
-            _ => false,
-        };
-        // These had defaults that are now the adapter's, are implied by a file, or are measured.
-        let has_any =
-            |names: &[&str]| names.iter().any(|name| self.settings.get(*name).is_some_and(|own| !own.is_null()));
-        let has_adapter = has_any(&["adapter", "init"]);
-        let had_other_default = |name: &str, value: &Value| match name {
-            "chat" => *value == false && (has_adapter || has_any(&["programs", "pairs", "data"])),
-            "bos" | "answer_space" => *value == "auto" && has_adapter,
-            "edges" => *value == 200 && self.settings.get(name).is_some_and(Value::is_null),
-            _ => false,
-        };
-        let is_same = |(name, value): (&String, &Value)| {
-            let agrees = |own: &Value| own == value || (own.is_null() && was_left_open(name));
-            INCIDENTAL.contains(&name.as_str())
-                || had_other_default(name, value)
-                || self.settings.get(name).is_none_or(agrees)
-        };
-        old.run.method < METHOD
-            && old.run.digest != self.digest
-            && old.kind == self.kind
-            && (has_adapter || !has_any(&["system", "prompt_template"]))
-            && old.settings.iter().all(is_same)
+        old.run.digest != self.digest && migrate::is_outdated(old, self.kind, self.settings)
     }
 }
 
 /// A folder that this process may write to.
 pub(crate) struct Folder {
     pub path: PathBuf,
-    /// Of the settings that it was claimed for.
+    /// The digest of the settings that it was claimed for.
     pub digest: String,
     pub journal: Store,
     /// The folders that did not exist before, deepest first.
@@ -110,7 +91,11 @@ impl Folder {
     pub fn claim(path: &Path, digest: &str, progress: &dyn Progress) -> Result<Self> {
         let unusable = |error: std::io::Error| match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Error::writing(path, error),
-            _ => input!("the output folder {} cannot be written ({error}); choose another with --out", path.display()),
+            _ => input!(
+                "the output folder {} cannot be written ({error}); choose another with {}",
+                path.display(),
+                setting("out")
+            ),
         };
         let created = path.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
         let created = created.map(Path::to_owned).collect();
@@ -127,24 +112,37 @@ impl Folder {
     }
 
     /// Refuses to replace a file that the folder's result did not write, unless forced, and an input file even then.
-    pub fn check_replaceable<'a>(&self, names: impl IntoIterator<Item = &'a str>, leave: Leave) -> Result<()> {
+    pub fn check_replaceable<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+        replaceable: Replaceable,
+    ) -> Result<()> {
         let owned = Saved::load(&self.path).map(|old| old.run.files).unwrap_or_default();
-        let inputs: Vec<PathBuf> = leave.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let inputs: Vec<PathBuf> = replaceable.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
         for (name, file) in names.into_iter().map(|name| (name, self.path.join(name))).filter(|(_, file)| file.exists())
         {
             let is_input =
                 [&file, &self.path].iter().any(|path| path.canonicalize().is_ok_and(|path| inputs.contains(&path)));
-            require!(!is_input, "the result would replace its own input, {}; choose another --out", file.display());
             require!(
-                leave.force || owned.contains_key(name),
-                "{} exists; choose another --out, or allow replacing it with --force",
-                file.display()
+                !is_input,
+                "the result would replace its own input, {}; choose another {}",
+                file.display(),
+                setting("out")
             );
+            if !replaceable.force && !owned.contains_key(name) {
+                let taken = input!(
+                    "{} exists; choose another {}, or allow replacing it with {}",
+                    file.display(),
+                    setting("out"),
+                    switch("force")
+                );
+                return Err(taken.of_kind(InputKind::Occupied));
+            }
         }
         Ok(())
     }
 
-    /// Of a file that the work wrote on its way. If it is gone, the work must start over to write it again.
+    /// The checksum of a file that the work wrote on its way. If it is gone, the work must start over to write it again.
     pub fn checksum_of_written(&self, name: &str) -> Result<String> {
         let file = self.path.join(name);
         let bytes = fs::read(&file).ok().filter(|bytes| !bytes.is_empty()).ok_or_else(|| {
@@ -154,10 +152,10 @@ impl Folder {
         Ok(files::digest(bytes))
     }
 
-    /// Copies aside what the work would replace: a result that `wanted` corrects, and files that someone has changed.
-    pub fn keep_earlier(&self, wanted: &Wanted, progress: &dyn Progress) -> Result<()> {
+    /// Copies aside what the work would replace: a result that `expected` corrects, and files that someone has changed.
+    pub fn keep_earlier(&self, expected: &ExpectedResult, progress: &dyn Progress) -> Result<()> {
         let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
-        let is_corrected = wanted.corrects(&old);
+        let is_corrected = expected.corrects(&old);
         let own = old.run.files.keys().map(String::as_str).filter(|name| is_inside(name));
         let names: Vec<&str> = if is_corrected {
             own.chain([RESULT]).collect()
@@ -179,8 +177,8 @@ impl Folder {
     }
 
     /// Replaces the folder's result.
-    pub fn publish(&self, saved: &Saved, files: &[saved::File], leave: Leave) -> Result<()> {
-        self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), leave)?;
+    pub fn publish(&self, saved: &Saved, files: &[saved::File], replaceable: Replaceable) -> Result<()> {
+        self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), replaceable)?;
         let stage = self.path.join(PROGRESS).join("stage");
         let json = saved.to_json()?;
         let _ = fs::remove_dir_all(&stage);
@@ -192,7 +190,7 @@ impl Folder {
                 return Err(Error::writing(&self.path.join(name), error));
             }
         }
-        self.set_aside_data(saved, leave)?;
+        self.set_aside_data(saved, replaceable)?;
         let moved = fs::rename(&stage, self.path.join(PROGRESS).join("ready")).and_then(|()| self.move_into_place());
         moved.map_err(|e| Error::writing(&self.path, e))?;
         let _ = fs::remove_dir_all(&self.journal.0);
@@ -201,9 +199,9 @@ impl Folder {
 
     /// Moves to `earlier/` the old result's data that the new one does not replace, so that none of it is lost, and none is
     /// taken for the new result's. An input of the new result stays.
-    fn set_aside_data(&self, new: &Saved, leave: Leave) -> Result<()> {
+    fn set_aside_data(&self, new: &Saved, replaceable: Replaceable) -> Result<()> {
         let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
-        let inputs: Vec<PathBuf> = leave.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let inputs: Vec<PathBuf> = replaceable.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let is_free = |name: &str| {
             self.path.join(name).canonicalize().is_ok_and(|file| !inputs.iter().any(|input| file.starts_with(input)))
         };

@@ -19,57 +19,64 @@
 mod compute;
 mod copy;
 mod folder;
+mod migrate;
 mod panics;
-mod registry;
 mod report;
 mod store;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use clap::{Args, FromArgMatches};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-pub(crate) use copy::Copier;
-pub(crate) use folder::{Folder, Leave, Wanted, uninterrupted};
-pub(crate) use panics::{note_place, without_panics};
-pub(crate) use registry::{AnyExperiment, InLab, OnModel, first_paragraph, flags_of, typed};
-pub(crate) use report::{ReportSettings, Summary};
-
-use crate::error::input;
-use crate::experiments::setup::{Caller, Experiment, Flags};
-use crate::report::{PAGE, Page, shell_word};
+use crate::error::{Spelling, failure, input};
+use crate::experiments::Experiment;
+use crate::experiments::setup::Caller;
+use crate::experiments::{self, AnyExperiment, command_name};
+use crate::figures::{PAGE, Page, shell_word};
 use crate::saved::Saved;
+use crate::settings::{self, Fields, Settings};
 use crate::{Error, Progress, Result};
+
+#[doc(hidden)]
+pub use copy::Copier;
+pub(crate) use folder::{ExpectedResult, Folder, Replaceable, uninterrupted};
+pub(crate) use migrate::open;
+pub(crate) use panics::note_place;
+#[doc(hidden)]
+pub use panics::without_panics;
+pub(crate) use report::{ReportSettings, Summary};
 
 /// A command with its settings, checked as far as they can be without reading a file.
 pub struct Command {
     action: Action,
-    /// As it could be typed.
+    /// The command, as it could be typed.
     line: String,
-    threads: Option<usize>,
 }
 
 enum Action {
-    Experiment(AnyExperiment),
+    Experiment(Box<dyn AnyExperiment>),
     Report(ReportSettings),
 }
 
 /// A result in its folder.
 pub struct Done {
-    pub(crate) saved: Saved,
-    pub(crate) page: Page,
+    #[doc(hidden)]
+    pub saved: Saved,
+    #[doc(hidden)]
+    pub page: Page,
     pub(crate) folder: PathBuf,
     pub(crate) reused: bool,
 }
 
 /// What a command runs within.
+#[doc(hidden)]
 #[derive(Clone)]
-pub(crate) struct Context {
+pub struct Context {
     pub caller: Caller,
-    /// The command, as it could be typed.
-    pub line: String,
+    /// The command as it was typed. Without that, results record one that could have been.
+    pub line: Option<String>,
     /// Whether to fail instead of computing a result that is not there yet.
     pub only_reuse: bool,
     /// What starts the command line, where that is not this process's own program.
@@ -82,16 +89,25 @@ impl Command {
     /// `task`, `models` or `checkpoint` in the lab.
     pub fn new(name: &str, settings: &Value) -> Result<Self> {
         let kind = name.replace(' ', "-");
-        let (action, arguments) = if kind == "report" {
-            let (settings, arguments) = parse(settings)?;
-            (Action::Report(settings), arguments)
-        } else {
-            let arguments = flags_of(&kind)?.checked_arguments(settings)?;
-            let experiment = AnyExperiment::from_arguments(&kind, &arguments).map_err(refusal)?;
-            (Action::Experiment(experiment), arguments)
-        };
-        let name = kind.split('-').map(String::from).collect();
-        Ok(Self { action, line: command_line(&[name, arguments].concat()), threads: threads_in(settings) })
+        let given = settings::by_name(settings)?;
+        if kind == "report" {
+            let action = Action::Report(ReportSettings::from_json(settings)?);
+            return Ok(Self { action, line: line_of(&kind, &Fields::of::<ReportSettings>(), &given) });
+        }
+        let entry = experiments::entry(&kind)?;
+        Ok(Self { action: Action::Experiment((entry.read)(settings)?), line: line_of(&kind, &entry.fields, &given) })
+    }
+
+    /// An experiment's command, from its typed settings.
+    pub fn of<E: Experiment>(settings: E) -> Result<Self> {
+        settings.validate()?;
+        let fields = Fields::of::<E>();
+        let changed = settings::changed(&settings);
+        let mut given = settings.to_json();
+        given.retain(|name, _| {
+            changed.contains(&name.as_str()) || fields.find(name).is_some_and(|field| field.is_required)
+        });
+        Ok(Self { line: line_of(E::KIND, &fields, &given), action: Action::Experiment(Box::new(settings)) })
     }
 
     /// Computes the result and saves it, unless its folder has it already.
@@ -100,41 +116,49 @@ impl Command {
     }
 
     pub(crate) fn run_within(self, context: Context) -> Result<Done> {
-        let context = Context { line: self.line, ..context };
-        on_threads(self.threads, || match self.action {
-            Action::Experiment(experiment) => context.run(experiment),
+        let context = Context { line: context.line.or(Some(self.line)), ..context };
+        match self.action {
+            Action::Experiment(experiment) => on_threads(experiment.threads(), || context.run(experiment)),
             Action::Report(settings) => settings.run(&context),
-        })
+        }
     }
 }
 
 impl Context {
     pub fn new(caller: Caller) -> Self {
-        Self { caller, line: String::new(), only_reuse: false, program: None }
+        Self { caller, line: None, only_reuse: false, program: None }
     }
 
-    pub fn progress(&self) -> &dyn Progress {
+    pub(crate) fn progress(&self) -> &dyn Progress {
         &*self.caller.progress
     }
 
-    pub fn run(&self, experiment: impl Experiment) -> Result<Done> {
+    pub(crate) fn run(&self, experiment: Box<dyn AnyExperiment>) -> Result<Done> {
         self.compute(experiment.prepare(&self.caller)?)
+    }
+
+    /// A page as the caller should see it. Saved pages spell settings as flags, so for another spelling it is drawn again.
+    fn respelt(&self, page: Page, draw: impl FnOnce() -> Result<Page>) -> Result<Page> {
+        match self.progress().spelling() {
+            Spelling::Flags => Ok(page),
+            other => other.during(draw),
+        }
     }
 }
 
 impl Done {
     /// Reads a result from its folder, without the model. A study or a report needs the results that it sums up too.
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut saved = Saved::load(folder)?;
+        let mut saved = open(folder)?;
         let folder = if folder.is_dir() { folder } else { folder.parent().unwrap_or(folder) };
         compute::name_data(&mut saved, folder);
-        let page = report::pages_in(&saved, folder)?.swap_remove(0);
+        let page = report::pages_in(&mut saved, folder)?.swap_remove(0);
         Ok(Self { saved, page, folder: folder.to_owned(), reused: true })
     }
 
     /// All of `result.json`.
     pub fn json(&self) -> Result<Value> {
-        serde_json::to_value(&self.saved).map_err(|e| Error::Failure(e.to_string()))
+        serde_json::to_value(&self.saved).map_err(Error::failure)
     }
 
     /// The fields of its kind, as the `Outcome` of that kind's module in [`experiments`](crate::experiments).
@@ -164,29 +188,18 @@ impl Done {
     }
 }
 
-fn refusal(error: clap::Error) -> Error {
-    Error::Input(first_paragraph(&error))
+/// The command line that gives a kind of command these settings.
+pub(crate) fn line_of(kind: &str, fields: &Fields, given: &Map<String, Value>) -> String {
+    let name = command_name(kind).split(' ').map(String::from).collect();
+    command_line(&[name, fields.arguments(given)].concat())
 }
 
-/// Settings by name as one struct of them, and as the words that would be typed for them.
-pub(crate) fn parse<Settings: Args + FromArgMatches>(settings: &Value) -> Result<(Settings, Vec<String>)> {
-    let flags = Flags::of::<Settings>();
-    let arguments = flags.checked_arguments(settings)?;
-    let matches = flags.0.no_binary_name(true).try_get_matches_from(&arguments).map_err(refusal)?;
-    Ok((Settings::from_arg_matches(&matches).map_err(refusal)?, arguments))
-}
-
-/// Of settings that have been parsed.
-pub(crate) fn threads_in(settings: &Value) -> Option<usize> {
-    let threads = &settings["threads"];
-    threads.as_str().map_or(threads.to_string(), String::from).trim().parse().ok()
-}
-
-/// In a pool of its own, so that the rest of the process keeps its threads.
-pub(crate) fn on_threads<T: Send>(threads: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let Some(threads) = threads else { return work() };
+/// Does some work in a pool of its own, so that the rest of the process keeps its threads.
+#[doc(hidden)]
+pub fn on_threads<T: Send>(threads: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let Some(threads) = threads.filter(|&threads| threads != rayon::current_num_threads()) else { return work() };
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    pool.map_err(|e| Error::Failure(format!("cannot start {threads} threads: {e}")))?.install(work)
+    pool.map_err(|e| failure!("cannot start {threads} threads: {e}"))?.install(work)
 }
 
 pub(crate) fn command_line(arguments: &[String]) -> String {

@@ -4,7 +4,8 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::panic::AssertUnwindSafe;
 use std::sync::{Mutex, PoisonError};
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::failure;
 
 /// Where the latest panic happened, on whichever thread.
 static PANIC_PLACE: Mutex<String> = Mutex::new(String::new());
@@ -20,12 +21,12 @@ pub(crate) fn note_place(panic: &std::panic::PanicHookInfo) {
 }
 
 /// Turns a panic, ours or a dependency's, into an error that says where it happened.
-pub(crate) fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         let message = message.unwrap_or("no message");
         let place = PANIC_PLACE.lock().unwrap_or_else(PoisonError::into_inner);
-        Err(Error::Failure(format!("internal error, which is a bug in chainprobe: {message}{place}")))
+        Err(failure!("internal error, which is a bug in chainprobe: {message}{place}"))
     })
 }
 

@@ -3,56 +3,60 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use clap::Args;
-use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::folder::{Folder, Leave, Wanted};
-use super::{Context, Done};
+use super::folder::{ExpectedResult, Folder, Replaceable};
+use super::{Context, Done, open};
 use crate::engine::Dtype;
-use crate::error::require;
+use crate::error::{require, setting};
 use crate::experiments::setup::{Output, object};
-use crate::lab::warm_up::{self, WarmUp};
-use crate::report::{self, Page};
+use crate::figures::Page;
 use crate::saved::{METHOD, ModelUsed, RESULT, Run, Saved, Study, VERSION};
-use crate::{Error, Result, files};
+use crate::settings::{Form, Settings, settings};
+use crate::{Error, Result, figures, files, report};
 
 /// How many levels of folders are searched for results.
 const DEPTH: usize = 4;
 
-#[derive(Args, Serialize)]
-#[command(after_help = "Example:\n  chainprobe report reports/smollm2-135m reports/smollm2-360m --out comparison")]
-pub(crate) struct ReportSettings {
-    /// Results' folders, or folders that hold them
-    #[arg(value_name = "DIR", required = true)]
-    folders: Vec<String>,
-    #[command(flatten)]
-    #[serde(flatten)]
-    output: Output,
+settings! {
+    /// Put saved results on one page, without the model
+    #[help("Example:\n  chainprobe report reports/smollm2-135m reports/smollm2-360m --out comparison")]
+    pub(crate) struct ReportSettings {
+        /// The folders of results, or folders that hold them
+        #[rules(positional, form(Form::Result))]
+        pub folders: Vec<String>,
+        pub output: Output,
+    }
 }
 
 impl ReportSettings {
     pub fn run(mut self, context: &Context) -> Result<Done> {
         let started = Instant::now();
-        let Gathered { paths, results, study } = Gathered::from(&self.folders)?;
+        let Gathered { paths, mut results, study } = Gathered::from(&self.folders)?;
         let digest = files::digest(
             json!([VERSION, results.iter().map(|saved| &saved.run.digest).collect::<Vec<_>>()]).to_string(),
         );
         let out = PathBuf::from(self.output.out.get_or_insert(format!("reports/report-{}", &digest[..10])).clone());
         // Even with --force, a report replaces only another report: it cannot stand in for a measurement.
         if let Ok(other) = Saved::load(&out) {
-            require!(other.kind == "report", "{} holds a `{}` result; choose another --out", out.display(), other.kind);
+            require!(
+                other.kind == "report",
+                "{} holds a `{}` result; choose another {}",
+                out.display(),
+                other.kind,
+                setting("out")
+            );
         }
         let folder = Folder::claim(&out, &digest, context.progress())?;
         if !self.output.force {
-            Wanted { kind: "report", digest: &digest, settings: &object(&self)? }.found_in(&out)?;
+            ExpectedResult { kind: "report", digest: &digest, settings: &self.to_json() }.found_in(&out)?;
         }
         let summary = Summary {
             kind: "report",
-            settings: object(&self)?,
+            settings: self.to_json(),
             fields: object(&json!({ "results": paths }))?,
             study: study.as_ref(),
-            results: &results,
+            results: &mut results,
             started,
         };
         summary.publish(context, &folder, self.output.force)
@@ -63,7 +67,7 @@ impl ReportSettings {
 struct Gathered {
     paths: Vec<PathBuf>,
     results: Vec<Saved>,
-    /// If they hold exactly one.
+    /// The study that they hold, if they hold exactly one.
     study: Option<Study>,
 }
 
@@ -78,8 +82,8 @@ impl Gathered {
         }
         let mut seen = std::collections::HashSet::new();
         found.retain(|(_, saved)| seen.insert(saved.run.digest.clone()));
-        for (path, saved) in &found {
-            Page::of(saved).map_err(|e| e.at(path.display()))?;
+        for (path, saved) in &mut found {
+            report::conclude(saved).map_err(|e| e.at(path.display()))?;
         }
         let (paths, results) = found.into_iter().unzip();
         Ok(Self { paths, results, study: if studies.len() == 1 { studies.pop() } else { None } })
@@ -98,7 +102,7 @@ fn find(path: &Path, depth: usize, found: &mut Vec<(PathBuf, Saved)>, studies: &
         folders.sort();
         return folders.iter().try_for_each(|folder| find(folder, depth - 1, found, studies));
     }
-    let saved = Saved::load(path)?;
+    let saved = open(path)?;
     match saved.kind.as_str() {
         "report" => {}
         "study" if depth > 0 => {
@@ -114,17 +118,9 @@ fn find(path: &Path, depth: usize, found: &mut Vec<(PathBuf, Saved)>, studies: &
     Ok(())
 }
 
-/// An overview and then each result's page, or a lone result's page alone.
-fn pages(study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<Vec<Page>> {
-    match (results, study) {
-        ([only], None) => Ok(vec![Page::of(only)?]),
-        _ => Page::of_many(study, results, warm_ups),
-    }
-}
-
 /// A saved result's page. A study or a report has several, from the results that it sums up.
-pub(super) fn pages_in(saved: &Saved, folder: &Path) -> Result<Vec<Page>> {
-    let (results, study) = match saved.kind.as_str() {
+pub(super) fn pages_in(saved: &mut Saved, folder: &Path) -> Result<Vec<Page>> {
+    let (mut results, study) = match saved.kind.as_str() {
         "study" => {
             let study: Study = saved.outcome().map_err(|e| e.at(folder.display()))?;
             let done = study.tasks.iter().filter(|task| task.error.is_none());
@@ -136,9 +132,9 @@ pub(super) fn pages_in(saved: &Saved, folder: &Path) -> Result<Vec<Page>> {
                 Gathered::from(&saved.setting::<Vec<PathBuf>>("folders").unwrap_or_default())?;
             (results, study)
         }
-        _ => return Ok(vec![Page::of(saved).map_err(|e| e.at(folder.display()))?]),
+        _ => return Ok(vec![report::conclude(saved).map_err(|e| e.at(folder.display()))?]),
     };
-    let mut pages = pages(study.as_ref(), &results, &warm_up::among(&results)?)?;
+    let (_, mut pages) = report::sum_up(study.as_ref(), &mut results)?;
     pages[0].origin.get_or_insert((saved.run.command.clone(), format!("chainprobe {}", saved.run.version)));
     Ok(pages)
 }
@@ -149,28 +145,29 @@ pub(crate) struct Summary<'a> {
     pub settings: Map<String, Value>,
     pub fields: Map<String, Value>,
     pub study: Option<&'a Study>,
-    pub results: &'a [Saved],
+    pub results: &'a mut [Saved],
     pub started: Instant,
 }
 
 impl Summary<'_> {
     /// Saves it, with all the results' pages in its report.
     pub fn publish(mut self, context: &Context, folder: &Folder, force: bool) -> Result<Done> {
-        let warm_ups = warm_up::among(self.results)?;
-        if !warm_ups.is_empty() {
-            self.fields.insert("warm_ups".into(), json!(warm_ups));
-        }
-        let mut pages = pages(self.study, self.results, &warm_ups)?;
+        let (findings, mut pages) = report::sum_up(self.study, self.results)?;
+        self.fields.extend(object(&findings)?);
         let run = self.run(context, &folder.digest);
         pages[0].origin.get_or_insert((run.command.clone(), format!("chainprobe {VERSION}")));
-        let Self { kind, settings, fields, .. } = self;
+        let Self { kind, settings, fields, study, results, .. } = self;
         let mut saved = Saved { format: files::FORMAT, kind: kind.into(), run, settings, fields };
 
-        let drawn = report::files(&pages)?;
+        let drawn = figures::files(&pages)?;
         saved.run.record_drawn(&drawn);
-        folder.keep_earlier(&Wanted { kind, digest: &folder.digest, settings: &saved.settings }, context.progress())?;
-        folder.publish(&saved, &drawn, Leave { force, inputs: &[] })?;
-        Ok(Done { saved, page: pages.swap_remove(0), folder: folder.path.clone(), reused: false })
+        folder.keep_earlier(
+            &ExpectedResult { kind, digest: &folder.digest, settings: &saved.settings },
+            context.progress(),
+        )?;
+        folder.publish(&saved, &drawn, Replaceable { force, inputs: &[] })?;
+        let page = context.respelt(pages.swap_remove(0), || Ok(report::sum_up(study, results)?.1.swap_remove(0)))?;
+        Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }
 
     /// Its model and device are the first result's.
@@ -178,7 +175,7 @@ impl Summary<'_> {
         let first = self.results.first().map(|saved| &saved.run);
         Run {
             version: VERSION.into(),
-            command: context.line.clone(),
+            command: context.line.clone().unwrap_or_default(),
             seed: first.map_or(0, |run| run.seed),
             device: first.map_or("cpu".into(), |run| run.device.clone()),
             dtype: first.map_or(Dtype::F32, |run| run.dtype),

@@ -10,14 +10,16 @@ use rand_xoshiro::rand_core::SeedableRng;
 use serde::{Deserialize, Serialize};
 
 use super::argmax;
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::failure;
 
 /// k-means keeps the best of this many starts.
 const STARTS: usize = 200;
 
 /// Points on their first two principal components.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Projection {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Projection {
     pub points: Vec<[f64; 2]>,
     /// Each component's share of the variance.
     pub explained: [f64; 2],
@@ -44,7 +46,7 @@ pub(crate) fn project(points: ArrayView2<f64>) -> Result<Projection> {
     // linfa finds a few components by an iteration that can stop short without saying so. Asked for all, it needs none.
     let all = points.nrows().min(points.ncols());
     let pca = Pca::params(all).fit(&DatasetBase::from(points.view()));
-    let pca = pca.map_err(|e| Error::Failure(format!("cannot find principal components: {e}")))?;
+    let pca = pca.map_err(|e| failure!("cannot find principal components: {e}"))?;
     for (component, axis) in pca.components().rows().into_iter().take(2).enumerate() {
         let along = points.dot(&axis);
         let sign = along[argmax(along.iter().map(|x| x.abs()))].signum();
@@ -60,8 +62,7 @@ pub(crate) fn project(points: ArrayView2<f64>) -> Result<Projection> {
 pub(crate) fn k_means(points: ArrayView2<f64>, count: usize, seed: u64) -> Result<Vec<usize>> {
     let parameters = KMeans::params_with_rng(count.min(points.nrows()), Xoshiro256Plus::seed_from_u64(seed));
     let fitted = parameters.n_runs(STARTS).fit(&DatasetBase::from(points));
-    let clusters: Array1<usize> =
-        fitted.map_err(|e| Error::Failure(format!("cannot find clusters: {e}")))?.predict(&points);
+    let clusters: Array1<usize> = fitted.map_err(|e| failure!("cannot find clusters: {e}"))?.predict(&points);
     let mut seen = Vec::new();
     let number = |&cluster: &usize| {
         if !seen.contains(&cluster) {

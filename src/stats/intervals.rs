@@ -122,7 +122,7 @@ fn student(degrees: usize) -> f64 {
 
 /// One sum over another, with its bootstrap interval over the items. A single item has no interval.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ratio {
+pub struct Ratio {
     pub value: f64,
     pub low: Option<f64>,
     pub high: Option<f64>,
@@ -130,12 +130,12 @@ pub(crate) struct Ratio {
 
 impl Ratio {
     /// The values of a grid's cells, and the low and the high ends of their intervals.
-    pub fn grids(cells: &[Vec<Option<Self>>]) -> [Vec<Vec<Option<f64>>>; 3] {
+    pub(crate) fn grids(cells: &[Vec<Option<Self>>]) -> [Vec<Vec<Option<f64>>>; 3] {
         let parts: [fn(Self) -> Option<f64>; 3] = [|cell| Some(cell.value), |cell| cell.low, |cell| cell.high];
         parts.map(|part| cells.iter().map(|row| row.iter().map(|cell| cell.and_then(part)).collect()).collect())
     }
 
-    pub fn interval(self) -> Option<[f64; 2]> {
+    pub(crate) fn interval(self) -> Option<[f64; 2]> {
         Some([self.low?, self.high?])
     }
 }

@@ -4,14 +4,15 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 use unicode_normalization::UnicodeNormalization;
 
 const ARTICLES: [&str; 3] = ["a", "an", "the"];
 
 /// What a written answer may differ in from an accepted one.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Matching {
+pub enum Matching {
     /// Case, a first article and a sentence's punctuation. Signs, decimal points and symbols count
     #[default]
     Strict,
@@ -88,12 +89,12 @@ impl Matching {
     }
 
     /// Whether the text has the same words as any of the answers. A blank text matches none.
-    pub fn exact_match(self, text: &str, accepted: &[String]) -> bool {
+    pub(crate) fn exact_match(self, text: &str, accepted: &[String]) -> bool {
         accepted.iter().map(|answer| self.words(text, answer)).any(|[own, right]| own == right && !own.is_empty())
     }
 
     /// The best over the answers. Each word counts as often as it occurs.
-    pub fn f1(self, text: &str, accepted: &[String]) -> f64 {
+    pub(crate) fn f1(self, text: &str, accepted: &[String]) -> f64 {
         let against = |answer: &String| {
             let [written, mut unmatched] = self.words(text, answer);
             let is_verdict = |words: &[String]| matches!(words, [word] if ["yes", "no", "noanswer"].contains(&&**word));

@@ -8,6 +8,7 @@ use linfa_linalg::triangular::{SolveTriangularInplace, UPLO};
 use ndarray::{Array1, Array2, ArrayView2, Axis, s};
 
 use super::argmax;
+use crate::error::failure;
 use crate::{Error, Result};
 
 pub(crate) struct Ridge {
@@ -29,7 +30,7 @@ pub(crate) struct Fit {
 }
 
 fn failed(error: linfa_linalg::LinalgError) -> Error {
-    Error::Failure(format!("a ridge probe could not be solved: {error}"))
+    failure!("a ridge probe could not be solved: {error}")
 }
 
 fn column_means(rows: ArrayView2<f64>) -> Array1<f64> {

@@ -7,27 +7,26 @@ use serde_json::{Value, json};
 use super::recipe::{Recipe, Step};
 use crate::Result;
 use crate::error::{input, require};
-use crate::experiments::setup::Flags;
-use crate::experiments::setup::names::Meaning;
+use crate::experiments::lab::{corpus, train};
 use crate::experiments::{ablate, cutoff, paths, strides};
-use crate::lab::{corpus, train};
 use crate::saved::Saved;
+use crate::settings::{Fields, Form};
 
-/// Flags that the study itself sets.
+/// The settings that the study itself gives.
 pub(super) const RESERVED: [&str; 5] = ["out", "json", "quiet", "force", "threads"];
 
-pub(super) fn flags_of(step: &Step) -> Result<&'static Flags> {
-    crate::runs::flags_of(&step.kind()).map_err(|e| e.at(&step.command.place))
+pub(super) fn fields_of(step: &Step) -> Result<&'static Fields> {
+    Ok(&crate::experiments::entry(&step.kind()).map_err(|e| e.at(&step.command.place))?.fields)
 }
 
 /// The settings that a recipe may give a command.
-pub(super) fn settings_of(flags: &Flags) -> impl Iterator<Item = &str> {
-    flags.names().filter(|name| !RESERVED.contains(name))
+pub(super) fn settings_of(fields: &Fields) -> impl Iterator<Item = &str> {
+    fields.all.iter().map(|field| field.name).filter(|name| !RESERVED.contains(name))
 }
 
-/// Whether it is one of those.
-pub(super) fn takes(flags: &Flags, name: &str) -> bool {
-    settings_of(flags).any(|own| own == name)
+/// Whether a recipe may give a command this setting.
+pub(super) fn takes(fields: &Fields, name: &str) -> bool {
+    settings_of(fields).any(|own| own == name)
 }
 
 /// Whether a setting that is meant for every step that has it makes sense for this one.
@@ -61,27 +60,27 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
 }
 
 /// How a setting can come from an earlier step.
-pub(crate) struct Link {
+pub struct Link {
     /// The kinds of that step's result.
     pub kinds: &'static [&'static str],
     /// A value for the setting while the recipe is checked.
     pub stand_in: &'static str,
 }
 
-pub(crate) fn link(flags: &Flags, setting: &str) -> Option<Link> {
-    match flags.meaning(setting) {
-        Meaning::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
-        Meaning::Direction => Some(Link { kinds: &["probe", "train"], stand_in: "a" }),
-        Meaning::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
-        Meaning::Text => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
-        Meaning::Model | Meaning::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
+pub fn link(fields: &Fields, setting: &str) -> Option<Link> {
+    match fields.form(setting) {
+        Form::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
+        Form::Direction => Some(Link { kinds: &["probe", "train"], stand_in: "a" }),
+        Form::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
+        Form::Passages => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
+        Form::Model | Form::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
         _ if setting == "layer" => Some(Link { kinds: &["cutoff"], stand_in: "0" }),
         _ => None,
     }
 }
 
 /// What a later step's setting takes from the result in a folder.
-pub(crate) fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
+pub fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
     let named = |path: &Path| json!(path.display().to_string());
     Ok(match saved.kind.as_str() {
         "cutoff" => {

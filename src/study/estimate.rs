@@ -6,27 +6,16 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::cost::{self, Cost, THREAD_RATE};
+use super::cost::{self, Size};
 use super::plan::Plan;
 use crate::Progress;
 use crate::checkpoint::{Checkpoint, aliases, hub};
 use crate::engine::{Device, Options, Runtime};
+use crate::error::setting;
+use crate::experiments::command_name;
+use crate::figures::{Shown, Table, plain, row};
 use crate::progress::{bytes, duration};
-use crate::report::{Shown, Table, plain, row};
-use crate::runs::typed;
 use crate::saved::RESULT;
-
-/// Operations a second on a data-centre GPU, as assumed.
-const GPU_RATE: f64 = 100e12;
-
-#[derive(Clone, Copy)]
-struct Size {
-    bytes: f64,
-    /// Those that a token goes through: with experts, the chosen ones alone.
-    active_bytes: f64,
-    blocks: f64,
-    is_at_hand: bool,
-}
 
 fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
     if let Some(alias) = aliases::find(model).filter(|_| !Path::new(model).join("config.json").exists()) {
@@ -53,7 +42,7 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
     let mut sizes = BTreeMap::new();
     let mut rows = Vec::new();
     let mut entries = Vec::new();
-    let mut total_seconds = 0.0;
+    let mut total_seconds = Some(0.0);
     let mut total_download = 0.0;
     let has_gpu = Runtime::new(&Options::default()).is_ok_and(|runtime| runtime.device != Device::Cpu);
     for task in &plan.tasks {
@@ -65,20 +54,18 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
             .get("device")
             .and_then(Value::as_str)
             .and_then(|text| text.parse().ok())
-            .unwrap_or(if task.flags.is_default("device", &json!("cpu")) { Device::Cpu } else { Device::Auto });
+            .unwrap_or(if task.fields.is_default("device", &json!("cpu")) { Device::Cpu } else { Device::Auto });
         let is_wanted = matches!(device, Device::Cuda(_)) || (device == Device::Auto && has_gpu);
-        let on_gpu = is_wanted && task.flags.has("device");
-        let rate = if on_gpu { GPU_RATE } else { THREAD_RATE * rayon::current_num_threads() as f64 };
+        let on_gpu = is_wanted && task.fields.has("device");
         let download = size.filter(|size| is_first && !size.is_at_hand).map(|size| size.bytes);
-        // A weight is two bytes, and costs two operations for each token; the embeddings cost none.
-        let of_size = |size: Size| Cost {
-            seconds: 1.0 + 0.8 * size.active_bytes * cost::tokens(task, size.blocks) / rate,
-            bytes: 1.15 * size.bytes + 5e8,
-        };
-        let cost = if task.is_in_lab() { cost::in_lab(plan, task, on_gpu) } else { size.map(of_size) };
-        let (seconds, memory) = cost.map(|cost| (cost.seconds, cost.bytes)).unzip();
+        let needs =
+            if task.is_in_lab() { cost::in_lab(plan, task) } else { size.and_then(|size| cost::on_model(task, size)) };
+        let seconds = needs.as_ref().filter(|_| !on_gpu).map(|needs| needs.cpu_seconds);
+        let memory = needs.map(|needs| needs.bytes);
         let has_result = out.join(&task.name).join(RESULT).exists();
-        total_seconds += seconds.filter(|_| !has_result).unwrap_or(0.0);
+        if !has_result {
+            total_seconds = total_seconds.zip(seconds).map(|(total, own)| total + own);
+        }
         total_download += download.unwrap_or(0.0);
         let needs: Vec<&str> = task.links.iter().map(|(_, parent)| plan.tasks[*parent].name.as_str()).collect();
         entries.push(json!({
@@ -89,7 +76,7 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
         let [download, memory] = [download, memory].map(|size| size.map(|size| bytes(size as u64)));
         rows.push(row![
             &*task.name,
-            typed(&task.command),
+            command_name(&task.command),
             model,
             (!needs.is_empty()).then(|| needs.join(", ")),
             download,
@@ -105,9 +92,10 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
         Table::new("plan", Shown::Everywhere, "task, command, model, needs, download, memory, time", rows).text();
     let download = if total_download > 0.0 { bytes(total_download as u64) } else { "nothing".into() };
     plain(&format!(
-        "{table}\nAbout {} in all, with {download} to download, into {}.\n\
-         Times may be off by a factor of two, or more on a GPU. Memory includes the weights; --memory lowers it.\n",
-        duration(total_seconds),
-        out.display()
+        "{table}\n{} in all, with {download} to download, into {}.\n\
+         Times are for the CPU, and may be off by a factor of two. A task on a GPU has none. Memory includes the weights; {} lowers it.\n",
+        total_seconds.map_or("An unknown time".into(), |seconds| format!("About {}", duration(seconds))),
+        out.display(),
+        setting("memory")
     ))
 }

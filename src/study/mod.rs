@@ -6,81 +6,72 @@
 mod commands;
 mod cost;
 mod estimate;
+mod merge;
 mod plan;
 mod recipe;
 mod sbatch;
-mod settings;
 mod slurm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use clap::Args;
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::error::{input, require};
-use crate::experiments::setup::values::count;
+use crate::error::{input, message, require, setting};
 use crate::experiments::setup::{Caller, Output, object};
-use crate::report::PAGE;
-use crate::runs::{self, AnyExperiment, Context, Done, Folder, Leave, Summary, Wanted, command_line, slug};
+use crate::figures::PAGE;
+use crate::runs::{self, Context, Done, ExpectedResult, Folder, Replaceable, Summary, slug};
 use crate::saved::{Comparison, Saved, Study, TaskSummary};
+use crate::settings::settings;
+use crate::settings::{Fields, Form, ModelName, Settings, TableFile};
 use crate::stats::mean;
 use crate::{Error, Progress, Result, files};
-pub(crate) use commands::{link, taken_from};
 use plan::{Plan, Task};
 use recipe::Recipe;
 
-#[derive(Args, Serialize)]
-#[command(after_help = "Example:\n  chainprobe study quick --model smollm2-135m --dry-run")]
-pub(crate) struct StudySettings {
-    #[arg(help = format!("A TOML file, or one of: {}", recipe::names()))]
-    recipe: String,
-    /// Use this model in place of the recipe's; give it again for each further model
-    #[arg(long)]
-    model: Vec<String>,
-    /// Use the pairs of this file in every step that takes some
-    #[arg(long, value_name = "FILE")]
-    pairs: Option<String>,
-    /// For every task on pairs: refuse, skip or align
-    #[arg(long)]
-    uneven: Option<String>,
-    /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
-    #[arg(long, value_name = "[STEP.]NAME=VALUE")]
-    set: Vec<String>,
-    /// For every task: auto, cpu, cuda or cuda:N
-    #[arg(long)]
-    device: Option<String>,
-    /// For every task: f32, bf16 or split
-    #[arg(long)]
-    dtype: Option<String>,
-    /// For every task: the memory to use, such as 4GB
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<String>,
-    /// For every task: the seed
-    #[arg(long)]
-    seed: Option<u64>,
-    /// CPU threads [default: all, or on Slurm 4 for each task]
-    #[arg(long, value_parser = count::<1, 1024>)]
-    threads: Option<usize>,
-    /// List the tasks, with estimates of download, memory and time, and run nothing
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    #[serde(flatten)]
-    cluster: slurm::Cluster,
-    #[command(flatten)]
-    #[serde(flatten)]
-    output: Output,
-    /// On Slurm: the one task to run, or the number of tasks to write the report.
-    #[arg(long, hide = true, requires = "plan")]
-    #[serde(skip)]
-    task: Option<usize>,
-    /// On Slurm: the digest of the plan that was submitted.
-    #[arg(long, hide = true)]
-    #[serde(skip)]
-    plan: Option<String>,
+#[doc(hidden)]
+pub use commands::{link, taken_from};
+
+settings! {
+    /// Run a recipe of commands, here or on Slurm, into one report
+    #[help(format!("Built-in recipes: {}.\n\nExample:\n  chainprobe study quick --model smollm2-135m --dry-run", recipe::names()))]
+    pub(crate) struct StudySettings {
+        /// A TOML file, or the name of a built-in recipe
+        #[rules(positional, form(Form::Path))]
+        pub recipe: String,
+        /// Use this model in place of the recipe's. It may be given many times
+        pub model: Vec<ModelName>,
+        /// Use the pairs of this file in every step that takes some
+        pub pairs: Option<TableFile>,
+        /// For every task on pairs: refuse, skip or align
+        pub uneven: Option<String>,
+        /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
+        #[rules(form(Form::Columns))]
+        pub set: Vec<String>,
+        /// For every task: auto, cpu, cuda or cuda:N
+        pub device: Option<String>,
+        /// For every task: f32, bf16 or split
+        pub dtype: Option<String>,
+        /// For every task: the memory to use, such as 4GB
+        #[rules(form(Form::Size))]
+        pub memory: Option<String>,
+        /// For every task: the seed
+        pub seed: Option<u64>,
+        /// CPU threads
+        #[rules(within(1, 1024), usually("all, or on Slurm 4 for each task"))]
+        pub threads: Option<usize>,
+        /// List the tasks, with estimates of download, memory and time, and run nothing
+        pub dry_run: bool,
+        pub cluster: slurm::Cluster,
+        pub output: Output,
+        /// On Slurm: the one task to run, or the number of tasks to write the report
+        #[rules(hidden, needs(&["plan"]))]
+        pub task: Option<usize>,
+        /// On Slurm: the digest of the plan that was submitted
+        #[rules(hidden)]
+        pub plan: Option<String>,
+    }
 }
 
 /// What a study comes to.
@@ -95,22 +86,21 @@ pub(crate) enum Outcome {
 /// that command's flags but `dry_run` and those for Slurm. If a task fails, the report is still written, and can be
 /// opened with [`Done::open`], but that task's error is returned.
 pub fn run(settings: &Value, progress: Arc<dyn Progress>) -> Result<Done> {
-    let (study, _) = runs::parse::<StudySettings>(settings)?;
+    let study = StudySettings::from_json(settings)?;
     require!(!study.dry_run && !study.cluster.slurm, "`dry_run` and `slurm` are for the command line");
     match run_within(settings, Context::new(Caller::new(progress)))? {
+        Outcome::Done { done, failure: Some(failure) } => Err(failure.at(done.folder.display())),
         Outcome::Done { done, .. } => Ok(*done),
-        Outcome::Text(text) => Err(Error::Failure(text)),
+        Outcome::Text(text) => Err(Error::failure(text)),
     }
 }
 
 /// As [`run`], with any of the command's flags.
 pub(crate) fn run_within(settings: &Value, context: Context) -> Result<Outcome> {
-    let (study, arguments) = runs::parse::<StudySettings>(settings)?;
-    let context = Context { line: command_line(&[vec!["study".to_owned()], arguments].concat()), ..context };
-    match runs::on_threads(study.threads, || study.run(&context))? {
-        Outcome::Done { done, failure: Some(failure) } => Err(failure.at(done.folder.display())),
-        outcome => Ok(outcome),
-    }
+    let study = StudySettings::from_json(settings)?;
+    let line = runs::line_of("study", &Fields::of::<StudySettings>(), &crate::settings::by_name(settings)?);
+    let context = Context { line: context.line.or(Some(line)), ..context };
+    runs::on_threads(study.threads, || study.run(&context))
 }
 
 /// A plan in its folder.
@@ -126,14 +116,20 @@ impl StudySettings {
         let started = Instant::now();
         let recipe = Recipe::open(&self.recipe)?;
         self.use_booked_gpus(&recipe, context)?;
-        let plan = Plan::new(&recipe, &self.model, &self.overrides())?;
+        let plan =
+            Plan::new(&recipe, &self.model.iter().map(|name| name.0.clone()).collect::<Vec<_>>(), &self.overrides())?;
         plan.notes.iter().for_each(|note| context.progress().note(note));
         let digest = plan.digest()?;
         let name = slug(self.recipe.trim_end_matches(".toml"));
         let usual = format!("reports/{}/study-{name}-{}", slug(plan.subject()), &digest[..10]);
         let out = PathBuf::from(self.output.out.get_or_insert(usual).clone());
         if self.dry_run {
-            return Ok(Outcome::Text(estimate::describe(&plan, &out, self.output.json, &context.caller.progress)));
+            return Ok(Outcome::Text(
+                context
+                    .progress()
+                    .spelling()
+                    .during(|| estimate::describe(&plan, &out, self.output.json, &context.caller.progress)),
+            ));
         }
         require!(
             self.plan.as_ref().is_none_or(|plan| *plan == digest),
@@ -141,9 +137,9 @@ impl StudySettings {
             self.recipe
         );
         let force = self.output.force;
-        let settings = object(&self)?;
+        let settings = self.to_json();
         if !force {
-            Wanted { kind: "study", digest: &digest, settings: &settings }.found_in(&out)?;
+            ExpectedResult { kind: "study", digest: &digest, settings: &settings }.found_in(&out)?;
         }
 
         let runner = Runner { plan: &plan, out: &out, context, force };
@@ -153,7 +149,7 @@ impl StudySettings {
             return Ok(Outcome::Done { done: Box::new(done), failure: None });
         }
         let folder = Folder::claim(&out, &digest, context.progress())?;
-        folder.check_replaceable([PAGE], Leave { force, inputs: &[] })?;
+        folder.check_replaceable([PAGE], Replaceable { force, inputs: &[] })?;
         if self.cluster.slurm {
             drop(folder);
             return slurm::submit(&self, &plan, &digest, &out, context.program.as_deref()).map(Outcome::Text);
@@ -168,20 +164,20 @@ impl StudySettings {
         };
 
         let study = summary(&plan, &results, context.progress());
-        let results: Vec<Saved> = results.into_iter().flatten().collect();
+        let mut results: Vec<Saved> = results.into_iter().flatten().collect();
         let summary = Summary {
             kind: "study",
             settings,
             fields: object(&study)?,
             study: Some(&study),
-            results: &results,
+            results: &mut results,
             started,
         };
         let done = Done { reused, ..summary.publish(context, &folder, force)? };
         Ok(Outcome::Done { done: Box::new(done), failure })
     }
 
-    /// Each as `name=value` or `step.name=value`.
+    /// The settings that the command gives its tasks, each as `name=value` or `step.name=value`.
     fn overrides(&self) -> Vec<String> {
         let seed = self.seed.map(|seed| seed.to_string());
         let shared = [
@@ -189,7 +185,7 @@ impl StudySettings {
             ("dtype", &self.dtype),
             ("memory", &self.memory),
             ("seed", &seed),
-            ("pairs", &self.pairs),
+            ("pairs", &self.pairs.clone().map(|path| path.0)),
             ("uneven", &self.uneven),
         ];
         let shared = shared.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?)));
@@ -201,16 +197,17 @@ impl StudySettings {
         if !self.cluster.books_gpus() {
             return Ok(());
         }
-        let flags = recipe.steps.iter().map(commands::flags_of).collect::<Result<Vec<_>>>()?;
-        if self.device.as_deref() == Some("cpu") || !flags.iter().any(|flags| flags.has("device")) {
+        let fields = recipe.steps.iter().map(commands::fields_of).collect::<Result<Vec<_>>>()?;
+        if self.device.as_deref() == Some("cpu") || !fields.iter().any(|fields| fields.has("device")) {
             context.progress().warn("Warning: every task runs on the CPU, so the jobs' GPUs will be idle.");
             return Ok(());
         }
         self.device = self.device.take().filter(|device| device != "auto").or(Some("cuda".into()));
         if !cfg!(feature = "cuda") && self.cluster.binary.is_none() {
-            context
-                .progress()
-                .warn("Warning: this build has no CUDA, so its jobs will fail. Name one that has with --binary.");
+            context.progress().alert(&message!(
+                "Warning: this build has no CUDA, so its jobs will fail. Name one that has with {}.",
+                setting("binary")
+            ));
         }
         Ok(())
     }
@@ -264,15 +261,9 @@ impl Runner<'_> {
             settings.insert(flag.clone(), json!(path.display().to_string()));
         }
         settings.insert("out".into(), json!(self.out.join(&task.name).display().to_string()));
-        let mut arguments = task.flags.arguments(&settings);
-        let name = task.command.split('-').map(String::from).collect();
-        let context =
-            Context { line: command_line(&[name, arguments.clone()].concat()), only_reuse, ..self.context.clone() };
-        if self.force && !only_reuse {
-            arguments.push("--force".into());
-        }
-        let experiment = AnyExperiment::from_arguments(&task.command, &arguments);
-        context.run(experiment.map_err(|error| Error::Input(runs::first_paragraph(&error)))?)
+        let line = runs::line_of(&task.command, task.fields, &settings);
+        settings.insert("force".into(), json!(self.force && !only_reuse));
+        Context { line: Some(line), only_reuse, ..self.context.clone() }.run(plan::read(&task.command, settings)?)
     }
 }
 
@@ -281,9 +272,9 @@ fn failure(plan: &Plan, results: &[Result<Saved>]) -> Option<Error> {
     let failures: Vec<(&Task, &Error)> =
         plan.tasks.iter().zip(results).filter_map(|(task, result)| Some((task, result.as_ref().err()?))).collect();
     let (task, error) = failures.first()?;
-    let message = format!("{} of {} tasks failed; the first is {}: {error}", failures.len(), results.len(), task.name);
+    let message = message!("{} of {} tasks failed; the first is {}: {error}", failures.len(), results.len(), task.name);
     let is_input = failures.iter().all(|(_, error)| matches!(error, Error::Input(_)));
-    Some(if is_input { Error::Input(message) } else { Error::Failure(message) })
+    Some(if is_input { Error::Input(message.into()) } else { Error::Failure(message) })
 }
 
 fn summary(plan: &Plan, results: &[Result<Saved>], progress: &dyn Progress) -> Study {

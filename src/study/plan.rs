@@ -3,21 +3,22 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use clap::error::ContextKind;
 use serde_json::{Map, Value, json};
 
-use super::commands::{Link, flags_of, inherits, link, settings_of, takes};
+use super::commands::{Link, fields_of, inherits, link, settings_of, takes};
+use super::merge::{check_value, merged, names, nearest};
 use super::recipe::{Entries, Entry, Published, Recipe, Step};
-use super::settings::{check_value, merged, names, nearest};
 use crate::checkpoint::{Checkpoint, aliases};
 use crate::engine::Adapter;
-use crate::error::{input, require};
-use crate::experiments::setup::names::Meaning;
-use crate::experiments::setup::{DEFAULT_MODEL, Flags, words};
-use crate::runs::{AnyExperiment, first_paragraph, slug, typed};
+use crate::error::{input, message, require, set_to, setting};
+use crate::experiments::setup::DEFAULT_MODEL;
+use crate::experiments::{self, AnyExperiment, command_name};
+use crate::runs::slug;
 use crate::saved::VERSION;
+use crate::settings::Fields;
+use crate::settings::{Form, words};
 use crate::tasks::Format;
-use crate::{Result, files};
+use crate::{Error, Result, files};
 
 /// Slurm's usual limit on an array is 1,001.
 const MOST_TASKS: usize = 1000;
@@ -30,7 +31,7 @@ pub(super) struct Plan {
     pub altered: bool,
     /// The steps that are left out, and why.
     pub notes: Vec<String>,
-    /// The recipe's.
+    /// The recipe's folder.
     folder: PathBuf,
 }
 
@@ -39,10 +40,10 @@ pub(super) struct Task {
     pub step: String,
     /// The kind of its result.
     pub command: String,
-    pub flags: &'static Flags,
+    pub fields: &'static Fields,
     pub settings: Map<String, Value>,
     /// Its settings as they are parsed, with stand-ins for those of `links` and `rows`.
-    pub parsed: AnyExperiment,
+    pub parsed: Box<dyn AnyExperiment>,
     /// Settings that come from the results of other tasks.
     pub links: Vec<(String, usize)>,
     /// Settings whose file is written out in the recipe.
@@ -55,15 +56,15 @@ pub(super) struct Task {
 pub(super) type Axes = BTreeMap<String, Value>;
 
 /// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
-fn content(meaning: Meaning, value: &str) -> Result<String> {
-    Ok(match meaning {
-        _ if meaning.is_checkpoint() && Path::new(value).join("config.json").exists() => {
+fn content(form: Form, value: &str) -> Result<String> {
+    Ok(match form {
+        _ if form.is_checkpoint() && Path::new(value).join("config.json").exists() => {
             Checkpoint::open(value).and_then(|checkpoint| checkpoint.fingerprint()).unwrap_or_else(|_| value.into())
         }
-        Meaning::Model => hub_id(value),
-        Meaning::Format => json!(Format::open(value)?).to_string(),
-        Meaning::Adapter if Path::new(value).is_dir() => Adapter::load(Path::new(value), None)?.digest(),
-        _ if meaning.is_file() => files::digest(files::read(Path::new(value))?),
+        Form::Model => hub_id(value),
+        Form::Format => json!(Format::open(value)?).to_string(),
+        Form::Adapter if Path::new(value).is_dir() => Adapter::load(Path::new(value), None)?.digest(),
+        _ if form.is_file() => files::digest(files::read(Path::new(value))?),
         _ => value.into(),
     })
 }
@@ -96,11 +97,11 @@ impl Task {
 impl Plan {
     /// `overrides` are `name=value` or `step.name=value`.
     pub fn new(recipe: &Recipe, models: &[String], overrides: &[String]) -> Result<Self> {
-        let flags = recipe.steps.iter().map(flags_of).collect::<Result<Vec<_>>>()?;
-        let mut forced = vec![Entries::new(); flags.len()];
+        let fields = recipe.steps.iter().map(fields_of).collect::<Result<Vec<_>>>()?;
+        let mut forced = vec![Entries::new(); fields.len()];
         let mut altered = false;
         for text in overrides {
-            let place = format!("--set {text}");
+            let place = message!("{}", set_to("set", text));
             let (key, value) =
                 text.split_once('=').ok_or_else(|| input!("{place}: write NAME=VALUE or STEP.NAME=VALUE"))?;
             let (step, name) = key.split_once('.').map_or((None, key), |(step, name)| (Some(step), name));
@@ -108,9 +109,10 @@ impl Plan {
             let value = value.parse::<bool>().map_or(json!(value), Value::Bool);
             let applies = |&index: &usize| {
                 let own = &recipe.steps[index];
-                takes(flags[index], &name) && step.map_or_else(|| inherits(recipe, own, &name), |step| step == own.name)
+                takes(fields[index], &name)
+                    && step.map_or_else(|| inherits(recipe, own, &name), |step| step == own.name)
             };
-            let steps: Vec<usize> = (0..flags.len()).filter(applies).collect();
+            let steps: Vec<usize> = (0..fields.len()).filter(applies).collect();
             require!(
                 !steps.is_empty(),
                 "{place}: no step{} has the setting `{name}`",
@@ -127,7 +129,7 @@ impl Plan {
             .map(|(name, entry)| (name.clone(), &entry.place))
             .chain(recipe.matrix.iter().flat_map(names))
         {
-            let hint = nearest(&name, flags.iter().flat_map(|flags| settings_of(flags)));
+            let hint = nearest(&name, fields.iter().flat_map(|fields| settings_of(fields)));
             require!(hint == name, "{place}: no step has the setting `{name}`; did you mean `{hint}`?");
         }
 
@@ -138,43 +140,45 @@ impl Plan {
             notes: Vec::new(),
             folder: recipe.folder.clone(),
         };
-        let takes_model = |step: &Step, flags: &Flags| flags.has("model") && inherits(recipe, step, "model");
+        let takes_model = |step: &Step, fields: &Fields| fields.has("model") && inherits(recipe, step, "model");
         require!(
-            models.is_empty() || recipe.steps.iter().zip(&flags).any(|(step, flags)| takes_model(step, flags)),
-            "--model: no step of this recipe runs a given model"
+            models.is_empty() || recipe.steps.iter().zip(&fields).any(|(step, fields)| takes_model(step, fields)),
+            "{}: no step of this recipe runs a given model",
+            setting("model")
         );
         // With a text of the user's for every step, none needs to be sampled.
         let has_text = overrides.iter().any(|text| text.starts_with("text="));
-        let steps = recipe.steps.iter().zip(&flags).zip(forced);
-        for ((step, flags), forced) in steps.filter(|((step, _), _)| !(has_text && step.kind() == "lab-corpus")) {
+        let steps = recipe.steps.iter().zip(&fields).zip(forced);
+        for ((step, fields), forced) in steps.filter(|((step, _), _)| !(has_text && step.kind() == "lab-corpus")) {
             let place = &step.command.place;
             require!(
                 plan.tasks.iter().all(|task| task.step != step.name),
                 "{place}: two steps are called `{}`; give one a `name`",
                 step.name
             );
-            let (entries, mut matrix) = merged(recipe, step, flags, forced)?;
-            if !models.is_empty() && takes_model(step, flags) {
-                matrix.insert("model".into(), Entry { value: json!(models), place: "--model".into() });
+            let (entries, mut matrix) = merged(recipe, step, fields, forced)?;
+            if !models.is_empty() && takes_model(step, fields) {
+                matrix.insert("model".into(), Entry { value: json!(models), place: message!("{}", setting("model")) });
             }
-            plan.add_step(step, flags, &entries, &matrix)?;
+            plan.add_step(step, fields, &entries, &matrix)?;
         }
         require!(!plan.tasks.is_empty(), "{}: every step is `only_for` another model", recipe.steps[0].command.place);
         Ok(plan)
     }
 
-    /// Of what changes the tasks' results: files count by their content, and the commonest defaults as not given.
+    /// The digest of all that changes the tasks' results. A file counts by its content. A setting that is given its
+    /// commonest default, such as a seed of 0, counts as not given.
     pub fn digest(&self) -> Result<String> {
-        let mut known = BTreeMap::<(Meaning, &str), String>::new();
+        let mut known = BTreeMap::<(Form, &str), String>::new();
         let mut tasks = Vec::new();
         for task in &self.tasks {
             let mut settings = task.settings.clone();
             let given = task.settings.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)));
             for (name, value) in given.chain([("model", task.model())]) {
-                let meaning = if name == "model" { Meaning::Model } else { task.flags.meaning(name) };
-                let found = known.get(&(meaning, value)).cloned().map_or_else(|| content(meaning, value), Ok)?;
+                let form = if name == "model" { Form::Model } else { task.fields.form(name) };
+                let found = known.get(&(form, value)).cloned().map_or_else(|| content(form, value), Ok)?;
                 settings.insert(name.into(), json!(found));
-                known.insert((meaning, value), found);
+                known.insert((form, value), found);
             }
             settings.sort_keys();
             let mut words = words(&settings);
@@ -196,7 +200,7 @@ impl Plan {
         }
     }
 
-    fn add_step(&mut self, step: &Step, flags: &'static Flags, entries: &Entries, matrix: &Entries) -> Result<()> {
+    fn add_step(&mut self, step: &Step, fields: &'static Fields, entries: &Entries, matrix: &Entries) -> Result<()> {
         let before = self.tasks.len();
         let check_count = |count: usize| {
             require!(
@@ -230,7 +234,7 @@ impl Plan {
         for (name, entry) in
             entries.iter().filter(|(name, entry)| entry.value.is_object() && !matrix.contains_key(*name))
         {
-            let parents = self.parents(flags, name, entry)?;
+            let parents = self.parents(fields, name, entry)?;
             let mut joined = Vec::new();
             for ((axes, links), &parent) in
                 cells.iter().flat_map(|cell| parents.iter().map(move |parent| (cell, parent)))
@@ -294,7 +298,7 @@ impl Plan {
                     settings.map(|(name, value)| (name.clone(), Entry { value: value.clone(), place: place.clone() })),
                 );
             }
-            let mut task = task(step, flags, name, &entries, axes.clone(), links)?;
+            let mut task = task(step, fields, name, &entries, axes.clone(), links)?;
             task.published = step.published.iter().filter(|figure| self.is_for(figure, &task)).cloned().collect();
             self.tasks.push(task);
         }
@@ -308,8 +312,8 @@ impl Plan {
     }
 
     /// The tasks of the step that a setting such as `layer = { from = "cutoff" }` names.
-    fn parents(&self, flags: &Flags, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
-        let Link { kinds, .. } = link(flags, name).ok_or_else(|| {
+    fn parents(&self, fields: &Fields, name: &str, Entry { value, place }: &Entry) -> Result<Vec<usize>> {
+        let Link { kinds, .. } = link(fields, name).ok_or_else(|| {
             input!(
                 "{place}: only `layer`, `adapter`, `init`, `heads`, `spare`, `to`, `text` and checkpoints can come from another step"
             )
@@ -321,16 +325,22 @@ impl Plan {
         require!(
             kinds.contains(&self.tasks[parents[0]].command.as_str()),
             "{place}: `{name}` comes from a `{}` step, and `{from}` is not one",
-            typed(&kinds.join("` or `"))
+            command_name(&kinds.join("` or `"))
         );
         Ok(parents)
     }
 }
 
-/// Checks a task's settings as the command line would, and blames the line that gave a bad one.
+/// Reads and validates a task's settings. In a recipe, `false` gives any setting its default.
+pub(super) fn read(kind: &str, mut settings: Map<String, Value>) -> Result<Box<dyn AnyExperiment>> {
+    settings.retain(|_, value| *value != false);
+    (experiments::entry(kind)?.read)(&settings.into())
+}
+
+/// Checks a task's settings, and blames the line that gave a bad one.
 fn task(
     step: &Step,
-    flags: &'static Flags,
+    fields: &'static Fields,
     name: String,
     entries: &Entries,
     axes: Axes,
@@ -340,31 +350,30 @@ fn task(
     let mut stand_ins = Map::new();
     let mut rows = Vec::new();
     for (name, Entry { value, place }) in entries {
-        let linked = link(flags, name).filter(|_| links.iter().any(|(linked, _)| linked == name));
+        let linked = link(fields, name).filter(|_| links.iter().any(|(linked, _)| linked == name));
         let table = value.as_array().filter(|items| !items.is_empty() && items.iter().all(Value::is_object));
         if let Some(Link { stand_in, .. }) = linked {
             stand_ins.insert(name.clone(), json!(stand_in));
-        } else if let Some(table) = table.filter(|_| flags.meaning(name) == Meaning::Table) {
+        } else if let Some(table) = table.filter(|_| fields.form(name) == Form::Table) {
             stand_ins.insert(name.clone(), json!("rows"));
             rows.push((name.clone(), table.clone()));
         } else {
-            check_value(flags, name, value).map_err(|e| e.at(place))?;
+            check_value(fields, name, value).map_err(|e| e.at(place))?;
             settings.insert(name.clone(), value.clone());
         }
     }
     let command = step.kind();
-    let arguments = flags.arguments(&settings.clone().into_iter().chain(stand_ins).collect());
-    let parsed = AnyExperiment::from_arguments(&command, &arguments).map_err(|error| {
-        let flag = error.get(ContextKind::InvalidArg).map(|flag| flag.to_string()).unwrap_or_default();
-        let name =
-            flag.trim_matches(['-', '<', '>']).split(' ').next().unwrap_or_default().replace('-', "_").to_lowercase();
-        input!("{}: {}", entries.get(&name).unwrap_or(&step.command).place, first_paragraph(&error))
+    let given = settings.clone().into_iter().chain(stand_ins).collect();
+    let parsed = read(&command, given).map_err(|error| {
+        let blamed =
+            if let Error::Input(error) = &error { error.setting.and_then(|name| entries.get(name)) } else { None };
+        error.at(&blamed.unwrap_or(&step.command).place)
     })?;
     Ok(Task {
         name,
         step: step.name.clone(),
         command,
-        flags,
+        fields,
         settings,
         parsed,
         links,

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use toml::Spanned;
 
-use crate::error::{input, require};
+use crate::error::{Message, input, message, require};
 use crate::{Result, files};
 
 macro_rules! built_in {
@@ -65,7 +65,7 @@ struct File {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub value: Value,
-    pub place: String,
+    pub place: Message,
 }
 
 /// By name, with underscores.
@@ -140,7 +140,7 @@ impl Recipe {
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         require!(text.len() <= LARGEST, "{} is larger than the limit of 1 MB", path.display());
         let ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-        let place = |at: usize| format!("{}: line {}", path.display(), 1 + ends.partition_point(|&end| end < at));
+        let place = |at: usize| message!("{}: line {}", path.display(), 1 + ends.partition_point(|&end| end < at));
         let file: File = toml::from_str(text)
             .map_err(|e| input!("{}: {}", place(e.span().map_or(0, |span| span.start)), e.message().trim()))?;
         let entries = |table: Table| {

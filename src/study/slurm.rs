@@ -7,17 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use clap::Args;
-use serde::Serialize;
 use serde_json::json;
 
 use super::StudySettings;
 use super::plan::Plan;
 use super::sbatch::{Options, Request};
-use crate::error::{input, require};
-use crate::experiments::setup::{object, words};
-use crate::report::{PAGE, plain, shell_word};
+use crate::error::{failure, input, require, set_to};
+use crate::figures::{PAGE, plain, shell_word};
 use crate::saved::Saved;
+use crate::settings::{Fields, Form, Settings, settings};
 use crate::{Error, Result, files};
 
 /// The CPUs of each task's job, unless `--threads` or an option for sbatch gives another number.
@@ -25,27 +23,27 @@ const USUAL_CPUS: usize = 4;
 /// The name of the last job.
 const REPORT: &str = "study.report";
 
-#[derive(Args, Serialize)]
-#[command(next_help_heading = "Slurm")]
-pub(super) struct Cluster {
-    /// Submit the tasks to Slurm, and return
-    #[arg(long)]
-    pub slurm: bool,
-    /// The partition of every job
-    #[arg(long, requires = "slurm")]
-    partition: Option<String>,
-    /// The GPUs of every task, such as 1 or h100:1; it implies --device cuda
-    #[arg(long, requires = "slurm")]
-    gpus: Option<String>,
-    /// The chainprobe that the tasks run, such as a CUDA build [default: this one]
-    #[arg(long, requires = "slurm", value_name = "FILE")]
-    pub binary: Option<String>,
-    /// The time limit of every job, such as 2:00:00
-    #[arg(long, requires = "slurm")]
-    time: Option<String>,
-    /// Any other option for sbatch, such as --sbatch=--mem=64G; it may be given many times
-    #[arg(long, requires = "slurm", value_name = "OPTION", allow_hyphen_values = true)]
-    sbatch: Vec<String>,
+settings! {
+    /// How a study is submitted to Slurm.
+    pub(crate) struct Cluster in "Slurm" {
+        /// Submit the tasks to Slurm, and return
+        pub slurm: bool,
+        /// The partition of every job
+        #[rules(needs(&["slurm"]))]
+        pub partition: Option<String>,
+        /// The GPUs of every task, such as 1 or h100:1. It implies `--device cuda`
+        #[rules(needs(&["slurm"]), form(Form::Label))]
+        pub gpus: Option<String>,
+        /// The chainprobe that the tasks run, such as a CUDA build
+        #[rules(needs(&["slurm"]), form(Form::Path), usually("this one"))]
+        pub binary: Option<String>,
+        /// The time limit of every job, such as 2:00:00
+        #[rules(needs(&["slurm"]))]
+        pub time: Option<String>,
+        /// Any other option for sbatch, such as --mem=64G. It may be given many times
+        #[rules(needs(&["slurm"]))]
+        pub sbatch: Vec<String>,
+    }
 }
 
 /// A job that Slurm has accepted.
@@ -72,9 +70,9 @@ impl Cluster {
         let Some(binary) = self.binary.as_ref().filter(|_| !is_report) else {
             return own
                 .map_or_else(std::env::current_exe, std::path::absolute)
-                .map_err(|e| Error::Failure(format!("cannot find this program's path: {e}")));
+                .map_err(|e| failure!("cannot find this program's path: {e}"));
         };
-        require!(Path::new(binary).is_file(), "--binary {binary} is not a file");
+        require!(Path::new(binary).is_file(), "{} is not a file", set_to("binary", binary));
         std::path::absolute(binary).map_err(|e| Error::in_file(Path::new(binary), e))
     }
 }
@@ -99,27 +97,24 @@ pub(super) fn record_done(out: &Path, task: &str, result: &Saved) -> Result<()> 
 /// The result that a task's job left. Finding it needs neither the model nor its device, which the report's job lacks.
 pub(super) fn result_of(out: &Path, task: &str) -> Result<Saved> {
     let digest = std::fs::read_to_string(receipt(out, task)).ok();
-    let saved = Saved::load(&out.join(task)).ok().filter(|saved| Some(&saved.run.digest) == digest.as_ref());
+    let saved = crate::runs::open(&out.join(task)).ok().filter(|saved| Some(&saved.run.digest) == digest.as_ref());
     saved.ok_or_else(|| input!("{} has no result; its job's log says why", out.join(task).display()))
 }
 
 /// The shell command that runs this study again, short of the number of a task.
 fn command(study: &StudySettings, digest: &str, program: &Path) -> Result<String> {
-    let folder = std::env::current_dir().map_err(|e| Error::Failure(format!("cannot find the current folder: {e}")))?;
-    let mut settings = object(study)?;
-    // The first three are written below, and the rest are for the submission alone.
-    let is_left_out = |name: &str| ["recipe", "model", "set", "json", "quiet"].contains(&name);
-    let of_cluster = object(&study.cluster)?;
-    settings.retain(|name, _| !is_left_out(name) && !of_cluster.contains_key(name));
-    let repeated = study
-        .model
-        .iter()
-        .map(|model| format!("--model={model}"))
-        .chain(study.set.iter().map(|set| format!("--set={set}")));
-    let recipe = if study.recipe.starts_with('-') { format!("./{}", study.recipe) } else { study.recipe.clone() };
-    let start = [program.display().to_string(), "study".into(), recipe, format!("--plan={digest}")];
-    let line: Vec<String> =
-        start.into_iter().chain(repeated).chain(words(&settings)).map(|word| shell_word(&word)).collect();
+    let folder = std::env::current_dir().map_err(|e| failure!("cannot find the current folder: {e}"))?;
+    let mut settings = study.to_json();
+    // These are for the submission alone.
+    let of_cluster = study.cluster.to_json();
+    settings.retain(|name, _| !["json", "quiet"].contains(&name.as_str()) && !of_cluster.contains_key(name));
+    settings.insert("plan".into(), digest.into());
+    let start = [program.display().to_string(), "study".into()];
+    let line: Vec<String> = start
+        .into_iter()
+        .chain(Fields::of::<StudySettings>().arguments(&settings))
+        .map(|word| shell_word(&word))
+        .collect();
     Ok(format!("cd {} && exec {}", shell_word(&folder.display().to_string()), line.join(" ")))
 }
 

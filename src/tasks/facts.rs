@@ -11,7 +11,7 @@ use super::format::Filled;
 use super::{Design, Line};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
-use crate::error::require;
+use crate::error::{require, setting};
 use crate::random::Random;
 
 #[derive(Deserialize, Default)]
@@ -114,8 +114,9 @@ impl Names {
             require!(
                 needed <= names.len(),
                 "{chains} chains of {hops} hops may need {needed} names of {kind}, but only {} are single tokens for this \
-                 model; --roots gives others",
-                names.len()
+                 model; {} gives others",
+                names.len(),
+                setting("roots")
             );
         }
         Ok(())

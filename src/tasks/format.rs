@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Line, facts};
-use crate::error::{input, require};
+use crate::error::{input, require, setting};
 use crate::{Result, files};
 
 const BUILT_IN: [(&str, &str); 3] = [
@@ -56,7 +56,11 @@ impl Format {
         if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             return Self::parse(text);
         }
-        require!(Path::new(name).exists(), "--format {name:?} is not python, javascript, english or a template file");
+        require!(
+            Path::new(name).exists(),
+            "{} {name:?} is not python, javascript, english or a template file",
+            setting("format")
+        );
         Self::parse(&files::read_text(Path::new(name))?).map_err(|e| e.at(name))
     }
 

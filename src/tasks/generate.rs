@@ -1,17 +1,18 @@
 //! Drawing programs. Each has a random stream of its own, so it depends on the seed, its depth and its index alone.
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 
 use super::{Format, Line, Program, facts};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
-use crate::error::{input, require};
+use crate::error::{input, require, setting};
 use crate::random::Random;
 
 pub(crate) const ROOTS: &str = include_str!("../../prompts/roots.txt");
 
 /// The order of a program's lines.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Order {
@@ -29,7 +30,7 @@ pub enum Order {
 }
 
 /// What the chains are made of.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum TaskKind {
@@ -189,7 +190,7 @@ impl Programs {
         let Design { chains, shots, .. } = self.design;
         require!(depth > 0 && chains > 0, "a program needs at least one chain and a depth of at least 1");
         if let Some(entities) = &self.entities {
-            require!(shots == 0, "facts come with one solved example, and take no --shots");
+            require!(shots == 0, "facts come with one solved example, and take no {}", setting("shots"));
             return Ok(self.asking(entities.draw(&self.design, depth, random)?, depth, random));
         }
         let with_shots = if shots > 0 { format!(" and {shots} shots") } else { String::new() };

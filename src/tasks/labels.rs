@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 use unicode_normalization::UnicodeNormalization;
 
 use super::prompts::{self, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Rows};
 use crate::Result;
 use crate::checkpoint::Prompt;
-use crate::error::{input, require};
+use crate::error::{input, message, require, set_to};
 
 /// Whole numbers are taken for classes if there are no more distinct ones than this.
 const FEW_VALUES: usize = 10;
@@ -22,9 +23,9 @@ const LABELLED: [Need; 6] =
     [PROMPT, SUBJECT, SYSTEM, TOOLS, Need::required(&[("label", &["target"])]), Need::optional(&[("group", &[])])];
 
 /// How labels are read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Labels {
+pub enum Labels {
     /// Numbers if all are, unless they are at most 10 distinct whole numbers
     Auto,
     /// Classes, scored by accuracy; `Yes` and `yes` are one, and so are 1 and 1.0
@@ -97,8 +98,9 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
         let number = |(example, value): (&Labelled, Option<f64>)| {
             let odd = || {
                 input!(
-                    "the labels are read as numbers, but {:?} is not one; correct it, or give --labels classes",
-                    example.label
+                    "the labels are read as numbers, but {:?} is not one; correct it, or give {}",
+                    example.label,
+                    set_to("labels", "classes")
                 )
             };
             Ok(Labelled { value: Some(value.ok_or_else(odd)?), ..example.clone() })
@@ -107,7 +109,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, labels: Labels) -> Result<Row
         let reading = example.and_then(|(example, value)| {
             Some(format!("Labels such as {:?} were read as {}.", example.label, (*value)?))
         });
-        let notes = rows.notes.iter().cloned().chain(reading).collect();
+        let notes = rows.notes.iter().cloned().chain(reading.map(Into::into)).collect();
         let numbers = rows.places.iter().copied().zip(rows.values.iter().zip(values).map(number));
         return Ok(Rows { notes, ..Rows::gather(&rows.file, numbers)? });
     }
@@ -126,7 +128,7 @@ fn note_lone_classes(rows: &mut Rows<Labelled>) {
     let lone: Vec<&String> =
         counts.into_iter().filter(|&(_, count)| count == 1).map(|(class, _)| class).take(10).collect();
     if !lone.is_empty() {
-        rows.notes.push(format!("Some classes have one example, which may be a slip or a row of totals: {lone:?}."));
+        rows.notes.push(message!("Some classes have one example, which may be a slip or a row of totals: {lone:?}."));
     }
 }
 
@@ -158,9 +160,10 @@ fn unify_spellings(rows: &mut Rows<Labelled>, classes: &[String]) {
     let merged: Vec<String> =
         spellings.values().filter(|known| known.len() > 1).take(10).map(|known| format!("{known:?}")).collect();
     if !merged.is_empty() {
-        rows.notes.push(format!(
-            "Spellings of one label were taken as one class: {}. --labels verbatim keeps them apart.",
-            merged.join(", ")
+        rows.notes.push(message!(
+            "Spellings of one label were taken as one class: {}. {} keeps them apart.",
+            merged.join(", "),
+            set_to("labels", "verbatim")
         ));
     }
 }
@@ -230,7 +233,8 @@ fn values(rows: &Rows<Labelled>, usual_mark: char) -> Result<Vec<Option<f64>>> {
         let Some(numeral) = Numeral::new(label) else { return Ok(None) };
         require!(
             Some(&numeral.unit) == unit,
-            "{label:?} has another unit than the first number; give all the same one, or give --labels classes"
+            "{label:?} has another unit than the first number; give all the same one, or give {}",
+            set_to("labels", "classes")
         );
         let (Some(with_point), Some(with_comma)) = (numeral.value('.'), numeral.value(',')) else {
             return Ok(numeral.value('.').or(numeral.value(',')));

@@ -25,12 +25,12 @@ use crate::checkpoint::{Answer, Conversation, Prompt, Tokenizer};
 pub use format::Format;
 pub(crate) use generate::ROOTS;
 pub use generate::{Design, Order, Programs, TaskKind};
-pub use labels::Labelled;
+pub use labels::{Labelled, Labels};
 pub(crate) use pair::WrittenPair;
 pub use pair::{Change, Pair};
 pub(crate) use spans::Span;
 pub use spans::Spans;
-pub use user::{read_pairs, read_programs};
+pub use user::read_programs;
 
 /// A prompt with its right answer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

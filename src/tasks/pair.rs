@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Program, Programs, Spans, spaced};
+use super::{Program, Programs, Spans};
 use crate::checkpoint::{Answer, Conversation, Message, Prompt};
 use crate::random::Random;
 
@@ -26,11 +26,6 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// An answer or foil that starts with no white space gets a leading space.
-    pub fn new(clean: &str, corrupt: &str, answer: &str, foil: &str) -> Self {
-        Self::as_scored(&clean.into(), &corrupt.into(), spaced(answer), spaced(foil))
-    }
-
     pub(crate) fn as_scored(clean: &Prompt, corrupt: &Prompt, answer: String, foil: String) -> Self {
         Self {
             clean: clean.text.clone(),
@@ -65,22 +60,6 @@ impl WrittenPair {
             return Self { clean, corrupt, answers, foils };
         }
         Self { clean: clean.into_conversation(), corrupt: corrupt.into_conversation(), answers, foils }
-    }
-}
-
-impl From<&Pair> for WrittenPair {
-    fn from(pair: &Pair) -> Self {
-        // As text, an answer that has its space keeps it, and the prompt gives up a second one.
-        let as_scored = |text: &String| {
-            vec![if text.starts_with(' ') { Answer::Text(text.clone()) } else { Answer::Exact(text.clone()) }]
-        };
-        let of_corrupt = Conversation { messages: pair.corrupt_messages.clone(), ..pair.conversation.clone() };
-        Self {
-            clean: Prompt { text: pair.clean.clone(), conversation: pair.conversation.clone() },
-            corrupt: Prompt { text: pair.corrupt.clone(), conversation: of_corrupt },
-            answers: as_scored(&pair.answer),
-            foils: as_scored(&pair.foil),
-        }
     }
 }
 

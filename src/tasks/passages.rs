@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::CHARACTERS;
+use crate::error::Message;
 use crate::{Result, files};
 
 /// The text of a file of passages: plain, or in a table's column `text`.
@@ -52,7 +53,7 @@ impl Passages {
     }
 
     /// Notes on easily overlooked characters in the passages at `places`, which count the passages that are not blank.
-    pub fn notes(&self, file: &str, places: &[usize]) -> Vec<String> {
+    pub fn notes(&self, file: &str, places: &[usize]) -> Vec<Message> {
         let places: HashSet<usize> = places.iter().copied().collect();
         let used = self.iter().enumerate().filter(|(row, _)| places.contains(row));
         let (places, values) = used.map(|(row, text)| (table::Place { row, line: None }, text.to_owned())).unzip();

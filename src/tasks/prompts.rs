@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::table::{self, Columns, Need, Record, Rows};
 use crate::Result;
 use crate::checkpoint::Prompt;
-use crate::error::{input, require};
+use crate::error::{input, require, set_to};
 
 pub(super) const MESSAGES: (&str, &[&str]) = ("messages", &["conversations", "conversation"]);
 pub(super) const PROMPT: Need = Need::required(&[("prompt", &["text", "sentence", "statement"]), MESSAGES]);
@@ -72,8 +72,9 @@ pub(super) fn in_context(mut prompt: Prompt, record: &Record, system: &str) -> R
     };
     if let Some(tools) = tools {
         let listed = tools.as_array().filter(|tools| tools.iter().all(Value::is_object));
-        let listed =
-            listed.ok_or_else(|| input!("`tools` is not a JSON list of objects; --columns tools= leaves it out"))?;
+        let listed = listed.ok_or_else(|| {
+            input!("`tools` is not a JSON list of objects; {} leaves it out", set_to("columns", "tools="))
+        })?;
         prompt.conversation.tools = (!listed.is_empty()).then_some(tools);
     }
     Ok(prompt)

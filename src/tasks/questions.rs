@@ -12,7 +12,7 @@ use super::user::{self, Labelled, place_of_letter, places_or_texts, whole_number
 use super::{Program, contexts};
 use crate::Result;
 use crate::checkpoint::Prompt;
-use crate::error::{input, require};
+use crate::error::{input, message, require, setting};
 use crate::stats::overlap::Matching;
 
 /// In GSM8K, this stands between a worked solution and its answer.
@@ -100,7 +100,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
     let Rows { file, places, values, mut notes } = all.filter(Option::is_some);
     require!(!values.is_empty(), "{file} has no answerable question");
     if values.len() < all.values.len() {
-        notes.push(format!(
+        notes.push(message!(
             "{} of {file}'s {} rows are unanswerable, and were left out.",
             all.values.len() - values.len(),
             all.values.len()
@@ -127,8 +127,9 @@ fn check_options_are_shown(rows: &Rows<Written>, path: &Path) -> Result<()> {
     require!(
         !(rows.values.iter().all(is_unshown) && has_options()),
         "{}: the answers are letters, and the prompts do not list the columns A and B. List the options as in \
-         --prompt-template '{{question}}\\nA. {{a}}\\nB. {{b}}\\nAnswer:'",
-        rows.file
+         {} '{{question}}\\nA. {{a}}\\nB. {{b}}\\nAnswer:'",
+        rows.file,
+        setting("prompt_template")
     );
     Ok(())
 }
@@ -165,7 +166,8 @@ fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
             scalar => Some(vec![scalar.as_str().map_or_else(|| scalar.to_string(), String::from)]),
         }
     }
-    let unreadable = || input!("`{column}` is not an answer or a list of them; name a key within it with --columns");
+    let unreadable =
+        || input!("`{column}` is not an answer or a list of them; name a key within it with {}", setting("columns"));
     match record.get(column) {
         Some(Value::String(solution)) if column == "answer" && solution.contains(FINAL_ANSWER) => {
             Ok(vec![record.text(column)?])

@@ -7,7 +7,7 @@ use super::format::Filled;
 use super::{Format, Program};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
-use crate::error::{input, require};
+use crate::error::{input, require, setting};
 
 /// Where a program's lines are among its tokens. Chains count from 0, and levels from 1.
 pub struct Spans {
@@ -54,7 +54,8 @@ impl Spans {
         let body = format.body(&program.lines, query);
         require!(
             program.prompt.ends_with(&body),
-            "a program's prompt is not its `lines` in this --format; name its own"
+            "a program's prompt is not its `lines` in this {}; name its own",
+            setting("format")
         );
         let chains = program.candidates.len();
         check_chains(program, chains, depth)?;

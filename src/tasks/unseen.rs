@@ -4,6 +4,7 @@ use unicode_normalization::is_nfc;
 
 use super::table::{Rows, ranges};
 use crate::checkpoint::Prompt;
+use crate::error::message;
 
 /// How many rows a note names.
 const NAMED: usize = 20;
@@ -42,7 +43,7 @@ impl<T> Rows<T> {
                 2..=NAMED => format!("rows {}", ranges(&rows)),
                 count => format!("{count} rows, such as {}", ranges(&rows[..NAMED])),
             };
-            self.notes.push(format!("{} has {what} in {named}. The text is tokenised as it is written.", self.file));
+            self.notes.push(message!("{} has {what} in {named}. The text is tokenised as it is written.", self.file));
         }
         self
     }

@@ -9,9 +9,9 @@ use serde_json::Value;
 use super::prompts::{self, MESSAGES, PROMPT, SUBJECT, SYSTEM, TOOLS};
 use super::table::{self, Columns, Need, Record, Rows};
 use super::unseen::{BLANK, CHARACTERS, FIRST_SPACE};
-use super::{Pair, Program, WrittenPair};
-use crate::checkpoint::{Answer, AnswerSpace, Prompt, Prompting, joins_digits};
-use crate::error::{input, require};
+use super::{Program, WrittenPair};
+use crate::checkpoint::{Answer, Prompt, Prompting, joins_digits};
+use crate::error::{input, message, require, set_to};
 use crate::{Error, Result, files};
 
 pub(super) const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer", "object", "completion"]);
@@ -51,23 +51,6 @@ pub fn read_programs(path: &Path) -> Result<Vec<Program>> {
     Ok(programs(path, &Columns::default(), &Prompting::default())?.values)
 }
 
-/// Reads pairs with the columns `clean`, `corrupt`, `answer` and `foil`.
-pub fn read_pairs(path: &Path) -> Result<Vec<Pair>> {
-    let pair = |WrittenPair { clean, corrupt, answers, foils }: &WrittenPair| match (&answers[..], &foils[..]) {
-        ([Answer::Text(answer)], [Answer::Text(foil)]) => {
-            require!(clean.is_plain(), "conversations are read by `chainprobe patch`, and not by this function");
-            let [clean, corrupt] = [&clean.text, &corrupt.text];
-            let [answer, foil] = [answer, foil].map(|text| match clean.strip_suffix(' ') {
-                Some(_) => super::spaced(text),
-                None => AnswerSpace::Auto.spell(clean, text),
-            });
-            Ok(Pair::as_scored(&clean.as_str().into(), &corrupt.as_str().into(), answer, foil))
-        }
-        _ => Err(input!("token ids and lists of answers are read by `chainprobe patch`, and not by this function")),
-    };
-    Ok(pairs(path, &Columns::default())?.try_map(pair)?.values)
-}
-
 pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) -> Result<Rows<Program>> {
     let mut first = None;
     let mut first_index = None;
@@ -105,8 +88,9 @@ const WHOLE_FLOATS: &str = "every answer is a whole number with `.0` after it, w
 pub(super) fn places_or_texts(columns: &Columns) -> Error {
     input!(
         "each answer is a candidate's text, and could also be a place among the candidates. If they are places, from 0 or \
-         from A, name their column as in --columns answer_index={}. If not, give --columns answer_index=",
-        columns.source("answer")
+         from A, name their column as in {}. If not, give {}",
+        set_to("columns", format!("answer_index={}", columns.source("answer"))),
+        set_to("columns", "answer_index=")
     )
 }
 
@@ -183,7 +167,8 @@ impl Choice {
         require!(
             record.get("candidates").is_none(),
             "beside candidates, the answer's number could be a token id or a place among them. If it is a place, counted \
-             from 0, name its column with --columns answer_index=NAME"
+             from 0, name its column with {}",
+            set_to("columns", "answer_index=NAME")
         );
         require!(!record.has_column("foil"), "the answer is a token id and the foil is text; give both in one way");
         let mut token_ids = vec![whole_number(record, "answer_id", 0)?];
@@ -202,7 +187,8 @@ impl Choice {
         let has_candidates = is_indexed || record.get("candidates").is_some();
         require!(
             has_candidates || !record.has_column("foil_id"),
-            "the answer is text and the foil is a token id; give both in one way, or --columns foil= to leave it out"
+            "the answer is text and the foil is a token id; give both in one way, or {} to leave it out",
+            set_to("columns", "foil=")
         );
         let written = match (has_candidates, record.has_column("foil")) {
             (true, _) => record.list("candidates")?,
@@ -226,9 +212,12 @@ impl Choice {
         let answer = written.trim();
         let is_place = written.trim().parse().is_ok_and(|place: usize| place < candidates.len());
         let hint = if is_place || place_of_letter(answer).is_some() {
-            "; if it is a place among them, from 0 or from A, name its column as in --columns answer_index=answer"
+            message!(
+                "; if it is a place among them, from 0 or from A, name its column as in {}",
+                set_to("columns", "answer_index=answer")
+            )
         } else {
-            "; if those are not the candidates, give --columns candidates="
+            message!("; if those are not the candidates, give {}", set_to("columns", "candidates="))
         };
         let listed_as_text = record.get("candidates").and_then(|list| list.get(0)).is_some_and(Value::is_string);
         require!(

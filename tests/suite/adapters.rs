@@ -73,7 +73,7 @@ fn four_steps_of_each_kind_match_pytorchs_adamw() {
         let programs = Programs::new(model.tokenizer(), Default::default()).given(given);
         let passages = [CLEAN, CORRUPT].map(|text| model.tokenizer().ids(text).unwrap()[..17].to_vec());
         let mut settings = train::Settings::default();
-        (settings.steps, settings.batch, settings.lr, settings.kl, settings.text_batch) = (4, 2, 0.01, 0.5, 2);
+        (settings.steps, settings.batch, settings.lr, settings.kl, settings.text_batch) = (4, 2, Some(0.01), 0.5, 2);
         for (kind, mut adapter) in waves(&model) {
             let what = format!("{family} {kind} {options:?}");
             let log = train::run(&Subject::new(&model), &programs, &passages, &mut adapter, &settings).unwrap();

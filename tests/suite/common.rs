@@ -41,7 +41,8 @@ pub fn adapter() -> Adapter {
 
 pub fn options(device: Device, portable: bool) -> Options {
     let mut options = Options::default();
-    (options.device, options.dtype, options.portable) = (device, Some(Dtype::F32), portable);
+    (options.device, options.dtype) = (device, Some(Dtype::F32));
+    options.kernels = if portable { Kernels::Portable } else { Kernels::Auto };
     options
 }
 

@@ -27,7 +27,7 @@ fn every_form_of_a_file_of_programs_gives_the_same_programs() {
     let desk = Desk::new();
     let read = |content: &[u8]| {
         desk.write("file", content);
-        chainprobe::programs::read_programs(&desk.path("file"))
+        chainprobe::tasks::read_programs(&desk.path("file"))
             .unwrap_or_else(|e| panic!("{e}: {}", String::from_utf8_lossy(content)))
     };
     let rows = [

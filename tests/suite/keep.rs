@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use chainprobe::engine::Model;
 use chainprobe::experiments::{Keep, Subject, cutoff, trace};
-use chainprobe::tasks::{Change, Design, Pair, Programs};
+use chainprobe::tasks::{Design, Pair, Programs};
 
 use crate::common::*;
 
@@ -34,7 +34,7 @@ fn auto_takes_the_papers_rule_if_two_of_the_first_48_pairs_are_solved_at_every_l
         let programs = Programs::new(model.tokenizer(), design);
 
         let mut settings = cutoff::Settings::default();
-        (settings.n, settings.keep) = (48, Keep::All);
+        (settings.source.n, settings.keep) = (Some(48), Keep::All);
         let levels = cutoff::run(&subject, &programs, &settings).unwrap().levels;
         if levels.iter().any(|level| level.tried != 48) {
             continue;
@@ -45,10 +45,10 @@ fn auto_takes_the_papers_rule_if_two_of_the_first_48_pairs_are_solved_at_every_l
 
         for (level, &count) in (2..).zip(&solved) {
             let mut settings = trace::Settings::default();
-            (settings.change, settings.n) = (Change::Pointer(level), 1);
+            (settings.level, settings.source.n) = (Some(level), Some(1));
             assert_eq!(trace::run(&subject, &programs, &settings).unwrap().keep, rule(count >= 2), "{family}, {seed}");
         }
-        (settings.n, settings.keep) = (1, Keep::Auto);
+        (settings.source.n, settings.keep) = (Some(1), Keep::Auto);
         let found = cutoff::run(&subject, &programs, &settings).unwrap().keep;
         assert_eq!(found, rule(solved.iter().all(|&count| count >= 2)), "{family}, {seed}: {solved:?}");
         verdicts.insert(solved.iter().filter(|&&count| count >= 2).count());

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use chainprobe::checkpoint::Checkpoint;
-use chainprobe::programs::{Design, Order, Programs};
+use chainprobe::tasks::{Design, Order, Programs};
 use proptest::prelude::*;
 
 use crate::common::*;

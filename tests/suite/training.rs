@@ -22,11 +22,11 @@ fn four_steps_with_the_penalty_match_pytorchs_adamw() {
             "p.json",
             json!([{"prompt": CLEAN, "answer": "bear"}, {"prompt": CORRUPT, "answer": "egg"}]).to_string(),
         );
-        let given = chainprobe::programs::read_programs(&desk.path("p.json")).unwrap();
-        let programs = chainprobe::programs::Programs::new(model.tokenizer(), Default::default()).given(given);
+        let given = chainprobe::tasks::read_programs(&desk.path("p.json")).unwrap();
+        let programs = chainprobe::tasks::Programs::new(model.tokenizer(), Default::default()).given(given);
         let passages = [CLEAN, CORRUPT].map(|text| model.tokenizer().ids(text).unwrap()[..17].to_vec());
         let mut settings = chainprobe::experiments::train::Settings::default();
-        (settings.steps, settings.batch, settings.lr, settings.kl, settings.text_batch) = (4, 2, 0.01, 0.5, 2);
+        (settings.steps, settings.batch, settings.lr, settings.kl, settings.text_batch) = (4, 2, Some(0.01), 0.5, 2);
         let subject = chainprobe::experiments::Subject::new(&model);
         let log = chainprobe::experiments::train::run(&subject, &programs, &passages, &mut adapter, &settings).unwrap();
         let log: Vec<f32> = log.iter().flat_map(|step| [step.loss as f32, step.grad_norm as f32]).collect();

@@ -3,32 +3,41 @@
 //! Every condition is a branch of the uncut run on the same program. So it shares the layers under its band and the tokens
 //! before its first cut, and its difference from the uncut run is paired.
 
-pub(crate) mod on_pairs;
-mod parts;
+mod page;
+mod pairs_page;
 mod settings;
+mod verdict;
+
+pub mod on_pairs;
+mod parts;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-
-pub(crate) use parts::{Parts, check_units};
-pub(crate) use settings::{ABOUT_PROGRAMS, AblateSettings, USUAL};
+use strum::{EnumMessage, VariantArray};
 
 use super::scoring::by_depth;
-use super::{Accuracy, Item, Question, Subject};
+use super::{Accuracy, Item, Subject};
 use crate::Result;
 use crate::engine::{CutMode, Edit, Results};
-use crate::error::require;
+use crate::error::{require, set_to, setting};
+use crate::experiments::scoring::{ask_question, item_of, question_of};
 use crate::stats::{Estimate, mean_with_interval, paired_difference};
 use crate::tasks::{Format, Program, Spans};
 
+pub use parts::Parts;
+pub(crate) use parts::check_units;
+pub(crate) use settings::ABOUT_PROGRAMS;
+
+pub use settings::Settings;
+pub use verdict::{Ablated, Finding, Verdict};
+
 /// A set of attention edges.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Edges {
     /// No edge
-    #[value(skip)]
     None,
     /// From each pointer to all of its parent line
     Parent,
@@ -38,50 +47,6 @@ pub enum Edges {
     MassMatched,
     /// From every token of the query to every line of level 2 and up
     Query,
-}
-
-/// What to cut. The default is `parent` and `control` over all blocks, renormalised.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Settings {
-    /// Each is a condition of its own.
-    pub edges: Vec<Edges>,
-    /// The band of blocks to cut in; `None` is all of them.
-    pub layers: Option<Range<usize>>,
-    /// Instead of that band, every band of this width within it.
-    pub scan: Option<usize>,
-    /// Whether the weights that remain are scaled to sum to 1.
-    pub renormalize: bool,
-    /// (block, head) pairs to zero together, as one more condition.
-    pub heads: Vec<(usize, usize)>,
-    /// Blocks whose MLPs are zeroed with them.
-    pub(crate) mlps: Vec<usize>,
-    /// Likewise (block, neuron) pairs.
-    pub(crate) neurons: Vec<(usize, usize)>,
-    /// How many conditions zero as many random other heads in the same blocks.
-    pub controls: usize,
-    /// Heads that those conditions never zero.
-    pub(crate) spare: Vec<(usize, usize)>,
-    /// The seed of those.
-    pub seed: u64,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        let edges = vec![Edges::Parent, Edges::Control];
-        Self {
-            edges,
-            layers: None,
-            scan: None,
-            renormalize: true,
-            heads: Vec::new(),
-            mlps: Vec::new(),
-            neurons: Vec::new(),
-            controls: 3,
-            spare: Vec::new(),
-            seed: 0,
-        }
-    }
 }
 
 /// The result of [`run`].
@@ -106,10 +71,10 @@ pub struct Condition {
     pub heads: Vec<(usize, usize)>,
     /// The blocks whose MLPs are zeroed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) mlps: Vec<usize>,
+    pub mlps: Vec<usize>,
     /// The (block, neuron) pairs that are zeroed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) neurons: Vec<(usize, usize)>,
+    pub neurons: Vec<(usize, usize)>,
     /// Whether those are a random control.
     pub random: bool,
     /// The mean over programs of the answer's log-probability less that of the likeliest other candidate.
@@ -146,8 +111,10 @@ struct Ablation {
     random: bool,
 }
 
-/// Scores the programs under each condition. `format` is theirs, and is needed to find their lines.
+/// Scores the programs under each condition. `format` is theirs, and is needed to find their lines. It reads the settings
+/// about edges, heads, MLPs, neurons and controls, and `seed`.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
+    subject.accept(settings, "edges layers scan no_renormalize heads mlps neurons controls spare seed")?;
     require!(!programs.is_empty(), "there are no programs to score");
     let ablations = ablations(subject, settings)?;
     let tokenizer = subject.tokenizer();
@@ -157,8 +124,8 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
             program.candidates.len() > 1,
             "ablation is scored by choice, which needs at least 2 chains or candidates"
         );
-        let spans = (!settings.edges.is_empty()).then(|| Spans::new(program, format, tokenizer));
-        cases.push((Question::of(tokenizer, subject.shape(), program)?, spans.transpose()?));
+        let spans = (!settings.edges_to_cut().is_empty()).then(|| Spans::new(program, format, tokenizer));
+        cases.push((question_of(tokenizer, subject.shape(), program)?, spans.transpose()?));
     }
     for ablation in ablations.iter().skip(1).filter(|ablation| ablation.parts.is_empty()) {
         require!(
@@ -180,7 +147,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
             for (ablation, zeroing) in ablations.iter().zip(&zeroings) {
                 let cut = spans.as_ref().and_then(|spans| ablation.cut(spans));
                 let run = batch.branch(uncut, zeroing.iter().cloned().chain(cut))?;
-                asked.push(question.ask(batch, run)?);
+                asked.push(ask_question(batch, run, question)?);
             }
             Ok(move |results: &Results| asked.iter().map(|asked| asked.scores(results)).collect::<Result<Vec<_>>>())
         },
@@ -188,7 +155,9 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
 
     let items_under = |index: usize| -> Vec<Item> {
         let evidence = programs.iter().zip(&cases).zip(&scores);
-        evidence.map(|((program, (question, _)), all)| question.item(tokenizer, program, all[index].clone())).collect()
+        evidence
+            .map(|((program, (question, _)), all)| item_of(question, tokenizer, program, all[index].clone()))
+            .collect()
     };
     let uncut = items_under(0);
     let conditions = ablations.into_iter().enumerate().map(|(index, ablation)| {
@@ -218,7 +187,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
 }
 
 impl Outcome {
-    /// Works the margins out from the items, which a result that was saved without margins has too.
+    /// Works each condition's margin out from its items.
     pub(crate) fn with_margins(mut self) -> Self {
         let margins = |condition: &Condition| -> Vec<f64> {
             condition.items.iter().map(|item| f64::from(item.margin().unwrap_or(0.0))).collect()
@@ -255,27 +224,31 @@ impl Change {
 
 fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     let shape = subject.shape();
-    let whole = settings.layers.clone().unwrap_or(0..shape.layers);
+    let whole = settings.layers.clone().map_or(0..shape.layers, |band| band.0);
     require!(
         !whole.is_empty() && whole.end <= shape.layers,
-        "--layers {}:{} is out of range: the model has blocks 0 to {}",
-        whole.start,
-        whole.end,
+        "{} is out of range: the model has blocks 0 to {}",
+        set_to("layers", format!("{}:{}", whole.start, whole.end)),
         shape.layers - 1
     );
     let width = settings.scan.unwrap_or(whole.len());
-    require!((1..=whole.len()).contains(&width), "--scan must be from 1 to {} blocks, not {width}", whole.len());
+    require!(
+        (1..=whole.len()).contains(&width),
+        "{} must be from 1 to {} blocks, not {width}",
+        setting("scan"),
+        whole.len()
+    );
 
     let uncut = Ablation {
         edges: Edges::None,
         band: 0..0,
-        renormalize: settings.renormalize,
+        renormalize: !settings.no_renormalize,
         parts: Parts::default(),
         random: false,
     };
     let mut all = vec![uncut.clone()];
-    for &edges in &settings.edges {
-        let renormalize = settings.renormalize && edges != Edges::MassMatched;
+    for edges in settings.edges_to_cut() {
+        let renormalize = !settings.no_renormalize && edges != Edges::MassMatched;
         let band = |start| Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() };
         all.extend((whole.start..=whole.end - width).map(band));
     }

@@ -5,21 +5,23 @@ use std::collections::BTreeMap;
 
 use candle_core::Device;
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 
 use super::Parts;
+use crate::Result;
 use crate::engine::{Edit, Results, Run, Site, Tensor};
-use crate::error::input;
+use crate::error::{input, set_to};
 use crate::experiments::Subject;
 use crate::experiments::contrast::{Alignment, Contrast, Role};
-use crate::experiments::given::{Evidence, Given};
+use crate::experiments::pairs::{Evidence, TokenizedPairs};
 use crate::experiments::restore::MarginKind;
-use crate::experiments::setup::values::distinct;
+use crate::settings::distinct;
 use crate::stats::{Estimate, mean_with_interval};
-use crate::{Result, Silent};
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+/// What replaces an ablated activation.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum With {
+pub enum With {
     /// Zeros
     Zero,
     /// Its mean over the corrupt prompts, at that position or in that role
@@ -28,8 +30,9 @@ pub(crate) enum With {
     Resample,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Outcome {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
     pub with: With,
     /// Whether a mean is over the tokens of a role, and not over those at a position.
     pub by_role: bool,
@@ -39,8 +42,9 @@ pub(crate) struct Outcome {
     pub evidence: Evidence,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Condition {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Condition {
     #[serde(flatten)]
     pub parts: Parts,
     pub random: bool,
@@ -64,7 +68,13 @@ struct Means {
     by_site: Vec<BTreeMap<Class, Vec<f32>>>,
 }
 
-pub(super) fn run(subject: &Subject, given: &Given, sets: &[Parts], with: With, metric: MarginKind) -> Result<Outcome> {
+pub(super) fn run(
+    subject: &Subject,
+    given: &TokenizedPairs,
+    sets: &[Parts],
+    with: With,
+    metric: MarginKind,
+) -> Result<Outcome> {
     let pairs = given.pairs();
     let evidence = given.measure(subject, metric)?;
     let by_role =
@@ -147,7 +157,7 @@ impl Means {
         let sites = distinct(&sites);
         let sums = RefCell::new(vec![BTreeMap::<Class, (Vec<f64>, usize)>::new(); sites.len()]);
         // The sums are kept in no journal, so a run that resumes adds them up again.
-        subject.clone().with_journal(&Silent).measure(
+        subject.without_journal().measure(
             "Averaging over the corrupt prompts",
             pairs,
             |pair| pair.corrupt.ids.len(),
@@ -182,7 +192,10 @@ impl Means {
         let mean = |class: &Class| {
             let found = by_class.and_then(|by_class| by_class.get(class));
             found.cloned().ok_or_else(|| {
-                input!("a clean token has a role that no corrupt prompt has, and so no mean; give --with resample")
+                input!(
+                    "a clean token has a role that no corrupt prompt has, and so no mean; give {}",
+                    set_to("with", "resample")
+                )
             })
         };
         Ok(classes.iter().map(mean).collect::<Result<Vec<_>>>()?.concat())

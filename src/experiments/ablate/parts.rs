@@ -1,49 +1,54 @@
 //! Heads, MLPs and neurons that are ablated together, and random sets of others to compare them with.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::{Edit, Site, SiteKind};
-use crate::error::require;
+use crate::error::{require, set_to, setting};
 use crate::random::Random;
+use crate::settings::Heads;
 
 /// A block, and a head or a neuron of it.
 type Unit = (usize, usize);
 
 /// Each list is sorted.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Parts {
+#[non_exhaustive]
+pub struct Parts {
     pub heads: Vec<Unit>,
     pub mlps: Vec<usize>,
     pub neurons: Vec<Unit>,
 }
 
 impl Parts {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.heads.is_empty() && self.mlps.is_empty() && self.neurons.is_empty()
     }
 
-    /// Those that the settings name, if any, and then the controls.
+    /// The parts that the settings name, if any, and then the controls.
     pub(super) fn with_controls(settings: &Settings, shape: &Architecture) -> Result<Vec<Self>> {
-        let heads = settings.heads.iter().copied().collect::<BTreeSet<_>>().into_iter().collect();
-        let chosen = Self { heads, mlps: settings.mlps.clone(), neurons: settings.neurons.clone() };
-        check_units("--heads", SiteKind::Head, &chosen.heads, shape)?;
-        check_units("--spare", SiteKind::Head, &settings.spare, shape)?;
-        check_units("--neurons", SiteKind::Neuron, &chosen.neurons, shape)?;
-        chosen.mlps.iter().try_for_each(|&block| Site::Mlp(block).check(shape).map_err(|e| e.at("--mlps")))?;
+        let heads = |heads: &Option<Heads>| heads.clone().map_or(Vec::new(), |heads| heads.0);
+        let spare = heads(&settings.spare);
+        let chosen = Self {
+            heads: heads(&settings.heads),
+            mlps: settings.mlps.clone().map_or(Vec::new(), |mlps| mlps.0),
+            neurons: settings.neurons.clone().map_or(Vec::new(), |neurons| neurons.0),
+        };
+        check_units("heads", SiteKind::Head, &chosen.heads, shape)?;
+        check_units("spare", SiteKind::Head, &spare, shape)?;
+        check_units("neurons", SiteKind::Neuron, &chosen.neurons, shape)?;
+        chosen.mlps.iter().try_for_each(|&block| Site::Mlp(block).check(shape).map_err(|e| e.at(setting("mlps"))))?;
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
 
         let mut all = vec![chosen.clone()];
         for draw in 0..settings.controls {
-            let random = |purpose: &str| Random::new(settings.seed, purpose, &[draw]);
+            let random = |purpose: &str| Random::new(settings.measuring.common.seed, purpose, &[draw]);
             all.push(Self {
-                heads: other_units("heads", &chosen.heads, &settings.spare, shape.heads, &mut random("heads"))?,
+                heads: other_units("heads", &chosen.heads, &spare, shape.heads, &mut random("heads"))?,
                 mlps: other_blocks(&chosen.mlps, shape.layers, &mut random("mlps"))?,
                 neurons: other_units("neurons", &chosen.neurons, &[], shape.mlp.width, &mut random("neurons"))?,
             });
@@ -66,16 +71,22 @@ impl Parts {
     }
 }
 
-/// Refuses a head or a neuron that the model lacks, naming its flag.
-pub(crate) fn check_units(flag: &str, kind: SiteKind, units: &[Unit], shape: &Architecture) -> Result<()> {
+/// Refuses a head or a neuron that the model lacks, naming its setting.
+pub(crate) fn check_units(name: &'static str, kind: SiteKind, units: &[Unit], shape: &Architecture) -> Result<()> {
     units.iter().try_for_each(|&(block, unit)| {
         let checked = kind.at(block).check(shape).and_then(|()| kind.check_unit(unit, shape));
-        checked.map_err(|e| e.at(format_args!("{flag} {block}.{unit}")))
+        checked.map_err(|e| e.at(crate::error::set_to(name, format!("{block}.{unit}"))))
     })
 }
 
 /// As many others in each block as `chosen` has there. A block has `count` in all.
-fn other_units(noun: &str, chosen: &[Unit], spare: &[Unit], count: usize, random: &mut Random) -> Result<Vec<Unit>> {
+fn other_units(
+    noun: &'static str,
+    chosen: &[Unit],
+    spare: &[Unit],
+    count: usize,
+    random: &mut Random,
+) -> Result<Vec<Unit>> {
     let mut drawn = Vec::new();
     for own in chosen.chunk_by(|a, b| a.0 == b.0) {
         let block = own[0].0;
@@ -83,8 +94,10 @@ fn other_units(noun: &str, chosen: &[Unit], spare: &[Unit], count: usize, random
             (0..count).map(|unit| (block, unit)).filter(|unit| !own.contains(unit) && !spare.contains(unit)).collect();
         require!(
             others.len() >= own.len(),
-            "--{noun} takes {} of block {block}'s {count} {noun}, which leaves too few for a control; add --controls 0",
-            own.len()
+            "{} takes {} of block {block}'s {count} {noun}, which leaves too few for a control; add {}",
+            crate::error::setting(noun),
+            own.len(),
+            set_to("controls", 0)
         );
         drawn.extend(own.iter().map(|_| random.take(&mut others)));
     }
@@ -96,8 +109,10 @@ fn other_blocks(chosen: &[usize], layers: usize, random: &mut Random) -> Result<
     let mut others: Vec<usize> = (0..layers).filter(|block| !chosen.contains(block)).collect();
     require!(
         others.len() >= chosen.len(),
-        "--mlps takes {} of the {layers} blocks, which leaves too few for a control; add --controls 0",
-        chosen.len()
+        "{} takes {} of the {layers} blocks, which leaves too few for a control; add {}",
+        setting("mlps"),
+        chosen.len(),
+        set_to("controls", 0)
     );
     let mut drawn: Vec<usize> = chosen.iter().map(|_| random.take(&mut others)).collect();
     drawn.sort_unstable();

@@ -1,19 +1,16 @@
-//! The settings of `ablate`.
-
-use clap::Args;
-use serde::Serialize;
+//! The command `ablate`: its settings, its job, and the figures that sum it up.
 
 use super::on_pairs::{self, With};
-use super::{Edges, Parts, Settings, run};
+use super::{Ablated, Edges, Parts, Verdict, page, pairs_page, run};
 use crate::Result;
-use crate::error::require;
-use crate::experiments::given::{Given, Uneven};
-use crate::experiments::restore::MarginKind;
-use crate::experiments::setup::names::TableFile;
-use crate::experiments::setup::values::{Band, Heads, List, Neurons, count, distinct};
-use crate::experiments::setup::{
-    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default,
-};
+use crate::error::{message, require, set_to, setting, switch};
+use crate::experiments::cost::PROMPT_TOKENS;
+use crate::experiments::pairs::{PairVerdict, TokenizedPairs, Uneven};
+use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sample, Session};
+use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{Band, Heads, List, Neurons, TableFile, choices, distinct, settings};
 use crate::tasks::{Order, user};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
@@ -33,121 +30,156 @@ pub(crate) const ABOUT_PROGRAMS: [&str; 12] = [
     "roots",
 ];
 
-fn usual_edges() -> String {
-    Settings::default().edges.into_iter().map(Edges::name).collect::<Vec<_>>().join(",")
+const PARTS: &[&str] = &["heads", "mlps", "neurons"];
+
+choices!(Edges where not Edges::None, With);
+
+settings! {
+    /// Ablation and attention knockout: does the answer need these attention edges, heads, MLPs or neurons?
+    #[help(format!(
+        "By default: {USUAL}.\n\n\
+         Example:\n  chainprobe ablate --model smollm2-135m --edges parent,query --layers 10:21 --depths 2 --n 50"
+    ))]
+    pub struct Settings {
+        /// The attention edges to cut, with commas. Each kind is a condition of its own
+        #[rules(commas, usually("parent,control; none if heads, MLPs or neurons are named"))]
+        pub edges: Option<Vec<Edges>>,
+        /// The blocks to cut in: 14:23 is 14 to 22
+        #[rules(usually("all"))]
+        pub layers: Option<Band>,
+        /// Cut in each window of this many blocks in turn
+        pub scan: Option<usize>,
+        /// Do not scale the remaining attention weights to sum to 1
+        pub no_renormalize: bool,
+        /// Ablate these heads together, each as block.head: 12.6,14.2
+        pub heads: Option<Heads>,
+        /// Ablate the MLPs of these blocks with them: 1,2,4 or 1-6
+        pub mlps: Option<List>,
+        /// Ablate these neurons with them, each as block.neuron: 3.100,5.7
+        pub neurons: Option<Neurons>,
+        /// How many random sets of other parts to ablate, as controls
+        #[rules(within(0, 100), needs(PARTS))]
+        pub controls: usize = 3,
+        /// Heads that the random sets never include
+        #[rules(needs(&["heads"]))]
+        pub spare: Option<Heads>,
+        /// Ablate in the clean prompts of these pairs, and not in programs
+        #[rules(needs(PARTS), excludes(&ABOUT_PROGRAMS))]
+        pub pairs: Option<TableFile>,
+        /// What replaces an ablated activation: zero, mean or resample ablation
+        #[rules(needs(PARTS))]
+        pub with: With = With::Zero,
+        /// How a pair's answer is compared with its foil
+        #[rules(needs(&["pairs"]))]
+        pub metric: MarginKind,
+        /// What to do with a pair whose prompts differ in their number of tokens
+        #[rules(needs(&["pairs"]))]
+        pub uneven: Uneven,
+        /// The chain lengths to test
+        #[rules(alias("depth"), usually(USUAL.depths()))]
+        pub depths: Option<List>,
+        pub source: ProgramSettings,
+        pub measuring: Measuring,
+    }
 }
 
-#[derive(Args, Serialize, Clone)]
-#[command(group(clap::ArgGroup::new("parts").multiple(true)))]
-#[command(after_help = format!(
-    "By default: {USUAL}.\n\n\
-     Example:\n  chainprobe ablate --model smollm2-135m --edges parent,query --layers 10:21 --depths 2 --n 50"
-))]
-pub(crate) struct AblateSettings {
-    #[arg(long, value_delimiter = ',')]
-    #[arg(help = with_default("The edges to cut, each kind as a condition of its own", usual_edges() + "; none with --heads, --mlps or --neurons"))]
-    edges: Option<Vec<Edges>>,
-    /// The blocks to cut in: 14:23 is 14 to 22 [default: all]
-    #[arg(long, value_name = "BAND")]
-    layers: Option<Band>,
-    /// Cut in each band of this many blocks in turn
-    #[arg(long, value_name = "WIDTH")]
-    pub scan: Option<usize>,
-    /// Leave the remaining attention weights as they are
-    #[arg(long)]
-    no_renormalize: bool,
-    /// Ablate these heads together, each as block.head: 12.6,14.2
-    #[arg(long, group = "parts")]
-    heads: Option<Heads>,
-    /// And the MLPs of these blocks: 1,2,4 or 1-6
-    #[arg(long, value_name = "LIST", group = "parts")]
-    mlps: Option<List>,
-    /// And these neurons, each as block.neuron: 3.100,5.7
-    #[arg(long, group = "parts")]
-    neurons: Option<Neurons>,
-    /// How many random sets of others to ablate beside them
-    #[arg(long, default_value_t = Settings::default().controls, requires = "parts", value_parser = count::<0, 100>)]
-    controls: usize,
-    /// Heads that those sets never have
-    #[arg(long, value_name = "HEADS", requires = "heads")]
-    spare: Option<Heads>,
-    /// Ablate in the clean prompts of these pairs, and not in programs
-    #[arg(long, value_name = "FILE", requires = "parts", conflicts_with_all = ABOUT_PROGRAMS)]
-    pairs: Option<TableFile>,
-    /// What takes an ablated activation's place
-    #[arg(long, default_value = "zero", requires = "parts")]
-    with: With,
-    /// How a pair's answer is compared with its foil
-    #[arg(long, value_enum, default_value_t, requires = "pairs")]
-    metric: MarginKind,
-    /// What to do with a pair whose prompts differ in their number of tokens
-    #[arg(long, default_value = "refuse", requires = "pairs")]
-    uneven: Uneven,
-    #[arg(long, value_name = "LIST", alias = "depth", help = with_default("The depths to test", USUAL.depths()))]
-    pub depths: Option<List>,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub source: ProgramSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub measuring: Measuring,
-}
+impl Experiment for Settings {
+    const KIND: &'static str = "ablate";
+    const TITLE: &'static str = "Ablation";
+    type Outcome = Ablated;
+    type Verdict = Verdict;
 
-impl Experiment for AblateSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         if let Some(path) = self.pairs.clone() {
             return self.on_pairs(&path, caller);
         }
         require!(
             self.with == With::Zero,
-            "--with mean and --with resample take from corrupt prompts, so they need --pairs"
+            "{} and {} take from corrupt prompts, so they need {}",
+            set_to("with", "mean"),
+            set_to("with", "resample"),
+            setting("pairs")
         );
         let session = Session::measuring(caller, &mut self.measuring)?;
-        let has_parts = self.heads.is_some() || self.mlps.is_some() || self.neurons.is_some();
-        let usual_edges = if has_parts { Vec::new() } else { Settings::default().edges };
-        let edges = distinct(self.edges.get_or_insert(usual_edges));
+        let edges = self.edges_to_cut();
+        self.edges.get_or_insert(edges.clone());
         let is_about_edges = self.layers.is_some() || self.scan.is_some() || self.no_renormalize;
         require!(
             !edges.is_empty() || !is_about_edges,
-            "--layers, --scan and --no-renormalize are about edges; name some with --edges"
+            "{}, {} and {} are about edges; name some with {}",
+            setting("layers"),
+            setting("scan"),
+            switch("no_renormalize"),
+            setting("edges")
         );
-        let settings = Settings {
-            edges,
-            layers: Some(self.layers.get_or_insert(Band(0..session.checkpoint.architecture().layers)).0.clone()),
-            scan: self.scan,
-            renormalize: !self.no_renormalize,
-            ..self.of_parts()
-        };
+        self.layers.get_or_insert(Band(0..session.checkpoint.architecture().layers));
         self.source.keep_in_order(&USUAL);
         let sampled = self.source.sample(&session.checkpoint, session.seed, &mut self.depths, &USUAL)?;
-        session.draft("ablate", &self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
-            sampled.scored(subject, || run(subject, &sampled.programs.values, sampled.format(), &settings))
+        session.job(&self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
+            sampled.scored(subject, || run(subject, &sampled.programs.values, sampled.format(), &self))
         })
+    }
+
+    fn cost(&self, workload: &Workload) -> Cost {
+        if self.pairs.is_some() {
+            return Cost::Tokens(6.0 * PROMPT_TOKENS * workload.pairs);
+        }
+        let conditions = 2.5 + if self.scan.is_some() { 0.7 * workload.blocks } else { 0.0 };
+        Cost::Tokens(conditions * self.source.tokens(&USUAL, self.depths.clone()))
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Ablated) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Ablated, verdict: &Verdict) -> Vec<Headline> {
+        let remark = || verdict.pairs.as_ref().and_then(PairVerdict::remark);
+        match outcome {
+            Ablated::OnPairs(outcome) => Vec::from_iter(
+                outcome
+                    .conditions
+                    .get(verdict.tested)
+                    .map(|own| Headline::of("change in margin", own.margin_difference).remarking(remark())),
+            ),
+            Ablated::OnPrograms(outcome) => {
+                let Some(own) = outcome.conditions.get(verdict.tested) else { return Vec::new() };
+                let figures = [
+                    ("change in margin", own.margin_difference),
+                    ("change in choice accuracy", own.overall.difference),
+                ];
+                figures.map(|(name, change)| Headline::of(name, change).remarking(Some(page::name(own)))).into()
+            }
+        }
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Ablated, verdict: &Verdict) -> Page {
+        match outcome {
+            Ablated::OnPairs(outcome) => pairs_page::page(saved, outcome, verdict),
+            Ablated::OnPrograms(outcome) => page::page(self, saved, outcome, verdict),
+        }
     }
 }
 
-impl AblateSettings {
-    fn of_parts(&self) -> Settings {
-        Settings {
-            heads: self.heads.clone().map_or(Vec::new(), |heads| heads.0),
-            mlps: self.mlps.clone().map_or(Vec::new(), |mlps| mlps.0),
-            neurons: self.neurons.clone().map_or(Vec::new(), |neurons| neurons.0),
-            controls: self.controls,
-            spare: self.spare.clone().map_or(Vec::new(), |heads| heads.0),
-            seed: self.measuring.common.seed,
-            ..Settings::default()
-        }
+impl Settings {
+    /// The kinds of edge that are cut, each once.
+    pub(super) fn edges_to_cut(&self) -> Vec<Edges> {
+        let has_parts = self.heads.is_some() || self.mlps.is_some() || self.neurons.is_some();
+        let usual = if has_parts { &[][..] } else { &[Edges::Parent, Edges::Control] };
+        distinct(self.edges.as_deref().unwrap_or(usual))
     }
 
     fn on_pairs(mut self, path: &TableFile, caller: &Caller) -> Result<Job> {
         let written = user::pairs(path.as_ref(), &self.source.table.columns())?;
         let session = Session::patching(caller, &mut self.measuring)?;
-        let given = Given::in_session(&session, written, self.uneven)?;
+        let given = TokenizedPairs::in_session(&session, written, self.uneven)?;
         if self.with != With::Zero {
-            given.require_one_token("--with mean or resample", session.checkpoint.tokenizer())?;
+            given.require_one_token(
+                message!("{} or resample", set_to("with", "mean")),
+                session.checkpoint.tokenizer(),
+            )?;
         }
-        let sets = Parts::with_controls(&self.of_parts(), session.checkpoint.architecture())?;
-        given.job(session.draft("ablate", &self)?, move |subject, given| {
+        let sets = Parts::with_controls(&self, session.checkpoint.architecture())?;
+        given.job(session.job(&self)?, move |subject, given| {
             Product::of(&on_pairs::run(subject, given, &sets, self.with, self.metric)?)
         })
     }

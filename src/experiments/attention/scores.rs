@@ -11,30 +11,39 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::engine::Results;
-use crate::error::{input, require};
+use crate::error::{input, require, set_to, setting};
 use crate::experiments::Subject;
 use crate::random::Random;
 use crate::stats::mean;
 
 /// Each is `[block][head]`.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Scores {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Scores {
     pub previous: Vec<Vec<f64>>,
     pub duplicate: Vec<Vec<f64>>,
     pub induction: Vec<Vec<f64>>,
 }
 
-/// Each has the BOS, and then twice over `tokens` that differ.
+impl Scores {
+    pub(super) fn by_kind(&self) -> [(&'static str, &Vec<Vec<f64>>); 3] {
+        [("induction", &self.induction), ("duplicate", &self.duplicate), ("previous-token", &self.previous)]
+    }
+}
+
+/// Random sequences. Each has the BOS, and then twice over `tokens` that differ.
 pub(super) fn sequences(checkpoint: &Checkpoint, count: usize, tokens: usize, seed: u64) -> Result<Vec<Vec<u32>>> {
     let shape = checkpoint.architecture();
-    let no_bos = || input!("the head scores need a BOS or EOS token, and this model names none; give --prompt");
+    let no_bos =
+        || input!("the head scores need a BOS or EOS token, and this model names none; give {}", setting("prompt"));
     let bos = checkpoint.tokenizer().bos().or(shape.document_start).ok_or_else(no_bos)?;
     let mut pool = checkpoint.tokenizer().ordinary_tokens(shape.vocabulary);
     pool.retain(|&token| token != bos);
     let most = pool.len().min((shape.context - 1) / 2);
     require!(
         tokens <= most,
-        "--tokens {tokens} is more than this model's context and vocabulary allow, which is {most}"
+        "{} is more than this model's context and vocabulary allow, which is {most}",
+        set_to("tokens", tokens)
     );
     let sequence = |index: usize| {
         let mut random = Random::new(seed, "repeated tokens", &[index]);

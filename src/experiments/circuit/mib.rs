@@ -6,10 +6,17 @@ use serde_json::json;
 
 use crate::checkpoint::Architecture;
 use crate::engine::edges::Graph;
+use crate::error::{Message, message, set_to};
 
 pub(super) const FILE: &str = "circuit.json";
-pub(super) const ADAPTER_NOTE: &str = "The MIB benchmark cannot read this circuit.json: the adapter is a node of the graph, \
-    and MIB's graphs have only the input, heads, MLPs and logits. An adapter of --kind lora adds no node.";
+
+pub(super) fn adapter_note() -> Message {
+    message!(
+        "The MIB benchmark cannot read this circuit.json: the adapter is a node of the graph, \
+    and MIB's graphs have only the input, heads, MLPs and logits. An adapter of {} adds no node.",
+        set_to("kind", "lora")
+    )
+}
 
 /// `circuit` has its edges in rising order. The text is written entry by entry, since a large model has millions.
 pub(super) fn file(shape: &Architecture, graph: &Graph, scores: &[f64], circuit: &[usize]) -> Vec<u8> {

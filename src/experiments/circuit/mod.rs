@@ -6,41 +6,37 @@
 //! ```
 
 mod mib;
+mod page;
 mod settings;
 
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use settings::CircuitSettings;
-
 use super::Subject;
-use super::given::{Evidence, Given};
-use super::restore::{EQUAL_MARGINS, MarginKind};
+use super::restore::EQUAL_MARGINS;
 use crate::Result;
+use crate::checkpoint::Tokenizer;
 use crate::engine::edges::{EdgePair, Graph, Wiring};
-use crate::error::require;
+use crate::error::{require, setting};
+use crate::experiments::pairs::{Evidence, PairVerdict, TokenizedPairs, Yardstick};
 use crate::stats::{Resamples, mean};
+
+pub use settings::Settings;
 
 /// The curve's sizes, in percent of all the edges.
 const CURVE: [f64; 10] = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
 /// Unless a size is given, the circuit is the least on the curve that has this faithfulness.
 pub(crate) const ENOUGH: f64 = 0.8;
+/// A circuit is faithful if its faithfulness is no further than this from 1.
+const FAITHFUL: f64 = 0.2;
 
 /// A large model has millions of scores, so they are journalled no more often than this.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
 
-struct Settings {
-    metric: MarginKind,
-    steps: usize,
-    edges: Option<usize>,
-    has_curve: bool,
-    /// That of the bootstrap.
-    seed: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Outcome {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
     /// Of the integrated gradients; 0 is plain EAP.
     pub steps: usize,
     pub total_edges: usize,
@@ -55,8 +51,9 @@ pub(crate) struct Outcome {
     pub evidence: Evidence,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Circuit {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Circuit {
     #[serde(flatten)]
     pub tested: Tested,
     /// Each pair's margin.
@@ -65,16 +62,18 @@ pub(crate) struct Circuit {
     pub edges: Vec<Edge>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct CurvePoint {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CurvePoint {
     pub percent: f64,
     #[serde(flatten)]
     pub tested: Tested,
 }
 
 /// How a circuit does when it is run.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Tested {
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tested {
     /// How many of the largest edges were taken, and how many of those lie on a path from the input to the logits.
     pub taken: usize,
     pub kept: usize,
@@ -86,19 +85,63 @@ pub(crate) struct Tested {
     pub high: Option<f64>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Edge {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Edge {
     pub source: String,
     pub destination: String,
     pub score: f64,
 }
 
-/// With the circuit in the MIB benchmark's form.
-fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome, Vec<u8>)> {
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// Whether the pairs differ in margin.
+    pub pairs: PairVerdict,
+    /// Whether the circuit's faithfulness is within 0.2 of 1.
+    pub is_faithful: bool,
+    /// The next larger size on the curve that is faithful.
+    pub next_faithful_size: Option<usize>,
+}
+
+impl Tested {
+    fn interval(&self) -> Option<[f64; 2]> {
+        Some([self.low?, self.high?])
+    }
+
+    fn is_faithful(&self) -> bool {
+        (self.faithfulness - 1.0).abs() <= FAITHFUL
+    }
+}
+
+impl Outcome {
+    fn verdict(&self) -> Verdict {
+        let own = &self.circuit.tested;
+        let mut larger = self.curve.iter().map(|point| point.tested).filter(|other| other.taken > own.taken);
+        Verdict {
+            pairs: self.evidence.judge(Yardstick::Change),
+            is_faithful: own.is_faithful(),
+            next_faithful_size: larger.find(Tested::is_faithful).map(|other| other.taken),
+        }
+    }
+}
+
+fn check_pairs(pairs: &TokenizedPairs, tokenizer: &Tokenizer) -> Result<()> {
+    pairs.require_even("`circuit`")?;
+    pairs.require_one_token("`circuit`", tokenizer)
+}
+
+/// Finds and tests a circuit, by the settings `steps`, `edges`, `no_curve`, `metric` and `seed`. It also gives the bytes of
+/// `circuit.json`, which the MIB benchmark reads.
+pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Result<(Outcome, Vec<u8>)> {
+    subject.accept(settings, "steps edges no_curve metric seed")?;
+    check_pairs(given, subject.tokenizer())?;
     let evidence = given.measure(subject, settings.metric)?;
     require!(
         mean(evidence.changes()).abs() >= f64::from(EQUAL_MARGINS),
-        "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and --answer-space"
+        "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and {}",
+        setting("answer_space")
     );
     let graph = Graph::new(subject.shape(), subject.edited_streams())?;
     let wiring = Wiring::new(subject.model, &graph, subject.adapter())?;
@@ -116,13 +159,13 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
     let mut ranked: Vec<usize> = (0..total_edges).collect();
     ranked.sort_by(|&a, &b| scores[b].abs().total_cmp(&scores[a].abs()));
 
-    let percents = if settings.has_curve || settings.edges.is_none() { &CURVE[..] } else { &[] };
+    let percents = if !settings.no_curve || settings.edges.is_none() { &CURVE[..] } else { &[] };
     let of_curve = percents.iter().map(|percent| (percent / 100.0 * total_edges as f64).round() as usize);
     let sizes: Vec<usize> = of_curve.chain(settings.edges.map(|edges| edges.min(total_edges))).collect();
     let circuits: Vec<Vec<usize>> = sizes.iter().map(|&size| graph.pruned(&ranked[..size])).collect();
     let margins = run_circuits(subject, &wiring, &pairs, &circuits)?;
 
-    let resamples = Resamples::new(pairs.len(), settings.seed);
+    let resamples = Resamples::new(pairs.len(), settings.measuring.common.seed);
     let tested = |index: usize| {
         let gains = margins[index].iter().zip(evidence.corrupt()).map(|(&own, corrupt)| f64::from(own) - corrupt);
         let faithfulness = resamples.ratio(&gains.collect::<Vec<_>>(), &evidence.changes());
@@ -153,7 +196,7 @@ fn run(subject: &Subject, given: &Given, settings: &Settings) -> Result<(Outcome
         corrupt: mean(evidence.corrupt()),
         circuit: Circuit { tested: tested(chosen), margins: margins[chosen].clone(), edges },
         size_from_curve: settings.edges.is_none(),
-        curve: if settings.has_curve { curve } else { Vec::new() },
+        curve: if settings.no_curve { Vec::new() } else { curve },
         evidence,
     };
     Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[chosen])))

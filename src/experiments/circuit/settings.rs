@@ -1,61 +1,77 @@
-//! The settings of `circuit`.
+//! The command `circuit`: its settings, its job, and the figures that sum it up.
 
-use clap::Args;
-use serde::Serialize;
-
-use super::{MarginKind, Settings, mib, run};
+use super::{ENOUGH, Outcome, Verdict, check_pairs, mib, page, run};
 use crate::Result;
 use crate::engine::AdapterKind;
 use crate::engine::edges::Graph;
-use crate::experiments::given::{Given, PairSettings};
-use crate::experiments::setup::values::count;
-use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session};
+use crate::experiments::cost::PROMPT_TOKENS;
+use crate::experiments::pairs::{PairSettings, TokenizedPairs};
+use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
+use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::settings;
 
-#[derive(Args, Serialize, Clone)]
-#[command(after_help = "Example:\n  chainprobe circuit --model gpt2 --pairs pairs.csv --edges 300")]
-pub(crate) struct CircuitSettings {
-    #[command(flatten)]
-    #[serde(flatten)]
-    given: PairSettings,
-    /// Steps of the integrated gradients (EAP-IG); 0 is plain EAP
-    #[arg(long, default_value_t = 5, value_parser = count::<0, 1000>)]
-    pub steps: usize,
-    /// How many of the largest edges to take, before those that lead nowhere are dropped [default: the least size on the
-    /// curve with a faithfulness of 0.8]
-    #[arg(long, value_name = "N", value_parser = count::<0, 1_000_000_000>)]
-    edges: Option<usize>,
-    /// Leave out the faithfulness curve. With --edges, its ten circuits are then not run
-    #[arg(long)]
-    pub no_curve: bool,
-    /// How the answer is compared with the foil
-    #[arg(long, value_enum, default_value_t)]
-    metric: MarginKind,
-    #[command(flatten)]
-    #[serde(flatten)]
-    measuring: Measuring,
+settings! {
+    /// Circuit discovery by edge attribution patching (EAP-IG): which edges are enough?
+    #[help("Example:\n  chainprobe circuit --model gpt2 --pairs pairs.csv --edges 300")]
+    pub struct Settings {
+        pub pairs: PairSettings,
+        /// Steps of the integrated gradients (EAP-IG); 0 is plain EAP
+        #[rules(within(0, 1000))]
+        pub steps: usize = 5,
+        /// How many of the highest-scoring edges to take, before those that lead nowhere are dropped
+        #[rules(within(0, 1_000_000_000), usually(format_args!("the least size on the curve with a faithfulness of {ENOUGH}")))]
+        pub edges: Option<usize>,
+        /// Leave out the faithfulness curve. With `--edges`, its ten circuits are then not run
+        pub no_curve: bool,
+        /// How the answer is compared with the foil
+        pub metric: MarginKind,
+        pub measuring: Measuring,
+    }
 }
 
-impl Experiment for CircuitSettings {
+impl Experiment for Settings {
+    const KIND: &'static str = "circuit";
+    const TITLE: &'static str = "Circuit";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let written = self.given.read()?;
+        let written = self.pairs.read()?;
         let session = Session::patching(caller, &mut self.measuring)?;
         Graph::new(session.checkpoint.architecture(), Vec::new())?;
-        let given = Given::in_session(&session, written, self.given.uneven)?;
-        given.require_even("`circuit`")?;
-        given.require_one_token("`circuit`", session.checkpoint.tokenizer())?;
-        let settings = Settings {
-            metric: self.metric,
-            steps: self.steps,
-            edges: self.edges,
-            has_curve: !self.no_curve,
-            seed: session.seed,
-        };
+        let given = TokenizedPairs::in_session(&session, written, self.pairs.uneven)?;
+        check_pairs(&given, session.checkpoint.tokenizer())?;
         let has_adapter_node = session.adapter().is_some_and(|adapter| adapter.kind() != AdapterKind::Lora);
-        let draft = session.draft("circuit", &self)?.noting(has_adapter_node.then(|| mib::ADAPTER_NOTE.to_owned()));
-        given.job(draft.writing(&[mib::FILE]), move |subject, given| {
-            let (outcome, file) = run(subject, given, &settings)?;
-            let edges = settings.edges.unwrap_or(outcome.circuit.tested.taken);
+        let job = session.job(&self)?.noting(has_adapter_node.then(mib::adapter_note));
+        given.job(job.writing(&[mib::FILE]), move |subject, given| {
+            let (outcome, file) = run(subject, given, &self)?;
+            let edges = self.edges.unwrap_or(outcome.circuit.tested.taken);
             Ok(Product::of(&outcome)?.with_files(vec![(mib::FILE.into(), file)]).with_setting("edges", edges.into()))
         })
+    }
+
+    fn cost(&self, workload: &Workload) -> Cost {
+        let circuits = if self.no_curve { 1.0 } else { 11.0 };
+        Cost::Tokens((4.0 + 3.0 * self.steps.max(1) as f64 + 3.0 * circuits) * PROMPT_TOKENS * workload.pairs)
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let tested = &outcome.circuit.tested;
+        vec![
+            Headline::new("faithfulness", tested.faithfulness)
+                .within(tested.interval())
+                .remarking(verdict.pairs.remark()),
+            Headline::new("edges in the circuit", tested.kept as f64),
+        ]
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(saved, outcome, verdict)
     }
 }

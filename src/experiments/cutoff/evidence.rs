@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Level, Outcome, Restoration};
 use crate::experiments::Keep;
+use crate::experiments::pages::{FEW, is_on_facts};
+use crate::saved::Saved;
 use crate::stats::{Estimate, binomial_tail, mean, mean_in_groups};
 
 /// The level of a one-sided test that matches one end of a 95% interval.
@@ -63,6 +65,29 @@ impl Signal {
     }
 }
 
+/// What follows from an [`Outcome`], beside its [`Evidence`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// Why the layer is only a guess, whatever the evidence.
+    pub doubt: Option<Doubt>,
+}
+
+/// Why a cutoff cannot be relied on as a prediction.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Doubt {
+    /// It was measured with an adapter in place, and the prediction is defined on the frozen model.
+    Adapted,
+    /// It is on facts or on a looped model, where the rule has not been tested.
+    Untested,
+    /// It rests on too few pairs or programs for its interval to hold.
+    FewPairs,
+    /// The pairs that the paper's rule kept may have been solved by luck.
+    Luck,
+}
+
 /// How many pairs the paper's rule kept, at all levels together.
 pub(crate) struct SolvedPairs {
     pub solved: usize,
@@ -102,6 +127,18 @@ impl Outcome {
     /// The signal over every pair that was tried. Solved pairs move the right way by selection, so theirs shows nothing.
     pub(crate) fn unselected_signal(&self) -> Option<Signal> {
         if self.keep == Keep::Solved { self.screened } else { Some(self.signal()) }
+    }
+
+    pub(super) fn doubt(&self, saved: &Saved) -> Option<Doubt> {
+        if saved.run.adapter.is_some() {
+            Some(Doubt::Adapted)
+        } else if is_on_facts(saved) || saved.run.model.loops.is_some() {
+            Some(Doubt::Untested)
+        } else if self.levels.iter().any(|level| level.kept < FEW) || self.solved_pairs().programs < FEW {
+            Some(Doubt::FewPairs)
+        } else {
+            (self.keep == Keep::Solved && self.evidence() != Evidence::Solved).then_some(Doubt::Luck)
+        }
     }
 
     pub(crate) fn solved_pairs(&self) -> SolvedPairs {

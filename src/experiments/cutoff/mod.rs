@@ -5,26 +5,23 @@
 //! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
 
 mod evidence;
+pub(crate) mod page;
+pub(crate) mod settings;
 
-use std::rc::Rc;
-
-use clap::Args;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-pub(crate) use evidence::SolvedPairs;
-pub use evidence::{Evidence, Signal};
-
-use super::pairs::{Candidate, Pairs, arrives, leaves, settle};
-use super::setup::{
-    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, Supply, object, with_default,
-};
+use super::setup::Sample;
 use super::{Keep, Subject};
 use crate::Result;
-use crate::error::require;
+use crate::error::{require, setting};
+use crate::experiments::counterfactuals::{Candidate, Pairs, arrives, leaves, settle};
 use crate::stats::{Estimate, bootstrap, mean};
-use crate::tasks::Order;
-use crate::tasks::{Change, Pair, Programs};
+use crate::tasks::{Change, Order, Pair, Programs};
+
+pub(crate) use evidence::SolvedPairs;
+pub use evidence::{Doubt, Evidence, Signal, Verdict};
+
+pub use settings::Settings;
 
 /// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
 const DEPTH_SHARE: f64 = 0.45;
@@ -32,24 +29,6 @@ const VALUE_COPY_LEAD: f64 = 11.5;
 
 /// The paper's programs, and its pairs at each level.
 pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 24 };
-
-/// How to measure the cutoff. The default is the paper's, with the rule chosen to suit.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Settings {
-    /// The programs' depth.
-    pub depth: usize,
-    /// Pairs for each level.
-    pub n: usize,
-    /// Which pairs count.
-    pub keep: Keep,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { depth: USUAL.depths[0], n: USUAL.n, keep: Keep::default() }
-    }
-}
 
 /// The result of [`run`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,7 +39,6 @@ pub struct Outcome {
     /// The rule as applied: never `auto`.
     pub keep: Keep,
     /// How many chains the programs have, and so how many roots the model chooses among. If they differ, the fewest.
-    #[serde(default = "fewest_chains")]
     pub chains: usize,
     /// The first weaker rule: 45% of the blocks.
     pub depth_rule: f64,
@@ -75,11 +53,6 @@ pub struct Outcome {
     pub screened: Option<Signal>,
     /// Value pairs of depth 1, restored at the last token.
     pub value_pairs: Level,
-}
-
-/// For a stored result that does not say. Guessing solves the most pairs with two chains, so no evidence is overstated.
-fn fewest_chains() -> usize {
-    2
 }
 
 /// The predicted last layer at which an adapter works. It and its interval lie within the model's blocks.
@@ -132,14 +105,16 @@ pub struct Restoration {
     pub effect: Vec<f32>,
 }
 
-/// Measures the cutoff. The programs' seed is also that of the bootstrap.
+/// Measures the cutoff, by the settings `depth`, `n` and `keep`. The programs' seed is also that of the bootstrap.
 pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
-    let Settings { depth, n, keep } = *settings;
-    require!(depth >= 2, "the cutoff needs a --depth of at least 2, for there to be a pointer");
+    subject.accept(settings, "depth n keep")?;
+    let depth = settings.depth.unwrap_or(USUAL.depths[0]);
+    let n = settings.source.n.unwrap_or(USUAL.n);
+    require!(depth >= 2, "the cutoff needs a {} of at least 2, for there to be a pointer", setting("depth"));
     programs.of_depth(depth).next().transpose()?;
     let supplies = (2..=depth).map(|level| Pairs::new(subject, programs, depth, Change::Pointer(level)));
     let mut supplies = supplies.collect::<Result<Vec<_>>>()?;
-    let keep = settle(keep, &mut supplies)?;
+    let keep = settle(settings.keep, &mut supplies)?;
 
     let mut levels = Vec::new();
     let mut chains = usize::MAX;
@@ -184,11 +159,6 @@ impl Outcome {
         Prediction { value, low, high, rule: "cutoff".into(), evidence: self.evidence() }
     }
 
-    /// [`Outcome::value_copy_rule`], which in a result of format 1 may be negative.
-    pub(crate) fn value_copy_prediction(&self) -> Option<f64> {
-        self.value_copy_rule.map(|layer| layer.max(0.0))
-    }
-
     /// A layer safely before the cutoff: 70% of it, which is where the paper's Qwen3-8B adapter sits.
     pub fn safe_layer(&self) -> usize {
         (0.7 * self.cutoff.value) as usize
@@ -221,53 +191,4 @@ impl Level {
 fn curve(keep: Keep, pairs: &[&Restoration]) -> Vec<f64> {
     let layers = pairs.first().map_or(0, |pair| pair.effect.len());
     (0..layers).map(|layer| keep.mean(pairs.iter().map(|pair| (pair.change, pair.effect[layer])))).collect()
-}
-
-#[derive(Args, Serialize, Clone)]
-#[command(after_help = format!(
-    "By default: {} pairs at each level, on programs of {}.\n\nExample:\n  chainprobe cutoff --model smollm2-135m",
-    USUAL.n,
-    USUAL.shape()
-))]
-pub(crate) struct CutoffSettings {
-    #[arg(long, alias = "depths", help = with_default("The programs' depth", USUAL.depths()))]
-    pub depth: Option<usize>,
-    /// Which pairs count
-    #[arg(long, value_enum, default_value_t)]
-    pub keep: Keep,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub source: ProgramSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub measuring: Measuring,
-}
-
-impl CutoffSettings {
-    /// Fills in the defaults, and checks that the programs fit the model.
-    pub fn resolve(&mut self, session: &Session) -> Result<(Supply, Settings)> {
-        let usual = Settings::default();
-        let supply = self.source.supply(&session.checkpoint, session.seed, &USUAL)?;
-        let depth = *self.depth.get_or_insert(supply.only_depth().unwrap_or(usual.depth));
-        let to_check = if supply.given.is_some() { None } else { Some(1) };
-        supply.sample(&session.checkpoint, Some(&[depth]), to_check)?;
-        Ok((supply, Settings { depth, n: *self.source.n.get_or_insert(usual.n), keep: self.keep }))
-    }
-
-    pub fn prepare_in(mut self, session: &Rc<Session>) -> Result<Job> {
-        let (supply, settings) = self.resolve(session)?;
-        let draft = session.draft("cutoff", &self)?.using(&supply)?;
-        let draft = draft.deriving(|saved| {
-            let outcome: Outcome = saved.outcome()?;
-            object(&json!({ "signal": outcome.signal(), "prediction": outcome.prediction(), "value_copy_rule": outcome.value_copy_prediction() }))
-        });
-        draft.on_subject(move |subject| Product::of(&run(subject, &supply.programs, &settings)?))
-    }
-}
-
-impl Experiment for CutoffSettings {
-    fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let session = Session::patching(caller, &mut self.measuring)?;
-        self.prepare_in(&session)
-    }
 }

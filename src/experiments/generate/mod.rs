@@ -1,24 +1,23 @@
 //! What does the model write, with and without an edit?
 
+mod page;
+mod settings;
 mod steering;
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use clap::Args;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use steering::Steered;
-
 use super::Subject;
-use super::setup::names::{PromptText, TableFile};
-use super::setup::values::{count, not_negative};
-use super::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings};
 use crate::Result;
 use crate::checkpoint::Prompt;
 use crate::engine::{Decoding, Edit};
-use crate::tasks::prompts;
-use steering::{Steering, SteeringSettings};
+use steering::Steering;
+
+pub use steering::{Steered, SteeringSettings};
+
+pub use settings::Settings;
 
 /// Prompts that are written together, and so finish together. A GPU needs more of them to be busy.
 const CPU_PIECE: usize = 64;
@@ -26,8 +25,9 @@ const GPU_PIECE: usize = 256;
 /// Texts that end before the others of their piece are saved no more often than this.
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Outcome {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
     pub outputs: Vec<Output>,
     /// If there is an adapter, steering or a loop: the same without any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -36,8 +36,9 @@ pub(crate) struct Outcome {
     pub steered: Option<Steered>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Output {
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Output {
     #[serde(flatten)]
     pub prompt: Prompt,
     /// Without the prompt or an end token.
@@ -46,6 +47,14 @@ pub(crate) struct Output {
     pub token_ids: Vec<u32>,
     /// Whether the model ended the text itself.
     pub ended: bool,
+}
+
+impl Outcome {
+    /// How many texts differ from the frozen model's, if there are any of those.
+    fn changed(&self) -> Option<usize> {
+        let both = self.outputs.iter().zip(self.frozen.as_ref()?);
+        Some(both.filter(|(own, frozen)| own.token_ids != frozen.token_ids).count())
+    }
 }
 
 /// The tokens that follow each prompt, under the subject's adapter and then `edits`. A prompt's draws depend on its
@@ -95,69 +104,12 @@ pub(super) fn write(
     Ok(written)
 }
 
-#[derive(Args, Serialize, Clone)]
-#[command(
-    after_help = "With an adapter, steering or a loop, the frozen model's text is shown too, from the same draws.\n\n\
-    Example:\n  chainprobe generate --model smollm2-135m --prompt 'The capital of France is' --tokens 20"
-)]
-pub(crate) struct GenerateSettings {
-    /// The text to continue, or a conversation as a JSON list of turns; give it again for each further one
-    #[arg(long, allow_hyphen_values = true, required_unless_present = "data", conflicts_with = "data")]
-    prompt: Vec<PromptText>,
-    /// JSON Lines, JSON, CSV or TSV, with a column `prompt` or `messages`
-    #[arg(long, value_name = "FILE")]
-    data: Option<TableFile>,
-    /// The most tokens to write after each prompt
-    #[arg(long, default_value_t = Decoding::default().tokens, value_parser = count::<1, 100_000>)]
-    tokens: usize,
-    /// 0 takes the likeliest token, and 1 draws from the model's own distribution
-    #[arg(long, default_value_t = 0.0, value_parser = not_negative, allow_negative_numbers = true)]
-    temperature: f64,
-    #[command(flatten)]
-    #[serde(flatten)]
-    steering: SteeringSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    table: TableSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    measuring: Measuring,
-}
-
 /// Prompts that are known to fit the model.
 struct Generation {
     prompts: Vec<Prompt>,
     ids: Vec<Vec<u32>>,
     steering: Option<Steering>,
     decoding: Decoding,
-}
-
-impl Experiment for GenerateSettings {
-    fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let prompts = match &self.data {
-            Some(path) => prompts::read(path.as_ref(), &self.table.columns())?,
-            None => prompts::typed(self.prompt.iter().map(|text| &**text))?,
-        };
-        let session = Session::generating(caller, &mut self.measuring)?;
-        let checkpoint = &*session.checkpoint;
-        let Self { tokens, temperature, .. } = self;
-        let ids =
-            prompts.try_map(|prompt| checkpoint.tokenizer().to_continue(checkpoint.architecture(), prompt, tokens))?;
-        let steering = self.steering.read(&session)?;
-        let in_conversation = prompts.values.iter().any(|prompt| checkpoint.tokenizer().is_conversation(prompt));
-        let stop = checkpoint.stop_tokens(in_conversation)?;
-        let decoding = Decoding { tokens, temperature, seed: session.seed, stop };
-
-        let mut draft = session.draft("generate", &self)?.depends("data", &prompts.values)?;
-        if temperature == 0.0 {
-            draft = draft.unseeded()?;
-        }
-        let of_steering = steering.as_ref().and_then(|steering| steering.note.clone());
-        let draft = draft.noting(prompts.notes).noting(checkpoint.end_tokens_note()).noting(of_steering);
-        let draft = draft.reading(&prompts.values)?;
-        let generation = Generation { prompts: prompts.values, ids: ids.values, steering, decoding };
-        draft.on_subject(move |subject| Product::of(&generation.run(subject)?))
-    }
 }
 
 impl Generation {

@@ -6,44 +6,40 @@
 use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
-use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Architecture;
 use crate::engine::{Adapter, AdapterKind, Edit, Notes, Site};
-use crate::error::{input, require};
-use crate::experiments::setup::names::{DirectionFile, PromptText};
-use crate::experiments::setup::values::finite;
-use crate::experiments::setup::{Session, origin, with_default};
+use crate::error::{Message, input, message, require, setting};
+use crate::experiments::setup::{Session, origin};
+use crate::settings::{DirectionFile, Form, settings};
 use crate::stats::mean;
 use crate::{Result, files};
 
 /// At a strength of 1, what a probe adds is as long as the stream itself. Half of that can already garble a text.
 const PROBE_STRENGTH: f64 = 0.2;
 
-#[derive(Args, Serialize, Clone)]
-#[command(next_help_heading = "Steering")]
-pub(super) struct SteeringSettings {
-    /// Add a direction to the stream: a probe's directions.safetensors, or an adapter of kind vector
-    #[arg(long, value_name = "FILE")]
-    steer: Option<DirectionFile>,
-    /// Where it is added [default: the adapter's own layer, or for a probe the middle one]
-    #[arg(long, requires = "steer")]
-    layer: Option<usize>,
-    #[arg(long, requires = "steer", value_parser = finite, allow_negative_numbers = true)]
-    #[arg(help = with_default(
-        "The length of a probe's direction, as a share of the stream's; or the adapter's factor. It may be negative",
-        format!("{PROBE_STRENGTH}, and for an adapter 1"),
-    ))]
-    strength: Option<f64>,
-    /// The probe's class to steer toward [default: the second of two]
-    #[arg(long, value_name = "CLASS", requires = "steer", allow_hyphen_values = true)]
-    toward: Option<PromptText>,
+settings! {
+    /// Which vector is added to the residual stream.
+    pub struct SteeringSettings in "Steering" {
+        /// Add a steering vector to the residual stream: a probe's directions.safetensors, or an adapter of kind vector
+        pub steer: Option<DirectionFile>,
+        /// The layer at which it is added
+        #[rules(needs(&["steer"]), usually("the adapter's own layer, or for a probe the middle one"))]
+        pub layer: Option<usize>,
+        /// The length of a probe's direction, as a share of the stream's; or the adapter's factor. It may be negative
+        #[rules(needs(&["steer"]), usually(format_args!("{PROBE_STRENGTH}, and for an adapter 1")))]
+        pub strength: Option<f64>,
+        /// The probe's class to steer toward
+        #[rules(form(Form::Label), needs(&["steer"]), usually("the second of two"))]
+        pub toward: Option<String>,
+    }
 }
 
 /// How a text was steered.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Steered {
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Steered {
     /// More than one only in a loop.
     pub layers: Vec<usize>,
     pub strength: f64,
@@ -54,7 +50,7 @@ pub(crate) struct Steered {
 pub(super) struct Steering {
     pub about: Steered,
     /// Says so if the direction was found in another model.
-    pub note: Option<String>,
+    pub note: Option<Message>,
     v: Vec<f32>,
     s: f32,
 }
@@ -96,13 +92,13 @@ impl Directions {
     }
 }
 
-fn other_model_note(other: String) -> String {
-    format!("The direction of --steer was trained on {other}, not on this model.")
+fn other_model_note(other: String) -> Message {
+    message!("The direction of {} was trained on {other}, not on this model.", setting("steer"))
 }
 
 impl SteeringSettings {
     /// Fills in the defaults.
-    pub fn read(&mut self, session: &Session) -> Result<Option<Steering>> {
+    pub(super) fn read(&mut self, session: &Session) -> Result<Option<Steering>> {
         let Some(path) = self.steer.clone() else { return Ok(None) };
         let shape = session.checkpoint.architecture();
         if let Some(layer) = self.layer {
@@ -126,31 +122,45 @@ impl SteeringSettings {
             directions.weight.dims()
         );
         if let [_, second] = &classes[..] {
-            self.toward.get_or_insert(PromptText(second.clone()));
+            self.toward.get_or_insert(second.clone());
         }
-        let toward = self.toward.as_ref().map(|class| class.0.clone());
+        let toward = self.toward.clone();
         let class = classes.iter().position(|class| Some(class) == toward.as_ref());
-        require!(toward.is_none() || !classes.is_empty(), "it predicts a number, so --toward has no class to name");
-        require!(class.is_some() || classes.is_empty(), "--toward must name one of its classes, {classes:?}");
+        require!(
+            toward.is_none() || !classes.is_empty(),
+            "it predicts a number, so {} has no class to name",
+            setting("toward")
+        );
+        require!(
+            class.is_some() || classes.is_empty(),
+            "{} must name one of its classes, {classes:?}",
+            setting("toward")
+        );
 
         let layer = *self.layer.get_or_insert(shape.layers / 2);
         let strength = *self.strength.get_or_insert(PROBE_STRENGTH);
         let direction = directions.toward(class, layer)?;
         let rms = mean(direction.iter().map(|&x| f64::from(x).powi(2))).sqrt();
-        require!(rms.is_normal(), "its probe at layer {layer} has no direction; choose another --layer");
+        require!(rms.is_normal(), "its probe at layer {layer} has no direction; choose another {}", setting("layer"));
         let v = direction.iter().map(|&x| (strength * f64::from(x) / rms) as f32).collect();
         Ok(Steering { about: Steered { layers: vec![layer], strength, toward }, note: None, v, s: 1.0 })
     }
 
     fn along_adapter(&mut self, session: &Session, path: &str) -> Result<Steering> {
-        let neither = |cause| input!("--steer takes a probe's directions.safetensors or a vector adapter; {cause}");
-        let adapter = Adapter::load(path.as_ref(), None).map_err(|e| neither(e.to_string()))?;
+        let neither = |cause: Message| {
+            input!("{} takes a probe's directions.safetensors or a vector adapter; {cause}", setting("steer"))
+        };
+        let adapter = Adapter::load(path.as_ref(), None).map_err(|e| neither(Message::new(e)))?;
         let (AdapterKind::Vector, [v @ .., s]) = (adapter.kind(), adapter.parameters()) else {
-            return Err(neither(format!("{path} is a {} adapter, which is for --adapter", adapter.kind())));
+            return Err(neither(message!(
+                "{path} is a {} adapter, which is for {}",
+                adapter.kind(),
+                setting("adapter")
+            )));
         };
         let shape = session.checkpoint.architecture();
         let note = session.fit(&adapter, path, shape)?.other_model.map(other_model_note);
-        require!(self.toward.is_none(), "--toward names a probe's class, and {path} is an adapter");
+        require!(self.toward.is_none(), "{} names a probe's class, and {path} is an adapter", setting("toward"));
         let strength = *self.strength.get_or_insert(1.0);
         let layers = self.layer.map_or_else(|| adapter.layers_in(shape), |layer| vec![layer]);
         Ok(Steering {

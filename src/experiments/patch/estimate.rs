@@ -8,7 +8,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Layout, Plan, Pooling};
+use super::{Layout, Pooling, Settings};
 use crate::Result;
 use crate::engine::{Batch, Choice, Metric, Read, Results, Run, Score, Site, Tensor};
 use crate::experiments::Subject;
@@ -18,7 +18,8 @@ use crate::stats::{Ratio, Resamples};
 
 /// A cell of the pooled grid, by both methods.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Checked {
+#[non_exhaustive]
+pub struct Checked {
     pub row: usize,
     pub column: usize,
     pub estimate: f64,
@@ -143,7 +144,7 @@ fn grid(layout: &Layout, pair: &Contrast, differing: &[usize], gains: &[Vec<Vec<
 /// Patches the cells of largest pooled estimate, in the pairs that were pooled.
 pub(super) fn check(
     subject: &Subject,
-    plan: &Plan,
+    settings: &Settings,
     layout: &Layout,
     pairs: &[&Contrast],
     pooling: &Pooling,
@@ -154,7 +155,7 @@ pub(super) fn check(
     }
     cells.retain(|&(.., estimate)| estimate != 0.0);
     cells.sort_by(|a, b| b.2.abs().total_cmp(&a.2.abs()));
-    cells.truncate(plan.checks);
+    cells.truncate(settings.check);
     if cells.is_empty() {
         return Ok(Vec::new());
     }
@@ -166,16 +167,18 @@ pub(super) fn check(
     let strips =
         wanted.iter().map(|(pair, row, column)| Strip { pair, line: layout.lines[*row], columns: column.as_slice() });
     let task = format!("Checking the largest estimates of {}", layout.site);
-    let margins = plan.patching.margins(subject, &task, &strips.collect::<Vec<_>>())?;
+    let margins = settings.patching().margins(subject, &task, &strips.collect::<Vec<_>>())?;
 
-    let resamples = Resamples::new(pairs.len(), plan.seed);
+    let resamples = Resamples::new(pairs.len(), settings.measuring.common.seed);
     let checked = |(index, &(row, column, estimate)): (usize, &(usize, usize, f64))| {
         // A pair that has no such token adds nothing to either sum.
         let terms =
-            margins.iter().skip(index).step_by(cells.len()).map(|margins| match plan.patching.gains(margins)[..] {
-                [gain] => (f64::from(gain), f64::from(margins.clean - margins.corrupt)),
-                _ => (0.0, 0.0),
-            });
+            margins.iter().skip(index).step_by(cells.len()).map(
+                |margins| match settings.patching().gains(margins)[..] {
+                    [gain] => (f64::from(gain), f64::from(margins.clean - margins.corrupt)),
+                    _ => (0.0, 0.0),
+                },
+            );
         let (gains, changes): (Vec<f64>, Vec<f64>) = terms.unzip();
         Checked { row, column, estimate, exact: resamples.ratio(&gains, &changes) }
     };

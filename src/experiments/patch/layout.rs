@@ -1,19 +1,20 @@
 //! What the rows and columns of a grid of effects are.
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::SiteKind;
-use crate::error::require;
+use crate::error::{require, set_to};
 use crate::experiments::contrast::{Alignment, Role};
-use crate::experiments::given::Given;
+use crate::experiments::pairs::TokenizedPairs;
 use crate::experiments::restore::{Column, Line};
 
 /// What one cell of a grid patches.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum By {
+pub enum By {
     /// The whole site, at one token
     Token,
     /// One head, at every token
@@ -34,24 +35,35 @@ pub(super) struct Layout {
 }
 
 impl By {
-    pub fn usual(site: SiteKind) -> Self {
+    pub(crate) fn usual(site: SiteKind) -> Self {
         if site.has_heads() { Self::Head } else { Self::Token }
     }
 
     /// Whether its columns are tokens.
-    pub fn has_tokens(self) -> bool {
+    pub(crate) fn has_tokens(self) -> bool {
         matches!(self, Self::Token | Self::HeadToken)
     }
 }
 
 impl Layout {
-    pub fn new(site: SiteKind, by: Option<By>, shape: &Architecture, given: &Given) -> Result<Self> {
+    pub fn new(site: SiteKind, by: Option<By>, shape: &Architecture, given: &TokenizedPairs) -> Result<Self> {
         let by = by.unwrap_or(By::usual(site));
         let is_by_head = matches!(by, By::Head | By::HeadToken);
-        require!(site.has_heads() || !is_by_head, "--site {site} has no heads; give --site head, or --by token");
-        require!(site == SiteKind::Neuron || by != By::Neuron, "--by neuron is for --site neuron, and not for {site}");
+        require!(
+            site.has_heads() || !is_by_head,
+            "{} has no heads; give {}, or {}",
+            set_to("site", site),
+            set_to("site", "head"),
+            set_to("by", "token")
+        );
+        require!(
+            site == SiteKind::Neuron || by != By::Neuron,
+            "{} is for {}, and not for {site}",
+            set_to("by", "neuron"),
+            set_to("site", "neuron")
+        );
         if site == SiteKind::Pattern {
-            given.require_even("--site pattern")?;
+            given.require_even(set_to("site", "pattern"))?;
         }
         let units = site.units(shape);
         let mut lines = Line::each_layer(site, shape);

@@ -2,40 +2,46 @@
 
 mod estimate;
 mod layout;
+mod page;
 mod pooling;
 mod settings;
+mod verdict;
 
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize};
-
-pub(crate) use super::contrast::Role;
-pub(crate) use super::restore::{Direction, MarginKind};
-pub(crate) use estimate::Checked;
-pub(crate) use layout::By;
-pub(crate) use pooling::{Pooling, pooled_by_token};
-pub(crate) use settings::PatchSettings;
+use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
 use super::contrast::{Alignment, Contrast};
-use super::given::{Given, Uneven};
-use super::restore::{Patching, Restored};
+use super::restore::{MarginKind, Restored};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
 use crate::engine::SiteKind;
-use crate::error::input;
+use crate::error::{input, message, setting};
+use crate::experiments::pairs::TokenizedPairs;
 use crate::stats::mean;
+use crate::tasks::Pair;
 use crate::tasks::table::Rows;
-use crate::tasks::{Pair, WrittenPair};
 use layout::Layout;
+
+pub(crate) use super::contrast::Role;
+pub use super::restore::Direction;
+pub use estimate::Checked;
+pub use layout::By;
+pub(crate) use pooling::{Pooling, pooled_by_token};
+
+pub use settings::Settings;
+pub use verdict::{Accuracy, Verdict, Weak};
 
 /// A grid by neuron, or by head and token, keeps each pair's own effects only if all the pairs together have no more.
 const MOST_EFFECTS: usize = 500_000;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+/// How effects are found.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Method {
+pub enum Method {
     /// A run for each cell
     #[default]
     Exact,
@@ -55,8 +61,8 @@ pub struct Outcome {
     pub(crate) direction: Direction,
     #[serde(default)]
     pub(crate) method: Method,
-    /// `None` in a result from before there was a choice.
-    by: Option<By>,
+    /// What one cell of a grid patches.
+    pub by: By,
     /// How many rows of a grid are one layer's: by head and token, its heads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) heads: Option<NonZeroUsize>,
@@ -69,7 +75,7 @@ pub struct Outcome {
     pub(crate) last_changed_only: bool,
     /// The largest estimates, patched exactly.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) checked: Vec<Checked>,
+    pub checked: Vec<Checked>,
     /// The plain mean of the pairs' effects, unless their grids differ in shape. One weak pair can decide it, so prefer
     /// [`Outcome::pooled`].
     pub mean: Option<Vec<Vec<f64>>>,
@@ -77,15 +83,15 @@ pub struct Outcome {
     pub(crate) pooling: Pooling,
     /// The rows that were left out.
     #[serde(default)]
-    pub(crate) skipped: Vec<usize>,
-    /// Those of them whose margins are equal. The others are uneven.
+    pub skipped: Vec<usize>,
+    /// The skipped rows whose margins are equal. The others are uneven.
     #[serde(default)]
     pub(crate) equal_margins: Vec<usize>,
     /// Each pair's effects.
     pub pairs: Vec<Patched>,
-    /// Those of any further kinds of site.
+    /// The outcomes of any further kinds of site.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) others: Vec<Outcome>,
+    pub others: Vec<Outcome>,
 }
 
 /// A pair with its effects.
@@ -128,110 +134,89 @@ fn with_gaps<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Vec<f32>>
     Ok(grid.into_iter().map(|row| row.into_iter().map(|cell| cell.unwrap_or(f32::NAN)).collect()).collect())
 }
 
-/// Restores one kind of site at every layer and position, or every head at all of the prompt's positions.
-pub fn run(subject: &Subject, pairs: &[Pair], site: SiteKind) -> Result<Outcome> {
-    let pairs = Rows::of(pairs.iter().map(WrittenPair::from).collect());
-    let given = Given::new(subject.tokenizer(), subject.shape(), pairs, Uneven::Refuse)?;
-    let layouts = vec![Layout::new(site, None, subject.shape(), &given)?];
-    let outcome = Plan { layouts, patching: Patching::default(), method: Method::Exact, checks: 0, seed: 0 }
-        .run(subject, &given)?;
-    // Here the result has one entry for each pair that was given.
-    refuse(&given, &outcome.equal_margins, MarginKind::Margin)?;
-    Ok(outcome)
+/// Patches each kind of site in every layer, by the settings `site`, `by`, `direction`, `method`, `check`, `metric` and
+/// `seed`. A pair whose margins are equal has no effects, and is listed in [`Outcome::skipped`].
+pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Result<Outcome> {
+    subject.accept(settings, "site by direction method check metric seed")?;
+    let layouts = settings.layouts(given, subject.tokenizer(), subject.shape())?;
+    let pairs = given.pairs();
+    let exactly = |layout: &Layout| {
+        let grids: Vec<_> = pairs.iter().map(|&pair| (pair, layout.columns(&pair.alignment))).collect();
+        settings.patching().sweep(subject, &format!("Patching {}", layout.site), &layout.lines, &grids)
+    };
+    let by_layout = match settings.method {
+        Method::Exact => layouts.iter().map(exactly).collect::<Result<Vec<_>>>()?,
+        Method::Gradient => estimate::sweep(subject, settings.patching(), &layouts, &pairs)?,
+    };
+    let outcomes =
+        layouts.iter().zip(by_layout).map(|(layout, found)| outcome_of(settings, subject, given, layout, found));
+    let mut others = outcomes.collect::<Result<Vec<_>>>()?;
+    let first = others.remove(0);
+    Ok(Outcome { others, ..first })
 }
 
-struct Plan {
-    /// At least one.
-    layouts: Vec<Layout>,
-    patching: Patching,
-    method: Method,
-    /// How many estimates of each layout are patched exactly.
-    checks: usize,
-    /// That of the bootstrap.
-    seed: u64,
-}
-
-impl Plan {
-    fn run(&self, subject: &Subject, given: &Given) -> Result<Outcome> {
-        let pairs = given.pairs();
-        let exactly = |layout: &Layout| {
-            let grids: Vec<_> = pairs.iter().map(|&pair| (pair, layout.columns(&pair.alignment))).collect();
-            self.patching.sweep(subject, &format!("Patching {}", layout.site), &layout.lines, &grids)
+fn outcome_of(
+    settings: &Settings,
+    subject: &Subject,
+    given: &TokenizedPairs,
+    layout: &Layout,
+    found: Vec<Option<Restored>>,
+) -> Result<Outcome> {
+    let Settings { direction, metric, method, .. } = *settings;
+    let mut pairs = Vec::new();
+    let mut contrasts = Vec::new();
+    let mut equal_margins = Vec::new();
+    for ((row, contrast), restored) in given.kept().into_iter().zip(found) {
+        let Some(restored) = restored else {
+            equal_margins.push(row);
+            continue;
         };
-        let by_layout = match self.method {
-            Method::Exact => self.layouts.iter().map(exactly).collect::<Result<Vec<_>>>()?,
-            Method::Gradient => estimate::sweep(subject, self.patching, &self.layouts, &pairs)?,
-        };
-        let outcomes =
-            self.layouts.iter().zip(by_layout).map(|(layout, found)| self.outcome(subject, given, layout, found));
-        let mut others = outcomes.collect::<Result<Vec<_>>>()?;
-        let first = others.remove(0);
-        Ok(Outcome { others, ..first })
+        pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, layout));
+        contrasts.push(contrast);
+    }
+    if pairs.is_empty() {
+        refuse(given, &equal_margins, metric)?;
+    }
+    let patched: HashSet<Option<usize>> = pairs.iter().map(|pair| pair.row).collect();
+    let skipped = given.contrasts.numbers().into_iter().filter(|&row| !patched.contains(&Some(row))).collect();
+    let pooling = Pooling::new(&pairs, layout.by_role, settings.measuring.common.seed);
+    let mut checked = Vec::new();
+    if method == Method::Gradient {
+        checked = estimate::check(subject, settings, layout, &contrasts, &pooling)?;
     }
 
-    fn outcome(
-        &self,
-        subject: &Subject,
-        given: &Given,
-        layout: &Layout,
-        found: Vec<Option<Restored>>,
-    ) -> Result<Outcome> {
-        let Patching { direction, metric } = self.patching;
-        let mut pairs = Vec::new();
-        let mut contrasts = Vec::new();
-        let mut equal_margins = Vec::new();
-        for ((row, contrast), restored) in given.kept().into_iter().zip(found) {
-            let Some(restored) = restored else {
-                equal_margins.push(row);
-                continue;
-            };
-            pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, layout));
-            contrasts.push(contrast);
-        }
-        if pairs.is_empty() {
-            refuse(given, &equal_margins, metric)?;
-        }
-        let patched: HashSet<Option<usize>> = pairs.iter().map(|pair| pair.row).collect();
-        let skipped = given.contrasts.numbers().into_iter().filter(|&row| !patched.contains(&Some(row))).collect();
-        let pooling = Pooling::new(&pairs, layout.by_role, self.seed);
-        let mut checked = Vec::new();
-        if self.method == Method::Gradient {
-            checked = estimate::check(subject, self, layout, &contrasts, &pooling)?;
-        }
-
-        let mean = mean_effect(&pairs);
-        let effects: usize = pairs.iter().flat_map(|pair| &pair.effect).map(Vec::len).sum();
-        for pair in
-            pairs.iter_mut().filter(|_| effects > MOST_EFFECTS && matches!(layout.by, By::Neuron | By::HeadToken))
-        {
-            pair.effect = Vec::new();
-            pair.role_effect = None;
-        }
-        Ok(Outcome {
-            site: layout.site,
-            metric,
-            direction,
-            method: self.method,
-            by: Some(layout.by),
-            heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
-            queries_per_key: layout.site.queries_per_key(subject.shape()).filter(|_| layout.by != By::Token),
-            last_changed_only: contrasts.iter().any(|pair| pair.alignment.is_narrow),
-            checked,
-            mean,
-            pooling,
-            skipped,
-            equal_margins,
-            pairs,
-            others: Vec::new(),
-        })
+    let mean = mean_effect(&pairs);
+    let effects: usize = pairs.iter().flat_map(|pair| &pair.effect).map(Vec::len).sum();
+    for pair in pairs.iter_mut().filter(|_| effects > MOST_EFFECTS && matches!(layout.by, By::Neuron | By::HeadToken)) {
+        pair.effect = Vec::new();
+        pair.role_effect = None;
     }
+    Ok(Outcome {
+        site: layout.site,
+        metric,
+        direction,
+        method,
+        by: layout.by,
+        heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
+        queries_per_key: layout.site.queries_per_key(subject.shape()).filter(|_| layout.by != By::Token),
+        last_changed_only: contrasts.iter().any(|pair| pair.alignment.is_narrow),
+        checked,
+        mean,
+        pooling,
+        skipped,
+        equal_margins,
+        pairs,
+        others: Vec::new(),
+    })
 }
 
 /// An error for these rows, if there are any.
-fn refuse(given: &Given, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
+fn refuse(given: &TokenizedPairs, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
     let way_out = match metric {
-        MarginKind::Margin => "change what the model reads",
-        MarginKind::Probability => "if all the probabilities are near 0, the answers may need another --answer-space",
+        MarginKind::Margin => "change what the model reads".into(),
+        MarginKind::Probability => {
+            message!("if all the probabilities are near 0, the answers may need another {}", setting("answer_space"))
+        }
     };
     let equal = || input!("the clean and corrupt margins are equal, so no effect is defined; {way_out}");
     let verdict = |row: usize| if equal_margins.binary_search(&row).is_ok() { Err(equal()) } else { Ok(()) };
@@ -282,34 +267,12 @@ impl Outcome {
         &self.pooling.pooled
     }
 
-    /// What the grid's cells are.
-    pub(crate) fn by(&self) -> By {
-        self.by.unwrap_or(By::usual(self.site))
-    }
-
     /// The layer of a grid's row, and its head if it has one.
     pub(crate) fn place(&self, row: usize) -> (usize, Option<usize>) {
-        match self.heads.filter(|_| self.by() == By::HeadToken) {
+        match self.heads.filter(|_| self.by == By::HeadToken) {
             Some(heads) => (row / heads, Some(row % heads)),
             None => (row, None),
         }
-    }
-
-    /// Pools a result that was saved without that. Its roles add up their tokens' single effects.
-    pub(crate) fn completed(mut self) -> Self {
-        if self.pooling.pooled.is_empty() {
-            let alignments: Vec<_> = self.pairs.iter().map(Patched::alignment).collect();
-            let by_role = self.by().has_tokens() && alignments.iter().any(|alignment| *alignment != alignments[0]);
-            for (pair, alignment) in self.pairs.iter_mut().zip(&alignments).filter(|_| by_role) {
-                let sum = |effects: &[f32], role| {
-                    alignment.positions(role).iter().filter_map(|&at| effects.get(at).copied()).reduce(|a, b| a + b)
-                };
-                pair.role_effect =
-                    Some(pair.effect.iter().map(|effects| Role::ALL.map(|role| sum(effects, role)).into()).collect());
-            }
-            self.pooling = Pooling::new(&self.pairs, by_role, 0);
-        }
-        self
     }
 }
 

@@ -79,7 +79,7 @@ pub(crate) fn pooled_by_token(pairs: &[&Patched]) -> Grid {
 }
 
 impl Pooling {
-    pub(super) fn new(pairs: &[Patched], by_role: bool, seed: u64) -> Self {
+    pub(crate) fn new(pairs: &[Patched], by_role: bool, seed: u64) -> Self {
         let Some(first) = pairs.first() else { return Self::default() };
         let resamples = Resamples::new(pairs.len(), seed);
         let cell = |layer: usize, column: usize| {

@@ -1,73 +1,108 @@
-//! The settings of `patch`.
+//! The command `patch`: its settings, its job, and the figures that sum it up.
 
-use clap::Args;
-use serde::Serialize;
-
-use super::{By, Direction, Layout, MarginKind, Method, Patching, Plan};
+use super::{By, Direction, Layout, Method, Outcome, Verdict, page, run};
 use crate::Result;
+use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::SiteKind;
-use crate::error::require;
-use crate::experiments::given::{Given, PairSettings};
-use crate::experiments::setup::values::{count, distinct};
-use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session};
+use crate::error::{require, set_to, setting};
+use crate::experiments::pairs::{PairSettings, TokenizedPairs};
+use crate::experiments::restore::Patching;
+use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
+use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{choices, distinct, settings};
 
 const USUAL_CHECKS: usize = 10;
 
-#[derive(Args, Serialize, Clone)]
-#[command(
-    after_help = "Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
-    --answer Paris --foil Rome"
-)]
-pub(crate) struct PatchSettings {
-    #[command(flatten)]
-    #[serde(flatten)]
-    given: PairSettings,
-    /// What to patch: one kind of site, or several with commas
-    #[arg(long, default_value = "resid", value_delimiter = ',')]
-    #[serde(serialize_with = "with_commas")]
-    site: Vec<SiteKind>,
-    /// What one run patches [default: head for a site that has heads, and otherwise token]
-    #[arg(long)]
-    by: Option<By>,
-    /// Which prompt is run
-    #[arg(long, value_enum, default_value_t)]
-    direction: Direction,
-    /// How effects are found
-    #[arg(long, value_enum, default_value_t)]
-    method: Method,
-    /// How many of the largest estimates of each site are patched exactly
-    #[arg(long, value_name = "N", default_value_t = USUAL_CHECKS, value_parser = count::<0, 10_000>)]
-    check: usize,
-    /// How the answer is compared with the foil
-    #[arg(long, value_enum, default_value_t)]
-    metric: MarginKind,
-    #[command(flatten)]
-    #[serde(flatten)]
-    measuring: Measuring,
+choices!(By, Method);
+
+settings! {
+    /// Activation patching: where is the difference between two prompts carried?
+    #[help("Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
+        --answer Paris --foil Rome")]
+    pub struct Settings {
+        pub pairs: PairSettings,
+        /// The activation to patch: one kind of site, or several with commas
+        #[rules(commas, stored_as_text)]
+        pub site: Vec<SiteKind> = vec![SiteKind::Resid],
+        /// What one run patches
+        #[rules(usually("head for a site that has heads, and otherwise token"))]
+        pub by: Option<By>,
+        /// Which prompt is run: restore is denoising, and corrupt is noising
+        pub direction: Direction,
+        /// How effects are found: gradient is attribution patching
+        pub method: Method,
+        /// With `--method gradient`, how many of the largest estimates of each site are patched exactly
+        #[rules(within(0, 10_000))]
+        pub check: usize = USUAL_CHECKS,
+        /// How the answer is compared with the foil
+        pub metric: MarginKind,
+        pub measuring: Measuring,
+    }
 }
 
-/// Text, as a lone site is in stored results.
-fn with_commas<S: serde::Serializer>(sites: &[SiteKind], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&sites.iter().map(SiteKind::to_string).collect::<Vec<_>>().join(","))
-}
+impl Experiment for Settings {
+    const KIND: &'static str = "patch";
+    const TITLE: &'static str = "Patching";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
 
-impl Experiment for PatchSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        require!(self.method == Method::Gradient || self.check == USUAL_CHECKS, "--check is for --method gradient");
-        let written = self.given.read()?;
+        let written = self.pairs.read()?;
         let session = Session::patching(caller, &mut self.measuring)?;
-        let given = Given::in_session(&session, written, self.given.uneven)?;
+        let given = TokenizedPairs::in_session(&session, written, self.pairs.uneven)?;
+        self.layouts(&given, session.checkpoint.tokenizer(), session.checkpoint.architecture())?;
+        given.job(session.job(&self)?, move |subject, given| Product::of(&run(subject, given, &self)?))
+    }
+
+    fn cost(&self, workload: &Workload) -> Cost {
+        Cost::Tokens(50.0 * workload.blocks * workload.pairs)
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let remark = || verdict.pairs.remark();
+        let estimated = (outcome.method == Method::Gradient).then_some("a gradient's estimate");
+        let largest = outcome.largest_effect().map(|(row, column, effect)| {
+            let name = format!("largest {} effect", outcome.site);
+            Headline::new(&name, effect)
+                .within(outcome.pooling.interval(row, column))
+                .remarking(estimated)
+                .remarking(remark())
+        });
+        [Headline::of("change in margin", verdict.pairs.size).remarking(remark())].into_iter().chain(largest).collect()
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(saved, outcome, verdict)
+    }
+}
+
+impl Settings {
+    /// The grid of each kind of site. It also checks that the method suits the pairs.
+    pub(super) fn layouts(
+        &self,
+        pairs: &TokenizedPairs,
+        tokenizer: &Tokenizer,
+        shape: &Architecture,
+    ) -> Result<Vec<Layout>> {
+        require!(
+            self.method == Method::Gradient || self.check == USUAL_CHECKS,
+            "{} is for {}",
+            setting("check"),
+            set_to("method", "gradient")
+        );
         if self.method == Method::Gradient {
-            given.require_one_token("--method gradient", session.checkpoint.tokenizer())?;
+            pairs.require_one_token(set_to("method", "gradient"), tokenizer)?;
         }
-        let layout = |site| Layout::new(site, self.by, session.checkpoint.architecture(), &given);
-        let plan = Plan {
-            layouts: distinct(&self.site).into_iter().map(layout).collect::<Result<_>>()?,
-            patching: Patching { direction: self.direction, metric: self.metric },
-            method: self.method,
-            checks: self.check,
-            seed: session.seed,
-        };
-        given.job(session.draft("patch", &self)?, move |subject, given| Product::of(&plan.run(subject, given)?))
+        distinct(&self.site).into_iter().map(|site| Layout::new(site, self.by, shape, pairs)).collect()
+    }
+
+    pub(super) fn patching(&self) -> Patching {
+        Patching { direction: self.direction, metric: self.metric }
     }
 }

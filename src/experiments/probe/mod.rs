@@ -1,5 +1,6 @@
 //! Which layer knows my label? The relay's ridge probe, at the last token of the user's own prompts.
 
+pub(crate) mod page;
 mod settings;
 mod split;
 
@@ -9,18 +10,18 @@ use candle_core::Device;
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use settings::ProbeSettings;
-
 use super::Subject;
 use crate::checkpoint::{Architecture, Conversation, Tokenizer};
 use crate::engine::{Results, Site, Tensor};
-use crate::error::require;
+use crate::error::{message, require, set_to};
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
-use crate::stats::{mean, r2_interval, wilson_in_groups};
+use crate::stats::{argmax, mean, r2_interval, wilson_in_groups};
 use crate::tasks::labels::{Labelled, Labels};
 use crate::tasks::table::Rows;
 use crate::{Error, Result};
+
+pub use settings::Settings;
 
 const FEWEST: usize = 8;
 const MOST_CLASSES: usize = 1000;
@@ -88,6 +89,35 @@ pub struct Example {
     pub row: Option<usize>,
 }
 
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The layers that have the highest score.
+    pub best_layers: Vec<usize>,
+    /// Whether that score beats guessing by more than its interval, and beats shuffled labels at every layer.
+    pub is_clear: bool,
+}
+
+impl Outcome {
+    /// The first layer that has the highest score.
+    fn best(&self) -> Option<&Layer> {
+        self.layers.get(argmax(self.layers.iter().map(|layer| layer.score)))
+    }
+
+    fn verdict(&self) -> Verdict {
+        let Some(best) = self.best() else { return Verdict { best_layers: Vec::new(), is_clear: false } };
+        // A perfect R² has no interval, and nor had any score of a result that has no units.
+        let stands_alone = best.score == 1.0 || self.held_out_units.is_none();
+        let low = best.interval.map(|[low, _]| low).or(stands_alone.then_some(best.score));
+        let beats_guessing = low.is_some_and(|low| low > self.majority.unwrap_or(0.0));
+        Verdict {
+            best_layers: self.layers.iter().filter(|other| other.score == best.score).map(|own| own.layer).collect(),
+            is_clear: beats_guessing && self.layers.iter().all(|other| best.score > other.control),
+        }
+    }
+}
+
 /// A probe's held-out score.
 struct Fitted {
     fit: Fit,
@@ -130,7 +160,7 @@ pub(super) fn features(streams: &[&Tensor], row: usize) -> Result<Array2<f64>> {
         numbers.extend(stream.get(row)?.to_vec1::<f32>()?.into_iter().map(f64::from));
     }
     let shape = (streams.len(), numbers.len() / streams.len().max(1));
-    Array2::from_shape_vec(shape, numbers).map_err(|e| Error::Failure(e.to_string()))
+    Array2::from_shape_vec(shape, numbers).map_err(Error::failure)
 }
 
 impl Data {
@@ -149,8 +179,11 @@ impl Data {
         let split = split::split(split::units(given), &given.iter().map(class_of).collect::<Vec<_>>(), seed);
         let fitted = split.fitted.concat();
         let held_out = split.held_out.concat();
-        let way_out =
-            if given[0].group.is_some() { "add groups, or ignore them with --columns group=" } else { "add examples" };
+        let way_out = if given[0].group.is_some() {
+            message!("add groups, or ignore them with {}", set_to("columns", "group="))
+        } else {
+            "add examples".into()
+        };
         let tested: BTreeSet<usize> = held_out.iter().map(|&row| class_of(&given[row])).collect();
         require!(
             tested.len() >= classes.len().clamp(1, 2),
@@ -185,7 +218,7 @@ impl Data {
         let Targets::Classes(targets) = &self.targets else { return None };
         let mut counts = vec![0; self.classes.len()];
         targets[..self.train].iter().for_each(|&class| counts[class] += 1);
-        let commonest = crate::stats::argmax(counts);
+        let commonest = argmax(counts);
         Some(mean(targets[self.train..].iter().map(|&class| class == commonest)))
     }
 }

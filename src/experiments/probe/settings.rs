@@ -1,49 +1,72 @@
-//! The settings of `probe`.
+//! The command `probe`: its settings, its job, and the figures that sum it up.
 
-use clap::Args;
-use serde::Serialize;
-
-use super::{Data, Probed, check_prompts, fit};
+use super::{Data, Outcome, Probed, Verdict, check_prompts, fit, page};
 use crate::engine::Notes;
-use crate::experiments::setup::names::TableFile;
-use crate::experiments::setup::{Caller, Experiment, Job, Measuring, Product, Session, TableSettings, origin};
+use crate::experiments::setup::{Caller, Job, Measuring, Product, Session, TableSettings, origin};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{TableFile, settings};
 use crate::tasks::labels::{self, Labels};
 use crate::{Result, files};
 
-#[derive(Args, Serialize, Clone)]
-#[command(
-    after_help = "The probes are fitted on about 75% of each class and scored on the rest, as --seed picks them. \
-    Examples that share a `group` or a prompt stay on one side.\n\n\
-    Example:\n  chainprobe probe --model smollm2-135m --data sentiment.csv"
-)]
-pub(crate) struct ProbeSettings {
-    /// JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
-    #[arg(long, value_name = "FILE")]
-    data: TableFile,
-    /// How to read the labels
-    #[arg(long, default_value = "auto")]
-    labels: Labels,
-    #[command(flatten)]
-    #[serde(flatten)]
-    table: TableSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    measuring: Measuring,
+settings! {
+    /// Linear probes on your own prompts: which layer knows the label?
+    #[help("The probes are fitted on about 75% of each class and scored on the rest, as --seed picks them. \
+        Examples that share a `group` or a prompt stay on one side.\n\n\
+        Example:\n  chainprobe probe --model smollm2-135m --data sentiment.csv")]
+    pub struct Settings {
+        /// JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
+        #[rules(required)]
+        pub data: TableFile,
+        /// How to read the labels
+        pub labels: Labels = Labels::Auto,
+        pub table: TableSettings,
+        pub measuring: Measuring,
+    }
 }
 
-impl Experiment for ProbeSettings {
+impl Experiment for Settings {
+    const KIND: &'static str = "probe";
+    const TITLE: &'static str = "Probe";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let examples = labels::read(self.data.as_ref(), &self.table.columns(), self.labels)?;
         let data = Data::new(&examples.values, self.measuring.common.seed).map_err(|e| e.at(&*self.data))?;
         let session = Session::measuring(caller, &mut self.measuring)?;
         check_prompts(session.checkpoint.tokenizer(), session.checkpoint.architecture(), &examples)?;
-        let draft = session.draft("probe", &self)?.depends("data", &data)?.noting(examples.notes.clone());
+        let job = session.job(&self)?.depends("data", &data)?.noting(examples.notes.clone());
         let prompts: Vec<_> = examples.values.iter().map(|example| example.prompt.clone()).collect();
         let provenance = origin::provenance(&session.checkpoint)?;
-        draft.reading(&prompts)?.on_subject(move |subject| {
+        job.reading(&prompts)?.on_subject(move |subject| {
             let probed = fit(subject, &data)?;
             Ok(Product::of(&probed.outcome)?.with_data("directions", directions_file(&probed, provenance)?))
         })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::SMALL
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let Some(best) = outcome.best() else { return Vec::new() };
+        let remark = if verdict.is_clear {
+            format!("at layer {}", best.layer)
+        } else {
+            "no layer clearly reads the label".into()
+        };
+        let name = format!("best held-out {}", page::score_name(outcome));
+        vec![Headline::new(&name, best.score).within(best.interval).remarking(Some(remark))]
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(saved, outcome, verdict)
     }
 }
 

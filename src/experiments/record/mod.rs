@@ -1,19 +1,20 @@
 //! Activations of some prompts, for other tools. Each site is a tensor with one row for each recorded token.
 
+mod page;
 mod settings;
 
 use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use settings::RecordSettings;
-
 use super::Subject;
-use super::setup::values::List;
 use crate::Result;
 use crate::checkpoint::{Conversation, Prompt};
 use crate::engine::{Read, Site, SiteKind, Tensor};
-use crate::error::{input, require};
+use crate::error::{input, require, set_to, setting};
+use crate::settings::List;
 use crate::tasks::table::Rows;
+
+pub use settings::Settings;
 
 /// The tokens of each prompt to record.
 #[derive(Debug, Clone, PartialEq)]
@@ -74,25 +75,27 @@ pub struct Row {
 }
 
 impl Positions {
-    /// From a `--positions` flag.
+    /// Reads the setting `positions`.
     pub(super) fn parse(text: &str) -> Result<Self> {
         match text {
             "all" => Ok(Self::All),
             "last" => Ok(Self::Last),
             list => match list.parse() {
                 Ok(List(positions)) => Ok(Self::These(positions)),
-                Err(cause) => Err(input!("--positions is all, last or a list: {cause}")),
+                Err(cause) => Err(input!("{} is all, last or a list: {cause}", setting("positions"))),
             },
         }
     }
 
-    /// Those of a prompt that has this many tokens.
+    /// The positions in a prompt that has this many tokens.
     pub(super) fn within(&self, length: usize) -> Result<Vec<usize>> {
         match self {
             Self::All => Ok((0..length).collect()),
             Self::Last => Ok(vec![length - 1]),
             Self::These(positions) => match positions.iter().find(|&&position| position >= length) {
-                Some(beyond) => Err(input!("--positions {beyond} is out of range: the prompt has {length} tokens")),
+                Some(beyond) => {
+                    Err(input!("{} is out of range: the prompt has {length} tokens", set_to("positions", beyond)))
+                }
                 None => Ok(positions.clone()),
             },
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Target;
 use crate::Result;
-use crate::error::require;
+use crate::error::{require, setting};
 use crate::random::Random;
 use crate::tasks::{Program, Spans};
 
@@ -43,11 +43,14 @@ impl Labels {
         let target = self.target;
         require!(
             self.classes[..train].iter().any(|&class| class != self.classes[0]),
-            "the target `{target}` has a single class in the training programs; use at least 2 --chains and a larger --n"
+            "the target `{target}` has a single class in the training programs; use at least 2 {} and a larger {}",
+            setting("chains"),
+            setting("n")
         );
         require!(
             target != Target::Chain || self.unseen(train) == 0,
-            "a class of the target `chain` appears only in the held-out programs; use a larger --n"
+            "a class of the target `chain` appears only in the held-out programs; use a larger {}",
+            setting("n")
         );
         Ok(())
     }

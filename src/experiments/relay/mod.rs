@@ -5,6 +5,7 @@
 //! the number of layers.
 
 mod labels;
+pub(crate) mod page;
 mod probes;
 mod settings;
 
@@ -12,14 +13,16 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-
-pub(crate) use settings::RelaySettings;
+use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
 use crate::error::input;
+use crate::stats::argmax;
 use crate::tasks::{Format, Program};
 use crate::{Error, Result};
 use probes::{Probes, Scored, Side};
+
+pub use settings::Settings;
 
 /// The accuracy at which a line counts as read.
 pub(crate) const READABLE: f64 = 0.75;
@@ -38,7 +41,7 @@ pub enum Target {
 }
 
 /// Where a probe reads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Token {
@@ -58,24 +61,6 @@ pub enum Condition {
     Frozen,
     /// It was.
     Adapted,
-}
-
-/// What to probe: every target at every token. The default is `chain` at `pointer`.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Settings {
-    /// What to predict.
-    pub targets: Vec<Target>,
-    /// Where to read.
-    pub tokens: Vec<Token>,
-    /// The seed of the shuffled labels.
-    pub seed: u64,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { targets: vec![Target::Chain], tokens: vec![Token::Pointer], seed: 0 }
-    }
 }
 
 /// The result of [`run`].
@@ -112,9 +97,51 @@ pub struct Grid {
     pub unseen: usize,
 }
 
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The deepest front of each grid.
+    pub peaks: Vec<Peak>,
+    /// The highest accuracy on shuffled labels, for the first target and token.
+    pub noise: f64,
+    /// Whether that is enough to count as a line that is read.
+    pub is_noisy: bool,
+}
+
+/// A grid's deepest front.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Peak {
+    /// Its level.
+    pub level: usize,
+    /// The first layer that has it.
+    pub layer: usize,
+}
+
+impl Grid {
+    fn peak(&self) -> Peak {
+        let layer = argmax(&self.front);
+        Peak { level: self.front.get(layer).copied().unwrap_or(1), layer }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (self.target, self.token) == (other.target, other.token)
+    }
+}
+
+impl Outcome {
+    fn verdict(&self) -> Verdict {
+        let first = self.grids.iter().filter(|grid| grid.is_like(&self.grids[0]));
+        let noise = first.flat_map(|grid| grid.control.iter().flatten().flatten()).copied().fold(0.0, f64::max);
+        Verdict { peaks: self.grids.iter().map(Grid::peak).collect(), noise, is_noisy: noise >= READABLE }
+    }
+}
+
 /// Fits the probes, on the frozen model and with the subject's adapter if it has one. The programs must be of one depth,
-/// and `format` must be theirs.
+/// and `format` must be theirs. It reads the settings `target`, `token` and `seed`.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
+    subject.accept(settings, "target token seed")?;
     let probes = Probes::new(subject, programs, format, settings)?;
     let frozen = Side { subject: subject.without_adapter(), first_layer: 0 };
     let mut grids = Vec::new();
@@ -139,8 +166,8 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
 /// One grid for each target and token. `by_layer` has every probe's score at layers 0 to N.
 fn grids_of(condition: Condition, by_layer: &[Vec<Scored>], probes: &Probes) -> Vec<Grid> {
     let mut grids = Vec::new();
-    for &target in &probes.settings.targets {
-        for &token in &probes.settings.tokens {
+    for &target in &probes.targets {
+        for &token in &probes.tokens {
             let mut accuracy: Vec<Vec<_>> = Vec::new();
             let mut control = Vec::new();
             for level in 2..=probes.depth {

@@ -8,17 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::labels::Labels;
 use super::{Settings, Target, Token};
+use crate::Result;
 use crate::engine::{Batch, Held, Read, Results, Run, Site};
-use crate::error::require;
+use crate::error::{failure, require, setting, switch};
 use crate::experiments::probe::{features, training_rows};
-use crate::experiments::{Question, Subject, on_all_threads};
+use crate::experiments::scoring::question_of;
+use crate::experiments::{Subject, on_all_threads};
+use crate::settings::distinct;
 use crate::stats::mean;
 use crate::stats::ridge::{DualRidge, Ridge, is_dual};
 use crate::tasks::{Format, Program, Spans};
-use crate::{Error, Result};
 
 pub(super) struct Probes<'a> {
-    pub settings: &'a Settings,
+    pub targets: Vec<Target>,
+    pub tokens: Vec<Token>,
     programs: &'a [Program],
     spans: Vec<Spans>,
     pub depth: usize,
@@ -79,37 +82,40 @@ impl Place {
 }
 
 impl<'a> Probes<'a> {
-    pub fn new(subject: &Subject, programs: &'a [Program], format: &Format, settings: &'a Settings) -> Result<Self> {
-        require!(!settings.targets.is_empty() && !settings.tokens.is_empty(), "a relay needs a target and a token");
+    pub fn new(subject: &Subject, programs: &'a [Program], format: &Format, settings: &Settings) -> Result<Self> {
+        let targets = distinct(&settings.target);
+        let tokens = distinct(&settings.token);
+        let seed = settings.measuring.common.seed;
         let train = training_rows(programs.len(), "programs")?;
         let tokenizer = subject.tokenizer();
         let shape = subject.shape();
         let spans = on_all_threads(programs, |program| {
-            Question::of(tokenizer, shape, program)?;
+            question_of(tokenizer, shape, program)?;
             Spans::new(program, format, tokenizer)
         })?;
         let depth = spans[0].depth;
         require!(
             spans.iter().all(|spans| spans.depth == depth),
-            "the programs differ in depth; choose one with --depth"
+            "the programs differ in depth; choose one with {}",
+            setting("depth")
         );
-        require!(depth >= 2, "a relay needs a --depth of at least 2, for there to be a pointer");
+        require!(depth >= 2, "a relay needs a {} of at least 2, for there to be a pointer", setting("depth"));
 
         let mut labels = Vec::new();
-        for &target in &settings.targets {
+        for &target in &targets {
             require!(!matches!(target, Target::Ancestor(up) if up >= depth), "depth {depth} has no {target}");
-            labels.extend((2..=depth).filter_map(|level| Labels::new(target, level, programs, &spans, settings.seed)));
+            labels.extend((2..=depth).filter_map(|level| Labels::new(target, level, programs, &spans, seed)));
         }
         labels.iter().try_for_each(|labels| labels.check(train))?;
 
         let mut places = Vec::new();
-        for &token in &settings.tokens {
+        for &token in &tokens {
             match token {
                 Token::Last => places.push(Place { token, level: None }),
                 _ => places.extend((2..=depth).map(|level| Place { token, level: Some(level) })),
             }
         }
-        Ok(Self { settings, programs, spans, depth, train, labels, places })
+        Ok(Self { targets, tokens, programs, spans, depth, train, labels, places })
     }
 
     /// How many of a target's held-out labels, over all levels, no training program has at that level.
@@ -139,7 +145,7 @@ impl<'a> Probes<'a> {
                 self.fit_from_streams(&sides)
             }
         })?;
-        by_side.try_into().map_err(|_| Error::Failure(format!("the saved work of {task:?} is damaged; give --force")))
+        by_side.try_into().map_err(|_| failure!("the saved work of {task:?} is damaged; give {}", switch("force")))
     }
 
     fn ask<T>(&self, sides: &[&Side], reader: Reader<T>) -> Result<(Batch, Vec<Streams<T>>)> {
@@ -199,7 +205,7 @@ impl<'a> Probes<'a> {
         let (to_solver, from_device) = sync_channel::<(usize, Vec<Array2<f64>>)>(sides.len());
         // The caller may be one of the usual pool's threads, and waits for the solver.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
-        let pool = pool.map_err(|e| Error::Failure(format!("cannot start the probes' threads: {e}")))?;
+        let pool = pool.map_err(|e| failure!("cannot start the probes' threads: {e}"))?;
         pool.in_place_scope(|scope| {
             scope.spawn(|_| {
                 for (side, grams) in from_device {

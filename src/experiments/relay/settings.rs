@@ -1,58 +1,85 @@
-//! The settings of `relay`.
+//! The command `relay`: its settings, its job, and the figures that sum it up.
 
-use clap::Args;
-use serde::Serialize;
-
-use super::{Settings, Target, Token, run};
+use super::{Grid, Outcome, Peak, Target, Token, Verdict, page, run};
 use crate::Result;
-use crate::experiments::setup::values::distinct;
-use crate::experiments::setup::{
-    Caller, Experiment, Job, Measuring, Product, ProgramSettings, Sample, Session, with_default,
-};
+use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sample, Session};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{choices, parsed, settings};
 use crate::tasks::Order;
 
 /// The paper's programs for a frozen model, and for one with an adapter.
 const FROZEN: Sample = Sample { chains: 2, order: Order::Level, depths: &[8], n: 600 };
 const ADAPTED: Sample = Sample { depths: &[16], ..FROZEN };
 
-#[derive(Args, Serialize, Clone)]
-#[command(after_help = format!(
-    "By default: {FROZEN}.\n\nExample:\n  chainprobe relay --model smollm2-135m --depth 4 --n 400 --target chain,root"
-))]
-pub(crate) struct RelaySettings {
-    #[arg(long, alias = "depths")]
-    #[arg(help = with_default("The programs' depth", format!("{}, or {} with an adapter", FROZEN.depths(), ADAPTED.depths())))]
-    pub depth: Option<usize>,
-    /// What the probes predict: any of chain, root and ancestor:J
-    #[arg(long, value_delimiter = ',', default_values_t = Settings::default().targets)]
-    target: Vec<Target>,
-    /// Where they read; several may be given, with commas
-    #[arg(long, value_enum, value_delimiter = ',', default_values_t = Settings::default().tokens)]
-    token: Vec<Token>,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub source: ProgramSettings,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub measuring: Measuring,
-}
+choices!(Token);
+parsed!(Target: Text);
 
-impl RelaySettings {
-    pub fn usual(&self) -> &'static Sample {
-        if self.measuring.adapter.is_some() { &ADAPTED } else { &FROZEN }
+settings! {
+    /// Linear probes on a chain: how far down it has each layer got?
+    #[help(format!(
+        "By default: {FROZEN}.\n\nExample:\n  chainprobe relay --model smollm2-135m --depth 4 --n 400 --target chain,root"
+    ))]
+    pub struct Settings {
+        /// The length of the programs' chains
+        #[rules(alias("depths"), usually(format_args!("{}, or {} with an adapter", FROZEN.depths(), ADAPTED.depths())))]
+        pub depth: Option<usize>,
+        /// What the probes predict: any of chain, root and ancestor:J, with commas
+        #[rules(commas)]
+        pub target: Vec<Target> = vec![Target::Chain],
+        /// The tokens at which they read the residual stream, with commas
+        #[rules(commas)]
+        pub token: Vec<Token> = vec![Token::Pointer],
+        pub source: ProgramSettings,
+        pub measuring: Measuring,
     }
 }
 
-impl Experiment for RelaySettings {
+impl Experiment for Settings {
+    const KIND: &'static str = "relay";
+    const TITLE: &'static str = "Relay";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let session = Session::measuring(caller, &mut self.measuring)?;
         let usual = self.usual();
         self.source.keep_in_order(usual);
         let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, usual)?;
-        let settings = Settings { targets: distinct(&self.target), tokens: distinct(&self.token), seed: session.seed };
-        let draft = session.draft("relay", &self)?.measuring(&sampled)?;
-        draft.on_subject(move |subject| {
-            Product::of(&run(subject, &sampled.programs.values, sampled.format(), &settings)?)
-        })
+        let job = session.job(&self)?.measuring(&sampled)?;
+        job.on_subject(move |subject| Product::of(&run(subject, &sampled.programs.values, sampled.format(), &self)?))
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(self.measuring.passes() * self.source.tokens(self.usual(), self.depth))
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let front = |(grid, peak): (&Grid, &Peak)| {
+            let name = format!(
+                "deepest front of {} at {}, {}",
+                grid.target,
+                page::lower(grid.token),
+                page::lower(grid.condition)
+            );
+            Headline::new(&name, peak.level as f64)
+                .remarking(verdict.is_noisy.then_some("shuffled labels can pass too"))
+        };
+        outcome.grids.iter().zip(&verdict.peaks).map(front).collect()
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(self, saved, outcome, verdict)
+    }
+}
+
+impl Settings {
+    pub(crate) fn usual(&self) -> &'static Sample {
+        if self.measuring.adapter.is_some() { &ADAPTED } else { &FROZEN }
     }
 }

@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use clap::Args;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::names::Meaning;
-use super::{Flags, items};
 use crate::engine::{Device, Dtype};
-use crate::experiments::Journal;
+use crate::error::{Message, failure};
+use crate::experiments::{Experiment, Journal};
 use crate::saved::{AdapterUsed, File, ModelUsed, Saved, VERSION};
+use crate::settings::{Fields, Form, items};
 use crate::{Error, Result, files};
 
 /// The shared settings that cannot change a result.
@@ -56,7 +55,7 @@ fn is_always_digested(kind: &str, name: &str) -> bool {
 }
 
 /// What a job runs on.
-pub(crate) trait Host {
+pub(crate) trait JobModel {
     /// For the default folder.
     fn name(&self) -> &str;
     /// For a result in this folder.
@@ -108,43 +107,40 @@ pub(crate) struct SubResult {
 
 /// Whether what a finished result in a folder needs, beyond its own files, is there.
 type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn SubJobs) -> bool>;
-/// Fields that follow from a result's others. A reused result is given with them; its files stay as they are.
-type Derive = fn(&Saved) -> Result<Map<String, Value>>;
 type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
 
-pub(crate) struct Job {
-    pub kind: &'static str,
-    pub host: Rc<dyn Host>,
-    /// With the defaults filled in.
-    pub settings: Map<String, Value>,
-    /// Those that it would take to run it again.
-    pub stated: Map<String, Value>,
-    /// Of all that changes the result.
-    pub digest: String,
+pub struct Job {
+    pub(crate) kind: &'static str,
+    pub(crate) model: Rc<dyn JobModel>,
+    /// The settings, with the defaults filled in.
+    pub(crate) settings: Map<String, Value>,
+    /// The settings that are needed to repeat this run.
+    pub(crate) stated: Map<String, Value>,
+    /// The digest of all that changes the result.
+    pub(crate) digest: String,
     /// The files and folders that it reads, and must not replace.
-    pub inputs: Vec<PathBuf>,
+    pub(crate) inputs: Vec<PathBuf>,
     /// Files that it is known to write.
-    pub writes: &'static [&'static str],
-    pub notes: Vec<String>,
-    pub started: Instant,
-    pub is_whole: IsWhole,
-    pub derive: Derive,
-    /// Until it is done.
+    pub(crate) writes: &'static [&'static str],
+    pub(crate) notes: Vec<Message>,
+    pub(crate) started: Instant,
+    pub(crate) is_whole: IsWhole,
+    /// The work, until it has been done.
     work: Option<Work>,
 }
 
 impl Job {
-    pub fn work(&mut self, workspace: &Workspace) -> Result<Product> {
-        let work = self.work.take().ok_or_else(|| Error::Failure("a job's work is done only once".into()))?;
+    pub(crate) fn work(&mut self, workspace: &Workspace) -> Result<Product> {
+        let work = self.work.take().ok_or_else(|| failure!("a job's work is done only once"))?;
         work(workspace)
     }
 }
 
 /// A [`Job`] that has no work yet.
-pub(crate) struct Draft<H> {
-    pub host: Rc<H>,
+pub(crate) struct JobBuilder<H> {
+    pub model: Rc<H>,
     kind: &'static str,
-    flags: Flags,
+    fields: Fields,
     settings: Map<String, Value>,
     /// What stands in the digest for some settings, or beside them.
     contents: BTreeMap<String, String>,
@@ -152,10 +148,9 @@ pub(crate) struct Draft<H> {
     /// The latest method that corrected such a result, or 0.
     method: u64,
     writes: &'static [&'static str],
-    notes: Vec<String>,
+    notes: Vec<Message>,
     started: Instant,
     is_whole: IsWhole,
-    derive: Derive,
 }
 
 /// What an experiment gives.
@@ -171,7 +166,7 @@ pub(crate) struct Product {
 
 pub(crate) fn object(value: &impl Serialize) -> Result<Map<String, Value>> {
     // By way of text, so that an f32 keeps its short decimal form.
-    serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text)).map_err(|e| Error::Failure(e.to_string()))
+    serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text)).map_err(Error::failure)
 }
 
 impl Product {
@@ -207,14 +202,15 @@ impl Product {
     }
 }
 
-impl<H: Host + 'static> Draft<H> {
+impl<H: JobModel + 'static> JobBuilder<H> {
     /// `settings` has its defaults filled in.
-    pub fn new<S: Args + Serialize>(host: Rc<H>, kind: &'static str, settings: &S) -> Result<Self> {
-        let draft = Self {
-            host,
+    pub fn new<E: Experiment>(model: Rc<H>, settings: &E) -> Result<Self> {
+        let kind = E::KIND;
+        let job = Self {
+            model,
             kind,
-            flags: Flags::of::<S>(),
-            settings: object(settings)?,
+            fields: Fields::of::<E>(),
+            settings: settings.to_json(),
             contents: BTreeMap::new(),
             replaceable: BTreeSet::new(),
             method: 0,
@@ -222,9 +218,8 @@ impl<H: Host + 'static> Draft<H> {
             notes: Vec::new(),
             started: Instant::now(),
             is_whole: Box::new(|_, _, _| true),
-            derive: |_| Ok(Map::new()),
         };
-        draft.depends("version", &(VERSION, kind))
+        job.depends("version", &(VERSION, kind))
     }
 
     /// Counts its time from earlier.
@@ -246,7 +241,7 @@ impl<H: Host + 'static> Draft<H> {
     /// Digests `content` in place of a setting: a file's rows, say, which stay the same when it is saved in another way.
     /// Without this, a file is digested by its bytes.
     pub fn depends(mut self, setting: &str, content: &impl Serialize) -> Result<Self> {
-        let text = serde_json::to_vec(content).map_err(|e| Error::Failure(e.to_string()))?;
+        let text = serde_json::to_vec(content).map_err(Error::failure)?;
         self.contents.insert(setting.into(), files::digest(text));
         Ok(self)
     }
@@ -264,8 +259,8 @@ impl<H: Host + 'static> Draft<H> {
     }
 
     /// Adds to `run.notes`, which has each note once.
-    pub fn noting(mut self, notes: impl IntoIterator<Item = String>) -> Self {
-        for note in notes {
+    pub fn noting(mut self, notes: impl IntoIterator<Item = impl Into<Message>>) -> Self {
+        for note in notes.into_iter().map(Into::into) {
             if !self.notes.contains(&note) {
                 self.notes.push(note);
             }
@@ -273,7 +268,7 @@ impl<H: Host + 'static> Draft<H> {
         self
     }
 
-    pub fn without_notes(mut self, outdated: &[String]) -> Self {
+    pub fn without_notes(mut self, outdated: &[Message]) -> Self {
         self.notes.retain(|note| !outdated.contains(note));
         self
     }
@@ -290,7 +285,7 @@ impl<H: Host + 'static> Draft<H> {
     }
 
     pub fn reads_a_table(&self) -> bool {
-        self.flags.names().any(|name| self.flags.meaning(name) == Meaning::Table && self.setting(name).is_some())
+        self.fields.names().any(|name| self.fields.form(name) == Form::Table && self.setting(name).is_some())
     }
 
     /// Reuses a finished result in a folder only if this holds too.
@@ -298,14 +293,10 @@ impl<H: Host + 'static> Draft<H> {
         Self { is_whole: Box::new(is_whole), ..self }
     }
 
-    pub fn deriving(self, derive: Derive) -> Self {
-        Self { derive, ..self }
-    }
-
     /// The settings, less those that came later than their kind's digests and are at their defaults.
     pub fn stated(&self) -> Map<String, Value> {
         let mut stated = self.settings.clone();
-        stated.retain(|name, value| is_always_digested(self.kind, name) || !self.flags.is_default(name, value));
+        stated.retain(|name, value| is_always_digested(self.kind, name) || !self.fields.is_default(name, value));
         stated
     }
 
@@ -315,13 +306,12 @@ impl<H: Host + 'static> Draft<H> {
             stated: self.stated(),
             digest: self.digest()?,
             inputs: self.inputs(),
-            host: self.host,
+            model: self.model,
             settings: self.settings,
             writes: self.writes,
             notes: self.notes,
             started: self.started,
             is_whole: self.is_whole,
-            derive: self.derive,
             work: Some(Box::new(work)),
         })
     }
@@ -333,7 +323,7 @@ impl<H: Host + 'static> Draft<H> {
             if is_left_out || self.contents.contains_key(&name) {
                 continue;
             }
-            let paths = items(&value).iter().filter_map(Value::as_str).filter(|_| self.flags.meaning(&name).is_file());
+            let paths = items(&value).iter().filter_map(Value::as_str).filter(|_| self.fields.form(&name).is_file());
             let contents =
                 paths.map(|path| files::read(Path::new(path)).map(files::digest)).collect::<Result<Vec<_>>>()?;
             essence.insert(name, if contents.is_empty() { value } else { json!(contents) });
@@ -345,8 +335,8 @@ impl<H: Host + 'static> Draft<H> {
     fn inputs(&self) -> Vec<PathBuf> {
         let mut inputs = Vec::new();
         for (name, value) in &self.settings {
-            let meaning = self.flags.meaning(name);
-            let is_read = meaning.is_file() || matches!(meaning, Meaning::Format | Meaning::Checkpoint);
+            let form = self.fields.form(name);
+            let is_read = form.is_file() || matches!(form, Form::Format | Form::Checkpoint);
             if is_read && !self.replaceable.contains(name.as_str()) {
                 inputs.extend(items(value).iter().filter_map(Value::as_str).map(PathBuf::from));
             }

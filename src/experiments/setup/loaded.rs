@@ -8,13 +8,13 @@ use crate::{Progress, Result};
 
 /// What an experiment is lent by whoever runs it.
 #[derive(Clone)]
-pub(crate) struct Caller {
+pub struct Caller {
     pub progress: Arc<dyn Progress>,
     /// It serves the commands that name it. Any other model is loaded for its command alone.
     pub loaded: Option<Arc<Loaded>>,
 }
 
-pub(crate) struct Loaded {
+pub struct Loaded {
     /// As `--model` has it.
     name: String,
     checkpoint: Checkpoint,

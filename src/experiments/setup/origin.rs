@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::PromptSettings;
+use super::{PromptSettings, settings_of};
 use crate::checkpoint::{Checkpoint, Prompting};
 use crate::engine::{Adapter, Notes};
+use crate::error::{Message, message, setting, switch};
 use crate::{Result, files};
 
 /// What a file that was made on this model records of it.
@@ -20,7 +21,7 @@ pub(crate) fn provenance(checkpoint: &Checkpoint) -> Result<Notes> {
 }
 
 /// The model that a file was made on, by its metadata, if that is not this one.
-pub(crate) fn other_model(notes: &Notes, checkpoint: &Checkpoint) -> Result<Option<String>> {
+pub fn other_model(notes: &Notes, checkpoint: &Checkpoint) -> Result<Option<String>> {
     let Some(model) = notes.get("model") else { return Ok(None) };
     let ours = [Some(checkpoint.identity()?), checkpoint.identity_by_times()];
     let is_ours = |theirs: &String| ours.iter().flatten().any(|own| files::digest(own) == *theirs);
@@ -52,20 +53,17 @@ pub(crate) fn is_for_base_weights(checkpoint: &Checkpoint, adapter: &Adapter, pa
 }
 
 /// Says that flags have overruled those that an adapter was trained with.
-pub(crate) fn prompting_note(adapter: &Adapter, used: &Prompting) -> Option<String> {
-    let trained = PromptSettings::of_adapter(adapter)?.flags();
-    let named = |(name, value): &(&str, Option<String>)| match value {
-        Some(text) if *name == "--system" => format!("{name} {text:?}"),
-        Some(word) => format!("{name} {word}"),
-        None => (*name).into(),
+pub fn prompting_note(adapter: &Adapter, used: &Prompting) -> Option<Message> {
+    let trained = settings_of(&PromptSettings::of_adapter(adapter)?);
+    let named = |(name, value): &(&'static str, Option<String>)| match value {
+        Some(text) if *name == "system" => message!("{} {text:?}", setting("system")),
+        Some(word) => message!("{}", crate::error::set_to(name, word)),
+        None => message!("{}", switch("chat")),
     };
-    let flags = if trained.is_empty() {
-        "the defaults".into()
-    } else {
-        trained.iter().map(named).collect::<Vec<_>>().join(" ")
-    };
-    (trained != used.flags())
-        .then(|| format!("The adapter was trained on prompts in another form than these, with {flags}."))
+    let named =
+        trained.iter().map(named).reduce(|others, last| message!("{others} {last}")).unwrap_or("the defaults".into());
+    (trained != settings_of(used))
+        .then(|| message!("The adapter was trained on prompts in another form than these, with {named}."))
 }
 
 /// One of the settings of an adapter's training.
@@ -74,7 +72,7 @@ pub(crate) fn trained_with(adapter: &Adapter, setting: &str) -> Option<Value> {
 }
 
 /// The `--loops` of its training, for a loop's adapter or Ouro's.
-pub(crate) fn trained_loops(adapter: &Adapter, checkpoint: &Checkpoint) -> Option<usize> {
+pub fn trained_loops(adapter: &Adapter, checkpoint: &Checkpoint) -> Option<usize> {
     let is_looped = adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
     trained_with(adapter, "loops").filter(|_| is_looped)?.as_u64()?.try_into().ok()
 }

@@ -1,40 +1,36 @@
-//! The flags that say how prompts become tokens. Those that are not given are the adapter's, if there is one.
+//! The settings that say how prompts are tokenized. Any that is not given is taken from the adapter, if there is one.
 
-use clap::Args;
-use serde::{Deserialize, Serialize};
-
-use super::names::PromptText;
 use crate::checkpoint::{AnswerSpace, Bos, Prompting, Thinking};
 use crate::engine::Adapter;
+use crate::settings::settings;
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, Args)]
-#[serde(default)]
-#[command(next_help_heading = "Prompts")]
-pub(crate) struct PromptSettings {
-    /// Whether an answer that starts with no white space gets a space before it [default: the adapter's, or auto]
-    #[arg(long)]
-    answer_space: Option<AnswerSpace>,
-    /// Whether a prompt starts with the BOS token [default: the adapter's, or auto]
-    #[arg(long)]
-    bos: Option<Bos>,
-    /// Make each prompt a user's turn in the chat template. Conversations, and an adapter that was trained so, imply it
-    #[arg(long)]
-    chat: bool,
-    /// Use no chat template, even with an adapter that was trained in one
-    #[arg(long, conflicts_with_all = ["chat", "system", "thinking"])]
-    no_chat: bool,
-    /// The system's turn, for each prompt that has none of its own. It implies --chat
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<PromptText>,
-    /// Whether a reasoning model thinks first. It implies --chat [default: the adapter's; off, or in `generate` template]
-    #[arg(long)]
-    thinking: Option<Thinking>,
+settings! {
+    /// How prompts are tokenized.
+    pub struct PromptSettings in "Prompts" {
+        /// Whether an answer that starts with no white space gets a leading space
+        #[rules(usually("the adapter's, or auto"))]
+        pub answer_space: Option<AnswerSpace>,
+        /// Whether a prompt starts with the BOS token
+        #[rules(usually("the adapter's, or auto"))]
+        pub bos: Option<Bos>,
+        /// Apply the chat template, with each prompt as a user's turn. Conversations imply it, and so does an adapter that was trained in it
+        pub chat: bool,
+        /// Apply no chat template, even with an adapter that was trained in one
+        #[rules(excludes(&["chat", "system", "thinking"]))]
+        pub no_chat: bool,
+        /// The system prompt, for each prompt that has none of its own. It implies `--chat`
+        pub system: Option<String>,
+        /// Whether a reasoning model thinks first. It implies `--chat`
+        #[rules(usually("the adapter's; or off, and in `generate` template"))]
+        pub thinking: Option<Thinking>,
+    }
 }
 
+#[doc(hidden)]
 impl PromptSettings {
     /// How an adapter was trained, if its file says.
     pub fn of_adapter(adapter: &Adapter) -> Option<Prompting> {
-        let mut trained: Self = serde_json::from_str(adapter.notes.get("settings")?).ok()?;
+        let mut trained: Self = crate::settings::as_stored(&serde_json::from_str(adapter.notes.get("settings")?).ok()?);
         // An adapter of format 2 or earlier records no thinking, and was trained with the template's own.
         Some(trained.settle(None, Thinking::Template))
     }
@@ -43,7 +39,7 @@ impl PromptSettings {
     pub fn settle(&mut self, trained: Option<Prompting>, usual_thinking: Thinking) -> Prompting {
         let trained = trained.unwrap_or_default();
         if trained.chat && !self.no_chat {
-            self.system = self.system.take().or(trained.system.map(PromptText));
+            self.system = self.system.take().or(trained.system);
             self.thinking.get_or_insert(trained.thinking);
         }
         self.chat |= self.system.is_some() || self.thinking.is_some();
@@ -54,7 +50,7 @@ impl PromptSettings {
             answer_space: *self.answer_space.get_or_insert(trained.answer_space),
             bos: *self.bos.get_or_insert(trained.bos),
             chat: self.chat,
-            system: self.system.clone().map(|text| text.0),
+            system: self.system.clone(),
             thinking: self.thinking.unwrap_or(usual_thinking),
         }
     }
@@ -65,18 +61,16 @@ impl PromptSettings {
     }
 }
 
-impl Prompting {
-    /// The flags that ask for it, each with its value.
-    pub(crate) fn flags(&self) -> Vec<(&'static str, Option<String>)> {
-        let valued = |name, value: String| (value != "Auto").then(|| (name, Some(value.to_lowercase())));
-        let flags = [
-            valued("--answer-space", format!("{:?}", self.answer_space)),
-            valued("--bos", format!("{:?}", self.bos)),
-            self.chat.then_some(("--chat", None)),
-            self.system.clone().map(|text| ("--system", Some(text))),
-            valued("--thinking", format!("{:?}", self.thinking))
-                .filter(|_| self.chat && self.thinking != Thinking::Off),
-        ];
-        flags.into_iter().flatten().collect()
-    }
+/// The settings that ask for a form of prompts, each with its value. A switch has none, and defaults are left out.
+pub(crate) fn settings_of(prompting: &Prompting) -> Vec<(&'static str, Option<String>)> {
+    let Prompting { answer_space, bos, chat, system, thinking } = prompting;
+    let valued = |name, value: String| (value != "Auto").then(|| (name, Some(value.to_lowercase())));
+    let settings = [
+        valued("answer_space", format!("{answer_space:?}")),
+        valued("bos", format!("{bos:?}")),
+        chat.then_some(("chat", None)),
+        system.clone().map(|text| ("system", Some(text))),
+        valued("thinking", format!("{thinking:?}")).filter(|_| *chat && *thinking != Thinking::Off),
+    ];
+    settings.into_iter().flatten().collect()
 }

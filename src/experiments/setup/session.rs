@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::values::Band;
-use super::{Caller, Common, Host, Loaded, LoopSettings, Measuring, PromptSettings, Used, Workspace, origin};
+use super::{Caller, Common, JobModel, Loaded, LoopSettings, Measuring, PromptSettings, Used, Workspace, origin};
 use crate::checkpoint::{Architecture, Checkpoint, PASSES, Prompting, Thinking};
-use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Notes, Options, Runtime};
-use crate::error::require;
-use crate::experiments::Subject;
-use crate::experiments::train::Recipe;
+use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Notes, Runtime};
+use crate::error::{require, setting, switch};
+use crate::experiments::{Subject, train};
 use crate::saved::{AdapterUsed, Loops, ModelUsed};
+use crate::settings::Band;
 use crate::{Progress, Result, files};
 
 /// A model whose weights are loaded when a result first needs them.
@@ -45,8 +44,12 @@ impl Session {
 
     /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself. `init` is the
     /// adapter that it starts from, with its path.
-    pub fn training(caller: &Caller, recipe: &mut Recipe, init: Option<(&Adapter, &Path)>) -> Result<Rc<Self>> {
-        let Recipe { common, prompting, looping, .. } = recipe;
+    pub fn training(
+        caller: &Caller,
+        settings: &mut train::Settings,
+        init: Option<(&Adapter, &Path)>,
+    ) -> Result<Rc<Self>> {
+        let train::Settings { common, prompting, looping, .. } = settings;
         let trained = init.and_then(|(adapter, _)| PromptSettings::of_adapter(adapter));
         let prompting = prompting.settle(trained, Thinking::Off);
         let with_passes =
@@ -84,8 +87,7 @@ impl Session {
         looped: impl FnOnce(Checkpoint) -> Result<Checkpoint>,
     ) -> Result<Self> {
         let started = Instant::now();
-        let Common { device, dtype, memory, kernels, .. } = *common;
-        let runtime = Runtime::new(&Options { device, dtype, memory, kernels, ..Options::default() })?;
+        let runtime = Runtime::new(&common.options())?;
         let loaded = caller.loaded_as(&common.model).cloned();
         if let (Some(note), None) = (&runtime.note, &loaded) {
             caller.progress.note(note);
@@ -109,7 +111,7 @@ impl Session {
             downloaded_before: loaded.as_ref().map_or(Duration::ZERO, |loaded| loaded.checkpoint().download_time()),
             loaded,
             runtime,
-            kernels,
+            kernels: common.kernels,
             model: OnceCell::new(),
             adapter: None,
             started,
@@ -225,24 +227,28 @@ impl Session {
 
     /// The model with its adapter, keeping its unfinished work in a journal.
     pub fn subject<'a>(&'a self, workspace: &Workspace<'a>) -> Result<Subject<'a>> {
-        let subject = Subject::new(self.model()?).with_progress(&*self.progress).with_journal(workspace.journal);
+        let subject = Subject::new(self.model()?).with_progress(&*self.progress).in_command(workspace.journal);
         Ok(self.adapter.iter().fold(subject, |subject, (adapter, _)| subject.with_adapter(adapter)))
     }
 }
 
+#[doc(hidden)]
 impl Common {
     /// transformers applies a PEFT adapter that lies beside a model's weights, so the user must say whether to.
     pub fn check_weights_are_meant(&self, checkpoint: &Checkpoint) -> Result<()> {
         require!(
             self.base_weights || checkpoint.own_adapter.is_none(),
-            "{} also holds a PEFT adapter, which transformers would apply. Give that folder as --adapter to run the \
-             fine-tune, or give --base-weights to run the model without it",
-            checkpoint.id()
+            "{} also holds a PEFT adapter, which transformers would apply. Give that folder as {} to run the \
+             fine-tune, or give {} to run the model without it",
+            checkpoint.id(),
+            setting("adapter"),
+            switch("base_weights")
         );
         Ok(())
     }
 }
 
+#[doc(hidden)]
 impl LoopSettings {
     /// Fills in the defaults, which for a loop's adapter or Ouro's are those of its training.
     pub fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
@@ -259,7 +265,7 @@ impl LoopSettings {
     }
 }
 
-impl Host for Session {
+impl JobModel for Session {
     fn name(&self) -> &str {
         self.checkpoint.id()
     }

@@ -4,19 +4,23 @@
 //! highest working layer and the next one tested. A prediction *passes* if it lies within one layer of the bracket.
 //! If no adapter gains half a line, no layer works.
 //!
-//! A sweep is made of results that have folders of their own, so it is run as a [`Command`](crate::runs::Command).
+//! A sweep is made of results that have folders of their own, so it is run with [`Experiment::run`](super::Experiment::run).
 
+mod command;
+pub(crate) mod page;
 mod search;
 mod settings;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use settings::SweepSettings;
-
 use super::{Accuracy, Keep, cutoff};
 use crate::stats::{Bound, Estimate, mean, reach_of};
+
+pub use settings::Settings;
+pub use verdict::Verdict;
 
 /// The most layers that [`layers_around`] gives.
 const LAYERS_AROUND: usize = 5;
@@ -181,7 +185,7 @@ fn judge(adapters: Adapters, cutoff: &cutoff::Outcome) -> Outcome {
     let rules = [
         ("cutoff", Some(cutoff.prediction().value)),
         ("depth", Some(cutoff.depth_rule)),
-        ("value-copy", cutoff.value_copy_prediction()),
+        ("value-copy", cutoff.value_copy_rule),
     ];
     let predictions = rules.into_iter().filter_map(|(rule, layer)| {
         let layer = layer?;

@@ -2,14 +2,14 @@
 
 use std::collections::HashSet;
 
-use super::Recipe;
+use super::Settings;
 use super::held_out::{self, Source, Test};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::error::require;
+use crate::error::{Message, message, require, setting};
 use crate::experiments::reach::ADAPTED;
-use crate::experiments::setup::values::List;
-use crate::experiments::setup::{Supply, select};
+use crate::experiments::setup::{ProgramSource, select};
+use crate::settings::List;
 use crate::tasks::table::Rows;
 use crate::tasks::{Program, Programs, TaskKind};
 
@@ -19,12 +19,12 @@ const MOST_HOPS: usize = 12;
 pub(super) struct FinalTest {
     pub about: Test,
     pub programs: Vec<Program>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Message>,
 }
 
-impl Recipe {
+impl Settings {
     /// The paper's depths, up to the first beyond `deepest`.
-    pub fn usual_test_depths(&self, deepest: usize) -> List {
+    pub(super) fn usual_test_depths(&self, deepest: usize) -> List {
         if self.source.task == TaskKind::Facts {
             return List((1..=deepest.saturating_add(1)).take(MOST_HOPS).collect());
         }
@@ -34,7 +34,7 @@ impl Recipe {
 
     pub(super) fn fill_test_design(&mut self, given: Option<&Rows<Program>>) {
         let deepest = given.and_then(|given| given.values.iter().filter_map(|program| program.depth).max());
-        let usual = self.usual_test_depths(deepest.unwrap_or(self.max_depth));
+        let usual = self.usual_test_depths(deepest.unwrap_or(self.deepest()));
         self.depths.get_or_insert(usual);
         self.source.n.get_or_insert(ADAPTED.n);
     }
@@ -48,7 +48,7 @@ impl Recipe {
     ) -> Result<FinalTest> {
         let depths = self.depths.as_ref().map_or(&[][..], |list| &list.0);
         let n = self.source.n.unwrap_or(0);
-        let mut programs = Supply::new(drawn.clone(), None).sample(checkpoint, Some(depths), Some(n))?.values;
+        let mut programs = ProgramSource::new(drawn.clone(), None).sample(checkpoint, Some(depths), Some(n))?.values;
         let seen = prompts_of(given);
         if programs.iter().any(|program| seen.contains(&program.asked().key())) {
             let is_new =
@@ -70,7 +70,10 @@ impl Recipe {
         let unseen = tested.filter(|program| !seen.contains(&program.asked().key()));
         require!(
             !unseen.values.is_empty(),
-            "every prompt of --test is also in --programs, so none is held out; leave --test out to hold out a part"
+            "every prompt of {} is also in {}, so none is held out; leave {} out to hold out a part",
+            setting("test"),
+            setting("programs"),
+            setting("test")
         );
         let mut test = self.test_on_rows(checkpoint, &unseen, Source::File)?;
         test.about.overlap = tested.values.len() - unseen.values.len();
@@ -90,9 +93,8 @@ impl Recipe {
         let mut test = self.test_on_rows(checkpoint, &tested, Source::HeldOut)?;
         if tested.values.iter().any(|program| program.open.is_some()) {
             test.notes.push(
-                "Held-out questions may share passages or single hops with those trained on, as MuSiQue's do. For a clean \
-                 test, give --test."
-                    .into(),
+                message!("Held-out questions may share passages or single hops with those trained on, as MuSiQue's do. For a clean \
+                 test, give {}.", setting("test")),
             );
         }
         Ok(test)
@@ -105,7 +107,8 @@ impl Recipe {
         let depths = self.depths.as_ref().filter(is_among).map(|list| &*list.0);
         let mut notes = Vec::new();
         if self.depths.is_some() && depths.is_none() {
-            notes.push("No example of the test has one of --depths, so that flag picks nothing.".into());
+            notes
+                .push(message!("No example of the test has one of {}, so that flag picks nothing.", setting("depths")));
         }
         let picked = select(rows, checkpoint, depths, self.source.n)?;
         Ok(FinalTest {

@@ -6,9 +6,11 @@
 //! A step's programs and passages depend on its number alone. So the parameters, AdamW's moments and the log are all
 //! the state there is, and a resumed run ends where an unbroken one does.
 
+mod command;
 mod final_test;
 pub(crate) mod held_out;
-mod recipe;
+mod inputs;
+pub(crate) mod page;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -17,49 +19,23 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use recipe::Recipe;
-pub(crate) use settings::TrainSettings;
-
 use super::Subject;
-pub use super::passages::Perplexity;
+use crate::Result;
 use crate::engine::optimizer::{AdamW, Saved};
 use crate::engine::{Adapter, AdapterLoss, Example, LoadedAdapter, Model, Terms, Weighting};
-use crate::error::{input, require};
+use crate::error::{failure, input, require, setting};
 use crate::random::Random;
 use crate::stats::mean;
 use crate::tasks::Programs;
-use crate::{Error, Result};
+
+pub use super::passages::Perplexity;
+
+pub use settings::Settings;
 
 const STATE: &str = "Training";
 /// The state is saved after this many steps or this much time, whichever comes first.
 const SAVE_STEPS: usize = 50;
 const SAVE_TIME: Duration = Duration::from_secs(10);
-
-/// How to train. The default is the paper's recipe.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Settings {
-    /// Steps of AdamW.
-    pub steps: usize,
-    /// Programs in a step.
-    pub batch: usize,
-    /// The learning rate, which is constant.
-    pub lr: f64,
-    /// Depths are uniform from 1 to this.
-    pub max_depth: usize,
-    /// The weight of KL(frozen ‖ adapted) on the passages.
-    pub kl: f64,
-    /// Passages in a step.
-    pub text_batch: usize,
-    /// For a loop's adapter, each step's re-entries are uniform from 1 to this.
-    pub loops: usize,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { steps: 1200, batch: 16, lr: 1e-3, max_depth: 20, kl: 1.0, text_batch: 8, loops: 2 }
-    }
-}
 
 /// One step, as measured before its update.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -102,19 +78,9 @@ struct State {
     log: Vec<Step>,
 }
 
-impl Settings {
-    pub(crate) fn check(&self) -> Result<()> {
-        require!(self.steps > 0 && self.batch > 0, "--steps and --batch must be at least 1");
-        require!(self.loops > 0, "--loops must be at least 1 in training");
-        require!(self.max_depth > 0, "--max-depth must be at least 1");
-        require!(self.lr > 0.0 && self.lr.is_finite(), "--lr must be a positive number, not {}", self.lr);
-        require!(self.kl >= 0.0 && self.kl.is_finite(), "--kl must be 0 or a positive number, not {}", self.kl);
-        Ok(())
-    }
-}
-
 /// Trains `adapter` on the subject's frozen model, and returns the log. Passages are lists of tokens, taken in order and
-/// again when they run out; none are needed if the KL's weight is 0.
+/// again when they run out; none are needed if the KL's weight is 0. It reads the settings `steps`, `batch`, `lr`,
+/// `max_depth`, `kl`, `text_batch` and `loops`.
 ///
 /// If the loss stops being finite, that is an error, and `adapter` is left as the last one whose loss was finite.
 pub fn run(
@@ -124,12 +90,14 @@ pub fn run(
     adapter: &mut Adapter,
     settings: &Settings,
 ) -> Result<Vec<Step>> {
-    settings.check()?;
-    require!(settings.kl == 0.0 || (!passages.is_empty() && settings.text_batch > 0), "the KL penalty needs passages");
+    subject.accept(settings, "steps batch lr max_depth kl text_batch loops")?;
+    require!(settings.reentries() > 0, "{} must be at least 1 in training", setting("loops"));
+    require!(settings.kl == 0.0 || !passages.is_empty(), "the KL penalty needs passages");
     let mut looped = Vec::new();
     if let Some(band) = adapter.band() {
-        looped =
-            (1..=settings.loops).map(|count| subject.model.looped(Some(band.clone()), count)).collect::<Result<_>>()?;
+        looped = (1..=settings.reentries())
+            .map(|count| subject.model.looped(Some(band.clone()), count))
+            .collect::<Result<_>>()?;
     }
     let models: Vec<&Model> = if looped.is_empty() { vec![subject.model] } else { looped.iter().collect() };
     adapter.check(models[0].architecture())?;
@@ -189,7 +157,7 @@ impl<'a> Planner<'a> {
         let mut examples = Vec::new();
         let mut depths = Vec::new();
         for number in index * settings.batch..(index + 1) * settings.batch {
-            let program = programs.for_training(settings.max_depth, number)?;
+            let program = programs.for_training(settings.deepest(), number)?;
             let (prompt, answer) = program
                 .training_case(model.tokenizer())
                 .ok_or_else(|| input!("the answer {:?} is not among its program's candidates", program.answer))?;
@@ -263,7 +231,7 @@ impl<'a> Trainer<'a> {
         }
         self.last_good.copy_from(&self.adapter)?;
         let gradients: Vec<_> = terms.gradients.into_iter().map(Some).collect();
-        let stepped = self.optimizer.step(&gradients, settings.lr, 0.0)?;
+        let stepped = self.optimizer.step(&gradients, settings.learning_rate(), 0.0)?;
         if !(stepped.norm.is_finite() && stepped.is_finite) {
             return self.diverged(step);
         }
@@ -289,7 +257,7 @@ impl<'a> Trainer<'a> {
 
     fn diverged(&self, step: usize) -> Result<()> {
         self.subject.model.check_weights()?;
-        Err(Error::Failure(format!("the loss stopped being finite at step {step}; try a lower --lr")))
+        Err(failure!("the loss stopped being finite at step {step}; try a lower {}", setting("lr")))
     }
 
     fn save(&mut self) -> Result<()> {
@@ -365,7 +333,17 @@ pub struct Outcome {
     pub evaluation: Option<super::reach::Outcome>,
     /// In its place, if the test is of questions whose answers are written out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) answers: Option<super::answer::Outcome>,
+    pub answers: Option<super::answer::Outcome>,
     /// Every step.
     pub log: Vec<Step>,
+}
+
+/// What follows from a training's final test.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The verdict on [`Outcome::evaluation`].
+    pub evaluation: Option<super::reach::Verdict>,
+    /// The verdict on [`Outcome::answers`].
+    pub answers: Option<super::answer::Verdict>,
 }

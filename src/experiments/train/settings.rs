@@ -1,225 +1,176 @@
-//! The whole of `train`: the choice of layer, the passages, the training, and the final test.
+//! The command `train`: its settings, its job, and the figures that sum it up.
 
-use std::ops::Range;
-use std::rc::Rc;
+use super::{Outcome, Verdict, page};
+use crate::Result;
+use crate::engine::{Adapter, AdapterKind};
+use crate::error::setting;
+use crate::experiments::cost::WITH_ADAPTER;
+use crate::experiments::reach::ADAPTED;
+use crate::experiments::setup::{Caller, Common, Job, LoopSettings, ProgramSettings, PromptSettings, Session};
+use crate::experiments::{Cost, Experiment, Headline, Workload, answer, reach};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{AdapterFile, Fields, List, TableFile, TextFile, settings};
+use crate::tasks::TaskKind;
 
-use clap::Args;
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+// The defaults are the paper's.
+pub(super) const RANK: usize = 8;
+const RATE: f64 = 1e-3;
+const LORA_RATE: f64 = 3e-4;
+const DEEPEST: usize = 20;
+const DEEPEST_FACT: usize = 5;
+const REENTRIES: usize = 2;
 
-use super::held_out::{Seen, Source};
-use super::recipe::{Inputs, Recipe};
-use super::{Outcome, Step};
-use crate::engine::Adapter;
-use crate::error::require;
-use crate::experiments::passages::{self, HELD_OUT, POOL};
-use crate::experiments::reach::{ADAPTED, Metric};
-use crate::experiments::setup::names::AdapterFile;
-use crate::experiments::setup::{Caller, Experiment, Job, Product, Session, Workspace, seen_note};
-use crate::experiments::spelling::{self, OtherSpelling};
-use crate::experiments::{Subject, answer, cutoff, reach};
-use crate::tasks::{Design, Program, Programs};
-use crate::{Error, Result};
-
-/// The file that a failed run leaves its last good adapter in.
-const LAST_GOOD: &str = "adapter-last-good.safetensors";
-
-#[derive(Args, Serialize, Clone)]
-#[command(after_help = format!(
-    "By default: programs of {}, and a final test on {} at each depth. --programs are shuffled by --seed, \
-     and tested on --test, or else on a fifth of them that is held out.\n\n\
-     Example:\n  chainprobe train --model smollm2-135m --layer 10 --max-depth 4 --steps 400 --lr 3e-3 --kl 0",
-    ADAPTED.shape(),
-    ADAPTED.n
-))]
-pub(crate) struct TrainSettings {
-    /// The adapter edits the stream entering this block, or with --kind lora the block itself [default: 70% of the measured cutoff]
-    #[arg(long, alias = "adapter-layer")]
-    pub layer: Option<usize>,
-    /// Start from this adapter
-    #[arg(long, value_name = "FILE")]
-    pub init: Option<AdapterFile>,
-    /// Skip the final test of reach and perplexity
-    #[arg(long, conflicts_with = "test")]
-    pub no_eval: bool,
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub recipe: Recipe,
+settings! {
+    /// Train a LoRA or another small adapter at one layer of the frozen model
+    #[help(format!(
+        "By default: programs of {}, and a final test on {} at each depth. --programs are shuffled by --seed, \
+         and tested on --test, or else on a fifth of them that is held out.\n\n\
+         Example:\n  chainprobe train --model smollm2-135m --layer 10 --max-depth 4 --steps 400 --lr 3e-3 --kl 0",
+        ADAPTED.shape(),
+        ADAPTED.n
+    ))]
+    pub struct Settings {
+        /// The adapter edits the residual stream entering this block, or with `--kind lora` the block itself
+        #[rules(alias("adapter_layer"), usually("70% of the measured cutoff"))]
+        pub layer: Option<usize>,
+        /// Start from this adapter
+        pub init: Option<AdapterFile>,
+        /// Skip the final test of reach and perplexity
+        #[rules(excludes(&["test"]))]
+        pub no_eval: bool,
+        /// What the adapter changes
+        pub kind: AdapterKind,
+        /// The adapter's rank
+        #[rules(usually(RANK))]
+        pub rank: Option<usize>,
+        /// Steps of AdamW
+        #[rules(within(1, 1_000_000))]
+        pub steps: usize = 1200,
+        /// Examples in each step
+        #[rules(within(1, 4096))]
+        pub batch: usize = 16,
+        /// The learning rate, which is constant
+        #[rules(positive, usually(format_args!("{RATE}, or {LORA_RATE} for a lora")))]
+        pub lr: Option<f64>,
+        /// Chain lengths in training are uniform from 1 to this
+        #[rules(within(1, 1_000_000), usually(format_args!("{DEEPEST}, or {DEEPEST_FACT} for facts")))]
+        pub max_depth: Option<usize>,
+        /// The weight of the KL penalty, which keeps the model unchanged on plain text; 0 turns it off
+        #[rules(not_negative)]
+        pub kl: f64 = 1.0,
+        /// The plain text for that penalty, with a passage on each line or in a column `text`
+        #[rules(usually("passages sampled from the frozen model"))]
+        pub text: Option<TextFile>,
+        /// Passages in each step
+        #[rules(within(1, 4096))]
+        pub text_batch: usize = 8,
+        /// Passages are cut to this many tokens
+        #[rules(within(2, 1_000_000))]
+        pub text_tokens: usize = 160,
+        /// Go through `--programs` and `--text` in their files' order, without shuffling
+        pub in_order: bool,
+        /// Examples for the final test, in the form of `--programs`
+        pub test: Option<TableFile>,
+        /// The chain lengths of the final test
+        #[rules(usually(format_args!("{}, up to the first beyond {}", ADAPTED.depths(), setting("max_depth"))))]
+        pub depths: Option<List>,
+        pub source: ProgramSettings,
+        #[rules(
+            reword("loop", "Train the adapter of a loop, which acts each time that these blocks run again, such as 14:24"),
+            reword("loops", "A loop's re-entries are uniform from 1 to this, and it is tested on this many. For Ouro and the lab's looped models, the passes. It is 2 for a new loop")
+        )]
+        pub looping: LoopSettings,
+        pub prompting: PromptSettings,
+        pub common: Common,
+    }
 }
 
-/// A training whose inputs have been read and checked.
-struct Training {
-    session: Rc<Session>,
-    inputs: Inputs,
-    init: Option<Adapter>,
-    layer: Option<usize>,
-    recipe: Recipe,
-    /// The settings that the adapter's file records.
-    method: Map<String, Value>,
-}
+impl Experiment for Settings {
+    const KIND: &'static str = "train";
+    const TITLE: &'static str = "Adapter training";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
 
-impl Experiment for TrainSettings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
-        let init = self.init.as_ref().map(|path| Adapter::load(path.as_ref(), self.layer)).transpose()?;
-        let with_path = init.as_ref().zip(self.init.as_ref().map(AsRef::as_ref));
-        let session = Session::training(caller, &mut self.recipe, with_path)?;
+        let path = self.init.clone();
+        let init = path.as_ref().map(|path| Adapter::load(path.as_ref(), self.layer)).transpose()?;
+        let with_path = init.as_ref().zip(path.as_ref().map(AsRef::as_ref));
+        let session = Session::training(caller, &mut self, with_path)?;
         self.prepare_in(&session, init)
     }
-}
 
-impl TrainSettings {
-    /// `init` is the adapter that `--init` names.
-    pub fn prepare_in(mut self, session: &Rc<Session>, init: Option<Adapter>) -> Result<Job> {
-        let shape = session.checkpoint.architecture();
-        self.recipe.settle_adapter(shape, init.as_ref())?;
-        if let (Some(init), Some(path)) = (&init, &self.init) {
-            session.fit(init, path, &self.recipe.tested_shape(shape)?)?;
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(self.tokens())
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        Verdict {
+            evaluation: outcome.evaluation.as_ref().map(reach::Outcome::verdict),
+            answers: outcome.answers.as_ref().map(answer::Outcome::verdict),
         }
-        self.layer = self.layer.or(init.as_ref().map(Adapter::layer));
-        if let Some(band) = self.recipe.looping.band() {
-            let layer = *self.layer.get_or_insert(band.start);
-            let Range { start, end } = band;
-            require!(
-                layer == start,
-                "the loop is over blocks {start}:{end}, and its adapter takes no other --layer; see --loop"
-            );
-        }
-        self.recipe.new_adapter(shape, self.layer.unwrap_or(0))?;
-        let inputs = self.recipe.resolve(session, !self.no_eval)?;
+    }
 
-        let tested: Vec<_> = inputs.tested().iter().map(Program::asked).collect();
-        let draft = inputs.add_to(session.draft("train", &self)?)?;
-        let draft = match init.as_ref().filter(|init| !init.is_of_format_1()) {
-            Some(init) => draft.depends("init", &init.digest())?,
-            None => draft.depends("init", &init.as_ref().map(Adapter::parameters))?,
-        };
-        let draft = draft.noting(init.as_ref().and_then(|init| seen_note(init, &tested)));
-        // Training may go on in the folder of the adapter that it starts from.
-        let draft = draft.writing(&["adapter.safetensors"]).may_replace("init");
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let mut headlines = Vec::new();
+        headlines.extend(
+            outcome
+                .evaluation
+                .iter()
+                .zip(&verdict.evaluation)
+                .flat_map(|(own, verdict)| reach::Settings::headlines(own, verdict)),
+        );
+        headlines.extend(
+            outcome
+                .answers
+                .iter()
+                .zip(&verdict.answers)
+                .flat_map(|(own, verdict)| answer::Settings::headlines(own, verdict)),
+        );
+        headlines.extend(
+            outcome
+                .perplexity
+                .iter()
+                .map(|own| Headline::new("perplexity, adapted over frozen", own.adapted / own.frozen)),
+        );
+        headlines
+    }
 
-        let of_method = Recipe::method();
-        let mut method = draft.stated();
-        method.retain(|name, _| name == "seed" || of_method.contains(name));
-        let training =
-            Training { session: session.clone(), inputs, init, layer: self.layer, recipe: self.recipe, method };
-        draft.with_work(move |workspace| training.run(workspace))
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(self, saved, outcome, verdict)
     }
 }
 
-impl Training {
-    fn run(&self, workspace: &Workspace) -> Result<Product> {
-        let (layer, measured) = match self.layer {
-            Some(layer) => (layer, None),
-            None => self.measure_cutoff(workspace).map(|found| (found.safe_layer(), Some(found)))?,
-        };
-        let mut adapter = match &self.init {
-            Some(init) => init.clone(),
-            None => self.recipe.new_adapter(self.session.checkpoint.architecture(), layer)?,
-        };
-        self.describe(&mut adapter)?;
-
-        let frozen = self.session.subject(workspace)?;
-        let other_spelling = self.other_spelling(&frozen)?;
-        let log = self.fit(&frozen, workspace, &mut adapter)?;
-        let mut outcome = Outcome {
-            layer,
-            cutoff: measured.as_ref().map(|found| found.cutoff),
-            evidence: measured.as_ref().map(cutoff::Outcome::evidence),
-            perplexity: None,
-            test: None,
-            evaluation: None,
-            answers: None,
-            log,
-        };
-        let looped =
-            adapter.band().map(|band| frozen.model.looped(Some(band), self.inputs.settings.loops)).transpose()?;
-        let adapted = frozen.clone().on(looped.as_ref().unwrap_or(frozen.model)).with_adapter(&adapter);
-        self.test(&adapted, workspace, &mut outcome)?;
-
-        let product = Product::of(&outcome)?.with_field("other_spelling", other_spelling)?;
-        Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
+impl Settings {
+    /// The learning rate: `lr`, or its default for this kind of adapter.
+    pub fn learning_rate(&self) -> f64 {
+        self.lr.unwrap_or(if self.kind == AdapterKind::Lora { LORA_RATE } else { RATE })
     }
 
-    /// As `chainprobe cutoff` measures it, in the training's format.
-    fn measure_cutoff(&self, workspace: &Workspace) -> Result<cutoff::Outcome> {
-        let session = self.session.for_patching();
-        let subject = session.subject(workspace)?;
-        subject.progress.note("No --layer was given, so the cutoff is measured first.");
-        let trained_on = self.inputs.supply.programs.design.clone();
-        let usual = cutoff::USUAL.of_task(trained_on.task);
-        let design = Design { chains: usual.chains, order: usual.order, shots: 0, ..trained_on };
-        let found = cutoff::run(&subject, &Programs::new(subject.tokenizer(), design), &cutoff::Settings::default())?;
-        let layer = found.safe_layer();
-        if found.evidence() == cutoff::Evidence::None {
-            subject.progress.note("The model is not seen to follow the pointer, so it may be that no layer works.");
-        }
-        subject
-            .progress
-            .note(&format!("The cutoff is {}. Training at layer {layer}, safely before it.", found.cutoff.value));
-        Ok(found)
+    /// The greatest depth in training: `max_depth`, or its default for this task.
+    pub fn deepest(&self) -> usize {
+        self.max_depth.unwrap_or(if self.source.task == TaskKind::Facts { DEEPEST_FACT } else { DEEPEST })
     }
 
-    /// Records in an adapter's file what it is trained on, and how.
-    fn describe(&self, adapter: &mut Adapter) -> Result<()> {
-        let Inputs { settings, supply, .. } = &self.inputs;
-        let mut seen = Seen::by(adapter);
-        let template = adapter.chat_template().map(String::from);
-        adapter.notes = self.session.provenance()?;
-        adapter.set_chat_template(template);
-        adapter.notes.insert("settings".into(), json!(self.method).to_string());
-        if let Some(given) = &supply.given {
-            seen.add(given.values.iter().take(settings.steps * settings.batch));
-            adapter.notes.insert("programs".into(), given.file.clone());
-        }
-        seen.record_in(adapter);
-        Ok(())
+    /// The most re-entries of a loop in training.
+    pub(super) fn reentries(&self) -> usize {
+        self.looping.loops.unwrap_or(REENTRIES)
     }
 
-    fn fit(&self, frozen: &Subject, workspace: &Workspace, adapter: &mut Adapter) -> Result<Vec<Step>> {
-        let Inputs { settings, supply, text, .. } = &self.inputs;
-        let passages = match text {
-            _ if settings.kl == 0.0 => Vec::new(),
-            Some(text) => text.trained_on.clone(),
-            None => {
-                let count = POOL.min(settings.steps * settings.text_batch);
-                passages::sampled(frozen, workspace.cache, "training", count, self.recipe.text_tokens)?
-            }
-        };
-        let path = workspace.folder.join(LAST_GOOD);
-        match super::run(frozen, &supply.programs, &passages, adapter, settings) {
-            Err(Error::Failure(cause)) if adapter.save(&path).is_ok() => {
-                Err(Error::Failure(format!("{cause}\nThe last good adapter is in {}", path.display())))
-            }
-            log => log,
-        }
+    /// The names of the settings that say how an adapter is trained: not where, on which model or files, nor how it is tested.
+    pub(crate) fn method() -> Vec<&'static str> {
+        let of_model = Fields::of::<Common>();
+        let others = ["layer", "init", "no_eval", "programs", "text", "columns", "test", "depths", "n"];
+        Fields::of::<Self>().names().filter(|name| !of_model.has(name) && !others.contains(name)).collect()
     }
 
-    /// Reach, and perplexity on the user's passages that training never reached, or else on sampled ones.
-    fn test(&self, adapted: &Subject, workspace: &Workspace, outcome: &mut Outcome) -> Result<()> {
-        let Some(test) = &self.inputs.test else { return Ok(()) };
-        let own = self.inputs.text.as_ref().map(|text| &text.held_out).filter(|held_out| !held_out.is_empty());
-        let held_out = match own {
-            Some(own) => own.clone(),
-            None => {
-                passages::sampled(&adapted.frozen(), workspace.cache, "held-out", HELD_OUT, self.recipe.text_tokens)?
-            }
-        };
-        let seed = self.recipe.common.seed;
-        if let Some(quiz) = &self.inputs.quiz {
-            outcome.answers = Some(answer::run(adapted, quiz, seed)?);
-        } else if !test.programs.is_empty() {
-            outcome.evaluation = Some(reach::run(adapted, &test.programs, Metric::Exact, seed)?);
-        }
-        outcome.test = Some(test.about.clone());
-        outcome.perplexity = Some(passages::perplexity(adapted, &held_out, own.is_none())?);
-        Ok(())
-    }
-
-    fn other_spelling(&self, frozen: &Subject) -> Result<Option<OtherSpelling>> {
-        let tested = self.inputs.tested();
-        match &self.inputs.test {
-            Some(test) if test.about.source == Source::Drawn => self.inputs.supply.other_spelling(frozen, tested),
-            _ => spelling::check(frozen, &tested.iter().filter_map(Program::case).collect::<Vec<_>>()),
-        }
+    /// The work of the training and its test, in tokens through the whole model.
+    pub(crate) fn tokens(&self) -> f64 {
+        let mean_depth = (self.deepest() + 1) as f64 / 2.0;
+        let of_programs = WITH_ADAPTER * self.batch as f64 * self.source.tokens_of_one(&ADAPTED, mean_depth);
+        let of_passages = if self.kl > 0.0 { 2.6 * (self.text_batch * self.text_tokens) as f64 } else { 0.0 };
+        let depths = self.depths.clone().unwrap_or(self.usual_test_depths(self.deepest()));
+        let of_test = if self.no_eval { 0.0 } else { self.source.tokens(&ADAPTED, Some(depths)) };
+        self.steps as f64 * (of_programs + of_passages) + WITH_ADAPTER * of_test
     }
 }

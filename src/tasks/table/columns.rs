@@ -7,10 +7,10 @@ use std::str::FromStr;
 use super::column_name;
 use super::template::{PromptTemplate, corrupt_names};
 use crate::Result;
-use crate::error::{input, require};
+use crate::error::{Message, input, message, require, set_to, setting};
 
 /// Stands for a column in the role that `--prompt-template` fills.
-pub(super) const TEMPLATE: &str = "--prompt-template";
+pub(super) const TEMPLATE: &str = "the prompt template";
 /// The needs that it fills.
 const PROMPTS: [&str; 3] = ["prompt", "clean", "corrupt"];
 /// Columns that could not change a result, so that no note names them.
@@ -32,7 +32,7 @@ pub(crate) struct Need {
 
 /// What the user has said of a file's columns.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Columns {
+pub struct Columns {
     /// `--columns prompt=statement,answer=attribute`. With nothing after its `=`, an optional column is not read.
     named: BTreeMap<String, String>,
     template: Option<PromptTemplate>,
@@ -114,24 +114,24 @@ pub(super) fn required(needs: &[Need]) -> String {
 }
 
 /// Says which columns were read under another name.
-pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<String> {
+pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<Message> {
     let renamed = roles.iter().filter(|role| role.name != role.column && role.column != TEMPLATE);
     let renamed: Vec<String> = renamed.map(|role| format!("`{}` as `{}`", role.column, role.name)).collect();
-    (!renamed.is_empty()).then(|| format!("Columns of {file} were read under other names: {}.", renamed.join(", ")))
+    (!renamed.is_empty()).then(|| message!("Columns of {file} were read under other names: {}.", renamed.join(", ")))
 }
 
 impl Columns {
     /// For a command that reads two kinds of file: those about `name`, and the others.
-    pub fn part(&self, name: &str) -> [Self; 2] {
+    pub(crate) fn part(&self, name: &str) -> [Self; 2] {
         let (about, others) = self.named.clone().into_iter().partition(|(own, _)| own == name);
         [Self { named: about, template: None }, Self { named: others, template: self.template.clone() }]
     }
 
-    pub fn with_template(self, template: Option<PromptTemplate>) -> Self {
+    pub(crate) fn with_template(self, template: Option<PromptTemplate>) -> Self {
         Self { template, ..self }
     }
 
-    pub fn template(&self) -> Option<&PromptTemplate> {
+    pub(crate) fn template(&self) -> Option<&PromptTemplate> {
         self.template.as_ref()
     }
 
@@ -141,17 +141,17 @@ impl Columns {
     }
 
     /// Whether the user has said which column is this one of ours.
-    pub fn names(&self, ours: &str) -> bool {
+    pub(crate) fn names(&self, ours: &str) -> bool {
         self.named.contains_key(ours)
     }
 
     /// Whether the user has said that no column is this one of ours.
-    pub fn leaves_out(&self, ours: &str) -> bool {
+    pub(crate) fn leaves_out(&self, ours: &str) -> bool {
         self.named.get(ours).is_some_and(String::is_empty)
     }
 
     /// The name that the user gave for one of our columns, or else our own.
-    pub fn source<'a>(&'a self, ours: &'a str) -> &'a str {
+    pub(crate) fn source<'a>(&'a self, ours: &'a str) -> &'a str {
         self.named.get(ours).map_or(ours, String::as_str)
     }
 
@@ -166,11 +166,14 @@ impl Columns {
         for name in self.named.keys() {
             require!(
                 self.template.is_none() || !PROMPTS.contains(&name.as_str()),
-                "both {TEMPLATE} and --columns {name}= say what the prompt is; give one of them"
+                "both {} and {} say what the prompt is; give one of them",
+                setting("prompt_template"),
+                set_to("columns", format!("{name}="))
             );
             require!(
                 ours.contains(&name.as_str()),
-                "--columns names `{name}`, but this file is read for {}",
+                "{} names `{name}`, but this file is read for {}",
+                setting("columns"),
                 ours.join(", ")
             );
         }
@@ -203,15 +206,16 @@ impl Columns {
     }
 
     /// Names the columns that are ours, and that gave way to another, as `answer_id` does to `answer`.
-    pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Mapping], columns: &[String]) -> Vec<String> {
+    pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Mapping], columns: &[String]) -> Vec<Message> {
         let is_free = |column: &&String| roles.iter().all(|role| role.column != **column);
         let note = |column: &String| {
             let need = needs.iter().find(|need| need.known_as(column).is_some_and(|name| name != need.name()))?;
             let is_chosen = need.columns.iter().any(|(name, _)| self.names(name));
             let name = need.known_as(column).filter(|_| !is_chosen)?;
-            Some(format!(
-                "`{}` of {file} was read, and `{column}` was not; --columns {name}={column} reads that.",
-                need.name()
+            Some(message!(
+                "`{}` of {file} was read, and `{column}` was not; {} reads that.",
+                need.name(),
+                set_to("columns", format!("{name}={column}"))
             ))
         };
         let is_mentioned = |column: &String| {
@@ -228,8 +232,12 @@ impl Columns {
             !is_bookkeeping && !is_mentioned(column) && note(column).is_none()
         };
         let others: Vec<String> = columns.iter().filter(is_free).filter(could_matter).cloned().collect();
-        let of_others =
-            format!("Columns of {file} that were not read: {}; see --columns and {TEMPLATE}.", listed(&others));
+        let of_others = message!(
+            "Columns of {file} that were not read: {}; see {} and {}.",
+            listed(&others),
+            setting("columns"),
+            setting("prompt_template")
+        );
         columns.iter().filter(is_free).filter_map(note).chain((!others.is_empty()).then_some(of_others)).collect()
     }
 
@@ -265,7 +273,9 @@ impl Columns {
             };
             if let Some(slip) = columns.iter().find(is_slip).filter(|_| could_be_missed) {
                 return Err(input!(
-                    "the column `{slip}` looks like `{name}`; give --columns {name}={slip} if it is, and --columns {name}= if not"
+                    "the column `{slip}` looks like `{name}`; give {} if it is, and {} if not",
+                    set_to("columns", format!("{name}={slip}")),
+                    set_to("columns", format!("{name}="))
                 ));
             }
         }
@@ -275,10 +285,10 @@ impl Columns {
     pub(super) fn assign(&self, needs: &[Need], columns: &[String]) -> Result<Vec<Mapping>> {
         let found = listed(columns);
         if let Some(absent) = self.sources().find(|column| !columns.contains(column)) {
-            return Err(input!("--columns names `{absent}`, but the file has {found}"));
+            return Err(input!("{} names `{absent}`, but the file has {found}", setting("columns")));
         }
         if let Some(absent) = self.mentioned().find(|column| !columns.contains(column)) {
-            return Err(input!("{TEMPLATE} names `{absent}`, but the file has {found}"));
+            return Err(input!("{} names `{absent}`, but the file has {found}", setting("prompt_template")));
         }
         let mut roles = Vec::new();
         let mut lacking = Vec::new();
@@ -287,7 +297,8 @@ impl Columns {
             if let [first, second, ..] = &offers[..] {
                 let (name, [a, b]) = (need.name(), [&first.column, &second.column]);
                 return Err(input!(
-                    "both `{a}` and `{b}` could be the `{name}`; choose one, with --columns {name}={a} or {name}={b}"
+                    "both `{a}` and `{b}` could be the `{name}`; choose one, with {} or {name}={b}",
+                    set_to("columns", format!("{name}={a}"))
                 ));
             }
             lacking.extend((need.is_required && !self.is_met(need, needs, columns)).then(|| need.name()));
@@ -295,12 +306,16 @@ impl Columns {
         }
         let example: Vec<String> = lacking.iter().map(|name| format!("{name}=NAME")).collect();
         let lacks_prompt = lacking.iter().any(|name| PROMPTS.contains(name));
-        let or_template = if lacks_prompt { format!(", or make each prompt with {TEMPLATE}") } else { String::new() };
+        let or_template = if lacks_prompt {
+            message!(", or make each prompt with {}", setting("prompt_template"))
+        } else {
+            "".into()
+        };
         require!(
             lacking.is_empty(),
-            "it needs {}, and has {found}; say which is which with --columns {}{or_template}",
+            "it needs {}, and has {found}; say which is which with {}",
             required(needs),
-            example.join(",")
+            set_to("columns", format!("{}{or_template}", example.join(",")))
         );
         Ok(roles)
     }

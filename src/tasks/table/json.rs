@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Cells, Columns, Need, Parsed, Place, column_name};
 use crate::Result;
-use crate::error::{input, require};
+use crate::error::{input, message, require, setting};
 
 pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usize) -> Result<Parsed> {
     let too_many = format!("it has more than the limit of {most_rows} rows");
@@ -30,8 +30,10 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
             .filter(|items| items.first().is_some_and(|first| first.is_object() && !is_turn(first)));
         if let (Some(items), None, (0, _)) = (tables.next(), tables.next(), given.supplied(needs, &names)) {
             if let Some(prompt) = shared {
-                note =
-                    Some(format!("The file's first template, {prompt:?}, makes each prompt; see --prompt-template."));
+                note = Some(message!(
+                    "The file's first template, {prompt:?}, makes each prompt; see {}.",
+                    setting("prompt_template")
+                ));
                 for row in items.iter_mut().filter_map(Value::as_object_mut) {
                     row.entry("prompt").or_insert(prompt.as_str().into());
                 }

@@ -10,11 +10,12 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-pub(crate) use columns::{Columns, Need};
+pub use columns::Columns;
+pub(crate) use columns::Need;
 pub(crate) use rows::{Place, Rows, ranges};
-pub(crate) use template::PromptTemplate;
+pub use template::PromptTemplate;
 
-use crate::error::{input, require};
+use crate::error::{Message, input, require, set_to};
 use crate::{Result, files};
 use columns::Mapping;
 
@@ -33,7 +34,7 @@ struct Parsed {
     is_padded: bool,
     rows: Vec<(Place, Result<Cells>)>,
     /// What was taken from outside the rows.
-    note: Option<String>,
+    note: Option<Message>,
 }
 
 /// One row, under our names for its columns.
@@ -113,7 +114,8 @@ fn scalar(value: &Value, column: &str) -> Result<String> {
         Value::Object(inner) => {
             let key = inner.keys().next().map_or("KEY", String::as_str);
             Err(input!(
-                "`{column}` must be text, not an object; name a key inside it, as in --columns {column}=NAME.{key}"
+                "`{column}` must be text, not an object; name a key inside it, as in {}",
+                set_to("columns", format!("{column}=NAME.{key}"))
             ))
         }
         _ => Err(input!("`{column}` must be text, not {value}")),

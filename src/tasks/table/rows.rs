@@ -4,7 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use crate::error::input;
+use crate::error::{InputKind, Message, input};
 use crate::{Error, Result};
 
 /// How many bad rows an error explains. It names the others by number.
@@ -25,7 +25,7 @@ pub(crate) struct Rows<T> {
     pub places: Vec<Place>,
     pub values: Vec<T>,
     /// How the file was understood, where that is not plain.
-    pub notes: Vec<String>,
+    pub notes: Vec<Message>,
 }
 
 impl fmt::Display for Place {
@@ -69,7 +69,8 @@ impl<T> Rows<T> {
             [(place, cause)] => input!("{place}: {cause}"),
             _ => {
                 let (explained, others) = faults.split_at(faults.len().min(EXPLAINED));
-                let lines: String = explained.iter().map(|(place, cause)| format!("\n{place}: {cause}")).collect();
+                let lines =
+                    fmt::from_fn(|f| explained.iter().try_for_each(|(place, cause)| write!(f, "\n{place}: {cause}")));
                 let others: Vec<usize> = others.iter().map(|(place, _)| place.row).collect();
                 let others = if others.is_empty() {
                     String::new()
@@ -79,7 +80,7 @@ impl<T> Rows<T> {
                 input!("{} of {total} rows cannot be used{lines}{others}", faults.len())
             }
         };
-        Err(if file.is_empty() { error } else { error.at(file) })
+        Err(if file.is_empty() { error } else { error.at(file).of_kind(InputKind::File) })
     }
 
     fn push(&mut self, place: Place, value: T) {

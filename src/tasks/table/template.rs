@@ -4,10 +4,11 @@ use std::str::FromStr;
 
 use super::{Cells, column_name, scalar};
 use crate::Result;
-use crate::error::{input, require};
+use crate::error::{input, require, setting};
 
+/// Text in which each `{name}` is filled from a row's column.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct PromptTemplate {
+pub struct PromptTemplate {
     written: String,
     parts: Vec<Part>,
 }
@@ -76,13 +77,16 @@ impl PromptTemplate {
                 let counterparts = if is_corrupt { corrupt_names(name) } else { Vec::new() };
                 let name = counterparts.iter().find(|own| cells.contains_key(*own)).unwrap_or(name);
                 let cell = cells.get(name).filter(|own| !own.is_null());
-                let text =
-                    scalar(cell.ok_or_else(|| input!("it has no `{name}`, which --prompt-template needs"))?, name)?;
+                let text = scalar(
+                    cell.ok_or_else(|| input!("it has no `{name}`, which {} needs", setting("prompt_template")))?,
+                    name,
+                )?;
                 let text = if is_delimited { text.trim_matches(' ').to_owned() } else { text };
                 require!(
                     !(is_delimited && text.is_empty()),
-                    "`{name}` is blank, and --prompt-template needs it. If empty text is meant, save the file as JSON Lines \
-                     with \"\" there, in pandas after fillna(\"\")"
+                    "`{name}` is blank, and {} needs it. If empty text is meant, save the file as JSON Lines \
+                     with \"\" there, in pandas after fillna(\"\")",
+                    setting("prompt_template")
                 );
                 Ok(text)
             }

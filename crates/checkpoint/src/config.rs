@@ -1,0 +1,314 @@
+//! From `config.json` to an [`Architecture`]. Every difference between families is settled here, and whatever the
+//! engine cannot run is refused here. A missing key takes the default of the family's class in transformers.
+
+use serde_json::Value;
+
+use super::architecture::{Activation, Architecture, Mixing, Mixture, Mlp, NormKind, QkNorm};
+use super::family::FAMILIES;
+use super::family::Family::{self, *};
+use super::fields::Fields;
+use super::looping::{Looping, PASSES};
+use super::names;
+use super::rope::Rope;
+use crate::Result;
+use crate::error::{input, require, setting};
+
+pub(super) const MAX_LAYERS: usize = 1024;
+const MAX_WIDTH: usize = 1 << 20;
+const MAX_EXPERTS: usize = 4096;
+const MAX_COUNT: usize = 1 << 30;
+
+impl Architecture {
+    #[doc(hidden)]
+    pub fn from_config(config: &Value) -> Result<Self> {
+        let outer = Fields(config.as_object().ok_or_else(|| input!("not a JSON object"))?);
+        let name = outer.text("model_type")?.ok_or_else(|| input!("`model_type` is missing"))?;
+        let Some(&(_, family)) = FAMILIES.iter().find(|(known, _)| *known == name) else {
+            let known = FAMILIES.map(|(name, _)| name).join(", ");
+            return Err(input!("`model_type` {name:?} is not supported; the supported families are {known}"));
+        };
+        let fields = if name == "gemma3" { outer.table("text_config")?.unwrap_or(outer) } else { outer };
+        refuse_unsupported(family, outer)?;
+        refuse_unsupported(family, fields)?;
+
+        let defaults = family.defaults();
+        let size = |key: &str, gpt2_key: &str, most: usize| -> Result<Option<usize>> {
+            let own = if family == Gpt2 { fields.whole(gpt2_key, 1, most)? } else { None };
+            Ok(fields.whole(key, 1, most)?.or(own))
+        };
+        let blocks_in_files = size("num_hidden_layers", "n_layer", MAX_LAYERS)?.unwrap_or(defaults.layers);
+        let copies = copies(family, fields, blocks_in_files)?;
+        let layers = blocks_in_files / copies.unwrap_or(1);
+        let passes = if family == Ouro { fields.whole("total_ut_steps", 1, MAX_LAYERS)?.or(Some(4)) } else { copies };
+        let width = size("hidden_size", "n_embd", MAX_WIDTH)?.unwrap_or(defaults.width);
+        let heads = size("num_attention_heads", "n_head", width)?.unwrap_or(defaults.heads);
+        let context = size("max_position_embeddings", "n_positions", MAX_COUNT)?.unwrap_or(defaults.context);
+        let (mlp_width, kv_heads, head_dim) = if family == Gpt2 {
+            require!(width % heads == 0, "`n_embd` ({width}) is not a multiple of `n_head` ({heads})");
+            (fields.whole("n_inner", 1, MAX_WIDTH)?, None, None)
+        } else if family == GptNeox {
+            require!(
+                width % heads == 0,
+                "`hidden_size` ({width}) is not a multiple of `num_attention_heads` ({heads})"
+            );
+            (fields.whole("intermediate_size", 1, MAX_WIDTH)?.or(defaults.mlp_width), None, None)
+        } else {
+            let default_kv_heads = defaults.kv_heads.filter(|_| !fields.is_null("num_key_value_heads"));
+            (
+                fields.whole("intermediate_size", 1, MAX_WIDTH)?.or(defaults.mlp_width),
+                fields.whole("num_key_value_heads", 1, MAX_WIDTH)?.or(default_kv_heads),
+                fields.whole("head_dim", 1, 1 << 12)?.or(defaults.head_dim),
+            )
+        };
+        let mlp_width = mlp_width.unwrap_or(4 * width);
+        let kv_heads = kv_heads.unwrap_or(heads);
+        let head_dim = head_dim.unwrap_or(width / heads);
+        require!(
+            heads % kv_heads == 0,
+            "`num_attention_heads` ({heads}) is not a multiple of `num_key_value_heads` ({kv_heads})"
+        );
+        require!(
+            head_dim > 0 && (family == Gpt2 || head_dim % 2 == 0),
+            "`head_dim` is {head_dim}, but rotary positions need a positive even number"
+        );
+
+        let eps = match family {
+            Olmo => None,
+            Gpt2 => fields.positive("layer_norm_epsilon")?,
+            GptNeox => fields.positive("layer_norm_eps")?,
+            _ => fields.positive("rms_norm_eps")?,
+        };
+        let attention_bias = match family {
+            Gpt2 => true,
+            Mistral | Qwen2 => false,
+            _ => fields.flag("attention_bias")?.unwrap_or(family == GptNeox),
+        };
+        let is_gpt = matches!(family, Gpt2 | GptNeox);
+        let is_gemma = matches!(family, Gemma2 | Gemma3);
+        let clip_qkv = if matches!(family, Olmo | Olmoe) { fields.positive("clip_qkv")? } else { None };
+        let rotates = rotary_blocks(family, fields, layers)?;
+        let mixing = (windows(family, fields, &rotates)?.into_iter().enumerate()).map(|(block, window)| {
+            let rope = rotates[block].then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
+            Ok(Mixing { window, rope: rope.transpose()?, scale: score_scale(family, fields, head_dim, block)? })
+        });
+        let once = Self {
+            family: name.to_owned(),
+            layers,
+            width,
+            heads,
+            head_dim,
+            vocabulary: fields.whole("vocab_size", 1, 1 << 24)?.unwrap_or(defaults.vocabulary),
+            context,
+            kv_heads,
+            learned_positions: family == Gpt2,
+            norm: match family {
+                Gpt2 | GptNeox => NormKind::Layer,
+                Olmo => NormKind::LayerWithoutWeights,
+                Gemma2 | Gemma3 => NormKind::RmsPlusOne,
+                _ => NormKind::Rms,
+            },
+            eps: eps.unwrap_or(defaults.eps) as f32,
+            pre_norm: !matches!(family, Olmo2 | Olmo3),
+            post_norm: matches!(family, Olmo2 | Olmo3 | Ouro) || is_gemma,
+            qk_norm: match family {
+                Qwen3 | Qwen3Moe | Gemma3 => Some(QkNorm::PerHead),
+                Olmo2 | Olmo3 | Olmoe => Some(QkNorm::WholeProjection),
+                _ => None,
+            },
+            clip_qkv: clip_qkv.map(|clip| clip as f32),
+            parallel_residual: family == GptNeox && fields.flag("use_parallel_residual")?.unwrap_or(true),
+            qkv_bias: attention_bias || family == Qwen2,
+            output_bias: attention_bias,
+            score_cap: soft_cap(family, fields, "attn_logit_softcapping", 50.0)?,
+            logit_cap: soft_cap(family, fields, "final_logit_softcapping", 30.0)?,
+            mixtures: mixtures(family, fields, layers, mlp_width)?,
+            mlp: Mlp {
+                width: mlp_width,
+                is_gated: !is_gpt,
+                activation: activation(family, fields)?,
+                has_bias: is_gpt || (matches!(family, Llama | SmolLm3) && fields.flag("mlp_bias")?.unwrap_or(false)),
+            },
+            embedding_scale: if is_gemma { (width as f32).sqrt() } else { 1.0 },
+            tied: outer.flag("tie_word_embeddings")?.unwrap_or(is_gemma || matches!(family, Gpt2 | SmolLm3)),
+            document_start: ["bos_token_id", "eos_token_id"].into_iter().find_map(|key| {
+                let value = fields.get(key).or(outer.get(key))?;
+                value.get(0).unwrap_or(value).as_u64()?.try_into().ok()
+            }),
+            mixing: mixing.collect::<Result<_>>()?,
+            schedule: (0..layers).collect(),
+            looping: if passes.is_some() { Looping::Passes(1) } else { Looping::Once },
+            norms_each_pass: family == Ouro,
+            copies: copies.unwrap_or(1),
+            names: match family {
+                Ouro => &names::OURO,
+                Gpt2 => &names::GPT2,
+                GptNeox => &names::GPT_NEOX,
+                Olmo2 | Olmo3 | Gemma2 | Gemma3 => &names::POST_NORM,
+                _ => &names::LLAMA,
+            },
+        };
+        match passes {
+            Some(passes) => once.looped(None, passes),
+            None => Ok(once),
+        }
+    }
+}
+
+/// The value of [`PASSES`], if the config has it.
+fn copies(family: Family, fields: Fields, blocks: usize) -> Result<Option<usize>> {
+    let Some(passes) = fields.whole(PASSES, 1, MAX_LAYERS)? else { return Ok(None) };
+    let are_blocks_alike = fields.flag("scale_attn_by_inverse_layer_idx")? != Some(true);
+    require!(matches!(family, Gpt2 | Llama) && are_blocks_alike, "`{PASSES}` is only for the lab's own models");
+    require!(blocks.is_multiple_of(passes), "`{PASSES}` ({passes}) does not divide the {blocks} blocks");
+    Ok(Some(passes))
+}
+
+fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
+    require!(
+        fields.get("quantization_config").is_none(),
+        "`quantization_config` marks a quantised model, which is not supported; use the bf16, f16 or f32 checkpoint"
+    );
+    let is_set = |key| fields.get(key).is_some_and(|value| *value != false && *value != 0);
+    for key in ["num_experts", "num_local_experts", "n_routed_experts"] {
+        require!(
+            !is_set(key) || matches!(family, Qwen3Moe | Olmoe),
+            "`{key}` marks a mixture of experts, which is supported only in qwen3_moe and olmoe"
+        );
+    }
+    for key in ["final_logit_softcapping", "attn_logit_softcapping"] {
+        require!(!is_set(key) || family == Gemma2, "`{key}` is set, which is supported only in gemma2");
+    }
+    for key in ["use_bidirectional_attention", "add_cross_attention"] {
+        require!(!is_set(key), "`{key}` is set, which is not supported");
+    }
+    if family == Ouro {
+        let exits_early = fields.positive("early_exit_threshold")?.is_some_and(|threshold| threshold < 1.0);
+        require!(!exits_early, "`early_exit_threshold` is under 1, and leaving the loop early is not supported");
+        require!(
+            fields.get("early_exit_step").is_none(),
+            "`early_exit_step` is set, which is not supported; use {}",
+            setting("loops")
+        );
+        require!(!is_set("use_sliding_window"), "`use_sliding_window` is set, which is not supported in ouro");
+    }
+    require!(fields.flag("is_causal")? != Some(false), "`is_causal` is false, which is not supported");
+    Ok(())
+}
+
+/// Gemma 2 has the `usual` cap unless the key is null.
+fn soft_cap(family: Family, fields: Fields, key: &str, usual: f64) -> Result<Option<f32>> {
+    if family != Gemma2 || fields.is_null(key) {
+        return Ok(None);
+    }
+    Ok(Some(fields.positive(key)?.unwrap_or(usual) as f32))
+}
+
+/// Each block's experts. Qwen may leave some blocks dense.
+fn mixtures(family: Family, fields: Fields, layers: usize, mlp_width: usize) -> Result<Vec<Option<Mixture>>> {
+    let (usual_experts, width) = match family {
+        Qwen3Moe => (128, fields.whole("moe_intermediate_size", 1, MAX_WIDTH)?.unwrap_or(768)),
+        Olmoe => (64, mlp_width),
+        _ => return Ok(vec![None; layers]),
+    };
+    let count = |key| fields.whole(key, 1, MAX_EXPERTS);
+    let experts = count("num_experts")?.or(count("num_local_experts")?).unwrap_or(usual_experts);
+    let chosen = count("num_experts_per_tok")?.unwrap_or(8);
+    require!(chosen <= experts, "`num_experts_per_tok` is {chosen}, but there are only {experts} experts");
+    let mixture = Mixture { experts, chosen, width, renormalises: fields.flag("norm_topk_prob")?.unwrap_or(false) };
+    if family == Olmoe {
+        return Ok(vec![Some(mixture); layers]);
+    }
+
+    let period = fields.whole("decoder_sparse_step", 1, MAX_LAYERS)?.unwrap_or(1);
+    let block_number =
+        |entry: &Value| entry.as_f64().ok_or_else(|| input!("`mlp_only_layers` has {entry}, which is no block"));
+    let dense: Vec<f64> =
+        fields.list("mlp_only_layers")?.into_iter().flatten().map(block_number).collect::<Result<_>>()?;
+    let is_sparse = |block: usize| (block + 1).is_multiple_of(period) && !dense.contains(&(block as f64));
+    Ok((0..layers).map(|block| is_sparse(block).then_some(mixture)).collect())
+}
+
+fn activation(family: Family, fields: Fields) -> Result<Activation> {
+    let (key, default) = match family {
+        Gpt2 => ("activation_function", "gelu_new"),
+        GptNeox => ("hidden_act", "gelu"),
+        Gemma2 | Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
+        _ => ("hidden_act", "silu"),
+    };
+    match fields.text(key)?.unwrap_or(default) {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::TanhGelu),
+        other => Err(input!("`{key}` {other:?} is not supported; silu, gelu, gelu_new and gelu_pytorch_tanh are")),
+    }
+}
+
+fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) -> Result<f32> {
+    let mut divisor = (head_dim as f64).sqrt();
+    if matches!(family, Gemma2 | Gemma3) {
+        divisor = fields.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt();
+    }
+    if family == Gpt2 && fields.flag("scale_attn_weights")? == Some(false) {
+        divisor = 1.0;
+    }
+    if family == Gpt2 && fields.flag("scale_attn_by_inverse_layer_idx")? == Some(true) {
+        divisor *= (block + 1) as f64;
+    }
+    Ok(divisor.recip() as f32)
+}
+
+/// Whether each block rotates its queries and keys by their positions.
+fn rotary_blocks(family: Family, fields: Fields, layers: usize) -> Result<Vec<bool>> {
+    if family != SmolLm3 {
+        return Ok(vec![family != Gpt2; layers]);
+    }
+    let Some(entries) = fields.list("no_rope_layers")? else {
+        let period = fields.whole("no_rope_layer_interval", 1, MAX_COUNT)?.unwrap_or(4);
+        return Ok((0..layers).map(|block| !(block + 1).is_multiple_of(period)).collect());
+    };
+    // A model that was cut to its first blocks often keeps the whole list.
+    require!(entries.len() >= layers, "`no_rope_layers` has {} entries for {layers} blocks", entries.len());
+    // Despite the key's name, 1 marks a block that rotates.
+    let rotates = |entry: &Value| match entry.as_f64().or(entry.as_bool().map(f64::from)) {
+        Some(0.0) => Ok(false),
+        Some(1.0) => Ok(true),
+        _ => Err(input!("`no_rope_layers` has {entry}, which is neither 0 nor 1")),
+    };
+    entries[..layers].iter().map(rotates).collect()
+}
+
+/// Each block's window. A block marked as sliding in a model without a window size sees the whole context.
+fn windows(family: Family, fields: Fields, rotates: &[bool]) -> Result<Vec<Option<usize>>> {
+    let layers = rotates.len();
+    let has_windows = match family {
+        SmolLm3 => fields.get("layer_types").is_some() || fields.flag("use_sliding_window")?.unwrap_or(false),
+        Mistral | Olmo3 | Gemma2 | Gemma3 => true,
+        Qwen2 | Qwen3 | Qwen3Moe => fields.flag("use_sliding_window")?.unwrap_or(false),
+        _ => false,
+    };
+    if !has_windows {
+        return Ok(vec![None; layers]);
+    }
+    let unset = if fields.is_null("sliding_window") || family == SmolLm3 { MAX_COUNT } else { 4096 };
+    let size = fields.whole("sliding_window", 1, MAX_COUNT)?.unwrap_or(unset);
+    if let Some(types) = fields.list("layer_types")? {
+        require!(types.len() == layers, "`layer_types` has {} entries for {layers} blocks", types.len());
+        let window = |kind: &Value| match kind.as_str() {
+            Some("sliding_attention") => Ok(Some(size)),
+            Some("full_attention") => Ok(None),
+            _ => Err(input!("`layer_types` has {kind}, which is not supported")),
+        };
+        return types.iter().map(window).collect();
+    }
+    let period = fields.whole("sliding_window_pattern", 1, MAX_LAYERS)?.unwrap_or(6);
+    let first = fields.whole("max_window_layers", 0, MAX_LAYERS)?.unwrap_or(28);
+    let slides = |block: usize| match family {
+        Olmo3 => !(block + 1).is_multiple_of(4),
+        Gemma2 => block.is_multiple_of(2),
+        Gemma3 => !(block + 1).is_multiple_of(period),
+        Qwen2 | Qwen3 => block >= first,
+        SmolLm3 => !rotates[block],
+        _ => true,
+    };
+    Ok((0..layers).map(|block| slides(block).then_some(size)).collect())
+}

@@ -1,0 +1,243 @@
+//! What the edits at one site do to its activation, and what they do to its gradient.
+//!
+//! Edits act in turns. A row has at most one edit in a turn, so a turn rewrites all its rows with one gather, however many
+//! branches the batch has.
+
+use std::collections::BTreeMap;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::backend::{Backend, is_identity};
+use super::edit::{Action, Closure};
+use super::plan::Plan;
+use super::{Batch, Gradients, Site};
+use crate::Result;
+use crate::error::{failure, input, require, without_backtrace};
+
+pub(super) struct Editor<'a> {
+    pub backend: &'a dyn Backend,
+    pub batch: &'a Batch,
+    pub plan: &'a Plan,
+    pub site: Site,
+    /// What the site's tensor lacks of the activation.
+    pub offset: Option<&'a Tensor>,
+}
+
+/// The turns that were taken at a site, in order.
+pub(super) struct Applied(Vec<Turn>);
+
+/// Rows are numbered here as in the site's tensor.
+#[derive(Default)]
+struct Turn {
+    whole_copies: Vec<Copy>,
+    /// Each with the units that it copies.
+    unit_copies: Vec<(Copy, Vec<usize>)>,
+    /// By placement, the edits that need no rows but their own.
+    functions: BTreeMap<u32, Function>,
+}
+
+struct Copy {
+    target: u32,
+    donor: u32,
+}
+
+#[derive(Default)]
+struct Function {
+    targets: Vec<u32>,
+    /// Those rows before the edit, if it is an adapter or a gate, whose gradients need them.
+    input: Option<Tensor>,
+}
+
+/// New values for some rows.
+struct Rewrite {
+    targets: Vec<u32>,
+    values: Tensor,
+}
+
+impl Editor<'_> {
+    pub fn forward(&self, mut x: Tensor) -> Result<(Tensor, Applied)> {
+        let mut turns = self.turns();
+        for turn in &mut turns {
+            let mut rewrites = Vec::new();
+            if !turn.whole_copies.is_empty() {
+                rewrites.push(self.copy_rows(&x, &turn.whole_copies)?);
+            }
+            if !turn.unit_copies.is_empty() {
+                rewrites.push(self.copy_units(&x, &x, &turn.unit_copies)?);
+            }
+            for (&placement, function) in &mut turn.functions {
+                let change = self.batch.change(placement);
+                let input = self.backend.select(&x, &function.targets)?;
+                let values = self.function(&change.action, &input.to_dtype(DType::F32)?)?.to_dtype(x.dtype())?;
+                rewrites.push(Rewrite { targets: function.targets.clone(), values });
+                if matches!(change.action, Action::Adapt { .. } | Action::Gate { .. }) {
+                    function.input = Some(input);
+                }
+            }
+            x = self.rewritten(&x, rewrites)?;
+        }
+        Ok((x, Applied(turns)))
+    }
+
+    /// From the gradient after the edits to the gradient before them. What was copied from a donor is a constant.
+    pub fn backward(&self, Applied(turns): &Applied, mut dx: Tensor, gradients: &mut Gradients) -> Result<Tensor> {
+        for turn in turns.iter().rev() {
+            let mut rewrites = Vec::new();
+            if !turn.whole_copies.is_empty() {
+                rewrites.push(self.copy_rows(&dx.zeros_like()?, &turn.whole_copies)?);
+            }
+            if !turn.unit_copies.is_empty() {
+                rewrites.push(self.copy_units(&dx, &dx.zeros_like()?, &turn.unit_copies)?);
+            }
+            for (&placement, function) in &turn.functions {
+                let action = &self.batch.change(placement).action;
+                let dy = self.backend.select(&dx, &function.targets)?.to_dtype(DType::F32)?;
+                let input = function.input.as_ref().map(|input| input.to_dtype(DType::F32)).transpose()?;
+                if let Some(input) = &input {
+                    self.add_to_parameters(action, input, &dy, gradients)?;
+                }
+                let values = self.function_back(action, input.as_ref(), &dy)?.to_dtype(dx.dtype())?;
+                rewrites.push(Rewrite { targets: function.targets.clone(), values });
+            }
+            dx = self.rewritten(&dx, rewrites)?;
+        }
+        Ok(dx)
+    }
+
+    fn turns(&self) -> Vec<Turn> {
+        let Self { batch, plan, site, .. } = *self;
+        let mut turns = BTreeMap::<u32, Turn>::new();
+        for (&id, target) in plan.rows_at(site).iter().zip(0..) {
+            for &placement in &batch.row(id).placements {
+                let change = batch.change(placement);
+                if change.site() != site || matches!(change.action, Action::Update(_)) {
+                    continue;
+                }
+                let turn = turns.entry(batch.placements[placement as usize].turn).or_default();
+                let copy = || Copy { target, donor: plan.locate(batch, site, batch.sources(placement, id))[0] };
+                match &change.action {
+                    Action::Replace { units: None, .. } => turn.whole_copies.push(copy()),
+                    Action::Replace { units: Some(units), .. } if units.is_empty() => {}
+                    Action::Replace { units: Some(units), .. } => turn.unit_copies.push((copy(), units.clone())),
+                    _ => turn.functions.entry(placement).or_default().targets.push(target),
+                }
+            }
+        }
+        turns.into_values().collect()
+    }
+
+    fn copy_rows(&self, donors: &Tensor, copies: &[Copy]) -> Result<Rewrite> {
+        let rows: Vec<u32> = copies.iter().map(|copy| copy.donor).collect();
+        let targets = copies.iter().map(|copy| copy.target).collect();
+        Ok(Rewrite { targets, values: self.backend.select(donors, &rows)? })
+    }
+
+    /// Each target row of `x`, with some units from its donor's row of `donors`.
+    fn copy_units(&self, x: &Tensor, donors: &Tensor, copies: &[(Copy, Vec<usize>)]) -> Result<Rewrite> {
+        let count = self.units() as u32;
+        let targets: Vec<u32> = copies.iter().map(|(copy, _)| copy.target).collect();
+        // With a row for each unit of each row, a unit is copied as a row is.
+        let by_unit = |x: &Tensor| x.reshape(((), x.dim(1)? / self.units()));
+        let mut unit_copies = Vec::new();
+        for ((copy, units), index) in copies.iter().zip(0..) {
+            for unit in units.iter().map(|&unit| unit as u32) {
+                unit_copies.push(Copy { target: index * count + unit, donor: copy.donor * count + unit });
+            }
+        }
+        let own = by_unit(&self.backend.select(x, &targets)?)?;
+        let values = self.rewritten(&own, vec![self.copy_rows(&by_unit(donors)?, &unit_copies)?])?;
+        Ok(Rewrite { targets, values: values.reshape((copies.len(), ()))? })
+    }
+
+    fn units(&self) -> usize {
+        self.site.kind().units(&self.batch.architecture)
+    }
+
+    /// The new rows are appended to `x`, and one gather puts each in its place.
+    fn rewritten(&self, x: &Tensor, rewrites: Vec<Rewrite>) -> Result<Tensor> {
+        let count = x.dim(0)?;
+        if rewrites.is_empty() {
+            return Ok(x.clone());
+        }
+        if let [only] = rewrites.as_slice()
+            && is_identity(&only.targets, count)
+        {
+            return Ok(only.values.clone());
+        }
+        let mut origins: Vec<u32> = (0..count as u32).collect();
+        let mut parts = vec![x.clone()];
+        let mut appended = count as u32;
+        for Rewrite { targets, values } in rewrites {
+            for target in targets {
+                origins[target as usize] = appended;
+                appended += 1;
+            }
+            parts.push(values);
+        }
+        self.backend.select(&Tensor::cat(&parts, 0)?, &origins)
+    }
+
+    /// Here and below, tensors are f32.
+    fn function(&self, action: &Action, x: &Tensor) -> Result<Tensor> {
+        Ok(match action {
+            Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
+            Action::Zero(units) => x.broadcast_mul(&self.all_units_but(units)?)?,
+            Action::Adapt { map, .. } => map.on(x.device())?.forward(x)?,
+            Action::Gate { openings, means } => {
+                let gated = x.broadcast_sub(means)?.broadcast_mul(&self.by_column(openings.value())?)?;
+                self.backend.add(&gated, means)?
+            }
+            Action::Map(closure) => match self.offset {
+                Some(offset) => mapped(closure, &x.broadcast_add(offset)?, self.site)?.broadcast_sub(offset)?,
+                None => mapped(closure, x, self.site)?,
+            },
+            Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => x.clone(),
+        })
+    }
+
+    fn function_back(&self, action: &Action, x: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
+        Ok(match action {
+            Action::Add(_) => dy.clone(),
+            Action::Zero(units) => dy.broadcast_mul(&self.all_units_but(units)?)?,
+            Action::Adapt { map, .. } => {
+                let x = x.ok_or_else(|| failure!("an adapter's input was not kept"))?;
+                map.on(dy.device())?.backward(x, dy)?
+            }
+            Action::Gate { openings, .. } => dy.broadcast_mul(&self.by_column(openings.value())?)?,
+            // Nothing reads this: `Batch::gradient` refuses every site under a closure of the metric's run.
+            Action::Map(_) => dy.zeros_like()?,
+            Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => dy.clone(),
+        })
+    }
+
+    fn add_to_parameters(&self, action: &Action, x: &Tensor, dy: &Tensor, gradients: &mut Gradients) -> Result<()> {
+        match action {
+            Action::Adapt { map, is_trained: true } => map.add_gradients(x, dy, gradients),
+            Action::Gate { openings, means } => {
+                let by_column = self.backend.column_sums(&(dy * x.broadcast_sub(means)?)?)?;
+                gradients.add(openings.value(), by_column.reshape((self.batch.architecture.heads, ()))?.sum(1)?)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A mask over the site's columns.
+    fn all_units_but(&self, zeroed: &[usize]) -> Result<Tensor> {
+        let by_unit = (0..self.units()).map(|unit| f32::from(zeroed.binary_search(&unit).is_err()));
+        self.by_column(&Tensor::from_iter(by_unit, self.backend.device())?)
+    }
+
+    /// From a number for each unit to that number in each of the unit's columns.
+    fn by_column(&self, by_unit: &Tensor) -> Result<Tensor> {
+        let columns = self.site.kind().width(&self.batch.architecture) / self.units();
+        Ok(by_unit.unsqueeze(1)?.broadcast_as((self.units(), columns))?.contiguous()?.flatten_all()?)
+    }
+}
+
+/// What a user's closure makes of some rows.
+pub(super) fn mapped(closure: &Closure, x: &Tensor, site: Site) -> Result<Tensor> {
+    let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
+    let y = closure(&x.to_device(&Device::Cpu)?).map_err(failed)?;
+    require!(y.dims() == x.dims(), "the edit at {site} returned shape {:?} for {:?}", y.dims(), x.dims());
+    Ok(y.to_dtype(DType::F32)?.contiguous()?.to_device(x.device())?)
+}

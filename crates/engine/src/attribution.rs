@@ -1,0 +1,192 @@
+//! Logit attribution: the last token's final stream is a sum of parts, and each gives its share of a logit difference.
+//!
+//! ```text
+//! u             = mean of the answers' rows of the output head − mean of the foils'
+//! share of part = u · (γ ⊙ part) / σ          γ is the final norm's gain, and σ its divisor in this run
+//! ```
+//!
+//! LayerNorm centres the part first, and adds the constant u · β. Under a post-norm, a head's write is first scaled as
+//! its whole sublayer's is. What Ouro writes in an earlier pass also goes through the norm at each later pass's start.
+
+use std::collections::BTreeMap;
+
+use candle_core::{DType, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::backend::{Norm, to_host};
+use super::block::Projection;
+use super::{Batch, Choice, Gradients, LoadedAdapter, Model, Read, Results, Run, Site};
+use crate::Result;
+use crate::mean;
+
+/// The parts' shares in one run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Attribution {
+    /// `[block][head]`.
+    pub heads: Vec<Vec<f64>>,
+    pub mlps: Vec<f64>,
+    /// Of the token and its position.
+    pub embeddings: f64,
+    /// Attention's, and the final norm's.
+    pub biases: f64,
+    /// What an adapter adds to the stream. A LoRA adds nothing of its own: it changes what heads and MLPs write.
+    pub adapter: f64,
+    /// The logit difference before any soft cap. It is computed from the final stream, and not from the shares.
+    pub total: f64,
+}
+
+/// What an [`Attribution`] is computed from, all at the last token.
+pub struct AttributionReads {
+    embeddings: Read<Tensor>,
+    heads: Vec<Read<Tensor>>,
+    mlps: Vec<Read<Tensor>>,
+    /// By layer, where an adapter or a norm between passes acts on the stream.
+    junctions: BTreeMap<usize, Junction>,
+    top: Read<Tensor>,
+}
+
+/// The stream on its way from one block to the next.
+struct Junction {
+    /// Its sum is the stream that leaves the block below, before any norm.
+    leaving: Vec<Read<Tensor>>,
+    entering: Read<Tensor>,
+    is_adapted: bool,
+}
+
+impl AttributionReads {
+    /// `run` is the `frozen` one, or that with an adapter which edits the stream at the layers `adapted`.
+    pub fn new(batch: &mut Batch, frozen: Run, run: Run, adapted: &[usize]) -> Result<Self> {
+        let shape = batch.architecture.clone();
+        let layers = shape.layers;
+        let last = batch.length(frozen)? - 1;
+        let mut read = |run: Run, site: Site| batch.record(run, site, [last]);
+        let embeddings = read(frozen, Site::Resid(0))?;
+        let mut junctions = BTreeMap::new();
+        for layer in 0..=layers {
+            let is_adapted = adapted.contains(&layer);
+            let leaving = match layer.checked_sub(1) {
+                None if is_adapted => vec![embeddings],
+                Some(below) if is_adapted || shape.ends_a_pass(below) => {
+                    let parts = [Site::Resid(below), Site::Attn(below), Site::Mlp(below)];
+                    parts.into_iter().map(|site| read(run, site)).collect::<Result<_>>()?
+                }
+                _ => continue,
+            };
+            junctions.insert(layer, Junction { leaving, entering: read(run, Site::Resid(layer))?, is_adapted });
+        }
+        Ok(Self {
+            embeddings,
+            heads: (0..layers).map(|block| read(run, Site::Head(block))).collect::<Result<_>>()?,
+            mlps: (0..layers).map(|block| read(run, Site::Mlp(block))).collect::<Result<_>>()?,
+            junctions,
+            top: read(run, Site::Resid(layers))?,
+        })
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// A direction that reads a norm's output, as one that reads a part of its input: the divisor is that of the `whole`.
+fn through_norm(direction: &[f32], norm: &Norm, whole: &[f32]) -> Result<Vec<f32>> {
+    let centre = |numbers: &[f32]| if norm.centred { mean(numbers.iter().copied()) } else { 0.0 };
+    let whole_centre = centre(whole);
+    let divisor = (mean(whole.iter().map(|&x| (f64::from(x) - whole_centre).powi(2))) + f64::from(norm.eps)).sqrt();
+    let scaled: Vec<f32> = direction.iter().zip(to_host(&norm.weight)?).map(|(x, gain)| x * gain).collect();
+    let scaled_centre = centre(&scaled);
+    Ok(scaled.iter().map(|&x| ((f64::from(x) - scaled_centre) / divisor) as f32).collect())
+}
+
+fn along(direction: &[f32], bias: &Option<Tensor>) -> Result<f64> {
+    bias.as_ref().map_or(Ok(0.0), |bias| Ok(dot(direction, &to_host(bias)?)))
+}
+
+impl Model {
+    /// Works down from the top, with the direction in which each layer's stream is read.
+    #[doc(hidden)]
+    pub fn attribute(
+        &self,
+        reads: &AttributionReads,
+        results: &Results,
+        choice: &Choice,
+        adapter: Option<&LoadedAdapter>,
+    ) -> Result<Attribution> {
+        let shape = self.architecture();
+        let numbers = |read: Read<Tensor>| to_host(results.get(read)?);
+        let final_norm = &self.weights.final_norm;
+        let unembedding = self.unembedding(choice)?;
+        let top = numbers(reads.top)?;
+        let mut direction = through_norm(&unembedding, final_norm, &top)?;
+        let mut found = Attribution {
+            heads: vec![Vec::new(); shape.layers],
+            mlps: vec![0.0; shape.layers],
+            embeddings: 0.0,
+            biases: along(&unembedding, &final_norm.bias)?,
+            adapter: 0.0,
+            total: dot(&unembedding, &to_host(&self.backend().norm(&self.as_row(&top)?, final_norm)?)?),
+        };
+        for layer in (0..=shape.layers).rev() {
+            if layer < shape.layers {
+                let (heads, of_bias) =
+                    self.shares_of_heads(layer, &numbers(reads.heads[layer])?, &direction, adapter)?;
+                found.heads[layer] = heads;
+                found.biases += of_bias;
+                found.mlps[layer] = dot(&direction, &numbers(reads.mlps[layer])?);
+            }
+            let Some(Junction { leaving, entering, is_adapted }) = reads.junctions.get(&layer) else { continue };
+            let parts = leaving.iter().map(|&read| results.get(read)).collect::<Result<Vec<_>>>()?;
+            let leaving = to_host(&Tensor::cat(&parts, 0)?.sum(0)?)?;
+            let after_adapter = dot(&direction, &numbers(*entering)?);
+            if layer > 0 && shape.ends_a_pass(layer - 1) {
+                direction = through_norm(&direction, final_norm, &leaving)?;
+            }
+            if *is_adapted {
+                found.adapter += after_adapter - dot(&direction, &leaving);
+            }
+        }
+        found.embeddings = dot(&direction, &numbers(reads.embeddings)?);
+        Ok(found)
+    }
+
+    /// Each head's share, and that of the output projection's bias.
+    fn shares_of_heads(
+        &self,
+        layer: usize,
+        outputs: &[f32],
+        direction: &[f32],
+        adapter: Option<&LoadedAdapter>,
+    ) -> Result<(Vec<f64>, f64)> {
+        let backend = self.backend();
+        let shape = self.architecture();
+        let mut o_proj = self.o_proj(layer)?;
+        let updates = adapter.map_or(Ok(Vec::new()), |adapter| adapter.updates(shape, layer, false))?;
+        o_proj.updates.extend(updates.into_iter().filter(|(own, _)| *own == Projection::O).map(|(_, update)| update));
+
+        let mut of_write = direction.to_vec();
+        if let Some(post_norm) = &self.weights.blocks[shape.schedule[layer]].after_attn {
+            let sublayer = to_host(&o_proj.forward(backend, &self.as_row(outputs)?)?)?;
+            of_write = through_norm(direction, post_norm, &sublayer)?;
+        }
+        let of_outputs =
+            to_host(&o_proj.backward(backend, None, &self.as_row(&of_write)?, &mut Gradients::default())?)?;
+        let by_head = outputs.chunks(shape.head_dim).zip(of_outputs.chunks(shape.head_dim));
+        Ok((by_head.map(|(z, along)| dot(z, along)).collect(), along(&of_write, &o_proj.bias)?))
+    }
+
+    fn as_row(&self, numbers: &[f32]) -> Result<Tensor> {
+        self.backend().upload(bytemuck::cast_slice(numbers), DType::F32, &[1, numbers.len()])
+    }
+
+    /// u.
+    fn unembedding(&self, Choice { answers, foils, .. }: &Choice) -> Result<Vec<f32>> {
+        let mut difference = vec![0.0; self.architecture().width];
+        for (tokens, sign) in [(answers, 1.0), (foils, -1.0)] {
+            for &token in tokens {
+                let row = self.head_row(token)?;
+                difference.iter_mut().zip(row).for_each(|(sum, x)| *sum += sign * x / tokens.len() as f32);
+            }
+        }
+        Ok(difference)
+    }
+}

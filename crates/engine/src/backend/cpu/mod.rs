@@ -1,0 +1,442 @@
+//! The fused, threaded and vectorised kernels. Their activations are f32. They run on rayon's current pool.
+
+mod attention;
+mod gemm;
+mod operands;
+mod simd;
+
+use std::mem::MaybeUninit;
+
+use candle_core::{CpuStorage, D, Device, Storage, Tensor};
+use rayon::prelude::*;
+
+use super::{Angles, Backend, Divergence, Norm, Qkv, Share, Weight, rope_by};
+use crate::Result;
+use crate::checkpoint::Activation;
+use crate::dropout::Mask;
+use crate::error::failure;
+use crate::layout::Attention;
+use crate::optimizer::{AdamStep, Moments};
+use attention::Inputs;
+use operands::{Left, Right, pack_in_bf16_pairs};
+use simd::{Isa, dot, exp, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
+
+/// About how many numbers a thread takes at a time.
+const CHUNK: usize = 1 << 14;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cpu {
+    F32,
+    /// A product with a frozen weight rounds both operands to bf16, and sums in f32. All else is in f32. This needs
+    /// [`Cpu::has_bf16`].
+    Bf16,
+}
+
+impl Cpu {
+    /// Whether this processor has the instructions for [`Cpu::Bf16`].
+    pub fn has_bf16() -> bool {
+        Isa::has_bf16()
+    }
+}
+
+fn f32_numbers(storage: &Storage) -> Result<&[f32]> {
+    match storage {
+        Storage::Cpu(CpuStorage::F32(numbers)) => Ok(numbers),
+        _ => Err(failure!("the CPU kernels were given a tensor that is not f32 on the CPU")),
+    }
+}
+
+/// Lends out the numbers of some tensors.
+fn with_all_numbers<R>(tensors: &[&Tensor], work: impl FnOnce(Vec<&[f32]>) -> R) -> Result<R> {
+    let tensors = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>, _>>()?;
+    let guards: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
+    let mut slices = Vec::with_capacity(guards.len());
+    for (storage, layout) in &guards {
+        slices.push(&f32_numbers(storage)?[layout.start_offset()..][..layout.shape().elem_count()]);
+    }
+    Ok(work(slices))
+}
+
+fn with_numbers<const N: usize, R>(tensors: [&Tensor; N], work: impl FnOnce([&[f32]; N]) -> R) -> Result<R> {
+    with_all_numbers(&tensors, |slices| work(std::array::from_fn(|which| slices[which])))
+}
+
+fn shaped_like(numbers: Vec<f32>, like: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::from_vec(numbers, like.shape(), &Device::Cpu)?)
+}
+
+/// `count` rows of `width` numbers, each zeroed and handed to `fill` with its index, on all threads.
+fn rows(count: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+    let mut out = Vec::with_capacity(count * width);
+    let step = (CHUNK / width).max(1);
+    let fill_chunk = |(index, chunk): (usize, &mut [MaybeUninit<f32>])| {
+        chunk.fill(MaybeUninit::new(0.0));
+        // SAFETY: it was initialised just now.
+        let chunk = unsafe { chunk.assume_init_mut() };
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, out) in chunk.chunks_mut(width).enumerate() {
+                    fill(index * step + row, out);
+                }
+            },
+        );
+    };
+    match &mut out.spare_capacity_mut()[..count * width] {
+        small if count <= step => fill_chunk((0, small)),
+        large => large.par_chunks_mut(step * width).enumerate().for_each(fill_chunk),
+    }
+    // SAFETY: every chunk was initialised.
+    unsafe { out.set_len(count * width) };
+    out
+}
+
+fn zeros(count: usize) -> Vec<f32> {
+    let mut out = rows(count.div_ceil(CHUNK), CHUNK, |_, _| {});
+    out.truncate(count);
+    out
+}
+
+/// Maps runs of `width` numbers of some tensors of one shape to a new tensor of that shape.
+fn map_runs<const N: usize>(
+    tensors: [&Tensor; N],
+    width: usize,
+    map: impl Fn(usize, [&[f32]; N], &mut [f32]) + Sync,
+) -> Result<Tensor> {
+    let numbers = with_numbers(tensors, |inputs| {
+        rows(
+            inputs[0].len() / width,
+            width,
+            #[inline(always)]
+            |index, out| map(index, inputs.map(|input| &input[index * width..][..width]), out),
+        )
+    })?;
+    shaped_like(numbers, tensors[0])
+}
+
+/// Maps some tensors of one shape number by number.
+fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> f32 + Sync) -> Result<Tensor> {
+    map_runs(
+        tensors,
+        tensors[0].dim(D::Minus1)?,
+        #[inline(always)]
+        |_, inputs, out| {
+            // Groups of a fixed size, copied out first, are what the compiler reliably vectorises.
+            let (groups, rest) = out.as_chunks_mut::<16>();
+            for (group, out) in groups.iter_mut().enumerate() {
+                let mut given = [[0.0; 16]; N];
+                let mut mapped = [0.0; 16];
+                for (given, input) in given.iter_mut().zip(inputs) {
+                    given.copy_from_slice(&input[16 * group..][..16]);
+                }
+                for i in 0..16 {
+                    mapped[i] = map(std::array::from_fn(|which| given[which][i]));
+                }
+                *out = mapped;
+            }
+            for (out, i) in rest.iter_mut().zip(16 * groups.len()..) {
+                *out = map(std::array::from_fn(|which| inputs[which][i]));
+            }
+        },
+    )
+}
+
+/// Writes `x`, centred if need be and scaled to unit mean square, and returns the factor.
+#[inline(always)]
+fn standardise(x: &[f32], norm: &Norm, out: &mut [f32]) -> f32 {
+    let mean = if norm.centred { sum(x) / x.len() as f32 } else { 0.0 };
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x - mean;
+    }
+    let factor = (dot(out, out) / x.len() as f32 + norm.eps).sqrt().recip();
+    for out in out {
+        *out *= factor;
+    }
+    factor
+}
+
+/// The value and slope of `x · sigmoid(a·x + b·x³)`.
+#[inline(always)]
+fn sigmoid_gated((a, b): (f32, f32), x: f32) -> (f32, f32) {
+    let gate = 1.0 / (1.0 + exp(-x * (a + b * x * x)));
+    (x * gate, gate + x * gate * (1.0 - gate) * (a + 3.0 * b * x * x))
+}
+
+/// The value and slope of the exact GELU.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    let (distribution, density) = normal(x);
+    (x * distribution, distribution + x * density)
+}
+
+/// Keeps the closures below readable: each must be inlined to be compiled for the processor's vectors.
+macro_rules! inlined {
+    ($closure:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+
+/// [`Backend::activate`], from a function that gives the activation's value and slope.
+fn activate_by(activated: impl Fn(f32) -> (f32, f32) + Sync, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+    match up {
+        Some(up) => map_numbers([x, up], inlined!(|[x, up]: [f32; 2]| activated(x).0 * up)),
+        None => map_numbers([x], inlined!(|[x]: [f32; 1]| activated(x).0)),
+    }
+}
+
+/// Likewise the gradient of `x`.
+fn activate_back_by(
+    activated: impl Fn(f32) -> (f32, f32) + Sync,
+    x: &Tensor,
+    up: Option<&Tensor>,
+    dy: &Tensor,
+) -> Result<Tensor> {
+    match up {
+        Some(up) => map_numbers([x, up, dy], inlined!(|[x, up, dy]: [f32; 3]| activated(x).1 * up * dy)),
+        None => map_numbers([x, dy], inlined!(|[x, dy]: [f32; 2]| activated(x).1 * dy)),
+    }
+}
+
+/// `x · right`, with both rounded to bf16 unless their depth is odd.
+fn multiply_in_bf16(x: &[f32], right: Right) -> Vec<f32> {
+    let depth = right.depth;
+    let Some(paired) = right.in_bf16_pairs() else { return gemm::multiply_parallel(Left::new(x, depth), right) };
+    let pack = inlined!(|row: usize, out: &mut [f32]| pack_in_bf16_pairs(&x[row * depth..][..depth], out));
+    let pairs = rows(x.len() / depth, paired.depth, pack);
+    gemm::multiply_parallel(Left::new(&pairs, paired.depth), paired)
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn shares_threads(&self) -> bool {
+        true
+    }
+
+    fn mix(&self, shares: &[Share], total: usize) -> Result<Tensor> {
+        let width = shares.first().map_or(Ok(1), |share| share.values.dim(1))?;
+        let values: Vec<&Tensor> = shares.iter().map(|share| &share.values).collect();
+        let sums = with_all_numbers(&values, |values| {
+            let mut terms = vec![Vec::new(); total];
+            for (share, values) in shares.iter().zip(values) {
+                for ((&row, &weight), values) in share.rows.iter().zip(share.weights).zip(values.chunks(width)) {
+                    terms[row as usize].push((weight, values));
+                }
+            }
+            let fill = inlined!(|row: usize, out: &mut [f32]| {
+                for &(weight, values) in &terms[row] {
+                    for (out, value) in out.iter_mut().zip(values) {
+                        *out += weight * value;
+                    }
+                }
+            });
+            rows(total, width, fill)
+        })?;
+        Ok(Tensor::from_vec(sums, (total, width), &Device::Cpu)?)
+    }
+
+    fn drop_out(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
+        let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+            let key = mask.keys[row];
+            for (column, (out, x)) in out.iter_mut().zip(x).enumerate() {
+                *out = x * mask.factor(key, column);
+            }
+        });
+        map_runs([x], x.dim(1)?, fill)
+    }
+
+    fn soft_cap(&self, x: &Tensor, cap: f32) -> Result<Tensor> {
+        map_numbers([x], inlined!(|[x]: [f32; 1]| soft_cap(x, cap)))
+    }
+
+    fn soft_cap_back(&self, y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+        map_numbers([y, dy], inlined!(|[y, dy]: [f32; 2]| soft_cap_slope(y, cap) * dy))
+    }
+
+    fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        let (count, depth) = x.dims2()?;
+        let times = |right: Right| with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), right.t()));
+        let numbers = match weight {
+            Weight::Mapped(matrix) if *self == Self::Bf16 => {
+                with_numbers([x], |[x]| multiply_in_bf16(x, Right::stored(matrix).t()))?
+            }
+            Weight::Mapped(matrix) => times(Right::stored(matrix))?,
+            Weight::Loaded(tensor) => {
+                let (storage, layout) = tensor.storage_and_layout();
+                times(Right::strided(f32_numbers(&storage)?, layout)?)?
+            }
+        };
+        let outputs = numbers.len() / count;
+        Ok(Tensor::from_vec(numbers, (count, outputs), &Device::Cpu)?)
+    }
+
+    fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        Self::F32.linear(x, weight)
+    }
+
+    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let shape = (a.dim(1)?, b.dim(1)?);
+        let numbers =
+            with_numbers([a, b], |[a, b]| gemm::multiply_parallel(Left::new(a, shape.0).t(), Right::new(b, shape.1)))?;
+        Ok(Tensor::from_vec(numbers, shape, &Device::Cpu)?)
+    }
+
+    fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        let width = x.dim(1)?;
+        with_numbers([y], |[y]| {
+            let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                for ((out, x), y) in out.iter_mut().zip(x).zip(&y[row * width % y.len()..]) {
+                    *out = x + y;
+                }
+            });
+            map_runs([x], width, fill)
+        })?
+    }
+
+    fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor> {
+        let bias = norm.bias.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
+        with_numbers([&norm.weight], |[weight]| {
+            let fill = inlined!(|_: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                standardise(x, norm, out);
+                for (out, weight) in out.iter_mut().zip(weight) {
+                    *out *= weight;
+                }
+                for (out, bias) in out.iter_mut().zip(&bias) {
+                    *out += bias;
+                }
+            });
+            map_runs([x], norm.size, fill)
+        })?
+    }
+
+    fn norm_back(&self, x: &Tensor, norm: &Norm, dy: &Tensor) -> Result<Tensor> {
+        with_numbers([&norm.weight], |[weight]| {
+            let fill = inlined!(|_: usize, [x, dy]: [&[f32]; 2], out: &mut [f32]| {
+                let factor = standardise(x, norm, out);
+                let weighted: Vec<f32> = dy.iter().zip(weight).map(|(dy, weight)| dy * weight).collect();
+                let along = dot(&weighted, out) / norm.size as f32;
+                let mean = if norm.centred { sum(&weighted) / norm.size as f32 } else { 0.0 };
+                for (out, weighted) in out.iter_mut().zip(weighted) {
+                    *out = (weighted - mean - *out * along) * factor;
+                }
+            });
+            map_runs([x, dy], norm.size, fill)
+        })?
+    }
+
+    fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv> {
+        rope_by(qkv, attention, |x, rope, positions| {
+            let angles = Angles::new(rope, positions, reverse);
+            let pairs = rope.frequencies.len();
+            let head_dim = attention.head_dim;
+            let fill = inlined!(|row: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                let start = (positions[row] - angles.first) as usize * pairs;
+                let cos = &angles.cos[start..][..pairs];
+                let sin = &angles.sin[start..][..pairs];
+                for (head, out) in x.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
+                    let (rotary, rest) = head.split_at(2 * pairs);
+                    let (out, out_rest) = out.split_at_mut(2 * pairs);
+                    let (low, high) = rotary.split_at(pairs);
+                    let (out_low, out_high) = out.split_at_mut(pairs);
+                    for i in 0..pairs {
+                        out_low[i] = low[i] * cos[i] - high[i] * sin[i];
+                        out_high[i] = high[i] * cos[i] + low[i] * sin[i];
+                    }
+                    for (out, x) in out_rest.iter_mut().zip(rest) {
+                        *out = *x;
+                    }
+                }
+            });
+            map_runs([x], x.dim(1)?, fill)
+        })
+    }
+
+    fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor> {
+        shaped_like(
+            with_numbers([&qkv.q, &qkv.k, &qkv.v], |[q, k, v]| Inputs { q, k, v, attention }.forward())?,
+            &qkv.q,
+        )
+    }
+
+    fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
+        let [q, k, v] =
+            with_numbers([&qkv.q, &qkv.k, &qkv.v, dy], |[q, k, v, dy]| Inputs { q, k, v, attention }.backward(dy))?;
+        Ok(Qkv { q: shaped_like(q, &qkv.q)?, k: shaped_like(k, &qkv.k)?, v: shaped_like(v, &qkv.v)? })
+    }
+
+    fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        match activation.coefficients() {
+            Some(shape) => activate_by(inlined!(|x| sigmoid_gated(shape, x)), x, up),
+            None => activate_by(gelu, x, up),
+        }
+    }
+
+    fn activate_back(
+        &self,
+        activation: Activation,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        dy: &Tensor,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let dx = match activation.coefficients() {
+            Some(shape) => activate_back_by(inlined!(|x| sigmoid_gated(shape, x)), x, up, dy)?,
+            None => activate_back_by(gelu, x, up, dy)?,
+        };
+        let dup = up.map(|_| self.activate(activation, x, Some(dy))).transpose()?;
+        Ok((dx, dup))
+    }
+
+    fn log_softmax(&self, logits: &Tensor) -> Result<Tensor> {
+        let fill = inlined!(|_: usize, [logits]: [&[f32]; 1], out: &mut [f32]| {
+            out.copy_from_slice(logits);
+            let total = softmax(out);
+            for (out, logit) in out.iter_mut().zip(logits) {
+                *out = logit - total;
+            }
+        });
+        map_runs([logits], logits.dim(1)?, fill)
+    }
+
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
+        let (count, width) = logits.dims2()?;
+        let divergences = vec![std::sync::OnceLock::new(); count];
+        let fill = inlined!(|row: usize, [target, logits]: [&[f32]; 2], out: &mut [f32]| {
+            let mut wanted = target.to_vec();
+            out.copy_from_slice(logits);
+            let shift = softmax(out) - softmax(&mut wanted);
+            for (((out, term), target), logit) in out.iter_mut().zip(&mut wanted).zip(target).zip(logits) {
+                *out -= *term;
+                *term *= target - logit + shift;
+            }
+            divergences[row].get_or_init(|| sum(&wanted));
+        });
+        let dlogits = map_runs([target, logits], width, fill)?;
+        Ok(Divergence { losses: divergences.into_iter().filter_map(|row| row.into_inner()).collect(), dlogits })
+    }
+
+    fn sum_of_squares(&self, tensors: &[&Tensor]) -> Result<f64> {
+        let squares = |[numbers]: [&[f32]; 1]| numbers.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>();
+        tensors.iter().map(|tensor| with_numbers([tensor], squares)).sum()
+    }
+
+    fn adam(&self, step: &AdamStep, value: &Tensor, gradient: &Tensor, moments: &mut Moments) -> Result<Tensor> {
+        let [beta_1, beta_2] = step.betas.map(|beta| beta as f32);
+        let [rest_1, rest_2] = step.betas.map(|beta| (1.0 - beta) as f32);
+        let [correction_1, correction_2] = step.corrections.map(|correction| correction as f32);
+        let [clip, epsilon, rate, decay] = [step.clip, step.epsilon, step.rate, step.decay].map(|x| x as f32);
+        let first = inlined!(|[mean, gradient]: [f32; 2]| beta_1 * mean + rest_1 * (clip * gradient));
+        let second = inlined!(|[mean, gradient]: [f32; 2]| beta_2 * mean + rest_2 * (clip * gradient).powi(2));
+        let moved = inlined!(|[value, first, second]: [f32; 3]| {
+            let direction = first * correction_1 / ((second * correction_2).sqrt() + epsilon);
+            value - rate * (direction + decay * value)
+        });
+        moments.first = map_numbers([&moments.first, gradient], first)?;
+        moments.second = map_numbers([&moments.second, gradient], second)?;
+        map_numbers([value, &moments.first, &moments.second], moved)
+    }
+}

@@ -1,0 +1,257 @@
+//! The calls to the CUDA driver and to cuBLAS. Only a GPU can run this file.
+//!
+//! All work on a card goes to one stream, from whichever thread, so it runs in the order in which it was asked for.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::cuda::cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode, cudaDataType,
+};
+use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
+use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute};
+use candle_core::cuda::cudarc::driver::{
+    CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, LaunchConfig, PinnedHostSlice, PushKernelArg, result,
+};
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{DType, Device, Storage, Tensor};
+
+use super::driver::{Argument, Driver, Gemm, Grid, Operand};
+use crate::error::failure;
+use crate::runtime::{BF16_CAPABILITY, Gpu};
+use crate::{Error, Result};
+
+/// `kernels.cu` as build.rs compiled it: with the bf16 kernels, and for older cards without.
+const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+const PTX_WITHOUT_BF16: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels-without-bf16.ptx"));
+
+/// No kernel's struct has more fields.
+const MOST_ARGUMENTS: usize = 24;
+/// The size of each of the two pinned buffers, and of the part of one that a thread fills.
+const STAGE_BYTES: usize = 32 << 20;
+const THREAD_BYTES: usize = 4 << 20;
+
+pub(crate) struct Card {
+    device: Device,
+    stream: Arc<CudaStream>,
+    blas: Arc<CudaBlas>,
+    module: Arc<CudaModule>,
+    functions: Mutex<HashMap<String, CudaFunction>>,
+    shared_memory: usize,
+    /// The one that is being filled comes first.
+    stages: Mutex<[Stage; 2]>,
+}
+
+/// Pinned memory, from which the card copies while the host goes on.
+struct Stage {
+    memory: PinnedHostSlice<u8>,
+    filled: usize,
+    /// Recorded after the last copy from it.
+    sent: CudaEvent,
+}
+
+pub(crate) fn open(number: usize) -> candle_core::Result<Gpu> {
+    let device = Device::new_cuda_with_stream(number)?;
+    let cuda = device.as_cuda_device()?;
+    // SAFETY: with one stream, there is no order between streams for events to keep.
+    unsafe { cuda.disable_event_tracking() };
+    let capability = cuda.cuda_stream().context().compute_capability().w()?;
+    Ok(Gpu { device, capability })
+}
+
+/// What the card has free, in bytes, once the memory pool has given back all that no tensor uses.
+pub(crate) fn free_memory(device: &Device) -> Result<u64> {
+    let stream = device.as_cuda_device()?.cuda_stream();
+    let context = stream.context();
+    context.synchronize().w()?;
+    if context.has_async_alloc() {
+        // SAFETY: the device is open, and its default pool is never destroyed.
+        unsafe { result::mem_pool::trim_to(result::device::get_default_mem_pool(context.cu_device()).w()?, 0) }.w()?;
+    }
+    Ok(context.mem_get_info().w()?.0 as u64)
+}
+
+impl Card {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let cuda = gpu.device.as_cuda_device()?;
+        let stream = cuda.cuda_stream();
+        let context = stream.context();
+        let ptx = if gpu.capability >= BF16_CAPABILITY { PTX } else { PTX_WITHOUT_BF16 };
+        let module = context.load_module(ptx.into()).w()?;
+
+        // By default the pool gives its free memory back at each synchronisation, and must then map it again.
+        if context.has_async_alloc() {
+            let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            let mut kept = u64::MAX;
+            // SAFETY: the device is open, and this attribute is a u64.
+            unsafe {
+                let pool = result::device::get_default_mem_pool(context.cu_device()).w()?;
+                result::mem_pool::set_attribute(pool, threshold, (&raw mut kept).cast()).w()?;
+            }
+        }
+
+        // By default cuBLAS may add up the parts of a bf16 product in bf16.
+        let blas = cuda.cublas_handle();
+        let in_f32 = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the handle is alive.
+        unsafe { cublasSetMathMode(*blas.handle(), in_f32) }.result().w()?;
+
+        let stage = || -> Result<Stage> {
+            // SAFETY: `upload` sends only bytes that it has written.
+            let memory = unsafe { context.alloc_pinned_with_flags(STAGE_BYTES, 0) }.w()?;
+            Ok(Stage { memory, filled: 0, sent: context.new_event(None).w()? })
+        };
+        let stages = Mutex::new([stage()?, stage()?]);
+        let most_shared = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+        let shared_memory = context.attribute(most_shared).w()? as usize;
+        let functions = Mutex::default();
+        Ok(Self { device: gpu.device.clone(), stream, blas, module, functions, shared_memory, stages })
+    }
+
+    fn function(&self, name: &str) -> Result<CudaFunction> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = functions.get(name) {
+            return Ok(function.clone());
+        }
+        let function = self.module.load_function(name).w()?;
+        let most_shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(most_shared, self.shared_memory as i32).w()?;
+        functions.insert(name.into(), function.clone());
+        Ok(function)
+    }
+
+    /// Where a tensor's first number is on the card.
+    fn address(&self, tensor: &Tensor) -> Result<u64> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let misplaced = || failure!("the CUDA kernels were given {tensor:?}");
+        let Storage::Cuda(storage) = &*storage else { return Err(misplaced()) };
+        let (start, _) = match &storage.slice {
+            CudaStorageSlice::U32(slice) => slice.device_ptr(&self.stream),
+            CudaStorageSlice::BF16(slice) => slice.device_ptr(&self.stream),
+            CudaStorageSlice::F16(slice) => slice.device_ptr(&self.stream),
+            CudaStorageSlice::F32(slice) => slice.device_ptr(&self.stream),
+            CudaStorageSlice::F64(slice) => slice.device_ptr(&self.stream),
+            _ => return Err(misplaced()),
+        };
+        Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
+    }
+}
+
+impl Driver for Card {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn shared_memory(&self) -> usize {
+        self.shared_memory
+    }
+
+    fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        // SAFETY: the copies below fill it, ahead of anything that can read it.
+        let tensor = unsafe { Tensor::empty(shape, dtype, &self.device) }?;
+        let mut address = self.address(&tensor)?;
+        let mut stages = self.stages.lock().unwrap_or_else(PoisonError::into_inner);
+        for chunk in bytes[..tensor.elem_count() * dtype.size_in_bytes()].chunks(STAGE_BYTES) {
+            if stages[0].filled + chunk.len() > STAGE_BYTES {
+                stages[0].sent.record(&self.stream).w()?;
+                stages.swap(0, 1);
+                stages[0].sent.synchronize().w()?;
+                stages[0].filled = 0;
+            }
+            let Stage { memory, filled, .. } = &mut stages[0];
+            let staged = &mut memory.as_mut_slice().w()?[*filled..][..chunk.len()];
+            copy_on_threads(staged, chunk);
+            // SAFETY: the chunk lies within the tensor, and `staged` is not written again until `sent` has passed.
+            unsafe { result::memcpy_htod_async(address, staged, self.stream.cu_stream()) }.w()?;
+            *filled += chunk.len().next_multiple_of(256);
+            address += chunk.len() as u64;
+        }
+        Ok(tensor)
+    }
+
+    unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        let mut words = [0u64; MOST_ARGUMENTS];
+        for (index, argument) in arguments.iter().enumerate() {
+            words[index] = argument.word(|tensor| self.address(tensor))?;
+        }
+        let config = LaunchConfig {
+            grid_dim: (grid.blocks as u32, 1, 1),
+            block_dim: (grid.threads as u32, 1, 1),
+            shared_mem_bytes: grid.shared_bytes as u32,
+        };
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller vouches for the arguments. The driver reads only as many words as the kernel takes.
+        unsafe { self.stream.launch_builder(&self.function(kernel)?).arg(&words).launch(config) }.w()?;
+        Ok(())
+    }
+
+    unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
+        let Gemm { a, b, c, m, n, k, accumulate } = gemm;
+        let op = |operand: &Operand| match operand.transposed {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        };
+        let kind = |tensor: &Tensor| match tensor.dtype() {
+            DType::BF16 => cudaDataType::CUDA_R_16BF,
+            DType::F64 => cudaDataType::CUDA_R_64F,
+            _ => cudaDataType::CUDA_R_32F,
+        };
+        // The two factors, of the product and of what `c` holds, are of the type that the sums are taken in.
+        let in_f32 = [1.0, f32::from(*accumulate)];
+        let in_f64 = [1.0, f64::from(*accumulate)];
+        let (sums, [alpha, beta]) = match c.dtype() {
+            DType::F64 => (cublasComputeType_t::CUBLAS_COMPUTE_64F, in_f64.each_ref().map(untyped)),
+            _ => (cublasComputeType_t::CUBLAS_COMPUTE_32F, in_f32.each_ref().map(untyped)),
+        };
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller vouches for the sizes.
+        let status = unsafe {
+            cublas::result::gemm_ex(
+                *self.blas.handle(),
+                op(a),
+                op(b),
+                *m as c_int,
+                *n as c_int,
+                *k as c_int,
+                alpha,
+                self.address(&a.stored)? as _,
+                kind(&a.stored),
+                a.leading as c_int,
+                self.address(&b.stored)? as _,
+                kind(&b.stored),
+                b.leading as c_int,
+                beta,
+                self.address(c)? as _,
+                kind(c),
+                *m as c_int,
+                sums,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
+            )
+        };
+        Ok(status.w()?)
+    }
+}
+
+impl Drop for Card {
+    /// Waits for the copies from the stages, and leaves the pool's memory to others.
+    fn drop(&mut self) {
+        let _ = free_memory(&self.device);
+    }
+}
+
+fn untyped<T>(number: &T) -> *const std::ffi::c_void {
+    std::ptr::from_ref(number).cast()
+}
+
+/// Not on rayon's threads: the caller holds a lock, which a task that it stole while it waited might want.
+fn copy_on_threads(to: &mut [u8], from: &[u8]) {
+    if from.len() <= THREAD_BYTES {
+        return to.copy_from_slice(from);
+    }
+    std::thread::scope(|scope| {
+        for (to, from) in to.chunks_mut(THREAD_BYTES).zip(from.chunks(THREAD_BYTES)) {
+            scope.spawn(|| to.copy_from_slice(from));
+        }
+    });
+}

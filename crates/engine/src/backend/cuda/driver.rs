@@ -1,0 +1,76 @@
+//! All that the CUDA kernel set asks of a GPU, which is also all that the emulator stands in for.
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::Result;
+
+pub(crate) trait Driver: Send + Sync {
+    /// Where its tensors live.
+    fn device(&self) -> &Device;
+
+    /// The most shared memory that a block may ask for, in bytes.
+    fn shared_memory(&self) -> usize;
+
+    fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor>;
+
+    /// # Safety
+    ///
+    /// The arguments must be the fields of the kernel's struct, in order, and each tensor must be contiguous and as
+    /// large as the kernel takes it to be. Nothing else may use an output yet.
+    unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()>;
+
+    /// # Safety
+    ///
+    /// Each tensor must be contiguous and as large as the sizes imply. Nothing else may use `c` yet.
+    unsafe fn gemm(&self, gemm: &Gemm) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// One field of a kernel's struct.
+#[derive(Clone, Copy)]
+pub(crate) enum Argument<'a> {
+    In(&'a Tensor),
+    /// The kernel writes all of it.
+    Out(&'a Tensor),
+    Null,
+    Size(usize),
+    Real(f32),
+}
+
+/// `c = op(a) · op(b)` as BLAS states it, with matrices stored column by column: `c` is `m` by `n`, and `k` is summed.
+pub(crate) struct Gemm<'a> {
+    pub a: Operand,
+    pub b: Operand,
+    pub c: &'a Tensor,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// Whether the product is added to what `c` holds.
+    pub accumulate: bool,
+}
+
+pub(crate) struct Operand {
+    pub stored: Tensor,
+    /// Whether `op` transposes it.
+    pub transposed: bool,
+    /// Numbers from one stored column to the next.
+    pub leading: usize,
+}
+
+impl Argument<'_> {
+    /// Its eight bytes in the struct.
+    pub fn word(self, address: impl FnOnce(&Tensor) -> Result<u64>) -> Result<u64> {
+        match self {
+            Self::In(tensor) | Self::Out(tensor) => address(tensor),
+            Self::Null => Ok(0),
+            Self::Size(size) => Ok(size as u64),
+            Self::Real(real) => Ok(real.to_bits().into()),
+        }
+    }
+}

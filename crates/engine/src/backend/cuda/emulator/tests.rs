@@ -1,0 +1,141 @@
+//! What only the emulator can show: that the tests would miss a barrier, and how often a GPU would be called.
+
+use std::sync::atomic::Ordering;
+
+use candle_core::DType;
+
+use super::{Counts, Emulator, chainprobe_emulated_barriers};
+use crate::backend::cuda::Cuda;
+use crate::backend::parity::attention::{Case, LONG};
+use crate::backend::parity::{Tested, fixture, vocabulary};
+use crate::checkpoint::Checkpoint;
+use crate::{Adapter, AdapterLoss, CutMode, Device, Dtype, Edit, Example, Kernels, Model, Options};
+
+fn on(emulator: Emulator, dtype: DType) -> Tested {
+    Tested { backend: Box::new(Cuda::new(emulator)), dtype, name: String::new() }
+}
+
+#[test]
+fn without_any_one_barrier_the_parity_tests_fail() {
+    let passes = |skipped_barrier: Option<usize>, dtype: DType| {
+        let tested = on(Emulator { skipped_barrier, ..Emulator::default() }, dtype);
+        LONG.worst_gap(&tested).is_ok_and(|gap| gap < 1.0)
+            && vocabulary::worst_gap(&tested, 4100).is_ok_and(|gap| gap < vocabulary::TOLERANCE)
+    };
+    let barriers = chainprobe_emulated_barriers() as usize;
+    assert!(barriers > 0);
+    for dtype in [DType::F32, DType::BF16] {
+        assert!(passes(None, dtype));
+        for barrier in 0..barriers {
+            assert!(!passes(Some(barrier), dtype), "barrier {barrier} is not missed in {dtype:?}");
+        }
+    }
+}
+
+#[test]
+fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_ones() {
+    // Forward, backward with its two sums, and the weights.
+    const ALL: usize = 5;
+    // The shared memory of an H100, an A100 and an RTX 4090.
+    for (kilobytes, head_dim, dtype, launches) in [
+        (227, 256, DType::F32, ALL),
+        (163, 256, DType::BF16, ALL),
+        (163, 256, DType::F32, 2),
+        (99, 256, DType::F32, 0),
+        (99, 128, DType::F32, ALL),
+    ] {
+        let emulator = Emulator { shared_memory: kilobytes << 10, ..Emulator::default() };
+        let case = Case { trunk: 40, heads: 1, kv_heads: 1, head_dim, ..LONG };
+        assert_eq!(launches_of(case, emulator, dtype), launches, "{head_dim} in {dtype:?}, with {kilobytes} kB");
+    }
+}
+
+#[test]
+fn a_backward_pass_takes_as_many_heads_at_once_as_its_scratch_memory_holds() {
+    let case = Case { heads: 6, kv_heads: 3, ..LONG };
+    let places: usize = case.attention().layout.segments.iter().map(|s| s.keys.len().next_multiple_of(32)).sum();
+    for (heads_held, rounds) in [(3, 1), (2, 2), (1, 3), (0, 0)] {
+        let scratch = heads_held * 2 * 4 * places * case.head_dim;
+        assert_eq!(launches_of(Case { scratch, ..case }, Emulator::default(), DType::F32), 2 + 3 * rounds);
+    }
+}
+
+/// Checks a case, and counts its launches.
+fn launches_of(case: Case, emulator: Emulator, dtype: DType) -> usize {
+    let counts = emulator.counts.clone();
+    assert!(case.worst_gap(&on(emulator, dtype)).unwrap() < 1.0);
+    counts.take().launches
+}
+
+#[derive(Debug, PartialEq)]
+struct Calls {
+    launches: usize,
+    uploads: usize,
+}
+
+impl Counts {
+    fn take(&self) -> Calls {
+        Calls { launches: self.launches.swap(0, Ordering::Relaxed), uploads: self.uploads.swap(0, Ordering::Relaxed) }
+    }
+}
+
+/// The calls of some work on Qwen3's fixture, which has four blocks, once its weights are on the device.
+fn calls(dtype: Dtype, work: impl Fn(&Model)) -> Calls {
+    let options = Options { device: Device::Cpu, kernels: Kernels::Cuda, dtype: Some(dtype), ..Options::default() };
+    let emulator = Emulator::default();
+    let counts = emulator.counts.clone();
+    let model = Model::load(&Checkpoint::open(&fixture("qwen3")).unwrap(), &options).unwrap();
+    let model = model.with_backend(Box::new(Cuda::new(emulator)));
+    work(&model);
+    counts.take();
+    work(&model);
+    counts.take()
+}
+
+fn prompts(count: u32) -> impl Iterator<Item = Vec<u32>> {
+    (0..count).map(|seed| (0..40).map(|at| 1 + (at * seed) % 89).collect())
+}
+
+#[test]
+fn a_block_takes_a_fixed_number_of_launches_and_sends_its_layout_only_if_it_is_new() {
+    // Reads the stream after some blocks, with a cut in the last of them if asked.
+    let forward = |dtype: Dtype, count: u32, blocks: usize, is_cut: bool| {
+        calls(dtype, |model| {
+            let mut batch = model.batch();
+            for prompt in prompts(count) {
+                let run = batch.prompt(&prompt).unwrap();
+                let cut = is_cut.then(|| Edit::cut(blocks - 1..blocks, [(1, 0), (35, 3)], CutMode::MassMatched));
+                let run = batch.branch(run, cut).unwrap();
+                batch.record(run, crate::Site::Resid(blocks), 0..40).unwrap();
+            }
+            model.run(&batch).unwrap();
+        })
+    };
+    // Seven products, four norms, two rotations, attention, the activation and two sums. A split product is three launches.
+    for (dtype, launches) in [(Dtype::Bf16, 17), (Dtype::F32, 17), (Dtype::Split, 31)] {
+        let two = forward(dtype, 2, 2, false);
+        assert_eq!(forward(dtype, 2, 3, false), Calls { launches: two.launches + launches, uploads: two.uploads });
+        assert_eq!(forward(dtype, 9, 2, false), two);
+        // A cut brings a new layout, and a branch whose rows are gathered on their way into the block and out of it.
+        let cut = forward(dtype, 9, 3, true);
+        assert!(cut.launches <= two.launches + launches + 4 && cut.uploads <= two.uploads + 3, "{cut:?}, {two:?}");
+    }
+}
+
+#[test]
+fn a_blocks_backward_pass_takes_a_fixed_number_of_launches_and_no_upload() {
+    let step = |layer: usize| {
+        calls(Dtype::Bf16, |model| {
+            let examples: Vec<Example> = prompts(3).map(|prompt| Example { prompt, answer: vec![7] }).collect();
+            let adapter = Adapter::new(model.architecture(), layer, 8, 0).unwrap();
+            let passages: Vec<Vec<u32>> = prompts(2).collect();
+            let weighting = crate::Weighting { kl: 1.0, per_token: false };
+            let loss = AdapterLoss::plan(model, &adapter.beside(model).unwrap(), &examples, &passages, weighting);
+            loss.unwrap().compute(model).unwrap();
+        })
+    };
+    // One more block above the adapter runs backward, and forward once more for the frozen passages.
+    let short = step(2);
+    assert_eq!(step(1), Calls { launches: short.launches + 22 + 17, uploads: short.uploads });
+    assert!(short.uploads <= 16, "{short:?}");
+}

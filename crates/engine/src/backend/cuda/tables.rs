@@ -1,0 +1,122 @@
+//! A layout as the kernels read it: lists of numbers on the device, sent once however many kernels and blocks use them.
+
+use std::sync::OnceLock;
+
+use candle_core::Tensor;
+
+use super::Cuda;
+use super::launch::Sources;
+use crate::CutMode;
+use crate::error::failure;
+use crate::layout::{Attention, NONE, SEGMENT, Segment};
+use crate::{Error, Result};
+
+/// `TILE` in tile.cuh: the most queries in a segment, and the keys that are scored at once.
+pub(super) const TILE: usize = 32;
+const _: () = assert!(SEGMENT <= TILE);
+
+pub(super) struct Tables {
+    /// `Segment` in attention.cuh describes these three.
+    pub segments: Tensor,
+    pub keys: Tensor,
+    pub cuts: Tensor,
+    /// Each query's row, and each row's query or [`NONE`].
+    pub queries: Tensor,
+    pub query_of_row: Tensor,
+    pub positions: Tensor,
+    pub query_positions: Tensor,
+    /// The bits of the rotary frequencies.
+    pub frequencies: Tensor,
+    /// Each query's key, under dropout.
+    pub dropout_keys: Option<Tensor>,
+    /// `keys` on the host, and its inverse, which only a backward pass needs.
+    key_rows: Vec<u32>,
+    key_sources: OnceLock<Sources>,
+}
+
+impl Cuda {
+    pub(super) fn tables<'a>(&self, attention: &'a Attention) -> Result<&'a Tables> {
+        let prepared = match attention.prepared.get() {
+            Some(prepared) => prepared,
+            None => Tables::send(self, attention).map(|tables| attention.prepared.get_or_init(|| Box::new(tables)))?,
+        };
+        prepared.downcast_ref().ok_or_else(|| failure!("this layout was prepared by another backend"))
+    }
+}
+
+impl Tables {
+    fn send(cuda: &Cuda, attention: &Attention) -> Result<Self> {
+        let layout = &attention.layout;
+        let mut segments = Vec::new();
+        let mut key_rows = Vec::new();
+        let mut cuts = Vec::new();
+        for segment in &layout.segments {
+            let own_cuts = cut_table(segment, attention);
+            let first_cut = if own_cuts.is_empty() { NONE } else { cuts.len() as u32 };
+            segments.extend([segment.queries.start as u32, segment.queries.len() as u32]);
+            segments.extend([key_rows.len() as u32, segment.keys.len() as u32, first_cut]);
+            cuts.extend(own_cuts);
+            key_rows.extend(&segment.keys);
+            key_rows.resize(key_rows.len().next_multiple_of(TILE), NONE);
+        }
+        let mut query_of_row = vec![NONE; layout.positions.len()];
+        for (&row, query) in layout.queries.iter().zip(0..) {
+            query_of_row[row as usize] = query;
+        }
+        let frequencies = attention.rope.as_ref().map_or(&[][..], |rope| &rope.frequencies);
+
+        let [segments, keys, cuts, queries, query_of_row, positions, query_positions, frequencies] = cuda
+            .upload_lists([
+                &segments,
+                &key_rows,
+                &cuts,
+                &layout.queries,
+                &query_of_row,
+                &layout.positions,
+                &layout.query_positions(),
+                bytemuck::cast_slice(frequencies),
+            ])?;
+        let dropout_keys = attention.dropout.as_ref().map(|mask| cuda.upload_list(&mask.keys)).transpose()?;
+        let key_sources = OnceLock::new();
+        Ok(Self {
+            segments,
+            keys,
+            cuts,
+            queries,
+            query_of_row,
+            positions,
+            query_positions,
+            frequencies,
+            dropout_keys,
+            key_rows,
+            key_sources,
+        })
+    }
+
+    /// For each row, its places in `keys`.
+    pub fn key_sources(&self, cuda: &Cuda) -> Result<&Sources> {
+        if let Some(sources) = self.key_sources.get() {
+            return Ok(sources);
+        }
+        let sources = Sources::of(cuda, &self.key_rows, self.positions.elem_count())?;
+        Ok(self.key_sources.get_or_init(|| sources))
+    }
+}
+
+/// A segment's modes and masks, or nothing if none of its edges is cut.
+fn cut_table(segment: &Segment, attention: &Attention) -> Vec<u32> {
+    let mut table = Vec::new();
+    for (slot, query) in segment.queries.clone().enumerate() {
+        let Some(cut) = attention.layout.cut(query) else { continue };
+        table.resize((1 + segment.keys.len().div_ceil(TILE)) * TILE, 0);
+        table[slot] = match cut.mode {
+            CutMode::Renormalize => 0,
+            CutMode::Drop => 1,
+            CutMode::MassMatched => 2,
+        };
+        for key in segment.severed(cut, attention.window) {
+            table[(1 + key / TILE) * TILE + slot] |= 1 << (key % TILE);
+        }
+    }
+    table
+}

@@ -1,0 +1,403 @@
+//! The arithmetic of the decoder, behind one interface with three kernel sets that must agree.
+//!
+//! Every tensor here is `[rows, width]`, one row for each token. Backward kernels give inputs' gradients. candle's
+//! autograd is not used: its fused operations drop gradients, and its matmul keeps one for frozen weights too.
+
+mod cpu;
+#[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
+pub(super) mod cuda;
+#[cfg(test)]
+pub(super) mod parity;
+mod portable;
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Tensor};
+use rayon::prelude::*;
+
+pub(crate) use cpu::Cpu;
+pub(crate) use portable::Portable;
+
+use super::dropout::Mask;
+use super::layout::Attention;
+use super::optimizer::{AdamStep, Moments};
+use super::{Dtype, Prediction};
+use crate::Result;
+use crate::checkpoint::{Activation, Matrix, Precision, Rope};
+
+/// A kernel set, with the device that it runs on. The provided methods are made of candle's operations.
+pub(crate) trait Backend: Send + Sync {
+    fn device(&self) -> &Device;
+
+    /// Whether its kernels run on the host's pool of threads, so that small ones are best called side by side.
+    fn shares_threads(&self) -> bool {
+        false
+    }
+
+    fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::from_raw_buffer(bytes, dtype, shape, self.device())?)
+    }
+
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        Ok(x.to_dtype(dtype)?)
+    }
+
+    /// The given rows of `x`, without a copy if that is all of them in order.
+    fn select(&self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        select(x, rows)
+    }
+
+    /// The backward pass of [`Backend::select`] from a tensor of `total` rows.
+    fn select_back(&self, dy: &Tensor, rows: &[u32], total: usize) -> Result<Tensor> {
+        if is_identity(rows, total) {
+            return Ok(dy.clone());
+        }
+        Ok(Tensor::zeros((total, dy.dim(1)?), dy.dtype(), dy.device())?.index_add(&indices(rows, dy)?, dy, 0)?)
+    }
+
+    /// A tensor of `total` rows, each the weighted sum of what the shares have for it, taken in their order.
+    fn mix(&self, shares: &[Share], total: usize) -> Result<Tensor> {
+        let values = Tensor::cat(&shares.iter().map(|share| &share.values).collect::<Vec<_>>(), 0)?;
+        let rows: Vec<u32> = shares.iter().flat_map(|share| share.rows).copied().collect();
+        let weights: Vec<f32> = shares.iter().flat_map(|share| share.weights).copied().collect();
+        let weights = self.upload(bytemuck::cast_slice(&weights), DType::F32, &[rows.len(), 1])?;
+        let weighted = values.broadcast_mul(&self.convert(&weights, values.dtype())?)?;
+        self.select_back(&weighted, &rows, total)
+    }
+
+    /// Of a layout's rows, its queries.
+    fn queries(&self, x: &Tensor, attention: &Attention) -> Result<Tensor> {
+        self.select(x, &attention.layout.queries)
+    }
+
+    fn queries_back(&self, dy: &Tensor, attention: &Attention) -> Result<Tensor> {
+        self.select_back(dy, &attention.layout.queries, attention.layout.positions.len())
+    }
+
+    /// `x · weightᵀ`, in the type of `x`.
+    fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor>;
+
+    /// As [`Backend::linear`], but never rounded to bf16.
+    fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        self.linear(&self.convert(x, DType::F32)?, weight)
+    }
+
+    /// `aᵀ · b`: a weight's gradient, from its output's gradient and its input.
+    fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        Ok(a.t()?.matmul(b)?)
+    }
+
+    /// The sum of the rows of `x`, as a vector.
+    fn column_sums(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.outer(&Tensor::ones((x.dim(0)?, 1), x.dtype(), x.device())?, x)?.flatten_all()?)
+    }
+
+    /// Centres the given rows of `x` on the first `train` of them, and gives their dot products `[rows, train]` in f64.
+    fn gram(&self, x: &Tensor, rows: &[u32], train: usize) -> Result<Tensor> {
+        let features = self.select(x, rows)?.to_dtype(DType::F64)?;
+        let sums = features.narrow(0, 0, train)?.sum_keepdim(0)?;
+        let centred = features.broadcast_sub(&sums.broadcast_div(&Tensor::new(train as f64, x.device())?)?)?;
+        Ok(centred.matmul(&centred.narrow(0, 0, train)?.t()?)?)
+    }
+
+    /// `x + y`, where `y` has the shape of `x` or is a vector for every row.
+    fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
+
+    /// `x` times its mask, which is also the backward pass.
+    fn drop_out(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
+        let width = x.dim(1)?;
+        let factors = mask.keys.iter().flat_map(|&key| (0..width).map(move |column| mask.factor(key, column)));
+        let factors = Tensor::from_iter(factors, x.device())?.reshape(x.shape())?;
+        Ok((x.to_dtype(DType::F32)? * factors)?.to_dtype(x.dtype())?)
+    }
+
+    /// Holds every number within `±limit`.
+    fn clip(&self, x: &Tensor, limit: f32) -> Result<Tensor> {
+        Ok(x.clamp(-limit, limit)?)
+    }
+
+    fn clip_back(&self, x: &Tensor, limit: f32, dy: &Tensor) -> Result<Tensor> {
+        Ok((x.abs()?.le(limit)?.to_dtype(dy.dtype())? * dy)?)
+    }
+
+    /// `cap · tanh(x / cap)`, in f32.
+    fn soft_cap(&self, x: &Tensor, cap: f32) -> Result<Tensor> {
+        soft_cap(x, cap)
+    }
+
+    /// `y` is the output.
+    fn soft_cap_back(&self, y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+        soft_cap_back(y, cap, dy)
+    }
+
+    fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor>;
+
+    fn norm_back(&self, x: &Tensor, norm: &Norm, dy: &Tensor) -> Result<Tensor>;
+
+    /// Rotates each head of `q` and `k` by the angles of its row's position, if the block has rotary positions. The
+    /// backward pass is the reverse rotation.
+    fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv>;
+
+    /// `q` has a row for each of the layout's queries; `k` and `v` have one for each of its rows.
+    fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor>;
+
+    fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv>;
+
+    /// The weights `[heads, position + 1]` of each of the given queries, on the host.
+    fn attention_weights(&self, qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
+        portable::attention_weights(qkv, attention, queries)
+    }
+
+    /// `activation(x)`, times `up` in a gated MLP.
+    fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor>;
+
+    /// The gradients of `x` and of `up`.
+    fn activate_back(
+        &self,
+        activation: Activation,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        dy: &Tensor,
+    ) -> Result<(Tensor, Option<Tensor>)>;
+
+    /// Here and below, logits are f32.
+    fn log_softmax(&self, logits: &Tensor) -> Result<Tensor>;
+
+    /// For each row, its top token and the log-probabilities of its `tokens`.
+    fn predict(&self, logits: &Tensor, tokens: &[Vec<u32>]) -> Result<Vec<Prediction>> {
+        let logprobs = self.log_softmax(logits)?;
+        pick(self, &logprobs, &logprobs.argmax(1)?, tokens)
+    }
+
+    /// Samples a token for each row, given a uniform number from 0 to 1 for each. `None` if the logits are not finite.
+    fn draw(&self, logits: &Tensor, units: &[f64]) -> Result<Option<Vec<u32>>> {
+        let logprobs = to_host(&self.log_softmax(logits)?)?;
+        let are_finite = logprobs.iter().fold(true, |all, x| all & x.is_finite());
+        let rows = logprobs.chunks(logits.dim(1)?).zip(units);
+        Ok(are_finite.then(|| rows.map(|(logprobs, &unit)| draw(logprobs, unit)).collect()))
+    }
+
+    /// With a target for each row.
+    fn cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {
+        let logprobs = self.log_softmax(logits)?;
+        let targets = indices(targets, logits)?.unsqueeze(1)?;
+        let minus_one = Tensor::full(-1f32, targets.shape(), logits.device())?.contiguous()?;
+        Ok(CrossEntropy {
+            losses: to_host(&logprobs.gather(&targets, 1)?.neg()?)?,
+            tops: logprobs.argmax(1)?.to_vec1()?,
+            dlogits: logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?,
+        })
+    }
+
+    /// KL(softmax(target) ‖ softmax(logits)).
+    fn divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence>;
+
+    /// The sum of the squares of every number in some f32 tensors.
+    fn sum_of_squares(&self, tensors: &[&Tensor]) -> Result<f64> {
+        let mut total = Tensor::new(0f64, self.device())?;
+        for tensor in tensors {
+            total = (total + tensor.to_dtype(DType::F64)?.sqr()?.sum_all()?)?;
+        }
+        Ok(total.to_scalar()?)
+    }
+
+    /// One step of AdamW on one f32 tensor: updates its moments, and gives its new value.
+    fn adam(&self, step: &AdamStep, value: &Tensor, gradient: &Tensor, moments: &mut Moments) -> Result<Tensor> {
+        let [beta_1, beta_2] = step.betas;
+        let clipped = (gradient * step.clip)?;
+        moments.first = ((&moments.first * beta_1)? + (&clipped * (1.0 - beta_1))?)?;
+        moments.second = ((&moments.second * beta_2)? + (clipped.sqr()? * (1.0 - beta_2))?)?;
+        let first = (&moments.first * step.corrections[0])?;
+        let second = (&moments.second * step.corrections[1])?;
+        let direction = (first / (second.sqrt()? + step.epsilon)?)?;
+        Ok(((value * (1.0 - step.rate * step.decay))? - (direction * step.rate)?)?)
+    }
+}
+
+/// Queries, keys and values, or their gradients.
+#[derive(Clone)]
+pub(crate) struct Qkv {
+    pub q: Tensor,
+    pub k: Tensor,
+    pub v: Tensor,
+}
+
+/// What one expert has for some rows.
+pub(crate) struct Share<'a> {
+    /// In rising order.
+    pub rows: &'a [u32],
+    pub weights: &'a [f32],
+    /// `[rows, width]`, not yet weighted.
+    pub values: Tensor,
+}
+
+pub(crate) struct CrossEntropy {
+    /// One for each row.
+    pub losses: Vec<f32>,
+    /// Each row's likeliest token.
+    pub tops: Vec<u32>,
+    pub dlogits: Tensor,
+}
+
+pub(crate) struct Divergence {
+    /// One for each row.
+    pub losses: Vec<f32>,
+    pub dlogits: Tensor,
+}
+
+/// A matrix `[out, in]`.
+#[derive(Clone)]
+pub(crate) enum Weight {
+    Mapped(Matrix),
+    Loaded(Tensor),
+}
+
+impl Weight {
+    pub fn t(&self) -> Result<Self> {
+        Ok(match self {
+            Self::Mapped(matrix) => Self::Mapped(matrix.t()),
+            Self::Loaded(tensor) => Self::Loaded(tensor.t()?),
+        })
+    }
+
+    /// Some of its outputs, without a copy.
+    pub fn narrow(&self, outputs: Range<usize>) -> Result<Self> {
+        Ok(match self {
+            Self::Mapped(matrix) => Self::Mapped(matrix.narrow(outputs)),
+            Self::Loaded(tensor) => Self::Loaded(tensor.narrow(0, outputs.start, outputs.len())?),
+        })
+    }
+
+    pub fn in_f32(&self, backend: &dyn Backend) -> Result<Tensor> {
+        match self {
+            Self::Mapped(matrix) => upload(backend, matrix, DType::F32),
+            Self::Loaded(tensor) => backend.convert(&tensor.contiguous()?, DType::F32),
+        }
+    }
+
+    /// A copy on the backend's device, for arithmetic in `dtype`.
+    pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
+        Ok(match self {
+            Self::Mapped(matrix) => Self::Loaded(upload(backend, matrix, dtype.of_weights(matrix.precision))?),
+            loaded => loaded.clone(),
+        })
+    }
+}
+
+/// Copies a matrix to the device as it is stored, and converts it there.
+fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType) -> Result<Tensor> {
+    if matrix.transposed {
+        return Ok(upload(backend, &matrix.t(), dtype)?.t()?);
+    }
+    let stored = match matrix.precision {
+        Precision::Bf16 => DType::BF16,
+        Precision::F16 => DType::F16,
+        Precision::F32 => DType::F32,
+    };
+    backend.convert(&backend.upload(&matrix.packed(), stored, &[matrix.rows, matrix.columns])?, dtype)
+}
+
+/// A norm over each run of `size` numbers: a whole row, or one head of it. Its parameters are f32.
+#[derive(Clone)]
+pub(crate) struct Norm {
+    pub size: usize,
+    /// LayerNorm subtracts the mean, and RMS norm does not.
+    pub centred: bool,
+    pub eps: f32,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+/// Cosines and sines `[position - first, frequency]` for the span of some positions.
+struct Angles {
+    first: u32,
+    cos: Vec<f32>,
+    sin: Vec<f32>,
+}
+
+impl Angles {
+    fn new(rope: &Rope, positions: &[u32], reverse: bool) -> Self {
+        let first = positions.iter().copied().min().unwrap_or(0);
+        let span = first..=positions.iter().copied().max().unwrap_or(0);
+        // The angle is rounded to f32, as transformers rounds it.
+        let angles = span.flat_map(|position| rope.frequencies.iter().map(move |f| position as f32 * f));
+        let sign = if reverse { -1.0 } else { 1.0 };
+        let (cos, sin) = angles.map(|a| (a.cos() * rope.amplitude, sign * a.sin() * rope.amplitude)).unzip();
+        Self { first, cos, sin }
+    }
+}
+
+/// The normal density at 0, 1 / √(2π).
+const NORMAL_PEAK: f32 = 0.398_942_3;
+
+fn soft_cap(x: &Tensor, cap: f32) -> Result<Tensor> {
+    Ok(((x / f64::from(cap))?.tanh()? * f64::from(cap))?)
+}
+
+fn soft_cap_back(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+    Ok((y.sqr()?.affine(-f64::from(cap).powi(-2), 1.0)? * dy)?)
+}
+
+/// [`Backend::rope`], from a function that rotates each row of a tensor by the angles of a position.
+fn rope_by(qkv: Qkv, attention: &Attention, rotate: impl Fn(&Tensor, &Rope, &[u32]) -> Result<Tensor>) -> Result<Qkv> {
+    let Some(rope) = &attention.rope else { return Ok(qkv) };
+    let q = rotate(&qkv.q, rope, &attention.layout.query_positions())?;
+    let k = rotate(&qkv.k, rope, &attention.layout.positions)?;
+    Ok(Qkv { q, k, v: qkv.v })
+}
+
+/// Copies to the host only what [`Backend::predict`] gives.
+fn pick(
+    backend: &(impl Backend + ?Sized),
+    logprobs: &Tensor,
+    tops: &Tensor,
+    tokens: &[Vec<u32>],
+) -> Result<Vec<Prediction>> {
+    let vocabulary = logprobs.dim(1)? as u32;
+    let cells = tokens.iter().zip(0..).flat_map(|(tokens, row)| tokens.iter().map(move |t| row * vocabulary + t));
+    let picked = backend.select(&logprobs.reshape(((), 1))?, &cells.collect::<Vec<_>>())?;
+    let mut picked = to_host(&picked)?.into_iter();
+    let prediction =
+        |(tokens, top): (&Vec<u32>, u32)| Prediction { logprobs: picked.by_ref().take(tokens.len()).collect(), top };
+    Ok(tokens.iter().zip(tops.to_vec1()?).map(prediction).collect())
+}
+
+/// The token at which the running sum of probabilities passes `unit`, or the likeliest if rounding leaves it short.
+pub(super) fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
+    let passed = logprobs.iter().position(|logprob| {
+        unit -= f64::from(logprob.exp());
+        unit < 0.0
+    });
+    passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
+}
+
+/// Runs `work` for each index: side by side if the backend gains by that, and otherwise in turn.
+pub(super) fn each<T: Send>(
+    backend: &dyn Backend,
+    count: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    if backend.shares_threads() {
+        (0..count).into_par_iter().map(&work).collect()
+    } else {
+        (0..count).map(work).collect()
+    }
+}
+
+/// Row numbers as a tensor on the device of `like`.
+fn indices(rows: &[u32], like: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::from_slice(rows, rows.len(), like.device())?)
+}
+
+fn select(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+    if is_identity(rows, x.dim(0)?) { Ok(x.clone()) } else { Ok(x.index_select(&indices(rows, x)?, 0)?) }
+}
+
+pub(super) fn is_identity(rows: &[u32], total: usize) -> bool {
+    rows.len() == total && rows.iter().zip(0..).all(|(&row, i)| row == i)
+}
+
+/// A tensor's numbers on the host, in f32.
+pub(crate) fn to_host(x: &Tensor) -> Result<Vec<f32>> {
+    Ok(x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+}

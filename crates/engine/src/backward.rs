@@ -1,0 +1,93 @@
+//! The backward pass: down a forward pass's tape, with gradients read at their sites and added up for parameters.
+//!
+//! It mirrors `pass.rs` step for step.
+
+use candle_core::Tensor;
+
+use super::apply::Applied;
+use super::pass::{Activations, BlockTape, LayerTape, Pass, Picked};
+use super::read::Request;
+use super::{Gradients, Results, Site, SiteKind};
+use crate::Result;
+use crate::error::failure;
+
+pub(super) struct Backward<'a> {
+    pub pass: Pass<'a>,
+    /// The gradients to read.
+    pub requests: Vec<&'a Request>,
+    pub results: &'a mut Results,
+    pub gradients: &'a mut Gradients,
+}
+
+impl Backward<'_> {
+    /// `dx` is the gradient in the stream at layer N. `after_layer` is told how many rows each layer had.
+    pub fn run(mut self, mut dx: Tensor, after_layer: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        let mut tape = self.pass.tape.take().map(|tape| tape.layers).unwrap_or_default();
+        while let Some(LayerTape { layer, picked, edits, block }) = tape.pop() {
+            if let Some(block) = block {
+                dx = self.block(layer, block, &dx)?;
+            }
+            dx = self.visit(Site::Resid(layer), &edits, dx)?;
+            if let Some(Picked { rows, of }) = picked.filter(|_| !tape.is_empty()) {
+                dx = self.pass.backend().select_back(&dx, &rows, of)?;
+            }
+            after_layer(self.pass.plan.layers[layer].entering.len())?;
+        }
+        if self.gradients.are_of_weights() {
+            self.pass.model.embed_back(&self.pass.plan.tokens(self.pass.batch), &dx, self.gradients)?;
+        }
+        Ok(())
+    }
+
+    /// From the gradient in the stream leaving a block to that in the stream entering it.
+    fn block(&mut self, layer: usize, tape: BlockTape, dy: &Tensor) -> Result<Tensor> {
+        let backend = self.pass.backend();
+        let BlockTape { input, attention, mut activations } = tape;
+        if activations.is_none() {
+            activations = self.pass.block(layer, &input, &attention, true, self.results)?.1;
+        }
+        let Activations { projected, finished, edits, edited_weights } =
+            activations.ok_or_else(|| failure!("a block kept no activations"))?;
+        let block = self.pass.block_at(layer)?;
+
+        let mut of_weights = self.gradients.fresh();
+        let halfway = block.finish_back(backend, finished, dy, &mut self.visitor(layer, &edits), &mut of_weights)?;
+
+        let patterns = self.pass.patterns(layer, &projected.qkv, &attention);
+        patterns.take_gradients(&self.requests, &halfway.dheads, self.results)?;
+        let dqkv = patterns.attend_back(&edited_weights, &halfway.dheads)?;
+        let draw = block.prepare_back(
+            backend,
+            &attention,
+            projected,
+            dqkv,
+            &mut self.visitor(layer, &edits),
+            &mut of_weights,
+        )?;
+        self.gradients.merge(of_weights)?;
+
+        let dx = block.project_back(backend, &input, &attention, draw, self.gradients)?;
+        backend.add(&dx, &backend.queries_back(&halfway.dx, &attention)?)
+    }
+
+    /// [`Backward::visit`] for the sites within a block.
+    fn visitor(
+        &mut self,
+        layer: usize,
+        edits: &[(SiteKind, Applied)],
+    ) -> impl FnMut(SiteKind, Tensor) -> Result<Tensor> {
+        move |kind, mut dvalue| {
+            for (_, applied) in edits.iter().filter(|(edited, _)| *edited == kind) {
+                dvalue = self.visit(kind.at(layer), applied, dvalue)?;
+            }
+            Ok(dvalue)
+        }
+    }
+
+    /// Reads the gradient at a site, and then takes it back through the site's edits.
+    fn visit(&mut self, site: Site, applied: &Applied, dvalue: Tensor) -> Result<Tensor> {
+        self.pass.reader(site).take_gradients(&self.requests, &dvalue, self.results)?;
+        let dvalue = self.pass.editor(site).backward(applied, dvalue, self.gradients)?;
+        self.pass.drop_out(site, dvalue)
+    }
+}

@@ -1,0 +1,350 @@
+//! From a memory budget to the number of rows that run at once.
+//!
+//! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
+//! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
+
+use super::runtime::{KernelSet, Runtime};
+use super::weights::Use;
+use super::{Device, Dtype};
+use crate::Result;
+use crate::checkpoint::{Architecture, Mixture, Precision};
+use crate::error::{InputKind, input, set_to};
+use crate::progress::bytes;
+
+/// More rows than this in a pass gain nothing: on the CPU they only overflow its caches.
+const CPU_ROWS: usize = 4096;
+const GPU_ROWS: usize = 32768;
+
+/// Fewer rows than this do not repay reading the weights.
+const FEW_ROWS: usize = 384;
+
+/// The least that a pass must be able to hold.
+const LEAST_ROWS: usize = 128;
+
+/// What the process takes before any tensor: on a GPU its context, and on the CPU the program and its tokenizer.
+const GPU_CONTEXT: usize = 500_000_000;
+const PROGRAM: usize = 48_000_000;
+const TOKENIZER_PER_TOKEN: usize = 1000;
+
+/// The most of a mapped output head that is on the device at once.
+const HEAD_SLAB: usize = 200_000_000;
+
+const READS: &str = "all the activations that are read";
+
+const MOST_GPU_SCRATCH: usize = 2 << 30;
+const MOST_CPU_SCRATCH: usize = 512 << 20;
+
+#[derive(Debug, Clone)]
+pub(super) struct Budget {
+    total: u64,
+    /// What some larger totals would give, in rising order.
+    larger: Vec<Larger>,
+    /// Bytes for activations.
+    working: usize,
+    /// The bytes of `working` that a batch's reads have taken.
+    reserved: usize,
+    /// Bytes beside those, in which a small batch's reads fit.
+    for_results: usize,
+    /// Bytes for logits, or for the temporaries of an attention kernel.
+    pub scratch: usize,
+    /// How many stored blocks stay on the device.
+    pub resident_blocks: usize,
+    pub resident_head: bool,
+    ideal_rows: usize,
+    row: RowBytes,
+}
+
+#[derive(Debug, Clone)]
+struct Larger {
+    total: u64,
+    working: usize,
+}
+
+/// Bytes for each row.
+#[derive(Debug, Clone, Copy)]
+struct RowBytes {
+    stream: usize,
+    /// At the peak of a block, with its kernels' temporaries.
+    peak: usize,
+    /// The activations that a block keeps for its backward pass.
+    kept: usize,
+}
+
+impl RowBytes {
+    fn new(shape: &Architecture, runtime: &Runtime) -> Self {
+        let width = shape.width;
+        let queries = shape.query_width();
+        let keys = shape.key_width();
+        let number = runtime.activations().size_in_bytes();
+        let number_with_temporaries = match runtime.kernels {
+            // In bf16, a product's input has a rounded copy. That is at most a third of the numbers, at two bytes each.
+            KernelSet::Cpu if runtime.dtype == Dtype::Bf16 => 5,
+            KernelSet::Cpu => 4,
+            // A split product's two halves, or an edit's copy in f32.
+            KernelSet::Cuda => 6,
+            KernelSet::Portable => 8,
+        };
+        let in_attention = 3 * width + 4 * queries + 6 * keys;
+        let of_blocks = || shape.mixtures.iter().map(|&mixture| MlpNumbers::new(shape, mixture));
+        let in_mlp = 6 * width + of_blocks().map(|mlp| mlp.peak).max().unwrap_or(0);
+        let kept_by_mlp = of_blocks().map(|mlp| mlp.kept).max().unwrap_or(0);
+        Self {
+            stream: width * number,
+            peak: in_attention.max(in_mlp) * number_with_temporaries,
+            kept: (4 * width + 3 * queries + 4 * keys + kept_by_mlp) * number,
+        }
+    }
+}
+
+/// Numbers for each row, in a block's MLP or in the experts that the row goes through.
+struct MlpNumbers {
+    peak: usize,
+    kept: usize,
+}
+
+impl MlpNumbers {
+    fn new(shape: &Architecture, mixture: Option<Mixture>) -> Self {
+        let Some(Mixture { experts, chosen, width: neurons, .. }) = mixture else {
+            return Self { peak: 3 * shape.mlp.width, kept: 2 * shape.mlp.width };
+        };
+        // The router's probabilities, and the row's place and weight in each chosen expert, are on the host.
+        let routing = 2 * (experts + 2 * chosen);
+        // Each chosen expert has a copy of the row, and an output of its own until they are mixed.
+        let of_expert = 3 * neurons + 2 * shape.width;
+        Self { peak: routing + chosen * of_expert, kept: routing + chosen * 2 * neurons }
+    }
+}
+
+/// Bytes of weights on the device.
+struct WeightBytes {
+    /// The largest, with all of its experts.
+    block: usize,
+    head: usize,
+}
+
+impl WeightBytes {
+    /// `None` for the CPU kernels, which read weights from their files.
+    fn new(shape: &Architecture, runtime: &Runtime, stored: Precision) -> Option<Self> {
+        if runtime.kernels == KernelSet::Cpu {
+            return None;
+        }
+        let number = runtime.dtype.of_weights(stored).size_in_bytes();
+        let block = (0..shape.stored_blocks()).map(|block| shape.block_weights(block)).max().unwrap_or(1);
+        Some(Self { block: block * number, head: shape.vocabulary * shape.width * number })
+    }
+
+    /// What is on its way in when nothing is resident: a block as it is stored and as it is used, and a slab of the head.
+    fn in_transit(&self) -> usize {
+        2 * self.block + self.head.min(HEAD_SLAB)
+    }
+}
+
+/// What training every weight takes beside the weights: AdamW's two moments, the gradients, and a copy of those.
+fn training_bytes(shape: &Architecture) -> usize {
+    let of_blocks: usize = (0..shape.stored_blocks()).map(|block| shape.block_weights(block)).sum();
+    let weights = of_blocks + 2 * shape.vocabulary * shape.width;
+    4 * weights * size_of::<f32>()
+}
+
+impl Budget {
+    /// `stored` is the precision of the checkpoint's matrices.
+    pub fn new(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision, purpose: Use) -> Result<Self> {
+        let mut budget = Self::divide(shape, total, runtime, stored, purpose)?;
+        // Weights take a share of any further memory, so an amount that would do is found by trying, in steps of 5%.
+        for total in std::iter::successors(Some(total), |total| total.checked_add(total / 20)).skip(1).take(300) {
+            if let Ok(larger) = Self::divide(shape, total, runtime, stored, purpose) {
+                budget.larger.push(Larger { total, working: larger.working });
+            }
+        }
+        Ok(budget)
+    }
+
+    fn divide(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision, purpose: Use) -> Result<Self> {
+        let on_gpu = runtime.device != Device::Cpu;
+        let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
+        let row = RowBytes::new(shape, runtime);
+        let weights = WeightBytes::new(shape, runtime, stored);
+
+        let process = if on_gpu { GPU_CONTEXT } else { PROGRAM + TOKENIZER_PER_TOKEN * shape.vocabulary };
+        let of_training = if purpose == Use::Trained { training_bytes(shape) } else { 0 };
+        let fixed = process + of_training + weights.as_ref().map_or(0, WeightBytes::in_transit);
+        let least_logits = 64 * shape.vocabulary;
+        let least = (fixed + LEAST_ROWS * row.peak + least_logits) as u64;
+        if total < least {
+            return Err(input!(
+                "{} is too little for this model, which needs about {} to start",
+                set_to("memory", bytes(total)),
+                bytes(least + least / 20)
+            )
+            .of_kind(InputKind::Memory));
+        }
+        let mut free = usize::try_from(total).unwrap_or(usize::MAX) - fixed;
+
+        let mut resident_head = false;
+        let mut resident_blocks = 0;
+        if let Some(weights) = weights {
+            // Activations get what two ideal passes take, but never over half, and little more than a CPU's pass if
+            // memory is short: a block that stays on the device saves more time than a larger pass does.
+            let for_ideal_passes = 2 * ideal_rows * row.peak;
+            let for_a_modest_pass = free / 8 + CPU_ROWS * row.peak;
+            let for_activations = for_ideal_passes.min(free / 2).min(for_a_modest_pass);
+            let for_weights = free - for_activations;
+
+            resident_head = weights.head <= for_weights;
+            let of_head = if resident_head { weights.head } else { 0 };
+            resident_blocks = ((for_weights - of_head) / weights.block).min(shape.stored_blocks());
+            free -= of_head + resident_blocks * weights.block;
+        }
+        let scratch = (free / 8).min(if on_gpu { MOST_GPU_SCRATCH } else { MOST_CPU_SCRATCH });
+        // A quarter is left for the allocator's gaps, the plan and the results.
+        let working = free / 4 * 3 - scratch;
+        let for_results = free / 8;
+        Ok(Self {
+            total,
+            larger: Vec::new(),
+            working,
+            reserved: 0,
+            for_results,
+            scratch,
+            resident_blocks,
+            resident_head,
+            ideal_rows,
+            row,
+        })
+    }
+
+    /// The same, for a model of another shape.
+    pub fn for_shape(&self, shape: &Architecture, runtime: &Runtime) -> Self {
+        Self { row: RowBytes::new(shape, runtime), ..self.clone() }
+    }
+
+    /// What is left for passes while some more bytes are held.
+    pub fn beside(&self, held: usize) -> Self {
+        Self { reserved: held.saturating_sub(self.for_results), ..self.clone() }
+    }
+
+    fn room(&self) -> usize {
+        self.working.saturating_sub(self.reserved)
+    }
+
+    /// How many rows of a pass would fit in some bytes.
+    pub fn rows_in(&self, bytes: usize) -> usize {
+        bytes / self.row.peak
+    }
+
+    /// Rows in a forward pass.
+    pub fn rows(&self) -> usize {
+        self.most_rows().min(self.ideal_rows)
+    }
+
+    /// The most that would fit in one.
+    pub fn most_rows(&self) -> usize {
+        self.room() / self.row.peak
+    }
+
+    /// Refuses a pass that does not fit, with the bytes of the attention weights that it edits.
+    pub fn check_pass(&self, rows: usize, edited_bytes: usize) -> Result<()> {
+        let of_rows = rows * self.row.peak;
+        if edited_bytes > of_rows {
+            return self.check(of_rows + edited_bytes, || "the attention weights that one run edits".into());
+        }
+        self.check_rows(of_rows + edited_bytes, rows)
+    }
+
+    /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
+    pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
+        let held = held + rows * self.row.stream;
+        self.check_rows(held + rows.min(FEW_ROWS) * self.row.peak, rows)?;
+        Ok(((self.room() - held) / self.row.peak).min(self.ideal_rows))
+    }
+
+    /// Refuses to hold more bytes of results than fit.
+    pub fn check_held(&self, held: usize) -> Result<()> {
+        self.check(held, || READS.into())
+    }
+
+    /// Bytes for each row of a backward pass through some blocks, of which none keeps its activations: one block at its
+    /// peak forward and backward, that block's activations, every block's input, and a few streams around the edits.
+    fn backward_base(&self, blocks: usize) -> usize {
+        2 * self.row.peak + self.row.kept + (blocks + 4) * self.row.stream
+    }
+
+    /// Rows in a backward pass through some blocks: few enough for all to keep their activations, unless that is very few.
+    pub fn backward_rows(&self, blocks: usize) -> usize {
+        let base = self.backward_base(blocks);
+        let keeping_all = self.room() / (base + blocks * self.row.kept);
+        let keeping_none = self.room() / base;
+        keeping_all.max(FEW_ROWS.min(keeping_none)).min(self.ideal_rows)
+    }
+
+    /// How many blocks of a backward pass can keep their activations, beside `held` bytes. The others are run a second time.
+    pub fn kept_blocks(&self, rows: usize, blocks: usize, held: usize) -> Result<usize> {
+        let base = held + rows * self.backward_base(blocks);
+        self.check_rows(base, rows)?;
+        Ok(((self.room() - base) / (rows * self.row.kept)).min(blocks))
+    }
+
+    /// Whether a backward pass fits beside `held` bytes with every block's activations kept, and gains nothing by more rows.
+    pub fn has_ample_room(&self, rows: usize, blocks: usize, held: usize) -> bool {
+        rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.room()
+    }
+
+    /// Bytes for the keys and values that generation keeps.
+    pub fn for_cache(&self) -> usize {
+        self.room() / 2
+    }
+
+    /// Rows in a pass beside a cache of `held` bytes. At least `rows` must fit.
+    pub fn rows_beside_cache(&self, rows: usize, held: usize) -> Result<usize> {
+        self.check(held.saturating_add(rows * self.row.peak), || "the keys and values of the longest text".into())?;
+        Ok(((self.room() - held) / self.row.peak).min(self.ideal_rows))
+    }
+
+    fn check_rows(&self, needed: usize, rows: usize) -> Result<()> {
+        self.check(needed, || format!("the {rows} tokens that must run together"))
+    }
+
+    fn check(&self, needed: usize, what: impl Fn() -> String) -> Result<()> {
+        if needed <= self.room() {
+            return Ok(());
+        }
+        let what = if self.reserved > needed { READS.into() } else { what() };
+        let needed = needed.saturating_add(self.reserved);
+        // The last total that fails is passed over, since a block's becoming resident can take memory back.
+        let last_short = self.larger.iter().rposition(|larger| larger.working < needed);
+        let enough = self.larger.get(last_short.map_or(0, |index| index + 1));
+        // The margin covers the rounding of the figure that is shown.
+        let advice = enough.map_or("ask for less".into(), |Larger { total, .. }| {
+            format!("give it about {}", bytes(total + total / 20))
+        });
+        Err(input!("{} cannot hold {what}; {advice}", set_to("memory", bytes(self.total))).of_kind(InputKind::Memory))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Kernels, Options};
+
+    #[test]
+    fn a_row_pays_for_its_chosen_experts_and_the_device_for_all() {
+        let runtime =
+            Runtime::new(&Options { device: Device::Cpu, kernels: Kernels::Portable, ..Options::default() }).unwrap();
+        // Qwen3-30B-A3B, whose card gives 29.9 billion weights outside the embeddings.
+        let shape = |experts: usize, chosen: usize| {
+            let config = json!({
+                "model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128,
+                "num_experts": experts, "num_experts_per_tok": chosen,
+            });
+            Architecture::from_config(&config).unwrap()
+        };
+        let block = WeightBytes::new(&shape(128, 8), &runtime, Precision::Bf16).unwrap().block;
+        assert_eq!((48.0 * block as f64 / 4e8).round(), 299.0);
+
+        let peak = |experts, chosen| RowBytes::new(&shape(experts, chosen), &runtime).peak as f64;
+        assert!(peak(256, 8) < 1.01 * peak(128, 8));
+        assert!(peak(128, 16) > 1.7 * peak(128, 8));
+    }
+}

@@ -1,0 +1,183 @@
+//! Running a circuit: the clean prompt, with every edge outside the circuit carrying what it does on the corrupt one.
+//!
+//! ```text
+//! input of v = its input when corrupt + Σ over the circuit's edges u → v of (write of u now − when corrupt)
+//! ```
+//!
+//! So a node that no edge of the circuit reads is not computed.
+
+use std::collections::{BTreeSet, HashSet};
+
+use candle_core::{DType, Tensor};
+
+use super::group::{Group, Ran, unedited};
+use super::writes::{SLAB, Writes};
+use super::{Destination, EdgePair, Input, Source, Wiring, differing_rows};
+use crate::Result;
+use crate::backend::{Qkv, Weight, each};
+use crate::block::Block;
+use crate::linear::{Linear, normed};
+
+/// The corrupt run.
+struct Baseline {
+    ran: Ran,
+    /// For each block, the streams that its attention and its MLP read.
+    inputs: Vec<[Tensor; 2]>,
+}
+
+/// One circuit on its way up the model.
+struct Rewired<'a> {
+    group: &'a Group<'a>,
+    corrupt: &'a Baseline,
+    /// Its edges, in rising order.
+    edges: &'a [usize],
+    /// Their sources.
+    read: HashSet<Source>,
+    /// Of those, now less when corrupt.
+    changes: Writes,
+}
+
+impl Wiring<'_> {
+    /// The metric `[circuit][pair]`. Each circuit is a list of edges in rising order.
+    pub fn run_circuits(
+        &self,
+        pairs: &[EdgePair],
+        circuits: &[Vec<usize>],
+        report: &dyn Fn(f64) -> Result<()>,
+    ) -> Result<Vec<Vec<f32>>> {
+        self.budget.kept_blocks(differing_rows(pairs), 0, self.held_bytes(pairs))?;
+        let group = Group::new(self, pairs)?;
+        let mut inputs = Vec::new();
+        let ran = group.forward(&group.corrupt, |input, step| {
+            inputs.push([input, step.mlp_stream]);
+            report(0.0)
+        })?;
+        let corrupt = Baseline { ran, inputs };
+
+        let mut metrics = Vec::new();
+        for (index, edges) in circuits.iter().enumerate() {
+            let read = edges.iter().map(|&edge| self.graph.ends(edge).0).collect();
+            let rewired = Rewired { group: &group, corrupt: &corrupt, edges, read, changes: Writes::default() };
+            metrics.push(rewired.run(&|share| report((index as f64 + share) / circuits.len() as f64))?);
+        }
+        self.model.check_files()?;
+        Ok(metrics)
+    }
+}
+
+impl Rewired<'_> {
+    fn run(mut self, report: &dyn Fn(f64) -> Result<()>) -> Result<Vec<f32>> {
+        let wiring = self.group.wiring;
+        let layers = wiring.shape.layers;
+        self.wrote(Source::Input, &self.group.clean)?;
+        for layer in 0..layers {
+            let block = wiring.block(layer)?;
+            self.adapter(layer)?;
+            self.heads(layer, &block)?;
+            self.mlp(layer, &block)?;
+            report((layer + 1) as f64 / layers as f64)?;
+        }
+        self.adapter(layers)?;
+        self.group.metrics(&self.input(Destination::Logits, &self.corrupt.ran.top)?)
+    }
+
+    fn wrote(&mut self, source: Source, write: &Tensor) -> Result<()> {
+        let change = (self.group.wiring.in_f32(write)? - self.corrupt.ran.writes.of(source)?)?;
+        self.changes.insert(source, change);
+        Ok(())
+    }
+
+    fn adapter(&mut self, layer: usize) -> Result<()> {
+        let wiring = self.group.wiring;
+        let (Some((adapter, which)), Some(corrupt)) =
+            (wiring.adapter_at(layer), self.corrupt.ran.adapter_inputs.get(&layer))
+        else {
+            return Ok(());
+        };
+        let input = self.input(Destination::Adapter(which), corrupt)?;
+        self.wrote(Source::Adapter(which), &(adapter.forward(&input)? - input)?)
+    }
+
+    fn heads(&mut self, layer: usize, block: &Block) -> Result<()> {
+        let wiring = self.group.wiring;
+        let backend = wiring.model.backend();
+        let is_read = |&head: &usize| self.read.contains(&Source::Head { block: layer, head });
+        let heads: Vec<usize> = (0..wiring.shape.heads).filter(is_read).collect();
+        if heads.is_empty() {
+            return Ok(());
+        }
+        let of_input = |input| heads.iter().map(move |&head| Destination::Head { block: layer, head, input });
+        let destinations: Vec<Destination> = Input::ALL.into_iter().flat_map(of_input).collect();
+        let inputs = self.inputs(&destinations, &self.corrupt.inputs[layer][0])?;
+
+        // Each head's slice of a projection reads its own input. The heads that nothing reads get zeros.
+        let unread =
+            Tensor::zeros((self.group.rows(), wiring.shape.head_dim), wiring.model.activations(), backend.device())?;
+        let project = |Linear { weight, bias, .. }: &Linear, which: usize| -> Result<Tensor> {
+            let outputs = each(backend, wiring.shape.heads, |head| {
+                let Ok(place) = heads.binary_search(&head) else { return Ok(unread.clone()) };
+                let input = normed(backend, &block.before_attn, &inputs[which * heads.len() + place])?;
+                backend.linear(&input, &weight.narrow(wiring.span_of(head))?)
+            })?;
+            let outputs = Tensor::cat(&outputs, 1)?;
+            bias.as_ref().map_or(Ok(outputs.clone()), |bias| backend.add(&outputs, bias))
+        };
+        let raw = Qkv { q: project(&block.q_proj, 0)?, k: project(&block.k_proj, 1)?, v: project(&block.v_proj, 2)? };
+
+        let sight = self.group.sight(layer, 1);
+        let outputs = self.group.attend(&sight, &block.prepare(backend, raw, &sight.own, &mut unedited)?.qkv)?;
+        heads
+            .iter()
+            .try_for_each(|&head| self.wrote(Source::Head { block: layer, head }, &wiring.head_of(&outputs, head)?))
+    }
+
+    fn mlp(&mut self, layer: usize, block: &Block) -> Result<()> {
+        let source = Source::Mlp { block: layer };
+        if !self.read.contains(&source) {
+            return Ok(());
+        }
+        let input = self.input(Destination::Mlp { block: layer }, &self.corrupt.inputs[layer][1])?;
+        let (output, _) = block.feed(self.group.wiring.model.backend(), &input, &mut unedited)?;
+        self.wrote(source, &output)
+    }
+
+    fn input(&self, destination: Destination, corrupt: &Tensor) -> Result<Tensor> {
+        Ok(self.inputs(&[destination], corrupt)?.remove(0))
+    }
+
+    /// What some destinations read, given the one stream that they all read when corrupt. They have that stream's type.
+    fn inputs(&self, destinations: &[Destination], corrupt: &Tensor) -> Result<Vec<Tensor>> {
+        let wiring = self.group.wiring;
+        let backend = wiring.model.backend();
+        let feeding: Vec<BTreeSet<usize>> =
+            destinations.iter().map(|&destination| self.sources_of(destination)).collect();
+        let fed: Vec<usize> = (0..destinations.len()).filter(|&place| !feeding[place].is_empty()).collect();
+        let sources: Vec<usize> = feeding.iter().flatten().copied().collect::<BTreeSet<_>>().into_iter().collect();
+
+        let mut sums: Option<Tensor> = None; // [fed, rows · width]
+        for sources in sources.chunks(SLAB) {
+            let row_of = |&place: &usize| {
+                sources.iter().map(|source| f32::from(feeding[place].contains(source))).collect::<Vec<_>>()
+            };
+            let mask: Vec<f32> = fed.iter().flat_map(row_of).collect();
+            let mask = backend.upload(bytemuck::cast_slice(&mask), DType::F32, &[fed.len(), sources.len()])?;
+            let added = backend.linear(&mask, &Weight::Loaded(wiring.slab(&self.changes, sources)?.t()?))?;
+            sums = Some(sums.map_or(Ok(added.clone()), |sums| backend.add(&sums, &added))?);
+        }
+
+        let base = wiring.in_f32(corrupt)?;
+        each(backend, destinations.len(), |place| match (&sums, fed.binary_search(&place)) {
+            (Some(sums), Ok(row)) => {
+                backend.convert(&backend.add(&base, &sums.get(row)?.reshape(base.shape())?)?, corrupt.dtype())
+            }
+            _ => Ok(corrupt.clone()),
+        })
+    }
+
+    /// The places in the graph of the sources that the circuit joins to a destination.
+    fn sources_of(&self, destination: Destination) -> BTreeSet<usize> {
+        let all = self.group.wiring.graph.edges_into(destination);
+        let from_first = &self.edges[self.edges.partition_point(|&edge| edge < all.start)..];
+        from_first.iter().take_while(|edge| all.contains(edge)).map(|edge| edge - all.start).collect()
+    }
+}

@@ -1,0 +1,156 @@
+//! Edge attribution patching, plain (EAP) or with integrated gradients (EAP-IG).
+//!
+//! ```text
+//! score(u → v) = Σ over rows of (write of u when clean − when corrupt) · g_v
+//! ```
+//!
+//! g_v is the metric's gradient in the input of v. With no steps it is taken on the clean run. With M steps it is the mean
+//! over M runs whose embeddings are `corrupt + k/M · (clean − corrupt)`, for k from 0 to M − 1.
+
+use candle_core::{DType, Tensor};
+
+use super::group::{Group, Step, unedited};
+use super::writes::{SLAB, Writes};
+use super::{Destination, EdgePair, Input, Wiring, differing_rows};
+use crate::Gradients;
+use crate::Result;
+use crate::backend::{Weight, each, to_host};
+use crate::linear::normed_back;
+
+/// The backward pass of the runs whose gradients are averaged.
+struct Scorer<'a> {
+    group: &'a Group<'a>,
+    runs: usize,
+    /// Clean less corrupt.
+    differences: Writes,
+    /// One for each edge.
+    sums: &'a mut [f64],
+}
+
+impl Wiring<'_> {
+    /// Adds the pairs' scores to each edge's sum. `report` is told the share of the work that is done.
+    pub fn add_scores(
+        &self,
+        pairs: &[EdgePair],
+        steps: usize,
+        sums: &mut [f64],
+        report: &dyn Fn(f64) -> Result<()>,
+    ) -> Result<()> {
+        let layers = self.shape.layers;
+        let runs = steps.max(1);
+        let kept = self.budget.kept_blocks(runs * differing_rows(pairs), layers, self.held_bytes(pairs))?;
+        let group = Group::new(self, pairs)?;
+
+        // The first of the runs is the clean one or the corrupt one, so only the other must be run apart.
+        let (points, other) = if steps == 0 {
+            (group.clean.clone(), &group.corrupt)
+        } else {
+            let change = (&group.clean - &group.corrupt)?;
+            let point = |step: usize| &group.corrupt + (&change * (step as f64 / steps as f64))?;
+            (Tensor::cat(&(0..steps).map(point).collect::<Result<Vec<_>, _>>()?, 0)?, &group.clean)
+        };
+        let other = group.forward(other, |_, _| report(0.0))?.writes;
+        let mut tape: Vec<(Tensor, Option<Step>)> = Vec::new();
+        let ran = group.forward(&points, |input, step| {
+            tape.push((input, (tape.len() + kept >= layers).then_some(step)));
+            report(0.4 * tape.len() as f64 / layers as f64)
+        })?;
+        let differences = if steps == 0 { ran.writes.less(&other)? } else { other.less(&ran.writes)? };
+
+        let mut scorer = Scorer { group: &group, runs, differences, sums };
+        let mut dx = scorer.logits(&ran.top)?;
+        dx = scorer.adapter(layers, ran.adapter_inputs.get(&layers), dx)?;
+        for (layer, (input, step)) in tape.into_iter().enumerate().rev() {
+            dx = scorer.block(layer, &input, step, &dx)?;
+            dx = scorer.adapter(layer, ran.adapter_inputs.get(&layer), dx)?;
+            report(1.0 - 0.6 * layer as f64 / layers as f64)?;
+        }
+        self.model.check_files()
+    }
+}
+
+impl Scorer<'_> {
+    /// Each of these three scores the edges into some destinations, and gives the gradient in the stream before them.
+    fn logits(&mut self, top: &Tensor) -> Result<Tensor> {
+        let Group { wiring, choices, .. } = self.group;
+        let model = wiring.model;
+        let last_rows = self.group.last_rows(self.runs);
+        let choices = choices.repeat(self.runs);
+        let mut dlast = Vec::new();
+        for (rows, choices) in last_rows.chunks(model.head_rows()).zip(choices.chunks(model.head_rows())) {
+            let stream = wiring.in_f32(&model.backend().select(top, rows)?)?;
+            let dlogits = model.weigh_back(&model.weigh(&stream, choices)?)?;
+            dlast.push(model.logits_back(&stream, &dlogits, &mut Gradients::default())?);
+        }
+        let dx = model.backend().select_back(&Tensor::cat(&dlast, 0)?, &last_rows, top.dim(0)?)?;
+        self.score(&[(Destination::Logits, self.summed_over_runs(&dx)?)])?;
+        wiring.as_activation(&dx)
+    }
+
+    fn adapter(&mut self, layer: usize, x: Option<&Tensor>, dy: Tensor) -> Result<Tensor> {
+        let wiring = self.group.wiring;
+        let (Some((adapter, which)), Some(x)) = (wiring.adapter_at(layer), x) else { return Ok(dy) };
+        let dy = wiring.in_f32(&dy)?;
+        let dx = adapter.backward(x, &dy)?;
+        self.score(&[(Destination::Adapter(which), self.summed_over_runs(&(&dx - dy)?)?)])?;
+        wiring.as_activation(&dx)
+    }
+
+    fn block(&mut self, layer: usize, x: &Tensor, kept: Option<Step>, dy: &Tensor) -> Result<Tensor> {
+        let group = self.group;
+        let wiring = group.wiring;
+        let backend = wiring.model.backend();
+        let frozen = &mut Gradients::default();
+        let block = wiring.block(layer)?;
+        let sight = group.sight(layer, self.runs);
+        let Step { projected, finished, .. } = kept.map_or_else(|| group.step(&block, &sight, x), Ok)?;
+
+        let halfway = block.finish_back(backend, finished, dy, &mut unedited, frozen)?;
+        let dqkv = group.attend_back(&sight, &projected.qkv, &halfway.dheads)?;
+        let draw = block.prepare_back(backend, &sight.own, projected, dqkv, &mut unedited, frozen)?;
+
+        // One input's gradient comes through its head's slice of a projection, and then through the norm.
+        let mut gradients = Vec::new();
+        let projections = [(&block.q_proj, &draw.q), (&block.k_proj, &draw.k), (&block.v_proj, &draw.v)];
+        for (input, (projection, doutputs)) in Input::ALL.into_iter().zip(projections) {
+            gradients.extend(each(backend, wiring.shape.heads, |head| {
+                let slice = projection.weight.narrow(wiring.span_of(head))?;
+                let dnormed = backend.linear(&wiring.head_of(doutputs, head)?, &slice.t()?)?;
+                let dinput = normed_back(backend, &block.before_attn, Some(x), &dnormed, &mut Gradients::default())?;
+                Ok((Destination::Head { block: layer, head, input }, self.summed_over_runs(&dinput)?))
+            })?);
+        }
+        gradients.push((Destination::Mlp { block: layer }, self.summed_over_runs(&halfway.by_mlp)?));
+        self.score(&gradients)?;
+
+        backend.add(&halfway.dx, &block.project_back(backend, x, &sight.own, draw, frozen)?)
+    }
+
+    /// From `[runs · rows, width]` to `[1, rows · width]`, in f32.
+    fn summed_over_runs(&self, gradient: &Tensor) -> Result<Tensor> {
+        let wiring = self.group.wiring;
+        let by_run = wiring.in_f32(gradient)?.reshape((self.runs, ()))?;
+        if self.runs == 1 {
+            return Ok(by_run);
+        }
+        wiring.model.backend().outer(&Tensor::ones((self.runs, 1), DType::F32, by_run.device())?, &by_run)
+    }
+
+    fn score(&mut self, gradients: &[(Destination, Tensor)]) -> Result<()> {
+        let wiring = self.group.wiring;
+        let edges: Vec<_> = gradients.iter().map(|&(destination, _)| wiring.graph.edges_into(destination)).collect();
+        let gradients =
+            Weight::Loaded(Tensor::cat(&gradients.iter().map(|(_, gradient)| gradient).collect::<Vec<_>>(), 0)?);
+        let sources: Vec<usize> = (0..edges.iter().map(|edges| edges.len()).max().unwrap_or(0)).collect();
+        for sources in sources.chunks(SLAB) {
+            let products = wiring.model.backend().linear(&wiring.slab(&self.differences, sources)?, &gradients)?;
+            let products = wiring.model.finite(to_host(&products)?)?; // [sources, destinations]
+            for (&source, products) in sources.iter().zip(products.chunks(edges.len())) {
+                for (edges, &product) in edges.iter().zip(products).filter(|(edges, _)| source < edges.len()) {
+                    self.sums[edges.start + source] += f64::from(product) / self.runs as f64;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! Changes to a run, as values. `apply.rs` has what each does, forward and backward, and `pattern.rs` for attention
+//! weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Device, Tensor};
+
+use super::adapter::StreamMap;
+use super::block::Projection;
+use super::linear::Update;
+use super::{Adapter, LoadedAdapter, Parameter, Run, Site, SiteKind};
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::error::require;
+
+/// A change to a run, for [`Batch::branch`](super::Batch::branch).
+///
+/// Clones are cheap. Branches made with clones of one edit share the rows that their prompts share.
+#[derive(Clone)]
+pub struct Edit(pub(super) Edited);
+
+/// An adapter comes to a change for each layer at which it acts, and those depend on the model.
+#[derive(Clone)]
+pub(super) enum Edited {
+    Once(Arc<Change>),
+    ByAdapter(Arc<Adapter>),
+    /// By an adapter whose parameters' gradients are wanted.
+    InTraining(Arc<LoadedAdapter>),
+}
+
+/// What happens to a query's weights when some of its edges are cut.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CutMode {
+    /// The edges get weight 0, and the others are scaled to sum to 1.
+    Renormalize,
+    /// The edges get weight 0, and the others stay as they are.
+    Drop,
+    /// The control for `Drop`: the edges keep their weight m, and the others are scaled by max(0, 1 − m / (1 − m)).
+    MassMatched,
+}
+
+pub(super) struct Change {
+    pub kind: SiteKind,
+    pub layers: Range<usize>,
+    /// Sorted. `None` is every position, those added later too.
+    pub positions: Option<Vec<usize>>,
+    pub action: Action,
+}
+
+pub(super) type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
+
+pub(super) enum Action {
+    Replace {
+        donor: Run,
+        /// Sorted. `None` is the whole activation.
+        units: Option<Vec<usize>>,
+        /// The donor's position less the edited run's.
+        shift: isize,
+    },
+    Add(Vec<f32>),
+    /// Of these units, which are sorted.
+    Zero(Vec<usize>),
+    /// Each query's keys.
+    Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
+    /// By a stream or a vector adapter.
+    Adapt {
+        map: StreamMap,
+        is_trained: bool,
+    },
+    /// Of a block's projections, by a LoRA. It is made by [`Pass::block_at`](super::pass::Pass::block_at), and at no site.
+    Update(Vec<(Projection, Update)>),
+    /// Each head's output h becomes `mean + opening · (h − mean)`.
+    Gate {
+        /// One for each head.
+        openings: Parameter,
+        /// The heads' side by side.
+        means: Tensor,
+    },
+    Map(Box<Closure>),
+}
+
+fn sorted(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    numbers.into_iter().collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+impl Edit {
+    fn at(site: Site, positions: Option<Vec<usize>>, action: Action) -> Self {
+        let layers = site.layer()..site.layer().saturating_add(1);
+        Self(Edited::Once(Arc::new(Change { kind: site.kind(), layers, positions, action })))
+    }
+
+    /// Overwrites the activation at some positions with the donor's at the same positions.
+    pub fn replace(site: Site, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::replace_shifted(site, None, positions, donor, 0)
+    }
+
+    /// Overwrites the activation, or some units of it, with the donor's from `shift` positions further on.
+    #[doc(hidden)]
+    pub fn replace_shifted(
+        site: Site,
+        units: Option<&[usize]>,
+        positions: impl IntoIterator<Item = usize>,
+        donor: Run,
+        shift: isize,
+    ) -> Self {
+        let units = units.map(|units| sorted(units.iter().copied()));
+        Self::at(site, Some(sorted(positions)), Action::Replace { donor, units, shift })
+    }
+
+    /// Overwrites one head's output at some positions with the donor's.
+    pub fn replace_head(block: usize, head: usize, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::replace_units(Site::Head(block), &[head], positions, donor)
+    }
+
+    /// Overwrites some of a site's [units](SiteKind::units), which are heads or neurons, with the donor's.
+    pub fn replace_units(site: Site, units: &[usize], positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
+        Self::replace_shifted(site, Some(units), positions, donor, 0)
+    }
+
+    /// Adds a vector to the activation at some positions.
+    pub fn add(site: Site, positions: impl IntoIterator<Item = usize>, vector: Vec<f32>) -> Self {
+        Self::at(site, Some(sorted(positions)), Action::Add(vector))
+    }
+
+    /// Adds a vector to the activation at every position, those of generated tokens too.
+    pub fn steer(site: Site, vector: Vec<f32>) -> Self {
+        Self::at(site, None, Action::Add(vector))
+    }
+
+    /// As a vector adapter, but at one layer whether or not the model loops. `v` must be as wide as the stream.
+    #[doc(hidden)]
+    pub fn along(layer: usize, v: &[f32], s: f32) -> Result<Self> {
+        let map = StreamMap::Vector { v: Tensor::new(v, &Device::Cpu)?, s: Tensor::new(&[s], &Device::Cpu)? };
+        Ok(Self::at(Site::Resid(layer), None, Action::Adapt { map, is_trained: false }))
+    }
+
+    /// Zeroes the output of some heads of a block, at every position.
+    pub fn zero_heads(block: usize, heads: impl IntoIterator<Item = usize>) -> Self {
+        Self::zero_units(Site::Head(block), heads)
+    }
+
+    /// Zeroes some of a site's units, at every position.
+    #[doc(hidden)]
+    pub fn zero_units(site: Site, units: impl IntoIterator<Item = usize>) -> Self {
+        Self::at(site, None, Action::Zero(sorted(units)))
+    }
+
+    /// Cuts attention edges, each a (query, key) pair of positions, in all heads of some blocks. In one block, all of a
+    /// run's cuts from one query must have the same mode.
+    pub fn cut(blocks: Range<usize>, edges: impl IntoIterator<Item = (usize, usize)>, mode: CutMode) -> Self {
+        let mut keys = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for (query, key) in edges {
+            keys.entry(query).or_default().insert(key);
+        }
+        let positions = Some(sorted(keys.keys().copied()));
+        let change = Change { kind: SiteKind::Pattern, layers: blocks, positions, action: Action::Cut(keys, mode) };
+        Self(Edited::Once(Arc::new(change)))
+    }
+
+    /// Applies an adapter, at every position.
+    pub fn adapt(adapter: &Adapter) -> Self {
+        Self(Edited::ByAdapter(Arc::new(adapter.clone())))
+    }
+
+    /// As [`Edit::adapt`], with the parameters as they are when the batch runs.
+    #[doc(hidden)]
+    pub fn train(adapter: &LoadedAdapter) -> Self {
+        Self(Edited::InTraining(Arc::new(adapter.clone())))
+    }
+
+    /// Puts a gate on each head of a block. An opening of 1 leaves the head as it is, and 0 puts its mean in its place.
+    #[doc(hidden)]
+    pub fn gate(block: usize, openings: &Parameter, means: &Tensor) -> Self {
+        Self::at(Site::Head(block), None, Action::Gate { openings: openings.clone(), means: means.clone() })
+    }
+
+    /// Passes the activation at some positions through a function of your own.
+    ///
+    /// The function takes and returns an f32 tensor `[positions, width]` on the CPU, in rising order of position. It may
+    /// be called more than once, when a batch is too large for one pass, so it should not keep state. No gradient
+    /// can be read through it.
+    pub fn map(
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self::at(site, Some(sorted(positions)), Action::Map(Box::new(function)))
+    }
+
+    /// As [`Edit::map`] at every position, those of generated tokens too. The function is given any number of a run's
+    /// positions at a time, so it must treat each row on its own.
+    pub fn map_each(
+        site: Site,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self::at(site, None, Action::Map(Box::new(function)))
+    }
+}
+
+impl Change {
+    /// The first site that it acts at, and except for a cut the only one.
+    pub fn site(&self) -> Site {
+        self.kind.at(self.layers.start)
+    }
+
+    pub fn is_closure(&self) -> bool {
+        matches!(self.action, Action::Map(_))
+    }
+
+    /// Whether it needs attention weights to be stored. A cut does not: the kernels apply that.
+    pub fn edits_weights(&self) -> bool {
+        self.kind == SiteKind::Pattern && !matches!(self.action, Action::Cut(..))
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        match &self.action {
+            Action::Adapt { is_trained, .. } => *is_trained,
+            Action::Update(updates) => updates.iter().any(|(_, update)| update.is_trained),
+            action => matches!(action, Action::Gate { .. }),
+        }
+    }
+
+    pub fn touches(&self, position: usize) -> bool {
+        self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
+    }
+
+    /// That of the rows that it is given.
+    pub fn width(&self, architecture: &Architecture) -> usize {
+        let last = self.positions.iter().flatten().last().copied().unwrap_or(0);
+        self.kind.width(architecture) * if self.kind == SiteKind::Pattern { last + 1 } else { 1 }
+    }
+
+    pub fn check(&self, architecture: &Architecture, length: usize) -> Result<()> {
+        require!(!self.layers.is_empty(), "the band {}:{} has no blocks", self.layers.start, self.layers.end);
+        self.kind.at(self.layers.end - 1).check(architecture)?;
+        check_positions(self.positions.as_deref().unwrap_or_default(), length)?;
+        let needs_width = matches!(self.action, Action::Add(_) | Action::Map(_));
+        require!(
+            !(needs_width && self.kind == SiteKind::Pattern && self.positions.is_none()),
+            "a pattern's width grows with its position, so this edit of one must name its positions"
+        );
+        let width = self.width(architecture);
+        let check_units = |units: &[usize]| units.iter().try_for_each(|&unit| self.kind.check_unit(unit, architecture));
+        match &self.action {
+            Action::Replace { units, shift, .. } => {
+                check_units(units.as_deref().unwrap_or_default())?;
+                require!(
+                    *shift == 0 || self.kind != SiteKind::Pattern,
+                    "a pattern cannot be moved to another position"
+                );
+            }
+            Action::Zero(units) => check_units(units)?,
+            Action::Add(vector) => {
+                require!(vector.len() == width, "the added vector has {} numbers, not {width}", vector.len());
+                require!(vector.iter().all(|x| x.is_finite()), "the added vector holds NaN or infinity");
+            }
+            Action::Cut(edges, _) => {
+                for (query, keys) in edges {
+                    require!(keys.last() <= Some(query), "position {query} has no edge to a later position to cut");
+                }
+            }
+            Action::Adapt { .. } | Action::Update(_) | Action::Gate { .. } | Action::Map(_) => {}
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_positions(positions: &[usize], length: usize) -> Result<()> {
+    for &position in positions {
+        require!(position < length, "position {position} is out of range: the run has {length} tokens");
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! Who attends to whom in one block: the tree of rows, in the form that the kernels take.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::dropout::Mask;
+use super::edit::CutMode;
+use crate::checkpoint::{Architecture, Rope};
+
+/// Marks the absence of a row.
+pub(crate) const NONE: u32 = u32::MAX;
+
+/// The most queries in a segment. Longer segments waste more on masked scores, and shorter ones gather keys more often.
+pub(super) const SEGMENT: usize = 32;
+
+/// The rows entering a block, which are numbered from 0 here.
+pub struct Layout {
+    /// The position of each row.
+    pub positions: Vec<u32>,
+    /// The rows whose output is wanted, in rising order.
+    pub queries: Vec<u32>,
+    /// They cover the queries, in order.
+    pub segments: Vec<Segment>,
+    /// Sorted by query.
+    pub cuts: Vec<Cut>,
+}
+
+/// Consecutive queries, each the child of the one before.
+pub struct Segment {
+    /// Indices into [`Layout::queries`].
+    pub queries: Range<usize>,
+    /// The rows from the first that any of these queries sees to the last query's own.
+    pub keys: Vec<u32>,
+    /// The position of `keys[0]`.
+    pub first_position: usize,
+}
+
+/// The edges cut from one query.
+#[derive(PartialEq)]
+pub struct Cut {
+    /// An index into [`Layout::queries`].
+    pub query: usize,
+    /// Distinct positions.
+    pub keys: Vec<usize>,
+    pub mode: CutMode,
+}
+
+/// All that the attention kernels need besides the tensors. It serves one backend.
+pub struct Attention {
+    pub layout: Layout,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub window: usize,
+    pub scale: f32,
+    /// Scaled scores are held under this by a tanh.
+    pub score_cap: Option<f32>,
+    pub rope: Option<Rope>,
+    /// Of the weights, after any cuts, with a key for each query. Weights that are read do not show it.
+    pub dropout: Option<Mask>,
+    /// Bytes that a kernel may use for temporaries.
+    pub scratch: usize,
+    /// The backend's own form of all this.
+    #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(dead_code))]
+    pub prepared: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Attention {
+    pub fn new(shape: &Architecture, layer: usize, layout: Layout, scratch: usize) -> Self {
+        let Architecture { heads, kv_heads, head_dim, .. } = *shape;
+        let mixing = &shape.mixing[layer];
+        let window = shape.window(layer);
+        let rope = mixing.rope.clone();
+        Self {
+            layout,
+            heads,
+            kv_heads,
+            head_dim,
+            window,
+            scale: mixing.scale,
+            score_cap: shape.score_cap,
+            rope,
+            dropout: None,
+            scratch,
+            prepared: OnceLock::new(),
+        }
+    }
+}
+
+impl Layout {
+    pub fn new(positions: Vec<u32>, parents: &[u32], queries: Vec<u32>, window: usize) -> Self {
+        let mut segments = Vec::new();
+        let mut start = 0;
+        for path in queries.chunk_by(|&parent, &child| parents[child as usize] == parent) {
+            for part in path.chunks(SEGMENT) {
+                let first_position = (positions[part[0] as usize] as usize + 1).saturating_sub(window);
+                let last = part[part.len() - 1];
+                let ancestors = std::iter::successors(Some(last), |&row| parents.get(row as usize).copied());
+                let mut keys: Vec<u32> =
+                    ancestors.take(positions[last as usize] as usize + 1 - first_position).collect();
+                keys.reverse();
+                segments.push(Segment { queries: start..start + part.len(), keys, first_position });
+                start += part.len();
+            }
+        }
+        Self { positions, queries, segments, cuts: Vec::new() }
+    }
+
+    pub fn query_positions(&self) -> Vec<u32> {
+        self.queries.iter().map(|&row| self.positions[row as usize]).collect()
+    }
+
+    pub fn cut(&self, query: usize) -> Option<&Cut> {
+        self.cuts.binary_search_by_key(&query, |cut| cut.query).ok().map(|index| &self.cuts[index])
+    }
+}
+
+impl Segment {
+    /// The indices into `keys` that one of the segment's queries sees.
+    pub fn visible(&self, query: usize, window: usize) -> Range<usize> {
+        let end = self.keys.len() - (self.queries.end - query) + 1;
+        end.saturating_sub(window)..end
+    }
+
+    /// From each head's weights on `keys` to its weights on positions 0 to the query's, one head after another.
+    pub fn by_position<'a>(&self, query: usize, heads: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
+        let seen = self.visible(query, usize::MAX).end;
+        let mut weights = Vec::new();
+        for head in heads {
+            weights.extend(std::iter::repeat_n(0.0, self.first_position));
+            weights.extend(&head[..seen]);
+        }
+        weights
+    }
+
+    /// The indices into `keys` that a cut removes, of those that its query sees.
+    pub fn severed<'a>(&self, cut: &'a Cut, window: usize) -> impl Iterator<Item = usize> + use<'a> {
+        let first = self.first_position;
+        let visible = self.visible(cut.query, window);
+        cut.keys.iter().filter_map(move |key| key.checked_sub(first).filter(|index| visible.contains(index)))
+    }
+}

@@ -1,0 +1,94 @@
+//! The web page: one file, with its style, script and figures inside. The template escapes every value but the figures,
+//! which escape their own text, and the script takes its data from attributes.
+
+use minijinja::{Environment, Value, context};
+use serde::Serialize;
+
+use super::text::plain;
+use super::{Page, Shown, Table};
+use crate::Result;
+use crate::error::failure;
+
+/// A longer table is cut, and is whole in its CSV file.
+const MOST_ROWS: usize = 200;
+
+/// A program whose lines light up as a slider moves through the layers.
+#[derive(Serialize)]
+pub struct Explorer {
+    pub layers: usize,
+    /// Where the slider starts.
+    pub start: usize,
+    pub threshold: f64,
+    pub sides: Vec<Side>,
+}
+
+#[derive(Serialize)]
+pub struct Side {
+    pub title: String,
+    pub lines: Vec<Line>,
+}
+
+#[derive(Serialize)]
+pub struct Line {
+    pub text: String,
+    /// Whether it is in the queried chain.
+    pub queried: bool,
+    /// The probe's accuracy at each layer, for a line that has one.
+    pub accuracy: Vec<f64>,
+}
+
+/// A prompt whose attention the reader can browse, head by head.
+#[derive(Serialize)]
+pub struct BrowsedPrompt {
+    pub title: String,
+    pub tokens: Vec<String>,
+    pub heads: Vec<BrowsedHead>,
+    /// The name of the head that is shown first.
+    pub start: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct BrowsedHead {
+    pub name: String,
+    /// Its weights with spaces between them: query by query, and for each the keys up to it.
+    pub hundredths: String,
+}
+
+fn table(table: &Table) -> Value {
+    let columns = table.columns();
+    let cells = |text: &dyn Fn(usize) -> String| {
+        columns.iter().map(|&(column, numeric)| (text(column), numeric)).collect::<Vec<_>>()
+    };
+    let rows = table.rows.iter().take(MOST_ROWS);
+    context! {
+        name => table.name,
+        open => table.shown == Shown::Everywhere,
+        header => cells(&|column| table.header[column].replace('_', " ")),
+        rows => rows.map(|row| cells(&|column| row.get(column).map(|cell| cell.shown()).unwrap_or_default())).collect::<Vec<_>>(),
+        total => table.rows.len(),
+    }
+}
+
+pub fn render(pages: &[Page]) -> Result<String> {
+    let page = |page: &Page| {
+        let figures = page.figures.iter().map(|figure| {
+            context! { svg => Value::from_safe_string(figure.draw().svg(true)), caption => plain(&figure.caption) }
+        });
+        context! {
+            title => plain(&page.title),
+            answer => plain(&page.answer),
+            notes => page.cautions.iter().chain(&page.notes).map(|note| plain(note)).collect::<Vec<_>>(),
+            figures => figures.collect::<Vec<_>>(),
+            tables => page.tables.iter().filter(|table| !table.rows.is_empty()).map(table).collect::<Vec<_>>(),
+            explorer => page.explorer,
+            browsed => page.browsed,
+            next => page.next,
+            origin => page.origin,
+        }
+    };
+    let style = include_str!("report.css");
+    let script = include_str!("report.js");
+    let values = context! { pages => pages.iter().map(page).collect::<Vec<_>>(), style, script };
+    let html = Environment::new().render_named_str("report.html", include_str!("report.html"), values);
+    html.map_err(|e| failure!("cannot make the web page: {e}"))
+}

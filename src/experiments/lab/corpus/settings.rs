@@ -1,0 +1,53 @@
+//! The command `lab corpus`: its settings, its job, and the figures that sum it up.
+
+use super::{FILE, Outcome, page, run};
+use crate::Result;
+use crate::experiments::setup::{Caller, Common, Job, Product, Session};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::settings;
+
+settings! {
+    /// Sample passages from a pretrained model, as a stand-in for a corpus
+    #[help("The passages depend on the model alone, not on --seed, and are cached.\n\n\
+        Example:\n  chainprobe lab corpus --model smollm2-135m --n 64 --out sampled")]
+    pub struct Settings {
+        /// How many passages
+        #[rules(within(1, 100_000))]
+        pub n: usize = 1024,
+        /// The model's tokens in each passage
+        #[rules(within(2, 4096))]
+        pub tokens: usize = 96,
+        pub common: Common,
+    }
+}
+
+impl Experiment for Settings {
+    const KIND: &'static str = "lab-corpus";
+    const TITLE: &'static str = "Sampled text";
+    type Outcome = Outcome;
+    type Verdict = ();
+
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::open(caller, &mut self.common)?;
+        session.job(&self)?.sampling()?.unseeded()?.writing(&[FILE]).with_work(move |workspace| {
+            let (outcome, text) = run(&session.subject(workspace)?, workspace.cache, self.n, self.tokens)?;
+            Ok(Product::of(&outcome)?.with_files(vec![(FILE.into(), text.into_bytes())]))
+        })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(1.5 * (self.n * self.tokens) as f64)
+    }
+
+    fn judge(&self, _: &Saved, _: &Outcome) {}
+
+    fn headlines(_: &Outcome, _: &()) -> Vec<Headline> {
+        Vec::new()
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, _: &()) -> Page {
+        page::page(self, saved, outcome)
+    }
+}

@@ -1,0 +1,82 @@
+//! Where the lab's commands run.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::engine::{Device, Dtype, Kernels, Options, Runtime};
+use crate::experiments::Experiment;
+use crate::experiments::lab::net::Net;
+use crate::experiments::setup::{Caller, Common, JobBuilder, JobModel, Used};
+use crate::saved::{Loops, ModelUsed};
+use crate::settings::{Bytes, settings};
+
+settings! {
+    /// Where one of the lab's commands runs.
+    pub struct DeviceSettings in "Device" {
+        /// cpu, auto, cuda or cuda:N. The arithmetic is f32 on each
+        #[rules(stored_only_if_given)]
+        pub device: Device = Device::Cpu,
+        /// The GPU's memory to use, such as 4GB; on the CPU, each thread's
+        #[rules(stored_only_if_given, usually("most of the GPU's"))]
+        pub memory: Option<Bytes>,
+        /// Which kernels do the arithmetic
+        #[rules(stored_only_if_given)]
+        pub kernels: Kernels,
+    }
+}
+
+impl DeviceSettings {
+    /// Refuses a device that cannot be opened. The options' device is never `auto`.
+    pub(super) fn open(&self, caller: &Caller) -> Result<Options> {
+        let Self { device, memory, kernels } = *self;
+        let mut options = Common { device, memory, kernels, dtype: Some(Dtype::F32), ..Common::default() }.options();
+        let runtime = Runtime::new(&options)?;
+        runtime.note.iter().for_each(|note| caller.progress.note(note));
+        options.device = runtime.device;
+        Ok(options)
+    }
+}
+
+/// The model that a command of the lab's is about. Without an id, it is the one in the result's own folder.
+pub(super) struct Bench {
+    id: Option<String>,
+    layers: usize,
+    loops: Option<Loops>,
+    device: Device,
+}
+
+impl Bench {
+    pub fn new(id: Option<&str>, shape: &Architecture, device: Device) -> Self {
+        Self { id: id.map(String::from), layers: shape.layers, loops: Loops::of(shape), device }
+    }
+
+    /// For a model that the result itself holds.
+    pub fn making(net: &Net, device: Device) -> Self {
+        Self::new(None, &net.architecture, device)
+    }
+
+    /// A GPU rounds otherwise than the CPU, so its result is another. Which GPU it is changes nothing.
+    pub fn job(self, settings: &impl Experiment) -> Result<JobBuilder<Self>> {
+        let is_on_cpu = self.device == Device::Cpu;
+        let job = JobBuilder::new(Rc::new(self), settings)?;
+        if is_on_cpu { Ok(job) } else { job.depends("device", &"cuda") }
+    }
+}
+
+impl JobModel for Bench {
+    fn name(&self) -> &str {
+        "lab"
+    }
+
+    fn used(&self, folder: &Path) -> Used {
+        let id = self.id.clone().unwrap_or_else(|| folder.display().to_string());
+        Used {
+            device: self.device,
+            dtype: Dtype::F32,
+            model: ModelUsed { id, revision: None, layers: self.layers, loops: self.loops },
+            adapter: None,
+        }
+    }
+}

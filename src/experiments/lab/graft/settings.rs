@@ -1,0 +1,163 @@
+//! The command `lab graft`: its settings, its job, and the figures that sum it up.
+
+use std::sync::Arc;
+
+use super::{Damage, DonorTest, Outcome, Verdict, graft, page};
+use crate::engine::Device;
+use crate::error::{input, message, require, setting};
+use crate::experiments::lab::device::Bench;
+use crate::experiments::lab::net::{Net, Part, resize};
+use crate::experiments::lab::settings::{FreshSettings, Opened, TaskSettings, open, reshaped};
+use crate::experiments::lab::tasks::{Kind, Task};
+use crate::experiments::setup::{Caller, Job, Output, Product};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{CheckpointName, settings};
+use crate::{Progress, Result};
+
+/// The word that stands in place of a donor.
+const RANDOM: &str = "random";
+
+settings! {
+    /// Build a model from the parts of others
+    #[help("Each part comes from a checkpoint, or is `random`. Norms are always fresh.\n\n\
+        Example:\n  chainprobe lab graft --attention set-model --task haystack --out grafted")]
+    pub struct Settings {
+        /// The donor of the attention's weights and biases
+        pub attention: CheckpointName = RANDOM.into(),
+        /// The donor of the MLPs' weights and biases
+        pub mlp: CheckpointName = RANDOM.into(),
+        /// The donor of the embeddings and the output head, and so of the vocabulary
+        pub embeddings: CheckpointName = RANDOM.into(),
+        /// The task whose vocabulary random embeddings are for
+        #[rules(usually("the first donor's vocabulary"))]
+        pub task: Option<Kind>,
+        /// Add Gaussian noise of this standard deviation to the copied weights
+        #[rules(not_negative)]
+        pub noise: f64,
+        /// Shuffle the entries of each copied tensor
+        pub shuffle: bool,
+        /// Copied parts to replace by random weights of the same scale, tensor by tensor, with commas
+        #[rules(commas, stored_only_if_given)]
+        pub redraw: Vec<Part>,
+        pub fresh: FreshSettings,
+        pub of_task: TaskSettings,
+        pub output: Output,
+    }
+}
+
+impl Experiment for Settings {
+    const KIND: &'static str = "lab-graft";
+    const TITLE: &'static str = "Graft";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
+        require!(
+            self.task.is_none() || *self.embeddings == *RANDOM,
+            "{} is for random embeddings; those of a donor bring their vocabulary",
+            setting("task")
+        );
+        let TaskSettings { length, symbols, order, grammars, text, .. } = &self.of_task;
+        if self.task.is_none() && (length.or(*symbols).or(*grammars).is_some() || order.is_some() || text.is_some()) {
+            progress
+                .tell(&message!("Note: without {}, the flags that describe a task have no effect.", setting("task")));
+        }
+        let task = self.task.map(|kind| self.of_task.open(kind)).transpose()?;
+        let named = self.open_donors(progress)?;
+        let donors: Vec<(Part, &str, &Net)> =
+            named.iter().filter_map(|donor| Some((donor.part, &*donor.name, &donor.opened.as_ref()?.net))).collect();
+        let mut net = self.fresh(&donors, task.as_ref())?;
+        require!(
+            self.redraw.iter().all(|part| donors.iter().any(|(own, ..)| own == part)),
+            "{} takes a part's scale from its donor, so it can name only parts that have one",
+            setting("redraw")
+        );
+        let damage = Damage { redraw: &self.redraw, shuffle: self.shuffle, noise: self.noise };
+        let tensors = graft(&mut net, &donors, damage, self.of_task.seed)?;
+
+        let text = task.as_ref().and_then(|task| task.text_digest.as_ref());
+        let mut job = Bench::making(&net, Device::Cpu).job(&self)?.depends("text", &text)?;
+        for Donor { setting, opened, .. } in &named {
+            job = job.depends(setting, &opened.as_ref().map(|opened| &opened.fingerprint))?;
+        }
+        // Results of the first release did not test their donors.
+        job.whole_if(|saved, _, _| saved.fields.contains_key("donors")).with_work(move |workspace| {
+            let outcome = Outcome { tensors, donors: test_donors(&named)? };
+            let origin = task.map(|task| task.origin(workspace.digest, 0));
+            Ok(Product::of(&outcome)?.with_files(net.files(origin)?))
+        })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(0.0)
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(_: &Outcome, _: &Verdict) -> Vec<Headline> {
+        Vec::new()
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(self, saved, outcome, verdict)
+    }
+}
+
+impl Settings {
+    fn open_donors(&self, progress: &Arc<dyn Progress>) -> Result<Vec<Donor>> {
+        let mut donors = Vec::new();
+        for (part, setting, CheckpointName(name)) in [
+            (Part::Attention, "attention", &self.attention),
+            (Part::Mlp, "mlp", &self.mlp),
+            (Part::Embeddings, "embeddings", &self.embeddings),
+        ] {
+            let opened = if name == RANDOM { None } else { Some(open(name, progress)?) };
+            donors.push(Donor { part, setting, name: name.clone(), opened });
+        }
+        Ok(donors)
+    }
+
+    /// Of the first donor's shape. Its vocabulary is the task's, or the embeddings' donor's, or else the first donor's.
+    fn fresh(&self, donors: &[(Part, &str, &Net)], task: Option<&Task>) -> Result<Net> {
+        let seed = self.of_task.seed;
+        let &(_, _, first) = donors.first().ok_or_else(|| {
+            input!("a graft needs a donor: {}, {} or {}", setting("attention"), setting("mlp"), setting("embeddings"))
+        })?;
+        if let Some(task) = task {
+            return self.fresh.draw(reshaped(first, task), &task.tokenizer, None, seed);
+        }
+        let words = donors.iter().find(|(part, ..)| *part == Part::Embeddings).map_or(first, |&(_, _, net)| net);
+        let mut config = first.config.clone();
+        resize(&mut config, words.architecture.vocabulary, words.architecture.context);
+        // A head that a donor has of its own must not be lost.
+        let fresh = FreshSettings { untied: self.fresh.untied || !words.architecture.tied, ..self.fresh.clone() };
+        fresh.draw(config, &words.tokenizer, None, seed)
+    }
+}
+
+/// Where one part comes from.
+struct Donor {
+    part: Part,
+    setting: &'static str,
+    name: String,
+    /// `None` for a random part.
+    opened: Option<Opened>,
+}
+
+/// Each checkpoint once, however many parts it gives.
+fn test_donors(donors: &[Donor]) -> Result<Vec<DonorTest>> {
+    let mut tests: Vec<DonorTest> = Vec::new();
+    for Donor { name, opened, .. } in donors {
+        if let Some(Opened { net, origin: Some(origin), .. }) = opened
+            && tests.iter().all(|test| test.donor != *name)
+        {
+            tests.extend(DonorTest::of(name, net, origin)?);
+        }
+    }
+    Ok(tests)
+}

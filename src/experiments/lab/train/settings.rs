@@ -1,0 +1,290 @@
+//! The command `lab train`: its settings, its job, and the figures that sum it up.
+
+use std::path::Path;
+
+use super::{Outcome, Protocol, Test, page, periodic, run};
+use crate::error::{require, set_to, setting};
+use crate::experiments::lab::device::{Bench, DeviceSettings};
+use crate::experiments::lab::graft::{self, Embeddings};
+use crate::experiments::lab::net::{DEVIATION, Family, Net, Part, Shape};
+use crate::experiments::lab::pace::{Pace, Schedule};
+use crate::experiments::lab::settings::{FreshSettings, TaskSettings, open, reshaped};
+use crate::experiments::lab::tasks::Kind;
+use crate::experiments::setup::{Caller, Job, Output, Product, SubJobs};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{CheckpointName, choices, settings};
+use crate::{Error, Result, files};
+
+/// The files of a checkpoint.
+const FILES: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
+const CHAINS_INIT_RATE: f64 = 0.5;
+const VALIDATE_EVERY: usize = 100;
+/// With patience, the steps are only a limit, which may be far off.
+const PATIENT_WARMUP: usize = 500;
+
+choices!(Embeddings, Schedule);
+
+settings! {
+    /// Train every weight of a small model, and save a Hugging Face checkpoint
+    #[help("The checkpoint is written into the result's folder itself, so --model can name that folder.\n\n\
+        Example:\n  chainprobe lab train set --steps 200 --out set-model")]
+    pub struct Settings {
+        /// The task
+        #[rules(positional)]
+        pub task: Kind = Kind::Chains,
+        /// Start from this checkpoint
+        #[rules(excludes(&["family", "blocks", "heads", "width", "mlp", "loops"]))]
+        pub from: Option<CheckpointName>,
+        /// What becomes of that checkpoint's embeddings, if its vocabulary is not the task's
+        #[rules(needs(&["from"]))]
+        pub embeddings: Embeddings = Embeddings::Mean,
+        /// Parts that are not trained, with commas
+        #[rules(commas)]
+        pub freeze: Vec<Part>,
+        /// Draw each fresh matrix with a standard deviation of fan_in to the power of minus this
+        #[rules(not_negative, usually(format_args!("a deviation of {DEVIATION}; for chains, {CHAINS_INIT_RATE}")))]
+        pub init_rate: Option<f64>,
+        /// Steps of AdamW, or with `--patience` the most
+        #[rules(within(1, 1_000_000))]
+        pub steps: usize = 10_000,
+        /// Fresh samples in each step
+        #[rules(within(1, 100_000), usually("the task's own"))]
+        pub batch: Option<usize>,
+        /// The peak learning rate
+        #[rules(positive, usually("the task's own"))]
+        pub lr: Option<f64>,
+        /// Steps over which the learning rate rises
+        #[rules(usually(format_args!("a twentieth of the steps, and with patience at most {PATIENT_WARMUP}")))]
+        pub warmup: Option<usize>,
+        /// What the learning rate does after the warm-up
+        #[rules(stored_only_if_given)]
+        pub schedule: Schedule,
+        /// The dropout rate of the embeddings, the attention weights and each sublayer's output
+        #[rules(stored_only_if_given, chance)]
+        pub dropout: f64,
+        /// In a looped model, draw each step's passes from this number to all of them
+        #[rules(stored_only_if_given, within(1, 256), usually("always all"))]
+        pub min_loops: Option<usize>,
+        /// Early stopping: stop when this many validations in a row, at the curriculum's last stage, bring no gain in accuracy
+        #[rules(stored_only_if_given, within(1, 1_000_000))]
+        pub patience: Option<usize>,
+        /// Steps between validations, which then move the curriculum on
+        #[rules(stored_only_if_given, within(1, 1_000_000),
+            usually(format_args!("none, or {VALIDATE_EVERY} with dropout, patience or {}", setting("min_loops"))))]
+        pub validate_every: Option<usize>,
+        /// AdamW's weight decay, on every weight
+        #[rules(not_negative, usually("the task's own"))]
+        pub weight_decay: Option<f64>,
+        /// Train at the full length from the start
+        pub no_curriculum: bool,
+        /// Train on only this many words from the start of `--text`
+        #[rules(stored_only_if_given, within(1, 1_000_000_000))]
+        pub words: Option<usize>,
+        /// Steps between tests
+        #[rules(within(1, 1_000_000), usually("a twentieth of the steps"))]
+        pub test_every: Option<usize>,
+        /// Samples in each test and validation
+        #[rules(within(1, 100_000))]
+        pub n: usize = 500,
+        /// Also save a checkpoint after every this many steps
+        #[rules(within(1, 1_000_000))]
+        pub save_every: Option<usize>,
+        /// CPU threads
+        #[rules(within(1, 1024), usually("all"))]
+        pub threads: Option<usize>,
+        pub shape: ShapeSettings,
+        pub fresh: FreshSettings,
+        pub on: DeviceSettings,
+        pub of_task: TaskSettings,
+        pub output: Output,
+    }
+}
+
+impl Experiment for Settings {
+    const KIND: &'static str = "lab-train";
+    const TITLE: &'static str = "Training from scratch";
+    type Outcome = Outcome;
+    type Verdict = ();
+
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let progress = &caller.progress;
+        let options = self.on.open(caller)?;
+        let mut task = self.of_task.open(self.task)?;
+        let settings = self.protocol();
+        if let Some(words) = self.words {
+            task.keep_words(words)?;
+        }
+        let seed = self.of_task.seed;
+        let parent = self.from.as_ref().map(|name| open(name, progress)).transpose()?;
+        let keeps_vocabulary = parent.as_ref().map_or(Ok(true), |parent| task.is_read_by(&parent.net.tokenizer))?;
+        let mut net = match &parent {
+            None => {
+                let config = self.shape.resolve(self.task)?.config(task.vocabulary.0.len(), task.context());
+                self.fresh.draw(config, &task.tokenizer, self.init_rate, seed)?
+            }
+            Some(parent) => {
+                let embeddings = if keeps_vocabulary { Embeddings::Keep } else { self.embeddings };
+                let fresh = self.fresh.draw(reshaped(&parent.net, &task), &task.tokenizer, self.init_rate, seed)?;
+                graft::transfer(&parent.net, fresh, embeddings)
+            }
+        };
+
+        if let Some(least) = self.min_loops {
+            let most = net.architecture.passes();
+            require!(
+                net.architecture.runs_in_passes(),
+                "{} is for a looped model: a fresh one with {}, or {} such a one",
+                setting("min_loops"),
+                setting("loops"),
+                setting("from")
+            );
+            require!(least <= most, "{} is more than the model's {most} loops", set_to("min_loops", least));
+        }
+
+        let job = Bench::making(&net, options.device).job(&self)?.depends("text", &task.text_digest)?;
+        let mut job = job.depends("from", &parent.as_ref().map(|parent| &parent.fingerprint))?;
+        if self.task == Kind::Chains {
+            job = job.depends("curriculum", &task.curriculum().stages)?;
+        }
+        let checked = self.clone();
+        let has_checkpoints = move |saved: &Saved, folder: &Path, _: &dyn SubJobs| {
+            let steps = saved.fields.get("log").and_then(|log| log.as_array()).map_or(checked.steps, Vec::len);
+            checked.periodic_files(&saved.run.digest, steps).iter().all(|name| saved.run.is_intact(folder, name))
+        };
+        let progress = progress.clone();
+        job.writing(&FILES).whole_if(has_checkpoints).with_work(move |workspace| {
+            let files = |net: &Net, step: usize| net.files(Some(task.origin(workspace.digest, step)));
+            let save = |net: &Net, step: usize| {
+                let path = periodic(workspace.folder, workspace.digest, step);
+                for (name, bytes) in files(net, step)? {
+                    files::write_whole(&path.join(name), &bytes).map_err(|e| Error::writing(&path, e))?;
+                }
+                Ok(path.display().to_string())
+            };
+            let outcome = Outcome {
+                parent_digest: parent.as_ref().map(|parent| files::digest(parent.net.safetensors())),
+                text_digest: task.text_digest.clone(),
+                new_vocabulary: parent.as_ref().map(|_| !keeps_vocabulary),
+                ..run(&mut net, &task, &settings, &options, (&*progress, workspace.journal), &save)?
+            };
+            let product = Product::of(&outcome)?.with_files(files(&net, outcome.steps())?);
+            Ok(product.with_written(self.periodic_files(workspace.digest, outcome.steps())))
+        })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        let Protocol { pace, batch, test_samples, .. } = self.clone().protocol();
+        let validations = pace.validate_every.map_or(0, |every| pace.steps / every);
+        Cost::LabSamples { samples: pace.steps * batch + (6 + validations / 3) * test_samples, steps: pace.steps }
+    }
+
+    fn judge(&self, _: &Saved, _: &Outcome) {}
+
+    fn headlines(outcome: &Outcome, _: &()) -> Vec<Headline> {
+        let Some(Test { score, .. }) = outcome.tests.iter().find(|test| test.step == outcome.steps()) else {
+            return Vec::new();
+        };
+        vec![Headline::new("loss", score.loss), Headline::new("token accuracy", score.token_accuracy)]
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, _: &()) -> Page {
+        page::page(self, saved, outcome)
+    }
+}
+
+impl Settings {
+    /// The files of the checkpoints of `--save-every`, within the result's folder.
+    fn periodic_files(&self, digest: &str, last_step: usize) -> Vec<String> {
+        let steps = self.save_every.into_iter().flat_map(|every| (every..=last_step).step_by(every));
+        let folders = steps.map(|step| periodic(Path::new(""), digest, step));
+        folders.flat_map(|folder| FILES.map(|name| format!("{}/{name}", folder.display()))).collect()
+    }
+
+    /// Fills in the defaults, and gives the protocol that they come to.
+    pub(crate) fn protocol(&mut self) -> Protocol {
+        let (batch, lr, decay) = self.task.optimizer();
+        if self.task == Kind::Chains {
+            self.init_rate.get_or_insert(CHAINS_INIT_RATE);
+        }
+        // Under dropout, or with fewer loops, the accuracy in training is not that of the model itself.
+        if self.dropout > 0.0 || self.min_loops.is_some() || self.patience.is_some() {
+            self.validate_every.get_or_insert(VALIDATE_EVERY);
+        }
+        let longest_warmup = if self.patience.is_some() { PATIENT_WARMUP } else { usize::MAX };
+        let pace = Pace {
+            steps: self.steps,
+            lr: *self.lr.get_or_insert(lr),
+            warmup: *self.warmup.get_or_insert(longest_warmup.min(self.steps / 20)),
+            schedule: self.schedule,
+            validate_every: self.validate_every,
+            patience: self.patience,
+        };
+        Protocol {
+            pace,
+            batch: *self.batch.get_or_insert(batch),
+            dropout: self.dropout,
+            min_loops: self.min_loops,
+            seed: self.of_task.seed,
+            weight_decay: *self.weight_decay.get_or_insert(decay),
+            curriculum: !self.no_curriculum,
+            freeze: self.freeze.clone(),
+            test_every: *self.test_every.get_or_insert(self.steps.div_ceil(20)),
+            test_samples: self.n,
+            save_every: self.save_every,
+        }
+    }
+}
+
+settings! {
+    /// The shape of a fresh model.
+    pub struct ShapeSettings in "A fresh model" {
+        /// Its architecture. This and the four sizes are the task's own unless they are given
+        pub family: Option<Family>,
+        /// Its blocks
+        #[rules(within(1, 256))]
+        pub blocks: Option<usize>,
+        /// The attention heads in each block
+        #[rules(within(1, 256))]
+        pub heads: Option<usize>,
+        /// The width of its residual stream
+        #[rules(within(2, 8192))]
+        pub width: Option<usize>,
+        /// The width of its MLPs
+        #[rules(within(1, 65536))]
+        pub mlp: Option<usize>,
+        /// Make a looped model, which runs all its blocks this many times
+        #[rules(stored_only_if_given, within(1, 256))]
+        pub loops: Option<usize>,
+    }
+}
+
+impl ShapeSettings {
+    pub(crate) fn resolve(&mut self, kind: Kind) -> Result<Shape> {
+        let own = kind.shape();
+        let family = *self.family.get_or_insert(own.family);
+        let blocks = *self.blocks.get_or_insert(own.blocks);
+        let heads = *self.heads.get_or_insert(own.heads);
+        let width = *self.width.get_or_insert(own.width);
+        let unit = if family == Family::Llama { 2 * heads } else { heads };
+        require!(
+            width.is_multiple_of(unit),
+            "{} must be a multiple of {unit} for {heads} heads",
+            set_to("width", width)
+        );
+        let layers = blocks * self.loops.unwrap_or(1);
+        require!(
+            layers <= 1024,
+            "{} and {} make {layers} layers, and the limit is 1024",
+            setting("blocks"),
+            setting("loops")
+        );
+        let mlp = match family {
+            _ if family == own.family => (width * own.mlp).div_ceil(own.width),
+            Family::Llama => 2 * width,
+            Family::Gpt2 => 4 * width,
+        };
+        Ok(Shape { family, blocks, heads, width, mlp: *self.mlp.get_or_insert(mlp), passes: self.loops, ..own })
+    }
+}

@@ -1,0 +1,187 @@
+//! What would each layer answer? The logit lens: the final norm and the output head, applied to every layer's stream.
+
+mod page;
+mod settings;
+
+use serde::{Deserialize, Serialize};
+
+use super::Subject;
+use crate::Result;
+use crate::checkpoint::{Conversation, Prompt};
+use crate::engine::{Site, Tensor};
+use crate::error::{require, setting};
+
+pub use settings::Settings;
+
+/// The output head runs for each position and layer, so every position of a long prompt must be asked for.
+const USUAL_POSITIONS: usize = 64;
+
+/// The result of [`run`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The prompt. Of a conversation, it is the last turn of the user's.
+    pub prompt: String,
+    #[serde(flatten)]
+    pub(crate) conversation: Conversation,
+    /// Its tokens.
+    pub token_ids: Vec<u32>,
+    /// Layers 0 to N, at the last token.
+    pub layers: Vec<Layer>,
+    /// The positions that were asked about.
+    #[serde(default)]
+    pub positions: Vec<Position>,
+    /// The token that is followed at those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tracked: Option<Tracked>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Position {
+    pub position: usize,
+    /// The prompt's own token there.
+    pub token: String,
+    /// At each layer, the likeliest to come next.
+    pub top: Vec<Guess>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tracked {
+    pub id: u32,
+    pub token: String,
+    /// `[place among the positions][layer]`.
+    pub logprob: Vec<Vec<f32>>,
+    /// Likewise. The likeliest token has rank 1.
+    pub rank: Vec<Vec<usize>>,
+}
+
+/// What the lens shows of one stream.
+#[derive(Clone)]
+struct Reading {
+    top: Vec<Guess>,
+    /// The tracked token's log-probability and rank.
+    tracked: Option<(f32, usize)>,
+}
+
+/// One layer's likeliest tokens.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The layer.
+    pub layer: usize,
+    /// The likeliest first.
+    pub top: Vec<Guess>,
+}
+
+/// A token and its log-probability.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Guess {
+    /// The token's id.
+    pub id: u32,
+    /// Its text.
+    pub token: String,
+    /// Its log-probability.
+    pub logprob: f32,
+}
+
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The first layer from which the model's own answer is the top token at every layer.
+    pub settled_layer: Option<usize>,
+}
+
+impl Outcome {
+    /// The likeliest token at the output.
+    fn answer(&self) -> Option<&Guess> {
+        self.layers.last()?.top.first()
+    }
+
+    fn settled_layer(&self) -> Option<usize> {
+        let answer = self.answer()?;
+        let differs = |layer: &Layer| layer.top.first().is_none_or(|guess| guess.id != answer.id);
+        Some(self.layers.iter().rposition(differs).map_or(0, |layer| layer + 1))
+    }
+}
+
+/// The likeliest next tokens at each layer, by the settings `prompt`, `top`, `positions` and `track`.
+pub fn run(subject: &Subject, settings: &Settings) -> Result<Outcome> {
+    subject.accept(settings, "prompt top positions track")?;
+    let model = subject.model;
+    let shape = subject.shape();
+    let tokenizer = subject.tokenizer();
+    let prompt = &Prompt::parse(&settings.prompt)?;
+    let track = settings.tracked_token(prompt, tokenizer, shape)?;
+    let top = settings.top;
+    require!(
+        (1..=shape.vocabulary).contains(&top),
+        "{} must be from 1 to {}, not {top}",
+        setting("top"),
+        shape.vocabulary
+    );
+    let token_ids = tokenizer.tokenize(shape, prompt, &[])?.ids;
+    let length = token_ids.len();
+    let asked = match settings.parsed_positions()? {
+        Some(positions) => positions.within(length)?,
+        None => (length.saturating_sub(USUAL_POSITIONS)..length).collect(),
+    };
+    let read_at: Vec<usize> = asked.iter().copied().chain([length - 1]).collect();
+    model.check_reads(read_at.len() * (shape.layers + 1) * shape.width)?;
+
+    let mut batch = model.batch();
+    let run = subject.prompt(&mut batch, &token_ids)?;
+    let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), read_at.iter().copied()));
+    let reads = reads.collect::<Result<Vec<_>>>()?;
+    subject.progress.begin("Reading each layer");
+    let results = subject.run(&batch)?;
+    let streams = reads.into_iter().map(|read| results.get(read)).collect::<Result<Vec<_>>>()?;
+    let streams = Tensor::stack(&streams, 1)?; // [position, layer, width]
+
+    let last = readings(subject, &streams.get(asked.len())?, top, None)?;
+    let layers = last.into_iter().enumerate().map(|(layer, reading)| Layer { layer, top: reading.top }).collect();
+    let all = readings(subject, &streams.narrow(0, 0, asked.len())?.flatten_to(1)?, 1, track)?;
+    let by_position = || all.chunks(shape.layers + 1);
+    let position = |(&position, readings): (&usize, &[Reading])| Position {
+        position,
+        token: tokenizer.token(token_ids[position]),
+        top: readings.iter().flat_map(|reading| reading.top.clone()).collect(),
+    };
+    let followed = || by_position().map(|readings| readings.iter().filter_map(|reading| reading.tracked).unzip());
+    let tracked = track.map(|id| {
+        let (logprob, rank) = followed().unzip();
+        Tracked { id, token: tokenizer.token(id), logprob, rank }
+    });
+    let positions = asked.iter().zip(by_position()).map(position).collect();
+    let Prompt { text, conversation } = prompt.clone();
+    Ok(Outcome { prompt: text, conversation, token_ids, layers, positions, tracked })
+}
+
+/// One for each row of `streams`.
+fn readings(subject: &Subject, streams: &Tensor, top: usize, track: Option<u32>) -> Result<Vec<Reading>> {
+    let reading = |logprobs: &Vec<f32>| {
+        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let mut ranked: Vec<(u32, f32)> = (0..).zip(logprobs.iter().copied()).collect();
+        ranked.select_nth_unstable_by(top - 1, likelier);
+        ranked[..top].sort_by(likelier);
+        let guess = |&(id, logprob): &(u32, f32)| Guess { id, token: subject.tokenizer().token(id), logprob };
+        let with_rank = |own: f32| (own, 1 + logprobs.iter().filter(|&&other| other > own).count());
+        Reading {
+            top: ranked[..top].iter().map(guess).collect(),
+            tracked: track.map(|id| with_rank(logprobs[id as usize])),
+        }
+    };
+    subject.progress.begin("Applying the output head");
+    let rows = streams.dim(0)?;
+    let step = subject.model.head_rows();
+    let mut found = Vec::new();
+    for start in (0..rows).step_by(step) {
+        subject.progress.proceed(start as f64 / rows as f64)?;
+        let logprobs = subject.model.unembed(&streams.narrow(0, start, step.min(rows - start))?)?;
+        found.extend(logprobs.to_vec2()?.iter().map(reading));
+    }
+    Ok(found)
+}

@@ -1,0 +1,96 @@
+//! Can a result on these pairs be trusted? It is measured against the clean margin, or against the change in margin, and
+//! means little if that is slight, noisy or reversed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Evidence;
+use crate::experiments::restore::MarginKind;
+use crate::figures::of_value;
+use crate::stats::{Estimate, mean_with_interval};
+
+/// What a result on pairs is measured against.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Yardstick {
+    /// The margin on the clean prompt.
+    CleanMargin,
+    /// The clean margin less the corrupt one.
+    Change,
+}
+
+/// Why a [`Yardstick`] cannot be relied on.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Doubt {
+    /// Its interval over pairs holds 0.
+    Noisy,
+    /// Its mean is too near 0 to divide by.
+    Slight,
+    /// Its mean is negative.
+    Reversed,
+}
+
+/// Whether some pairs show the behaviour that is to be explained.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PairVerdict {
+    /// What the result is measured against.
+    pub yardstick: Yardstick,
+    /// Its mean over the pairs.
+    pub size: Estimate,
+    /// Why that cannot be relied on, if it cannot.
+    pub doubt: Option<Doubt>,
+    /// The rows in which it has the other sign than the mean.
+    pub reversed: Vec<usize>,
+}
+
+impl MarginKind {
+    /// A margin, or a change in one, that is too slight to divide by.
+    pub(crate) fn slight(self) -> f64 {
+        match self {
+            Self::Margin => 0.1,
+            Self::Probability => 0.01,
+        }
+    }
+}
+
+impl PairVerdict {
+    /// `sizes` has the yardstick of each pair, and `rows` their rows.
+    pub(crate) fn new(
+        yardstick: Yardstick,
+        sizes: &[f64],
+        rows: impl Iterator<Item = usize>,
+        metric: MarginKind,
+    ) -> Self {
+        let size = mean_with_interval(sizes);
+        let goes_both_ways = [1.0, -1.0].iter().all(|sign| sizes.iter().any(|size| sign * size > 0.0));
+        let doubt = match yardstick {
+            _ if sizes.is_empty() => None,
+            Yardstick::Change if goes_both_ways && (size.low..=size.high).contains(&0.0) => Some(Doubt::Noisy),
+            _ if size.value.abs() < metric.slight() => Some(Doubt::Slight),
+            _ if size.value < 0.0 => Some(Doubt::Reversed),
+            Yardstick::CleanMargin if size.low <= 0.0 => Some(Doubt::Noisy),
+            _ => None,
+        };
+        let reversed = rows.zip(sizes).filter(|(_, own)| *own * size.value < 0.0).map(|(row, _)| row).collect();
+        Self { yardstick, size, doubt, reversed }
+    }
+
+    /// What must be said with any headline figure on these pairs.
+    pub(crate) fn remark(&self) -> Option<String> {
+        let what = if self.yardstick == Yardstick::Change { "change in margin" } else { "clean margin" };
+        self.doubt.map(|doubt| format!("the {what} is {}", of_value(&json!(doubt))))
+    }
+}
+
+impl Evidence {
+    pub(crate) fn sizes(&self, yardstick: Yardstick) -> Vec<f64> {
+        if yardstick == Yardstick::Change { self.changes() } else { self.clean() }
+    }
+
+    pub(crate) fn judge(&self, yardstick: Yardstick) -> PairVerdict {
+        PairVerdict::new(yardstick, &self.sizes(yardstick), self.pairs.iter().map(|pair| pair.row), self.metric)
+    }
+}

@@ -1,0 +1,90 @@
+//! Can the effects be trusted? That depends on the pairs, and for a gradient's estimates on those that were checked.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Checked, Outcome, Patched};
+use crate::experiments::pairs::{PairVerdict, Yardstick};
+
+/// A pair is weak if its change is under this share of the median pair's, or goes the other way.
+const WEAK: f32 = 0.25;
+/// Estimates are close if none is off by more than this share of the largest exact effect.
+const CLOSE: f64 = 0.25;
+/// Estimates are also close if none is off by more than this.
+const NEGLIGIBLE: f64 = 0.01;
+
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// Whether the pairs differ in margin.
+    pub pairs: PairVerdict,
+    /// The pairs that have little say, if there are any.
+    pub weak: Option<Weak>,
+    /// For each kind of site, how its checked estimates did, if any was checked.
+    pub estimates: Vec<Option<Accuracy>>,
+}
+
+/// The pairs whose change in margin is under a quarter of the median, or goes the other way.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Weak {
+    /// The median change.
+    pub median: f32,
+    /// Their rows.
+    pub rows: Vec<usize>,
+}
+
+/// How a gradient's estimates compare with exact patching.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Accuracy {
+    /// The checked cell whose estimate is furthest off.
+    pub worst: Checked,
+    /// How far off it is.
+    pub error: f64,
+    /// Whether that is small beside the largest exact effect.
+    pub is_close: bool,
+}
+
+impl Outcome {
+    /// Each pair with its row.
+    pub(crate) fn with_rows(&self) -> impl Iterator<Item = (usize, &Patched)> {
+        self.pairs.iter().enumerate().map(|(index, pair)| (pair.row.unwrap_or(index), pair))
+    }
+
+    /// The pooled cell of largest magnitude, after its row and its column.
+    pub(super) fn largest_effect(&self) -> Option<(usize, usize, f64)> {
+        let effects = crate::experiments::pages::cells(self.pooled())
+            .filter_map(|(row, column, effect)| Some((row, column, (*effect)?)));
+        effects.max_by(|a, b| a.2.abs().total_cmp(&b.2.abs()))
+    }
+
+    pub(super) fn verdict(&self) -> Verdict {
+        let changes: Vec<f64> = self.pairs.iter().map(|pair| f64::from(pair.change)).collect();
+        Verdict {
+            pairs: PairVerdict::new(Yardstick::Change, &changes, self.with_rows().map(|(row, _)| row), self.metric),
+            weak: self.weak_pairs(),
+            estimates: [self].into_iter().chain(&self.others).map(Self::accuracy).collect(),
+        }
+    }
+
+    fn weak_pairs(&self) -> Option<Weak> {
+        let mut changes: Vec<f32> = self.pairs.iter().map(|pair| pair.change).collect();
+        changes.sort_by(f32::total_cmp);
+        let median = (changes.get(changes.len() / 2)? + changes[(changes.len() - 1) / 2]) / 2.0;
+        let rows: Vec<usize> =
+            self.with_rows().filter(|(_, pair)| pair.change / median < WEAK).map(|(row, _)| row).collect();
+        (!rows.is_empty()).then_some(Weak { median, rows })
+    }
+
+    fn accuracy(&self) -> Option<Accuracy> {
+        let error = |cell: &Checked| (cell.estimate - cell.exact.value).abs();
+        let worst = self.checked.iter().max_by(|a, b| error(a).total_cmp(&error(b)))?;
+        let largest = self.checked.iter().map(|cell| cell.exact.value.abs()).fold(0.0, f64::max);
+        Some(Accuracy {
+            worst: worst.clone(),
+            error: error(worst),
+            is_close: error(worst) <= NEGLIGIBLE.max(CLOSE * largest),
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! Which heads feed these? Path patching, with each earlier head as the sender in turn.
+//!
+//! 1. Run the clean prompt with the sender's output from the corrupt one, and every other head's held as it was.
+//! 2. Run the clean prompt with only the receivers' inputs from that run. If the logits receive, the first run is enough.
+//!
+//! ```text
+//! effect = Σ (patched margin − clean margin) / Σ clean margin          over pairs
+//! ```
+
+mod page;
+mod settings;
+
+use serde::{Deserialize, Serialize};
+
+use super::Subject;
+use super::contrast::Contrast;
+use super::restore::{Direction, EQUAL_MARGINS};
+use crate::Result;
+use crate::engine::edges::Input;
+use crate::engine::{Batch, Edit, Results, Run, Site};
+use crate::error::{require, setting};
+use crate::experiments::pairs::{Evidence, TokenizedPairs};
+use crate::stats::{Ratio, Resamples, mean};
+
+pub use settings::Settings;
+
+/// How many senders are passed on to a recipe's next step.
+const HELPERS: usize = 3;
+
+/// `[block][head]`.
+type Grid = Vec<Vec<Option<f64>>>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// None if the logits receive.
+    pub receivers: Vec<Receiver>,
+    /// If some of those are key heads that several query heads share: how many do.
+    pub queries_per_key: Option<usize>,
+    /// `None` where the sender is not before a receiver.
+    pub effect: Grid,
+    /// The ends of each effect's bootstrap interval over pairs.
+    pub low: Grid,
+    pub high: Grid,
+    #[serde(flatten)]
+    pub evidence: Evidence,
+}
+
+/// For `k` and `v`, the head is a key head.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Receiver {
+    pub block: usize,
+    pub input: Input,
+    pub head: usize,
+}
+
+struct Tracer<'a> {
+    subject: &'a Subject<'a>,
+    receivers: &'a [Receiver],
+    /// The blocks under this one send.
+    senders: usize,
+}
+
+impl Tracer<'_> {
+    /// The run in which the receivers get what one sender would send them from the corrupt prompt.
+    fn patched(&self, batch: &mut Batch, pair: &Contrast, block: usize, head: usize) -> Result<Run> {
+        let clean = self.subject.prompt(batch, &pair.clean.ids)?;
+        let corrupt = self.subject.prompt(batch, &pair.corrupt.ids)?;
+        // With the heads held, nothing passes between positions, and the logits read only the last.
+        let length = pair.clean.ids.len();
+        let first = if self.receivers.is_empty() { length - 1 } else { pair.alignment.start };
+        let positions: Vec<usize> = (first..length).collect();
+
+        let sending: Vec<usize> = pair.alignment.joint_positions().filter(|&position| position >= first).collect();
+        let sent = Direction::Corrupt.edit(pair, Site::Head(block), Some(head), &sending, corrupt);
+        let held = (block..self.senders).map(|own| Edit::replace(Site::Head(own), positions.clone(), clean));
+        let direct = batch.branch(clean, held.chain(sent))?;
+        if self.receivers.is_empty() {
+            return Ok(direct);
+        }
+
+        let by_site = self.receivers.chunk_by(|a, b| (a.block, a.input) == (b.block, b.input));
+        let received = by_site.filter(|own| own[0].block > block).map(|own| {
+            let heads: Vec<usize> = own.iter().map(|receiver| receiver.head).collect();
+            Edit::replace_units(own[0].input.site().at(own[0].block), &heads, positions.clone(), direct)
+        });
+        batch.branch(clean, received)
+    }
+}
+
+/// Patches the path from each earlier head in turn, by the settings `to`, `through`, `metric` and `seed`.
+pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Result<Outcome> {
+    subject.accept(settings, "to through metric seed")?;
+    given.require_one_token("`paths`", subject.tokenizer())?;
+    let shape = subject.shape();
+    let receivers = settings.receivers(shape)?;
+    let metric = settings.metric;
+    let evidence = given.measure(subject, metric)?;
+    let clean = evidence.clean();
+    require!(
+        mean(clean.iter().copied()).abs() >= f64::from(EQUAL_MARGINS),
+        "the clean margin is 0 on average, so no share of it is defined; check the answers and {}",
+        setting("answer_space")
+    );
+
+    let senders = receivers.iter().map(|receiver| receiver.block).max().unwrap_or(shape.layers);
+    let tracer = Tracer { subject, receivers: &receivers, senders };
+    let items: Vec<_> =
+        given.pairs().into_iter().flat_map(|pair| (0..senders).map(move |block| (pair, block))).collect();
+    let changes: Vec<Vec<f32>> = subject.measure(
+        "Patching paths",
+        &items,
+        |&(_, block)| shape.layers - block,
+        |batch, &(pair, block)| {
+            let unpatched = subject.prompt(batch, &pair.clean.ids)?;
+            let unpatched = metric.ask(batch, unpatched, &pair.clean)?;
+            let mut asked = Vec::new();
+            for head in 0..shape.heads {
+                let patched = tracer.patched(batch, pair, block, head)?;
+                asked.push(metric.ask(batch, patched, &pair.clean)?);
+            }
+            Ok(move |results: &Results| {
+                let margin = |asked| metric.margin(asked, pair.right, results);
+                asked.iter().map(|asked| Ok(margin(asked)? - margin(&unpatched)?)).collect()
+            })
+        },
+    )?;
+
+    let resamples = Resamples::new(clean.len(), settings.measuring.common.seed);
+    let effect = |block: usize, head: usize| {
+        let of_sender = || changes.chunks(senders).map(|blocks| f64::from(blocks[block][head])).collect::<Vec<_>>();
+        (block < senders).then(|| resamples.ratio(&of_sender(), &clean))
+    };
+    let cells: Vec<Vec<_>> =
+        (0..shape.layers).map(|block| (0..shape.heads).map(|head| effect(block, head)).collect()).collect();
+    let [effect, low, high] = Ratio::grids(&cells);
+    Ok(Outcome {
+        queries_per_key: receivers.iter().find_map(|receiver| receiver.input.site().queries_per_key(shape)),
+        effect,
+        low,
+        high,
+        receivers,
+        evidence,
+    })
+}
+
+impl Outcome {
+    /// Each sender's block and head with its effect, from the most negative.
+    pub fn ranked(&self) -> Vec<(usize, usize, Ratio)> {
+        let mut senders = Vec::new();
+        for (block, effects) in self.effect.iter().enumerate() {
+            for (head, &effect) in effects.iter().enumerate() {
+                let end = |grid: &Grid| *grid.get(block)?.get(head)?;
+                senders.extend(
+                    effect.map(|value| (block, head, Ratio { value, low: end(&self.low), high: end(&self.high) })),
+                );
+            }
+        }
+        senders.sort_by(|a, b| a.2.value.total_cmp(&b.2.value));
+        senders
+    }
+
+    /// The few heads that do most for the answer, of those that have earlier heads to receive from.
+    pub fn helpers(&self) -> Vec<(usize, usize)> {
+        let clean = mean(self.evidence.clean());
+        let change = |effect: &Ratio| effect.value * clean;
+        let mut senders = self.ranked();
+        senders.sort_by(|a, b| change(&a.2).total_cmp(&change(&b.2)));
+        let helping = senders.into_iter().filter(|(block, _, effect)| *block > 0 && change(effect) < 0.0);
+        helping.take(HELPERS).map(|(block, head, _)| (block, head)).collect()
+    }
+}

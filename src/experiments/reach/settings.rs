@@ -1,0 +1,97 @@
+//! The command `reach`: its settings, its job, and the figures that sum it up.
+
+use super::{ADAPTED, FROZEN, Metric, Outcome, Published, Verdict, page, published, run};
+use crate::Result;
+use crate::checkpoint::{Checkpoint, Prompting};
+use crate::experiments::setup::{Caller, Job, Measuring, ProgramSettings, Sample, Session};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{List, settings};
+use crate::stats::Bound;
+use crate::tasks::Design;
+
+settings! {
+    /// How many lines of a chain does the model follow?
+    #[help(format!(
+        "By default: {FROZEN}. With an adapter: {ADAPTED}, beside the frozen model.\n\n\
+         Example:\n  chainprobe reach --model smollm2-135m --depths 1-4 --n 50"
+    ))]
+    pub struct Settings {
+        /// The chain lengths to test: 1,2,4 or 1-6 or 1:7
+        #[rules(alias("depth"))]
+        pub depths: Option<List>,
+        /// The accuracy that reach is read from
+        #[rules(usually("choice; exact with an adapter or without candidates"))]
+        pub metric: Option<Metric>,
+        pub source: ProgramSettings,
+        pub measuring: Measuring,
+    }
+}
+
+impl Experiment for Settings {
+    const KIND: &'static str = "reach";
+    const TITLE: &'static str = "Reach";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
+        let seed = session.seed;
+        let usual = self.usual();
+        let sampled = self.source.sample(&session.checkpoint, seed, &mut self.depths, usual)?;
+        let has_choice = sampled.programs.values.iter().all(|program| program.candidates.len() > 1);
+        let usual_metric = if has_choice && self.measuring.adapter.is_none() { Metric::Choice } else { Metric::Exact };
+        let metric = *self.metric.get_or_insert(usual_metric);
+        let published = self.published(&session.checkpoint, &sampled.supply.programs.design);
+        session.job(&self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
+            sampled
+                .scored(subject, || Ok(Outcome { published, ..run(subject, &sampled.programs.values, metric, seed)? }))
+        })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(self.measuring.passes() * self.source.tokens(self.usual(), self.depths.clone()))
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict()
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let metric = page::metric_name(outcome.metric);
+        let Some(reach) = outcome.curve.reach else {
+            return vec![Headline::of(&format!("{metric} accuracy"), verdict.overall)];
+        };
+        let remark = match (reach.bound, reach.between) {
+            (Some(Bound::Lower), _) => Some("a lower bound".into()),
+            (Some(Bound::Upper), _) => Some("an upper bound".into()),
+            (None, gap) => gap.map(|[near, far]| format!("interpolated between {near} and {far}")),
+        };
+        let interval = remark.is_none().then_some([reach.low, reach.high]);
+        vec![Headline::new(&format!("reach by {metric} accuracy"), reach.value).within(interval).remarking(remark)]
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(self, saved, outcome, verdict)
+    }
+}
+
+impl Settings {
+    pub(crate) fn usual(&self) -> &'static Sample {
+        if self.measuring.adapter.is_some() { &ADAPTED } else { &FROZEN }
+    }
+
+    /// The paper's result for a model, if these settings are the paper's.
+    fn published(&self, checkpoint: &Checkpoint, design: &Design) -> Option<Published> {
+        let of_paper = Design { chains: FROZEN.chains, order: FROZEN.order, ..Design::default() };
+        let is_comparable = Design { seed: 0, roots: None, ..design.clone() } == of_paper
+            && self.source.programs.is_none()
+            && self.measuring.adapter.is_none()
+            && self.measuring.looping.loops.is_none()
+            && *checkpoint.tokenizer().prompting() == Prompting::default()
+            && self.metric == Some(Metric::Choice);
+        let (choice, reach) = published::curve(checkpoint.id()).filter(|_| is_comparable)?;
+        Some(Published { choice: choice.into(), reach })
+    }
+}

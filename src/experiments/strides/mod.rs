@@ -1,0 +1,205 @@
+//! Which heads read how far up the chain?
+//!
+//! A head's score at stride j is its attention from a line's pointer to the pointer j levels up the same chain, less its
+//! attention to the next chain's pointer at that level, averaged over lines. At level 1 the root stands for the pointer.
+
+mod page;
+mod settings;
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
+
+use super::Subject;
+use super::setup::Sample;
+use crate::Result;
+use crate::engine::Results;
+use crate::error::{require, setting};
+use crate::experiments::scoring::question_of;
+use crate::stats::{argmax, mean};
+use crate::tasks::{Format, Order, Program, Spans};
+
+pub use settings::Settings;
+
+/// A head whose score at stride 1 is above this reads the parent line.
+pub(crate) const PARENT_SCORE: f64 = 0.1;
+
+/// The paper looks no further up a chain than this.
+const FURTHEST: usize = 12;
+
+/// `[block][head][stride - 1]`.
+type Scores = Vec<Vec<Vec<f64>>>;
+
+/// Which heads count as parent-reading.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
+#[serde(rename_all = "lowercase")]
+pub enum Select {
+    /// Every head that scores above 0.1 at stride 1
+    All,
+    /// As in the paper: each block's best head, if it does so on the held-out half; from an adapter's layer up
+    Best,
+}
+
+/// The result of [`run`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The (block, head) pairs that score above 0.1 at stride 1, the strongest first.
+    pub parent_heads: Vec<(usize, usize)>,
+    /// The other heads that are their block's best, and score above 0.1, at a stride from 2 to 12.
+    #[serde(default)]
+    pub(crate) far_heads: Vec<(usize, usize)>,
+    /// `[block][stride - 1]`.
+    pub best: Vec<Vec<Best>>,
+    /// Every head's mean score over all programs, `[block][head][stride - 1]`.
+    pub scores: Vec<Vec<Vec<f64>>>,
+    /// The evidence.
+    pub programs: Vec<Program>,
+}
+
+/// A block's best head at one stride.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Best {
+    /// The head with the highest score on the first half of the programs.
+    pub head: usize,
+    /// Its score on the second half.
+    pub score: f64,
+}
+
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The longest stride at which a block's best head scores above 0.1.
+    pub longest_stride: Option<usize>,
+}
+
+/// Scores every head at every stride. The programs must be of one depth, and `format` must be theirs.
+pub fn run(subject: &Subject, programs: &[Program], format: &Format) -> Result<Outcome> {
+    require!(programs.len() >= 2, "strides need at least 2 programs: half to pick each head, and half to score it");
+    let shape = subject.shape();
+    let spans = |program| {
+        question_of(subject.tokenizer(), shape, program)?;
+        Spans::new(program, format, subject.tokenizer())
+    };
+    let spans = programs.iter().map(spans).collect::<Result<Vec<_>>>()?;
+    let depth = spans[0].depth;
+    require!(
+        spans.iter().all(|spans| spans.depth == depth),
+        "the programs differ in depth; choose one with {}",
+        setting("depth")
+    );
+    require!(
+        depth >= 2 && spans.iter().all(|spans| spans.chains >= 2),
+        "strides need 2 chains and a depth of at least 2"
+    );
+
+    let each: Vec<Scores> = subject.measure(
+        "Reading attention",
+        &spans,
+        |spans| spans.ids.len(),
+        |batch, spans| {
+            let run = subject.prompt(batch, &spans.ids)?;
+            let pointers = || spans.pointers().map(|(chain, level)| spans.line(chain, level).pointer);
+            let reads =
+                (0..shape.layers).map(|block| batch.attention(run, block, pointers())).collect::<Result<Vec<_>>>()?;
+            Ok(move |results: &Results| {
+                let block = |read| Ok(scores(spans, &results.get::<crate::engine::Tensor>(read)?.to_vec3()?));
+                reads.into_iter().map(block).collect::<Result<Vec<_>>>()
+            })
+        },
+    )?;
+
+    let average = |programs: &[Scores], block: usize, head: usize, stride: usize| {
+        mean(programs.iter().map(|program| program[block][head][stride]))
+    };
+    let (picking, scoring) = each.split_at(each.len() / 2);
+    let best = |block: usize, stride: usize| {
+        let head = argmax((0..shape.heads).map(|head| average(picking, block, head, stride)));
+        Best { head, score: average(scoring, block, head, stride) }
+    };
+    let best = (0..shape.layers).map(|block| (0..depth - 1).map(|stride| best(block, stride)).collect()).collect();
+    let of_head = |block, head| (0..depth - 1).map(|stride| average(&each, block, head, stride)).collect();
+    let scores: Scores =
+        (0..shape.layers).map(|block| (0..shape.heads).map(|head| of_head(block, head)).collect()).collect();
+
+    let heads = (0..shape.layers).flat_map(|block| (0..shape.heads).map(move |head| (block, head)));
+    let mut parent_heads: Vec<_> = heads.filter(|&(block, head)| scores[block][head][0] > PARENT_SCORE).collect();
+    parent_heads.sort_by(|a, b| scores[b.0][b.1][0].total_cmp(&scores[a.0][a.1][0]));
+    let outcome = Outcome { parent_heads, far_heads: Vec::new(), best, scores, programs: programs.to_vec() };
+    Ok(outcome.with_far_heads(0))
+}
+
+/// `[head][stride - 1]`, from the weights `[pointer][head][key]`.
+fn scores(spans: &Spans, weights: &[Vec<Vec<f32>>]) -> Vec<Vec<f64>> {
+    let score = |head: usize, stride: usize| {
+        let lines = spans.pointers().zip(weights).filter(|&((_, level), _)| level > stride);
+        mean(lines.map(|((chain, level), heads)| {
+            let to = |chain: usize| heads[head][spans.line(chain, level - stride).pointer];
+            to(chain) - to((chain + 1) % spans.chains)
+        }))
+    };
+    (0..weights[0].len()).map(|head| (1..spans.depth).map(|stride| score(head, stride)).collect()).collect()
+}
+
+impl Outcome {
+    /// The blocks' best heads that score above 0.1 at some strides, from a block up.
+    fn best_heads(&self, strides: RangeInclusive<usize>, from: usize) -> BTreeSet<(usize, usize)> {
+        let mut heads = BTreeSet::new();
+        for (block, by_stride) in self.best.iter().enumerate().skip(from) {
+            let passing =
+                (1..).zip(by_stride).filter(|(stride, best)| strides.contains(stride) && best.score > PARENT_SCORE);
+            heads.extend(passing.map(|(_, best)| (block, best.head)));
+        }
+        heads
+    }
+
+    fn with_far_heads(self, from: usize) -> Self {
+        let far_heads =
+            self.best_heads(2..=FURTHEST, from).into_iter().filter(|head| !self.parent_heads.contains(head));
+        Self { far_heads: far_heads.collect(), ..self }
+    }
+
+    /// With the paper's parent-reading heads in place of ours: at most one in a block, from a block up.
+    pub(crate) fn with_best_heads(self, from: usize) -> Self {
+        let mut parent_heads: Vec<_> = self.best_heads(1..=1, from).into_iter().collect();
+        parent_heads.sort_by(|a, b| self.best[b.0][0].score.total_cmp(&self.best[a.0][0].score));
+        Self { parent_heads, ..self }.with_far_heads(from)
+    }
+}
+
+/// Heads as `ablate --heads` takes them.
+pub(crate) fn flag(heads: &[(usize, usize)]) -> String {
+    heads.iter().map(|(block, head)| format!("{block}.{head}")).collect::<Vec<_>>().join(",")
+}
+
+/// The paper's programs.
+pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Interleaved, depths: &[16], n: 60 };
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_papers_heads_are_the_best_of_their_blocks_from_the_adapters_layer_up() {
+        let block = |strides: [(usize, f64); 3]| strides.map(|(head, score)| Best { head, score }).into();
+        let best = vec![
+            block([(0, 0.9), (1, 0.9), (1, 0.9)]),
+            block([(2, 0.2), (2, 0.5), (3, 0.3)]),
+            block([(1, 0.05), (1, 0.2), (0, 0.1)]),
+            block([(3, 0.4), (0, 0.0), (0, 0.0)]),
+        ];
+        let all = Outcome {
+            parent_heads: vec![(0, 0), (1, 1), (1, 2)],
+            far_heads: vec![],
+            best,
+            scores: vec![],
+            programs: vec![],
+        };
+        let Outcome { parent_heads, far_heads, .. } = all.with_best_heads(1);
+        assert_eq!((parent_heads, far_heads), (vec![(3, 3), (1, 2)], vec![(1, 3), (2, 1)]));
+    }
+}

@@ -1,0 +1,60 @@
+//! The page of `strides`.
+
+use super::{Outcome, PARENT_SCORE, Verdict, flag};
+use crate::experiments::pages::{adapter_flags, cells, command, numbered, transposed};
+use crate::figures::{Figure, Heatmap, Page, Panel, Scale, Shown, Table, counted, row};
+use crate::saved::Saved;
+
+pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+    let scores: Vec<Vec<f64>> =
+        outcome.best.iter().map(|strides| strides.iter().map(|best| best.score).collect()).collect();
+    let subject = saved.subject();
+    let heads = flag(&outcome.parent_heads);
+    let mut notes = Vec::new();
+    let mut next = Vec::new();
+    notes.extend(verdict.longest_stride.map(|stride| {
+        format!("The longest stride at which a block's best head scores above {PARENT_SCORE} is {stride}.")
+    }));
+    let answer = if heads.is_empty() {
+        format!("No head of {subject} reads the parent line: none scores above {PARENT_SCORE} at stride 1.")
+    } else {
+        let adapter = adapter_flags(saved);
+        next.push(command(saved, "ablate", &format!("{adapter} --heads {heads}")));
+        format!("{subject} has {}: {heads}", counted(outcome.parent_heads.len(), "parent-reading head"))
+    };
+
+    let parent_score = |block: usize, head: usize| outcome.scores.get(block)?.get(head)?.first().copied();
+    let parents = outcome.parent_heads.iter().map(|&(block, head)| row![block, head, parent_score(block, head)]);
+    let best = cells(&outcome.best).map(|(block, stride, best)| row![block, stride + 1, best.head, best.score]);
+    let shown = if heads.is_empty() { Shown::OnPage } else { Shown::Everywhere };
+    let tables = vec![
+        Table::new("heads", shown, "block, head, score", parents),
+        Table::new("strides", Shown::OnPage, "block, stride, best_head, score", best),
+    ];
+
+    let heatmap = |y_label: &str, first: usize, by_block: &[Vec<f64>]| {
+        let cells = transposed(by_block);
+        let heatmap = Heatmap::by_layer(
+            y_label,
+            numbered(first, cells.len()),
+            vec![Panel::new("", cells)],
+            Scale::Diverging,
+            "own chain less other",
+        );
+        Heatmap { x_label: "block".into(), ..heatmap }
+    };
+    let at_one: Vec<Vec<f64>> =
+        outcome.scores.iter().map(|heads| heads.iter().filter_map(|head| head.first().copied()).collect()).collect();
+    let caption = "Attention from a pointer to the pointer some levels up its own chain, less that to the other chain's. Each \
+                   block's best head is picked on half the programs and scored on the other half.";
+    let figures = vec![
+        Figure::new("strides", &format!("Strides in {subject}"), caption, heatmap("levels up", 1, &scores)),
+        Figure::new(
+            "heads",
+            &format!("Parent-line attention in {subject}"),
+            "Every head at stride 1, on all programs.",
+            heatmap("head", 0, &at_one),
+        ),
+    ];
+    Page { answer, notes, next, tables, figures, ..Page::default() }
+}

@@ -1,0 +1,66 @@
+//! The command `strides`: its settings, its job, and the figures that sum it up.
+
+use super::{Outcome, PARENT_SCORE, Select, USUAL, Verdict, page, run};
+use crate::Result;
+use crate::experiments::pages::cells;
+use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Session};
+use crate::experiments::{Cost, Experiment, Headline, Workload};
+use crate::figures::Page;
+use crate::saved::Saved;
+use crate::settings::{choices, settings};
+
+choices!(Select);
+
+settings! {
+    /// Which attention heads read how far up the chain?
+    #[help(format!("By default: {USUAL}.\n\nExample:\n  chainprobe strides --model smollm2-135m --depth 6"))]
+    pub struct Settings {
+        /// The length of the programs' chains
+        #[rules(alias("depths"), usually(USUAL.depths()))]
+        pub depth: Option<usize>,
+        /// Which heads count as reading the parent line
+        pub select: Select = Select::All,
+        pub source: ProgramSettings,
+        pub measuring: Measuring,
+    }
+}
+
+impl Experiment for Settings {
+    const KIND: &'static str = "strides";
+    const TITLE: &'static str = "Strides";
+    type Outcome = Outcome;
+    type Verdict = Verdict;
+
+    fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
+        self.source.keep_in_order(&USUAL);
+        let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, &USUAL)?;
+        session.job(&self)?.measuring(&sampled)?.on_subject(move |subject| {
+            let outcome = run(subject, &sampled.programs.values, sampled.format())?;
+            Product::of(&match self.select {
+                Select::All => outcome,
+                Select::Best => outcome.with_best_heads(subject.adapter_layer().unwrap_or(0)),
+            })
+        })
+    }
+
+    fn cost(&self, _: &Workload) -> Cost {
+        Cost::Tokens(self.source.tokens(&USUAL, self.depth))
+    }
+
+    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
+        let passing = cells(&outcome.best).filter(|(.., best)| best.score > PARENT_SCORE);
+        Verdict { longest_stride: passing.map(|(_, stride, _)| stride + 1).max() }
+    }
+
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        vec![
+            Headline::new("parent-reading heads", outcome.parent_heads.len() as f64),
+            Headline::new("longest stride", verdict.longest_stride.unwrap_or(0) as f64),
+        ]
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(saved, outcome, verdict)
+    }
+}

@@ -1,0 +1,156 @@
+//! What follows from several results together. It is saved in the `result.json` of a study or a report.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Result;
+use crate::experiments::lab::warm_up::{self, WarmUp};
+use crate::experiments::pages::is_on_facts;
+use crate::experiments::sweep::{self, Bracket};
+use crate::experiments::{Headline, cutoff};
+use crate::saved::{Saved, Study};
+use crate::settings::as_stored;
+use crate::settings::distinct;
+use crate::stats::{Estimate, mean};
+use serde::Deserialize;
+
+#[derive(Serialize)]
+pub(crate) struct Findings {
+    /// The headline figures of each task whose step has a matrix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub matrix: Vec<MatrixTask>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cutoffs: Vec<TestedCutoff>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<RuleRecord>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warm_ups: Vec<WarmUp>,
+}
+
+/// One task of a matrix.
+#[derive(Serialize)]
+pub(crate) struct MatrixTask {
+    pub task: String,
+    pub step: String,
+    /// Its value on each axis along which its step varies.
+    pub axes: BTreeMap<String, Value>,
+    /// `None` if the task failed.
+    pub headlines: Option<Vec<Headline>>,
+}
+
+/// A cutoff, beside the bracket that a sweep measured on its model if there is one.
+#[derive(Serialize)]
+pub(crate) struct TestedCutoff {
+    /// The place among the results of the cutoff, or of a sweep that has its own.
+    pub result: usize,
+    pub cutoff: Estimate,
+    pub evidence: Option<cutoff::Evidence>,
+    pub bracket: Option<Bracket>,
+    pub passes: Option<bool>,
+}
+
+/// How one rule of prediction did on several sweeps.
+#[derive(Serialize)]
+pub(crate) struct RuleRecord {
+    pub rule: String,
+    /// For each sweep, the layer that it predicts, held within the model.
+    pub layers: Vec<Option<f64>>,
+    /// For each sweep, how far that is from the bracket. `None` where the layers tested do not settle it.
+    pub errors: Vec<Option<f64>>,
+    /// On how many sweeps it is within one layer.
+    pub passes: usize,
+    pub mean_distance: f64,
+    pub worst_distance: Option<f64>,
+}
+
+pub(super) fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str) -> Result<Vec<(&'a Saved, T)>> {
+    results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
+}
+
+/// The sweeps of the plain adapter on chains, for which the cutoff's record is kept.
+pub(super) fn plain_sweeps(results: &[Saved]) -> Result<Vec<(&Saved, sweep::Outcome)>> {
+    let mut sweeps = of_kind(results, "sweep")?;
+    sweeps.retain(|(saved, _)| sweep::page::variant(&as_stored(&saved.settings)).is_none());
+    Ok(sweeps)
+}
+
+/// Whether a cutoff is the prediction for an adapter or a sweep: frozen, on the same model and in the same format.
+pub(super) fn predicts(cutoff: &Saved, other: &Saved) -> bool {
+    cutoff.run.adapter.is_none()
+        && cutoff.run.model == other.run.model
+        && cutoff.settings.get("format") == other.settings.get("format")
+        && is_on_facts(cutoff) == is_on_facts(other)
+}
+
+fn within_model(saved: &Saved, layer: f64) -> f64 {
+    layer.clamp(0.0, saved.run.model.layers.saturating_sub(1) as f64)
+}
+
+impl Findings {
+    /// The results have their headline figures.
+    pub fn among(study: Option<&Study>, results: &[Saved]) -> Result<Self> {
+        let sweeps = plain_sweeps(results)?;
+        Ok(Self {
+            matrix: study.map_or(Vec::new(), |study| matrix(study, results)),
+            cutoffs: cutoffs(results, &sweeps)?,
+            rules: if sweeps.len() > 1 { rules(&sweeps) } else { Vec::new() },
+            warm_ups: warm_up::among(results)?,
+        })
+    }
+}
+
+fn matrix(study: &Study, results: &[Saved]) -> Vec<MatrixTask> {
+    let mut cells = Vec::new();
+    for tasks in study.tasks.chunk_by(|a, b| a.step == b.step).filter(|tasks| tasks.len() > 1) {
+        for task in tasks {
+            let mut axes = task.axes.clone();
+            axes.retain(|axis, value| tasks.iter().any(|other| other.axes.get(axis) != Some(value)));
+            let result = results.iter().find(|saved| task.digest.as_ref() == Some(&saved.run.digest));
+            let headlines = result.and_then(|saved| Vec::deserialize(saved.fields.get("headlines")?).ok());
+            cells.push(MatrixTask { task: task.name.clone(), step: task.step.clone(), axes, headlines });
+        }
+    }
+    cells.retain(|cell| !cell.axes.is_empty() && cell.headlines.as_ref().is_none_or(|own| !own.is_empty()));
+    cells
+}
+
+fn cutoffs(results: &[Saved], sweeps: &[(&Saved, sweep::Outcome)]) -> Result<Vec<TestedCutoff>> {
+    let cutoffs = of_kind::<cutoff::Outcome>(results, "cutoff")?;
+    let tested = |saved: &Saved, cutoff: Estimate, evidence, bracket: Option<Bracket>| TestedCutoff {
+        result: results.iter().position(|own| std::ptr::eq(own, saved)).unwrap_or(0),
+        passes: bracket.and_then(|bracket| bracket.passes(within_model(saved, cutoff.value))),
+        cutoff,
+        evidence,
+        bracket,
+    };
+    let bracket_of = |saved: &Saved| sweeps.iter().find(|(other, _)| predicts(saved, other))?.1.bracket;
+    let of_cutoffs =
+        cutoffs.iter().map(|(saved, own)| tested(saved, own.cutoff, Some(own.evidence()), bracket_of(saved)));
+    let unpaired = sweeps.iter().filter(|(saved, _)| cutoffs.iter().all(|(other, _)| !predicts(other, saved)));
+    Ok(of_cutoffs.chain(unpaired.map(|(saved, own)| tested(saved, own.cutoff, own.evidence, own.bracket))).collect())
+}
+
+fn rules(sweeps: &[(&Saved, sweep::Outcome)]) -> Vec<RuleRecord> {
+    let record = |rule: &String| {
+        let predicted = |(saved, sweep): &(&Saved, sweep::Outcome)| {
+            Some(within_model(saved, sweep.predictions.iter().find(|own| own.rule == *rule)?.layer))
+        };
+        let layers: Vec<Option<f64>> = sweeps.iter().map(predicted).collect();
+        let errors: Vec<Option<f64>> =
+            sweeps.iter().zip(&layers).map(|((_, sweep), &layer)| sweep.bracket?.error(layer?)).collect();
+        let distances = || errors.iter().flatten().map(|error| error.abs());
+        RuleRecord {
+            rule: rule.clone(),
+            passes: distances().filter(|&distance| distance <= 1.0).count(),
+            mean_distance: mean(distances()),
+            worst_distance: distances().reduce(f64::max),
+            layers,
+            errors,
+        }
+    };
+    let names: Vec<&String> = sweeps.iter().flat_map(|(_, sweep)| &sweep.predictions).map(|own| &own.rule).collect();
+    distinct(&names).into_iter().map(record).collect()
+}
