@@ -175,7 +175,7 @@ impl Saved {
             files::check_format(value["format"].as_u64().unwrap_or(0))?;
             serde_json::from_value(value).map_err(foreign)
         };
-        parse().map_err(|e| e.at(path.display()))
+        parse().map_err(|e| e.at_file(path))
     }
 
     pub fn to_json(&self) -> Result<String> {

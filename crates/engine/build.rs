@@ -11,7 +11,7 @@ fn main() {
 /// The driver turns PTX into code for whichever card it finds, of that compute capability or a later one.
 #[cfg(feature = "cuda")]
 fn compile_for_gpus() {
-    const KERNELS: &str = "src/engine/backend/cuda/kernels";
+    const KERNELS: &str = "src/backend/cuda/kernels";
     println!("cargo::rerun-if-changed={KERNELS}");
     let nvcc = cudaforge::CudaToolkit::detect().expect("the feature `cuda` needs the CUDA toolkit").nvcc_path;
     let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -26,7 +26,7 @@ fn compile_for_gpus() {
 
 #[cfg(feature = "emulate-cuda")]
 fn compile_for_the_emulator() {
-    const CUDA: &str = "src/engine/backend/cuda";
+    const CUDA: &str = "src/backend/cuda";
     for source in ["kernels", "emulator/emulator.h", "emulator/emulator.cpp"] {
         println!("cargo::rerun-if-changed={CUDA}/{source}");
     }

@@ -185,3 +185,17 @@ def test_log_probabilities_count_against_the_memory(fixtures):
     reads, results = run(1)
     with pytest.raises(chainprobe.InputError, match="memory"):
         run(80_000_000 // results[reads[0]].nbytes + 1)
+
+
+def test_an_error_has_its_kind_and_its_setting_and_quotes_a_prompt_as_it_is(model, fixtures):
+    with pytest.raises(InputError, match="`track` takes one token, and .*a --n 5") as raised:
+        model.lens(prompt="K", track="a --n 5")
+    assert (raised.value.kind, raised.value.setting) == ("setting", "track")
+    with pytest.raises(InputError, match='`memory="1 MB"`') as raised:
+        chainprobe.load(fixtures / "llama", memory="1MB", quiet=True)
+    assert (raised.value.kind, raised.value.setting) == ("memory", "memory")
+
+
+def test_a_stated_default_is_not_taken_for_one_that_was_left_out(model):
+    trained = model.train(kind="lora", lr=0.001, layer=1, steps=1, max_depth=1, kl=0, no_eval=True)
+    assert trained["settings"]["lr"] == 0.001

@@ -83,7 +83,7 @@ impl Gathered {
         let mut seen = std::collections::HashSet::new();
         found.retain(|(_, saved)| seen.insert(saved.run.digest.clone()));
         for (path, saved) in &mut found {
-            report::conclude(saved).map_err(|e| e.at(path.display()))?;
+            report::conclude(saved).map_err(|e| e.at_file(path))?;
         }
         let (paths, results) = found.into_iter().unzip();
         Ok(Self { paths, results, study: if studies.len() == 1 { studies.pop() } else { None } })
@@ -106,7 +106,7 @@ fn find(path: &Path, depth: usize, found: &mut Vec<(PathBuf, Saved)>, studies: &
     match saved.kind.as_str() {
         "report" => {}
         "study" if depth > 0 => {
-            let study: Study = saved.outcome().map_err(|e| e.at(path.display()))?;
+            let study: Study = saved.outcome().map_err(|e| e.at_file(path))?;
             let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
             for task in study.tasks.iter().filter(|task| task.error.is_none()) {
                 find(&folder.join(&task.name), 0, found, studies)?;

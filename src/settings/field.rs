@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use super::fields::{items, typed};
 use super::value::{AnySetting, Setting};
-use crate::Result;
 use crate::error::{Message, input, message, require, set_to, setting};
+use crate::figures::shortened;
+use crate::{Error, InputKind, Result};
 
 /// What a setting's value is. It is serialised as the Python package names it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -268,8 +269,16 @@ impl Field {
         Ok(())
     }
 
-    fn refusal(&self, fault: impl Display) -> crate::Error {
-        input!("{} {fault}", self.named()).blaming(self.name).of_kind(crate::InputKind::Setting)
+    fn refusal(&self, fault: impl Display) -> Error {
+        self.blamed(input!("{} {fault}", self.named()))
+    }
+
+    fn invalid(&self, value: &str, cause: &str) -> Error {
+        self.blamed(input!("invalid value '{}' for {}: {cause}", shortened(value, 80), self.named()))
+    }
+
+    fn blamed(&self, error: Error) -> Error {
+        error.blaming(self.name).of_kind(InputKind::Setting)
     }
 }
 
@@ -314,7 +323,7 @@ impl Slot<'_> {
         }
         self.value.read(&value, field.form).map_err(|cause| {
             let cause = field.limit.map_or(cause, Limit::in_words);
-            field.refusal(format_args!("cannot be {}: {cause}", crate::figures::shortened(&given.to_string(), 80)))
+            field.invalid(&typed(given), &cause)
         })
     }
 
@@ -323,7 +332,7 @@ impl Slot<'_> {
         let field = &self.field;
         let limit = field.limit.unwrap_or(Limit::Finite);
         if let Some(number) = self.value.number().filter(|&number| !limit.holds(number)) {
-            return Err(field.refusal(format_args!("cannot be {number}: {}", limit.in_words())));
+            return Err(field.invalid(&number.to_string(), &limit.in_words()));
         }
         let value = self.json();
         let is_empty_path = value == "" && (field.form.is_file() || field.form == Form::Path);

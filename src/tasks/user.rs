@@ -73,7 +73,7 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
     })?;
     require!(!are_floats, "{}: {WHOLE_FLOATS}", rows.file);
     if !columns.names("answer_index") && could_be_places(&rows.values) {
-        return Err(places_or_texts(columns).at(&rows.file));
+        return Err(places_or_texts(columns).at_file(&rows.file));
     }
     let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
     let rows = rows.noting(&CHARACTERS, |program| {

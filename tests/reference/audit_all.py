@@ -1,6 +1,7 @@
 """Run every command on some models, and recompute each result with transformers.
 
     python tests/reference/audit_all.py                      random-weight checkpoints of every family
+    python tests/reference/audit_all.py --slice              every command on one of them, as CI does
     python tests/reference/audit_all.py smollm2-135m gpt2    these models
     python tests/reference/audit_all.py --flags='--device cuda --dtype f32'
 
@@ -30,6 +31,7 @@ from oracle import Json
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
+MERGING, WITH_BOS = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
 PAIR = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer 'bear cub' --foil egg"
 UNEVEN = """clean,corrupt,answers,foils
 K = bear; then print(K) now,T = egg; then print(K) now,bear|cat,egg|dog
@@ -54,10 +56,9 @@ TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller
 
 def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]:
     """Each family in both spellings of its config, and with a small tokenizer that merges `(b`; some with a BOS too."""
-    merging, with_bos = FIXTURES / "qwen3" / "tokenizer.json", FIXTURES / "llama" / "tokenizer.json"
     cases = [(family, family, plain) for family in FAMILIES]
-    cases += [(f"{family}-merging", family, merging) for family in FAMILIES]
-    cases += [(f"{family}-bos", family, with_bos) for family in ("qwen3", "olmo3", "gemma3_text", "gpt2")]
+    cases += [(f"{family}-merging", family, MERGING) for family in FAMILIES]
+    cases += [(f"{family}-bos", family, WITH_BOS) for family in ("qwen3", "olmo3", "gemma3_text", "gpt2")]
     for name, family, tokenizer in cases:
         if family not in families:
             continue
@@ -182,6 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), help="with random weights")
+    parser.add_argument("--slice", action="store_true", help="only qwen3 with the small tokenizer")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--binary", default=str(ROOT / "target" / "release" / "chainprobe"))
     parser.add_argument("--flags", default="", help="added to every command")
@@ -192,7 +194,11 @@ def main() -> None:
     failures = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         models = arguments.models
-        if not models:
+        if arguments.slice:
+            torch.manual_seed(0)
+            write_small("qwen3", Path(scratch, "qwen3"), MERGING)
+            models = [str(Path(scratch, "qwen3"))]
+        elif not models:
             tokenizer = arguments.tokenizer or Path(cached_file(TOKENIZER, "tokenizer.json"))
             models = list(checkpoints(Path(scratch), tokenizer, arguments.families))
 

@@ -196,7 +196,7 @@ def expectations(folder):
 
 
 def whole_training(folder):
-    """Four steps on every weight, for src/lab/train.rs. A tensor's projection on a fixed wave stands for it."""
+    """Four steps on every weight, for the lab's tests. A tensor's projection on a fixed wave stands for it."""
     oracle = Oracle(str(folder))
     rows, model = [oracle.ids(CLEAN), oracle.ids(CORRUPT)[:12]], oracle.model.requires_grad_(True)
     optimizer, found = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.5), {"rows": rows, "losses": []}

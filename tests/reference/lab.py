@@ -1,9 +1,9 @@
-"""Write tests/fixtures/lab.json: steps of the lab's training in PyTorch, for src/lab/train/tests.rs.
+"""Write tests/fixtures/lab.json: steps of the lab's training in PyTorch, for src/experiments/lab/train/tests.rs.
 
     python tests/reference/lab.py
 
 The model is transformers' GPT-2, with a head of its own, and starts from weights that the test can make too. Dropout is
-wherever transformers has it; only its masks are replaced, by those that src/engine/dropout.rs defines.
+wherever transformers has it; only its masks are replaced, by those that crates/engine/src/dropout.rs defines.
 """
 
 import json

@@ -144,14 +144,14 @@ fn rhm_is_tested_by_its_demonstrations_and_a_checkpoint_remembers_its_grammars()
 }
 
 #[test]
-fn a_dry_run_estimates_for_the_device_and_a_missing_one_is_refused() {
+fn a_dry_run_gives_no_time_for_a_gpu_and_a_missing_one_is_refused() {
     let desk = Desk::new();
     let seconds = |flags: &str| {
         let plan = desk.json(&format!("study lab-specialisation --dry-run {flags}"));
-        plan["tasks"][0]["seconds"].as_f64().unwrap()
+        plan["tasks"][0]["seconds"].as_f64()
     };
     assert_eq!(seconds(""), seconds("--device cpu"));
-    assert!(10.0 * seconds("--device cuda") < seconds(""));
+    assert!(seconds("") > Some(0.0) && seconds("--device cuda").is_none());
     desk.refuses("lab train set --device cuda:99", &["--device cuda:99"]);
 }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use chainprobe::engine::{Site, SiteKind};
+use chainprobe::experiments::pairs::{TokenizedPairs, Uneven};
 use chainprobe::experiments::record::{self, Positions};
-use chainprobe::experiments::{Subject, probe, reach, sweep};
+use chainprobe::experiments::{Experiment, Subject, circuit, lens, logits, patch, paths, probe, reach, sweep};
 use chainprobe::runs::{Command, Done};
+use chainprobe::settings::Settings as _;
 use chainprobe::tasks::{Design, Format, Labelled, Programs, Spans};
-use chainprobe::{Error, Progress, Silent, study};
+use chainprobe::{Error, InputKind, Progress, Silent, Spelling, study};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -47,25 +49,93 @@ fn a_command_gives_the_command_lines_result_and_each_reuses_the_others() {
 
 #[test]
 fn wrong_settings_are_refused_by_name_before_anything_runs() {
-    for (name, settings, part) in [
-        ("rech", json!({}), "is not one of"),
-        ("reach", json!([1]), "a map"),
-        ("reach", json!({"depts": 2}), "the settings are depths"),
-        ("reach", json!({"n": 0}), "from 1 to"),
-        ("reach", json!({"n": false}), "`n` cannot be false"),
-        ("reach", json!({"chat": "no"}), "`chat` cannot be"),
-        ("reach", json!({"n": {"a": 1}}), "`n` must be"),
-        ("reach", json!({"model": ["a", "b"]}), "`model` must be text"),
-        ("lens", json!({"prompt": ["a", "b"]}), "`prompt` must be text"),
-        ("patch", json!({"pairs": [{"clean": "a"}]}), "the name of a file"),
-        ("lens", json!({}), "--prompt"),
-        ("ablate", json!({"heads": 10.1}), "in quotes"),
-        ("train", json!({"no_eval": true, "no-eval": true}), "twice"),
-        ("lab train", json!({"task": "set", "from": "a", "width": 8}), "cannot be used with"),
+    for (name, settings, blamed, part) in [
+        ("rech", json!({}), None, "is not one of"),
+        ("reach", json!([1]), None, "a map"),
+        ("reach", json!({"depts": 2}), None, "the settings are depths"),
+        ("reach", json!({"n": 0}), Some("n"), "from 1 to"),
+        ("reach", json!({"n": false}), Some("n"), "invalid value 'false'"),
+        ("reach", json!({"chat": "no"}), Some("chat"), "invalid value 'no'"),
+        ("reach", json!({"n": {"a": 1}}), Some("n"), "must be"),
+        ("reach", json!({"model": ["a", "b"]}), Some("model"), "one value"),
+        ("reach", json!({"adapter_layer": 1}), Some("adapter_layer"), "needs --adapter"),
+        ("lens", json!({"prompt": ["a", "b"]}), Some("prompt"), "one value"),
+        ("patch", json!({"pairs": [{"clean": "a"}]}), Some("pairs"), "the name of a file"),
+        ("patch", json!({"clean": "a"}), Some("corrupt"), "unless --pairs"),
+        ("lens", json!({}), Some("prompt"), "--prompt is required"),
+        ("ablate", json!({"heads": 10.1}), Some("heads"), "in quotes"),
+        ("ablate", json!({"edges": "none"}), Some("edges"), "parent, control"),
+        ("train", json!({"no_eval": true, "no-eval": true}), None, "twice"),
+        ("lab train", json!({"task": "set", "from": "a", "width": 8}), Some("from"), "cannot be used with --width"),
     ] {
-        let Err(Error::Input(message)) = Command::new(name, &settings) else { panic!("{name} {settings} was taken") };
-        assert_says(&message, &[part]);
+        let Err(Error::Input(error)) = Command::new(name, &settings) else { panic!("{name} {settings} was taken") };
+        assert_says(&error, &[part]);
+        assert_eq!((error.setting, error.kind == InputKind::Setting), (blamed, blamed.is_some()), "{error}");
     }
+}
+
+#[test]
+fn an_error_has_a_kind_and_each_spelling_leaves_the_users_text_alone() {
+    let desk = Desk::new();
+    let refusal = |name: &str, settings: Value| match Command::new(name, &settings).unwrap().run(Arc::new(Silent)) {
+        Err(Error::Input(error)) => error,
+        _ => panic!("{settings} was taken"),
+    };
+    let lens = |settings: Value| refusal("lens", on_cpu(&desk, "lens", settings));
+    let tracking = lens(json!({"prompt": "K", "track": "a --n 5"}));
+    assert_eq!((tracking.kind, tracking.setting), (InputKind::Setting, Some("track")));
+    assert_says(tracking.message.spelt(Spelling::Keywords), &["`track` takes one token", "a --n 5"]);
+    let starved = lens(json!({"prompt": "K", "memory": "1MB"}));
+    assert_eq!((starved.kind, starved.setting), (InputKind::Memory, Some("memory")));
+    assert_eq!(refusal("lens", json!({"prompt": "K", "model": "./nowhere"})).kind, InputKind::Model);
+    desk.write("empty.csv", "a,b\n1,2\n");
+    for file in ["empty.csv", "absent.csv"] {
+        assert_eq!(refusal("probe", json!({"data": desk.path(file)})).kind, InputKind::File, "{file}");
+    }
+    run("lens", on_cpu(&desk, "lens", json!({"prompt": "K"})));
+    assert_eq!(lens(json!({"prompt": "T"})).kind, InputKind::Occupied);
+}
+
+#[test]
+fn typed_settings_give_the_command_lines_result_in_a_folder_and_in_memory() {
+    let (desk, model) = (Desk::new(), model("qwen3"));
+    let subject = Subject::new(&model);
+    desk.write("p.csv", "clean,corrupt,answer,foil\nK = bear,K = egg,bear,egg\nT = cat,T = dog,cat,dog\n");
+    let pairs = TokenizedPairs::read(&model, &desk.path("p.csv"), Uneven::Refuse).unwrap();
+    let typed = |line: &str| desk.json(&format!("{line} --model @qwen3 --pairs p.csv"));
+
+    let mut settings = patch::Settings::default();
+    settings.site = vec![SiteKind::Head];
+    let in_memory = patch::run(&subject, &pairs, &settings).unwrap();
+    assert_eq!(json!(in_memory.pooled()), typed("patch --site head --out patch")["pooled"]);
+    let written = TokenizedPairs::new(&model, &[["K = bear", "K = egg", "bear", "egg"]], Uneven::Refuse).unwrap();
+    assert_near(
+        &patch::run(&subject, &written, &settings).unwrap().pairs[0].effect.concat(),
+        &in_memory.pairs[0].effect.concat(),
+        1e-5,
+    );
+    settings.measuring.common.model = fixture("qwen3").as_str().into();
+    settings.measuring.common.output.out = Some(desk.path("patch").display().to_string());
+    settings.set("pairs", desk.path("p.csv")).unwrap();
+    assert!(Command::of(settings.clone()).unwrap().run(Arc::new(Silent)).unwrap().is_reused());
+    assert_eq!(settings.clone().run(Arc::new(Silent)).unwrap().pooled(), in_memory.pooled());
+
+    // `run` is handed its model and its pairs, so it refuses settings that name others.
+    assert_says(&patch::run(&subject, &pairs, &settings).unwrap_err().to_string(), &["--pairs is not read"]);
+    let mut beyond = circuit::Settings::default();
+    beyond.steps = 1001;
+    assert!(circuit::run(&subject, &pairs, &beyond).is_err() && Command::of(beyond).is_err());
+
+    let mut settings = paths::Settings::default();
+    settings.to = "2.1.q".parse().unwrap();
+    assert_eq!(json!(paths::run(&subject, &pairs, &settings).unwrap().effect), typed("paths --to 2.1.q")["effect"]);
+    assert_eq!(json!(logits::run(&subject, &pairs).unwrap().clean.heads), typed("logits")["heads"]);
+    let (found, _) = circuit::run(&subject, &pairs, &circuit::Settings::default()).unwrap();
+    assert_eq!(json!(found.circuit.edges), typed("circuit")["circuit"]["edges"]);
+    let mut settings = lens::Settings::default();
+    settings.prompt = "K =".into();
+    let top = lens::run(&subject, &settings).unwrap().layers[4].top[0].id;
+    assert_eq!(json!(top), desk.json("lens --model @qwen3 --prompt 'K ='")["layers"][4]["top"][0]["id"]);
 }
 
 #[test]

@@ -245,3 +245,45 @@ fn false_leaves_a_checkpoint_out() {
     desk.write("r.toml", "[[step]]\ncommand = 'lab train'\ntask = 'set'\nmatrix.from = [false, 'parent']\n");
     assert_eq!(list(&desk.json("study r.toml --dry-run")["tasks"]).len(), 2);
 }
+
+#[test]
+fn a_matrix_gets_one_table_and_a_curve_along_numbers_and_revisions() {
+    let desk = Desk::new();
+    for (family, folder) in [("llama", "run/checkpoint-10"), ("qwen3", "run/checkpoint-2000")] {
+        desk.copy(family, folder);
+    }
+    desk.write(
+        "r.toml",
+        "[matrix]\nmodel = ['run/checkpoint-2000', 'run/checkpoint-10']\n\
+         [[step]]\ncommand = 'cutoff'\nn = 2\nkeep = 'all'\nmatrix = { chains = [2, 3, 900], format = ['python'] }\n\
+         [[step]]\ncommand = 'lens'\nmodel = 'run/checkpoint-10'\nmatrix = { prompt = ['K =', 'T ='] }\n",
+    );
+    desk.expect(2, "study r.toml --out s");
+    let rows = |column: &str| desk.column("s/matrix.csv", column);
+    let study = desk.result("s");
+    let cells: Vec<_> = list(&study["matrix"]).iter().filter(|task| task["step"] == "cutoff").collect();
+    let (done, failed): (Vec<&serde_json::Value>, Vec<_>) = cells.iter().partition(|task| !task["headlines"].is_null());
+    assert_eq!((done.len(), failed.len()), (4, 2));
+    for (row, task) in done.iter().enumerate() {
+        let own = &desk.result(&format!("s/{}", text(&task["task"])))["cutoff"];
+        assert_eq!(rows("value")[row].parse::<f64>().ok(), own["value"].as_f64());
+        assert_eq!(
+            [&rows("chains")[row], &rows("model")[row]],
+            [&task["axes"]["chains"].to_string(), text(&task["axes"]["model"])]
+        );
+        assert_says(&rows("remark")[row], &["only a guess"]);
+    }
+    assert_eq!(rows("remark")[4..6], ["the task failed"; 2]);
+
+    // A prompt is no number, so the lens has rows and no curve.
+    assert!(rows("step").contains(&"lens".to_owned()));
+    let curves: Vec<String> =
+        desk.names("s").into_iter().filter(|name| name.starts_with("matrix-") && name.ends_with(".svg")).collect();
+    assert_eq!(curves, ["matrix-cutoff-chains-1.svg", "matrix-cutoff-model-1.svg"]);
+    assert_says(
+        &desk.read_text("s/matrix-cutoff-model-1.svg"),
+        &["training step", "chains 2", "chains 3", "no point here"],
+    );
+    desk.run("report s --out again");
+    assert_eq!(desk.read("again/matrix.csv"), desk.read("s/matrix.csv"));
+}

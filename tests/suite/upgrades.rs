@@ -91,3 +91,19 @@ fn no_digest_moves() {
         assert_eq!(&text(&result["run"]["digest"])[..pinned.len()], pinned, "{command}");
     }
 }
+
+#[test]
+fn an_earlier_result_gets_the_verdict_and_the_headlines_of_a_new_one() {
+    let desk = with_stored_results();
+    for name in ["reach", "cutoff", "ablate", "relay", "strides", "sweep", "train", "patch", "circuit", "probe", "lens"]
+    {
+        let opened = chainprobe::runs::Done::open(&desk.path(name)).unwrap().json().unwrap();
+        let command = text(&opened["run"]["command"]).strip_prefix("chainprobe ").unwrap().to_owned();
+        desk.run(&format!("{command} --force"));
+        let fresh = desk.result(name);
+        assert!(fresh["verdict"].is_object() && !list(&fresh["headlines"]).is_empty(), "{name}");
+        for field in ["verdict", "headlines"] {
+            assert_kept(&opened[field], &fresh[field], name);
+        }
+    }
+}

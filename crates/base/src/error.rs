@@ -127,6 +127,11 @@ impl Error {
         })
     }
 
+    /// Says in which file of the user's an input error arose.
+    pub fn at_file(self, file: impl AsRef<Path>) -> Self {
+        self.at(file.as_ref().display()).of_kind(InputKind::File)
+    }
+
     /// Gives an input error its kind.
     pub fn of_kind(self, kind: InputKind) -> Self {
         self.changed(|error| InputError { kind, ..error })

@@ -65,7 +65,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// A text file in UTF-8, UTF-16 or Windows-1252, with its line ends as `\n`.
 pub fn read_text(path: &Path) -> Result<String> {
-    decode(&read(path)?).map_err(|e| e.at(path.display()))
+    decode(&read(path)?).map_err(|e| e.at_file(path))
 }
 
 fn decode(bytes: &[u8]) -> Result<String> {

@@ -108,7 +108,7 @@ impl SteeringSettings {
         let Some(directions) = Directions::parse(&files::read(path.as_ref())?) else {
             return self.along_adapter(session, &path).map(Some);
         };
-        let steering = self.along_probe(&directions, shape).map_err(|e| e.at(&*path))?;
+        let steering = self.along_probe(&directions, shape).map_err(|e| e.at_file(&*path))?;
         let other_model = origin::other_model(&directions.notes, &session.checkpoint)?;
         Ok(Some(Steering { note: other_model.map(other_model_note), ..steering }))
     }

@@ -161,7 +161,7 @@ impl Session {
             "{path} was not trained on a looped model of the lab's, in which a LoRA acts in every pass; to run this \
              model as the plain one that PEFT sees, remove `{PASSES}` from its config.json"
         );
-        adapter.check(shape).map_err(|e| e.at(path))?;
+        adapter.check(shape).map_err(|e| e.at_file(path))?;
         let id = self.checkpoint.id();
         let other_model = origin::other_model(&adapter.notes, &self.checkpoint)?;
         if let Some(other) = &other_model {

@@ -146,11 +146,10 @@ pub(super) fn read_text<T>(
     mut convert: impl FnMut(&Record) -> Result<T>,
 ) -> Result<Rows<T>> {
     let Parsed { columns, delimiter, is_padded, rows, note } =
-        parse(text, needs, given, most_rows).map_err(|e| e.at(path.display()))?;
+        parse(text, needs, given, most_rows).map_err(|e| e.at_file(path))?;
     // If no row could be parsed, their faults say more than the lack of columns does.
     let is_unreadable = rows.iter().all(|(_, cells)| cells.is_err());
-    let roles =
-        if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at(path.display()))? };
+    let roles = if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at_file(path))? };
     let mut converted = |cells: Cells| {
         let cell = |role: &Mapping| match given.template().filter(|_| role.column == columns::TEMPLATE) {
             Some(template) => template.fill(&cells, role.name == "corrupt", delimiter.is_some()).map(Value::from),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use crate::error::{InputKind, Message, input};
+use crate::error::{Message, input};
 use crate::{Error, Result};
 
 /// How many bad rows an error explains. It names the others by number.
@@ -80,7 +80,7 @@ impl<T> Rows<T> {
                 input!("{} of {total} rows cannot be used{lines}{others}", faults.len())
             }
         };
-        Err(if file.is_empty() { error } else { error.at(file).of_kind(InputKind::File) })
+        Err(if file.is_empty() { error } else { error.at_file(file) })
     }
 
     fn push(&mut self, place: Place, value: T) {

@@ -46,7 +46,7 @@ impl Adapter {
                     peft::CONFIG
                 );
                 let bytes = files::read(path)?;
-                Self::parse(path, &bytes, layer).map_err(|e| e.at(path.display()))?
+                Self::parse(path, &bytes, layer).map_err(|e| e.at_file(path))?
             }
         };
         let own = adapter.layer();
