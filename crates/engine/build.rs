@@ -8,7 +8,7 @@ fn main() {
     compile_for_the_emulator();
 }
 
-/// The driver turns PTX into code for whichever card it finds, of that compute capability or a later one.
+/// Compiles the kernels to PTX, which the driver compiles for any card of the target's compute capability or later.
 #[cfg(feature = "cuda")]
 fn compile_for_gpus() {
     const KERNELS: &str = "src/backend/cuda/kernels";
@@ -35,7 +35,7 @@ fn compile_for_the_emulator() {
         .std("c++17")
         .opt_level(3)
         .flag("-fno-strict-aliasing")
-        // A misaligned load or store is fatal on a GPU, so it must be here too.
+        // A misaligned load or store is fatal on a GPU, so it must be fatal in the emulator too.
         .flag("-fsanitize=alignment")
         .flag("-fsanitize-undefined-trap-on-error")
         .file(format!("{CUDA}/emulator/emulator.cpp"))

@@ -19,20 +19,20 @@ pub(super) struct Editor<'a> {
     pub batch: &'a Batch,
     pub plan: &'a Plan,
     pub site: Site,
-    /// What the site's tensor lacks of the activation.
+    /// The constant that must be added to the site's tensor to give the true activation, if there is one.
     pub offset: Option<&'a Tensor>,
 }
 
 /// The turns that were taken at a site, in order.
 pub(super) struct Applied(Vec<Turn>);
 
-/// Rows are numbered here as in the site's tensor.
+/// Edits that are applied together, at most one to a row. Rows are numbered as in the site's tensor.
 #[derive(Default)]
 struct Turn {
     whole_copies: Vec<Copy>,
-    /// Each with the units that it copies.
+    /// The copies of part of a row, each with the units (heads or neurons) that it copies.
     unit_copies: Vec<(Copy, Vec<usize>)>,
-    /// By placement, the edits that need no rows but their own.
+    /// The edits that read only the rows that they change, by placement.
     functions: BTreeMap<u32, Function>,
 }
 
@@ -44,7 +44,7 @@ struct Copy {
 #[derive(Default)]
 struct Function {
     targets: Vec<u32>,
-    /// Those rows before the edit, if it is an adapter or a gate, whose gradients need them.
+    /// The target rows before the edit. Kept only for an adapter or a gate, whose gradients need them.
     input: Option<Tensor>,
 }
 
@@ -79,7 +79,7 @@ impl Editor<'_> {
         Ok((x, Applied(turns)))
     }
 
-    /// From the gradient after the edits to the gradient before them. What was copied from a donor is a constant.
+    /// Backpropagates through the edits. Values that were copied from a donor are treated as constants.
     pub fn backward(&self, Applied(turns): &Applied, mut dx: Tensor, gradients: &mut Gradients) -> Result<Tensor> {
         for turn in turns.iter().rev() {
             let mut rewrites = Vec::new();
@@ -136,7 +136,7 @@ impl Editor<'_> {
     fn copy_units(&self, x: &Tensor, donors: &Tensor, copies: &[(Copy, Vec<usize>)]) -> Result<Rewrite> {
         let count = self.units() as u32;
         let targets: Vec<u32> = copies.iter().map(|(copy, _)| copy.target).collect();
-        // With a row for each unit of each row, a unit is copied as a row is.
+        // Reshaped to one row per unit, the tensor lets a unit be copied as a row is.
         let by_unit = |x: &Tensor| x.reshape(((), x.dim(1)? / self.units()));
         let mut unit_copies = Vec::new();
         for ((copy, units), index) in copies.iter().zip(0..) {
@@ -153,7 +153,7 @@ impl Editor<'_> {
         self.site.kind().units(&self.batch.architecture)
     }
 
-    /// The new rows are appended to `x`, and one gather puts each in its place.
+    /// `x` with the rewrites applied: the new rows are appended, and one gather puts each in its place.
     fn rewritten(&self, x: &Tensor, rewrites: Vec<Rewrite>) -> Result<Tensor> {
         let count = x.dim(0)?;
         if rewrites.is_empty() {
@@ -177,7 +177,7 @@ impl Editor<'_> {
         self.backend.select(&Tensor::cat(&parts, 0)?, &origins)
     }
 
-    /// Here and below, tensors are f32.
+    /// Applies an edit that reads only its own rows. Tensors are f32, as in the backward pass and its helpers.
     fn function(&self, action: &Action, x: &Tensor) -> Result<Tensor> {
         Ok(match action {
             Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
@@ -221,20 +221,20 @@ impl Editor<'_> {
         }
     }
 
-    /// A mask over the site's columns.
+    /// A mask over the site's columns: 0 in the `zeroed` units, and 1 elsewhere.
     fn all_units_but(&self, zeroed: &[usize]) -> Result<Tensor> {
         let by_unit = (0..self.units()).map(|unit| f32::from(zeroed.binary_search(&unit).is_err()));
         self.by_column(&Tensor::from_iter(by_unit, self.backend.device())?)
     }
 
-    /// From a number for each unit to that number in each of the unit's columns.
+    /// Repeats each unit's number in every column of that unit.
     fn by_column(&self, by_unit: &Tensor) -> Result<Tensor> {
         let columns = self.site.kind().width(&self.batch.architecture) / self.units();
         Ok(by_unit.unsqueeze(1)?.broadcast_as((self.units(), columns))?.contiguous()?.flatten_all()?)
     }
 }
 
-/// What a user's closure makes of some rows.
+/// Calls a user's closure on the rows `x`, on the CPU, and checks the shape of its result.
 pub(super) fn mapped(closure: &Closure, x: &Tensor, site: Site) -> Result<Tensor> {
     let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
     let y = closure(&x.to_device(&Device::Cpu)?).map_err(failed)?;

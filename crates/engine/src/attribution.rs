@@ -1,4 +1,4 @@
-//! Logit attribution: the last token's final stream is a sum of parts, and each gives its share of a logit difference.
+//! Logit attribution: splits a logit difference among the parts that sum to the last token's residual stream.
 //!
 //! ```text
 //! u             = mean of the answers' rows of the output head − mean of the foils'
@@ -19,42 +19,42 @@ use super::{Batch, Choice, Gradients, LoadedAdapter, Model, Read, Results, Run, 
 use crate::Result;
 use crate::mean;
 
-/// The parts' shares in one run.
+/// Each part's share of the logit difference in one run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Attribution {
-    /// `[block][head]`.
+    /// The attention heads' shares, as `[block][head]`.
     pub heads: Vec<Vec<f64>>,
     pub mlps: Vec<f64>,
-    /// Of the token and its position.
+    /// The share of the token and position embeddings.
     pub embeddings: f64,
-    /// Attention's, and the final norm's.
+    /// The share of the biases of attention's output projections and of the final norm.
     pub biases: f64,
-    /// What an adapter adds to the stream. A LoRA adds nothing of its own: it changes what heads and MLPs write.
+    /// The share of what an adapter adds to the residual stream. A LoRA has none: it changes what heads and MLPs write.
     pub adapter: f64,
     /// The logit difference before any soft cap. It is computed from the final stream, and not from the shares.
     pub total: f64,
 }
 
-/// What an [`Attribution`] is computed from, all at the last token.
+/// The activations that an [`Attribution`] is computed from, all at the last token.
 pub struct AttributionReads {
     embeddings: Read<Tensor>,
     heads: Vec<Read<Tensor>>,
     mlps: Vec<Read<Tensor>>,
-    /// By layer, where an adapter or a norm between passes acts on the stream.
+    /// The places where an adapter, or a norm between passes, acts on the residual stream, by layer.
     junctions: BTreeMap<usize, Junction>,
     top: Read<Tensor>,
 }
 
-/// The stream on its way from one block to the next.
+/// The residual stream on its way from one block to the next.
 struct Junction {
-    /// Its sum is the stream that leaves the block below, before any norm.
+    /// The activations whose sum is the residual stream leaving the block below, before any norm.
     leaving: Vec<Read<Tensor>>,
     entering: Read<Tensor>,
     is_adapted: bool,
 }
 
 impl AttributionReads {
-    /// `run` is the `frozen` one, or that with an adapter which edits the stream at the layers `adapted`.
+    /// Asks for the activations. `run` is `frozen`, or `frozen` with an adapter that edits the layers `adapted`.
     pub fn new(batch: &mut Batch, frozen: Run, run: Run, adapted: &[usize]) -> Result<Self> {
         let shape = batch.architecture.clone();
         let layers = shape.layers;
@@ -88,7 +88,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// A direction that reads a norm's output, as one that reads a part of its input: the divisor is that of the `whole`.
+/// Maps a direction in a norm's output to one in its input, with the divisor fixed at its value for the input `whole`.
 fn through_norm(direction: &[f32], norm: &Norm, whole: &[f32]) -> Result<Vec<f32>> {
     let centre = |numbers: &[f32]| if norm.centred { mean(numbers.iter().copied()) } else { 0.0 };
     let whole_centre = centre(whole);
@@ -103,7 +103,7 @@ fn along(direction: &[f32], bias: &Option<Tensor>) -> Result<f64> {
 }
 
 impl Model {
-    /// Works down from the top, with the direction in which each layer's stream is read.
+    /// Computes the shares from the top layer down, tracking the direction along which each layer's stream is read.
     #[doc(hidden)]
     pub fn attribute(
         &self,
@@ -178,7 +178,7 @@ impl Model {
         self.backend().upload(bytemuck::cast_slice(numbers), DType::F32, &[1, numbers.len()])
     }
 
-    /// u.
+    /// The direction u: the mean of the answers' rows of the output head, minus the mean of the foils' rows.
     fn unembedding(&self, Choice { answers, foils, .. }: &Choice) -> Result<Vec<f32>> {
         let mut difference = vec![0.0; self.architecture().width];
         for (tokens, sign) in [(answers, 1.0), (foils, -1.0)] {

@@ -1,4 +1,4 @@
-//! The backward pass: down a forward pass's tape, with gradients read at their sites and added up for parameters.
+//! The backward pass: goes down a forward pass's tape, reads gradients at sites, and sums those of parameters.
 //!
 //! It mirrors `pass.rs` step for step.
 
@@ -20,7 +20,7 @@ pub(super) struct Backward<'a> {
 }
 
 impl Backward<'_> {
-    /// `dx` is the gradient in the stream at layer N. `after_layer` is told how many rows each layer had.
+    /// Backpropagates `dx`, the residual stream's gradient at layer N. `after_layer` is told each layer's row count.
     pub fn run(mut self, mut dx: Tensor, after_layer: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
         let mut tape = self.pass.tape.take().map(|tape| tape.layers).unwrap_or_default();
         while let Some(LayerTape { layer, picked, edits, block }) = tape.pop() {
@@ -39,7 +39,7 @@ impl Backward<'_> {
         Ok(())
     }
 
-    /// From the gradient in the stream leaving a block to that in the stream entering it.
+    /// Backpropagates through one block, from the residual stream leaving it to the stream entering it.
     fn block(&mut self, layer: usize, tape: BlockTape, dy: &Tensor) -> Result<Tensor> {
         let backend = self.pass.backend();
         let BlockTape { input, attention, mut activations } = tape;

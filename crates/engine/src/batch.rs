@@ -29,21 +29,21 @@ pub struct Batch {
     pub(super) placements: Vec<Placement>,
     pub(super) requests: Vec<Request>,
     pub(super) objectives: Vec<Objective>,
-    /// How many values its results have.
+    /// How many values the batch's results have.
     pub(super) slots: usize,
     pub(super) footprint: Footprint,
-    /// Whether the references of its divergences pass over the re-entries, as those of a loop's training do.
+    /// Whether the reference runs of KL divergences skip a loop's repeats, as they do when a loop's adapter is trained.
     pub(super) has_unlooped_references: bool,
-    /// For a batch that is trained on.
+    /// The dropout to apply, in a batch that is trained on.
     #[doc(hidden)]
     pub dropout: Option<Dropout>,
     runs: Vec<Path>,
     known_rows: HashMap<Row, u32>,
-    /// By the edit's address and its turn.
+    /// The index of each placement, by its change's address and its turn.
     known_placements: HashMap<(usize, u32), u32>,
-    /// Where adapters are put.
+    /// The device to which adapters are copied.
     device: Device,
-    /// Each adapter's changes by its edit's address, with the edit so that no other can come to have that.
+    /// Each adapter's changes, by its edit's address. The edit is kept alive so that the address cannot be reused.
     known_adapters: HashMap<usize, (Edit, Vec<Arc<Change>>)>,
 }
 
@@ -61,14 +61,14 @@ pub(super) struct Row {
     pub parent: u32,
     pub twin: u32,
     pub born: u32,
-    /// The placements that act on this row at or above its birth.
+    /// The placements that act on this row at or above the layer `born`.
     pub placements: Box<[u32]>,
 }
 
 /// An edit as it is used in this batch.
 pub(super) struct Placement {
     pub change: Arc<Change>,
-    /// Edits at one site act in rising turns. An edit's turn is after the earlier ones of its run, and its donor's.
+    /// When the edit acts among those at its site: after its run's earlier edits, and after its donor's.
     pub turn: u32,
     /// The rows that a closure sees together.
     pub group: Vec<u32>,
@@ -78,9 +78,9 @@ pub(super) struct Placement {
 struct Path {
     rows: Vec<u32>,
     base: Option<Run>,
-    /// All that act on the run, inherited or not.
+    /// All the placements that act on the run, inherited or not.
     placements: Vec<u32>,
-    /// Those that make it differ from its base.
+    /// The placements that make the run differ from its base.
     own: Vec<u32>,
     /// The lowest layer at which later positions see an edit of the rows so far.
     seen_from: u32,
@@ -123,7 +123,7 @@ impl Batch {
         self.append(path, tokens)
     }
 
-    /// `run` with more tokens after it. Its edits stay in force.
+    /// A run of `run`'s tokens followed by `tokens`. The edits of `run` stay in force.
     pub fn extend(&mut self, run: Run, tokens: &[u32]) -> Result<Run> {
         let mut path = self.path(run)?.clone();
         let Some(base) = path.base else { return self.append(path, tokens) };
@@ -131,7 +131,7 @@ impl Batch {
         self.follow_base(path)
     }
 
-    /// `run` with more edits, which act in the order given, after those it already has.
+    /// A copy of `run` with more edits, which act in the order given, after the edits that it already has.
     pub fn branch(&mut self, run: Run, edits: impl IntoIterator<Item = Edit>) -> Result<Run> {
         let base = self.path(run)?;
         let length = base.rows.len();
@@ -172,8 +172,8 @@ impl Batch {
         Ok(changes)
     }
 
-    /// A closure may mix its positions, so it must run again on all of them if anything under it changes. This gives each
-    /// closure from a layer up a new placement, and returns those.
+    /// Gives each closure from `from_layer` up a new placement, and returns the new placements. A closure may mix its
+    /// positions, so it must run again on all of them if anything under it changes.
     fn renew_closures(&mut self, placements: &mut [u32], from_layer: usize) -> Vec<u32> {
         let mut renewed = Vec::new();
         for id in placements {
@@ -203,7 +203,7 @@ impl Batch {
         Ok(rows)
     }
 
-    /// Makes some private rows exist from a layer up.
+    /// Makes some private rows hold their own values from `layer` up.
     pub(super) fn bear(&mut self, rows: &[u32], layer: usize) {
         for &id in rows {
             let born = &mut self.rows[id as usize].born;
@@ -211,8 +211,8 @@ impl Batch {
         }
     }
 
-    /// A row with no parent, since what came before it is in a cache. That is a run of the batch `prompts`, and this row
-    /// has those of its edits that act at every position.
+    /// Adds a row with no parent, since the tokens before it are in the KV cache. Those tokens are `run` in the batch
+    /// `prompts`, and the new row inherits that run's edits that act at every position.
     pub(super) fn cached_row(&mut self, token: u32, position: usize, prompts: &Self, run: Run) -> Result<u32> {
         let lasting = prompts.path(run)?.placements.iter().map(|&id| &prompts.placements[id as usize]);
         let lasting = lasting.filter(|placement| placement.change.positions.is_none());
@@ -251,7 +251,7 @@ impl Batch {
         &self.placements[placement as usize].change
     }
 
-    /// The row that holds this one's values at a layer: itself if it is born by then, or else a twin.
+    /// The row that holds the values of row `id` at `layer`: the row itself if it is born by then, or else a twin.
     pub(super) fn stand_in(&self, mut id: u32, layer: usize) -> u32 {
         while self.row(id).born as usize > layer {
             id = self.row(id).twin;

@@ -21,7 +21,7 @@ use super::{Dtype, Gradients, SiteKind};
 use crate::Result;
 use crate::error::failure;
 
-/// Shown each site's activation, or backward its gradient, and may change it.
+/// A hook that is given each site's activation (in the backward pass, its gradient), and may change it.
 type Visit<'a> = &'a mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>;
 
 #[derive(Clone)]
@@ -41,7 +41,7 @@ pub(super) struct Block {
     pub before_mlp: Option<Norm>,
     pub feed_forward: FeedForward,
     pub after_mlp: Option<Norm>,
-    /// This belongs to the layer, and not to the stored block.
+    /// The norm of the block's output between Ouro's passes. It belongs to the layer, and not to the stored block.
     pub after_block: Option<Norm>,
 }
 
@@ -57,7 +57,7 @@ pub(super) enum Projection {
     Down,
 }
 
-/// What the site Mlp is the output of.
+/// A block's feed-forward sublayer, whose output is the site Mlp.
 #[derive(Clone)]
 pub(super) enum FeedForward {
     Dense(Mlp),
@@ -70,11 +70,11 @@ pub(super) enum FedForward {
     Sparse(Routed),
 }
 
-/// What the first half of a block gives.
+/// The output of [`Block::project`], the first half of a block.
 pub(super) struct Projected {
-    /// What attention takes.
+    /// The queries, keys and values, ready for attention.
     pub qkv: Qkv,
-    /// As they left the projections, if a norm or a clip followed.
+    /// The queries, keys and values as they left the projections, kept if a norm or a clip followed.
     raw: Option<Qkv>,
 }
 
@@ -84,18 +84,18 @@ pub(super) struct Finished {
     /// The sublayers' outputs, if a norm followed.
     raw_attn: Option<Tensor>,
     raw_mlp: Option<Tensor>,
-    /// The block's own, likewise.
+    /// The block's output before `after_block`, if it has that norm.
     raw_y: Option<Tensor>,
-    /// The stream that the MLP read.
+    /// The residual stream that the MLP read.
     mlp_stream: Tensor,
     fed_forward: FedForward,
 }
 
-/// The gradients in the inputs of [`Block::finish`].
+/// The gradients with respect to the inputs of [`Block::finish`].
 pub(super) struct Halfway {
     pub dx: Tensor,
     pub dheads: Tensor,
-    /// The gradient in the MLP's input alone, before its norm.
+    /// The gradient of the MLP's input alone, before its norm.
     pub by_mlp: Tensor,
 }
 
@@ -133,7 +133,7 @@ impl Block {
         self.linear(projection).map(|linear| linear.updates.push(update))
     }
 
-    /// From the stream `[rows, width]` to keys and values for every row, and queries for the layout's.
+    /// Projects the residual stream `[rows, width]` to keys and values for every row, and to the layout's queries.
     pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention, visit: Visit) -> Result<Projected> {
         let input = normed(backend, &self.before_attn, x)?;
         let raw = Qkv {
@@ -144,7 +144,7 @@ impl Block {
         self.prepare(backend, raw, attention, visit)
     }
 
-    /// From the projections' outputs to what attention takes.
+    /// Readies the projections' outputs for attention: applies any norm, clip and rotary positions.
     pub fn prepare(&self, backend: &dyn Backend, raw: Qkv, attention: &Attention, visit: Visit) -> Result<Projected> {
         let raw = Qkv { q: visit(SiteKind::RawQ, raw.q)?, k: visit(SiteKind::RawK, raw.k)?, v: raw.v };
         let limited = Qkv {
@@ -156,7 +156,7 @@ impl Block {
         Ok(Projected { qkv: backend.rope(limited, attention, false)?, raw: is_limited.then_some(raw) })
     }
 
-    /// The gradients in the projections' outputs.
+    /// The backward pass of [`Block::prepare`]. Returns the gradients of the projections' outputs.
     pub fn prepare_back(
         &self,
         backend: &dyn Backend,
@@ -176,7 +176,7 @@ impl Block {
         Ok(Qkv { q: visit(SiteKind::RawQ, d.q)?, k: visit(SiteKind::RawK, d.k)?, v: d.v })
     }
 
-    /// From those to the gradient in the input `x` of [`Block::project`].
+    /// Backpropagates `d`, the gradients of the projections' outputs, to the input `x` of [`Block::project`].
     pub fn project_back(
         &self,
         backend: &dyn Backend,
@@ -196,7 +196,7 @@ impl Block {
         normed_back(backend, &self.before_attn, Some(x), &dinput, gradients)
     }
 
-    /// A projection's norm, and then its clip.
+    /// Applies a projection's norm and then its clip, if it has them.
     fn limit(&self, backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
         let x = normed(backend, norm, x)?;
         match self.clip_qkv {
@@ -220,7 +220,7 @@ impl Block {
         normed_back(backend, norm, Some(x), &dnormed, gradients)
     }
 
-    /// From the queries' stream and their heads' outputs to the stream leaving the block.
+    /// The residual stream leaving the block, given the query rows' stream `x` and their heads' outputs.
     pub fn finish(&self, backend: &dyn Backend, x: &Tensor, heads: Tensor, visit: Visit) -> Result<(Tensor, Finished)> {
         let heads = visit(SiteKind::Head, heads)?;
         let raw_attn = self.o_proj.forward(backend, &heads)?; // [queries, width]
@@ -243,7 +243,7 @@ impl Block {
         Ok((y, Finished { heads, raw_attn, raw_mlp, raw_y, mlp_stream, fed_forward }))
     }
 
-    /// From the stream that the MLP reads to its output, before any post-norm.
+    /// The MLP's output, before any post-norm, given the residual stream that it reads.
     pub fn feed(&self, backend: &dyn Backend, stream: &Tensor, visit: Visit) -> Result<(Tensor, FedForward)> {
         let input = normed(backend, &self.before_mlp, stream)?;
         match &self.feed_forward {
@@ -282,7 +282,7 @@ impl Block {
         Ok(Halfway { dx, dheads: visit(SiteKind::Head, dheads)?, by_mlp })
     }
 
-    /// From the gradient in what the MLP adds to that in the stream that it read.
+    /// Backpropagates through the MLP and its norms, from what it adds to the residual stream that it read.
     fn mlp_back(
         &self,
         backend: &dyn Backend,

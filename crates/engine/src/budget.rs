@@ -1,4 +1,4 @@
-//! From a memory budget to the number of rows that run at once.
+//! Turns a memory budget into the number of token rows that run at once.
 //!
 //! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
 //! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
@@ -18,7 +18,7 @@ const GPU_ROWS: usize = 32768;
 /// Fewer rows than this do not repay reading the weights.
 const FEW_ROWS: usize = 384;
 
-/// The least that a pass must be able to hold.
+/// The fewest rows that a pass must be able to hold.
 const LEAST_ROWS: usize = 128;
 
 /// What the process takes before any tensor: on a GPU its context, and on the CPU the program and its tokenizer.
@@ -26,7 +26,7 @@ const GPU_CONTEXT: usize = 500_000_000;
 const PROGRAM: usize = 48_000_000;
 const TOKENIZER_PER_TOKEN: usize = 1000;
 
-/// The most of a mapped output head that is on the device at once.
+/// The most bytes of a memory-mapped output head that are on the device at once.
 const HEAD_SLAB: usize = 200_000_000;
 
 const READS: &str = "all the activations that are read";
@@ -37,13 +37,13 @@ const MOST_CPU_SCRATCH: usize = 512 << 20;
 #[derive(Debug, Clone)]
 pub(super) struct Budget {
     total: u64,
-    /// What some larger totals would give, in rising order.
+    /// The working memory that some larger totals would give, in rising order, to suggest a total that is enough.
     larger: Vec<Larger>,
     /// Bytes for activations.
     working: usize,
     /// The bytes of `working` that a batch's reads have taken.
     reserved: usize,
-    /// Bytes beside those, in which a small batch's reads fit.
+    /// Bytes set aside for results, outside `working`. A small batch's reads fit in them.
     for_results: usize,
     /// Bytes for logits, or for the temporaries of an attention kernel.
     pub scratch: usize,
@@ -60,11 +60,11 @@ struct Larger {
     working: usize,
 }
 
-/// Bytes for each row.
+/// The bytes that one token row takes.
 #[derive(Debug, Clone, Copy)]
 struct RowBytes {
     stream: usize,
-    /// At the peak of a block, with its kernels' temporaries.
+    /// The most that a row takes within a block, with the kernels' temporaries.
     peak: usize,
     /// The activations that a block keeps for its backward pass.
     kept: usize,
@@ -80,7 +80,7 @@ impl RowBytes {
             // In bf16, a product's input has a rounded copy. That is at most a third of the numbers, at two bytes each.
             KernelSet::Cpu if runtime.dtype == Dtype::Bf16 => 5,
             KernelSet::Cpu => 4,
-            // A split product's two halves, or an edit's copy in f32.
+            // The extra bytes are for a split product's two halves, or for an edit's copy in f32.
             KernelSet::Cuda => 6,
             KernelSet::Portable => 8,
         };
@@ -96,7 +96,7 @@ impl RowBytes {
     }
 }
 
-/// Numbers for each row, in a block's MLP or in the experts that the row goes through.
+/// How many numbers a row takes in a block's MLP, or in the experts that the row goes through.
 struct MlpNumbers {
     peak: usize,
     kept: usize,
@@ -117,13 +117,13 @@ impl MlpNumbers {
 
 /// Bytes of weights on the device.
 struct WeightBytes {
-    /// The largest, with all of its experts.
+    /// The largest block, with all of its experts.
     block: usize,
     head: usize,
 }
 
 impl WeightBytes {
-    /// `None` for the CPU kernels, which read weights from their files.
+    /// The weights' sizes, or `None` for the CPU kernels, which read weights from their files.
     fn new(shape: &Architecture, runtime: &Runtime, stored: Precision) -> Option<Self> {
         if runtime.kernels == KernelSet::Cpu {
             return None;
@@ -133,13 +133,13 @@ impl WeightBytes {
         Some(Self { block: block * number, head: shape.vocabulary * shape.width * number })
     }
 
-    /// What is on its way in when nothing is resident: a block as it is stored and as it is used, and a slab of the head.
+    /// The bytes in upload when no weights are resident: a block as stored and as used, and a slab of the output head.
     fn in_transit(&self) -> usize {
         2 * self.block + self.head.min(HEAD_SLAB)
     }
 }
 
-/// What training every weight takes beside the weights: AdamW's two moments, the gradients, and a copy of those.
+/// The extra bytes needed to train every weight: AdamW's two moments, the gradients, and a copy of the gradients.
 fn training_bytes(shape: &Architecture) -> usize {
     let of_blocks: usize = (0..shape.stored_blocks()).map(|block| shape.block_weights(block)).sum();
     let weights = of_blocks + 2 * shape.vocabulary * shape.width;
@@ -213,12 +213,12 @@ impl Budget {
         })
     }
 
-    /// The same, for a model of another shape.
+    /// This budget, with the size of a row recomputed for a model of another shape.
     pub fn for_shape(&self, shape: &Architecture, runtime: &Runtime) -> Self {
         Self { row: RowBytes::new(shape, runtime), ..self.clone() }
     }
 
-    /// What is left for passes while some more bytes are held.
+    /// The budget that is left for passes while `held` more bytes are in use.
     pub fn beside(&self, held: usize) -> Self {
         Self { reserved: held.saturating_sub(self.for_results), ..self.clone() }
     }
@@ -232,17 +232,17 @@ impl Budget {
         bytes / self.row.peak
     }
 
-    /// Rows in a forward pass.
+    /// How many rows to run in one forward pass.
     pub fn rows(&self) -> usize {
         self.most_rows().min(self.ideal_rows)
     }
 
-    /// The most that would fit in one.
+    /// The most rows that would fit in one forward pass.
     pub fn most_rows(&self) -> usize {
         self.room() / self.row.peak
     }
 
-    /// Refuses a pass that does not fit, with the bytes of the attention weights that it edits.
+    /// Refuses a pass if its rows and the `edited_bytes` of attention weights that it edits do not fit.
     pub fn check_pass(&self, rows: usize, edited_bytes: usize) -> Result<()> {
         let of_rows = rows * self.row.peak;
         if edited_bytes > of_rows {
@@ -251,7 +251,7 @@ impl Budget {
         self.check_rows(of_rows + edited_bytes, rows)
     }
 
-    /// Rows in a pass, while the streams of `rows` rows and `held` further bytes stay in memory.
+    /// How many rows to run in a pass, while the residual streams of `rows` rows and `held` more bytes stay in memory.
     pub fn rows_beside(&self, rows: usize, held: usize) -> Result<usize> {
         let held = held + rows * self.row.stream;
         self.check_rows(held + rows.min(FEW_ROWS) * self.row.peak, rows)?;
@@ -269,7 +269,7 @@ impl Budget {
         2 * self.row.peak + self.row.kept + (blocks + 4) * self.row.stream
     }
 
-    /// Rows in a backward pass through some blocks: few enough for all to keep their activations, unless that is very few.
+    /// How many rows to run backward at once: few enough for all `blocks` to keep activations, unless that is very few.
     pub fn backward_rows(&self, blocks: usize) -> usize {
         let base = self.backward_base(blocks);
         let keeping_all = self.room() / (base + blocks * self.row.kept);
@@ -277,24 +277,24 @@ impl Budget {
         keeping_all.max(FEW_ROWS.min(keeping_none)).min(self.ideal_rows)
     }
 
-    /// How many blocks of a backward pass can keep their activations, beside `held` bytes. The others are run a second time.
+    /// How many blocks can keep their activations for the backward pass, beside `held` bytes. The rest are recomputed.
     pub fn kept_blocks(&self, rows: usize, blocks: usize, held: usize) -> Result<usize> {
         let base = held + rows * self.backward_base(blocks);
         self.check_rows(base, rows)?;
         Ok(((self.room() - base) / (rows * self.row.kept)).min(blocks))
     }
 
-    /// Whether a backward pass fits beside `held` bytes with every block's activations kept, and gains nothing by more rows.
+    /// Whether a backward pass fits beside `held` bytes with every block's activations kept, and within `ideal_rows`.
     pub fn has_ample_room(&self, rows: usize, blocks: usize, held: usize) -> bool {
         rows <= self.ideal_rows && held + rows * (self.backward_base(blocks) + blocks * self.row.kept) <= self.room()
     }
 
-    /// Bytes for the keys and values that generation keeps.
+    /// The bytes available for generation's KV cache.
     pub fn for_cache(&self) -> usize {
         self.room() / 2
     }
 
-    /// Rows in a pass beside a cache of `held` bytes. At least `rows` must fit.
+    /// How many rows to run in a pass beside a KV cache of `held` bytes. Fails unless at least `rows` fit.
     pub fn rows_beside_cache(&self, rows: usize, held: usize) -> Result<usize> {
         self.check(held.saturating_add(rows * self.row.peak), || "the keys and values of the longest text".into())?;
         Ok(((self.room() - held) / self.row.peak).min(self.ideal_rows))
@@ -310,7 +310,7 @@ impl Budget {
         }
         let what = if self.reserved > needed { READS.into() } else { what() };
         let needed = needed.saturating_add(self.reserved);
-        // The last total that fails is passed over, since a block's becoming resident can take memory back.
+        // Suggest a total above the last that fails: a larger total can make a block resident, and leave less room.
         let last_short = self.larger.iter().rposition(|larger| larger.working < needed);
         let enough = self.larger.get(last_short.map_or(0, |index| index + 1));
         // The margin covers the rounding of the figure that is shown.

@@ -1,4 +1,4 @@
-//! The keys and values that generation keeps. Prompts that share rows in a batch share them here too.
+//! The KV cache of generation. Prompts that share rows in a batch share them here too.
 
 use candle_core::Tensor;
 
@@ -7,7 +7,7 @@ use super::pass::Pass;
 use super::{Model, Site};
 use crate::Result;
 
-/// For each layer, a row for each token so far. A row's number is its *slot*, and is the same in every layer.
+/// Each layer's keys and values, with a row for each token so far. A row's number is its *slot*, in every layer.
 pub(super) struct Cache {
     keys: Vec<Tensor>,
     values: Vec<Tensor>,
@@ -15,13 +15,13 @@ pub(super) struct Cache {
     pub used: usize,
 }
 
-/// What one pass does with a cache.
+/// What one pass does with a KV cache.
 #[derive(Clone, Copy)]
 pub(super) struct Caching<'a> {
     pub cache: &'a Cache,
     /// The rows of the batch that get the next slots.
     pub rows: &'a [u32],
-    /// Whether its layouts name slots as their keys. A pass over whole prompts has its keys itself.
+    /// Whether the pass's attention reads its keys from the cache's slots. A pass over whole prompts has its own keys.
     pub attends: bool,
 }
 
@@ -40,7 +40,7 @@ impl Cache {
 }
 
 impl Caching<'_> {
-    /// Keeps a block's keys and values, and gives what its attention takes.
+    /// Stores a block's keys and values in the cache, and returns the inputs for its attention.
     pub fn keep(self, pass: &Pass, layer: usize, qkv: Qkv) -> Result<Qkv> {
         let Cache { keys, values, used } = self.cache;
         let rows = pass.plan.locate(pass.batch, Site::K(layer), self.rows);

@@ -1,4 +1,4 @@
-//! How much a run favours some answers over some foils, and that number's gradient in the logits.
+//! How much a run favours some answers over some foils, and that number's gradient with respect to the logits.
 //!
 //! ```text
 //! in logs:     log Σ p(answers) − log Σ p(foils)
@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use super::Model;
 use crate::Result;
 
-/// Each answer and foil is one token.
+/// A comparison of answers with foils (the rival answers). Each answer and foil is one token.
 #[derive(Clone)]
 pub struct Choice {
     pub answers: Vec<u32>,
@@ -18,11 +18,11 @@ pub struct Choice {
     pub in_logs: bool,
 }
 
-/// Some choices, one for each row of a stream.
+/// The values of some choices, one for each row of a residual stream, and what their backward pass needs.
 pub(super) struct Weighed {
     pub values: Vec<f32>,
     logits: Tensor,
-    /// For each row, its tokens with the value's slope in the log-probability of each.
+    /// For each row, its tokens, each with the value's derivative with respect to that token's log-probability.
     slopes: Vec<Vec<(u32, f64)>>,
     are_all_in_logs: bool,
 }
@@ -32,7 +32,7 @@ impl Choice {
         [&self.answers[..], &self.foils].concat()
     }
 
-    /// The term of the answers or of the foils, and its slope in each of their log-probabilities.
+    /// The answers' or the foils' term of the value, and its derivative with respect to each log-probability.
     fn term(&self, logprobs: &[f32]) -> (f64, Vec<f64>) {
         let largest = f64::from(logprobs.iter().copied().fold(f32::MIN, f32::max));
         let log_total =
@@ -43,7 +43,7 @@ impl Choice {
 }
 
 impl Model {
-    /// `stream` is at layer N, in f32.
+    /// Evaluates one choice for each row of `stream`, which is the residual stream at layer N, in f32.
     pub(super) fn weigh(&self, stream: &Tensor, choices: &[&Choice]) -> Result<Weighed> {
         let logits = self.logits(stream)?;
         let tokens: Vec<Vec<u32>> = choices.iter().map(|choice| choice.tokens()).collect();
@@ -60,7 +60,7 @@ impl Model {
         Ok(Weighed { values, logits, slopes, are_all_in_logs: choices.iter().all(|choice| choice.in_logs) })
     }
 
-    /// The gradient in the output head's products. A log-probability's is its token's indicator less the softmax.
+    /// The gradient of the logits before any soft cap. A log-probability's gradient is one-hot minus the softmax.
     pub(super) fn weigh_back(&self, Weighed { logits, slopes, are_all_in_logs, .. }: &Weighed) -> Result<Tensor> {
         let device = logits.device();
         let longest = slopes.iter().map(Vec::len).max().unwrap_or(0);

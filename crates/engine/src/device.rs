@@ -32,12 +32,12 @@ pub struct Options {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Kernels {
-    /// Those tuned for the device; for bf16 on a CPU without AVX512-BF16, the portable ones
+    /// The kernels tuned for the device; for bf16 on a CPU without AVX512-BF16, the portable ones
     #[default]
     Auto,
     /// Plain tensor operations, on any device
     Portable,
-    /// Those tuned for CUDA; on the CPU they need the feature emulate-cuda, and are slow
+    /// The kernels tuned for CUDA; on the CPU they need the feature emulate-cuda, and are slow
     Cuda,
 }
 
@@ -70,7 +70,7 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    /// The type in which a matrix stays on the device. `split` never rounds a weight.
+    /// The type in which a weight matrix is kept on the device. `split` never rounds a weight.
     pub(super) fn of_weights(self, stored: Precision) -> DType {
         match (self, stored) {
             (Self::Bf16, _) | (Self::Split, Precision::Bf16) => DType::BF16,

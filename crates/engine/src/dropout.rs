@@ -9,29 +9,29 @@ use super::{Batch, Site};
 
 #[derive(Clone, Copy)]
 pub struct Dropout {
-    /// From 0, and under 1.
+    /// The chance that a number is zeroed: at least 0, and under 1.
     pub rate: f64,
-    /// Each step of a training needs another.
+    /// The seed of the masks. Each training step needs a different one.
     pub seed: u32,
 }
 
-/// The mask of one tensor. `Mask` in common.cuh mirrors it.
+/// The dropout mask of one tensor. `Mask` in common.cuh mirrors it.
 pub struct Mask {
-    /// One for each row.
+    /// A hash key for each row, from which the row's random draws are derived.
     pub keys: Vec<u32>,
     /// A number is dropped if its draw is under this.
     pub threshold: u32,
-    /// The factor of those that are kept.
+    /// The factor by which the kept numbers are scaled.
     pub scale: f32,
 }
 
-/// A batch's dropout, with a key for each of its rows.
+/// A batch's dropout, with a hash key for each of its rows.
 pub(super) struct Masks {
     rate: f64,
     keys: Vec<u32>,
 }
 
-/// The key, or the draw, that an index has under a key: a step of a Weyl sequence, and then MurmurHash3's finaliser.
+/// Hashes a key and an index to a new key or a random draw: a step of a Weyl sequence, then MurmurHash3's finaliser.
 #[inline(always)]
 pub(super) fn derive(key: u32, index: u32) -> u32 {
     let mut x = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9));
@@ -45,7 +45,7 @@ impl Mask {
         Self { keys, threshold: (rate * 2f64.powi(32)) as u32, scale: (1.0 - rate).recip() as f32 }
     }
 
-    /// What multiplies a number. In an activation, `key` is its row's and `index` its column. Among attention weights,
+    /// The mask's factor for one number. In an activation, `key` is its row's and `index` its column. In attention,
     /// `key` is [`Mask::of_head`], and `index` is how many positions back the weight looks.
     #[inline(always)]
     pub(super) fn factor(&self, key: u32, index: usize) -> f32 {
@@ -68,7 +68,7 @@ impl Masks {
         Some(Self { rate, keys })
     }
 
-    /// For some rows of the batch. `None` at a site that has no dropout.
+    /// The mask at `site` for some rows of the batch. `None` at a site that has no dropout.
     pub fn at(&self, site: Site, rows: &[u32]) -> Option<Mask> {
         let number = match site {
             Site::Resid(0) => 0,
@@ -77,7 +77,7 @@ impl Masks {
             Site::Mlp(layer) => 3 * layer + 3,
             _ => return None,
         };
-        // Sites count down from the top, so that none has a token's index.
+        // Sites' indices count down from `u32::MAX`, so that none equals a token id.
         let index = u32::MAX - number as u32;
         Some(Mask::new(self.rate, rows.iter().map(|&row| derive(self.keys[row as usize], index)).collect()))
     }
@@ -97,7 +97,7 @@ mod tests {
             let four_errors = |chance: f64| 4.0 * (chance * (1.0 - chance) / 2e5).sqrt();
             assert!((crate::mean(dropped.iter().copied()) - rate).abs() < four_errors(rate));
             assert!((crate::mean(factors) - 1.0).abs() < four_errors(rate) / (1.0 - rate));
-            // The next columns, and the next row's.
+            // The gaps reach nearby columns of the same row, and of the next row.
             for gap in [1, 2, 16, 199, 200, 201] {
                 let both = crate::mean(dropped.iter().zip(&dropped[gap..]).map(|(a, b)| a & b));
                 assert!((both - rate * rate).abs() < 1.5 * four_errors(rate * rate), "{gap} apart: {both}");

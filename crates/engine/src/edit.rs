@@ -1,5 +1,5 @@
-//! Changes to a run, as values. `apply.rs` has what each does, forward and backward, and `pattern.rs` for attention
-//! weights.
+//! Edits: changes to a run, as values. `apply.rs` carries them out, forward and backward, and `pattern.rs` does so for
+//! attention weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -21,12 +21,12 @@ use crate::error::require;
 #[derive(Clone)]
 pub struct Edit(pub(super) Edited);
 
-/// An adapter comes to a change for each layer at which it acts, and those depend on the model.
+/// An edit's content: one change, or an adapter, which becomes a change for each layer of the model where it acts.
 #[derive(Clone)]
 pub(super) enum Edited {
     Once(Arc<Change>),
     ByAdapter(Arc<Adapter>),
-    /// By an adapter whose parameters' gradients are wanted.
+    /// An adapter whose parameters' gradients are wanted.
     InTraining(Arc<LoadedAdapter>),
 }
 
@@ -45,7 +45,7 @@ pub enum CutMode {
 pub(super) struct Change {
     pub kind: SiteKind,
     pub layers: Range<usize>,
-    /// Sorted. `None` is every position, those added later too.
+    /// The edited positions, sorted. `None` means every position, including any that are added later.
     pub positions: Option<Vec<usize>>,
     pub action: Action,
 }
@@ -55,28 +55,28 @@ pub(super) type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send 
 pub(super) enum Action {
     Replace {
         donor: Run,
-        /// Sorted. `None` is the whole activation.
+        /// The units to copy, sorted. `None` means the whole activation.
         units: Option<Vec<usize>>,
-        /// The donor's position less the edited run's.
+        /// The position in the donor minus the position in the edited run.
         shift: isize,
     },
     Add(Vec<f32>),
-    /// Of these units, which are sorted.
+    /// Zeroes these units, which are sorted.
     Zero(Vec<usize>),
-    /// Each query's keys.
+    /// Cuts attention edges. The map gives, for each query position, the key positions to cut.
     Cut(BTreeMap<usize, BTreeSet<usize>>, CutMode),
-    /// By a stream or a vector adapter.
+    /// Applies a stream or a vector adapter.
     Adapt {
         map: StreamMap,
         is_trained: bool,
     },
-    /// Of a block's projections, by a LoRA. It is made by [`Pass::block_at`](super::pass::Pass::block_at), and at no site.
+    /// Adds a LoRA to a block's projections. [`Pass::block_at`](super::pass::Pass::block_at) applies it, at no site.
     Update(Vec<(Projection, Update)>),
     /// Each head's output h becomes `mean + opening · (h − mean)`.
     Gate {
-        /// One for each head.
+        /// Each head's opening: 1 leaves its output as it is, and 0 replaces it with its mean.
         openings: Parameter,
-        /// The heads' side by side.
+        /// The heads' mean outputs, side by side.
         means: Tensor,
     },
     Map(Box<Closure>),
@@ -92,7 +92,7 @@ impl Edit {
         Self(Edited::Once(Arc::new(Change { kind: site.kind(), layers, positions, action })))
     }
 
-    /// Overwrites the activation at some positions with the donor's at the same positions.
+    /// Activation patching: overwrites the activation at some positions with the `donor` run's at the same positions.
     pub fn replace(site: Site, positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
         Self::replace_shifted(site, None, positions, donor, 0)
     }
@@ -130,7 +130,7 @@ impl Edit {
         Self::at(site, None, Action::Add(vector))
     }
 
-    /// As a vector adapter, but at one layer whether or not the model loops. `v` must be as wide as the stream.
+    /// Acts as a vector adapter does, but at one layer even if the model loops. `v` must be as wide as the stream.
     #[doc(hidden)]
     pub fn along(layer: usize, v: &[f32], s: f32) -> Result<Self> {
         let map = StreamMap::Vector { v: Tensor::new(v, &Device::Cpu)?, s: Tensor::new(&[s], &Device::Cpu)? };
@@ -201,7 +201,7 @@ impl Edit {
 }
 
 impl Change {
-    /// The first site that it acts at, and except for a cut the only one.
+    /// The first site at which the change acts. Only a cut acts at more than one.
     pub fn site(&self) -> Site {
         self.kind.at(self.layers.start)
     }
@@ -210,7 +210,7 @@ impl Change {
         matches!(self.action, Action::Map(_))
     }
 
-    /// Whether it needs attention weights to be stored. A cut does not: the kernels apply that.
+    /// Whether the change needs attention weights to be stored. A cut does not, since the kernels apply it.
     pub fn edits_weights(&self) -> bool {
         self.kind == SiteKind::Pattern && !matches!(self.action, Action::Cut(..))
     }
@@ -227,7 +227,7 @@ impl Change {
         self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
     }
 
-    /// That of the rows that it is given.
+    /// The width of the rows that the change acts on. A pattern's rows reach to the last edited position.
     pub fn width(&self, architecture: &Architecture) -> usize {
         let last = self.positions.iter().flatten().last().copied().unwrap_or(0);
         self.kind.width(architecture) * if self.kind == SiteKind::Pattern { last + 1 } else { 1 }

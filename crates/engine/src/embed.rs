@@ -1,4 +1,4 @@
-//! From tokens to layer 0. Frozen embeddings stay in their file, where the host looks them up.
+//! Embeds tokens, which gives layer 0. Frozen embeddings stay in their file, where the host looks them up.
 
 use std::collections::HashMap;
 
@@ -15,11 +15,11 @@ pub(super) struct TokenAt {
     pub position: u32,
 }
 
-/// The host's part of layer 0.
+/// Embeddings that the host has looked up, ready to be sent to the device.
 pub(super) struct Embedded {
-    /// `[distinct rows, width]`.
+    /// The embeddings, as `[distinct rows, width]`.
     table: Vec<f32>,
-    /// Each token's row of it.
+    /// Each token's row of `table`.
     rows: Vec<u32>,
 }
 
@@ -57,7 +57,7 @@ impl Model {
         self.weights.positions.as_ref().map_or(Ok(()), |table| add_to(table, &positions(tokens), dx))
     }
 
-    /// `None` if the embeddings are trained, and so are on the device.
+    /// Looks up the tokens' embeddings on the host. `None` if the embeddings are trained, and so are on the device.
     pub(super) fn look_up(&self, tokens: &[TokenAt]) -> Option<Embedded> {
         let Weight::Mapped(embedding) = &self.weights.embedding else { return None };
         let Architecture { width, embedding_scale, .. } = *self.architecture();
@@ -79,7 +79,7 @@ impl Model {
         Some(Embedded { table, rows })
     }
 
-    /// The tokens whose rows of layer 0 differ, and each token's place among them.
+    /// The tokens that have distinct embeddings, and each given token's index among them.
     fn distinct(&self, tokens: &[TokenAt]) -> (Vec<TokenAt>, Vec<u32>) {
         let mut distinct = Vec::new();
         let mut known = HashMap::new();

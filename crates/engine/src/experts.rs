@@ -25,13 +25,13 @@ pub(super) struct Experts {
     pub mixture: Mixture,
 }
 
-/// What the backward pass needs.
+/// How the rows were routed to the experts, and all else that the backward pass needs.
 pub(super) struct Routed {
     /// `[rows, experts]`: the softmax that the weights are read from. If the family renormalises, it is over the chosen
     /// experts alone, and 0 elsewhere.
     probabilities: Vec<f32>,
     assignments: Vec<Assignment>,
-    /// One for each assignment.
+    /// The experts' preactivations, one for each assignment.
     kept: Vec<Preactivations>,
 }
 
@@ -67,7 +67,7 @@ impl Experts {
         Ok((y, Routed { probabilities, assignments, kept }))
     }
 
-    /// The gradient in the input. The experts' own weights get none.
+    /// The gradient with respect to the input. The experts' own weights get no gradient.
     pub fn backward(&self, backend: &dyn Backend, routed: &Routed, dy: &Tensor) -> Result<Tensor> {
         let Routed { assignments, kept, .. } = routed;
         // An expert's backward pass is linear in `dy`, so its weight can be applied afterwards.
@@ -108,7 +108,7 @@ fn route(mixture: Mixture, logits: &mut [f32]) -> Vec<Assignment> {
     assignments
 }
 
-/// One row's experts; a tie goes to the lower number. Its logits become its probabilities.
+/// Chooses one row's experts, and turns its logits into probabilities in place. A tie goes to the lower index.
 fn choose(mixture: Mixture, row: &mut [f32]) -> Vec<usize> {
     let mut ranked: Vec<usize> = (0..row.len()).collect();
     ranked.select_nth_unstable_by(mixture.chosen - 1, |&a, &b| row[b].total_cmp(&row[a]).then(a.cmp(&b)));
@@ -117,7 +117,7 @@ fn choose(mixture: Mixture, row: &mut [f32]) -> Vec<usize> {
     let highest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     row.iter_mut().for_each(|logit| *logit = (*logit - highest).exp());
     if mixture.renormalises {
-        // A product, so that a NaN is kept.
+        // Multiplying by zero, unlike assigning it, keeps a NaN.
         passed_over.into_iter().for_each(|expert| row[expert] *= 0.0);
     }
     let total: f32 = row.iter().sum();
@@ -125,7 +125,7 @@ fn choose(mixture: Mixture, row: &mut [f32]) -> Vec<usize> {
     ranked
 }
 
-/// From the gradient in each weight, in the assignments' order, to that in the router's logits `[rows, experts]`.
+/// Backpropagates the routing weights' gradients, in the assignments' order, to the router's logits `[rows, experts]`.
 fn route_back(mixture: Mixture, Routed { probabilities, assignments, .. }: &Routed, dweights: &[f32]) -> Vec<f32> {
     let cells = assignments
         .iter()

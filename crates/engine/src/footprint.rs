@@ -7,13 +7,13 @@ use super::read::{Request, Wanted};
 use super::{Batch, SiteKind};
 use crate::checkpoint::Architecture;
 
-/// A row of the tree, in its list and in the table that finds it again, each of which may have room to spare.
+/// The bytes that a row takes in the batch's list and in its hash table, both of which may have spare capacity.
 const ROW_BYTES: usize = 200;
-/// While one block's attention weights are read, they have this many copies beside the result.
+/// How many temporary copies of one block's attention weights exist while they are read.
 const PATTERN_COPIES: usize = 2;
-/// An edited query has its own weights and those that it is given, its donor has both too, and two more pass between them.
+/// Copies of an edited query's weights: its own and those it is given, the same two for its donor, and two in transit.
 const EDITED_COPIES: usize = 6;
-/// The temporaries of the kernel that computes the weights of one segment of queries.
+/// How many temporary copies the kernel makes of the attention weights of one segment of queries.
 const KERNEL_COPIES: usize = 6;
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub(super) struct Footprint {
     patterns: HashMap<usize, usize>,
     /// Whether any attention weights are edited.
     pub edits_patterns: bool,
-    /// The tokens of all the runs together, and of the longest.
+    /// The number of tokens in all the runs together. `longest` is the number in the longest run.
     tokens: usize,
     longest: usize,
 }
@@ -45,7 +45,7 @@ impl Footprint {
 }
 
 impl Batch {
-    /// The most bytes that it holds while it runs, beside a pass.
+    /// The most bytes that the batch holds while it runs, not counting a pass's activations.
     pub(super) fn held_bytes(&self) -> usize {
         let Footprint { reads, patterns, edits_patterns, tokens, longest } = &self.footprint;
         let of_tree = self.rows.len() * ROW_BYTES + tokens * size_of::<u32>();
@@ -64,7 +64,7 @@ impl Batch {
         let changes = row.placements.iter().map(|&placement| self.change(placement));
         let weights = changes.filter(|change| change.edits_weights()).map(|change| {
             let up_to_itself = SiteKind::Pattern.width(&self.architecture) * (row.position as usize + 1);
-            // A closure is given every row padded to the last that it edits.
+            // A closure is given every row padded to the last position that it edits.
             if change.is_closure() { change.width(&self.architecture) } else { up_to_itself }
         });
         EDITED_COPIES * weights.sum::<usize>() * size_of::<f32>()

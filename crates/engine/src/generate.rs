@@ -1,8 +1,8 @@
-//! Writing text: many runs at once, a token at a time, under whatever edits they have.
+//! Text generation: many runs at once, a token at a time, under whatever edits they have.
 //!
-//! The prompts go through once, as any batch does, and leave their keys and values in a cache. Each step after that is a
-//! batch of one new row for each unfinished run. An edit at given positions lies within its prompt, so it is in the cache
-//! already; one that acts at every position acts on the new rows too.
+//! The prompts go through once, as any batch does, and fill the KV cache. Each step after that is a batch of one new
+//! row for each unfinished run. An edit at given positions lies within its prompt, so it is in the cache already; one
+//! that acts at every position acts on the new rows too.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,9 +25,9 @@ use crate::random::Random;
 pub struct Decoding {
     /// The most tokens to write.
     pub tokens: usize,
-    /// 0 takes the likeliest token. Above that, tokens are drawn from the softmax of the logits divided by it.
+    /// The sampling temperature, which divides the logits. At 0, the likeliest token is taken.
     pub temperature: f64,
-    /// The seed of the draws.
+    /// The random seed for sampling.
     pub seed: u64,
     /// A text ends with the first of these tokens, such as [`Checkpoint::end_tokens`](crate::checkpoint::Checkpoint::end_tokens).
     pub stop: Vec<u32>,
@@ -41,7 +41,7 @@ impl Default for Decoding {
 
 /// A run that is being continued.
 struct Sequence<'a> {
-    /// Its place among the runs.
+    /// The sequence's index among the runs.
     index: usize,
     run: Run,
     /// The prompt's rows in the batch.
@@ -52,19 +52,19 @@ struct Sequence<'a> {
     random: &'a mut Random,
 }
 
-/// Some sequences that share one cache.
+/// Generates the tokens of sequences that share one KV cache.
 struct Writer<'a> {
     model: &'a Model,
     batch: &'a Batch,
     decoding: &'a Decoding,
-    /// That of `decoding`, as a set.
+    /// The stop tokens of `decoding`, as a set.
     stop: &'a BTreeSet<u32>,
     finish: &'a dyn Fn(usize, &[u32]),
     cache: Cache,
 }
 
 impl Decoding {
-    /// The draws for the prompt of this index. They do not depend on the other prompts.
+    /// The random generator for the prompt at `index`. Its draws do not depend on the other prompts.
     #[doc(hidden)]
     pub fn random(&self, index: usize) -> Random {
         Random::new(self.seed, "generation", &[index])
@@ -72,14 +72,14 @@ impl Decoding {
 }
 
 impl Model {
-    /// The tokens that follow each run, with the one that stopped it. The batch's reads are not computed.
+    /// Generates the tokens that follow each run, including any stop token. The batch's reads are not computed.
     pub fn generate(&self, batch: &Batch, runs: &[Run], decoding: &Decoding) -> Result<Vec<Vec<u32>>> {
         let mut draws: Vec<Random> = (0..runs.len()).map(|index| decoding.random(index)).collect();
         self.generate_watched(batch, runs, decoding, &mut draws, &|_| Ok(()), &|_, _| {})
     }
 
-    /// As [`Model::generate`], with each run's own draws. `report` is told the share of the work that is done. As soon as a
-    /// text ends, `finish` is given its place among the runs, and its tokens.
+    /// As [`Model::generate`], with a random generator for each run. `report` is told the share of the work that is
+    /// done. As soon as a text ends, `finish` is given its index among the runs, and its tokens.
     #[doc(hidden)]
     pub fn generate_watched(
         &self,
@@ -120,7 +120,7 @@ impl Model {
         Ok(sequences.into_iter().map(|sequence| sequence.written).collect())
     }
 
-    /// Of some sequences, given by their final lengths, how many of the first can share a cache: at least one.
+    /// How many of the first sequences, given their final lengths, can share a KV cache: at least one.
     #[doc(hidden)]
     pub fn written_together(&self, lengths: impl Iterator<Item = usize>) -> usize {
         let mut room = self.budget.for_cache() / Cache::bytes_per_slot(self);
@@ -128,7 +128,7 @@ impl Model {
         lengths.take(self.budget.rows() / 4).take_while(fits).count().max(1)
     }
 
-    /// So that each part's pass fits beside a cache of `held` bytes.
+    /// Divides the prompts into micro-batches, each of whose passes fits beside a KV cache of `held` bytes.
     fn divide_prompts(&self, batch: &Batch, sequences: &[Sequence], held: usize) -> Result<Vec<MicroBatch>> {
         let longest = sequences.iter().map(|sequence| sequence.rows.len()).max().unwrap_or(0);
         let limit = self.budget.rows_beside_cache(longest, held)?;
@@ -140,8 +140,8 @@ impl Model {
         Ok(parts)
     }
 
-    /// One sequence of the frozen model for each of `draws`, at temperature 1: its opening, and tokens up to `length` in all.
-    /// The openings have one length, which is under `length`.
+    /// Samples from the frozen model at temperature 1, one sequence for each of `draws`: its opening, continued to
+    /// `length` tokens in all. The openings must all have the same length, which is under `length`.
     #[doc(hidden)]
     pub fn sample(
         &self,
@@ -228,7 +228,7 @@ impl Writer<'_> {
         self.choose(&stream, sequences)
     }
 
-    /// The stream at layer N. The keys and values of `rows` get the cache's next slots.
+    /// Runs a forward pass, and returns the residual stream at layer N. `rows` get the KV cache's next slots.
     fn pass(
         &mut self,
         batch: &Batch,
@@ -244,7 +244,7 @@ impl Writer<'_> {
         stream
     }
 
-    /// `stream` has a row for each sequence.
+    /// Chooses each sequence's next token from its row of the final residual `stream`.
     fn choose(&self, stream: &Tensor, sequences: &mut [&mut Sequence]) -> Result<()> {
         let model = self.model;
         let backend = model.backend();
@@ -270,7 +270,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// `None` if the logits are not finite.
+    /// Each row's likeliest token, or `None` if the logits are not finite.
     fn likeliest(&self, logits: &Tensor) -> Result<Option<Vec<u32>>> {
         let predictions = self.model.backend().predict(logits, &vec![vec![0]; logits.dim(0)?])?;
         Ok(predictions.into_iter().map(|found| found.logprobs[0].is_finite().then_some(found.top)).collect())
@@ -278,12 +278,12 @@ impl Writer<'_> {
 }
 
 fn tempered(logits: Tensor, temperature: f64) -> Result<Tensor> {
-    // Any colder, and the logits could overflow. It is as good as greedy by then.
+    // A lower temperature could overflow the logits, and this one is already as good as greedy.
     const COLDEST: f64 = 1e-12;
     Ok(if temperature == 1.0 { logits } else { (logits / temperature.max(COLDEST))? })
 }
 
-/// Each sequence's newest token as a query, with keys that are slots of the cache.
+/// The attention layout of one step: each sequence's newest token is a query, and its keys are slots of the KV cache.
 fn layout(sequences: &[&mut Sequence], window: usize) -> Layout {
     let segment = |(query, sequence): (usize, &&mut Sequence)| {
         let first_position = sequence.slots.len().saturating_sub(window);

@@ -1,10 +1,10 @@
-//! An adapter's loss, and its gradient in the adapter's parameters.
+//! An adapter's loss, and its gradient with respect to the adapter's parameters.
 //!
 //! ```text
 //! loss = mean over examples of the answer's cross-entropy + kl_weight · mean over the passages' tokens of the KL
 //! ```
 //!
-//! The KL is from the frozen model, which for a loop's adapter has no re-entries.
+//! The KL is from the frozen model, which for a loop's adapter runs without the loop's repeats.
 
 use candle_core::Tensor;
 
@@ -29,24 +29,24 @@ pub struct Example {
 pub struct Gradient {
     /// The loss.
     pub loss: f64,
-    /// Its derivative in each of [`Adapter::parameters`].
+    /// The loss's derivative with respect to each of [`Adapter::parameters`].
     pub parameters: Vec<f32>,
     /// For each example, whether every token of its answer was the top one. Empty for a divergence.
     pub correct: Vec<bool>,
 }
 
-/// One step's loss, planned.
+/// The loss of one training step of an adapter, planned but not yet computed.
 pub struct AdapterLoss {
     adapter: LoadedAdapter,
     pub(super) loss: Loss,
     answers: Vec<Read<Score>>,
     divergences: Vec<Read<Score>>,
-    /// What the sums of those two are divided by.
+    /// The divisor of the sum of `answers`. `passage_tokens` is the divisor of the sum of `divergences`.
     answer_count: usize,
     passage_tokens: usize,
 }
 
-/// How the terms of an [`AdapterLoss`] count.
+/// How the terms of an [`AdapterLoss`] are weighted.
 #[derive(Clone, Copy)]
 pub struct Weighting {
     pub kl: f64,
@@ -58,14 +58,14 @@ pub struct Weighting {
 pub struct Terms {
     pub cross_entropy: f64,
     pub divergence: f64,
-    /// One for each of [`LoadedAdapter::parameters`].
+    /// The gradient of each of [`LoadedAdapter::parameters`].
     pub gradients: Vec<Tensor>,
-    /// As [`Gradient::correct`].
+    /// For each example, whether every token of its answer was the top one.
     pub correct: Vec<bool>,
 }
 
 impl Example {
-    /// The unedited run that predicts each token of the answer, and the cross-entropy of those.
+    /// Adds the unedited run that predicts each token of the answer. Returns the run, and the answer's cross-entropy.
     pub fn add_to(&self, batch: &mut Batch) -> Result<(Run, Metric)> {
         let Self { prompt, answer } = self;
         require!(!prompt.is_empty() && !answer.is_empty(), "an example needs a prompt and an answer");
@@ -75,7 +75,7 @@ impl Example {
 }
 
 impl AdapterLoss {
-    /// The adapter acts with whatever its parameters are when the loss is computed.
+    /// Plans the loss. The adapter acts with whatever its parameters are when the loss is computed.
     pub fn plan(
         model: &Model,
         adapter: &LoadedAdapter,
@@ -127,7 +127,7 @@ impl AdapterLoss {
 }
 
 impl Terms {
-    /// Those of two losses together, of which one has the examples and the other the passages.
+    /// Adds up the terms of two losses, of which one has the examples and the other the passages.
     pub fn plus(self, other: Self) -> Result<Self> {
         let sums = self.gradients.iter().zip(&other.gradients).map(|(own, other)| own + other);
         Ok(Self {

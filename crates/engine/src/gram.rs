@@ -17,7 +17,7 @@ impl Model {
     /// As [`Model::held_grams`], for the rows of any tensor.
     pub fn grams(&self, x: &Tensor, sets: &[Vec<u32>], train: usize) -> Result<Vec<Array2<f64>>> {
         let x = x.to_device(self.backend().device())?;
-        // All are under way before the host waits for the first.
+        // Every product is started before the host waits for the first.
         let grams = sets.iter().map(|rows| self.backend().gram(&x, rows, train)).collect::<Result<Vec<_>>>()?;
         let to_host = |gram: Tensor| {
             let numbers: Vec<f64> = gram.flatten_all()?.to_vec1()?;

@@ -1,5 +1,5 @@
-//! From the stream to tokens: the final norm and the output head. Scores are f32 whatever the model's precision,
-//! since bf16 logits tie too often to choose between close answers.
+//! Turns the residual stream into logits: the final norm and the output head. Scores are f32 whatever the model's
+//! precision, since bf16 logits tie too often to choose between close answers.
 
 use candle_core::{DType, Device, Tensor};
 
@@ -8,9 +8,9 @@ use super::{Gradients, Model, Prediction};
 use crate::Result;
 use crate::error::require;
 
-/// A row of the stream, and the tokens that are asked about after it.
+/// A row of the residual stream, and the next tokens whose scores are requested.
 pub(super) struct Asked<'a> {
-    /// The answer's place in the results.
+    /// The index in the results at which the scores go.
     pub slot: usize,
     pub row: u32,
     pub tokens: &'a [u32],
@@ -27,7 +27,7 @@ impl Model {
         Ok(Tensor::from_vec(self.finite(to_host(&logprobs)?)?, logprobs.shape(), &Device::Cpu)?)
     }
 
-    /// In f32. The norm's output is of the stream's type.
+    /// The logits of a residual stream, in f32. The final norm's output stays in the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
         let backend = self.backend();
         let logits = backend.linear_in_f32(&backend.norm(stream, &self.weights.final_norm)?, self.head()?)?;
@@ -37,7 +37,7 @@ impl Model {
         }
     }
 
-    /// From the gradient in some [`Model::logits`] to that in the output head's products.
+    /// Backpropagates through the soft cap of [`Model::logits`], if the model has one.
     pub(super) fn cap_back(&self, logits: &Tensor, dlogits: Tensor) -> Result<Tensor> {
         match self.architecture().logit_cap {
             Some(cap) => self.backend().soft_cap_back(logits, cap, &dlogits),
@@ -67,7 +67,7 @@ impl Model {
         (self.budget.scratch / (4 * 6 * self.architecture().vocabulary)).max(1)
     }
 
-    /// The rows that are asked about, in f32.
+    /// The requested rows of `stream`, in f32.
     fn asked_rows(&self, stream: &Tensor, asked: &[Asked]) -> Result<Tensor> {
         let rows: Vec<u32> = asked.iter().map(|asked| asked.row).collect();
         self.backend().convert(&self.backend().select(stream, &rows)?, DType::F32)

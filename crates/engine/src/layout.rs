@@ -14,21 +14,21 @@ pub(crate) const NONE: u32 = u32::MAX;
 /// The most queries in a segment. Longer segments waste more on masked scores, and shorter ones gather keys more often.
 pub(super) const SEGMENT: usize = 32;
 
-/// The rows entering a block, which are numbered from 0 here.
+/// Which of a block's rows attend to which. The rows are numbered from 0 here.
 pub struct Layout {
     /// The position of each row.
     pub positions: Vec<u32>,
     /// The rows whose output is wanted, in rising order.
     pub queries: Vec<u32>,
-    /// They cover the queries, in order.
+    /// The segments that cover the queries, in order.
     pub segments: Vec<Segment>,
-    /// Sorted by query.
+    /// The attention edges that are cut, sorted by query.
     pub cuts: Vec<Cut>,
 }
 
 /// Consecutive queries, each the child of the one before.
 pub struct Segment {
-    /// Indices into [`Layout::queries`].
+    /// The segment's queries, as indices into [`Layout::queries`].
     pub queries: Range<usize>,
     /// The rows from the first that any of these queries sees to the last query's own.
     pub keys: Vec<u32>,
@@ -39,14 +39,14 @@ pub struct Segment {
 /// The edges cut from one query.
 #[derive(PartialEq)]
 pub struct Cut {
-    /// An index into [`Layout::queries`].
+    /// The query, as an index into [`Layout::queries`].
     pub query: usize,
-    /// Distinct positions.
+    /// The distinct positions of the keys that are cut.
     pub keys: Vec<usize>,
     pub mode: CutMode,
 }
 
-/// All that the attention kernels need besides the tensors. It serves one backend.
+/// All that the attention kernels need besides the tensors. A value must be used with one backend only.
 pub struct Attention {
     pub layout: Layout,
     pub heads: usize,
@@ -54,14 +54,14 @@ pub struct Attention {
     pub head_dim: usize,
     pub window: usize,
     pub scale: f32,
-    /// Scaled scores are held under this by a tanh.
+    /// The soft cap of the scaled attention scores, which a tanh applies.
     pub score_cap: Option<f32>,
     pub rope: Option<Rope>,
-    /// Of the weights, after any cuts, with a key for each query. Weights that are read do not show it.
+    /// Dropout of the weights after any cuts, with a hash key for each query. Weights that are read do not show it.
     pub dropout: Option<Mask>,
     /// Bytes that a kernel may use for temporaries.
     pub scratch: usize,
-    /// The backend's own form of all this.
+    /// The backend's own form of this layout, built when first needed.
     #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(dead_code))]
     pub prepared: OnceLock<Box<dyn Any + Send + Sync>>,
 }
@@ -123,7 +123,7 @@ impl Segment {
         end.saturating_sub(window)..end
     }
 
-    /// From each head's weights on `keys` to its weights on positions 0 to the query's, one head after another.
+    /// Re-indexes each head's weights on `keys` by position, from 0 to the query's, one head after another.
     pub fn by_position<'a>(&self, query: usize, heads: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
         let seen = self.visible(query, usize::MAX).end;
         let mut weights = Vec::new();

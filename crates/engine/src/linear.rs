@@ -10,20 +10,20 @@ use crate::Result;
 pub(super) struct Linear {
     pub weight: Weight,
     pub bias: Option<Tensor>,
-    /// Those of the LoRAs that act on the rows at hand.
+    /// The low-rank updates of the LoRAs that act on the current rows.
     pub updates: Vec<Update>,
 }
 
 /// A LoRA's B·A·x, which is added to a projection's output. It is computed in f32.
 #[derive(Clone)]
 pub(super) struct Update {
-    /// `[rank, inputs]`.
+    /// The LoRA's A, `[rank, inputs]`.
     pub a: Tensor,
-    /// `[outputs, rank]`.
+    /// The LoRA's B, `[outputs, rank]`.
     pub b: Tensor,
-    /// The rows of B that are this projection's, if B is that of a fused one.
+    /// The rows of B that belong to this projection, if the LoRA is for a fused projection.
     pub outputs: Option<Vec<u32>>,
-    /// `[rows, 1]`: 1 for each row that it acts on, and otherwise 0. `None` if it acts on all.
+    /// `[rows, 1]`: 1 for each row that the update acts on, and otherwise 0. `None` if it acts on all.
     pub mask: Option<Tensor>,
     pub is_trained: bool,
 }
@@ -45,7 +45,7 @@ impl Linear {
         Ok(y)
     }
 
-    /// Only the gradients of what is trained need the input `x`: see [`input_for`].
+    /// The gradient of the input. `x` itself is needed only for trained weights' gradients: see [`input_for`].
     pub fn backward(
         &self,
         backend: &dyn Backend,
@@ -64,7 +64,7 @@ impl Linear {
         Ok(dx)
     }
 
-    /// The same map as one matrix in f32, W + B·A. Its updates must act on every row.
+    /// The projection with its LoRAs merged into one f32 matrix, W + B·A. The updates must act on every row.
     pub fn merged(self, backend: &dyn Backend) -> Result<Self> {
         let mut weight = self.weight;
         for update in &self.updates {
@@ -89,7 +89,7 @@ impl Update {
         self.masked(backend.linear(&backend.convert(x, DType::F32)?, &Weight::Loaded(self.a.clone()))?)
     }
 
-    /// Its share of the gradient in `x`.
+    /// The update's share of the gradient of `x`. If it is trained, this also adds to the gradients of A and B.
     fn backward(
         &self,
         backend: &dyn Backend,
@@ -127,7 +127,7 @@ pub(super) fn normed(backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> 
     }
 }
 
-/// `x` is the norm's input, which is kept wherever there is a norm.
+/// The backward pass of [`normed`]. `x` is the norm's input, which is kept wherever there is a norm.
 pub(super) fn normed_back(
     backend: &dyn Backend,
     norm: &Option<Norm>,

@@ -26,36 +26,36 @@ pub struct Loss {
 
 /// A micro-batch of metrics.
 pub(super) struct Metrics {
-    /// Their places in the batch.
+    /// The metrics' indices in the batch.
     objectives: Vec<usize>,
-    /// `None` if no gradient is wanted.
+    /// The lowest layer that the backward pass must reach. `None` if no gradient is wanted.
     floor: Option<usize>,
-    /// At least as many as any taped layer has, or without a floor, any layer.
+    /// An upper bound on the rows of any layer from the floor up, or without a floor, of any layer.
     pub rows: usize,
-    /// The bytes of the attention weights that it edits.
+    /// The bytes of the attention weights that the micro-batch edits.
     edited_bytes: usize,
 }
 
-/// The same, with its plans.
+/// A micro-batch of metrics, with the plans of its passes.
 pub(super) struct Planned {
     objectives: Vec<usize>,
     floor: Option<usize>,
     /// How many blocks can keep their activations.
     pub kept_blocks: usize,
-    /// For the metrics' runs.
+    /// The plan for the metrics' own runs.
     scored: Plan,
     references: Option<References>,
 }
 
 struct References {
     alone: Plan,
-    /// With the metrics' runs, for the layers under the floor.
+    /// The plan for the reference runs and the metrics' runs together, for the layers under the floor.
     together: Plan,
 }
 
 #[doc(hidden)]
 impl Model {
-    /// Plans a loss whose gradient is wanted in its edits' parameters, or if they have none, in the model's.
+    /// Plans a loss to be differentiated with respect to its edits' parameters, or if they have none, the model's.
     pub fn plan_loss(&self, batch: Batch) -> Result<Loss> {
         let changes = batch.placements.iter().map(|placement| &placement.change);
         let of_edits = changes.filter(|change| change.has_parameters()).map(|change| change.layers.start).min();
@@ -82,7 +82,7 @@ impl Model {
         Ok((results, gradients))
     }
 
-    /// Each metric's value, which may be NaN, and nothing else.
+    /// Computes only each metric's value, which may be NaN.
     pub fn scores(&self, batch: &Batch) -> Result<Results> {
         let mut results = Results::new(batch);
         for metrics in self.divide_metrics(batch, &all_of(batch), None) {
@@ -92,7 +92,7 @@ impl Model {
         Ok(results)
     }
 
-    /// The metrics of a batch that is read. Those whose gradients nobody reads run apart, and forward only.
+    /// Divides a batch's metrics into micro-batches. Metrics whose gradients are not read run apart, and forward only.
     pub(super) fn divide_read_metrics(&self, batch: &Batch) -> Vec<Metrics> {
         let (plain, differentiated): (Vec<usize>, Vec<usize>) =
             all_of(batch).into_iter().partition(|&index| batch.objectives[index].gradients.is_empty());
@@ -103,7 +103,7 @@ impl Model {
         all
     }
 
-    /// First so that each part's forward pass fits, references and all, and then so that its backward pass does.
+    /// Divides metrics so that each part's forward pass fits, references included, and again so that its backward does.
     fn divide_metrics(&self, batch: &Batch, objectives: &[usize], floor: Option<usize>) -> Vec<Metrics> {
         let own = |&index: &usize| batch.objectives[index].rows.iter().copied();
         let with_references =
@@ -153,7 +153,7 @@ impl Model {
         Ok(Planned { objectives: metrics.objectives, floor, kept_blocks, scored, references })
     }
 
-    /// Lays out every block's attention, and for a step's first micro-batch looks up layer 0, so that a GPU need not wait.
+    /// Lays out each block's attention, and embeds a step's first micro-batch, in advance so that a GPU need not wait.
     fn prepare(&self, batch: &Batch, planned: &mut Planned, is_first: bool) -> Result<()> {
         let layers = self.architecture().layers;
         let floor = planned.floor.unwrap_or(layers);
@@ -176,7 +176,7 @@ impl Model {
         lay_out(&mut planned.scored, floor..layers)
     }
 
-    /// `after_layer` is told how many rows each layer had, forward and backward.
+    /// Runs one micro-batch. `after_layer` is told how many rows each layer had, forward and backward.
     pub(super) fn run_planned(
         &self,
         batch: &Batch,

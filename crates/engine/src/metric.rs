@@ -18,45 +18,45 @@ use crate::error::{input, require};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Metric {
-    /// The answer's logit less the foil's, which is also the difference of their log-probabilities.
+    /// The logit difference: the answer's logit minus the foil's, which is also the difference of log-probabilities.
     Margin {
-        /// The position after which they are predicted.
+        /// The position after which the answer and the foil are predicted.
         position: usize,
-        /// A token.
+        /// The token whose logit is added.
         answer: u32,
-        /// Another.
+        /// The rival token, whose logit is subtracted.
         foil: u32,
     },
     /// log Σ p(answers) − log Σ p(foils).
     LogRatio {
-        /// The position after which they are predicted.
+        /// The position after which the answers and the foils are predicted.
         position: usize,
-        /// Some tokens.
+        /// The tokens that count for the metric.
         answers: Vec<u32>,
-        /// Others.
+        /// The rival tokens, which count against the metric.
         foils: Vec<u32>,
     },
     /// Σ p(answers) − Σ p(foils).
     Probability {
-        /// The position after which they are predicted.
+        /// The position after which the answers and the foils are predicted.
         position: usize,
-        /// Some tokens.
+        /// The tokens that count for the metric.
         answers: Vec<u32>,
-        /// Others.
+        /// The rival tokens, which count against the metric.
         foils: Vec<u32>,
     },
     /// The sum of −log p over some tokens. The run must hold each of them but the last, in its place.
     CrossEntropy {
-        /// The position after which the first is predicted.
+        /// The position after which the first token is predicted.
         position: usize,
-        /// One for that position, and one for each position after it.
+        /// The target tokens: the one predicted after `position`, and one for each later position.
         tokens: Vec<u32>,
     },
     /// KL(reference ‖ run) of the next-token distributions, summed over some positions.
     Divergence {
-        /// They must be in both runs.
+        /// The positions to sum over, which must be in both runs.
         positions: Range<usize>,
-        /// Its distributions are constants: no gradient goes into it.
+        /// The run to compare with. Its distributions are constants: no gradient goes into it.
         reference: Run,
     },
 }
@@ -65,24 +65,24 @@ pub enum Metric {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Score {
-    /// The number.
+    /// The metric's value.
     pub value: f64,
-    /// For a cross-entropy, whether each of its tokens was the likeliest. Empty for the others.
+    /// For a cross-entropy, whether each of its tokens was the likeliest. Empty for other metrics.
     pub correct: Vec<bool>,
 }
 
 /// A metric as it is used in a batch.
 pub(super) struct Objective {
-    /// Its place in the results.
+    /// The metric's index in the results.
     pub slot: usize,
     run: Run,
     positions: Range<usize>,
     /// The rows of layer N that are scored, one for each of the positions.
     pub rows: Vec<u32>,
     pub target: Target,
-    /// Its factor in the sum that parameters' gradients are of.
+    /// The metric's weight in the loss that parameters' gradients are taken of.
     pub weight: f64,
-    /// One for each position of the run, once a gradient has been asked for.
+    /// The metric's own copy of each row of the run, once a gradient has been asked for.
     private_rows: Vec<u32>,
     pub gradients: Vec<Request>,
 }
@@ -111,7 +111,7 @@ impl Batch {
         self.weighted_metric(run, metric, 1.0)
     }
 
-    /// A term of a loss, with its weight in that.
+    /// As [`Batch::metric`], for a term of a loss that has the given weight in that loss.
     #[doc(hidden)]
     pub fn weighted_metric(&mut self, run: Run, metric: Metric, weight: f64) -> Result<Read<Score>> {
         let choice = |position: usize, answers: Vec<u32>, foils: Vec<u32>, in_logs: bool| -> Result<_> {
@@ -155,11 +155,11 @@ impl Batch {
         Ok(read)
     }
 
-    /// Asks for a metric's gradient in an activation of its run: f32 on the CPU, `[positions, width]`.
+    /// Asks for a metric's gradient with respect to an activation of its run: f32 on the CPU, `[positions, width]`.
     ///
-    /// The activation is the one that [`Batch::record`] gives, after the run's edits at that site. The gradient goes back
-    /// through every later edit but [`Edit::map`](super::Edit::map), which is refused. What an edit copies from a donor is
-    /// a constant, so nothing goes back through a position that it overwrites.
+    /// The activation is the one that [`Batch::record`] gives, after the run's edits at that site. The gradient goes
+    /// back through every later edit but [`Edit::map`](super::Edit::map), which is refused. What an edit copies from a
+    /// donor is a constant, so nothing goes back through a position that it overwrites.
     pub fn gradient(
         &mut self,
         metric: Read<Score>,
@@ -206,7 +206,7 @@ impl Batch {
         self.rows_at(run, &positions.collect::<Vec<_>>())
     }
 
-    /// Each token but the last must be the next row's, or the sum would not be the log-probability of any text.
+    /// Checks that each token but the last is the next row's, or the sum would be the log-probability of no text.
     fn check_held_tokens(&self, rows: &[u32], tokens: &[u32]) -> Result<()> {
         for (&id, &token) in rows[1..].iter().zip(tokens) {
             let row = self.row(id);

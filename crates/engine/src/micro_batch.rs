@@ -8,9 +8,9 @@ use super::budget::Budget;
 /// Consecutive reads that run together.
 pub(super) struct MicroBatch {
     pub reads: Range<usize>,
-    /// At least as many rows as any of its layers has.
+    /// An upper bound on the rows of any of the micro-batch's layers.
     pub rows: usize,
-    /// The bytes of the attention weights that it edits.
+    /// The bytes of the attention weights that the micro-batch edits.
     pub edited_bytes: usize,
 }
 
@@ -48,13 +48,13 @@ pub(super) fn divide<R: IntoIterator<Item = u32> + Clone>(
 struct Counter<'a> {
     batch: &'a Batch,
     lowest: usize,
-    /// For each row, the last micro-batch that it was counted in. They are numbered from 1.
+    /// For each row, the last micro-batch that it was counted in. Micro-batches are numbered from 1.
     counted_in: Vec<usize>,
 }
 
 impl Counter<'_> {
-    /// How many rows these depend on, themselves included, that a micro-batch does not have yet; and the bytes of
-    /// their edited attention weights.
+    /// Counts `rows` and the rows that they depend on, except any that the micro-batch already has. Also returns the
+    /// bytes of the counted rows' edited attention weights.
     fn count_new(&mut self, rows: impl IntoIterator<Item = u32>, micro_batch: usize) -> (usize, usize) {
         let batch = self.batch;
         let mut pending: Vec<u32> = rows.into_iter().collect();

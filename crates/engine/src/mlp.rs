@@ -33,7 +33,7 @@ impl Mlp {
         [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)
     }
 
-    /// `visit` is shown the neurons, and may change them.
+    /// The MLP's output, and what its backward pass needs. `visit` is given the neurons, and may change them.
     pub fn forward(
         &self,
         backend: &dyn Backend,
@@ -52,7 +52,7 @@ impl Mlp {
         backend.activate(self.activation, gate, up.as_ref())
     }
 
-    /// From the gradient in the output to that in the neurons.
+    /// Backpropagates through the down projection, from the output to the neurons.
     pub fn down_back(
         &self,
         backend: &dyn Backend,
@@ -64,7 +64,7 @@ impl Mlp {
         self.down_proj.backward(backend, neurons.as_ref(), dy, gradients)
     }
 
-    /// From the gradient in the neurons to that in the input. Only the gradients of what is trained need the input `x`.
+    /// Backpropagates from the neurons to the input. `x` itself is needed only for trained weights' gradients.
     pub fn neurons_back(
         &self,
         backend: &dyn Backend,

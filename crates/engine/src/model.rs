@@ -20,7 +20,7 @@ pub struct Model {
     id: String,
     architecture: Arc<Architecture>,
     tokenizer: Arc<Tokenizer>,
-    /// If a band of its blocks is run again, the model without that.
+    /// The model without its loop, if a band of its blocks is run again.
     unlooped: Option<Box<Model>>,
     files: Arc<WeightFiles>,
     pub(super) runtime: Runtime,
@@ -29,7 +29,7 @@ pub struct Model {
     head: Arc<OnceLock<Weight>>,
     pub(super) weights: Arc<Weights>,
     pub(super) budget: Budget,
-    /// Last, so that it is dropped after the tensors, and can give their memory back.
+    /// The kernels. This field is last, so that it is dropped after the tensors, and can give their memory back.
     backend: Arc<dyn Backend>,
 }
 
@@ -61,7 +61,7 @@ impl Model {
         Self::assemble("the model", architecture, tokenizer, Runtime::new(options)?, Use::Trained, || Ok(files))
     }
 
-    /// The files are asked for only if the budget can run them.
+    /// Builds a model. `files`, which may download weights, is called only if the model can fit the memory budget.
     fn assemble(
         id: &str,
         architecture: &Arc<Architecture>,
@@ -92,15 +92,15 @@ impl Model {
         Ok(model.scheduled(architecture.clone(), tokenizer))
     }
 
-    /// The same weights, which are shared, with blocks run more than once. Each run of a block is a layer of its own.
+    /// A model that shares these weights, and runs some blocks more than once. Each run of a block is a layer.
     ///
-    /// For Ouro and the lab's looped models, `loops` counts passes and there is no band. In any other model, the blocks of
-    /// `band` run again `loops` times before the rest; by default the band is every block.
+    /// For Ouro and the lab's looped models, `loops` counts passes and there is no band. In any other model, the blocks
+    /// of `band` run again `loops` times before the rest; by default the band is every block.
     pub fn looped(&self, band: Option<Range<usize>>, loops: usize) -> Result<Self> {
         Ok(self.scheduled(Arc::new(self.architecture.looped(band, loops)?), &self.tokenizer))
     }
 
-    /// The same weights, which are shared, with the loop and the form of prompts of a variant of their checkpoint.
+    /// A model that shares these weights, with the loop and the prompt format of a variant of their checkpoint.
     #[doc(hidden)]
     pub fn as_in(&self, checkpoint: &Checkpoint) -> Self {
         self.scheduled(checkpoint.architecture.clone(), &checkpoint.tokenizer)
@@ -111,7 +111,7 @@ impl Model {
         self.runtime.is_like(runtime)
     }
 
-    /// `architecture` must differ from its own in the schedule alone.
+    /// A model that shares these weights. `architecture` may differ from this model's only in its schedule of blocks.
     fn scheduled(&self, architecture: Arc<Architecture>, tokenizer: &Arc<Tokenizer>) -> Self {
         Self {
             id: self.id.clone(),
@@ -128,7 +128,7 @@ impl Model {
         }
     }
 
-    /// The model with no band run again, which may be itself.
+    /// The model without any looped band of blocks, which may be this model itself.
     #[doc(hidden)]
     pub fn unlooped(&self) -> &Self {
         self.unlooped.as_deref().unwrap_or(self)
@@ -145,7 +145,7 @@ impl Model {
         found.ok_or_else(|| failure!("{name} is not a parameter of the model"))
     }
 
-    /// Some numbers as a new parameter on the model's device.
+    /// Creates a parameter on the model's device from some numbers.
     #[doc(hidden)]
     pub fn new_parameter(&self, numbers: &[f32]) -> Result<Parameter> {
         Parameter::new(numbers, &[numbers.len()], self.backend.device())
@@ -171,17 +171,17 @@ impl Model {
         self.runtime.device
     }
 
-    /// The precision of its arithmetic.
+    /// The precision of the model's arithmetic.
     pub fn dtype(&self) -> Dtype {
         self.runtime.dtype
     }
 
-    /// The type of its activations.
+    /// The type of the model's activations.
     pub(super) fn activations(&self) -> candle_core::DType {
         self.runtime.activations()
     }
 
-    /// Whether `split` was asked of tensor cores, but the weights are too fine for them.
+    /// Whether `split` was asked for on a GPU, but has no effect since some weights are stored finer than bf16.
     #[doc(hidden)]
     pub fn splits_nothing(&self) -> bool {
         self.is_on_gpu() && self.dtype() == Dtype::Split && self.files.finest_precision() != Precision::Bf16
@@ -218,7 +218,7 @@ impl Model {
         &*self.backend
     }
 
-    /// The CPU kernels read mapped weights. For the others, a block that is not resident is uploaded for one use.
+    /// The block at `layer`. The CPU kernels read mapped weights; the others upload a non-resident block for one use.
     pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
         let stored = self.architecture.schedule[layer];
         let mapped = &self.weights.blocks[stored];
@@ -241,13 +241,13 @@ impl Model {
         Ok(if is_resident { self.block(layer)?.o_proj.clone() } else { self.weights.blocks[stored].o_proj.clone() })
     }
 
-    /// What the tensor at a site lacks of its activation, in f32: see [`Block::key_offset`].
+    /// What must be added to the tensor at a site to give the true activation, in f32: see [`Block::key_offset`].
     pub(super) fn offset(&self, site: Site) -> Option<&Tensor> {
         let (Site::RawK(layer) | Site::K(layer)) = site else { return None };
         self.weights.blocks[self.architecture.schedule[layer]].key_offset.as_ref()
     }
 
-    /// A head that is not resident stays mapped.
+    /// The output head: on the device if the budget makes it resident, and otherwise mapped from its file.
     pub(super) fn head(&self) -> Result<&Weight> {
         loaded_once(&self.head, || {
             let mapped = &self.weights.head;
@@ -268,7 +268,7 @@ impl Model {
         Err(failure!("the activations overflowed to NaN or infinity; an adapter or an edit may be too large"))
     }
 
-    /// Reads every weight, so it is for explaining a number that is not finite.
+    /// Fails if a weight is NaN or infinite. It reads every weight, so call it only to explain a non-finite result.
     #[doc(hidden)]
     pub fn check_weights(&self) -> Result<()> {
         self.check_files()?;

@@ -15,12 +15,12 @@ const MAX_NORM: f64 = 1.0;
 pub struct AdamW<'a> {
     model: &'a Model,
     parameters: Vec<Parameter>,
-    /// One for each parameter.
+    /// The moments of each parameter.
     moments: Vec<Moments>,
     steps: usize,
 }
 
-/// The running means of a parameter's gradient, and of that's square.
+/// The running means of a parameter's gradient, and of the gradient's square.
 pub struct Moments {
     pub first: Tensor,
     pub second: Tensor,
@@ -29,26 +29,26 @@ pub struct Moments {
 /// The constants of one step.
 pub struct AdamStep {
     pub betas: [f64; 2],
-    /// What undoes each moment's bias towards its start at zero.
+    /// The bias correction of each moment, which undoes the pull of its start at zero.
     pub corrections: [f64; 2],
     pub epsilon: f64,
-    /// The gradient's factor.
+    /// The factor that clips the gradient's norm.
     pub clip: f64,
     pub rate: f64,
     pub decay: f64,
 }
 
 pub struct Stepped {
-    /// The gradient's, before clipping.
+    /// The gradient's norm, before clipping.
     pub norm: f64,
-    /// Whether every parameter still is.
+    /// Whether every parameter is still finite.
     pub is_finite: bool,
 }
 
 /// An optimiser's state on the host.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
-    /// The first and the second for each number, parameter after parameter.
+    /// The first and second moments of each number, parameter after parameter.
     pub moments: Vec<[f32; 2]>,
     pub steps: usize,
 }
@@ -64,7 +64,7 @@ impl<'a> AdamW<'a> {
         Ok(Self { model, parameters, moments, steps: 0 })
     }
 
-    /// `gradients` has one for each parameter, or `None` for a frozen one, which does not decay either.
+    /// Takes one step. `gradients` has one for each parameter, or `None` for a frozen one, which does not decay either.
     pub fn step(&mut self, gradients: &[Option<Tensor>], rate: f64, decay: f64) -> Result<Stepped> {
         let backend = self.model.backend();
         let norm = backend.sum_of_squares(&gradients.iter().flatten().collect::<Vec<_>>())?.sqrt();

@@ -14,10 +14,10 @@ use crate::error::failure;
 #[derive(Clone)]
 pub struct Parameter {
     value: Tensor,
-    /// Whether the decoder uses its transpose.
+    /// Whether the decoder uses the transpose of `value`.
     transposed: bool,
-    /// The tensors that the decoder uses: all of it, or for fused projections a range of its outputs each. They share its
-    /// numbers, and a gradient is kept under the id of each.
+    /// The views of `value` that the decoder uses: the whole, or a range of outputs for each of some fused projections.
+    /// They share its numbers, and a gradient is kept under the id of each.
     views: Vec<Tensor>,
 }
 
@@ -27,7 +27,7 @@ impl Parameter {
         Ok(Self { views: vec![value.clone()], transposed: false, value })
     }
 
-    /// As a matrix `[outputs, inputs]` or a bias, in `pieces` of its outputs that cover them in order.
+    /// Views the parameter, a matrix `[outputs, inputs]` or a bias, as `pieces` that cover its outputs in order.
     pub(super) fn in_pieces(self, transposed: bool, pieces: &[Range<usize>]) -> Result<Self> {
         let oriented = if transposed { self.value.t()? } else { self.value.clone() };
         let views =
@@ -53,10 +53,10 @@ impl Parameter {
     }
 }
 
-/// Sums of gradients, by the id of the tensor that they are in.
+/// Accumulated gradients, by the id of the tensor that each is taken with respect to.
 #[derive(Default)]
 pub struct Gradients {
-    /// Whether the model's own weights get them. An edit's parameters always do.
+    /// Whether the model's own weights get gradients. An edit's parameters always do.
     of_weights: bool,
     sums: HashMap<TensorId, Tensor>,
 }
@@ -66,7 +66,7 @@ impl Gradients {
         Self { of_weights, sums: HashMap::new() }
     }
 
-    /// Empty, and for the same tensors.
+    /// An empty set of gradients, with the same `of_weights`.
     pub(super) fn fresh(&self) -> Self {
         Self::new(self.of_weights)
     }
@@ -105,7 +105,7 @@ impl Gradients {
         Ok(())
     }
 
-    /// For `y = x · weightᵀ + bias`.
+    /// Adds to the gradients of the weight and the bias in `y = x · weightᵀ + bias`.
     pub(super) fn add_for_linear(
         &mut self,
         backend: &dyn Backend,
@@ -118,7 +118,7 @@ impl Gradients {
         bias.map_or(Ok(()), |bias| self.add(bias, backend.column_sums(dy)?))
     }
 
-    /// For `y = standardised(x) · weight + bias`.
+    /// Adds to the gradients of the weight and the bias in `y = standardised(x) · weight + bias`, if they are trained.
     pub(super) fn add_for_norm(&mut self, backend: &dyn Backend, norm: &Norm, x: &Tensor, dy: &Tensor) -> Result<()> {
         if !self.of_weights {
             return Ok(());
@@ -130,7 +130,7 @@ impl Gradients {
 }
 
 impl Weight {
-    /// Its tensor, in a model whose weights are trained.
+    /// The weight's tensor, in a model whose weights are trained.
     pub(super) fn parameter(&self) -> Result<&Tensor> {
         match self {
             Self::Loaded(tensor) => Ok(tensor),

@@ -1,7 +1,7 @@
 //! The forward pass: one micro-batch on its way up the model, with its edits applied and its reads taken.
 //!
 //! Every batch goes through this one loop. Reads, losses and generation differ in what they give it: requests to
-//! serve, a tape to keep for `backward.rs`, or a cache of keys and values.
+//! serve, a tape to keep for `backward.rs`, or a KV cache.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -30,9 +30,9 @@ pub(super) struct Pass<'a> {
     pub plan: &'a Plan,
     requests: &'a [Request],
     cache: Option<Caching<'a>>,
-    /// What left the block below, or after the last step the stream at layer N.
+    /// The residual stream that left the block below, or after the last step, the stream at layer N.
     stream: Option<Stream<'a>>,
-    /// That of the block below.
+    /// The attention layout of the block below, which the next block may reuse.
     attention: Option<Arc<Attention>>,
     pub tape: Option<Tape>,
 }
@@ -45,7 +45,7 @@ struct Stream<'a> {
 
 /// What a backward pass needs of the forward one.
 pub(super) struct Tape {
-    /// Blocks from this one up keep their activations. Those under it keep only their input, and are run again.
+    /// The lowest block that keeps its activations. Lower blocks keep only their input, and are recomputed.
     first_kept: usize,
     pub layers: Vec<LayerTape>,
 }
@@ -54,9 +54,9 @@ pub(super) struct LayerTape {
     pub layer: usize,
     /// How the layer's rows were picked from those below, unless they are the same.
     pub picked: Option<Picked>,
-    /// The edits of the stream.
+    /// The edits that were applied to the residual stream entering the layer.
     pub edits: Applied,
-    /// `None` at layer N.
+    /// The tape of the layer's block. `None` at layer N.
     pub block: Option<BlockTape>,
 }
 
@@ -85,7 +85,7 @@ impl<'a> Pass<'a> {
         Self { model, batch, plan, requests: &[], cache: None, stream: None, attention: None, tape: None }
     }
 
-    /// The plan must have been made for these requests.
+    /// Makes the pass serve `requests`, for which its plan must have been made.
     pub fn reading(self, requests: &'a [Request]) -> Self {
         Self { requests, ..self }
     }
@@ -105,7 +105,7 @@ impl<'a> Pass<'a> {
         Self { stream: self.stream.clone(), ..Self::new(self.model, self.batch, plan) }
     }
 
-    /// Computes some layers, which must follow those before. `after_layer` is told how many rows each had.
+    /// Computes `layers`, which must follow the layers already done. `after_layer` is told how many rows each had.
     pub fn forward(
         &mut self,
         layers: Range<usize>,
@@ -119,7 +119,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// The stream at layer N, once the pass has got there.
+    /// Takes the residual stream at layer N, once the pass has got there.
     pub fn take_top(&mut self) -> Result<Tensor> {
         self.stream.take().map(|stream| stream.values).ok_or_else(|| failure!("the pass has no stream"))
     }
@@ -171,7 +171,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// The stream that enters a layer, before its edits. A row that is born here starts as a copy of its twin.
+    /// The residual stream entering a layer, before its edits. A row that is born here starts as a copy of its twin.
     fn enter(&self, layer: usize, below: Option<Stream>) -> Result<(Tensor, Option<Picked>)> {
         let entering = &self.plan.layers[layer].entering;
         let Some(below) = below else {
@@ -190,7 +190,7 @@ impl<'a> Pass<'a> {
         Ok((x, Some(Picked { rows, of: below.rows.len() })))
     }
 
-    /// From the stream entering a block to any that leaves it, with the block's activations if it `keeps` them.
+    /// Runs a block on `x`. Returns the residual stream leaving it, if any rows do, and its activations if `keeps`.
     pub fn block(
         &self,
         layer: usize,
@@ -264,7 +264,7 @@ impl<'a> Pass<'a> {
         Ok(block)
     }
 
-    /// The `wanted` rows of a tensor that has `rows`. One that it lacks is a copy of its first, for an edit to overwrite.
+    /// The `wanted` rows of `x`, which holds `rows`. A missing row is a copy of the first, for an edit to overwrite.
     fn pick(&self, x: &Tensor, rows: &[u32], wanted: &[u32]) -> Result<Tensor> {
         if rows == wanted {
             return Ok(x.clone());
@@ -273,7 +273,7 @@ impl<'a> Pass<'a> {
         self.backend().select(x, &places.collect::<Vec<_>>())
     }
 
-    /// Any dropout at a site, of its activation or of that's gradient.
+    /// Applies the site's dropout, if it has any, to its activation or to the activation's gradient.
     pub fn drop_out(&self, site: Site, x: Tensor) -> Result<Tensor> {
         match self.plan.mask(site) {
             Some(mask) => self.backend().drop_out(&x, &mask),

@@ -33,17 +33,17 @@ pub(super) struct Patterns<'a> {
     pub attention: &'a Attention,
 }
 
-/// By query, which is a row of the block's output.
+/// The attention weights of the edited queries and their donors, by the query's row in the block's output.
 pub(super) struct EditedWeights(BTreeMap<u32, Vec<HeadWeights>>);
 
-/// One head's, on positions 0 to the query's.
+/// One head's attention weights from one query, on positions 0 to the query's.
 struct HeadWeights {
-    /// `None` once they are overwritten.
+    /// The weights that the kernel computes, or `None` once an edit has overwritten them.
     own: Option<Vec<f32>>,
     given: Vec<f32>,
 }
 
-/// `[head][position]`, up to the query's.
+/// One query's attention weights, as `[head][position]`, up to the query's position.
 type Weights = Vec<Vec<f32>>;
 
 impl HeadWeights {
@@ -59,7 +59,7 @@ impl HeadWeights {
     }
 }
 
-/// The heads side by side, each with zeros after it up to `keys`.
+/// The heads' weights side by side, each padded with zeros to a length of `keys`.
 fn padded(weights: &Weights, keys: usize) -> impl Iterator<Item = f32> {
     weights.iter().flat_map(move |head| head.iter().copied().chain(std::iter::repeat(0.0)).take(keys))
 }
@@ -163,7 +163,7 @@ impl Patterns<'_> {
         Ok(by_query.iter().map(by_head).collect())
     }
 
-    /// Where each head's value at each position up to a query's starts, among all the values' numbers.
+    /// The offset in the flattened values of each head's value vector, at each position up to the query's.
     fn value_starts(&self, query: u32) -> Vec<Vec<usize>> {
         let Attention { heads, kv_heads, head_dim, .. } = *self.attention;
         let parent = |&id: &u32| Some(self.batch.stand_in(self.batch.parent(id)?, self.layer));
@@ -174,7 +174,7 @@ impl Patterns<'_> {
         (0..heads).map(|head| rows.iter().map(|&row| start(head, row)).collect()).collect()
     }
 
-    /// The heads' outputs.
+    /// The heads' outputs, with the edited attention weights applied.
     pub fn attend(&self, edited: &EditedWeights) -> Result<Tensor> {
         let outputs = self.model.backend().attend(self.qkv, self.attention)?;
         if edited.0.is_empty() {
@@ -219,7 +219,7 @@ impl Patterns<'_> {
         Ok(Qkv { v: backend.add(&dqkv.v, &self.like(&dqkv.v, &by_given)?)?, ..dqkv })
     }
 
-    /// A query's heads, among the numbers of all the heads' outputs.
+    /// One query's slice for each head, in the flattened outputs of all the heads.
     fn heads_of<'n>(&self, query: u32, numbers: &'n mut [f32]) -> impl Iterator<Item = &'n mut [f32]> {
         let Attention { heads, head_dim, .. } = *self.attention;
         numbers.chunks_mut(head_dim).skip(query as usize * heads).take(heads)
@@ -238,7 +238,7 @@ impl Patterns<'_> {
         })
     }
 
-    /// A weight's gradient is that of its head's output, times the value that it weighs.
+    /// Serves the requests for gradients. A weight's gradient is its head output's gradient, dotted with its value.
     pub fn take_gradients(&self, requests: &[&Request], dheads: &Tensor, results: &mut Results) -> Result<()> {
         self.serve(requests.iter().copied(), results, |queries| {
             let values = to_host(&self.qkv.v)?;
@@ -252,7 +252,7 @@ impl Patterns<'_> {
         })
     }
 
-    /// `compute` gives the numbers of all the queries at once. A row that the pass left out gets zeros.
+    /// Serves this site's requests. `compute` gives all the queries' numbers at once. A row not in the pass gets zeros.
     fn serve<'r>(
         &self,
         requests: impl Iterator<Item = &'r Request>,

@@ -25,29 +25,29 @@ use crate::error::require;
 /// The rows of one layer, each list sorted.
 #[derive(Default, PartialEq)]
 pub(super) struct Rows {
-    /// Those whose stream entering the block is needed.
+    /// The rows whose residual stream entering the block is needed.
     pub entering: Vec<u32>,
-    /// Those whose keys and values are.
+    /// The rows whose keys and values are needed.
     pub keyed: Vec<u32>,
-    /// Those whose queries are.
+    /// The rows whose queries are needed.
     pub attending: Vec<u32>,
-    /// Those that leave the block.
+    /// The rows that leave the block.
     pub passing: Vec<u32>,
 }
 
 impl Rows {
-    /// Whether every row that enters is keyed, and just those that pass attend.
+    /// Whether every entering row needs keys and values, and the rows that attend are exactly the rows that leave.
     pub fn are_plain(&self) -> bool {
         self.keyed == self.entering && self.attending == self.passing
     }
 }
 
 pub(super) struct Plan {
-    /// For layers 0 to N.
+    /// The rows of each layer, from 0 to N.
     pub layers: Vec<Rows>,
     /// For each block, its attention if that was laid out ahead of the pass.
     pub attentions: Vec<Option<Arc<Attention>>>,
-    /// Layer 0, if it was looked up ahead of the pass.
+    /// The embeddings, if they were looked up ahead of the pass.
     pub embedded: Option<Embedded>,
     masks: Option<Masks>,
 }
@@ -58,12 +58,12 @@ pub(super) fn index_of(rows: &[u32], id: u32) -> u32 {
 }
 
 impl Plan {
-    /// `reads` has each read's site and rows. Its layers' rows [are plain](Rows::are_plain), as a backward pass needs.
+    /// Plans `reads`, each a site and its rows. The plan's rows [are plain](Rows::are_plain), as backward passes need.
     pub fn new<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>) -> Self {
         Self::of(batch, reads, false)
     }
 
-    /// For a forward pass alone, with no row at a stage that does not need it.
+    /// Plans `reads` for a forward pass alone, with no row at a stage that does not need it.
     pub fn lean<'a>(batch: &Batch, reads: impl IntoIterator<Item = (Site, &'a [u32])>) -> Self {
         Self::of(batch, reads, true)
     }
@@ -99,12 +99,12 @@ impl Plan {
         self.layers.iter().map(|rows| rows.entering.len()).max().unwrap_or(0)
     }
 
-    /// The rows of some layers, added up.
+    /// The total number of rows in some layers.
     pub fn work(&self, layers: Range<usize>) -> usize {
         self.layers[layers].iter().map(|rows| rows.entering.len()).sum()
     }
 
-    /// Those of layer 0.
+    /// The token and position of each row of layer 0.
     pub fn tokens(&self, batch: &Batch) -> Vec<TokenAt> {
         let rows = self.layers[0].entering.iter().map(|&id| batch.row(id));
         rows.map(|row| TokenAt { id: row.token, position: row.position }).collect()
@@ -121,7 +121,7 @@ impl Plan {
         }
     }
 
-    /// That of the tensor at a site, if it has dropout.
+    /// The dropout mask of the tensor at a site, if it has dropout.
     pub fn mask(&self, site: Site) -> Option<Mask> {
         self.masks.as_ref()?.at(site, self.rows_at(site))
     }
@@ -131,7 +131,7 @@ impl Plan {
         ids.iter().map(|&id| index_of(self.rows_at(site), batch.stand_in(id, site.layer()))).collect()
     }
 
-    /// A block's attention. If that is the same as the block's `below`, the two share it, and a backend prepares it once.
+    /// A block's attention layout. If it equals the one `below`, the two share it, so a backend prepares it once.
     pub fn attention(
         &self,
         batch: &Batch,
@@ -157,7 +157,7 @@ impl Plan {
         Ok(Arc::new(Attention { dropout, ..Attention::new(shape, layer, layout, scratch) }))
     }
 
-    /// Without its cuts.
+    /// A block's layout, without its cuts.
     fn layout(&self, batch: &Batch, layer: usize) -> Layout {
         let Rows { keyed, attending, .. } = &self.layers[layer];
         let place_of = |id: u32| index_of(keyed, batch.stand_in(id, layer));
@@ -181,14 +181,14 @@ struct Planner<'a> {
     layer: usize,
     /// The rows of the list that is being made.
     found: Vec<u32>,
-    /// That list's number.
+    /// The number of the list that is being made.
     search: u32,
     /// For each row of the batch, the number of the last list that it was in.
     found_in: Vec<u32>,
 }
 
 impl Planner<'_> {
-    /// All that the layer must compute to have the `wanted` rows.
+    /// All the rows that the layer must compute to have the `wanted` rows.
     fn lean_rows(&mut self, wanted: Rows) -> Rows {
         self.admit(wanted.passing);
         let passing = self.with_donors(&[Stage::Output]);
@@ -216,7 +216,7 @@ impl Planner<'_> {
         Rows { keyed: entering.clone(), attending: passing.clone(), entering, passing }
     }
 
-    /// Whether the first edit of a row's heads' outputs replaces them all.
+    /// Whether the first edit of a row's head outputs replaces them all, so that the row need not attend.
     fn is_held(&self, id: u32) -> bool {
         let batch = self.batch;
         let own = batch
@@ -228,7 +228,7 @@ impl Planner<'_> {
         first.is_some_and(|&placement| matches!(batch.change(placement).action, Action::Replace { units: None, .. }))
     }
 
-    /// Adds the rows that stand in for these, unless the list has them.
+    /// Adds to the list the rows that stand in for `rows` at this layer, unless it has them.
     fn admit(&mut self, rows: impl IntoIterator<Item = u32>) {
         for id in rows {
             let id = self.batch.stand_in(id, self.layer);
@@ -247,7 +247,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Ends the list with the rows that edits at some stages read, and those that their own edits read in turn.
+    /// Finishes and returns the list, adding the rows that edits at `stages` read, and the rows that theirs read.
     fn with_donors(&mut self, stages: &[Stage]) -> Vec<u32> {
         let batch = self.batch;
         let mut next = 0;

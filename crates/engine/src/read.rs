@@ -10,7 +10,7 @@ use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::{input, require};
 
-/// A claim on one value in a batch's [`Results`].
+/// A handle to one value in a batch's [`Results`].
 #[derive(Debug)]
 pub struct Read<T> {
     pub(super) batch: u32,
@@ -38,12 +38,12 @@ pub struct Prediction {
 
 /// An activation that stays on the device.
 pub struct Held {
-    /// The number of its first row among all that its [`Results`] hold.
+    /// The index of the activation's first row, among all the rows that its [`Results`] hold.
     pub first_row: u32,
 }
 
 pub(super) struct Request {
-    /// Its place in the results.
+    /// The request's index in the results.
     pub slot: usize,
     pub site: Site,
     pub rows: Vec<u32>,
@@ -164,7 +164,7 @@ impl Results {
         self.values.iter().flatten().filter_map(|value| value.downcast_ref())
     }
 
-    /// As [`Results::get`], and the value is no longer held here.
+    /// As [`Results::get`], but removes the tensor from the results.
     #[doc(hidden)]
     pub fn take(&mut self, read: Read<Tensor>) -> Result<Tensor> {
         let tensor = self.get(read)?.clone();

@@ -9,19 +9,19 @@ use super::{Batch, Gradients, Model, Results};
 use crate::Result;
 use crate::error::require;
 
-/// Room for a read, and for its caller's copy of it in f64.
+/// How many times its own size a read takes: once for itself, and twice for its caller's copy in f64.
 const READ_COPIES: usize = 3;
 
 /// Turns the rows of each layer into the share of a batch's work that is done.
 struct Meter<'a> {
     report: &'a dyn Fn(f64) -> Result<()>,
-    /// The rows of all micro-batches, and how many of those are done.
+    /// The rows of all the micro-batches. `done` counts how many of them are finished.
     total: f64,
     done: f64,
 }
 
 impl Meter<'_> {
-    /// For a micro-batch of `rows` rows, whose layers have `work` rows in all.
+    /// The progress callback for a micro-batch of `rows` rows, whose layers have `work` rows in all.
     fn after_layer(&mut self, rows: usize, work: usize) -> impl FnMut(usize) -> Result<()> {
         move |of_layer| {
             self.done += of_layer as f64 / work as f64 * rows as f64;
@@ -107,7 +107,7 @@ impl Model {
         Ok(())
     }
 
-    /// The rows in a pass of [`Model::run_by_layer`], or why the batch does not fit.
+    /// How many rows a pass of [`Model::run_by_layer`] takes. Fails if the batch does not fit.
     #[doc(hidden)]
     pub fn rows_by_layer(&self, batch: &Batch) -> Result<usize> {
         let mut bytes_by_layer = vec![0; self.architecture().layers + 1];
@@ -136,7 +136,7 @@ impl Model {
         self.budget.check_held(batch.footprint.reads.saturating_add(further.saturating_mul(size_of::<f32>())))
     }
 
-    /// What is left for a batch's passes.
+    /// The budget that is left for a batch's passes, beside what the batch itself holds.
     pub(super) fn budget_beside(&self, batch: &Batch) -> Budget {
         self.budget.beside(batch.held_bytes())
     }

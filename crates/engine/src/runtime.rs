@@ -1,4 +1,4 @@
-//! From [`Options`] to an open device, a precision and a kernel set. All of it is settled before any download.
+//! Resolves [`Options`] to an open device, a precision and a kernel set. All of it is settled before any download.
 
 use candle_core::DType;
 
@@ -31,12 +31,12 @@ pub enum KernelSet {
 
 #[derive(Clone)]
 pub struct Runtime {
-    /// Never [`Device::Auto`].
+    /// The device that was chosen; never [`Device::Auto`].
     pub device: Device,
     pub dtype: Dtype,
-    /// Whether the user named that precision.
+    /// Whether the user named `dtype`.
     is_dtype_chosen: bool,
-    /// Why a default is not the usual one, for the user.
+    /// A message that tells the user why a default is not the usual one.
     pub note: Option<String>,
     pub kernels: KernelSet,
     /// Whether the portable kernels were chosen only because the CPU has no instructions for bf16.
@@ -50,7 +50,7 @@ impl Runtime {
         Self::choose(options, cfg!(feature = "cuda").then_some(open_gpu))
     }
 
-    /// `open` is `None` in a build without CUDA.
+    /// Chooses the device, the precision and the kernels. `open` is `None` in a build without CUDA.
     fn choose(options: &Options, open: Option<Open>) -> Result<Self> {
         let mut note = None;
         let (device, gpu) = match (options.device, open) {
@@ -124,20 +124,20 @@ impl Runtime {
         self.gpu.is_some() || self.is_emulated()
     }
 
-    /// In f32 for a model that needs it, unless the user chose a precision.
+    /// This runtime, switched to f32 for a model that needs it, unless the user chose a precision.
     pub fn for_model(&self, shape: &Architecture) -> Self {
         let dtype = if shape.needs_f32() && !self.is_dtype_chosen { Dtype::F32 } else { self.dtype };
         Self { dtype, ..self.clone() }
     }
 
-    /// As [`Runtime::for_model`], for a command, which unlike a batch is known to need no more than bf16 unless it says so.
+    /// As [`Runtime::for_model`], but a default `split` becomes bf16: a command that needs more precision asks for it.
     pub fn for_command(&self, shape: &Architecture) -> Self {
         let own = self.for_model(shape);
         let dtype = if own.dtype == Dtype::Split && !self.is_dtype_chosen { Dtype::Bf16 } else { own.dtype };
         Self { dtype, ..own }
     }
 
-    /// For dividing one small difference by another, which bf16 is too coarse for.
+    /// This runtime with a finer precision in place of bf16, which is too coarse for ratios of small differences.
     pub fn for_patching(&self) -> Self {
         let finer = if self.is_on_gpu() { Dtype::Split } else { Dtype::F32 };
         let dtype = if self.dtype == Dtype::Bf16 { finer } else { self.dtype };
@@ -150,13 +150,13 @@ impl Runtime {
         if self.kernels == KernelSet::Cpu { DType::F32 } else { self.dtype.into() }
     }
 
-    /// Whether a model that was loaded for one serves the other.
+    /// Whether a model that was loaded for one of the two runtimes can serve the other.
     pub fn is_like(&self, other: &Self) -> bool {
         let essence = |own: &Self| (own.device, own.dtype, own.kernels, own.memory);
         essence(self) == essence(other)
     }
 
-    /// If both are for one GPU, with the other's handle to it, since tensors of two handles do not mix.
+    /// This runtime with `other`'s GPU handle, if both are for one GPU, since tensors of two handles do not mix.
     pub fn sharing_gpu_with(&self, other: &Self) -> Self {
         let gpu = if self.device == other.device { &other.gpu } else { &self.gpu };
         Self { gpu: gpu.clone(), ..self.clone() }
@@ -175,14 +175,14 @@ impl Runtime {
         })
     }
 
-    /// The budget. On the CPU the default does not depend on what else is running, so that runs repeat exactly.
+    /// The memory budget. On the CPU the default does not depend on what else is running, so that runs repeat exactly.
     pub(super) fn memory(&self) -> Result<u64> {
         if let Some(memory) = self.memory {
             return Ok(memory);
         }
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &self.gpu {
-            // In coarse steps, so that a resumed run divides its work as the first one did.
+            // The budget is rounded to coarse steps, so that a resumed run divides its work as the first one did.
             const STEP: u64 = 500_000_000;
             return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9 / STEP * STEP);
         }

@@ -1,4 +1,4 @@
-//! From the stream at layer N to each metric's value, and to the gradient that the backward pass starts from.
+//! Computes each metric from the residual stream at layer N, and the gradient that the backward pass starts from.
 
 use candle_core::{DType, Tensor};
 
@@ -9,7 +9,7 @@ use super::{Batch, Gradients, Model, Results, Score, Site};
 use crate::Result;
 use crate::error::failure;
 
-/// The stream at layer N, with the plan that it was computed by.
+/// The residual stream at layer N, with the plan that it was computed by.
 pub(super) struct Top<'a> {
     pub stream: Tensor,
     pub plan: &'a Plan,
@@ -20,7 +20,7 @@ pub(super) struct Scorer<'a> {
     pub batch: &'a Batch,
     pub objectives: &'a [&'a Objective],
     pub top: Top<'a>,
-    /// Of the runs that divergences are from.
+    /// The final residual stream of the reference runs that KL divergences are measured from.
     pub reference: Option<Top<'a>>,
 }
 
@@ -28,7 +28,7 @@ pub(super) struct Scorer<'a> {
 struct Term {
     objective: usize,
     row: u32,
-    /// Its token, or its row of the reference. A choice has neither.
+    /// The row's target token, or its row of the reference run. A choice has neither.
     target: u32,
 }
 
@@ -39,9 +39,9 @@ enum Kind {
     Divergence,
 }
 
-/// What some terms of one kind come to.
+/// The values of some terms of one kind, and their gradients with respect to the logits.
 struct Evaluated {
-    /// Their rows of the stream, in the type that their logits were computed from.
+    /// The terms' rows of the residual stream, in the type that their logits were computed from.
     stream: Tensor,
     values: Vec<f32>,
     /// For a cross-entropy, each row's likeliest token.
@@ -50,7 +50,7 @@ struct Evaluated {
 }
 
 impl Scorer<'_> {
-    /// Puts each metric's value in `results`. With `gradients`, gives the weighted sum's gradient in the stream.
+    /// Puts each metric's value in `results`. With `gradients`, returns the loss's gradient at the residual stream.
     pub fn score(&self, results: &mut Results, mut gradients: Option<&mut Gradients>) -> Result<Option<Tensor>> {
         let mut scores = vec![Score { value: 0.0, correct: Vec::new() }; self.objectives.len()];
         let mut dstreams = Vec::new();
@@ -86,7 +86,7 @@ impl Scorer<'_> {
         self.model.backend().select_back(&Tensor::cat(&dstreams, 0)?, &rows, self.top.stream.dim(0)?).map(Some)
     }
 
-    /// Sorted by kind, so that those of a kind share a product with the output head.
+    /// All the terms, sorted by kind so that the terms of a kind share a product with the output head.
     fn terms(&self) -> Vec<Term> {
         let mut terms = Vec::new();
         for (index, objective) in self.objectives.iter().enumerate() {
@@ -137,7 +137,7 @@ impl Scorer<'_> {
         Ok(Evaluated { stream, values: found.losses, tops: found.tops, dlogits })
     }
 
-    /// The stream keeps its type: a passage has a row for each token, and tensor cores are much faster on those.
+    /// Evaluates KL terms in the stream's own type: a passage has many rows, on which tensor cores are much faster.
     fn divergences(&self, stream: Tensor, terms: &[Term]) -> Result<Evaluated> {
         let backend = self.model.backend();
         let reference = self.reference.as_ref().ok_or_else(|| failure!("a reference was not run"))?;
@@ -149,10 +149,10 @@ impl Scorer<'_> {
         Ok(Evaluated { stream, values: found.losses, tops: Vec::new(), dlogits })
     }
 
-    /// In the type of the model's stream.
+    /// The gradient of the weighted terms with respect to the residual stream, in the stream's type.
     fn stream_gradient(&self, scored: &Evaluated, weight: f64, gradients: &mut Gradients) -> Result<Tensor> {
         let backend = self.model.backend();
-        // The weight goes on whichever is smaller, unless the head's own gradient needs it. In bf16 it would be rounded.
+        // The weight scales the smaller tensor, unless the head's own gradient needs it. In bf16 it would be rounded.
         let dstream = if gradients.are_of_weights() {
             self.model.logits_back(&scored.stream, &(&scored.dlogits * weight)?, gradients)?
         } else {

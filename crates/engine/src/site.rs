@@ -17,24 +17,24 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Site {
-    /// The stream entering this block. Layer N is the stream leaving the last block, before the final norm.
+    /// The residual stream entering this block. Layer N is the stream leaving the last block, before the final norm.
     Resid(usize),
     /// The heads' outputs side by side: the input of this block's output projection.
     Head(usize),
-    /// What this block's attention adds to the stream, after its post-norm if it has one.
+    /// What this block's attention adds to the residual stream, after its post-norm if it has one.
     Attn(usize),
-    /// What this block's MLP adds to the stream, after its post-norm if it has one.
+    /// What this block's MLP adds to the residual stream, after its post-norm if it has one.
     Mlp(usize),
     /// The heads' queries side by side, after any norm or clip and before rotation.
     Q(usize),
-    /// Their keys likewise. With grouped queries there is one for each key head.
+    /// The keys side by side, after any norm or clip and before rotation: one for each key-value head.
     K(usize),
-    /// Their values, one for each key head.
+    /// The values side by side, one for each key-value head.
     V(usize),
-    /// Each head's attention weights from a position, side by side, after any cut. A read has a weight for each position
-    /// of its run, and an edit for each up to the last that it edits. Those on later positions than the query are 0.
+    /// Each head's attention weights from a position, side by side, after any cut. A read has a weight for each
+    /// position of its run, and an edit for each up to the last that it edits. Weights on later positions are 0.
     Pattern(usize),
-    /// The stream between this block's attention and its MLP. A parallel block has none.
+    /// The residual stream between this block's attention and its MLP. A parallel block has none.
     Mid(usize),
     /// The input of this block's down projection. A block with experts has none.
     Neuron(usize),
@@ -97,11 +97,11 @@ const HOOKS: [(SiteKind, &str); 12] = [
 /// Where in a block a site lies. This is all that the planner knows of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// Before the block. Later positions see an edit of it, or of the next stage, in this same block.
+    /// Before the block. Later positions see an edit at this stage or at `Keys` in this same block.
     Entrance,
     /// On the way to the block's keys and values.
     Keys,
-    /// On a query's way to its head's output. Later positions see an edit of it, or of the next stage, from the next
+    /// On a query's way to its head's output. Later positions see an edit at this stage or at `Output` from the next
     /// block on.
     Query,
     /// From the heads' outputs on.
@@ -136,7 +136,7 @@ impl SiteKind {
         }
     }
 
-    /// How many layers have this kind of site: N + 1 for the stream, and otherwise N.
+    /// How many layers have this kind of site: N + 1 for the residual stream, and otherwise N.
     pub fn layers(self, architecture: &Architecture) -> usize {
         architecture.layers + usize::from(self == Self::Resid)
     }
@@ -152,7 +152,7 @@ impl SiteKind {
         }
     }
 
-    /// How many *units* lie side by side in it: heads, key heads or neurons. Any other site is one unit.
+    /// How many *units* (heads, key heads or neurons) lie side by side in the site. Any other site is one unit.
     pub fn units(self, architecture: &Architecture) -> usize {
         match self {
             Self::Resid | Self::Attn | Self::Mid | Self::Mlp => 1,
@@ -167,7 +167,7 @@ impl SiteKind {
         matches!(self, Self::RawQ | Self::RawK | Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
     }
 
-    /// How many query heads share each of its units, if several do.
+    /// How many query heads share each of the site's key-value heads, if several do.
     #[doc(hidden)]
     pub fn queries_per_key(self, architecture: &Architecture) -> Option<usize> {
         let sharing = architecture.heads / architecture.kv_heads;
@@ -220,12 +220,12 @@ impl Site {
         self.kind().stage()
     }
 
-    /// Sorts sites in the order that a pass reaches them.
+    /// A key that sorts sites in the order of the forward pass.
     pub(super) fn order(self) -> impl Ord {
         (self.layer(), HOOKS.iter().position(|(kind, _)| *kind == self.kind()))
     }
 
-    /// The same activation, as `Q` or `K` where the model does nothing between the raw site and that one.
+    /// This site, with `RawQ` or `RawK` turned into `Q` or `K` if the model has no norm or clip between the two.
     #[doc(hidden)]
     pub fn merged(self, architecture: &Architecture) -> Self {
         match self {
@@ -236,7 +236,7 @@ impl Site {
         }
     }
 
-    /// Whether it comes after a clip of the queries, keys and values. TransformerLens has no hook there.
+    /// Whether the site comes after a clip of the queries, keys and values. TransformerLens has no hook there.
     fn is_clipped(self, architecture: &Architecture) -> bool {
         matches!(self, Self::Q(_) | Self::K(_) | Self::V(_)) && architecture.clip_qkv.is_some()
     }
@@ -247,7 +247,7 @@ impl Site {
         let name = self.to_string();
         let unnormed = name.trim_end_matches("_normed");
         match self {
-            // It has no block N, and calls the stream there the last block's output.
+            // TransformerLens has no block N, and calls the stream there the last block's output.
             Self::Resid(layer) if layer == architecture.layers => format!("blocks.{}.hook_resid_post", layer - 1),
             _ if self.is_clipped(architecture) => format!("{unnormed}_clipped"),
             _ if architecture.qk_norm.is_none() => unnormed.into(),

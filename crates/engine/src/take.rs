@@ -1,4 +1,4 @@
-//! From the tensor at one site to the values that were asked of it.
+//! Serves the reads at one site: turns the site's tensor into the values that were requested.
 
 use candle_core::{DType, Device, Tensor};
 
@@ -24,7 +24,7 @@ struct Located {
 }
 
 impl Reader<'_> {
-    /// Serves the requests at the site. Each kind leaves the device in one copy.
+    /// Serves the requests at the site. Each kind of request leaves the device in one copy.
     pub fn take(&self, requests: &[Request], x: &Tensor, results: &mut Results) -> Result<()> {
         let mut activations = Vec::new();
         let mut held = Vec::new();
@@ -54,7 +54,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// A row that the pass left out is one that no metric depends on, so its gradient is zero.
+    /// Serves the requests for gradients. No metric depends on a row that the pass left out, so its gradient is zero.
     pub fn take_gradients(&self, requests: &[&Request], dx: &Tensor, results: &mut Results) -> Result<()> {
         let here = requests.iter().filter(|request| request.site == self.site);
         self.copy_out(dx, here.map(|request| self.locate(request)).collect(), results)

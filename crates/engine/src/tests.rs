@@ -1,4 +1,4 @@
-//! What cannot be seen through the public interface: how a backward pass is planned, and parts that no checkpoint has.
+//! Tests of what the public interface hides: how a backward pass is planned, and parts that no checkpoint has.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -107,7 +107,7 @@ fn variant(family: &str, options: &Options, change: impl FnOnce(&mut Architectur
     Model::load(&checkpoint, options).unwrap()
 }
 
-/// What a site has at every position of some tokens, under some edits.
+/// The activation at `site` at every position of some tokens, under some edits.
 fn record(model: &Model, tokens: &[u32], edits: Vec<Edit>, site: Site) -> Tensor {
     let mut batch = model.batch();
     let run = batch.prompt(tokens).unwrap();

@@ -16,15 +16,15 @@ use crate::checkpoint::names::{HEADS, QkvNames, experts};
 use crate::checkpoint::{Architecture, Matrix, Mixture, NormKind, QkNorm, WeightFiles};
 use crate::error::require;
 
-/// Norm weights and biases are on the device. Matrices stay mapped, unless they are trained.
+/// The decoder's weights. Norm weights and biases are on the device. Matrices stay mapped, unless they are trained.
 pub(super) struct Weights {
     pub embedding: Weight,
     pub positions: Option<Weight>,
-    /// As they are stored. [`Architecture::schedule`] says which layer uses which.
+    /// The blocks as they are stored. [`Architecture::schedule`] says which layer uses which.
     pub blocks: Vec<Block>,
     pub final_norm: Norm,
     pub head: Weight,
-    /// If they are trained: every tensor, by its name in the checkpoint.
+    /// Every tensor by its name in the checkpoint, if the weights are trained. Otherwise empty.
     pub parameters: BTreeMap<String, Parameter>,
 }
 
@@ -75,7 +75,7 @@ impl Loader<'_> {
         let embedding = format!("{prefix}{}", names.embedding);
         let head = HEADS.into_iter().find(|head| is_stored(head));
         match head {
-            // Of two tied tensors, a checkpoint may store either.
+            // A checkpoint may store either one of two tied tensors.
             Some(head) if tied && !is_stored(&embedding) => {
                 self.table(head, vocabulary).map(|both| (both.clone(), both))
             }
@@ -190,15 +190,15 @@ impl Loader<'_> {
         Ok([projection(0)?, projection(1)?, projection(2)?])
     }
 
-    /// Where a key is not rotated, its bias adds one number to all of a query's scores, which the softmax takes away
-    /// again. In Pythia-160M that number reaches 100,000, and rounding at that size blurs the scores' differences.
+    /// Removes and returns the keys' unrotated bias. It adds one number to all of a query's scores, which the softmax
+    /// cancels. In Pythia-160M that number reaches 100,000, and rounding at that size blurs the scores' differences.
     fn take_unrotated_bias(&self, k_proj: &mut Linear) -> Result<Option<Tensor>> {
         let (QkvNames::ByHead(_), Some(bias)) = (&self.shape.names.qkv, &mut k_proj.bias) else { return Ok(None) };
         let ropes = self.shape.mixing.iter().filter_map(|mixing| mixing.rope.as_ref());
         let rotated = ropes.map(|rope| 2 * rope.frequencies.len()).max().unwrap_or(0);
         let is_unrotated = (0..self.shape.key_width()).map(|column| f32::from(column % self.shape.head_dim >= rotated));
         let unrotated = (&*bias * Tensor::from_iter(is_unrotated, self.device)?)?;
-        // A NaN stays, to be reported.
+        // Subtracting, unlike zeroing, keeps any NaN so that it can be reported.
         *bias = (&*bias - &unrotated)?;
         Ok(Some(unrotated))
     }
@@ -241,7 +241,7 @@ impl Loader<'_> {
         Ok(Norm { size, centred, eps: self.shape.eps, weight, bias })
     }
 
-    /// A row of the stream's width for each token or position.
+    /// Loads an embedding table: a row of the residual stream's width for each token or position.
     fn table(&mut self, module: &str, rows: usize) -> Result<Weight> {
         let whole = 0..rows;
         Ok(self.matrices(&format!("{module}.weight"), &[whole], self.shape.width, false)?.remove(0))

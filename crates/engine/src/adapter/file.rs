@@ -1,7 +1,7 @@
 //! An adapter's file. `docs/files.md` has the formats.
 //!
-//! A stream adapter that is not a loop's is written in format 1. Every other is in format 2, names its `kind`, and has no
-//! tensor `A.weight`, so that no reader of format 1 can take it for a stream adapter.
+//! A stream adapter that is not a loop's is written in format 1. Any other adapter is in format 2, names its `kind`,
+//! and has no tensor `A.weight`, so that no reader of format 1 can take it for a stream adapter.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::files::{self, FORMAT};
 use crate::{Error, Result};
 
 const FORMAT_WITH_KIND: u64 = 2;
-/// Starts the name of each tensor of a loop's adapter.
+/// The prefix of every tensor's name in a loop's adapter.
 pub(super) const OF_LOOP: &str = "loop.";
 
 pub(super) type Tensors = BTreeMap<String, Tensor>;
@@ -75,7 +75,7 @@ impl Adapter {
         band.map_or(Ok(adapter.clone()), |band| adapter.for_loop(band))
     }
 
-    /// The tensors are known to have the spec's shapes.
+    /// Builds an adapter from tensors that are already known to have the shapes in `spec`.
     pub(super) fn from_tensors(spec: Spec, tensors: &Tensors, notes: Notes) -> Result<Self> {
         let mut parameters = Vec::new();
         for (name, _) in spec.shapes() {
@@ -100,7 +100,7 @@ impl Adapter {
         self.bytes_with(self.notes.clone())
     }
 
-    /// Changes with what it does, and not with its notes.
+    /// A hash of the adapter that covers what it computes and ignores its notes.
     #[doc(hidden)]
     pub fn digest(&self) -> String {
         files::digest(self.bytes_with(Notes::new()))
@@ -120,7 +120,7 @@ impl Adapter {
     }
 }
 
-/// A file of format 1 is a stream adapter's, whatever else its metadata says.
+/// Removes the format and kind from `notes`. Format 1 always means a stream adapter, whatever else the metadata says.
 fn take_kind(notes: &mut Notes) -> Result<AdapterKind> {
     let format = notes.remove("chainprobe_format").and_then(|text| text.parse().ok()).unwrap_or(FORMAT);
     let kind = notes.remove("kind");
@@ -178,7 +178,7 @@ fn form_on_stream(kind: AdapterKind, tensors: &Tensors, prefix: &str) -> Result<
     Ok(Form::Stream { rank, width })
 }
 
-/// Every tensor must be the A or the B of a block's module. There is at least one module.
+/// Lists the LoRA modules in `tensors`: at least one. Every tensor must be the A or the B of a module within a block.
 pub(super) fn modules_in(tensors: &Tensors) -> Result<Vec<Module>> {
     let mut modules = Vec::new();
     for name in tensors.keys() {

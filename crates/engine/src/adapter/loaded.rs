@@ -1,4 +1,4 @@
-//! An adapter on a device, and the edits that it comes to in one model.
+//! An adapter loaded on a device, and the edits by which it acts in a given model.
 
 use candle_core::{DType, Device, Tensor};
 
@@ -10,18 +10,18 @@ use crate::edit::{Action, Change};
 use crate::linear::Update;
 use crate::{Gradients, Model, Parameter, SiteKind};
 
-/// The least that rms(h) is taken to be.
+/// The lower bound to which rms(h) is clamped.
 const RMS_FLOOR: f64 = 1e-6;
 
-/// Clones share their parameters.
+/// An adapter whose parameters are on a device. Clones share those parameters.
 #[derive(Clone)]
 pub struct LoadedAdapter {
     spec: Spec,
-    /// In the order of [`Adapter::parameters`].
+    /// The adapter's tensors, in the order of [`Adapter::parameters`].
     parameters: Vec<Parameter>,
 }
 
-/// What a stream or a vector adapter does to the stream. Its tensors are all f32.
+/// What a stream or a vector adapter does to the residual stream. Its tensors are all f32.
 #[derive(Clone)]
 pub enum StreamMap {
     LowRank { a: Tensor, b: Tensor, s: Tensor },
@@ -30,7 +30,7 @@ pub enum StreamMap {
 
 #[doc(hidden)]
 impl Adapter {
-    /// A copy of its parameters on a model's device.
+    /// Copies the adapter's parameters to the model's device.
     pub fn beside(&self, model: &Model) -> Result<LoadedAdapter> {
         self.on(model.backend().device())
     }
@@ -46,7 +46,7 @@ impl LoadedAdapter {
         self.parameters.clone()
     }
 
-    /// As [`Adapter::parameters`].
+    /// The current parameters on the host, laid out as in [`Adapter::parameters`].
     pub fn numbers(&self) -> Result<Vec<f32>> {
         Ok(self.parameters.iter().map(Parameter::numbers).collect::<Result<Vec<_>>>()?.concat())
     }
@@ -63,13 +63,13 @@ impl LoadedAdapter {
         self.parameters[index].value().clone()
     }
 
-    /// One for each layer at which it acts.
+    /// The adapter's changes to a run: one for each layer at which it acts.
     pub(crate) fn changes(&self, shape: &Architecture, is_trained: bool) -> Result<Vec<Change>> {
         self.spec.check(shape)?;
         let change = |layer: usize| {
             let (kind, action) = match self.stream_map() {
                 Some(map) => (SiteKind::Resid, Action::Adapt { map, is_trained }),
-                // Later positions see it in this same block, as they see an edit of the keys.
+                // Later positions see a LoRA's effect in this same block, as they see an edit of the keys.
                 None => (SiteKind::K, Action::Update(self.updates(shape, layer, is_trained)?)),
             };
             Ok(Change { kind, layers: layer..layer + 1, positions: None, action })
@@ -77,7 +77,7 @@ impl LoadedAdapter {
         self.spec.layers_in(shape).into_iter().map(change).collect()
     }
 
-    /// `None` for a LoRA.
+    /// What the adapter does to the residual stream. `None` for a LoRA.
     pub(crate) fn stream_map(&self) -> Option<StreamMap> {
         match self.spec.form {
             Form::Stream { .. } => Some(StreamMap::LowRank { a: self.tensor(0), b: self.tensor(1), s: self.tensor(2) }),
@@ -108,13 +108,13 @@ impl LoadedAdapter {
     }
 }
 
-/// `[rows, 1]`, before its floor.
+/// The root mean square of each row, as `[rows, 1]`, before [`RMS_FLOOR`] is applied.
 fn rms(h: &Tensor) -> Result<Tensor> {
     Ok(h.sqr()?.mean_keepdim(1)?.sqrt()?)
 }
 
 impl StreamMap {
-    /// Itself, if it is on that device already.
+    /// The map with its tensors on `device`. Nothing is copied if they are there already.
     pub fn on(&self, device: &Device) -> Result<Self> {
         Ok(match self {
             Self::LowRank { a, b, s } => {
@@ -137,7 +137,7 @@ impl StreamMap {
         Ok((h.broadcast_mul(self.s())? + added)?)
     }
 
-    /// The gradient in `h`.
+    /// The gradient with respect to the input `h`, given the output's gradient `dy`.
     pub fn backward(&self, h: &Tensor, dy: &Tensor) -> Result<Tensor> {
         let through_added = match self {
             Self::LowRank { a, b, .. } => dy.matmul(b)?.matmul(a)?,

@@ -9,7 +9,7 @@ use crate::error::{input, require};
 /// One adapted matrix.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Module {
-    /// Its name in transformers, such as `model.layers.3.self_attn.q_proj`.
+    /// The module's name in transformers, such as `model.layers.3.self_attn.q_proj`.
     pub path: String,
     pub block: usize,
     pub rank: usize,
@@ -21,11 +21,11 @@ pub(super) struct Module {
 #[derive(Clone)]
 pub(super) struct Part {
     pub projection: Projection,
-    /// Which of the module's outputs are its own, unless all are.
+    /// The module's outputs that belong to this projection. `None` if all of them do.
     pub outputs: Option<Vec<u32>>,
 }
 
-/// A matrix of a block.
+/// A matrix of a block that a LoRA can adapt.
 struct Adaptable {
     name: &'static str,
     inputs: usize,
@@ -33,7 +33,7 @@ struct Adaptable {
     parts: Vec<Part>,
 }
 
-/// In the order that a pass reaches them. Experts are not among them.
+/// The matrices of a block that a LoRA can adapt, in the order of the forward pass. Experts are left out.
 fn adaptable(shape: &Architecture, block: usize) -> Vec<Adaptable> {
     let Architecture { names, width, head_dim, mlp, .. } = *shape;
     let queries = shape.query_width();
@@ -72,7 +72,7 @@ fn adaptable(shape: &Architecture, block: usize) -> Vec<Adaptable> {
 }
 
 impl Module {
-    /// Every matrix of the block at a layer.
+    /// A module for every adaptable matrix of the block at `layer`.
     pub fn all_at(shape: &Architecture, layer: usize, rank: usize) -> Result<Vec<Self>> {
         let layers = shape.layers - shape.reentered().len();
         require!(
@@ -96,7 +96,7 @@ impl Module {
         [(format!("{path}{A}"), vec![*rank, *inputs]), (format!("{path}{B}"), vec![*outputs, *rank])]
     }
 
-    /// Refuses a model that has no such matrix.
+    /// The projections that this module's matrix holds. Fails if the model has no such matrix.
     pub fn parts(&self, shape: &Architecture) -> Result<Vec<Part>> {
         let Self { path, block, inputs, outputs, .. } = self;
         let blocks = shape.stored_blocks();
@@ -117,7 +117,7 @@ impl Module {
         Ok(found.parts)
     }
 
-    /// Sorts modules in the order that a pass reaches them, whatever the family.
+    /// A key that sorts modules in the order of the forward pass, whatever the family.
     pub fn order(&self) -> (usize, Option<usize>) {
         const OF_ATTENTION: [&str; 8] =
             ["q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "o_proj", "attn.c_proj", "dense"];

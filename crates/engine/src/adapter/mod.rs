@@ -1,12 +1,12 @@
 //! Adapters: a few trained numbers that change a frozen model, at every position and in f32.
 //!
 //! ```text
-//! stream    h ← s·h + B·A·h           on the stream entering a block
-//! vector    h ← s·h + rms(h)·v        likewise
+//! stream    h ← s·h + B·A·h           on the residual stream entering a block
+//! vector    h ← s·h + rms(h)·v        on the residual stream entering a block
 //! lora      W·x + B·A·x               for each of a block's projections W
 //! ```
 //!
-//! A stream or vector adapter may be a *loop's*: it then acts before each re-entry of its band, and nowhere else.
+//! A *loop's adapter* is a stream or vector adapter that acts only before each repeat of a looped *band* of blocks.
 
 mod file;
 mod loaded;
@@ -30,7 +30,7 @@ use crate::error::{input, require};
 use crate::random::Random;
 use lora::Module;
 
-/// A file's metadata.
+/// The metadata of an adapter's file.
 pub type Notes = BTreeMap<String, String>;
 
 const CHAT_TEMPLATE: &str = "chat_template";
@@ -59,11 +59,11 @@ pub enum AdapterKind {
     Vector,
 }
 
-/// All of an adapter but its numbers.
+/// An adapter's form and place in the model: everything but its parameters and notes.
 #[derive(Debug, Clone, PartialEq)]
 struct Spec {
     form: Form,
-    /// For a LoRA its lowest block, and for a loop's adapter the start of the band.
+    /// The adapter's layer: for a LoRA its lowest block, and for a loop's adapter the start of the band.
     layer: usize,
     band: Option<Range<usize>>,
 }
@@ -81,7 +81,7 @@ impl Adapter {
         Self::of_kind(AdapterKind::Stream, architecture, layer, rank, seed)
     }
 
-    /// As [`Adapter::new`], of any kind. A vector has no rank, and starts at zero.
+    /// As [`Adapter::new`], for any kind of adapter. A vector adapter ignores `rank`, and its v starts at zero.
     pub fn of_kind(
         kind: AdapterKind,
         architecture: &Architecture,
@@ -110,7 +110,7 @@ impl Adapter {
         adapter.check(architecture).map(|()| adapter)
     }
 
-    /// The same numbers as the adapter of a loop over some blocks. See [`Model::looped`](super::Model::looped).
+    /// Makes this the adapter of a loop over the blocks in `band`. See [`Model::looped`](super::Model::looped).
     pub fn for_loop(mut self, band: Range<usize>) -> Result<Self> {
         require!(self.kind() != AdapterKind::Lora, "a loop's adapter edits the stream, so it cannot be of kind lora");
         require!(!band.is_empty(), "the band {}:{} has no blocks", band.start, band.end);
@@ -119,7 +119,7 @@ impl Adapter {
         Ok(self)
     }
 
-    /// What it changes.
+    /// The adapter's kind.
     pub fn kind(&self) -> AdapterKind {
         match self.spec.form {
             Form::Stream { .. } => AdapterKind::Stream,
@@ -128,17 +128,17 @@ impl Adapter {
         }
     }
 
-    /// The layer whose stream it edits. For a LoRA this is its lowest block, and for a loop's adapter the band's first.
+    /// The layer at which the adapter acts: for a LoRA its lowest block, and for a loop's adapter the band's first.
     pub fn layer(&self) -> usize {
         self.spec.layer
     }
 
-    /// The blocks of its loop, if it is a loop's.
+    /// The looped blocks, if this is a loop's adapter.
     pub fn band(&self) -> Option<Range<usize>> {
         self.spec.band.clone()
     }
 
-    /// The rank of B·A: for a LoRA the greatest, and for a vector 0.
+    /// The rank of B·A. For a LoRA this is the greatest of its modules' ranks, and for a vector adapter 0.
     pub fn rank(&self) -> usize {
         match &self.spec.form {
             Form::Stream { rank, .. } => *rank,
@@ -147,13 +147,13 @@ impl Adapter {
         }
     }
 
-    /// A `[rank, width]`, then B `[width, rank]`, each row by row, and last s. A vector has v and then s. A LoRA has A and B
-    /// for each projection, in the order that a pass reaches them.
+    /// The parameters, flattened row by row. A stream adapter has A `[rank, width]`, B `[width, rank]` and s. A vector
+    /// adapter has v and s. A LoRA has A and B for each projection, in the order of the forward pass.
     pub fn parameters(&self) -> &[f32] {
         &self.parameters
     }
 
-    /// The same numbers, to change.
+    /// Mutable access to [`Adapter::parameters`].
     pub fn parameters_mut(&mut self) -> &mut [f32] {
         &mut self.parameters
     }
@@ -163,7 +163,7 @@ impl Adapter {
         self.spec.check(architecture)
     }
 
-    /// The chat template that it was saved with, which takes the place of the model's.
+    /// The chat template that the adapter was saved with, which replaces the model's.
     #[doc(hidden)]
     pub fn chat_template(&self) -> Option<&str> {
         self.notes.get(CHAT_TEMPLATE).map(String::as_str)
@@ -174,7 +174,7 @@ impl Adapter {
         self.notes.extend(source.map(|source| (CHAT_TEMPLATE.to_owned(), source)));
     }
 
-    /// The layers at which it acts, in rising order.
+    /// The layers at which the adapter acts, in rising order.
     #[doc(hidden)]
     pub fn layers_in(&self, shape: &Architecture) -> Vec<usize> {
         self.spec.layers_in(shape)
@@ -239,7 +239,7 @@ impl Spec {
         }
     }
 
-    /// Any adapter but a loop's goes with its block: it acts wherever that runs, from the adapter's layer on.
+    /// The layers at which the adapter acts. Unless it is a loop's, that is wherever its block runs, from its layer on.
     fn layers_in(&self, shape: &Architecture) -> Vec<usize> {
         if let Some(band) = &self.band {
             return shape.reentered().step_by(band.len()).collect();

@@ -18,11 +18,11 @@ use crate::{Error, Result, files};
 pub(super) const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const PICKLED_WEIGHTS: &str = "adapter_model.bin";
-/// Starts the name of every tensor.
+/// The prefix that PEFT gives to every tensor's name.
 const WRAPPER: &str = "base_model.model.";
 /// The parts of a multimodal model that no text goes through.
 const TOWERS: [&str; 3] = ["vision_tower", "vision_model", "multi_modal_projector"];
-/// What an exported adapter keeps of its training, in the metadata of its weights.
+/// The notes on its training that an exported adapter keeps, in the metadata of its weights.
 const KEPT_NOTES: [&str; 3] = ["model_fingerprint", "settings", "seen_prompts"];
 
 pub(super) static WAY_OUT: LazyLock<Message> = LazyLock::new(|| {
@@ -75,7 +75,7 @@ pub(super) fn read(folder: &Path) -> Result<Adapter> {
 }
 
 impl Adapter {
-    /// The PEFT folder that a path names, itself or by one of its files.
+    /// The PEFT folder at `path`, which may name the folder or one of the adapter's files in it.
     #[doc(hidden)]
     pub fn peft_folder(path: &Path) -> Option<&Path> {
         let is_part = [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| path.ends_with(name));
@@ -141,7 +141,7 @@ impl Adapter {
         notes.insert("format".into(), "pt".into());
         let mut contents = vec![(WEIGHTS, files::safetensors(tensors, &notes))];
         contents.extend(self.chat_template().map(|source| (TEMPLATE, source.into())));
-        // The config comes last, since it makes the folder an adapter's.
+        // The config is written last, since its presence marks the folder as an adapter.
         contents.push((CONFIG, format!("{config:#}\n").into_bytes()));
         for (name, bytes) in contents {
             let path = folder.join(name);

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// The release of PEFT whose keys are all known here.
 const KNOWN_VERSION: [u64; 2] = [0, 22];
-/// Its keys that make an adapter more than a plain LoRA.
+/// The config keys that make an adapter more than a plain LoRA.
 const VARIANTS: [&str; 17] = [
     "alora_invocation_tokens",
     "arrow_config",
@@ -31,9 +31,9 @@ const VARIANTS: [&str; 17] = [
     "use_qalora",
     "velora_config",
 ];
-/// Its keys that look like those, but cannot change what a saved adapter computes.
+/// Config keys that are named like [`VARIANTS`], but cannot change what a saved adapter computes.
 const HARMLESS: [&str; 2] = ["eva_config", "runtime_config"];
-/// The ways to start that leave the base model's weights as they were.
+/// The values of `init_lora_weights` that leave the base model's weights unchanged.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// PEFT's default for both `r` and `lora_alpha`.
 const USUAL: f64 = 8.0;
@@ -63,7 +63,7 @@ pub(super) struct Config {
 enum Modules {
     /// A regular expression for a module's whole path.
     Pattern(String),
-    /// Whole paths, or their last parts.
+    /// Modules' whole paths, or the last parts of those paths.
     Names(Vec<String>),
 }
 
@@ -128,8 +128,8 @@ impl Config {
         Ok(())
     }
 
-    /// Whether PEFT adapts the module at a path. With no `target_modules`, it takes those that are usual for the family,
-    /// which are those that it saved.
+    /// Whether PEFT adapts the module at `path`. With no `target_modules`, PEFT adapts the family's usual modules,
+    /// which are the ones that it saved.
     pub fn targets(&self, path: &str) -> Result<bool> {
         let is_excluded = self.exclude_modules.as_ref().map_or(Ok(false), |excluded| excluded.has(path));
         if is_excluded.map_err(in_key("exclude_modules"))? {
@@ -163,7 +163,7 @@ impl Config {
         Ok(false)
     }
 
-    /// The factor of a module's B·A. Its tensors must have the rank that the config gives it.
+    /// The factor by which PEFT scales a module's B·A. Fails if the tensors' rank is not the one in the config.
     pub fn scale(&self, module: &Module) -> Result<f64> {
         let Module { path, rank, .. } = module;
         let r = for_module(&self.rank_pattern, path).map_err(in_key("rank_pattern"))?.or(self.r).unwrap_or(USUAL);
@@ -176,7 +176,7 @@ impl Config {
     }
 }
 
-/// The number of the first pattern that matches the end of a module's path.
+/// The value of the first pattern that matches the end of a module's path.
 fn for_module(patterns: &Option<Map<String, Value>>, path: &str) -> Result<Option<f64>> {
     for (pattern, value) in patterns.iter().flatten() {
         if matched(&format!(r"(.*\.)?({pattern})$"), path)?.is_some() {

@@ -29,7 +29,7 @@ use crate::checkpoint::{Activation, Matrix, Precision, Rope};
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> &Device;
 
-    /// Whether its kernels run on the host's pool of threads, so that small ones are best called side by side.
+    /// Whether the kernels run on the host's thread pool, so that small ones are best called in parallel.
     fn shares_threads(&self) -> bool {
         false
     }
@@ -55,7 +55,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok(Tensor::zeros((total, dy.dim(1)?), dy.dtype(), dy.device())?.index_add(&indices(rows, dy)?, dy, 0)?)
     }
 
-    /// A tensor of `total` rows, each the weighted sum of what the shares have for it, taken in their order.
+    /// Mixes the experts' outputs into `total` rows, each the weighted sum of its values in `shares`, in their order.
     fn mix(&self, shares: &[Share], total: usize) -> Result<Tensor> {
         let values = Tensor::cat(&shares.iter().map(|share| &share.values).collect::<Vec<_>>(), 0)?;
         let rows: Vec<u32> = shares.iter().flat_map(|share| share.rows).copied().collect();
@@ -65,7 +65,7 @@ pub(crate) trait Backend: Send + Sync {
         self.select_back(&weighted, &rows, total)
     }
 
-    /// Of a layout's rows, its queries.
+    /// The rows of `x` that are the layout's queries.
     fn queries(&self, x: &Tensor, attention: &Attention) -> Result<Tensor> {
         self.select(x, &attention.layout.queries)
     }
@@ -103,7 +103,7 @@ pub(crate) trait Backend: Send + Sync {
     /// `x + y`, where `y` has the shape of `x` or is a vector for every row.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
 
-    /// `x` times its mask, which is also the backward pass.
+    /// Applies dropout: `x` times its mask. The backward pass is the same operation.
     fn drop_out(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
         let width = x.dim(1)?;
         let factors = mask.keys.iter().flat_map(|&key| (0..width).map(move |column| mask.factor(key, column)));
@@ -111,7 +111,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok((x.to_dtype(DType::F32)? * factors)?.to_dtype(x.dtype())?)
     }
 
-    /// Holds every number within `±limit`.
+    /// Clamps every number to `±limit`.
     fn clip(&self, x: &Tensor, limit: f32) -> Result<Tensor> {
         Ok(x.clamp(-limit, limit)?)
     }
@@ -125,7 +125,7 @@ pub(crate) trait Backend: Send + Sync {
         soft_cap(x, cap)
     }
 
-    /// `y` is the output.
+    /// The backward pass of [`Backend::soft_cap`], whose output was `y`.
     fn soft_cap_back(&self, y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
         soft_cap_back(y, cap, dy)
     }
@@ -138,12 +138,12 @@ pub(crate) trait Backend: Send + Sync {
     /// backward pass is the reverse rotation.
     fn rope(&self, qkv: Qkv, attention: &Attention, reverse: bool) -> Result<Qkv>;
 
-    /// `q` has a row for each of the layout's queries; `k` and `v` have one for each of its rows.
+    /// The heads' outputs. `q` has a row for each of the layout's queries; `k` and `v` have one for each of its rows.
     fn attend(&self, qkv: &Qkv, attention: &Attention) -> Result<Tensor>;
 
     fn attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv>;
 
-    /// The weights `[heads, position + 1]` of each of the given queries, on the host.
+    /// The attention weights `[heads, position + 1]` of each of the given queries, on the host.
     fn attention_weights(&self, qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
         portable::attention_weights(qkv, attention, queries)
     }
@@ -160,7 +160,7 @@ pub(crate) trait Backend: Send + Sync {
         dy: &Tensor,
     ) -> Result<(Tensor, Option<Tensor>)>;
 
-    /// Here and below, logits are f32.
+    /// The log-softmax of each row. Logits are f32, here and in every method that takes them.
     fn log_softmax(&self, logits: &Tensor) -> Result<Tensor>;
 
     /// For each row, its top token and the log-probabilities of its `tokens`.
@@ -177,7 +177,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok(are_finite.then(|| rows.map(|(logprobs, &unit)| draw(logprobs, unit)).collect()))
     }
 
-    /// With a target for each row.
+    /// Each row's cross-entropy against its target token, with the gradient of the logits.
     fn cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {
         let logprobs = self.log_softmax(logits)?;
         let targets = indices(targets, logits)?.unsqueeze(1)?;
@@ -222,17 +222,17 @@ pub(crate) struct Qkv {
     pub v: Tensor,
 }
 
-/// What one expert has for some rows.
+/// One expert's contribution to the rows that chose it.
 pub(crate) struct Share<'a> {
-    /// In rising order.
+    /// The rows that chose the expert, in rising order.
     pub rows: &'a [u32],
     pub weights: &'a [f32],
-    /// `[rows, width]`, not yet weighted.
+    /// The expert's values for those rows, `[rows, width]`, not yet weighted.
     pub values: Tensor,
 }
 
 pub(crate) struct CrossEntropy {
-    /// One for each row.
+    /// Each row's cross-entropy.
     pub losses: Vec<f32>,
     /// Each row's likeliest token.
     pub tops: Vec<u32>,
@@ -240,12 +240,12 @@ pub(crate) struct CrossEntropy {
 }
 
 pub(crate) struct Divergence {
-    /// One for each row.
+    /// Each row's KL divergence.
     pub losses: Vec<f32>,
     pub dlogits: Tensor,
 }
 
-/// A matrix `[out, in]`.
+/// A weight matrix `[out, in]`, memory-mapped from its file or loaded on the device.
 #[derive(Clone)]
 pub(crate) enum Weight {
     Mapped(Matrix),
@@ -260,7 +260,7 @@ impl Weight {
         })
     }
 
-    /// Some of its outputs, without a copy.
+    /// The rows of the matrix for some of its outputs, without a copy.
     pub fn narrow(&self, outputs: Range<usize>) -> Result<Self> {
         Ok(match self {
             Self::Mapped(matrix) => Self::Mapped(matrix.narrow(outputs)),
@@ -297,18 +297,18 @@ fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType) -> Result<Tensor
     backend.convert(&backend.upload(&matrix.packed(), stored, &[matrix.rows, matrix.columns])?, dtype)
 }
 
-/// A norm over each run of `size` numbers: a whole row, or one head of it. Its parameters are f32.
+/// A norm over each `size` consecutive numbers: a whole row, or one head of it. Its parameters are f32.
 #[derive(Clone)]
 pub(crate) struct Norm {
     pub size: usize,
-    /// LayerNorm subtracts the mean, and RMS norm does not.
+    /// Whether the mean is subtracted, as in LayerNorm but not in RMS norm.
     pub centred: bool,
     pub eps: f32,
     pub weight: Tensor,
     pub bias: Option<Tensor>,
 }
 
-/// Cosines and sines `[position - first, frequency]` for the span of some positions.
+/// The rotary cosines and sines, `[position - first, frequency]`, for the span of some positions.
 struct Angles {
     first: u32,
     cos: Vec<f32>,
@@ -371,7 +371,7 @@ pub(super) fn draw(logprobs: &[f32], mut unit: f64) -> u32 {
     passed.or_else(|| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))).unwrap_or(0) as u32
 }
 
-/// Runs `work` for each index: side by side if the backend gains by that, and otherwise in turn.
+/// Runs `work` for each index: in parallel if the backend gains by that, and otherwise in turn.
 pub(super) fn each<T: Send>(
     backend: &dyn Backend,
     count: usize,

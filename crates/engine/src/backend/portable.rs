@@ -35,7 +35,7 @@ fn dense(matrix: &Tensor) -> Result<Tensor> {
     Ok(if matrix.t()?.is_contiguous() { matrix.clone() } else { matrix.contiguous()? })
 }
 
-/// Each run of a norm, centred if need be and scaled to unit mean square, with the factor that it was divided by.
+/// `x` in rows of `norm.size`, centred if the norm centres and scaled to unit mean square, and each row's divisor.
 fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
     let mut runs = wide(x)?.reshape(((), norm.size))?;
     if norm.centred {
@@ -45,7 +45,7 @@ fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
     Ok((runs.broadcast_div(&spread)?, spread))
 }
 
-/// An activation's gate, and the gate's slope.
+/// The gate of an activation function that is written as `x · gate(x)`, and the gate's derivative.
 fn gate_of(activation: Activation, x: &Tensor) -> Result<(Tensor, Tensor)> {
     let square = x.sqr()?;
     let Some((a, b)) = activation.coefficients() else {
@@ -227,7 +227,7 @@ pub(super) fn attention_weights(qkv: &Qkv, attention: &Attention, queries: &[usi
     Ok(found)
 }
 
-/// Segments of about one size, padded to `height` queries and `span` keys by repeating their last.
+/// Segments of similar size, each padded to `height` queries and `span` keys by repeating its last query and key.
 struct Group<'a> {
     attention: &'a Attention,
     segments: Vec<&'a Segment>,
@@ -268,7 +268,7 @@ impl<'a> Group<'a> {
         self.segments.iter().flat_map(padded).collect()
     }
 
-    /// `[queries, heads · d]` to `[segments, kv_heads, heads / kv_heads · height, d]`.
+    /// Gathers the queries, from `[queries, heads · d]` to `[segments, kv_heads, heads / kv_heads · height, d]`.
     fn queries_of(&self, x: &Tensor) -> Result<Tensor> {
         let Attention { heads, kv_heads, head_dim, .. } = *self.attention;
         let rows: Vec<u32> = self.slots().map(|(_, query, _)| query as u32).collect();
@@ -283,7 +283,7 @@ impl<'a> Group<'a> {
         Ok(by_query.reshape(((), heads * head_dim))?)
     }
 
-    /// `[rows, kv_heads · d]` to `[segments, kv_heads, span, d]`.
+    /// Gathers the group's keys or values, from `[rows, kv_heads · d]` to `[segments, kv_heads, span, d]`.
     fn keys_of(&self, x: &Tensor) -> Result<Tensor> {
         let shape = ((), self.span, self.attention.kv_heads, self.attention.head_dim);
         Ok(select(x, &self.key_rows())?.reshape(shape)?.transpose(1, 2)?.contiguous()?)
@@ -338,12 +338,12 @@ impl<'a> Group<'a> {
         self.cut(&self.probabilities(&self.scores(q, k)?)?)
     }
 
-    /// From the shape of the weights to `[segments, heads, height, span]`.
+    /// Reshapes a tensor shaped like the attention weights to `[segments, heads, height, span]`.
     fn by_head(&self, x: &Tensor) -> Result<Tensor> {
         Ok(x.reshape(((), self.attention.heads, self.height, self.span))?)
     }
 
-    /// Scaled and capped, in f32 and in the shape of the weights.
+    /// The attention scores, scaled and capped, in f32 and in the shape of the weights.
     fn scores(&self, q: &Tensor, k: &Tensor) -> Result<Tensor> {
         let scaled = (wide(&q.matmul(&k.t()?)?)? * f64::from(self.attention.scale))?;
         match self.attention.score_cap {
@@ -366,7 +366,7 @@ impl<'a> Group<'a> {
         Ok(softmax_last_dim(&masked)?.reshape(scores.shape())?)
     }
 
-    /// From probabilities to weights, by the cuts of the other two modes.
+    /// Turns probabilities into weights, by applying the `Drop` and `MassMatched` cuts.
     fn cut(&self, probabilities: &Tensor) -> Result<Tensor> {
         let mut weights = self.by_head(probabilities)?;
         if let Some(cut) = self.severed(CutMode::Drop)? {
@@ -379,7 +379,7 @@ impl<'a> Group<'a> {
         Ok(weights.reshape(probabilities.shape())?)
     }
 
-    /// The backward pass of [`Group::cut`]. A query has one mode, so the order of the two does not matter.
+    /// The backward pass of [`Group::cut`]. A query has one cut mode, so the order of the two modes does not matter.
     fn cut_back(&self, probabilities: &Tensor, dweights: &Tensor) -> Result<Tensor> {
         let mut gradient = self.by_head(dweights)?;
         if let Some(cut) = self.severed(CutMode::Drop)? {

@@ -1,4 +1,4 @@
-//! Sources, destinations and the edges between them. An edge's number counts them destination by destination.
+//! Sources, destinations and the edges between them. Edges are numbered destination by destination.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::SiteKind;
 use crate::checkpoint::{Architecture, QkNorm};
 use crate::error::require;
 
-/// What writes to the stream.
+/// A component that writes to the residual stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
     /// The token embeddings.
@@ -36,7 +36,7 @@ pub enum Use {
     Again { layer: usize },
 }
 
-/// What reads the stream.
+/// An input that reads the residual stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Destination {
     Adapter(Use),
@@ -45,7 +45,7 @@ pub enum Destination {
     Logits,
 }
 
-/// One of a head's three.
+/// One of an attention head's three inputs: query, key or value.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, VariantArray, EnumMessage,
 )]
@@ -56,13 +56,13 @@ pub enum Input {
     V,
 }
 
-/// Sources and destinations are each in the order of the forward pass, so a destination is fed by the first few sources.
+/// The graph of a model. Both lists are in the order of the forward pass, so a prefix of `sources` feeds a destination.
 pub struct Graph {
     pub sources: Vec<Source>,
     pub destinations: Vec<Destination>,
-    /// The layers at which an adapter edits the stream.
+    /// The layers at which an adapter edits the residual stream.
     adapted: Vec<usize>,
-    /// For each destination, the numbers of its edges: one from each of the first sources.
+    /// For each destination, the numbers of its edges: one for each of the sources that feed it, in order.
     edges: Vec<Range<usize>>,
 }
 
@@ -79,7 +79,7 @@ impl Input {
 }
 
 impl Destination {
-    /// The source that it is an input of.
+    /// The component that this destination is an input of. `None` for the logits.
     pub fn node(self) -> Option<Source> {
         match self {
             Self::Adapter(which) => Some(Source::Adapter(which)),
@@ -91,7 +91,7 @@ impl Destination {
 }
 
 impl Graph {
-    /// Refuses a family in which heads act on one another along no edge.
+    /// Builds the graph. Refuses a family in which heads affect one another through a shared norm, which is no edge.
     pub fn new(shape: &Architecture, adapted: Vec<usize>) -> Result<Self> {
         let family = &shape.family;
         let way_out = "`paths` and `patch` are exact there";
@@ -144,7 +144,7 @@ impl Graph {
         self.edges.last().map_or(0, |edges| edges.end)
     }
 
-    /// The edges into a destination, whose sources are the first so many.
+    /// The numbers of the edges into a destination. The i-th of them comes from the graph's i-th source.
     pub(super) fn edges_into(&self, destination: Destination) -> Range<usize> {
         let place = self.destinations.iter().position(|&own| own == destination);
         place.map_or(0..0, |place| self.edges[place].clone())
@@ -155,7 +155,7 @@ impl Graph {
         (self.sources[edge - self.edges[place].start], self.destinations[place])
     }
 
-    /// Of some edges, those on a path from the input to the logits, in rising order.
+    /// The members of `edges` that lie on a path of such edges from the input to the logits, in rising order.
     pub fn pruned(&self, edges: &[usize]) -> Vec<usize> {
         let mut edges = edges.to_vec();
         edges.sort_unstable();

@@ -1,4 +1,4 @@
-//! Some pairs that run together, and the plain forward pass on their rows.
+//! A group of clean and corrupt prompt pairs that run together, and the unedited forward pass on their rows.
 //!
 //! A pair's *common* rows come before its first difference. A *run* has the other rows of every pair, one pair after
 //! another, and a tensor may hold several runs, one after another.
@@ -24,9 +24,9 @@ pub(super) struct Group<'a> {
     common_keys: Vec<[Tensor; 2]>,
     /// For each pair, its last common row.
     stems: Vec<u32>,
-    /// For each pair, the positions of its other rows.
+    /// For each pair, the positions from its first difference on.
     spans: Vec<std::ops::Range<u32>>,
-    /// Layer 0 of one run, in f32.
+    /// The embeddings of the clean run in f32. `corrupt` has the corrupt run's.
     pub clean: Tensor,
     pub corrupt: Tensor,
 }
@@ -39,20 +39,20 @@ struct Tree {
 
 /// How the rows of some runs attend in one block.
 pub(super) struct Sight<'a> {
-    /// Of those rows alone, for their positions.
+    /// The layout of the runs' own rows, which serves only to give their positions.
     pub own: Attention,
-    /// Of the common rows and then those.
+    /// The layout that attention runs on: the common rows, followed by the runs' own.
     whole: Attention,
     common_keys: Option<&'a [Tensor; 2]>,
 }
 
-/// A block's forward pass.
+/// The activations of one block's forward pass.
 pub(super) struct Step {
     pub projected: Projected,
     pub finished: Finished,
     pub heads: Tensor,
     pub mlp: Tensor,
-    /// What the MLP read.
+    /// The residual stream that the MLP read.
     pub mlp_stream: Tensor,
     pub output: Tensor,
 }
@@ -65,13 +65,13 @@ impl Tree {
     }
 }
 
-/// For a block's sites, none of which is edited here.
+/// A hook for a block's sites that leaves every activation as it is.
 pub(super) fn unedited(_: SiteKind, value: Tensor) -> Result<Tensor> {
     Ok(value)
 }
 
 impl<'a> Group<'a> {
-    /// Runs the common rows.
+    /// Embeds the pairs, and runs their common rows through the model.
     pub fn new(wiring: &'a Wiring<'a>, pairs: &'a [EdgePair<'a>]) -> Result<Self> {
         let embed = |side: fn(&EdgePair<'a>) -> &'a [u32]| {
             let tokens = pairs.iter().flat_map(|pair| side(pair).iter().zip(0..).skip(pair.start()));
@@ -123,7 +123,7 @@ impl<'a> Group<'a> {
         Ok(keys)
     }
 
-    /// The rows of a tree from `first_query` on are its queries.
+    /// The attention of a tree of rows at `layer`, whose queries are the rows from `first_query` on.
     fn attention(&self, layer: usize, Tree { positions, parents }: &Tree, first_query: usize) -> Attention {
         let shape = &self.wiring.shape;
         let queries = (first_query as u32..positions.len() as u32).collect();
@@ -147,7 +147,7 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Those of one run.
+    /// The number of rows in one run.
     pub fn rows(&self) -> usize {
         self.spans.iter().map(|span| span.len()).sum()
     }
@@ -184,7 +184,7 @@ impl<'a> Group<'a> {
         self.wiring.model.backend().attend(&sight.with_common_keys(qkv)?, &sight.whole)
     }
 
-    /// The common rows are constants.
+    /// The backward pass of [`Group::attend`], with the common rows' keys and values treated as constants.
     pub fn attend_back(&self, sight: &Sight, qkv: &Qkv, dheads: &Tensor) -> Result<Qkv> {
         let all = self.wiring.model.backend().attend_back(&sight.with_common_keys(qkv)?, &sight.whole, dheads)?;
         let rows = dheads.dim(0)?;
@@ -192,8 +192,8 @@ impl<'a> Group<'a> {
         Ok(Qkv { k: own(&all.k)?, v: own(&all.v)?, q: all.q })
     }
 
-    /// Takes some runs from layer 0, in f32, to layer N. It gives the stream there, and what the first run's sources wrote.
-    /// `keep` is shown each block's input and its pass.
+    /// Runs from the f32 embeddings of some runs to layer N. Returns the residual stream there, and what each source
+    /// wrote in the first run. `keep` is given each block's input and activations.
     pub fn forward(&self, embedded: &Tensor, mut keep: impl FnMut(Tensor, Step) -> Result<()>) -> Result<Ran> {
         let wiring = self.wiring;
         let runs = embedded.dim(0)? / self.rows();
@@ -227,7 +227,7 @@ impl<'a> Group<'a> {
         Ok(Ran { top: x, writes, adapter_inputs })
     }
 
-    /// Each pair's metric, from one run's stream at layer N.
+    /// Each pair's metric, from one run's residual stream at layer N.
     pub fn metrics(&self, top: &Tensor) -> Result<Vec<f32>> {
         let model = self.wiring.model;
         let mut values = Vec::new();
@@ -238,11 +238,11 @@ impl<'a> Group<'a> {
     }
 }
 
-/// What [`Group::forward`] gives.
+/// The output of [`Group::forward`].
 pub(super) struct Ran {
     pub top: Tensor,
     pub writes: Writes,
-    /// By layer, in f32.
+    /// The adapter's input at each layer where it acts, in f32.
     pub adapter_inputs: HashMap<usize, Tensor>,
 }
 

@@ -1,8 +1,8 @@
 //! The model as a graph, whose edges can be scored and cut. `docs/circuits.md` has the definitions.
 //!
-//! Here each query head has inputs of its own, which no batch can say, so these passes have their own loops over
-//! `block.rs`. The tokens before a pair's first difference are the same in every run: they go through once, and leave
-//! only their keys and values. A head's output is kept narrow, and is projected into the stream when it is needed.
+//! Here each query head has inputs of its own, which a `Batch` cannot express, so these passes have their own loops
+//! over `block.rs`. The tokens before a pair's first difference are the same in every run: they go through once, and
+//! leave only their keys and values. A head's output is projected into the residual stream only on demand.
 
 mod graph;
 mod group;
@@ -23,32 +23,32 @@ use super::{Adapter, Choice, LoadedAdapter, Model};
 use crate::Result;
 use crate::checkpoint::Architecture;
 
-/// Two prompts of one length that differ, and what is measured after them.
+/// A clean and a corrupt prompt of the same length, and the metric that is measured after them.
 pub struct EdgePair<'a> {
     pub clean: &'a [u32],
     pub corrupt: &'a [u32],
     pub choice: Choice,
 }
 
-/// A model with its graph.
+/// A model together with its graph of edges.
 pub struct Wiring<'a> {
     model: &'a Model,
     graph: &'a Graph,
     adapter: Option<LoadedAdapter>,
-    /// The model's, with a key head for each query head.
+    /// The model's architecture, but with a key-value head for each query head.
     shape: Architecture,
     budget: Budget,
 }
 
 impl EdgePair<'_> {
-    /// The first position at which they differ.
+    /// The first position at which the two prompts differ.
     fn start(&self) -> usize {
         self.clean.iter().zip(self.corrupt).take_while(|(a, b)| a == b).count()
     }
 }
 
 impl<'a> Wiring<'a> {
-    /// The graph must be that of this model and this adapter.
+    /// `graph` must have been built for this model and this adapter.
     pub fn new(model: &'a Model, graph: &'a Graph, adapter: Option<&Adapter>) -> Result<Self> {
         let shape = Architecture { kv_heads: model.architecture().heads, ..model.architecture().clone() };
         let adapter = adapter.map(|adapter| adapter.on(model.backend().device())).transpose()?;
@@ -64,7 +64,7 @@ impl<'a> Wiring<'a> {
         (2..=pairs.len()).take_while(fits).last().unwrap_or(1)
     }
 
-    /// An upper bound on what some pairs hold beside a pass.
+    /// An upper bound on the bytes that some pairs need besides the activations of a pass.
     fn held_bytes(&self, pairs: &[EdgePair]) -> usize {
         let Architecture { layers, width, heads, .. } = self.shape;
         let queries = self.shape.query_width();
@@ -115,7 +115,7 @@ impl<'a> Wiring<'a> {
         Ok(Linear::new(weight, bias))
     }
 
-    /// The adapter, if it edits the stream at this layer.
+    /// The adapter, if it edits the residual stream at this layer.
     fn adapter_at(&self, layer: usize) -> Option<(StreamMap, Use)> {
         self.adapter.as_ref()?.stream_map().zip(self.graph.adapter_at(layer))
     }
@@ -124,13 +124,13 @@ impl<'a> Wiring<'a> {
         self.model.backend().convert(x, DType::F32)
     }
 
-    /// In the type of the model's activations.
+    /// Converts `x` to the type of the model's activations.
     fn as_activation(&self, x: &Tensor) -> Result<Tensor> {
         self.model.backend().convert(x, self.model.activations())
     }
 }
 
-/// The tokens of one run of each pair, from its first difference on.
+/// The number of rows in one run of the pairs: each pair's tokens from its first difference on.
 fn differing_rows(pairs: &[EdgePair]) -> usize {
     pairs.iter().map(|pair| pair.clean.len() - pair.start()).sum()
 }

@@ -1,4 +1,4 @@
-//! Running a circuit: the clean prompt, with every edge outside the circuit carrying what it does on the corrupt one.
+//! Running a circuit: the clean prompt, with every edge outside the circuit patched from the corrupt prompt.
 //!
 //! ```text
 //! input of v = its input when corrupt + Σ over the circuit's edges u → v of (write of u now − when corrupt)
@@ -21,24 +21,24 @@ use crate::linear::{Linear, normed};
 /// The corrupt run.
 struct Baseline {
     ran: Ran,
-    /// For each block, the streams that its attention and its MLP read.
+    /// For each block, the residual streams that its attention and its MLP read.
     inputs: Vec<[Tensor; 2]>,
 }
 
-/// One circuit on its way up the model.
+/// The state of one circuit's forward pass.
 struct Rewired<'a> {
     group: &'a Group<'a>,
     corrupt: &'a Baseline,
-    /// Its edges, in rising order.
+    /// The circuit's edges, in rising order.
     edges: &'a [usize],
-    /// Their sources.
+    /// The sources of the circuit's edges.
     read: HashSet<Source>,
-    /// Of those, now less when corrupt.
+    /// For each source so far, its write in this run minus its write in the corrupt run.
     changes: Writes,
 }
 
 impl Wiring<'_> {
-    /// The metric `[circuit][pair]`. Each circuit is a list of edges in rising order.
+    /// Runs each circuit, a list of edges in rising order, and returns the metric as `[circuit][pair]`.
     pub fn run_circuits(
         &self,
         pairs: &[EdgePair],
@@ -145,7 +145,7 @@ impl Rewired<'_> {
         Ok(self.inputs(&[destination], corrupt)?.remove(0))
     }
 
-    /// What some destinations read, given the one stream that they all read when corrupt. They have that stream's type.
+    /// The inputs of some destinations that all read the stream `corrupt` in the corrupt run, in that stream's type.
     fn inputs(&self, destinations: &[Destination], corrupt: &Tensor) -> Result<Vec<Tensor>> {
         let wiring = self.group.wiring;
         let backend = wiring.model.backend();
@@ -174,7 +174,7 @@ impl Rewired<'_> {
         })
     }
 
-    /// The places in the graph of the sources that the circuit joins to a destination.
+    /// The indices in the graph of the sources that the circuit joins to a destination.
     fn sources_of(&self, destination: Destination) -> BTreeSet<usize> {
         let all = self.group.wiring.graph.edges_into(destination);
         let from_first = &self.edges[self.edges.partition_point(|&edge| edge < all.start)..];

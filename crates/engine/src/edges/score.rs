@@ -4,8 +4,8 @@
 //! score(u → v) = Σ over rows of (write of u when clean − when corrupt) · g_v
 //! ```
 //!
-//! g_v is the metric's gradient in the input of v. With no steps it is taken on the clean run. With M steps it is the mean
-//! over M runs whose embeddings are `corrupt + k/M · (clean − corrupt)`, for k from 0 to M − 1.
+//! g_v is the metric's gradient at the input of v. With no steps it is taken on the clean run. With M steps it is the
+//! mean over M runs whose embeddings are `corrupt + k/M · (clean − corrupt)`, for k from 0 to M − 1.
 
 use candle_core::{DType, Tensor};
 
@@ -21,9 +21,9 @@ use crate::linear::normed_back;
 struct Scorer<'a> {
     group: &'a Group<'a>,
     runs: usize,
-    /// Clean less corrupt.
+    /// Each source's write in the clean run minus its write in the corrupt run.
     differences: Writes,
-    /// One for each edge.
+    /// Each edge's score, summed over the pairs so far.
     sums: &'a mut [f64],
 }
 
@@ -70,7 +70,7 @@ impl Wiring<'_> {
 }
 
 impl Scorer<'_> {
-    /// Each of these three scores the edges into some destinations, and gives the gradient in the stream before them.
+    /// Scores the edges into the logits, and returns the residual stream's gradient. `adapter` and `block` do the same.
     fn logits(&mut self, top: &Tensor) -> Result<Tensor> {
         let Group { wiring, choices, .. } = self.group;
         let model = wiring.model;

@@ -1,4 +1,4 @@
-//! What the sources write at the rows of one run, or the difference between two runs' writes.
+//! What each source writes to the residual stream in one run, or the difference between two runs' writes.
 
 use std::collections::HashMap;
 
@@ -11,10 +11,10 @@ use crate::block::Projection;
 use crate::error::failure;
 use crate::linear::{Linear, Update};
 
-/// The most sources that are at the stream's width at once.
+/// The most sources whose writes are held at the residual stream's full width at once.
 pub(super) const SLAB: usize = 64;
 
-/// Each is `[rows, width]` in f32, but a head's is its output `[rows, head_dim]`, before the output projection.
+/// Each source's write, `[rows, width]` in f32. A head's is its output `[rows, head_dim]` before the output projection.
 #[derive(Default)]
 pub(super) struct Writes(HashMap<Source, Tensor>);
 
@@ -34,12 +34,12 @@ impl Writes {
 }
 
 impl Wiring<'_> {
-    /// One head's columns of a tensor that has all of a block's side by side.
+    /// One head's columns of a tensor that has all of a block's heads side by side.
     pub(super) fn head_of(&self, all: &Tensor, head: usize) -> Result<Tensor> {
         Ok(all.narrow(1, head * self.shape.head_dim, self.shape.head_dim)?.contiguous()?)
     }
 
-    /// The outputs of a projection that are one head's, or the inputs of the output projection.
+    /// One head's range among the outputs of the q, k or v projection, or among the inputs of the output projection.
     pub(super) fn span_of(&self, head: usize) -> std::ops::Range<usize> {
         head * self.shape.head_dim..(head + 1) * self.shape.head_dim
     }
@@ -53,7 +53,7 @@ impl Wiring<'_> {
         Ok(own)
     }
 
-    /// What some sources write to the stream, as `[sources, rows · width]`. They are given by their places in the graph.
+    /// What some sources, given by their indices in the graph, write to the stream, as `[sources, rows · width]`.
     pub(super) fn slab(&self, writes: &Writes, sources: &[usize]) -> Result<Tensor> {
         let backend = self.model.backend();
         let in_stream = each(backend, sources.len(), |index| {

@@ -11,7 +11,7 @@ use super::simd::{dot, soft_cap, soft_cap_slope, softmax, vectorised};
 use crate::edit::CutMode;
 use crate::layout::{Attention, Segment};
 
-/// Segments whose key gradients are held at once.
+/// How many segments have their key gradients in memory at once.
 const WAVE: usize = 128;
 
 #[derive(Clone, Copy)]
@@ -26,9 +26,9 @@ pub(super) struct Inputs<'a> {
 struct HeadGroup<'a> {
     inputs: Inputs<'a>,
     segment: &'a Segment,
-    /// This head's columns in `k` and `v`.
+    /// The key-value head's columns in `k` and `v`.
     key_columns: Range<usize>,
-    /// The columns in `q` of the heads that share it.
+    /// The columns in `q` of the query heads that share the key-value head.
     query_columns: Range<usize>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Inputs<'a> {
         out
     }
 
-    /// The gradients of `q`, `k` and `v`. Segments share keys, so theirs are added up afterwards, in a fixed order.
+    /// The gradients of `q`, `k` and `v`. Segments share keys, so `dk` and `dv` are summed last, in a fixed order.
     pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
         let mut dq = super::zeros(self.q.len());
         let mut dk = super::zeros(self.k.len());
@@ -159,7 +159,7 @@ impl<'a> HeadGroup<'a> {
         weights
     }
 
-    /// Shows `visit` each head of each query that has a cut: the mode, the keys that are cut, and its row of the weights.
+    /// Calls `visit` for each head of each query that has a cut, with the mode, the cut keys, and its range of weights.
     fn for_each_cut(&self, mut visit: impl FnMut(CutMode, &[usize], Range<usize>)) {
         let Attention { layout, window, heads, kv_heads, .. } = self.inputs.attention;
         let span = self.segment.keys.len();
@@ -173,7 +173,7 @@ impl<'a> HeadGroup<'a> {
         }
     }
 
-    /// From probabilities to weights, by the cuts of the other two modes.
+    /// Turns probabilities into weights, by applying the `Drop` and `MassMatched` cuts.
     fn cut(&self, weights: &mut [f32]) {
         self.for_each_cut(|mode, severed, row| match mode {
             CutMode::Renormalize => {}
@@ -182,7 +182,7 @@ impl<'a> HeadGroup<'a> {
         });
     }
 
-    /// From the weights' gradient to the probabilities'.
+    /// The backward pass of [`HeadGroup::cut`]: turns the weights' gradient into the probabilities' gradient.
     fn cut_back(&self, probabilities: &[f32], gradient: &mut [f32]) {
         self.for_each_cut(|mode, severed, row| match mode {
             CutMode::Renormalize => {}
@@ -191,7 +191,7 @@ impl<'a> HeadGroup<'a> {
         });
     }
 
-    /// Any dropout, of the weights or of their gradient.
+    /// Applies any dropout to the attention weights, or to their gradient.
     fn drop_out(&self, weights: &mut [f32]) {
         let Attention { dropout: Some(mask), head_dim, .. } = self.inputs.attention else { return };
         let heads = self.query_columns.start / head_dim..self.query_columns.end / head_dim;
@@ -260,7 +260,7 @@ fn take_from_others(weights: &mut [f32], spared: &[usize]) {
     spared.iter().zip(kept).for_each(|(&key, weight)| weights[key] = weight);
 }
 
-/// The others' factor is 1 − m / (1 − m) up to a spared mass m of one half, so its slope in m is −1 / (1 − m)².
+/// The backward pass of [`take_from_others`]. Its factor 1 − m / (1 − m) has slope −1 / (1 − m)² up to m = ½.
 fn take_from_others_back(probabilities: &[f32], spared: &[usize], gradient: &mut [f32]) {
     let mass = spared.iter().map(|&key| probabilities[key]).sum::<f32>().min(0.5);
     let slope = if mass < 0.5 { -(1.0 - mass).powi(-2) } else { 0.0 };

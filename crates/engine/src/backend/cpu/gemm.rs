@@ -15,13 +15,13 @@ use super::operands::{Left, Right};
 use super::simd::{Isa, Lanes, prefetch};
 
 const TILE_ROWS: usize = 6;
-/// The widest panel, that of AVX-512.
+/// The columns of the widest panel, which AVX-512 uses.
 const MAX_PANEL: usize = 64;
 const BLOCK_DEPTH: usize = 512;
 const BLOCK_COLUMNS: usize = 3 * MAX_PANEL;
 
 impl Isa {
-    /// A whole number of its panels.
+    /// A column count that is a whole number of this instruction set's panels.
     fn panel(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -34,7 +34,7 @@ impl Isa {
 /// The product, `[rows, columns]`, on all threads.
 pub(super) fn multiply_parallel(left: Left, right: Right) -> Vec<f32> {
     let threads = rayon::current_num_threads();
-    // Column blocks share no work, so rows are split only when there are too few of those.
+    // Column blocks share no work, so rows are split only when there are too few column blocks.
     let even = right.columns.div_ceil(right.columns.div_ceil(BLOCK_COLUMNS).next_multiple_of(threads));
     let column_step = even.next_multiple_of(Isa::best().panel()).max(MAX_PANEL);
     let blocks = right.columns.div_ceil(column_step);
@@ -94,7 +94,7 @@ unsafe impl Sync for Product<'_> {}
 
 #[repr(C, align(64))]
 struct Scratch {
-    /// `[panel, depth, column of the panel]`.
+    /// A widened block of the right operand, as `[panel, depth, column of the panel]`.
     panels: [f32; BLOCK_DEPTH * BLOCK_COLUMNS],
     /// Eight widened lines on their way into a panel.
     lines: [[f32; BLOCK_DEPTH]; 8],
@@ -163,7 +163,7 @@ impl Product<'_> {
         unsafe { self.part_with::<std::arch::x86_64::__m256, 2>(rows, columns, scratch) }
     }
 
-    /// A panel is `WIDE` registers across.
+    /// Writes one part of the output, with panels that are `WIDE` registers across.
     ///
     /// # Safety
     /// The processor must have the instructions of `V`. The ranges must lie within the output, be at most

@@ -46,7 +46,7 @@ fn f32_numbers(storage: &Storage) -> Result<&[f32]> {
     }
 }
 
-/// Lends out the numbers of some tensors.
+/// Calls `work` with the numbers of some tensors, as slices.
 fn with_all_numbers<R>(tensors: &[&Tensor], work: impl FnOnce(Vec<&[f32]>) -> R) -> Result<R> {
     let tensors = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>, _>>()?;
     let guards: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
@@ -71,7 +71,7 @@ fn rows(count: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> 
     let step = (CHUNK / width).max(1);
     let fill_chunk = |(index, chunk): (usize, &mut [MaybeUninit<f32>])| {
         chunk.fill(MaybeUninit::new(0.0));
-        // SAFETY: it was initialised just now.
+        // SAFETY: the line above initialised the chunk.
         let chunk = unsafe { chunk.assume_init_mut() };
         vectorised(
             #[inline(always)]
@@ -97,7 +97,7 @@ fn zeros(count: usize) -> Vec<f32> {
     out
 }
 
-/// Maps runs of `width` numbers of some tensors of one shape to a new tensor of that shape.
+/// Maps tensors of one shape to a new tensor of that shape, `width` consecutive numbers at a time.
 fn map_runs<const N: usize>(
     tensors: [&Tensor; N],
     width: usize,
@@ -141,7 +141,7 @@ fn map_numbers<const N: usize>(tensors: [&Tensor; N], map: impl Fn([f32; N]) -> 
     )
 }
 
-/// Writes `x`, centred if need be and scaled to unit mean square, and returns the factor.
+/// Writes `x` to `out`, centred if the norm centres, and scaled to unit mean square. Returns the scale factor.
 #[inline(always)]
 fn standardise(x: &[f32], norm: &Norm, out: &mut [f32]) -> f32 {
     let mean = if norm.centred { sum(x) / x.len() as f32 } else { 0.0 };
@@ -169,7 +169,7 @@ fn gelu(x: f32) -> (f32, f32) {
     (x * distribution, distribution + x * density)
 }
 
-/// Keeps the closures below readable: each must be inlined to be compiled for the processor's vectors.
+/// Marks a closure `#[inline(always)]`, which it must be to be compiled for the processor's vector instructions.
 macro_rules! inlined {
     ($closure:expr) => {
         std::convert::identity(
@@ -187,7 +187,7 @@ fn activate_by(activated: impl Fn(f32) -> (f32, f32) + Sync, x: &Tensor, up: Opt
     }
 }
 
-/// Likewise the gradient of `x`.
+/// The gradient of `x` in [`activate_by`], from the same function.
 fn activate_back_by(
     activated: impl Fn(f32) -> (f32, f32) + Sync,
     x: &Tensor,

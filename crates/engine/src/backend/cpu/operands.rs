@@ -43,7 +43,7 @@ impl<'a> Left<'a> {
 pub(super) struct Right<'a> {
     bytes: &'a [u8],
     precision: Precision,
-    /// Numbers from one stored line to the next.
+    /// How many numbers apart the stored lines start.
     stride: usize,
     /// Which stored lines to use, if not all in order.
     chosen: Option<&'a [u32]>,
@@ -84,7 +84,7 @@ impl<'a> Right<'a> {
         }
     }
 
-    /// A tensor's view of `data`.
+    /// The matrix that a tensor's `layout` describes within `data`.
     pub fn strided(data: &'a [f32], layout: &Layout) -> Result<Self> {
         let (depth, columns) = layout.shape().dims2()?;
         let (stride, transposed) = match *layout.stride() {
@@ -158,7 +158,7 @@ impl<'a> Right<'a> {
         }
     }
 
-    /// Asks for part of a line ahead of its use; the hardware does not foresee jumps between lines.
+    /// Prefetches part of a line, since the hardware does not foresee jumps between lines.
     #[inline(always)]
     pub fn expect(&self, line: usize, part: &Range<usize>) {
         if !self.is_paired {

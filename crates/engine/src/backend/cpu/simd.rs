@@ -14,7 +14,7 @@ pub(super) enum Isa {
 }
 
 impl Isa {
-    /// What this processor has, best first.
+    /// The instruction sets that this processor has, best first.
     pub fn available() -> &'static [Self] {
         static AVAILABLE: OnceLock<Vec<Isa>> = OnceLock::new();
         AVAILABLE.get_or_init(|| {
@@ -189,7 +189,7 @@ mod x86 {
         }
     }
 
-    /// Four columns at a time: each register takes them from rows `i` and `i + 4`, and its halves are transposed alike.
+    /// Transposes an 8 × 8 square, four columns at a time. A register's two halves hold rows `i` and `i + 4`.
     ///
     /// # Safety
     /// The processor must have AVX, and both pointers must be valid for an 8 × 8 square at their strides.
@@ -215,7 +215,7 @@ mod x86 {
     }
 }
 
-/// Asks for a cache line. Any address is harmless.
+/// Prefetches a cache line. Any address is harmless.
 #[inline(always)]
 pub(super) fn prefetch<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -315,7 +315,7 @@ pub(super) fn normal(x: f32) -> (f32, f32) {
 #[inline(always)]
 pub(super) fn softmax(x: &mut [f32]) -> f32 {
     let top = max(x);
-    // The last numbers fill a group too: in a short row, one at a time, they would take longer than all the others.
+    // The last few numbers are padded to a group: one at a time, they would take most of a short row's time.
     let (groups, rest) = x.as_chunks_mut::<16>();
     let mut last = [0.0; 16];
     last[..rest.len()].copy_from_slice(rest);

@@ -15,7 +15,7 @@ use crate::error::failure;
 use crate::layout::{Attention, NONE};
 use crate::{Error, Result};
 
-/// `TILE_THREADS` and `SQUARE` in tile.cuh.
+/// The block size and the side of a tensor-core square. They mirror `TILE_THREADS` and `SQUARE` in tile.cuh.
 const THREADS: usize = 128;
 const SQUARE: usize = 16;
 
@@ -25,7 +25,7 @@ enum Direction {
     Backward,
 }
 
-/// The shared memory of `Sweep`'s tiles.
+/// The bytes of shared memory that the tiles of `Sweep` in attention.cuh take.
 fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) -> usize {
     let tile = |columns: usize, dtype: DType| TILE * (columns * dtype.size_in_bytes() + 16);
     let padded = head_dim.next_multiple_of(SQUARE);
@@ -47,7 +47,7 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// The fields of `Attention` there, and then the kernel's own.
+    /// A kernel's arguments: the fields of `Attention` in attention.cuh, and then the kernel's `own`.
     fn arguments<'a>(&'a self, own: &[Argument<'a>]) -> Vec<Argument<'a>> {
         let Self { qkv, attention, tables, .. } = self;
         let common = [
@@ -74,7 +74,7 @@ impl Inputs<'_> {
 }
 
 impl Cuda {
-    /// `None` if the heads are too wide for this card's shared memory.
+    /// Checks and aligns the kernels' inputs. `None` if the heads are too wide for this card's shared memory.
     fn inputs<'a>(&self, qkv: &Qkv, attention: &'a Attention, direction: Direction) -> Result<Option<Inputs<'a>>> {
         let shared_bytes = shared_bytes(attention.head_dim, qkv.q.dtype(), direction);
         if shared_bytes > self.driver.shared_memory() {
@@ -149,7 +149,7 @@ impl Cuda {
         Ok(Qkv { q: joined(|part| &part.q)?, k: joined(|part| &part.k)?, v: joined(|part| &part.v)? })
     }
 
-    /// The gradients' columns of some key-value heads, and of the heads that share them.
+    /// The columns of the gradients that belong to `kv_heads`, and to the query heads that share them.
     fn attend_back_in(&self, inputs: &Inputs, dy: &Tensor, kv_heads: Range<usize>) -> Result<Qkv> {
         let Inputs { attention, tables, .. } = *inputs;
         let dq = self.empty(&[dy.dim(0)?, dy.dim(1)? / attention.kv_heads * kv_heads.len()], dy.dtype())?;
@@ -173,7 +173,7 @@ impl Cuda {
     ) -> Result<Vec<Vec<f32>>> {
         let segments = &attention.layout.segments;
         let segment_of = |query: usize| segments.partition_point(|segment| segment.queries.end <= query);
-        // For each segment that has a query of these, where the weights of each of its queries go.
+        // For each segment that has a requested query, the output offset of each of its queries' weights.
         let mut places = BTreeMap::<usize, [u32; TILE]>::new();
         let mut starts = Vec::new();
         let mut total = 0;

@@ -26,7 +26,7 @@ use crate::{Error, Result};
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 const PTX_WITHOUT_BF16: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels-without-bf16.ptx"));
 
-/// No kernel's struct has more fields.
+/// The most fields that any kernel's argument struct may have.
 const MOST_ARGUMENTS: usize = 24;
 /// The size of each of the two pinned buffers, and of the part of one that a thread fills.
 const STAGE_BYTES: usize = 32 << 20;
@@ -39,7 +39,7 @@ pub(crate) struct Card {
     module: Arc<CudaModule>,
     functions: Mutex<HashMap<String, CudaFunction>>,
     shared_memory: usize,
-    /// The one that is being filled comes first.
+    /// The two staging buffers for uploads. The one that is being filled comes first.
     stages: Mutex<[Stage; 2]>,
 }
 
@@ -47,7 +47,7 @@ pub(crate) struct Card {
 struct Stage {
     memory: PinnedHostSlice<u8>,
     filled: usize,
-    /// Recorded after the last copy from it.
+    /// An event that is recorded after the last copy from this buffer.
     sent: CudaEvent,
 }
 
@@ -197,7 +197,7 @@ impl Driver for Card {
             DType::F64 => cudaDataType::CUDA_R_64F,
             _ => cudaDataType::CUDA_R_32F,
         };
-        // The two factors, of the product and of what `c` holds, are of the type that the sums are taken in.
+        // cuBLAS's factors, alpha for the product and beta for what `c` holds, have the type of the sums.
         let in_f32 = [1.0, f32::from(*accumulate)];
         let in_f64 = [1.0, f64::from(*accumulate)];
         let (sums, [alpha, beta]) = match c.dtype() {
@@ -234,7 +234,7 @@ impl Driver for Card {
 }
 
 impl Drop for Card {
-    /// Waits for the copies from the stages, and leaves the pool's memory to others.
+    /// Waits for the copies from the staging buffers, and releases the memory pool's unused memory.
     fn drop(&mut self) {
         let _ = free_memory(&self.device);
     }
@@ -244,7 +244,7 @@ fn untyped<T>(number: &T) -> *const std::ffi::c_void {
     std::ptr::from_ref(number).cast()
 }
 
-/// Not on rayon's threads: the caller holds a lock, which a task that it stole while it waited might want.
+/// Copies in parallel, but not on rayon: the caller holds a lock, which a task stolen while it waited might want.
 fn copy_on_threads(to: &mut [u8], from: &[u8]) {
     if from.len() <= THREAD_BYTES {
         return to.copy_from_slice(from);

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Tensor};
 use crate::Result;
 
 pub(crate) trait Driver: Send + Sync {
-    /// Where its tensors live.
+    /// The device on which the driver's tensors live.
     fn device(&self) -> &Device;
 
     /// The most shared memory that a block may ask for, in bytes.
@@ -36,7 +36,7 @@ pub(crate) struct Grid {
 #[derive(Clone, Copy)]
 pub(crate) enum Argument<'a> {
     In(&'a Tensor),
-    /// The kernel writes all of it.
+    /// An output tensor, all of which the kernel writes.
     Out(&'a Tensor),
     Null,
     Size(usize),
@@ -57,14 +57,14 @@ pub(crate) struct Gemm<'a> {
 
 pub(crate) struct Operand {
     pub stored: Tensor,
-    /// Whether `op` transposes it.
+    /// Whether `op` in [`Gemm`] transposes the operand.
     pub transposed: bool,
-    /// Numbers from one stored column to the next.
+    /// BLAS's leading dimension: how many numbers apart the stored columns start.
     pub leading: usize,
 }
 
 impl Argument<'_> {
-    /// Its eight bytes in the struct.
+    /// The argument's eight bytes in the kernel's struct.
     pub fn word(self, address: impl FnOnce(&Tensor) -> Result<u64>) -> Result<u64> {
         match self {
             Self::In(tensor) | Self::Out(tensor) => address(tensor),

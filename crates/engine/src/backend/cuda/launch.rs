@@ -10,7 +10,7 @@ use crate::layout::NONE;
 use crate::{Error, Result};
 
 pub(super) const WARP: usize = 32;
-/// `THREADS` in kernels.cu.
+/// The threads of a block. It mirrors `THREADS` in kernels.cu.
 const THREADS: usize = 128;
 /// The most numbers that a thread loads at once.
 const PACK: usize = 4;
@@ -20,12 +20,12 @@ impl Grid {
         Self { blocks: count.div_ceil(THREADS), threads: THREADS, shared_bytes: 0 }
     }
 
-    /// For a kernel that calls `for_each_pack` on this many numbers.
+    /// The grid for a kernel that calls `for_each_pack` on this many numbers.
     pub(super) fn of_packs(numbers: usize) -> Self {
         Self::of_threads(numbers.div_ceil(PACK))
     }
 
-    /// For a kernel that calls `for_each_pack` on its output.
+    /// The grid for a kernel that calls `for_each_pack` on its output.
     pub(super) fn of_numbers(out: &Tensor) -> Self {
         Self::of_packs(out.elem_count())
     }
@@ -47,7 +47,7 @@ pub(super) fn alike(x: &Tensor, other: &Tensor) -> Result<Tensor> {
     aligned(x)
 }
 
-/// A kernel trusts the row numbers that it is given.
+/// Fails if a row number is not under `total`, since the kernels do not check it.
 pub(super) fn check_rows(rows: &[u32], total: usize) -> Result<()> {
     match rows.iter().find(|&&row| row as usize >= total) {
         Some(row) => Err(failure!("a CUDA kernel was asked for row {row} of {total}")),
@@ -62,7 +62,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    /// Row `i` is added into row `targets[i]` of `total`, unless that is [`NONE`].
+    /// Builds the lists for a sum of `total` rows, to which row `i` is added at `targets[i]`, unless that is [`NONE`].
     pub fn of(cuda: &Cuda, targets: &[u32], total: usize) -> Result<Self> {
         let used = || (0u32..).zip(targets).filter(|&(_, &target)| target != NONE);
         let mut starts = vec![0u32; total + 1];
@@ -94,7 +94,7 @@ impl Cuda {
         unsafe { self.driver.launch(&format!("{name}_{}", dtype.as_str()), grid, arguments) }
     }
 
-    /// An output for a kernel.
+    /// An uninitialised tensor for a kernel's output.
     pub(super) fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         // SAFETY: a kernel writes all of an output before it is read.
         Ok(unsafe { Tensor::empty(shape, dtype, self.driver.device()) }?)
@@ -130,7 +130,7 @@ impl Cuda {
         Ok(out)
     }
 
-    /// From `[rows, heads, padded]` to the sums `[total, heads · head_dim]`, which leave the padding out.
+    /// Sums the rows of `x`, `[rows, heads, padded]`, by `sources` into `[total, heads · head_dim]`, without padding.
     pub(super) fn sum_rows(&self, x: &Tensor, sources: &Sources, head_dim: usize, dtype: DType) -> Result<Tensor> {
         let (_, heads, padded) = x.dims3()?;
         let out = self.empty(&[sources.starts.elem_count() - 1, heads * head_dim], dtype)?;

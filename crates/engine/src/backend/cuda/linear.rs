@@ -50,7 +50,7 @@ impl Cuda {
         Ok(out)
     }
 
-    /// BLAS stores by columns, so it is asked for `outᵀ = rightᵀ · leftᵀ`.
+    /// Writes or adds `left · right` to `out`. BLAS stores by columns, so it is asked for `outᵀ = rightᵀ · leftᵀ`.
     fn multiply(&self, left: &Tensor, right: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
         let (rows, depth) = left.dims2()?;
         let columns = right.dim(1)?;

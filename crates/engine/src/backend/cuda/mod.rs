@@ -27,7 +27,7 @@ use launch::{Sources, WARP, aligned, alike, check_rows};
 
 pub(crate) struct Cuda {
     driver: Box<dyn Driver>,
-    /// For what the kernels do not cover.
+    /// The fallback for what the CUDA kernels do not cover.
     portable: Portable,
 }
 
@@ -36,7 +36,7 @@ impl Cuda {
         Self { portable: Portable::new(driver.device().clone()), driver: Box::new(driver) }
     }
 
-    /// With `dy`, the gradient of `x`.
+    /// Normalises `x`, or with `dy`, gives the gradient of `x`.
     fn launch_norm(&self, x: &Tensor, norm: &Norm, dy: Option<&Tensor>) -> Result<Tensor> {
         let x = aligned(x)?;
         let dy = dy.map(|dy| alike(dy, &x)).transpose()?;
@@ -58,7 +58,7 @@ impl Cuda {
         Ok(out)
     }
 
-    /// With `dy`, the gradient of `x`.
+    /// Clamps `x` to `±limit`, or with `dy`, gives the gradient of `x`.
     fn launch_clip(&self, x: &Tensor, limit: f32, dy: Option<&Tensor>) -> Result<Tensor> {
         let x = aligned(x)?;
         let dy = dy.map(|dy| alike(dy, &x)).transpose()?;

@@ -16,7 +16,7 @@ pub(super) const TILE: usize = 32;
 const _: () = assert!(SEGMENT <= TILE);
 
 pub(super) struct Tables {
-    /// `Segment` in attention.cuh describes these three.
+    /// The lists `segments`, `keys` and `cuts` have the form that `Segment` in attention.cuh describes.
     pub segments: Tensor,
     pub keys: Tensor,
     pub cuts: Tensor,
@@ -27,9 +27,9 @@ pub(super) struct Tables {
     pub query_positions: Tensor,
     /// The bits of the rotary frequencies.
     pub frequencies: Tensor,
-    /// Each query's key, under dropout.
+    /// Each query's hash key, if there is dropout.
     pub dropout_keys: Option<Tensor>,
-    /// `keys` on the host, and its inverse, which only a backward pass needs.
+    /// A copy of `keys` on the host, from which a backward pass builds the inverse, `key_sources`.
     key_rows: Vec<u32>,
     key_sources: OnceLock<Sources>,
 }
@@ -103,7 +103,7 @@ impl Tables {
     }
 }
 
-/// A segment's modes and masks, or nothing if none of its edges is cut.
+/// A segment's cut modes and bit masks of cut keys, or nothing if none of its edges is cut.
 fn cut_table(segment: &Segment, attention: &Attention) -> Vec<u32> {
     let mut table = Vec::new();
     for (slot, query) in segment.queries.clone().enumerate() {

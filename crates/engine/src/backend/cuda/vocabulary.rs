@@ -10,7 +10,7 @@ use crate::Result;
 use crate::backend::{CrossEntropy, Divergence};
 use crate::layout::NONE;
 
-/// `ROW_THREADS` there.
+/// The threads of a block. It mirrors `ROW_THREADS` in vocabulary.cuh.
 const THREADS: usize = 512;
 /// The most times that a kernel combines values over its block.
 const COMBINATIONS: usize = 7;

@@ -1,4 +1,4 @@
-//! Attention over a tree with cut edges: the CPU's against its definition in f64, and the others against the CPU's.
+//! Tests attention over a tree with cut edges: the CPU's against its definition in f64, the others against the CPU's.
 
 use std::sync::OnceLock;
 
@@ -16,7 +16,7 @@ use crate::random::Random;
 
 const MODES: [CutMode; 3] = [CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched];
 
-/// A trunk of rows and two branches from it. Some rows are no queries, and most queries have a cut.
+/// A test case: a trunk of rows and two branches from it. Some rows are not queries, and most queries have a cut.
 #[derive(Debug, Clone, Copy)]
 pub struct Case {
     pub trunk: usize,
@@ -30,7 +30,7 @@ pub struct Case {
     pub seed: u64,
 }
 
-/// Its longest segments have three tiles of keys.
+/// A case whose longest segments have three tiles of keys.
 pub const LONG: Case = Case {
     trunk: 70,
     heads: 4,

@@ -1,4 +1,4 @@
-//! Kernel by kernel, every kernel set against the CPU's, at sizes that the fixtures of whole models do not reach.
+//! Tests each kernel of every kernel set against the CPU's, at sizes that the fixtures of whole models do not reach.
 //!
 //! Inputs are exact in bf16, so that a kernel in bf16 may differ from the CPU's by its own roundings alone.
 
@@ -52,7 +52,7 @@ pub fn tested() -> Vec<Tested> {
 }
 
 impl Tested {
-    /// A tensor as an activation.
+    /// `x` on the backend's device, in the type of its activations.
     pub fn given(&self, x: &Tensor) -> Tensor {
         self.placed(&x.to_dtype(self.dtype).unwrap())
     }
@@ -61,7 +61,7 @@ impl Tested {
         x.to_device(self.backend.device()).unwrap()
     }
 
-    /// In bf16, each number must be the expected one rounded to the nearest.
+    /// Asserts that two tensors match. In bf16, each number must be the expected one rounded to the nearest.
     #[track_caller]
     fn assert_rounded(&self, found: &Tensor, expected: &Tensor, what: &str) {
         assert_eq!((found.dims(), found.dtype()), (expected.dims(), self.dtype), "{what}, {}", self.name);
@@ -74,7 +74,7 @@ impl Tested {
     }
 }
 
-/// Normal numbers that are exact in bf16.
+/// Normally distributed numbers that are exact in bf16.
 pub fn noise(shape: &[usize], seed: u64) -> Tensor {
     let mut random = Random::new(seed, "parity", shape);
     let numbers = (0..shape.iter().product()).map(|_| half::bf16::from_f64(random.normal()).to_f32()).collect();
@@ -93,7 +93,7 @@ pub fn gap(found: &[f32], expected: &[f32]) -> f32 {
     largest(&gaps) / largest(expected).max(f32::MIN_POSITIVE)
 }
 
-/// Widths that move in packs of four and that do not, within one warp's reach and beyond it.
+/// Shapes whose widths do and do not divide into packs of four, within one warp's reach and beyond it.
 const SHAPES: [[usize; 2]; 5] = [[1, 1], [7, 10], [5, 40], [3, 413], [9, 1160]];
 
 #[test]

@@ -1,4 +1,4 @@
-//! The softmax over the vocabulary and its losses, against their definitions in f64.
+//! Tests the softmax over the vocabulary and its losses against their definitions in f64.
 
 use candle_core::Tensor;
 
@@ -19,7 +19,7 @@ fn log_softmax(logits: &Tensor) -> Vec<Vec<f64>> {
 /// The largest gap in any output, and infinity if a top token or a drawn one is wrong.
 pub fn worst_gap(tested: &Tested, vocabulary: usize) -> Result<f32> {
     let backend = &tested.backend;
-    // Far from 0, so that an exponential would overflow f32 if the highest were not taken off.
+    // The logits are far from 0, so that an exponential would overflow f32 if the highest were not subtracted.
     let [logits, target] = [1, 2].map(|seed| noise(&[3, vocabulary], seed).affine(2.0, 90.0).unwrap());
     let (log_q, log_p) = (log_softmax(&logits), log_softmax(&target));
     let (logits, target) = (tested.placed(&logits), tested.placed(&target));
@@ -74,7 +74,7 @@ fn the_softmax_and_its_losses_match_their_definitions() {
 
 #[test]
 fn a_tie_goes_to_the_first_token_and_a_nan_is_not_lost() {
-    // candle breaks a tie otherwise on a GPU.
+    // candle breaks a tie differently on a GPU.
     for tested in tested().iter().filter(|tested| !tested.name.starts_with("Portable on cuda")) {
         let mut logits = vec![0.0f32; 2 * 4100];
         for token in [4099, 2050, 1029, 1030] {

@@ -40,7 +40,7 @@ struct Thread {
     jmp_buf resume;
     State state;
     int barrier;
-    // What it offers to its warp. The two slots take turns, since a lane may be one exchange ahead of its reader.
+    // The values offered in a warp shuffle. The two slots alternate, since a lane may be one exchange ahead.
     uint32_t offers[2];
     unsigned exchanges;
 };
@@ -68,7 +68,7 @@ void resume(unsigned thread) {
     if (!_setjmp(block.scheduler)) _longjmp(current().resume, 1);
 }
 
-// A thread serves one block after another.
+// The body of a coroutine: it runs the kernel for one block after another.
 void serve() {
     for (;;) {
         pause(DONE);
@@ -153,7 +153,7 @@ struct Call {
     int skipped_barrier;
 };
 
-// Returns what went wrong, or null.
+// Runs one block of a kernel. Returns what went wrong, or null.
 extern "C" const char *chainprobe_emulate_block(const Call *call) {
     auto found = kernels().find(call->kernel);
     if (found == kernels().end()) return "there is no such kernel";

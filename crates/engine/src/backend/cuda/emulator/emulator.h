@@ -1,4 +1,4 @@
-// What the kernels use of CUDA, for a CPU. emulator.cpp runs their threads.
+// The parts of CUDA that the kernels use, implemented for a CPU. emulator.cpp runs their threads.
 #pragma once
 
 #include <cmath>
@@ -13,21 +13,21 @@ struct Index {
     unsigned x;
 };
 
-// Where the running thread is.
+// The running thread's indices in the grid, and its block's shared memory.
 struct Place {
     Index thread, block, threads, blocks;
     char *shared;
 };
 inline thread_local Place place;
 
-// Lists a kernel under its name.
+// Registers a kernel under its name.
 struct Kernel {
     Kernel(const char *name, unsigned threads, size_t argument_bytes, void (*body)(const void *));
 };
 
-// `barrier` numbers the barriers in the source from 0.
+// Waits for the whole block, as __syncthreads does. `barrier` numbers the barriers in the source from 0.
 void wait_for_block(int barrier);
-// The bits that another lane of the warp offers.
+// A warp shuffle: offers `bits`, and returns the bits of the lane whose index is this one's XOR `distance`.
 uint32_t exchange(uint32_t bits, int distance);
 // Makes the launch fail, unless the condition holds.
 void require(bool holds, const char *fault);
@@ -64,7 +64,7 @@ struct __nv_bfloat16 {
 
 inline float __bfloat162float(__nv_bfloat16 x) { return emulator::bit_cast<float>(uint32_t(x.bits) << 16); }
 
-// To the nearest, and from a tie to the even one.
+// Rounds to the nearest bf16, with ties to even.
 inline __nv_bfloat16 __float2bfloat16_rn(float x) {
     uint32_t bits = emulator::bit_cast<uint32_t>(x);
     return {uint16_t(std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};

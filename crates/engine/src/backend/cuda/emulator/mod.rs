@@ -18,24 +18,24 @@ use super::driver::{Argument, Driver, Gemm, Grid, Operand};
 use crate::error::failure;
 use crate::{Error, Result};
 
-/// An H100's.
+/// The most shared memory that a block may have on an H100, in bytes.
 const SHARED_MEMORY: usize = 227 << 10;
-/// A multiple of every system's page.
+/// The size of a guard page: a multiple of every system's page size.
 const PAGE: usize = 1 << 16;
-/// A byte of which any float is NaN.
+/// The byte that fills fresh memory. Any float made of it is NaN.
 const POISON: u8 = 0xff;
 
 pub(crate) struct Emulator {
     pub shared_memory: usize,
-    /// A barrier of the kernels' source that does nothing, to show that the tests would miss it.
+    /// A barrier in the kernels' source to skip, to show that the tests fail without it.
     pub skipped_barrier: Option<usize>,
     pub counts: Arc<Counts>,
 }
 
-/// What a GPU would have been asked for.
+/// Counts of the calls that a GPU would have received.
 #[derive(Default)]
 pub(crate) struct Counts {
-    /// Of kernels and of matrix products.
+    /// The number of kernel launches and matrix products.
     pub launches: AtomicUsize,
     pub uploads: AtomicUsize,
 }
@@ -60,7 +60,7 @@ unsafe extern "C" {
     safe fn chainprobe_emulated_barriers() -> c_int;
 }
 
-/// Poisoned bytes between two pages that cannot be touched, and flush against the second.
+/// A buffer filled with [`POISON`], between two pages that cannot be touched, and flush against the second.
 struct Guarded {
     map: MmapMut,
     start: usize,

@@ -1,4 +1,4 @@
-//! What only the emulator can show: that the tests would miss a barrier, and how often a GPU would be called.
+//! Tests that need the emulator: that the parity tests fail without any one barrier, and how often a GPU is called.
 
 use std::sync::atomic::Ordering;
 
@@ -34,7 +34,7 @@ fn without_any_one_barrier_the_parity_tests_fail() {
 
 #[test]
 fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_ones() {
-    // Forward, backward with its two sums, and the weights.
+    // The launches if nothing falls back: forward, backward with its two sums, and reading the weights.
     const ALL: usize = 5;
     // The shared memory of an H100, an A100 and an RTX 4090.
     for (kilobytes, head_dim, dtype, launches) in [
@@ -79,7 +79,7 @@ impl Counts {
     }
 }
 
-/// The calls of some work on Qwen3's fixture, which has four blocks, once its weights are on the device.
+/// Counts the GPU calls of some work on Qwen3's four-block fixture, once its weights are on the device.
 fn calls(dtype: Dtype, work: impl Fn(&Model)) -> Calls {
     let options = Options { device: Device::Cpu, kernels: Kernels::Cuda, dtype: Some(dtype), ..Options::default() };
     let emulator = Emulator::default();

@@ -6,9 +6,9 @@
 #pragma once
 #include "tile.cuh"
 
-// Its keys are keys[first_key..][..key_count], and first_key is a multiple of TILE. The last query sees the last key.
-// Unless first_cut is NONE, cuts[first_cut..] has a CutMode for each of TILE queries, and then for each tile of keys a
-// word for each query, with a bit set for each key that is cut.
+// A segment's keys are keys[first_key..][..key_count]; first_key is a multiple of TILE. Its last query sees the last
+// key. Unless first_cut is NONE, cuts[first_cut..] has a CutMode for each of TILE queries, and then for each tile of
+// keys a word for each query, with a bit set for each key that is cut.
 struct Segment {
     u32 first_query, query_count, first_key, key_count, first_cut;
 };
@@ -20,16 +20,16 @@ template <class T> struct Attention {
     const Segment *segments;
     const u32 *keys, *cuts;
     u64 heads, kv_heads, head_dim, window;
-    // Scaled scores are held under `cap` by a tanh, unless it is 0.
+    // The scores' scale, and their soft cap, which a tanh applies unless it is 0.
     Real scale, cap;
-    // With a key for each query.
+    // The dropout of the attention weights, with a hash key for each query.
     Mask dropout;
 
     DEVICE float score(float product) const {
         float scaled = product * scale.value;
         return cap.value > 0 ? cap.value * tanhf(scaled / cap.value) : scaled;
     }
-    // The slope in the product where a score has this value. It is 0 at the minus infinity of a key that is left out.
+    // A score's derivative with respect to its product q · k. It is 0 at the minus infinity of a key that is left out.
     DEVICE float slope(float score) const {
         float share = cap.value > 0 ? fmaxf(score / cap.value, -1.f) : 0.f;
         return scale.value * (1 - share * share);
@@ -43,12 +43,12 @@ constexpr int THREAD_KEYS = TILE / QUERY_THREADS;
 // One edge from a thread's query, in the tile at hand.
 struct Edge {
     int key;
-    // Minus infinity if the softmax leaves the key out.
+    // The edge's score, or minus infinity if the softmax leaves the key out.
     float score;
     bool is_cut;
 };
 
-// A sum over a query's edges, in two parts.
+// A sum over a query's edges, kept apart for the cut edges and for the others.
 struct ByCut {
     float cut = 0, other = 0;
 
@@ -89,9 +89,9 @@ template <Purpose For, class T> struct Sweep {
     // This thread's query, within the segment.
     int query;
     CutMode mode;
-    // Under dropout, the key of that query in the head at hand.
+    // The dropout hash key of this thread's query in the current head.
     u32 dropout_key = 0;
-    // `shared_bytes` in attention.rs adds these up. Only the backward pass has the last three.
+    // The tiles in shared memory, as `shared_bytes` in attention.rs counts them. The last three are backward only.
     Tile<T> q, k, v, weights;
     Tile<float> scores, out;
     Tile<T> dy, dscores;
@@ -145,12 +145,12 @@ template <Purpose For, class T> struct Sweep {
         return own_key - (tile * TILE + key);
     }
 
-    // An edge's weight, or that's gradient, after any dropout.
+    // Applies any dropout to an edge's weight, or to the weight's gradient.
     DEVICE float dropped(int tile, const Edge &edge, float x) const {
         return a.dropout.keys ? x * a.dropout.factor(dropout_key, distance(tile, edge.key)) : x;
     }
 
-    // The gradient in an edge's weight before dropout.
+    // The gradient of an edge's weight before dropout.
     DEVICE float dweight(int tile, const Edge &edge) const { return dropped(tile, edge, dweights(query, edge.key)); }
 
     DEVICE void store_queries(T *x, int head, int heads) const {
@@ -163,7 +163,7 @@ template <Purpose For, class T> struct Sweep {
         load_tile(into, segment.key_count - tile * TILE, head_dim, padded, row_at);
     }
 
-    // Loads a tile of keys, and leaves their scores, and backward their weights' gradients.
+    // Loads a tile of keys, and computes their scores and, in the backward pass, their weights' gradients.
     DEVICE void score(int tile, bool with_values) const {
         load_keys(k, a.k, tile);
         if (with_values) load_keys(v, a.v, tile);
@@ -186,7 +186,7 @@ template <Purpose For, class T> struct Sweep {
         }
     }
 
-    // The first sweep.
+    // The first sweep over the keys, which finds the sums that the query's softmax needs.
     DEVICE Weighting find_weighting() const {
         float highest = LOWEST;
         // The sums of p, and backward of p · dw; each is scaled by exp(-highest) until the end.
@@ -246,7 +246,7 @@ template <Purpose For, class T> struct Sweep {
     }
 };
 
-// A block takes one head of one segment.
+// The arguments of attention's forward pass. A block takes one head of one segment.
 template <class T> struct Attend {
     Attention<T> attention;
     T *out;
@@ -265,8 +265,8 @@ template <class T> DEVICE void attend(const Attend<T> &a) {
     s.store_queries(a.out, head, heads);
 }
 
-// A block takes one head of the segment chosen[i]. Unless places[i · TILE + query] is NONE, that query's weights go to
-// `out` from there, as [heads, the segment's keys].
+// Reads attention weights. A block takes one head of the segment chosen[i]. Unless places[i · TILE + query] is NONE,
+// that query's weights go to `out` from that offset, as [heads, the segment's keys].
 template <class T> struct ReadWeights {
     Attention<T> attention;
     const u32 *chosen, *places;
@@ -288,9 +288,9 @@ template <class T> DEVICE void read_weights(const ReadWeights<T> &a) {
     });
 }
 
-// For `count` key-value heads from `first_kv_head`. A block takes one of them in one segment, and each head that shares
-// it in turn. `dq` has those heads alone. Segments share keys, so `dk` and `dv` have a row of [count, padded] for each
-// place in `keys`, and `sum_rows` adds them up.
+// Attention's backward pass for `count` key-value heads from `first_kv_head`. A block takes one of them in one segment,
+// and each query head that shares it in turn. `dq` has those query heads alone. Segments share keys, so `dk` and `dv`
+// have a row of [count, padded] for each place in `keys`, and `sum_rows` adds them up.
 template <class T> struct AttendBack {
     Attention<T> attention;
     const T *dy;

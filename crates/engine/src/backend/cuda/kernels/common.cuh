@@ -42,9 +42,9 @@ struct Real {
     float value, unused;
 };
 
-// Dropout, as engine/dropout.rs defines it.
+// A dropout mask, as crates/engine/src/dropout.rs defines it.
 struct Mask {
-    // One for each row, or null if nothing is dropped.
+    // A hash key for each row, or null if nothing is dropped.
     const u32 *keys;
     u64 threshold;
     Real scale;

@@ -11,7 +11,7 @@ template <class From, class To> DEVICE void convert(const Convert<From, To> &a) 
     for_each_pack(a.count, a.count, [&](auto size, u64 i) { store(a.out + i, load(size, a.x + i)); });
 }
 
-// x = high + low, to 16 bits of its 24.
+// Splits an f32 into two bf16 numbers, x = high + low, which keep 16 of its 24 bits.
 struct Split {
     const float *x;
     bf16 *high, *low;
@@ -62,7 +62,7 @@ template <class T> DEVICE void drop_out(const DropOut<T> &a) {
     });
 }
 
-// Holds x within ±limit. With `dy`, `out` gets the gradient of x instead.
+// Clamps x to ±limit. With `dy`, `out` gets the gradient of x instead.
 template <class T> struct Clip {
     const T *x, *dy;
     T *out;
@@ -79,8 +79,8 @@ template <class T> DEVICE void clip(const Clip<T> &a) {
     });
 }
 
-// x · gate(x). The gate is the normal distribution function in the exact GELU, and sigmoid(linear · x + cubic · x³) in
-// SiLU and the tanh GELU.
+// An activation function, x · gate(x). The gate is the normal distribution function in the exact GELU, and
+// sigmoid(linear · x + cubic · x³) in SiLU and the tanh GELU.
 struct Activation {
     u64 is_exact;
     Real linear, cubic;
@@ -97,7 +97,7 @@ struct Activation {
     }
 };
 
-// `up` is null in an MLP that has no gate.
+// Computes activation(x) · up. `up` is null in an MLP that is not gated.
 template <class T> struct Activate {
     const T *x, *up;
     T *out;

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-// With `dy`, `out` gets the gradient of x. `bias` may be null.
+// Normalises x. With `dy`, `out` gets the gradient of x instead. `bias` may be null.
 template <class T> struct Norm {
     const T *x, *dy;
     const float *weight, *bias;

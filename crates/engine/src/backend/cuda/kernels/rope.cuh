@@ -15,7 +15,7 @@ template <class T> struct Rope {
 
 // A thread finds the angles of a few pairs of one row, and rotates those pairs in every head.
 template <class T> DEVICE void rope(const Rope<T> &a) {
-    // A pack's size is a power of two, so it divides this only if it divides both.
+    // A pack's size is a power of two, so it divides the bitwise OR of two widths only if it divides both.
     u64 both_widths = a.pairs | a.head_dim;
     for_each_pack(a.rows * a.pairs, both_widths, [&](auto size, u64 i) {
         u64 row = i / a.pairs;

@@ -83,7 +83,7 @@ DEVICE void multiply(Tile<float> c, Tile<float> a, Tile<float> b, int columns, i
 }
 
 #if HAS_BF16
-// The same on tensor cores, where a warp takes a square of c at a time.
+// The product c = a · b, or with `accumulate` c += a · b, on tensor cores. A warp takes a square of c at a time.
 template <Order A, Order B>
 DEVICE void multiply(Tile<float> c, Tile<bf16> a, Tile<bf16> b, int columns, int depth, bool accumulate) {
     using namespace nvcuda::wmma;

@@ -72,8 +72,8 @@ DEVICE void log_softmax(const LogSoftmax &a) {
     if (threadIdx.x == 0) a.tops[blockIdx.x] = logprob.top;
 }
 
-// For each row, the token at which the running sum of probabilities passes its unit; the top one if rounding leaves the
-// sum short; and NONE if the probabilities are not numbers.
+// Samples each row's token: the one at which the running sum of probabilities passes the row's uniform draw in `units`;
+// the top one if rounding leaves the sum short; and NONE if the probabilities are not numbers.
 struct Draw {
     const float *logits;
     const double *units;
