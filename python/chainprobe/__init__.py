@@ -5,7 +5,7 @@
     >>> result = model.reach(depths=[1, 2, 3], n=50)
 
 Each command of the command line is a method of `Model`, or a function here or in `chainprobe.lab`, and gives a
-`Result`. `Model.batch` is for instruments of your own. Layer L is the residual stream entering block L.
+`Result`. `Model.batch` is for experiments of your own. Layer L is the residual stream entering block L.
 """
 
 from . import _native, lab

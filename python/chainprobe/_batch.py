@@ -33,17 +33,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Some tokens under some edits, in the batch that made it. `len(run)` counts the tokens."""
+    """A token sequence and the edits applied to it, within one batch. `len(run)` counts the tokens."""
 
     _batch: "Batch"
     _native: NativeRun
     ids: tuple[int, ...]
-    # None if it was given as token ids.
+    # Whether the run is in the chat template. None if it was given as token ids.
     _in_template: bool | None
 
     @property
     def tokens(self) -> list[str]:
-        """The text of each."""
+        """The text of each token."""
         return self._batch._model.tokens(self.ids)
 
     def __len__(self) -> int:
@@ -55,9 +55,9 @@ class Run:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Read(Generic[T]):
-    """A claim on one value: `model.run(batch)[read]`."""
+    """A handle to one value that a batch will compute: `model.run(batch)[read]`."""
 
-    # Its batch's. Holding the batch itself would keep the model loaded for as long as any results are.
+    # The batch's `Desk`. Holding the batch itself would keep the model loaded for as long as any results live.
     _owner: object
     _index: int
     _finish: Callable[[Any], T]
@@ -81,7 +81,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Generated:
-    """What follows a run. An end token is in `token_ids` and not in `text`."""
+    """The continuation generated for a run. An end token is in `token_ids` and not in `text`."""
 
     text: str
     token_ids: list[int]
@@ -113,7 +113,7 @@ class Results(Mapping[Read[Any], Any]):
 
 
 class Desk:
-    """Where a batch's edits find the work that is running them."""
+    """Holds a batch's running `Work`, so that its edits can call Python functions in the caller's thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -163,7 +163,7 @@ class Batch:
         self._reads: list[Read[Any]] = []
         # How many rows are to be made into log-probabilities.
         self._unembedded = 0
-        # By an edit, and a run's length and form. Runs share rows only under one and the same native edit.
+        # Native edits, cached by (edit, run length, in chat template). Runs share rows only under the same native edit.
         self._fitted: dict[tuple[Edit, int, bool | None], list[_native.Edit]] = {}
         self.layers = layers
 
@@ -192,12 +192,12 @@ class Batch:
         return Run(self, self._native.prompt(ids), tuple(ids), in_template)
 
     def extend(self, run: Run, more: str | Iterable[SupportsIndex]) -> Run:
-        """`run` with more tokens after it. Its edits stay in force."""
+        """A copy of `run` with more tokens after it. Its edits stay in force."""
         ids = self._model._native.inner_ids(more) if isinstance(more, str) else self._model._ids(more)
         return Run(self, self._native.extend(self._own(run), ids), run.ids + tuple(ids), run._in_template)
 
     def branch(self, run: Run, edits: Edit | Iterable[Edit]) -> Run:
-        """`run` with more edits, which act in the order given."""
+        """A copy of `run` with more edits, which act in the order given."""
         base = self._own(run)
         fitted = []
         for edit in several(edits):
@@ -237,7 +237,7 @@ class Batch:
         return self._read(index, lambda found: Prediction(found[0], model.tokens([found[0]])[0], found[1]))
 
     def logits(self, run: Run, tokens: Token | Iterable[Token], *, position: SupportsIndex = -1) -> Read[Array]:
-        """The logits of some tokens after a position. It is cheaper than `predict`, which needs them all."""
+        """The logits of some tokens after a position. Cheaper than `predict`, which computes every logit."""
         own = self._own(run)
         ids = self._model._token_ids(tokens)
         if not ids:
@@ -255,13 +255,13 @@ class Batch:
     def margin(
         self, run: Run, answer: Token | Iterable[Token], foil: Token | Iterable[Token], *, position: SupportsIndex = -1
     ) -> Metric:
-        """The answer's logit less the foil's. For lists, log Σ p(answers) − log Σ p(foils)."""
+        """The logit difference, answer minus foil. For lists, log Σ p(answers) − log Σ p(foils)."""
         return self._choice(self._native.log_ratio, run, answer, foil, position)
 
     def probability(
         self, run: Run, answer: Token | Iterable[Token], foil: Token | Iterable[Token], *, position: SupportsIndex = -1
     ) -> Metric:
-        """Σ p(answers) − Σ p(foils)."""
+        """The probability difference, Σ p(answers) − Σ p(foils)."""
         return self._choice(self._native.probability, run, answer, foil, position)
 
     def _choice(self, ask: Callable[..., int], run: Run, answer: Any, foil: Any, position: SupportsIndex) -> Metric:
@@ -287,7 +287,7 @@ class Batch:
         return self._metric(self._native.divergence(own, position_in(len(run), start), len(run), other), run)
 
     def gradient(self, metric: Metric, site: str, positions: Positions = None) -> Read[Array]:
-        """A metric's gradient `[position, width]` in the activation that `record` gives.
+        """A metric's gradient `[position, width]` with respect to the activation that `record` gives.
 
         What an edit copies from a donor is a constant, and so is a divergence's reference.
         """

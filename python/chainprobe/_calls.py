@@ -18,7 +18,7 @@ from ._settings import Command, Setting
 from ._types import plain, several
 from ._work import Work
 
-# Within a result's folder, the inputs that had no file of their own.
+# The subfolder of a result that holds the inputs that had no file of their own.
 INPUTS = "inputs"
 
 # The folders of calls that were interrupted or failed, so that the same call resumes.
@@ -26,11 +26,11 @@ _unfinished: dict[str, Scratch] = {}
 
 
 class Loaded:
-    """What a call needs of a `Model`."""
+    """The attributes of a `Model` that a command's call needs."""
 
     _name: str
     _native: _native.Model
-    # The keywords of `load`.
+    # The keywords given to `load`, which are the defaults of the model's commands.
     _defaults: dict[str, Any]
 
 
@@ -42,7 +42,7 @@ def script() -> str:
 
 
 def _check_alike(keyword: str, models: Iterable[Any]) -> None:
-    """One call has one set of settings."""
+    """Refuses models that were loaded with different keywords, since one call has one set of settings."""
     first, *others = [(own._defaults if isinstance(own, Loaded) else {}) | {"quiet": True} for own in models] or [{}]
     if any(other != first for other in others):
         raise InputError(
@@ -51,14 +51,14 @@ def _check_alike(keyword: str, models: Iterable[Any]) -> None:
 
 
 class Input:
-    """A file's bytes, or an unsaved result, that goes into the new result's folder under a name of its content."""
+    """A file's bytes, or an unsaved result, stored in the new result's folder under a name with its hash."""
 
     def __init__(self, keyword: str, content: bytes | Result, suffix: str = "", within: Path = Path()) -> None:
         digest = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else content["run"]["digest"]
         self.keyword = keyword
         self.content = content
         self.place = Path(INPUTS, f"{keyword}-{digest[:10]}{suffix}")
-        # What the setting names.
+        # The path that the setting is given, relative to the result's folder.
         self.path = self.place / within
 
     def write(self, folder: Path) -> None:
@@ -78,7 +78,7 @@ class Call:
         self._command = command
         self._model: Loaded | None = None
         self._inputs: list[Input] = []
-        # An input's place among these is filled in once the folder is known.
+        # The command's settings. An `Input` among them becomes a path once the result's folder is known.
         self._settings: dict[str, Any] = {}
         given = {keyword: value for keyword, value in keywords.items() if value is not None}
         for keyword, value in given.items():
@@ -86,7 +86,7 @@ class Call:
             self._settings[setting.name] = self._converted(setting, value)
         if self._model is not None:
             self._inherit(self._model._defaults)
-        # Left unsaid, `chat` is the adapter's.
+        # If `chat` is not given, the adapter decides it, so `chat=False` must be passed on as `no_chat`.
         has_adapter = bool({"adapter", "init"} & self._settings.keys())
         if has_adapter and self._settings.get("chat") is False and not {"system", "thinking"} & self._settings.keys():
             self._settings["no_chat"] = True
@@ -122,9 +122,9 @@ class Call:
         return new
 
     def _taken_from(self, result: Result, setting: Setting) -> Any:
-        """What a recipe's step would take from an earlier one."""
+        """The value that `setting` takes from an earlier result, as a recipe's step would take it."""
         is_whole_folder = self._command.name == "report"
-        # These two only hand a model or an adapter on.
+        # `export` and `study` only pass a model or an adapter on, so they take it as `reach` would.
         command = "reach" if self._command.name in ("export", "study") else self._command.name
         result._check_folder()
         taken = str(result._path) if is_whole_folder else result._taken_by(command, setting.name)
@@ -151,7 +151,7 @@ class Call:
         return json.dumps(self._settings, default=lambda own: str(folder / own.path))
 
     def run(self) -> Any:
-        """A `Result`, or what the command prints if it has none."""
+        """Runs the command, and returns its `Result`, or what it prints if it has no result."""
         out = self._settings.get("out")
         name = self._command.name
         is_transient = name in ("export", "programs") or bool(self._settings.get("dry_run"))

@@ -25,7 +25,7 @@ def checked_site(site: str) -> str:
 
 
 def _fixed(positions: Positions) -> Any:
-    """So that an iterator, or a list that is changed later, means the same for every run."""
+    """Copies positions, so that an iterator, or a list that is changed later, means the same for every run."""
     return positions if positions is None or isinstance(positions, slice) else several(positions)
 
 
@@ -42,7 +42,7 @@ class Edit:
 
     def __init__(self, description: str, fit: "Callable[[Batch, Run], list[_native.Edit]]") -> None:
         self._description = description
-        # For a run, of which it may use only the length and the form.
+        # Builds the native edits for a run. It may use only the run's length and whether it is in the chat template.
         self._fit = fit
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Edit:
     def replace(
         site: str, positions: Positions, donor: "Run", *, units: SupportsIndex | Iterable[SupportsIndex] | None = None
     ) -> "Edit":
-        """Copies the activation from another run, the donor. `units` copies only those heads or neurons.
+        """Activation patching: copies the activation from the run `donor`. `units` copies only those heads or neurons.
 
         A negative position counts from the end of both runs. A slice or None needs runs of one length, and does not
         reach generated tokens.

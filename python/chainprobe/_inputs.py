@@ -12,7 +12,7 @@ SHAPES = "a path, a list of dicts, a dict of columns or a data frame"
 
 
 def table(name: str, value: Any, column_of_text: str) -> bytes:
-    """As a JSON array, whose rows count from 0 as Python's do. A row that is only text goes in `column_of_text`."""
+    """A table as a JSON array, whose rows count from 0 as Python's do. A text-only row goes in `column_of_text`."""
     rows: list[str] = []
     for row in _rows(name, value):
         if is_conversation(row):
@@ -27,7 +27,7 @@ def table(name: str, value: Any, column_of_text: str) -> bytes:
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether it is a list of turns, each a dict."""
+    """Whether a value is a list of turns, each a dict."""
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
 
 
@@ -36,7 +36,7 @@ def is_prompt(value: Any) -> bool:
 
 
 def conversation(turns: Any) -> str:
-    """As JSON. Each turn starts with its role, by which the commands know the text for a conversation."""
+    """A conversation as JSON. Each turn starts with its role, by which the commands recognise a conversation."""
     for turn in turns:
         if "role" not in turn and "from" not in turn:
             raise InputError(f"a turn needs a `role` or a `from`, and this one has {list(turn)}")
@@ -76,9 +76,9 @@ def _from_columns(name: str, columns: Mapping[Any, Any]) -> list[dict[Any, Any]]
 
 
 def _cell(value: Any, keeps_bools: bool = False) -> Any:
-    """A missing value, in any of pandas' forms, is null.
+    """A cell as a JSON value. Any of pandas' missing values is null.
 
-    True and False are spelt as in the frame's CSV file, but within tools and their calls they stay as they are.
+    True and False become text, as in the frame's CSV file, except within tools and tool calls.
     """
     value = plain(value)
     if isinstance(value, Mapping):

@@ -45,14 +45,14 @@ def load(
     kernels
         Which kernels do the arithmetic.
     memory
-        For activations, in bytes or as "4GB". By default half the machine's, or most of the GPU's.
+        The memory budget for activations, in bytes or as "4GB". By default half the machine's, or most of the GPU's.
     threads
         CPU threads. By default all.
     bos
         Whether a prompt starts with a BOS: if the tokenizer adds one, "always" as in TransformerLens, or "never".
         By default a command takes it from its adapter's training.
     chat
-        Whether plain text is a user's turn in the checkpoint's chat template. A conversation always is in it. By
+        Whether plain text is put in the checkpoint's chat template as a user turn. Conversations always use it. By
         default a command takes it from its adapter's training.
     thinking
         Whether a reasoning model thinks first. It implies `chat`. By default it does not, but in the command
@@ -85,13 +85,13 @@ def load(
 class Model(Commands):
     """A frozen model, from `load`. Each command that runs a model is a method, with its flags as keywords.
 
-    `layers` counts its blocks, `width` is that of its residual stream, and `context` the most tokens in a run.
+    `layers` counts its blocks, `width` is its residual stream's width, and `context` is the most tokens in a run.
     """
 
     def __init__(self, native: _native.Model, settings: dict[str, Any], folder_holder: object) -> None:
         self._native = native
         self._name = settings.pop("model")
-        # These two are passed on even at their usual values, since an adapter may have others.
+        # `bos` and `chat` are passed on even at their usual values, since an adapter may have others.
         is_stated = {name: value not in ("auto", False) or name in ("bos", "chat") for name, value in settings.items()}
         self._defaults = {name: value for name, value in settings.items() if is_stated[name]}
         self._is_quiet = bool(settings.get("quiet"))
@@ -115,7 +115,7 @@ class Model(Commands):
         return f"<Model {self.id}: {shape}, on {self.device} in {self.dtype}>"
 
     def batch(self, *, loop: Numbers | None = None, loops: int | None = None) -> Batch:
-        """An empty batch. With `loop` or `loops` its runs go through blocks again, and each time is a layer."""
+        """An empty batch. With `loop` or `loops` its runs repeat blocks, and each repeat counts as a layer."""
         looped = self._native.looped(as_json("reach", {"loop": loop, "loops": loops}))
         return Batch(self, looped, json.loads(looped.facts())["layers"])
 
@@ -132,7 +132,7 @@ class Model(Commands):
         return self._encoded(prompt)[0]
 
     def _encoded(self, prompt: Any) -> tuple[list[int], bool]:
-        """The ids, and whether they are in the chat template."""
+        """A prompt's token ids, and whether they are in the chat template."""
         if not is_prompt(prompt):
             raise wrong_type("prompt", "text, or a list of turns", prompt)
         return self._native.prompt_ids(
@@ -157,9 +157,9 @@ class Model(Commands):
         return ids[0]
 
     def unembed(self, stream: ArrayLike) -> Array:
-        """Log-probabilities `[..., vocabulary]` from a stream `[..., width]`, by the final norm and the output head.
+        """Log-probabilities `[..., vocabulary]` from a residual stream `[..., width]`, by the final norm and head.
 
-        On a stream from before the last layer, this is the logit lens.
+        On a residual stream from before the last layer, this is the logit lens.
         """
         rows = float32("`stream`", stream)
         if rows.shape[-1:] != (self.width,):

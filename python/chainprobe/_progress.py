@@ -69,7 +69,7 @@ class Display:
         elif not quiet and sys.stderr is not None and sys.stderr.isatty():
             self._bar = TerminalBar()
         self._next_drawing = time.monotonic() + DELAY
-        # The first news of the current task. The time left is reckoned from there, since it may start part done.
+        # The first report of the current task. The time left is estimated from it, since a task may start part done.
         self._task = ""
         self._first_time = 0.0
         self._first_fraction = 0.0

@@ -1,4 +1,4 @@
-"""What a command gives."""
+"""A command's result, and its figures."""
 
 import base64
 import html
@@ -78,12 +78,12 @@ class Result(Mapping[str, Any]):
         self._native = native
         self._scratch = scratch
         self._path = native.folder().absolute()
-        # Of the inputs that were given as objects, by their files.
+        # The keyword of each input that was given as a Python object, by the path of the file that holds it.
         self._keywords = keywords
 
     @classmethod
     def open(cls, folder: PathLike) -> "Result":
-        """Reads a saved result, of the command line's or of Python's, without the model."""
+        """Reads a result that was saved from the command line or from Python, without loading the model."""
         return cls(_native.Result(_path("folder", folder)), None, {})
 
     @cached_property
@@ -111,7 +111,7 @@ class Result(Mapping[str, Any]):
 
     @property
     def notes(self) -> list[str]:
-        """What could make that answer wrong, and how the inputs were understood."""
+        """Notes on what could make the answer wrong, and on how the inputs were understood."""
         return [self._by_keyword(note) for note in self._summary["notes"]]
 
     def _by_keyword(self, sentence: str) -> str:
@@ -121,22 +121,22 @@ class Result(Mapping[str, Any]):
 
     @property
     def folder(self) -> Path | None:
-        """Where it is saved, if it is."""
+        """The folder where the result is saved, or None if it is unsaved."""
         return None if self._scratch else self._path
 
     @property
     def is_reused(self) -> bool:
-        """Whether it was found in its folder, and not computed now."""
+        """Whether the result was found in its folder rather than computed."""
         return self._native.is_reused()
 
     @cached_property
     def tables(self) -> dict[str, dict[str, list[Any]]]:
-        """The tables of its CSV files, each as a dict of columns: `pandas.DataFrame(result.tables["items"])`."""
+        """The result's CSV tables, each as a dict of columns: `pandas.DataFrame(result.tables["items"])`."""
         return Named(json.loads(self._native.tables()))
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
-        """By the stems of their files' names."""
+        """The result's figures, by the stems of their file names."""
         listed = enumerate(self._summary["figures"])
         return Named({own["name"]: Figure(self._native, index, own["caption"]) for index, own in listed})
 
@@ -156,7 +156,7 @@ class Result(Mapping[str, Any]):
 
     @cached_property
     def tensors(self) -> dict[str, Array]:
-        """Those of its safetensors files: `record`'s activations, a probe's directions, or an adapter."""
+        """The result's tensors, from safetensors files: `record`'s activations, a probe's directions, or an adapter."""
         self._check_folder()
         names = [name for name in self["run"]["files"] if name.endswith(".safetensors") and Path(name).name == name]
         tensors = Named()
@@ -178,7 +178,7 @@ class Result(Mapping[str, Any]):
         return path
 
     def _check_folder(self) -> None:
-        """Its files are read when they are needed, and by then `force` may have put others there."""
+        """Checks that the folder still holds this result: files are read lazily, and `force` may have replaced them."""
         if self.folder is not None and Result.open(self.folder)["run"]["digest"] != self["run"]["digest"]:
             raise InputError(f"{self.folder} now holds another result than this one; give each its own folder")
 

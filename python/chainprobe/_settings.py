@@ -15,7 +15,7 @@ from ._errors import InputError
 from ._inputs import conversation, is_conversation
 from ._types import is_real, is_whole, plain, several, wrong_type
 
-# `load` takes these, and they are then the defaults of that model's commands.
+# The settings that `load` takes, which then become the defaults of that model's commands.
 OF_MODEL = ("device", "dtype", "kernels", "memory", "threads", "bos", "chat", "thinking", "base_weights", "quiet")
 
 
@@ -25,7 +25,7 @@ class Setting:
     help: str
     form: str
     choices: list[str]
-    # Its default as text, if it declares one.
+    # The setting's default as text, if it declares one.
     usual: str | None
     takes_many: bool
     is_positional: bool
@@ -37,7 +37,7 @@ class Setting:
 
     @property
     def default(self) -> Any:
-        """What a signature shows. None leaves the choice to the command, or to `load`."""
+        """The default that a signature shows. None leaves the choice to the command, or to `load`."""
         if self.name in OF_MODEL:
             return None
         if self.form == "switch":
@@ -47,7 +47,7 @@ class Setting:
         return {"whole": int, "real": float}.get(self.form, str)(self.usual)
 
     def converted(self, value: Any) -> Any:
-        """As JSON would have it."""
+        """Converts a Python value to this setting's JSON form."""
         if self.form == "numbers":
             return _numbers(self.keyword, value)
         if self.form == "units":
@@ -138,17 +138,17 @@ def _units(name: str, value: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Command:
-    # As it is typed: `reach` or `lab train`.
+    # The command's name as it is typed: `reach` or `lab train`.
     name: str
     about: str
-    # By their keywords.
+    # The command's settings, by their Python keywords.
     settings: dict[str, Setting]
 
 
 def _described() -> dict[str, Command]:
     commands = {}
     for command in json.loads(_native.describe()):
-        # A result is JSON already.
+        # `--json` is left out, since a `Result` is JSON already.
         settings = [Setting(**fields) for fields in command["settings"] if fields["name"] != "json"]
         by_keyword = {setting.keyword: setting for setting in settings}
         commands[command["name"]] = Command(command["name"], command["about"], by_keyword)
@@ -159,6 +159,6 @@ COMMANDS = _described()
 
 
 def as_json(command: str, keywords: Mapping[str, Any]) -> str:
-    """Some settings that a command has, for a native call that takes those alone."""
+    """Some of a command's settings as JSON, for a native call that takes only those settings."""
     settings = COMMANDS[command].settings
     return json.dumps({name: settings[name].converted(value) for name, value in keywords.items() if value is not None})

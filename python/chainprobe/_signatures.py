@@ -8,7 +8,7 @@ from typing import Any
 from ._calls import Call
 from ._settings import COMMANDS, OF_MODEL, Command, Setting
 
-# Where the command line's help does not hold here.
+# Help texts for the settings whose command-line help does not hold in Python.
 HELP = {
     "out": "Save the result in this folder, and reuse or resume what is there [default: nothing is saved]",
     "quiet": "Show no progress",
@@ -26,12 +26,12 @@ ALSO = {
 
 
 def is_method(command: Command) -> bool:
-    """Whether it is a method of `Model`."""
+    """Whether a command is a method of `Model`."""
     return "model" in command.settings and " " not in command.name
 
 
 def parameters(command: Command, as_method: bool) -> list[Setting]:
-    """Those without a flag first."""
+    """The settings that a command's function takes, with the positional ones first."""
     own = [setting for setting in command.settings.values() if not (as_method and setting.name == "model")]
     return sorted(own, key=lambda setting: not setting.is_positional)
 
@@ -66,7 +66,7 @@ def function_of(name: str, module: str, as_method: bool = False) -> Callable[...
         if len(arguments) > len(first) + sum(setting.is_positional for setting in command.settings.values()):
             keywords_only = [setting.keyword for setting in parameters(command, as_method) if not setting.is_positional]
             raise TypeError(f"{name} takes these by keyword only: {', '.join(keywords_only)}")
-        # The call names an unknown keyword better than `bind` would.
+        # `Call` gives a better error for an unknown keyword than `bind` would.
         unknown = {keyword: value for keyword, value in keywords.items() if keyword not in signature.parameters}
         known = {keyword: value for keyword, value in keywords.items() if keyword not in unknown}
         given = dict((signature.bind_partial if unknown else signature.bind)(*arguments, **known).arguments)

@@ -1,4 +1,4 @@
-"""Names for what the keywords take, and the checks that they share."""
+"""Type aliases for arguments, and shared checks of their values."""
 
 import numbers
 import os
@@ -24,14 +24,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Numbers: TypeAlias = int | Iterable[int] | str
 # Heads or neurons: [(9, 6), (9, 9)], or "9.6,9.9".
 Units: TypeAlias = str | Iterable[str | Iterable[int]] | tuple[int, int]
-# A file; rows as dicts; a dict of columns; a data frame; or prompts alone.
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+# A table: a file, rows as dicts, a dict of columns, a data frame, or prompts alone.
 Rows: TypeAlias = PathLike | Iterable[Mapping[str, Any] | str | Conversation] | Mapping[str, Any] | Frame
 Positions: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | None
 # The text of exactly one token, with its leading space, or its id.
 Token: TypeAlias = str | SupportsIndex
 
-# Any count from Python is under this by the time that it reaches the native module.
+# The exclusive upper limit on any count that Python passes to the native module.
 LARGEST = 2**31
 
 
@@ -62,7 +62,7 @@ def several(value: Any) -> list[Any]:
 
 
 def whole(name: str, value: Any, limit: int = LARGEST) -> int:
-    """A whole number from 0 up to `limit`, which it stays under."""
+    """Checks that a value is a whole number from 0 to `limit - 1`, and returns it as an int."""
     value = plain(value)
     if not is_whole(value):
         raise wrong_type(name, "a whole number", value)
@@ -72,7 +72,7 @@ def whole(name: str, value: Any, limit: int = LARGEST) -> int:
 
 
 def position_in(length: int, position: Any) -> int:
-    """A position that may count from the end, as one that counts from the start."""
+    """Converts a position that may count from the end to one that counts from the start."""
     position = plain(position)
     if not is_whole(position):
         raise TypeError(f"a position must be a whole number, not {type(position).__name__}")

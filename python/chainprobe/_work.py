@@ -17,7 +17,7 @@ from ._progress import Display
 
 T = TypeVar("T")
 
-# Seconds between two looks at the progress.
+# Seconds between two polls of the progress.
 TICK = 0.1
 # Seconds for which an interrupt waits for the work. After that the work stops on its own, at its next layer or step.
 PATIENCE = 2.0
@@ -62,7 +62,7 @@ class Work:
             self._worker.start()
             self._serve()
         except BaseException:
-            # Only here, since a model keeps the monitor of its loading.
+            # Cancel only on an exception, since a model keeps the monitor that it was loaded with.
             self._monitor.cancel()
             raise
         finally:
@@ -72,7 +72,7 @@ class Work:
         return outcome.result()
 
     def wait(self, seconds: float | None = None) -> None:
-        """For the worker, which may outlive an interrupt."""
+        """Waits for the worker thread, which may outlive an interrupt."""
         if self._worker is not None and self._worker.is_alive():
             self._worker.join(seconds)
 
@@ -90,7 +90,7 @@ class Work:
             errand()
 
     def ask_caller(self, function: Callable[[], T]) -> T:
-        """From the worker. If `function` raises, that ends `run` in the caller's thread, and this fails too."""
+        """Lets the worker run `function` in the caller's thread. If it raises, `run` ends there, and this fails too."""
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._errands.put(lambda: answers.put(function()))
         while not self._is_over:

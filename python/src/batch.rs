@@ -1,4 +1,4 @@
-//! A batch. Its reads are known by their numbers, from 0 in the order in which they were asked for.
+//! The native side of `Batch`. Reads are numbered from 0, in the order in which they were asked for.
 
 use chainprobe::engine::{self, Decoding, Metric, Prediction, Read, Results, Score, Tensor};
 use chainprobe::runs::on_threads;
@@ -54,7 +54,7 @@ impl AnyRead {
 }
 
 impl Value {
-    /// An array takes over its numbers, and does not copy them.
+    /// Converts the value to Python. An array takes ownership of its numbers, without a copy.
     fn into_python(self, py: Python) -> PyResult<Py<PyAny>> {
         match self {
             Self::Array { shape, numbers } => PyArray1::from_vec(py, numbers).reshape(shape)?.into_py_any(py),
@@ -135,8 +135,8 @@ impl Batch {
         })
     }
 
-    /// Each read's value: an array, a number, or the top token with an array. `unembedded` rows of those arrays will be
-    /// made into log-probabilities.
+    /// Runs the batch, and returns each read's value: an array, a number, or the top token with an array. `unembedded`
+    /// is how many rows of those arrays Python will turn into log-probabilities.
     fn run(&self, py: Python, unembedded: usize, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
         let values = detached(py, || {
             let mut results = self.compute(unembedded, &*monitor.progress())?;
@@ -174,7 +174,7 @@ impl Batch {
 }
 
 impl Batch {
-    /// Runs it, and can be cancelled. The budget must also hold the log-probabilities of `unembedded` rows.
+    /// Runs the batch, cancellably. The memory budget must also hold the log-probabilities of `unembedded` rows.
     fn compute(&self, unembedded: usize, progress: &dyn chainprobe::Progress) -> chainprobe::Result<Results> {
         let model = self.model.engine()?;
         model.check_room_for(&self.batch, unembedded.saturating_mul(model.architecture().vocabulary))?;

@@ -1,4 +1,4 @@
-//! Edits, at positions that count from 0.
+//! The native side of `Edit`. Positions count from 0.
 
 use std::path::PathBuf;
 
@@ -36,7 +36,7 @@ impl Edit {
         checked(|| Ok(Self(engine::Edit::replace_shifted(site.parse()?, units.as_deref(), positions, donor.0, shift))))
     }
 
-    /// Without positions, this and `map` act at all, those of generated tokens too.
+    /// Without `positions`, `add` and `map` act at every position, including those of generated tokens.
     #[staticmethod]
     fn add(site: &str, positions: Option<Vec<usize>>, vector: &Bound<PyArray1<f32>>) -> PyResult<Self> {
         let site = checked(|| site.parse())?;
@@ -79,7 +79,7 @@ impl Edit {
         py.detach(|| Self(engine::Edit::adapt(&adapter.0)))
     }
 
-    /// Refuses what names no site.
+    /// Refuses a string that is not the name of a site.
     #[staticmethod]
     fn check_site(site: &str) -> PyResult<()> {
         checked(|| site.parse::<engine::Site>().map(drop))

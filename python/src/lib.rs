@@ -1,5 +1,5 @@
-//! `chainprobe._native`: the engine and the commands, in plain types. The package's Python code checks what users give,
-//! and makes it pleasant. Whatever takes time runs without the GIL.
+//! `chainprobe._native`: the engine and the commands, in plain types. The package's Python code validates arguments and
+//! provides the public API. Slow calls run without the GIL.
 
 mod batch;
 mod edit;
@@ -20,12 +20,12 @@ use serde_json::{Value, json};
 pyo3::import_exception!(chainprobe._errors, InputError);
 pyo3::import_exception!(chainprobe._errors, RunError);
 
-/// Every block frees and asks for buffers of the same large sizes, which glibc would fault in again each time. Its
-/// parameters are the host's, so this module alone has another allocator.
+/// Every block frees and reallocates buffers of the same large sizes, which glibc would page in again each time.
+/// glibc's settings belong to the host process, so this module uses an allocator of its own.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Our errors and our panics as Python's exceptions.
+/// Runs `work`, and converts its errors and panics to Python exceptions.
 fn checked<T>(work: impl FnOnce() -> chainprobe::Result<T>) -> PyResult<T> {
     without_panics(work).map_err(|error| {
         let message = Spelling::Keywords.during(|| error.to_string());
@@ -39,7 +39,7 @@ fn checked<T>(work: impl FnOnce() -> chainprobe::Result<T>) -> PyResult<T> {
     })
 }
 
-/// As [`checked`], while other Python threads run. The memory that it freed then goes back to the system.
+/// As [`checked`], but without the GIL. The memory that `work` freed is then returned to the system.
 fn detached<T: Send>(py: Python, work: impl FnOnce() -> chainprobe::Result<T> + Send) -> PyResult<T> {
     py.detach(|| {
         let outcome = checked(work);
@@ -77,7 +77,7 @@ mod _native {
         Ok(())
     }
 
-    /// Gives back the memory that has been free for that long. The allocator has no thread of its own to do so.
+    /// Returns to the system the memory that has been free past the purge delay. mimalloc has no thread to do so.
     #[pyfunction]
     fn trim(py: Python) {
         py.detach(|| mimalloc::collect(false));
@@ -105,7 +105,7 @@ mod _native {
         commands::ALL.iter().map(command).collect::<Value>().to_string()
     }
 
-    /// A command's result, or as JSON what it would print.
+    /// Runs a command, and returns its result, or else what it would print, as JSON.
     #[pyfunction]
     fn call(
         py: Python,
@@ -130,7 +130,7 @@ mod _native {
         Ok(printed.to_string().into_pyobject(py)?.into_any().unbind())
     }
 
-    /// The command line. It takes over the process's signals.
+    /// Runs the command line, which takes over the process's signals.
     #[pyfunction]
     fn main(py: Python, program: PathBuf, arguments: Vec<std::ffi::OsString>) -> u8 {
         py.detach(|| chainprobe::cli::main_of(Some(program), arguments))

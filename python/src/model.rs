@@ -1,4 +1,4 @@
-//! A loaded model, with its loop and the form of its prompts, for commands and for batches.
+//! A loaded model, with its loop and prompt settings, for commands and for batches.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use crate::edit::Adapter;
 use crate::monitor::Monitor;
 use crate::{checked, detached, parsed};
 
-/// Clones share the weights.
+/// A loaded model. Clones share the weights.
 #[pyclass(frozen, module = "chainprobe._native")]
 #[derive(Clone)]
 pub struct Model {
@@ -30,7 +30,7 @@ pub struct Model {
     pub threads: Option<usize>,
     /// Whether the user chose the number of loops.
     has_stated_loops: bool,
-    /// Whether the user chose anything about the chat template, and about the BOS.
+    /// Whether the user chose any chat template setting. `has_stated_bos` says the same of the BOS.
     has_stated_chat: bool,
     has_stated_bos: bool,
 }
@@ -46,7 +46,7 @@ impl Model {
         runtime.note.iter().for_each(|note| progress.warn(note));
         let checkpoint = Checkpoint::open_with(name, progress.clone())?;
         checkpoint.notes.iter().for_each(|note| progress.alert(note));
-        // Refused before the weights are fetched.
+        // These checks come before the weights are fetched.
         common.check_weights_are_meant(&checkpoint)?;
         checkpoint.clone().with_prompting(prompting.clone())?;
         let runtime = runtime.for_model(checkpoint.architecture());
@@ -55,9 +55,9 @@ impl Model {
         Ok(Self { loaded, checkpoint, threads, has_stated_loops: false, has_stated_chat, has_stated_bos })
     }
 
-    /// What a command would say of this adapter. A batch has its tokens and its layers before it meets the adapter, so where
-    /// a command would take a setting from the adapter's training, this is an error unless the user has chosen that setting.
-    /// `in_template` is whether the edited run is in the chat template, or `None` if it was given as token ids.
+    /// The warnings that a command would give about this adapter. A batch's tokens and layers are fixed before it sees
+    /// the adapter, so a setting that a command would take from the adapter's training is an error here if it differs
+    /// and the user did not choose it. `in_template` is whether the run is in the chat template (`None` for token ids).
     fn cautions_of(&self, adapter: &engine::Adapter, in_template: Option<bool>) -> Result<Vec<Message>> {
         let checkpoint = &self.checkpoint;
         let tokenizer = checkpoint.tokenizer();
@@ -93,12 +93,12 @@ impl Model {
         Ok(cautions)
     }
 
-    /// Its weights, in the precision that it was loaded in.
+    /// The engine's model, with its weights in the precision that it was loaded in.
     pub fn engine(&self) -> Result<engine::Model> {
         self.loaded.model(&self.checkpoint, self.loaded.runtime())
     }
 
-    /// The log-probabilities of rows of the stream that follow one another. It can be cancelled, and refuses what does not fit.
+    /// The log-probabilities of concatenated residual-stream rows. It can be cancelled, and checks the memory budget.
     fn logprobs(&self, stream: &[f32], progress: &dyn Progress) -> Result<Vec<f32>> {
         let model = self.engine()?;
         let width = model.architecture().width;
@@ -125,7 +125,7 @@ impl Model {
         detached(py, || Self::load(&parsed(settings)?, monitor.progress()))
     }
 
-    /// The same with blocks run again, as the settings `loop` and `loops` ask.
+    /// The same model with blocks run again, as the settings `loop` and `loops` ask.
     fn looped(&self, settings: &str) -> PyResult<Self> {
         checked(|| {
             let mut looping = LoopSettings::from_json(&parsed(settings)?)?;
@@ -139,7 +139,7 @@ impl Model {
         Ok(cautions.iter().map(|caution| caution.spelt(Spelling::Keywords).into()).collect())
     }
 
-    /// What it is, and where it runs, as JSON.
+    /// The model's id, shape, device and dtype, as JSON.
     fn facts(&self) -> String {
         let shape = self.checkpoint.architecture();
         let runtime = self.loaded.runtime();
@@ -160,8 +160,8 @@ impl Model {
         .to_string()
     }
 
-    /// A prompt's tokens, as the commands make them when it has no answer, and whether they are in the chat template. The
-    /// prompt is JSON: text, or a list of turns.
+    /// A prompt's tokens, as the commands make them when it has no answer, and whether they are in the chat template.
+    /// The prompt is JSON: text, or a list of turns.
     fn prompt_ids(&self, prompt: &str) -> PyResult<(Vec<u32>, bool)> {
         checked(|| {
             let prompt = match parsed(prompt)? {
@@ -173,12 +173,12 @@ impl Model {
         })
     }
 
-    /// Refuses a name of TransformerLens's that means another activation in this model.
+    /// Refuses a TransformerLens hook name that means another activation in this model.
     fn check_site(&self, site: &str) -> PyResult<()> {
         checked(|| Site::named(site, self.checkpoint.architecture()).map(drop))
     }
 
-    /// The tokens that a text has in the middle of another.
+    /// Tokenizes a text as it would be in the middle of a longer text.
     fn inner_ids(&self, text: &str) -> PyResult<Vec<u32>> {
         checked(|| self.checkpoint.tokenizer().inner_ids(text))
     }
@@ -195,7 +195,7 @@ impl Model {
         checked(|| self.checkpoint.stop_tokens(in_conversation))
     }
 
-    /// Rows of the stream end to end, to their log-probabilities end to end.
+    /// Maps a flat array of residual-stream rows to a flat array of their log-probabilities.
     fn unembed<'py>(
         &self,
         py: Python<'py>,

@@ -1,4 +1,4 @@
-//! News of the work, left for Python to collect, and the flag that cancels it.
+//! Progress reports, kept for Python to poll, and the flag that cancels the work.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,7 +19,7 @@ struct Shared {
 struct News {
     task: Option<String>,
     fraction: f64,
-    /// Each with whether it is a warning.
+    /// The messages that Python has not collected yet, each with whether it is a warning.
     messages: Vec<(String, bool)>,
 }
 

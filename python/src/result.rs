@@ -55,7 +55,7 @@ impl Result {
         detached(py, || self.0.saved.to_json())
     }
 
-    /// Its title and sentences, its short tables as text, and what is known of each figure, as JSON.
+    /// The result's title, sentences, short tables as text, and figure names and captions, as JSON.
     fn summary(&self) -> String {
         let Page { title, answer, cautions, notes, tables, figures, .. } = &self.0.page;
         let sentence = |text: &String| plain(text);
@@ -72,13 +72,13 @@ impl Result {
         .to_string()
     }
 
-    /// By name, each table's columns, as JSON.
+    /// Each table's columns, by the table's name, as JSON.
     fn tables(&self, py: Python) -> PyResult<String> {
         let columns = |table: &Table| (table.name.clone(), table.by_column().into());
         detached(py, || Ok(json!(self.0.page.tables.iter().map(columns).collect::<Map<_, _>>()).to_string()))
     }
 
-    /// What a setting of a later command takes from it, as in a recipe's `{ from = "step" }`. It is JSON.
+    /// The JSON value that a later command's setting takes from this result, as in a recipe's `{ from = "step" }`.
     fn taken_by(&self, command: &str, setting: &str, folder: PathBuf) -> PyResult<String> {
         checked(|| {
             let kind = &self.0.saved.kind;
@@ -105,7 +105,7 @@ impl Result {
         })
     }
 
-    /// Copies a result to another folder. If `is_temporary`, the copy's paths no longer lead into the old one.
+    /// Copies a result to another folder. If `is_temporary`, paths into the old folder are changed to the new one.
     #[staticmethod]
     fn copy(
         py: Python,
@@ -120,7 +120,7 @@ impl Result {
         })
     }
 
-    /// The tensors of one of its safetensors files, in the file's order.
+    /// The tensors of one of the result's safetensors files, in the file's order.
     #[staticmethod]
     fn tensors(path: PathBuf) -> PyResult<Vec<Stored>> {
         checked(|| tensors_in(&path))

@@ -29,13 +29,13 @@ fn centred(points: ArrayView2<f64>) -> Array2<f64> {
     points.mean_axis(Axis(0)).map_or(points.to_owned(), |mean| &points - &mean)
 }
 
-/// Each column with mean 0 and deviation 1. One that is constant but for rounding becomes 0.
+/// Scales each column to mean 0 and standard deviation 1. A column that is constant up to rounding becomes 0.
 pub(crate) fn standardised(points: ArrayView2<f64>) -> Array2<f64> {
     centred(points)
         * points.std_axis(Axis(0), 0.0).mapv(|deviation| if deviation > 1e-6 { deviation.recip() } else { 0.0 })
 }
 
-/// A point is a row. Each component is signed so that the point furthest along it is positive.
+/// Projects rows onto their first two principal components, each signed so that its furthest point is positive.
 pub(crate) fn project(points: ArrayView2<f64>) -> Result<Projection> {
     let points = centred(points);
     let mut projection = Projection { points: vec![[0.0; 2]; points.nrows()], explained: [0.0; 2] };
@@ -43,7 +43,7 @@ pub(crate) fn project(points: ArrayView2<f64>) -> Result<Projection> {
     if total == 0.0 {
         return Ok(projection);
     }
-    // linfa finds a few components by an iteration that can stop short without saying so. Asked for all, it needs none.
+    // Ask for all components: linfa finds a few by an iteration that can silently stop before it converges.
     let all = points.nrows().min(points.ncols());
     let pca = Pca::params(all).fit(&DatasetBase::from(points.view()));
     let pca = pca.map_err(|e| failure!("cannot find principal components: {e}"))?;

@@ -7,11 +7,11 @@ use crate::random::Random;
 const Z: f64 = 1.959_963_984_540_054;
 const RESAMPLES: usize = 2000;
 
-/// A figure with its 95% interval.
+/// An estimate with its 95% interval.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The figure.
+    /// The point estimate.
     pub value: f64,
     /// The interval's lower end.
     pub low: f64,
@@ -24,8 +24,8 @@ pub(crate) fn wilson(outcomes: &[bool]) -> Estimate {
     wilson_of(super::mean(outcomes.iter().copied()), outcomes.len().max(1) as f64)
 }
 
-/// As [`wilson`], for outcomes in groups of these sizes. A group may stand or fall as one, so they count as Kish's
-/// effective number of independent outcomes.
+/// As [`wilson`], for outcomes in groups of these sizes. Outcomes within a group may be correlated, so the sample size
+/// is Kish's effective number of independent outcomes.
 pub(crate) fn wilson_in_groups(outcomes: &[bool], sizes: &[usize]) -> Estimate {
     let squares: f64 = sizes.iter().map(|&size| (size as f64).powi(2)).sum();
     wilson_of(super::mean(outcomes.iter().copied()), (outcomes.len() as f64).powi(2) / squares)
@@ -37,7 +37,7 @@ fn wilson_of(value: f64, n: f64) -> Estimate {
     Estimate { value, low: (centre - half).clamp(0.0, value), high: (centre + half).clamp(value, 1.0) }
 }
 
-/// The probability of at least `successes` in `trials` independent trials, each of which succeeds with probability `chance`.
+/// The probability of at least `successes` in `trials` independent trials that each succeed with probability `chance`.
 pub(crate) fn binomial_tail(successes: usize, trials: usize, chance: f64) -> f64 {
     // In logarithms, since the first terms underflow when there are many trials.
     let mut log_term = trials as f64 * (1.0 - chance).ln();
@@ -62,7 +62,7 @@ pub(crate) fn paired_difference(before: &[bool], after: &[bool]) -> Estimate {
     Estimate { value, low: (centre - half).clamp(-1.0, value), high: (centre + half).clamp(value, 1.0) }
 }
 
-/// A mean with Student's t interval. That of a single number has no width, and says nothing.
+/// A mean with Student's t interval. For a single number the interval has no width, and says nothing.
 pub(crate) fn mean_with_interval(numbers: &[f64]) -> Estimate {
     let value = super::mean(numbers.iter().copied());
     let standard_error = super::deviation(numbers).map(|deviation| deviation / (numbers.len() as f64).sqrt());
@@ -70,8 +70,8 @@ pub(crate) fn mean_with_interval(numbers: &[f64]) -> Estimate {
     Estimate { value, low: value - half, high: value + half }
 }
 
-/// As [`mean_with_interval`], for numbers in groups that may vary as one. The standard error is the cluster-robust one,
-/// and the degrees of freedom are those of the groups.
+/// As [`mean_with_interval`], for numbers that may be correlated within groups. The standard error is the
+/// cluster-robust one, and the degrees of freedom are those of the groups.
 pub(crate) fn mean_in_groups(groups: &[Vec<f64>]) -> Estimate {
     let value = super::mean(groups.iter().flatten().copied());
     let count = groups.iter().map(Vec::len).sum::<usize>() as f64;
@@ -81,10 +81,10 @@ pub(crate) fn mean_in_groups(groups: &[Vec<f64>]) -> Estimate {
     Estimate { value, low: value - half, high: value + half }
 }
 
-/// The interval of R² for values that come in groups of these sizes, by the jackknife over groups. Under three have none.
+/// The interval of R² for values in groups of these sizes, by the jackknife over groups. `None` under three groups.
 pub(crate) fn r2_interval(values: &[f64], predicted: &[f64], sizes: &[usize]) -> Option<[f64; 2]> {
     let centre = super::mean(values.iter().copied());
-    // Of some rows: their count, and the sums of their deviations, squared deviations and squared errors.
+    // For a range of rows: their count, and the sums of their deviations, squared deviations and squared errors.
     let sums = |rows: std::ops::Range<usize>| {
         rows.fold([0.0; 4], |[count, plain, squared, errors], row| {
             let deviation = values[row] - centre;
@@ -140,7 +140,7 @@ impl Ratio {
     }
 }
 
-/// Bootstrap resamples of some items, drawn once to serve many statistics: how often each item is in each.
+/// Bootstrap resamples, drawn once to serve many statistics. Each resample holds how often it drew each item.
 pub(crate) struct Resamples(Vec<Vec<u8>>);
 
 impl Resamples {
@@ -156,7 +156,7 @@ impl Resamples {
         Self((0..RESAMPLES).map(resample).collect())
     }
 
-    /// The terms `below` must not sum to 0.
+    /// The sum of `above` over the sum of `below`, with its bootstrap interval. `below` must not sum to 0.
     pub fn ratio(&self, above: &[f64], below: &[f64]) -> Ratio {
         let value = above.iter().sum::<f64>() / below.iter().sum::<f64>() + 0.0;
         let counted = below.iter().filter(|&&term| term != 0.0).count();

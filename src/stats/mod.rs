@@ -22,7 +22,7 @@ pub(crate) fn argmax<T: PartialOrd>(numbers: impl IntoIterator<Item = T>) -> usi
     best.map_or(0, |(index, _)| index)
 }
 
-/// The sample's standard deviation, which needs two numbers.
+/// The sample standard deviation. `None` for fewer than two numbers.
 pub(crate) fn deviation(numbers: &[f64]) -> Option<f64> {
     let centre = mean(numbers.iter().copied());
     let squares = numbers.iter().map(|x| (x - centre).powi(2)).sum::<f64>();

@@ -1,4 +1,4 @@
-//! How well a written answer matches an accepted one: exact match, and F1 over words.
+//! How well a generated answer matches an accepted one: exact match, and F1 over words.
 
 use std::sync::LazyLock;
 
@@ -9,18 +9,18 @@ use unicode_normalization::UnicodeNormalization;
 
 const ARTICLES: [&str; 3] = ["a", "an", "the"];
 
-/// What a written answer may differ in from an accepted one.
+/// Which differences between a generated answer and an accepted one are ignored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Matching {
-    /// Case, a first article and a sentence's punctuation. Signs, decimal points and symbols count
+    /// Ignore case, a leading article and sentence punctuation, but not signs, decimal points or symbols
     #[default]
     Strict,
-    /// SQuAD's and MuSiQue's rule: case, all articles and all ASCII punctuation
+    /// SQuAD's and MuSiQue's rule: ignore case, all articles and all ASCII punctuation
     Squad,
-    /// HotpotQA's: as squad, with no partial credit for yes or no
+    /// HotpotQA's rule: as squad, with no partial credit for yes or no
     Hotpot,
-    /// GSM8K's: as strict, and dollar signs and commas too
+    /// GSM8K's rule: as strict, and ignore dollar signs and commas too
     Gsm8k,
 }
 
@@ -31,7 +31,7 @@ fn published_words(text: &str) -> Vec<String> {
     ARTICLE.replace_all(&bare, " ").split_whitespace().map(String::from).collect()
 }
 
-/// Only what cannot change an answer's meaning is taken out. An answer of nothing but punctuation is kept whole.
+/// A text's words, without what cannot change an answer's meaning. An answer of only punctuation is kept whole.
 fn strict_words(text: &str) -> Vec<String> {
     let in_ascii = |c: char| match c {
         '−' | '–' => '-',
@@ -68,7 +68,7 @@ fn strict_word(word: &str) -> String {
         let whole = word.split_once('.').filter(|(_, decimals)| decimals.bytes().all(|digit| digit == b'0'));
         return whole.map_or(word, |(whole, _)| whole).replace(',', "");
     }
-    // Between letters, as in U.S. and well-known, these marks do not count.
+    // Between letters, as in U.S. and well-known, full stops and hyphens do not count.
     let letters: Vec<char> = word.chars().collect();
     let is_letter = |at: Option<usize>| at.and_then(|at| letters.get(at)).is_some_and(|c| c.is_alphabetic());
     let is_minus = |at: usize| letters[at] == '-' && !is_letter(at.checked_sub(2)) && !is_letter(Some(at + 2));
@@ -79,7 +79,7 @@ fn strict_word(word: &str) -> String {
 }
 
 impl Matching {
-    /// The words of a text and of an answer. Where the published rule leaves an answer none, the strict one is used.
+    /// The normalised words of a text and of an answer. If the published rule leaves the answer none, `Strict` is used.
     fn words(self, text: &str, answer: &str) -> [Vec<String>; 2] {
         match self {
             Self::Squad | Self::Hotpot if !published_words(answer).is_empty() => [text, answer].map(published_words),
@@ -93,7 +93,7 @@ impl Matching {
         accepted.iter().map(|answer| self.words(text, answer)).any(|[own, right]| own == right && !own.is_empty())
     }
 
-    /// The best over the answers. Each word counts as often as it occurs.
+    /// The text's best word-level F1 against any accepted answer. Each word counts as often as it occurs.
     pub(crate) fn f1(self, text: &str, accepted: &[String]) -> f64 {
         let against = |answer: &String| {
             let [written, mut unmatched] = self.words(text, answer);

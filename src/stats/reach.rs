@@ -8,7 +8,7 @@ use super::{Estimate, bootstrap, mean};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reach {
-    /// The number of lines followed.
+    /// The reach: the number of lines of a chain that the model follows.
     pub value: f64,
     /// The interval's lower end.
     pub low: f64,
@@ -16,8 +16,8 @@ pub struct Reach {
     pub high: f64,
     /// Set if the tested depths only bound the reach.
     pub bound: Option<Bound>,
-    /// The tested depths on either side of the crossing, if there are untested ones between them. The value is then only
-    /// an interpolation, and its interval does not allow for that.
+    /// The tested depths on either side of the crossing, if there are untested ones between them. The value is then
+    /// only an interpolation, and its interval does not allow for that.
     pub between: Option<[usize; 2]>,
 }
 
@@ -25,9 +25,9 @@ pub struct Reach {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Bound {
-    /// No tested depth failed.
+    /// No tested depth failed, so the value is a lower bound.
     Lower,
-    /// The first tested depth is above 1, and failed.
+    /// The first tested depth is above 1, and failed, so the value is an upper bound.
     Upper,
 }
 
@@ -57,7 +57,7 @@ impl Reach {
     /// The accuracy that counts as following a chain.
     pub const THRESHOLD: f64 = 0.8;
 
-    /// From the outcomes at each of some rising depths.
+    /// Estimates the reach from the outcomes at each of some rising depths.
     pub(crate) fn estimate(depths: &[usize], outcomes: &[&[bool]], seed: u64) -> Self {
         let curve = |groups: &[Vec<&bool>]| -> Vec<(usize, f64)> {
             let accuracies = groups.iter().map(|group| mean(group.iter().map(|&&right| right)));

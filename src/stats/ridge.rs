@@ -20,9 +20,9 @@ pub(crate) struct Ridge {
     factor: Option<Array2<f64>>,
 }
 
-/// `prediction = features · weights + bias`.
+/// A fitted linear map: `prediction = features · weights + bias`.
 pub(crate) struct Fit {
-    /// `[features, outputs]`.
+    /// The weights, `[features, outputs]`.
     pub weights: Array2<f64>,
     pub bias: Array1<f64>,
     /// The predictions for the held-out rows.
@@ -44,7 +44,7 @@ fn penalised_factor(mut gram: Array2<f64>, train: usize) -> Result<Option<Array2
     (penalty > 0.0).then(|| gram.cholesky_into()).transpose().map_err(failed)
 }
 
-/// `[training rows, classes]`.
+/// One-hot targets, `[training rows, classes]`.
 fn one_hot(classes: &[usize], train: usize) -> Array2<f64> {
     let count = classes.iter().max().map_or(1, |last| last + 1);
     Array2::from_shape_fn((train, count), |(row, class)| f64::from(classes[row] == class))
@@ -61,12 +61,12 @@ pub(crate) fn is_dual(train: usize, features: usize) -> bool {
 }
 
 impl Ridge {
-    /// `train` must leave at least one row on each side.
+    /// Prepares to fit on the first `train` rows, and holds out the rest. Each part needs at least one row.
     pub fn new(features: Array2<f64>, train: usize) -> Result<Self> {
         Self::with_gram(features, train, None)
     }
 
-    /// `gram`, if it is known, has the dot products of the centred training rows, and the form must be the dual one.
+    /// As [`Ridge::new`]. `gram` may give the dot products of the centred training rows, but only in the dual form.
     pub fn with_gram(mut features: Array2<f64>, train: usize, gram: Option<Array2<f64>>) -> Result<Self> {
         let means = column_means(features.slice(s![..train, ..]));
         features -= &means;
@@ -89,7 +89,7 @@ impl Ridge {
         Ok(Fit { bias: target_means - self.means.dot(&weights), weights, held_out })
     }
 
-    /// Fits one-hot targets to the classes of all rows, and says of each held-out row whether its largest output is right.
+    /// Fits one-hot targets, given every row's class, and says whether each held-out row's largest output is right.
     pub fn classify(&self, classes: &[usize]) -> Result<(Fit, Vec<bool>)> {
         let fit = self.fit(one_hot(classes, self.train).view())?;
         let right = are_right(&fit.held_out, &classes[self.train..]);
@@ -108,7 +108,7 @@ impl Ridge {
 
 /// The dual form from dot products alone. It predicts what [`Ridge`] does, and has no weights to give.
 pub(crate) struct DualRidge<'a> {
-    /// `[held-out rows, training rows]`.
+    /// The dot products `[held-out rows, training rows]`.
     held_out: ArrayView2<'a, f64>,
     factor: Option<Array2<f64>>,
 }

@@ -10,16 +10,16 @@ use crate::random::Random;
 
 /// How much of a MuSiQue paragraph is shown, in characters.
 const PARAGRAPH: usize = 900;
-/// How many other paragraphs half of the training questions get.
+/// How many distractor paragraphs are added to half of MuSiQue's training questions.
 const DISTRACTORS: usize = 2;
 
 /// HotpotQA's titled paragraphs, each a list of sentences.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Titled {
-    /// As in its authors' files.
+    /// The form in HotpotQA's original files.
     Pairs(Vec<(String, Vec<String>)>),
-    /// As on the Hugging Face hub.
+    /// The form on the Hugging Face hub.
     Columns { title: Vec<String>, sentences: Vec<Vec<String>> },
 }
 
@@ -48,7 +48,7 @@ pub(super) fn of_hotpot(record: &Record) -> Option<Vec<String>> {
     Some(paragraphs.iter().map(|(title, sentences)| format!("[{title}]\n{}", sentences.concat())).collect())
 }
 
-/// A `context` of one passage, or a JSON list of them.
+/// The passages in a row's `context`, which is one passage or a JSON list of them.
 pub(super) fn plain(record: &Record) -> Result<Vec<String>> {
     match record.get("context") {
         None => Ok(Vec::new()),
@@ -57,8 +57,8 @@ pub(super) fn plain(record: &Record) -> Result<Vec<String>> {
     }
 }
 
-/// A MuSiQue row's supporting paragraphs, shuffled, and for half of the rows the same with distractors. The draws depend
-/// on the row's id alone.
+/// A MuSiQue row's supporting paragraphs, shuffled, and for half of the rows the same with distractors. The draws
+/// depend on the row's id alone.
 pub(super) fn of_musique(record: &Record, id: &str) -> Result<(Vec<String>, Option<Vec<String>>)> {
     let all: Vec<Paragraph> = nested(record, "paragraphs")?;
     let hops: Vec<Hop> = nested(record, "question_decomposition")?;

@@ -1,7 +1,7 @@
 //! Fact chains: statements about invented works, people, organisations and places, and a question that nests them.
 //!
-//! A fact is a [`Line`] with a relation: "The `relation` of `name` is `value`". So the entity that the question names is a
-//! chain's last name, its answer is the root, and the depth is the number of hops. Every name is one token.
+//! A fact is a [`Line`] with a relation: "The `relation` of `name` is `value`". So the entity that the question names
+//! is a chain's last name, its answer is the root, and the depth is the number of hops. Every name is one token.
 
 use std::sync::LazyLock;
 
@@ -71,7 +71,7 @@ impl Names {
         }))
     }
 
-    /// Those that could be the value of a line.
+    /// The names that could be a line's value, given its relation.
     pub fn values_of(&self, line: &Line) -> Option<&[String]> {
         let relation = RELATIONS.iter().find(|relation| line.relation.as_deref() == Some(relation.name))?;
         Some(&self.0[relation.to as usize])
@@ -105,7 +105,7 @@ impl Names {
         Ok(lines)
     }
 
-    /// Whatever relations are drawn. A chain can be all people or all places, and every other entity an organisation.
+    /// Checks for enough names in the worst case: a chain of all people, all places, or alternating organisations.
     fn check_enough(&self, chains: usize, hops: usize) -> Result<()> {
         let entities = hops.saturating_add(1);
         let most = [("works", 1), ("people", entities), ("organisations", entities.div_ceil(2)), ("places", entities)];
@@ -123,7 +123,7 @@ impl Names {
     }
 }
 
-/// An instruction, and one solved example.
+/// The header of a prompt about facts: an instruction, and one solved example.
 pub(super) fn header() -> &'static str {
     &WORDING.header
 }
@@ -138,7 +138,7 @@ pub(super) fn statement(relation: &str, Line { name, value, .. }: &Line) -> Fill
     filled
 }
 
-/// `None` if the lines are not facts.
+/// The nested question about the entity `query`. `None` if the lines are not facts.
 pub(super) fn question(lines: &[Line], query: &str) -> Option<Filled> {
     let chain = lines.iter().find(|line| line.name == query)?.chain;
     let mut path: Vec<&Line> = lines.iter().filter(|line| line.chain == chain).collect();

@@ -37,12 +37,12 @@ pub(super) struct Filled {
     pub text: String,
     pub name: Range<usize>,
     pub value: Range<usize>,
-    /// In a fact, or a question about facts.
+    /// The bytes of each relation, in a fact or in a question about facts.
     pub relations: Vec<Range<usize>>,
 }
 
 impl Filled {
-    /// Adds some text and then a word, and gives the word's bytes.
+    /// Appends `text` and then `word`, and returns the word's byte range.
     pub fn write(&mut self, text: &str, word: &str) -> Range<usize> {
         self.text += text;
         self.text += word;
@@ -51,7 +51,7 @@ impl Filled {
 }
 
 impl Format {
-    /// `python`, `javascript`, `english`, or the path of a template file.
+    /// Opens a format by name: `python`, `javascript`, `english`, or the path of a template file.
     pub fn open(name: &str) -> Result<Self> {
         if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             return Self::parse(text);
@@ -90,7 +90,7 @@ impl Format {
         BUILT_IN.iter().any(|(_, text)| Self::parse(text).is_ok_and(|format| format == *self))
     }
 
-    /// Facts have a wording of their own.
+    /// Fills the template for a line. Facts have a wording of their own, whatever the format.
     pub(super) fn line(&self, line: &Line) -> Filled {
         if let Some(relation) = &line.relation {
             return facts::statement(relation, line);
@@ -98,7 +98,7 @@ impl Format {
         fill(if line.level == 1 { &self.0.root } else { &self.0.pointer }, &line.name, &line.value)
     }
 
-    /// A line as it is written.
+    /// The text of a line in this format.
     pub(crate) fn text_of(&self, line: &Line) -> String {
         self.line(line).text
     }
@@ -107,7 +107,7 @@ impl Format {
         facts::question(lines, name).unwrap_or_else(|| fill(&self.0.query, name, ""))
     }
 
-    /// All of its own text.
+    /// The fixed text of all four templates, without names or values.
     pub(crate) fn wording(&self) -> String {
         let Templates { header, root, pointer, query } = &self.0;
         [header, root, pointer, query].map(|template| fill(template, "", "").text).join(" ")
@@ -117,7 +117,7 @@ impl Format {
         &self.0.header
     }
 
-    /// The lines and the query.
+    /// The text of a program's lines and its query, without the header.
     pub(super) fn body(&self, lines: &[Line], query: &str) -> String {
         lines.iter().map(|line| self.line(line).text).chain([self.query(lines, query).text]).collect()
     }

@@ -1,4 +1,4 @@
-//! Drawing programs. Each has a random stream of its own, so it depends on the seed, its depth and its index alone.
+//! Generates random programs. Each has its own random stream, so it depends only on the seed, its depth and its index.
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
@@ -45,19 +45,19 @@ pub enum TaskKind {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Design {
-    /// Facts have a wording and a solved example of their own, so they take no `format` or `shots`.
+    /// The kind of task. Facts have their own wording and solved example, so they take no `format` or `shots`.
     pub task: TaskKind,
     /// Chains in a program.
     pub chains: usize,
     /// The order of the lines.
     pub order: Order,
-    /// The wording.
+    /// The templates that programs are written in.
     pub format: Format,
-    /// Solved programs of the same shape to place before each prompt.
+    /// The number of few-shot examples: solved programs of the same shape, placed before each prompt.
     pub shots: usize,
     /// The seed of all draws.
     pub seed: u64,
-    /// The words at the roots, if they are not our own.
+    /// The user's words for the chains' roots, in place of the built-in ones.
     pub(crate) roots: Option<Vec<String>>,
 }
 
@@ -77,14 +77,14 @@ impl Design {
     }
 }
 
-/// A supply of programs for one tokenizer: drawn without end, or given.
+/// A source of programs for one tokenizer: drawn at random without end, or a fixed list that the user gave.
 #[derive(Debug, Clone)]
 pub struct Programs {
     pub(crate) design: Design,
-    /// Capitals; those and lower case; those and two-capital names.
+    /// Three growing pools of variable names: capitals; all letters; all letters and pairs of capitals.
     pools: [Vec<String>; 3],
     roots: Vec<String>,
-    /// If the task is facts.
+    /// The entities' names, if the task is facts.
     entities: Option<facts::Names>,
     given: Option<Vec<Program>>,
 }
@@ -129,7 +129,7 @@ impl Programs {
         program.candidates.len() == chains && is_worded_alike && has_shots == (shots > 0) && is_in_order
     }
 
-    /// Supplies these programs instead of drawn ones. The design's format must be theirs, for their lines to be found.
+    /// Supplies these programs instead of drawn ones. Their lines are found only if they are in the design's format.
     pub fn given(self, programs: Vec<Program>) -> Self {
         Self { given: Some(programs), ..self }
     }
@@ -148,13 +148,13 @@ impl Programs {
         }
     }
 
-    /// The same design, drawn even if programs were given.
+    /// A copy that draws programs from the same design, even if programs were given.
     pub(crate) fn drawn(&self) -> Self {
         Self { given: None, ..self.clone() }
     }
 
-    /// A program for training: of a depth up to `max_depth`, from streams that no measurement uses. Given programs are
-    /// taken in order, and again when they run out.
+    /// A program for training: of a depth up to `max_depth`, from random streams that no measurement uses. Given
+    /// programs are taken in order, and again when they run out.
     pub(crate) fn for_training(&self, max_depth: usize, index: usize) -> Result<Program> {
         if let Some(given) = &self.given {
             return given.get(index % given.len().max(1)).cloned().ok_or_else(|| input!("there are no programs"));
@@ -168,7 +168,7 @@ impl Programs {
         self.write(depth, &self.pools[1..], random)
     }
 
-    /// Some number of chains, of only the first few names and roots.
+    /// A copy that draws `chains` chains, from only the first `words` names and roots.
     pub(crate) fn narrowed(&self, words: usize, chains: usize) -> Self {
         let first = |pool: &Vec<String>| pool.iter().take(words).cloned().collect();
         let design = Design { chains, ..self.design.clone() };
@@ -222,7 +222,7 @@ impl Programs {
         Ok(program)
     }
 
-    /// Takes its names and roots out of the pools.
+    /// Draws one program, and removes its names and roots from the pools.
     fn one(&self, depth: usize, names: &mut Vec<String>, roots: &mut Vec<String>, random: &mut Random) -> Program {
         let candidates: Vec<String> = (0..self.design.chains).map(|_| random.take(roots)).collect();
         let mut lines: Vec<Line> = Vec::new();

@@ -26,11 +26,11 @@ const LABELLED: [Need; 6] =
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Labels {
-    /// Numbers if all are, unless they are at most 10 distinct whole numbers
+    /// Numbers if all labels are numbers, unless they are at most 10 distinct whole numbers
     Auto,
-    /// Classes, scored by accuracy; `Yes` and `yes` are one, and so are 1 and 1.0
+    /// Classes, scored by accuracy; `Yes` and `yes` are one class, and so are 1 and 1.0
     Classes,
-    /// Classes, each spelling its own
+    /// Classes, with each spelling as a separate class
     Verbatim,
     /// Numbers, scored by R²
     Numbers,
@@ -41,7 +41,7 @@ pub enum Labels {
 pub struct Labelled {
     #[serde(flatten)]
     pub(crate) prompt: Prompt,
-    /// Of a class, the one spelling that stands for it.
+    /// The label's text. For a class, it is the one spelling that stands for the class.
     pub(crate) label: String,
     /// The label's value, if the labels are read as numbers.
     pub(crate) value: Option<f64>,
@@ -59,7 +59,7 @@ impl Labelled {
         Self { prompt: prompt.into(), label: value.to_string(), value: Some(value), group: None }
     }
 
-    /// Examples of one group stay on one side of a probe's split.
+    /// Puts the example in a group. A group's examples stay on one side of a probe's train/test split.
     pub fn in_group(self, group: &str) -> Self {
         Self { group: Some(group.into()), ..self }
     }
@@ -132,7 +132,7 @@ fn note_lone_classes(rows: &mut Rows<Labelled>) {
     }
 }
 
-/// What all spellings of a class have in common.
+/// The normalised form that all spellings of a class share.
 fn class_of(label: &str) -> String {
     let is_digits =
         |text: &str| !text.is_empty() && text.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
@@ -144,7 +144,7 @@ fn class_of(label: &str) -> String {
     }
 }
 
-/// Gives each class its shortest spelling, or of equals its first, and notes those that had several.
+/// Gives each class its shortest spelling (the first, in a tie), and notes the classes that had several.
 fn unify_spellings(rows: &mut Rows<Labelled>, classes: &[String]) {
     let mut spellings = BTreeMap::<&String, Vec<String>>::new();
     for (example, class) in rows.values.iter().zip(classes) {
@@ -170,9 +170,9 @@ fn unify_spellings(rows: &mut Rows<Labelled>, classes: &[String]) {
 
 /// A label that has the form of a number.
 struct Numeral {
-    /// With its sign and its marks.
+    /// The digits, with the sign and any decimal or thousands marks.
     digits: String,
-    /// `%`, a currency's sign, or nothing.
+    /// The unit: `%`, a currency sign, or nothing.
     unit: String,
 }
 
@@ -190,7 +190,7 @@ impl Numeral {
             .then_some(numeral)
     }
 
-    /// Its value if `mark` is the decimal mark, and the other mark or a space groups thousands.
+    /// The numeral's value if `mark` is the decimal mark, and the other mark or a space groups thousands.
     fn value(&self, mark: char) -> Option<f64> {
         let (whole, fraction) = self.digits.split_once(mark).unwrap_or((&self.digits, ""));
         let groups: Vec<&str> = whole.split([' ', '.', ',']).collect();
@@ -206,7 +206,7 @@ impl Numeral {
             .map(|value| value + 0.0)
     }
 
-    /// The decimal mark, if it can be read with only one of the two.
+    /// The decimal mark, if the numeral can be read with only one of `.` and `,`.
     fn shows(&self) -> Option<char> {
         match (self.value('.'), self.value(',')) {
             (Some(_), None) => Some('.'),
@@ -216,8 +216,8 @@ impl Numeral {
     }
 }
 
-/// Each label's value, if it has one. `1,250` can be read two ways: it is a decimal if the comma is the decimal mark of the
-/// other labels or else of the file, and it is thousands if another label groups its thousands so, or many could.
+/// Each label's numeric value, if any. `1,250` is a decimal if the comma is the decimal mark of the other labels, or
+/// else of the file. It is 1250 if another label groups thousands with a comma, or if many labels could.
 fn values(rows: &Rows<Labelled>, usual_mark: char) -> Result<Vec<Option<f64>>> {
     let numerals: Vec<Numeral> = rows.values.iter().filter_map(|example| Numeral::new(&example.label)).collect();
     let shown: BTreeSet<char> = numerals.iter().filter_map(Numeral::shows).collect();

@@ -36,13 +36,13 @@ pub use user::read_programs;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Program {
-    /// The text that the model reads. Of a conversation, it is the last turn of the user's.
+    /// The text that the model reads. In a conversation, it is the last user turn.
     pub prompt: String,
     #[serde(flatten)]
     pub(crate) conversation: Conversation,
     /// The queried chain's root, without the space that precedes it when it is scored.
     pub answer: String,
-    /// Each chain's root. A user's program that names none has its answer alone.
+    /// Each chain's root. If a user's program lists no candidates, its answer is the only one.
     pub candidates: Vec<String>,
     /// Each candidate's token, if the user gave ids in place of text.
     #[serde(default, rename = "candidate_ids", skip_serializing_if = "Vec::is_empty")]
@@ -51,9 +51,9 @@ pub struct Program {
     pub depth: Option<usize>,
     /// The name that is asked for, if it is known.
     pub query: Option<String>,
-    /// The lines in the prompt's order, if they are known. Those of shots are left out.
+    /// The lines in the prompt's order, if they are known. The lines of few-shot examples are left out.
     pub lines: Vec<Line>,
-    /// If it is a question whose answer is written out.
+    /// Extra data for an open question, whose answer is generated rather than chosen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) open: Option<questions::Open>,
 }
@@ -64,7 +64,7 @@ pub struct Program {
 pub struct Line {
     /// The name that is bound.
     pub name: String,
-    /// A root at level 1, and above it the name of the parent line.
+    /// The right-hand side: a root at level 1, and at higher levels the parent line's name.
     pub value: String,
     /// The line's chain, from 0.
     pub chain: usize,
@@ -93,12 +93,12 @@ impl Program {
         }
     }
 
-    /// Its prompt, within its conversation if it has one.
+    /// The program's prompt, within its conversation if it has one.
     pub(crate) fn asked(&self) -> Prompt {
         Prompt { text: self.prompt.clone(), conversation: self.conversation.clone() }
     }
 
-    /// Its candidates, to be scored.
+    /// The program's candidates, as answers to score.
     pub(crate) fn answers(&self) -> Vec<Answer> {
         if self.token_ids.len() == self.candidates.len() {
             return self.token_ids.iter().copied().map(Answer::Id).collect();
@@ -106,7 +106,7 @@ impl Program {
         self.candidates.iter().cloned().map(Answer::Text).collect()
     }
 
-    /// Its prompt with its right answer, if that is among the candidates.
+    /// The program's prompt with its right answer, if that answer is among the candidates.
     pub(crate) fn case(&self) -> Option<(Prompt, Answer)> {
         Some((self.asked(), self.answers().into_iter().nth(self.queried_chain())?))
     }

@@ -1,4 +1,4 @@
-//! Pairs of prompts for patching, and the one-token counterfactuals of a program.
+//! Pairs of prompts for activation patching, and the one-token counterfactuals of a program.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,15 +10,15 @@ use crate::random::Random;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pair {
-    /// The prompt whose activations are restored.
+    /// The prompt that activations are patched from.
     pub clean: String,
-    /// The prompt that they are restored into.
+    /// The prompt that the clean activations are patched into.
     pub corrupt: String,
     /// The clean prompt's answer, exactly as it is scored.
     pub answer: String,
-    /// What the answer is compared with, exactly as it is scored.
+    /// The rival answer that `answer` is compared with, exactly as it is scored.
     pub foil: String,
-    /// Where the prompts are conversations: the clean one's, and the corrupt one's turns.
+    /// The clean prompt's conversation, if it has one. `corrupt_messages` has the corrupt prompt's turns.
     #[serde(flatten)]
     conversation: Conversation,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -38,12 +38,12 @@ impl Pair {
     }
 }
 
-/// A pair as its author wrote it, before it is settled how its answers are spelt.
+/// A pair as its author wrote it, before any leading space is added to its answers.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct WrittenPair {
     pub clean: Prompt,
     pub corrupt: Prompt,
-    /// One, or several tokens whose probabilities are added.
+    /// One answer, or several single-token answers whose probabilities are added.
     pub answers: Vec<Answer>,
     pub foils: Vec<Answer>,
 }
@@ -54,7 +54,7 @@ impl WrittenPair {
         Self::of(clean, corrupt, text(answer), text(foil))
     }
 
-    /// If one prompt is a conversation, so is the other.
+    /// Makes a pair. If either prompt is a conversation, both become conversations.
     pub fn of(clean: Prompt, corrupt: Prompt, answers: Vec<Answer>, foils: Vec<Answer>) -> Self {
         if clean.is_plain() && corrupt.is_plain() {
             return Self { clean, corrupt, answers, foils };

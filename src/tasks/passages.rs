@@ -12,7 +12,7 @@ use crate::{Result, files};
 
 /// The text of a file of passages: plain, or in a table's column `text`.
 pub(crate) enum Passages {
-    /// With a passage on each line.
+    /// Plain text, with a passage on each line.
     Plain(String),
     Rows(Vec<String>),
 }

@@ -18,7 +18,7 @@ pub(super) const TOOLS: Need = Need::optional(&[("tools", &[])]);
 /// The columns that may hold a row's answer.
 const ANSWERS: [&str; 4] = ["answer", "answers", "answer_id", "answer_index"];
 
-/// A file's prompts, which have no answers.
+/// Reads a file of prompts that need no answers.
 pub(crate) fn read(path: &Path, columns: &Columns) -> Result<Rows<Prompt>> {
     Ok(table::read(path, &[PROMPT, SUBJECT, SYSTEM, TOOLS], columns, of_row)?.noting_prompts(|prompt| prompt))
 }
@@ -34,7 +34,7 @@ pub(super) fn of_row(record: &Record) -> Result<Prompt> {
     in_context(prompt, record, "system")
 }
 
-/// What a row has in its column of text, or else in its column of conversations.
+/// The prompt in a row's column `messages` if the file has that column, and otherwise in its column `text`.
 pub(super) fn in_cell(record: &Record, text: &str, messages: &str) -> Result<Prompt> {
     let column = if record.has_column(messages) { messages } else { text };
     let prompt = match record.get(column) {
@@ -49,7 +49,7 @@ pub(super) fn in_cell(record: &Record, text: &str, messages: &str) -> Result<Pro
     Ok(prompt)
 }
 
-/// Puts a column's text in the place of `{}`.
+/// Replaces `{}` in the prompt with the text of `column`, if the file has that column.
 pub(super) fn with_subject(prompt: Prompt, record: &Record, column: &str) -> Result<Prompt> {
     if !prompt.text.contains("{}") || !record.has_column(column) {
         return Ok(prompt);
@@ -80,8 +80,8 @@ pub(super) fn in_context(mut prompt: Prompt, record: &Record, system: &str) -> R
     Ok(prompt)
 }
 
-/// A row's prompt, and the row with its answer. A last turn of the assistant's is the answer where the row has none, or
-/// the same one.
+/// A row's prompt, and the row with its answer filled in. A final assistant turn is taken out of the prompt as the
+/// answer if the row has no answer, or has the same one.
 pub(super) fn with_answer(record: &Record) -> Result<(Prompt, Record)> {
     let mut prompt = of_row(record)?;
     if prompt.is_plain() {

@@ -1,4 +1,4 @@
-//! Users' files of questions whose answers are written out: their own, SQuAD's, HotpotQA's, MuSiQue's and GSM8K's.
+//! Files of open questions, whose answers are generated: users' own, SQuAD, HotpotQA, MuSiQue and GSM8K.
 
 use std::path::Path;
 
@@ -39,14 +39,14 @@ const QUESTION: [Need; 12] = [
 ];
 const WHOLE_PROMPT: [Need; 9] = [PROMPT, ANSWER, ALIASES, CANDIDATES, DEPTH, ANSWERABLE, SUBJECT, SYSTEM, TOOLS];
 
-/// What a program has besides, if its answer is written out and not chosen.
+/// The extra data of an open question: a program whose answer is generated rather than chosen.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Open {
     /// Other answers that count as right.
     pub aliases: Vec<String>,
-    /// The prompt that it is trained on, if that is another.
+    /// The prompt to train on, if it differs from the prompt that is evaluated.
     pub training_prompt: Option<String>,
-    /// The published rule, if the row is in a benchmark's own form.
+    /// The rule for matching answers: a benchmark's published rule, if the row is in that benchmark's form.
     #[serde(default)]
     pub matching: Matching,
 }
@@ -57,11 +57,11 @@ struct Written {
     program: Program,
     /// The row's candidates, each with the label that the file gives it, or none.
     choices: Vec<(String, Option<String>)>,
-    /// Whether its answer is known to be a label or a place among those.
+    /// Whether the answer is known to be a label or an index into `choices`.
     is_indexed: bool,
 }
 
-/// What a file asks with, by its columns and by `--columns`.
+/// Whether a file holds whole prompts or bare questions, judged by its columns and by `--columns`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Asking {
     Prompts,
@@ -92,7 +92,7 @@ impl Asking {
     }
 }
 
-/// Rows that are marked as unanswerable, or have an empty list of answers, are left out.
+/// Reads a file of questions. Rows that are marked unanswerable, or have an empty list of answers, are left out.
 pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Rows<Program>> {
     let needs = if asking == Asking::Prompts { &WHOLE_PROMPT[..] } else { &QUESTION };
     let all =
@@ -177,7 +177,7 @@ fn accepted(record: &Record, column: &str) -> Result<Vec<String>> {
             // A cell whose list is written in some other way must not pass for one long answer.
             let separators: &[&str] = if column == "answer" { &[";"] } else { &[";", ", ", " / "] };
             let has_separator = separators.iter().any(|separator| cell.trim_end_matches(';').contains(separator));
-            // Nor must `|x|` or `P(A|B)` pass for a list.
+            // A single answer such as `|x|` or `P(A|B)` must not pass for a list.
             let is_fragment = |part: &String| part.is_empty() || part.matches('(').count() != part.matches(')').count();
             let is_torn = listed.len() > 1 && listed.join("|") == *cell && listed.iter().any(is_fragment);
             require!(
@@ -232,7 +232,7 @@ fn question(record: &Record) -> Result<Option<Written>> {
     Ok(Some(Written { program, choices: choices(record)?, is_indexed: column == "answer_index" }))
 }
 
-/// The text that asks a row's `question`. A benchmark's form also settles the rule, and MuSiQue's the hops.
+/// The prompt for a row's `question`. A benchmark's form also sets the matching rule, and MuSiQue's sets the depth.
 fn asked(record: &Record, open: &mut Open, depth: &mut Option<u32>) -> Result<String> {
     let after = |passages: &[String]| {
         let before: String = passages.iter().flat_map(|passage| [passage.trim(), "\n\n"]).collect();

@@ -14,7 +14,7 @@ pub struct Spans {
     pub(crate) ids: Vec<u32>,
     pub(crate) chains: usize,
     pub(crate) depth: usize,
-    /// Chain by chain.
+    /// The lines' spans, chain by chain and in order of level.
     lines: Vec<Span>,
     /// Every token after the last line.
     pub(crate) query: Span,
@@ -22,7 +22,7 @@ pub struct Spans {
 
 #[derive(Clone, Default)]
 pub(crate) struct Span {
-    /// All its tokens, the line's end included.
+    /// The positions of the line's tokens, including the line's end.
     pub tokens: Range<usize>,
     /// The last token of the right-hand side.
     pub pointer: usize,
@@ -30,7 +30,7 @@ pub(crate) struct Span {
     pub index: usize,
     /// The bytes of the right-hand side in the prompt.
     pub(super) value_bytes: Range<usize>,
-    /// What each of `tokens` is, in terms that hold across programs.
+    /// Each token's place in its template, which is comparable across programs.
     pub roles: Vec<InTemplate>,
 }
 
@@ -39,12 +39,12 @@ pub(crate) struct Span {
 pub(crate) struct InTemplate {
     /// Where the token ends, with the name, the value and any relation counted as one byte each.
     pub slot: usize,
-    /// `name`, `value`, `relation`, or `None` for the template's own text.
+    /// The field that the token is in: `name`, `value` or `relation`, or `None` for the template's own text.
     pub part: Option<&'static str>,
 }
 
 impl Spans {
-    /// `format` must be the program's.
+    /// Locates a program's lines among its tokens. `format` must be the format that the program is written in.
     pub fn new(program: &Program, format: &Format, tokenizer: &Tokenizer) -> Result<Self> {
         let (Some(depth), Some(query), false) = (program.depth, &program.query, program.lines.is_empty()) else {
             return Err(input!(

@@ -1,4 +1,4 @@
-//! What is easy to overlook in a text, but changes its tokens. It may be meant, so it is kept and noted.
+//! Characters that are easy to overlook but change a text's tokens. They may be meant, so they are kept and noted.
 
 use unicode_normalization::is_nfc;
 
@@ -27,7 +27,7 @@ pub(super) const FIRST_SPACE: [Unseen; 1] =
     [Unseen { is_in: |prompt| prompt.starts_with(' '), what: "a space at the start of the prompt" }];
 pub(super) const BLANK: [Unseen; 1] =
     [Unseen { is_in: |prompt| prompt.contains("{}"), what: "a `{}` that no `subject` column fills" }];
-/// For prompts that have no answer to take that space.
+/// A trailing space, which is noted only in prompts that have no answer for the space to move to.
 pub(super) const LAST_SPACE: [Unseen; 1] =
     [Unseen { is_in: |prompt| prompt.ends_with(' '), what: "a space at the end of the prompt" }];
 
@@ -48,7 +48,7 @@ impl<T> Rows<T> {
         self
     }
 
-    /// For prompts that are read with no answer after them.
+    /// Notes the easily overlooked characters in prompts that have no answer after them.
     pub(super) fn noting_prompts(self, prompt: impl Fn(&T) -> &Prompt) -> Self {
         self.noting(&CHARACTERS, |value| prompt(value).conversation.contents().chain([&prompt(value).text]).collect())
             .noting(&FIRST_SPACE, |value| vec![&prompt(value).text])

@@ -94,7 +94,7 @@ pub(super) fn places_or_texts(columns: &Columns) -> Error {
     )
 }
 
-/// Whether every answer is a number that could also count the candidates, and that would change some.
+/// Whether every answer could also be an index into its candidates, and reading it so would change some answer.
 fn could_be_places(programs: &[Program]) -> bool {
     let counted = |program: &Program| {
         Some(program.candidates.get(program.answer.trim().parse::<usize>().ok()?)? != &program.answer)
@@ -102,7 +102,7 @@ fn could_be_places(programs: &[Program]) -> bool {
     programs.iter().map(counted).collect::<Option<Vec<bool>>>().is_some_and(|differs| differs.contains(&true))
 }
 
-/// `A` is 0.
+/// The index that a capital letter stands for: `A` is 0.
 pub(super) fn place_of_letter(text: &str) -> Option<usize> {
     let [letter @ b'A'..=b'Z'] = text.trim().as_bytes() else { return None };
     Some(usize::from(letter - b'A'))
@@ -155,7 +155,7 @@ pub(super) struct Labelled {
 }
 
 impl Labelled {
-    /// `None` unless the row's candidates are an object.
+    /// Reads a row's labelled candidates. `None` unless the candidates are an object.
     pub fn of(record: &Record) -> Result<Option<Self>> {
         let unreadable = |_| input!("`candidates` is not a list, or lists of `text` and `label`");
         record.get("candidates").filter(|cell| cell.is_object()).map(Self::deserialize).transpose().map_err(unreadable)
@@ -232,8 +232,8 @@ impl Choice {
     }
 }
 
-/// Answers without a table's padding. White space that starts an answer is part of it, unless others show that it pads
-/// them; and an answer may be all white space, such as a newline.
+/// Strips a table's padding from answers. Leading white space is part of an answer, unless the header or trailing
+/// spaces show that the file is padded. An answer may be all white space, such as a newline.
 fn unpadded(record: &Record, answers: Vec<String>, column: &str) -> Result<Vec<String>> {
     let is_space = |c: char| c == ' ' || c == '\u{a0}';
     let trails = |answer: &String| !answer.trim().is_empty() && answer.ends_with(is_space);
@@ -248,7 +248,7 @@ fn unpadded(record: &Record, answers: Vec<String>, column: &str) -> Result<Vec<S
     answers.iter().map(unpad).collect()
 }
 
-/// Spreadsheets and pandas write some whole numbers as `3.0` or `3,0`.
+/// Reads a whole number of at least `least`. It accepts `3.0` and `3,0`, which spreadsheets and pandas write.
 pub(super) fn whole_number(record: &Record, column: &str, least: u32) -> Result<u32> {
     let text = record.text(column)?;
     let digits = match text.trim().split_once(['.', ',']) {
@@ -274,7 +274,7 @@ pub(crate) fn pairs(path: &Path, columns: &Columns) -> Result<Rows<WrittenPair>>
     Ok(rows.noting(&FIRST_SPACE, |pair| vec![&pair.clean.text, &pair.corrupt.text]))
 }
 
-/// The corrupt prompt has all of the clean one's that the row gives no `corrupt_` column for.
+/// Reads a row's pair. The corrupt prompt copies the clean one, except where the row has a `corrupt_` column.
 fn pair(record: &Record) -> Result<WrittenPair> {
     let mut clean = prompts::in_cell(record, "clean", "messages")?;
     let mut corrupt = clean.clone();
@@ -288,7 +288,7 @@ fn pair(record: &Record) -> Result<WrittenPair> {
          save the file as JSON Lines"
     );
 
-    // Where the row has no answer and no foil, the assistant's last turns are those.
+    // If the row has no answer, the final assistant turns give the answer and, unless the row has one, the foil.
     let mut record = record.clone();
     let [of_answer, of_foil] = [["answer", "answer_id", "answers"], ["foil", "foil_id", "foils"]];
     if of_answer.iter().all(|column| record.get(column).is_none())
@@ -330,7 +330,7 @@ fn one_side(record: &Record, [text, id, list]: [&str; 3]) -> Result<Vec<Answer>>
     Ok(entries.into_iter().map(answer).collect())
 }
 
-/// The distinct words of a file that has one on a line.
+/// Reads the distinct words of a file that has one word on each line.
 pub(crate) fn roots(path: &Path) -> Result<Vec<String>> {
     let text = files::read_text(path)?;
     let lines = text.lines().map(str::trim).zip(1..).filter(|(word, _)| !word.is_empty());

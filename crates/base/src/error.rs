@@ -24,7 +24,7 @@ pub enum Error {
     Cancelled,
 }
 
-/// What is wrong with the user's input. It prints as its message, and dereferences to that text.
+/// An error in the user's input. It prints as its message, and dereferences to that text.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct InputError {
@@ -32,7 +32,7 @@ pub struct InputError {
     pub kind: InputKind,
     /// The setting at fault, by the name of its field, such as `max_depth`. It is `None` if no single setting is.
     pub setting: Option<&'static str>,
-    /// The cause, and the way out.
+    /// The cause of the error, and how to fix it.
     pub message: Message,
 }
 
@@ -51,7 +51,7 @@ pub enum InputKind {
     Memory,
     /// The output folder holds another result, or files that would be replaced.
     Occupied,
-    /// Anything else, such as a prompt, a site or a position.
+    /// Any other input is wrong, such as a prompt, a site or a position.
     Other,
 }
 
@@ -72,7 +72,7 @@ impl std::ops::Deref for InputError {
     }
 }
 
-/// A message that opens with a setting blames that setting.
+/// A message that starts with a setting's name marks that setting as the one at fault.
 impl<Text: Into<Message>> From<Text> for InputError {
     fn from(text: Text) -> Self {
         let message = text.into();
@@ -96,29 +96,29 @@ impl From<candle_core::Error> for Error {
     }
 }
 
-/// The first line of candle's message. It appends a backtrace when `RUST_BACKTRACE` is set.
+/// The first line of candle's error message, without the backtrace that candle appends under `RUST_BACKTRACE`.
 pub fn without_backtrace(error: &candle_core::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
 #[doc(hidden)]
 impl Error {
-    /// A failure that is not the user's.
+    /// A failure that is not caused by the user's input.
     pub fn failure(cause: impl Display) -> Self {
         Self::Failure(Message::new(cause))
     }
 
-    /// A file of the user's cannot be used.
+    /// The error for an input file that cannot be used.
     pub fn in_file(path: &Path, cause: impl Display) -> Self {
         input!("{}: {cause}", path.display()).of_kind(InputKind::File)
     }
 
-    /// A file of ours cannot be written.
+    /// The error for an output file that cannot be written.
     pub fn writing(path: &Path, cause: impl Display) -> Self {
         failure!("cannot write {}: {cause}", path.display())
     }
 
-    /// Says where an input error arose.
+    /// Prefixes an input error's message with the place where the error arose.
     pub fn at(self, place: impl Display) -> Self {
         self.changed(|error| {
             let placed = InputError::from(message!("{place}: {error}"));
@@ -127,7 +127,7 @@ impl Error {
         })
     }
 
-    /// Says in which file of the user's an input error arose.
+    /// Prefixes an input error's message with the file in which the error arose.
     pub fn at_file(self, file: impl AsRef<Path>) -> Self {
         self.at(file.as_ref().display()).of_kind(InputKind::File)
     }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
-/// The version of our stored formats: results and stream adapters.
+/// The version of our file formats: results and residual-stream adapters.
 pub const FORMAT: u64 = 1;
 
 /// The largest input file, in bytes.
@@ -19,7 +19,7 @@ const MAX_FILE: u64 = 256_000_000;
 /// The start of the name of a file that is still being written.
 pub const PARTIAL: &str = ".partial-";
 
-/// How the files begin that people take for tables, and what they are.
+/// The magic bytes of binary formats that users may give as tables, each with a description and a remedy.
 const NOT_TEXT: [(&[u8], &str); 9] = [
     (b"PK\x03\x04", "a zip archive or a workbook; save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"),
@@ -37,12 +37,12 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// Where programs keep their caches.
+/// The user's cache folder: `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub fn user_cache() -> PathBuf {
     variable("XDG_CACHE_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
 }
 
-/// Where we keep what can be computed again.
+/// chainprobe's cache folder, for data that can be computed again.
 pub fn own_cache() -> PathBuf {
     variable("CHAINPROBE_CACHE").map_or_else(|| user_cache().join("chainprobe"), PathBuf::from)
 }
@@ -63,7 +63,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A text file in UTF-8, UTF-16 or Windows-1252, with its line ends as `\n`.
+/// Reads a text file in UTF-8, UTF-16 or Windows-1252, and converts its line ends to `\n`.
 pub fn read_text(path: &Path) -> Result<String> {
     decode(&read(path)?).map_err(|e| e.at_file(path))
 }
@@ -93,7 +93,7 @@ fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text)
 }
 
-/// Writes a file beside its place and renames it, so that it appears whole or not at all.
+/// Writes a file atomically: to a temporary file in the same folder, which is then renamed.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     std::fs::create_dir_all(folder)?;
@@ -112,8 +112,8 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// A safetensors file of f32 tensors. The crate's own writer orders metadata at random, and equal runs should give
-/// equal bytes. Numbers that are handed over are freed as they are written.
+/// Serializes f32 tensors as a safetensors file. The safetensors crate's writer orders metadata at random, but equal
+/// runs should give equal bytes. Tensors that are passed by value are freed as they are written.
 pub fn safetensors(
     tensors: Vec<(impl AsRef<str>, Vec<usize>, impl AsRef<[f32]>)>,
     metadata: &BTreeMap<String, String>,

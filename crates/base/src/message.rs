@@ -1,7 +1,7 @@
 //! Sentences that mention settings. The command line spells a setting `--max-depth 4`, and Python `max_depth=4`.
 //!
-//! A sentence therefore never writes a flag out. It formats a [`Mention`], which takes the [`Spelling`] that is in force.
-//! A [`Message`] is formatted once in each spelling, so that whoever shows it can choose later.
+//! So a message never hard-codes a flag. It formats a [`Mention`], which uses the thread's current [`Spelling`]. A
+//! [`Message`] is formatted once in each spelling, so that the front end that shows it can choose later.
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
@@ -23,7 +23,7 @@ thread_local! {
 }
 
 impl Spelling {
-    /// Puts this spelling in force on this thread while `write` runs.
+    /// Makes this the current spelling on this thread while `write` runs.
     pub fn during<T>(self, write: impl FnOnce() -> T) -> T {
         let outer = IN_FORCE.replace(self);
         let written = write();
@@ -80,7 +80,7 @@ impl Display for Mention {
     }
 }
 
-/// A sentence in every [`Spelling`]. It dereferences to its text with flags, and is saved as that.
+/// A sentence formatted in every [`Spelling`]. It dereferences and serializes to the spelling with flags.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(from = "String", into = "String")]
 pub struct Message {
@@ -107,7 +107,7 @@ impl Message {
         Self { flags, keywords, subject }
     }
 
-    /// Its text in one spelling.
+    /// The message's text in one spelling.
     pub fn spelt(&self, spelling: Spelling) -> &str {
         match spelling {
             Spelling::Flags => &self.flags,

@@ -1,28 +1,28 @@
-//! How long work tells its caller where it stands. The library itself never prints.
+//! Progress reports from long-running work to its caller. The library itself never prints.
 
 use crate::message::{Message, Spelling};
 use crate::{Error, Result};
 
-/// Receives news of a download or an experiment.
+/// Receives the progress of a download or an experiment.
 pub trait Progress: Send + Sync {
     /// A new task begins.
     fn begin(&self, _task: &str) {}
-    /// The current task has got this far, from 0 to 1.
+    /// Reports the fraction of the current task that is done, from 0 to 1.
     fn advance(&self, _fraction: f64) {}
-    /// Something that the user should read.
+    /// Reports a note that the user should read.
     fn note(&self, _text: &str) {}
-    /// Something that the user should read even if they asked for quiet.
+    /// Reports a warning, which the user should read even if they asked for quiet.
     fn warn(&self, text: &str) {
         self.note(text);
     }
     /// The current task is over.
     fn end(&self) {}
-    /// Asked at every advance, which is after each layer of a pass or each step of training. If it is true, the work ends with
-    /// [`Error::Cancelled`]. The model stays usable, and a result folder keeps what was finished.
+    /// Whether to stop. It is polled after each layer of a pass and each step of training. If it is true, the work ends
+    /// with [`Error::Cancelled`]. The model stays usable, and a result folder keeps what was finished.
     fn is_cancelled(&self) -> bool {
         false
     }
-    /// How its notes, and the sentences of a result, should write a setting.
+    /// How notes, and the sentences of a result, should spell a setting: as a flag or as a Python keyword.
     fn spelling(&self) -> Spelling {
         Spelling::Flags
     }
@@ -40,20 +40,20 @@ impl dyn Progress + '_ {
         self.warn(message.spelt(self.spelling()));
     }
 
-    /// Advances, and stops the work if it has been cancelled.
+    /// Reports progress, and returns [`Error::Cancelled`] if the work has been cancelled.
     pub fn proceed(&self, fraction: f64) -> Result<()> {
         self.advance(fraction);
         if self.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) }
     }
 }
 
-/// Ignores all news.
+/// A [`Progress`] that ignores every report.
 #[derive(Debug, Clone, Copy)]
 pub struct Silent;
 
 impl Progress for Silent {}
 
-/// A size for people to read, in powers of ten.
+/// Formats a number of bytes in kB, MB or GB (powers of ten).
 pub fn bytes(count: u64) -> String {
     match count as f64 {
         n if n >= 1e9 => format!("{:.1} GB", n / 1e9),
@@ -62,7 +62,7 @@ pub fn bytes(count: u64) -> String {
     }
 }
 
-/// A time for people to read.
+/// Formats a duration in seconds, minutes or hours.
 pub fn duration(seconds: f64) -> String {
     match seconds {
         s if s < 90.0 => format!("{:.0} s", s.ceil()),

@@ -20,17 +20,17 @@ impl Random {
         Self(ChaCha8Rng::from_seed(key.finalize().into()))
     }
 
-    /// Uniform in `0..bound`, with a bias under 2⁻³².
+    /// A uniform integer in `0..bound`, with a bias under 2⁻³².
     pub fn below(&mut self, bound: usize) -> usize {
         ((u128::from(self.0.next_u64()) * bound as u128) >> 64) as usize
     }
 
-    /// Uniform in [0, 1).
+    /// A uniform number in [0, 1).
     pub fn unit(&mut self) -> f64 {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Standard normal, by the Box-Muller transform.
+    /// A standard normal number, by the Box-Muller transform.
     pub fn normal(&mut self) -> f64 {
         (-2.0 * (1.0 - self.unit()).ln()).sqrt() * (std::f64::consts::TAU * self.unit()).cos()
     }

@@ -11,7 +11,7 @@ pub struct Alias {
     pub blocks: usize,
     /// The size of the weights, to within a few percent.
     pub gigabytes: f64,
-    /// The share of them that a token goes through, which is under 1 with experts.
+    /// The fraction of the weights that each token uses. It is under 1 in a mixture of experts.
     pub active_share: f64,
 }
 
@@ -56,7 +56,7 @@ pub fn find(name: &str) -> Option<&'static Alias> {
     ALIASES.iter().find(|alias| alias.name.eq_ignore_ascii_case(name))
 }
 
-/// The hub id and the revision that a name stands for, given that it is no folder.
+/// The hub id and the revision that a model name stands for. The name must not be a folder's.
 pub(super) fn resolve(name: &str) -> Result<(String, String)> {
     require!(!name.trim().is_empty(), "the model's name is empty; `chainprobe models` lists the aliases");
     require!(

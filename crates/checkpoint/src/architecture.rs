@@ -19,18 +19,18 @@ pub struct Architecture {
     pub heads: usize,
     /// The width of one head.
     pub head_dim: usize,
-    /// Rows of the embedding.
+    /// The vocabulary size: the number of rows in the embedding matrix.
     pub vocabulary: usize,
     /// The most tokens that a prompt may have.
     pub context: usize,
     #[doc(hidden)]
     pub kv_heads: usize,
-    /// Whether an embedding of its position is added to each token's. Rotary positions are in [`Mixing`].
+    /// Whether a learned position embedding is added to each token's embedding. RoPE is in [`Mixing`].
     #[doc(hidden)]
     pub learned_positions: bool,
     #[doc(hidden)]
     pub embedding_scale: f32,
-    /// Whether the output head is the embedding.
+    /// Whether the output head shares its weights with the embedding.
     #[doc(hidden)]
     pub tied: bool,
     #[doc(hidden)]
@@ -43,7 +43,7 @@ pub struct Architecture {
     /// Whether each sublayer's output is normalised.
     #[doc(hidden)]
     pub post_norm: bool,
-    /// Whether the MLP reads the stream that entered the block, and not that stream with attention's output added.
+    /// Whether the MLP reads the block's input, rather than the residual stream after attention's output is added.
     #[doc(hidden)]
     pub parallel_residual: bool,
     #[doc(hidden)]
@@ -54,17 +54,17 @@ pub struct Architecture {
     pub qkv_bias: bool,
     #[doc(hidden)]
     pub output_bias: bool,
-    /// Attention's scaled scores, and the logits, are held under these by `cap · tanh(x / cap)`.
+    /// The soft cap `cap · tanh(x / cap)` on scaled attention scores. `logit_cap` is the same for the logits.
     #[doc(hidden)]
     pub score_cap: Option<f32>,
     #[doc(hidden)]
     pub logit_cap: Option<f32>,
     #[doc(hidden)]
     pub mlp: Mlp,
-    /// For each stored block, the experts that it has in place of that MLP.
+    /// For each stored block, the mixture of experts that replaces `mlp`, if the block has one.
     #[doc(hidden)]
     pub mixtures: Vec<Option<Mixture>>,
-    /// One for each layer.
+    /// Each layer's attention window, RoPE and score scale.
     #[doc(hidden)]
     pub mixing: Vec<Mixing>,
     /// For each layer, the stored block whose weights it uses.
@@ -72,7 +72,7 @@ pub struct Architecture {
     pub schedule: Vec<usize>,
     #[doc(hidden)]
     pub looping: Looping,
-    /// Whether the final norm follows every pass.
+    /// Whether the final norm is applied after every pass of a looped model.
     #[doc(hidden)]
     pub norms_each_pass: bool,
     /// How many times the checkpoint's files hold each stored block: see [`PASSES`](super::PASSES).
@@ -88,7 +88,7 @@ pub struct Architecture {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum NormKind {
     Rms,
-    /// Gemma stores each weight less one.
+    /// RMSNorm that scales by 1 + weight, as in Gemma.
     RmsPlusOne,
     Layer,
     LayerWithoutWeights,
@@ -102,7 +102,7 @@ pub enum QkNorm {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Mlp {
-    /// How many neurons it has.
+    /// The number of neurons.
     pub width: usize,
     /// Whether each neuron's activation is multiplied by a second projection.
     pub is_gated: bool,
@@ -110,13 +110,13 @@ pub struct Mlp {
     pub has_bias: bool,
 }
 
-/// A block's experts. Each is an MLP of the family's kind.
+/// A block's mixture of experts. Each expert is an MLP of the family's kind.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Mixture {
     pub experts: usize,
-    /// How many of them a token goes through.
+    /// The number of experts that each token is routed to.
     pub chosen: usize,
-    /// How many neurons each has.
+    /// The number of neurons in each expert.
     pub width: usize,
     /// Whether the chosen experts' weights are scaled to sum to 1.
     pub renormalises: bool,
@@ -132,7 +132,7 @@ pub enum Activation {
 /// How one layer's attention treats positions.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mixing {
-    /// How many keys a query sees, its own among them.
+    /// The sliding window, if any: how many keys a query sees, including the key at its own position.
     pub window: Option<usize>,
     pub rope: Option<Rope>,
     pub scale: f32,
@@ -155,12 +155,12 @@ impl Architecture {
         self.kv_heads * self.head_dim
     }
 
-    /// How many numbers a stored block's matrices have, if every MLP is taken to be gated.
+    /// The number of parameters in a stored block's matrices, counting every MLP as gated.
     pub fn block_weights(&self, block: usize) -> usize {
         self.weights_with(block, |mixture| mixture.experts)
     }
 
-    /// How many of those one token is multiplied by.
+    /// As [`Self::block_weights`], but counting only the experts that one token is routed to.
     pub fn active_weights(&self, block: usize) -> usize {
         self.weights_with(block, |mixture| mixture.chosen)
     }
@@ -171,7 +171,7 @@ impl Architecture {
         self.width * (of_attention + self.mixtures[block].map_or(3 * self.mlp.width, of_experts))
     }
 
-    /// Refuses to write more tokens after a prompt than the context holds. The last of them is never read.
+    /// Checks that a prompt and `tokens` generated tokens fit the context. The last token is never fed back in.
     pub fn check_room(&self, prompt: usize, tokens: usize) -> Result<()> {
         let context = self.context;
         require!(
@@ -181,7 +181,7 @@ impl Architecture {
         Ok(())
     }
 
-    /// Whether bf16 is too coarse for it. On Pythia-160M, bf16 moves log-probabilities by up to 0.77.
+    /// Whether bf16 is too coarse for this model. On Pythia-160M, bf16 moves log-probabilities by up to 0.77.
     pub fn needs_f32(&self) -> bool {
         self.family == "gpt_neox"
     }

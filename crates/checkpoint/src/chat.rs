@@ -19,7 +19,7 @@ const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 #[derive(Clone)]
 pub(super) struct ChatTemplate {
     pub source: String,
-    /// `bos_token` and its like.
+    /// The special tokens by name, such as `bos_token`.
     tokens: BTreeMap<String, String>,
     /// A template that does not compile is an error only when it is used.
     compiled: Result<Arc<Environment<'static>>, String>,
@@ -29,37 +29,37 @@ pub(super) struct ChatTemplate {
 /// The text that a template puts around the turns of the shortest conversation.
 #[derive(Clone)]
 pub(super) struct Frame {
-    /// What comes before the first turn, if that is the user's and if it is the system's. Neither starts with a BOS.
+    /// The text before a first user turn, and before a first system turn. Neither starts with a BOS.
     pub openings: Vec<String>,
-    /// Up to where the assistant begins.
+    /// The text from the end of the user's message to the start of the assistant's reply.
     pub after_user: String,
-    /// What comes before and after the assistant's words, if the template writes those.
+    /// The text before and after the assistant's reply, if the template renders the reply.
     pub around_reply: Option<(String, String)>,
 }
 
 impl ChatTemplate {
-    /// `for_tools` is the template for conversations that have tools, if that is another.
+    /// `for_tools` is a separate template for conversations that have tools, if the checkpoint has one.
     pub fn new(source: &str, for_tools: Option<&str>, tokens: BTreeMap<String, String>) -> Self {
         let templates = [(USUAL, source)].into_iter().chain(for_tools.map(|source| (FOR_TOOLS, source)));
         let compiled = jinja::compile(templates).map(Arc::new).map_err(|error| error.to_string());
         Self { source: source.to_owned(), tokens, compiled, frame: OnceLock::new() }
     }
 
-    /// The same template, with no BOS to write.
+    /// A copy of this template that writes no BOS.
     pub fn without_bos(&self) -> Self {
         let mut template = self.clone();
         template.tokens.remove("bos_token");
         template
     }
 
-    /// The text that the model reads: up to where the assistant begins, or to the end of a turn that it has begun.
+    /// Renders a conversation up to the start of the assistant's reply, or to the end of a prefilled reply.
     pub fn render(&self, conversation: &Conversation, thinking: Thinking) -> Result<String> {
         self.check_nothing_is_dropped(conversation, thinking)?;
         let mut conversation = conversation.clone();
         let Some(begun) = conversation.messages.last_mut().filter(|last| last.role == "assistant") else {
             return self.fill(&conversation, thinking, true);
         };
-        // The mark's last space shows whether the template trims a turn.
+        // The space after the mark shows whether the template trims a turn.
         begun.content += &format!("{MARK} ");
         let whole = self.fill(&conversation, thinking, false)?;
         let (text, rest) = whole.rsplit_once(MARK).ok_or_else(|| {
@@ -68,7 +68,7 @@ impl ChatTemplate {
         Ok(if rest.starts_with(' ') { text } else { text.trim_end() }.to_owned())
     }
 
-    /// Some templates know no tools, no system's turn or only one turn, and pass over the rest in silence.
+    /// Refuses a conversation if the template would silently drop its tools, its system turn or another turn.
     fn check_nothing_is_dropped(&self, conversation: &Conversation, thinking: Thinking) -> Result<()> {
         if conversation.tools.is_some() {
             let without = self.fill(&Conversation { tools: None, ..conversation.clone() }, thinking, false);
@@ -116,7 +116,7 @@ impl ChatTemplate {
         template.and_then(|template| template.render(variables)).map_err(|cause| failed(&cause))
     }
 
-    /// `None` if the template cannot render one turn of the user's.
+    /// The text that the template puts around turns. `None` if it cannot render a single user turn.
     pub fn frame(&self) -> Option<&Frame> {
         let around = |role: &str, roles: &[&str]| {
             let messages = roles.iter().map(|role| Message::new(role, &format!("{MARK}{role}"))).collect();

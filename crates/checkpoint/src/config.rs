@@ -195,7 +195,7 @@ fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
     Ok(())
 }
 
-/// Gemma 2 has the `usual` cap unless the key is null.
+/// The soft cap under `key`. Only Gemma 2 has one: `usual` if the key is missing, and none if it is null.
 fn soft_cap(family: Family, fields: Fields, key: &str, usual: f64) -> Result<Option<f32>> {
     if family != Gemma2 || fields.is_null(key) {
         return Ok(None);
@@ -257,7 +257,7 @@ fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) ->
     Ok(divisor.recip() as f32)
 }
 
-/// Whether each block rotates its queries and keys by their positions.
+/// Whether each block applies RoPE to its queries and keys.
 fn rotary_blocks(family: Family, fields: Fields, layers: usize) -> Result<Vec<bool>> {
     if family != SmolLm3 {
         return Ok(vec![family != Gpt2; layers]);
@@ -277,7 +277,7 @@ fn rotary_blocks(family: Family, fields: Fields, layers: usize) -> Result<Vec<bo
     entries[..layers].iter().map(rotates).collect()
 }
 
-/// Each block's window. A block marked as sliding in a model without a window size sees the whole context.
+/// Each block's attention window. A block marked as sliding in a model without a window size sees the whole context.
 fn windows(family: Family, fields: Fields, rotates: &[bool]) -> Result<Vec<Option<usize>>> {
     let layers = rotates.len();
     let has_windows = match family {

@@ -1,4 +1,4 @@
-//! Knowing a model's files by their content, without reading gigabytes on every run.
+//! Hashes of a model's files, cached so that gigabytes are not read on every run.
 
 use std::fs::{File, Metadata};
 use std::io::Read;
@@ -9,20 +9,20 @@ use sha2::{Digest, Sha256};
 
 use crate::{Error, Progress, Result, files};
 
-/// A smaller file is read again each time.
+/// The size in bytes from which a file's hash is cached. A smaller file is hashed each time.
 const LARGE: u64 = 64_000_000;
 /// File systems keep time coarsely, so a file that changed this recently could change again under the same stamp.
 const TICK: Duration = Duration::from_secs(2);
 
-/// What the file system knows of a file. Any write changes it, and no copy or archive has the same one.
+/// The metadata that identifies a version of a file. Any write changes it, and no copy or archive has the same.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Stamp {
     length: u64,
     modified: Option<SystemTime>,
     inode: u64,
-    /// Its number of links, its mode, its owner and its group.
+    /// The file's number of links, its mode, its owner and its group.
     attributes: [u64; 4],
-    /// The inode's own time of change, which no program can set.
+    /// The inode's change time (ctime), which no program can set.
     changed: Option<SystemTime>,
 }
 
@@ -57,7 +57,7 @@ impl Stamp {
     }
 }
 
-/// A file's SHA-256. That of a large file is remembered for as long as its stamp stays the same.
+/// A file's SHA-256. A large file's hash is cached for as long as its [`Stamp`] stays the same.
 pub(super) fn digest(path: &Path, progress: &dyn Progress) -> Result<String> {
     let unreadable = |cause| Error::in_file(path, cause);
     let mut file = File::open(path).map_err(unreadable)?;

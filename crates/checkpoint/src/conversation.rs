@@ -15,20 +15,20 @@ const ROLES: [(&str, &[&str]); 5] = [
     ("tool", &["observation", "ipython"]),
 ];
 
-/// One turn.
+/// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: String,
     pub content: String,
-    /// Whatever else a template may read, such as `tool_calls`.
+    /// The turn's other keys, which a template may read, such as `tool_calls`.
     #[serde(flatten)]
     others: Map<String, Value>,
 }
 
-/// It has no messages where the prompt is plain text.
+/// A prompt's turns and tools. There are no turns if the prompt is plain text.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conversation {
-    /// If the last is the assistant's, that turn has begun, and the model continues it.
+    /// The turns. If the last turn is the assistant's, it is a prefill, which the model continues.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<Message>,
     /// The tools that the model is told of.
@@ -38,7 +38,7 @@ pub struct Conversation {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Prompt {
-    /// The plain text, or the last turn of the user's.
+    /// The plain text, or the text of a conversation's last user turn.
     #[serde(rename = "prompt")]
     pub text: String,
     #[serde(flatten)]
@@ -109,7 +109,7 @@ impl From<&str> for Prompt {
 }
 
 impl Prompt {
-    /// A conversation if the text is a list of turns in JSON, and otherwise that text.
+    /// Parses a JSON list of turns as a conversation. Any other text is a plain prompt.
     pub fn parse(text: &str) -> Result<Self> {
         let is_list_of_objects =
             text.trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
@@ -142,24 +142,24 @@ impl Prompt {
         self.conversation.is_empty()
     }
 
-    /// The words that the model goes on from: the plain text or a begun answer. `None` where the assistant has yet to speak.
+    /// The text that the model continues: plain text or a prefilled reply. `None` if the reply has not begun.
     pub fn open_end(&self) -> Option<&String> {
         let begun = self.conversation.messages.last().filter(|last| last.role == "assistant");
         if self.is_plain() { Some(&self.text) } else { begun.map(|turn| &turn.content) }
     }
 
-    /// Its text for a reader, with any begun answer.
+    /// The prompt's text for display, followed by any prefilled reply.
     pub fn shown(&self) -> String {
         self.conversation.begun().map_or(self.text.clone(), |begun| format!("{} [assistant] {begun}", self.text))
     }
 
-    /// Its plain text, or the text of each turn.
+    /// The prompt's plain text, or the text of each turn.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         let turns = self.conversation.contents().map(String::as_str);
         turns.chain(self.is_plain().then_some(self.text.as_str()))
     }
 
-    /// The same prompt with other text. In a conversation, that is the last turn of the user's.
+    /// A copy of this prompt with other text. In a conversation, the text replaces the last user turn.
     pub fn with_text(&self, text: &str) -> Self {
         let mut conversation = self.conversation.clone();
         if let Some(last) = conversation.last_of_user() {
@@ -168,7 +168,7 @@ impl Prompt {
         Self { text: text.into(), conversation }
     }
 
-    /// Plain text becomes a conversation of one turn.
+    /// Turns plain text into a conversation of one user turn. A conversation is unchanged.
     pub fn into_conversation(mut self) -> Self {
         if self.is_plain() {
             self.conversation.messages.push(Message::new("user", &self.text));
@@ -176,7 +176,7 @@ impl Prompt {
         self
     }
 
-    /// Puts the system's turn first.
+    /// Puts a system turn first. It is an error if the conversation has a different one.
     pub fn with_system(self, system: &str) -> Result<Self> {
         let mut prompt = self.into_conversation();
         let turn = Message::new("system", system);
@@ -191,12 +191,12 @@ impl Prompt {
         Ok(prompt)
     }
 
-    /// Takes away a last turn of the assistant's, and gives its text.
+    /// Removes the last turn if it is the assistant's, and returns its text.
     pub fn take_reply(&mut self) -> Option<String> {
         self.conversation.messages.pop_if(|last| last.role == "assistant").map(|last| last.content)
     }
 
-    /// The conversation with more words in the assistant's last turn, which this may begin.
+    /// Appends `words` to the assistant's reply at the end of the conversation, starting one if there is none.
     pub fn continued(self, words: &str) -> Self {
         let mut prompt = self.into_conversation();
         let begun = prompt.take_reply().unwrap_or_default();
@@ -204,7 +204,7 @@ impl Prompt {
         prompt
     }
 
-    /// Text that is the same for two prompts just if they are the same, but for white space around a lone turn.
+    /// A key that is equal exactly for equal prompts, ignoring white space around plain text or a lone turn.
     pub fn key(&self) -> String {
         match &self.conversation {
             Conversation { messages, tools: None } if messages.len() <= 1 => self.text.trim().to_owned(),

@@ -1,4 +1,4 @@
-//! The families that the engine runs, and the size that each has in transformers where its config is silent.
+//! The model families that the engine runs, and transformers' default sizes for keys that a config omits.
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Family {

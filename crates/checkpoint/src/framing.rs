@@ -7,19 +7,19 @@ use super::{Conversation, Prompt, Tokenizer};
 use crate::Result;
 use crate::error::{input, require, set_to, setting};
 
-/// How reasoning models open and close a thought.
+/// The tags with which reasoning models open and close a *thought*: their reasoning before the answer.
 pub const THOUGHT: [&str; 2] = ["<think>", "</think>"];
 
 pub(super) struct Framed<'a> {
     pub text: Cow<'a, str>,
     /// Whether the text is a chat template's, which writes its own BOS.
     pub is_in_template: bool,
-    /// Whether the assistant speaks next, and in this template starts with no space.
+    /// Whether the assistant's reply comes next, and takes no leading space in this template.
     pub opens_bare_reply: bool,
 }
 
 impl Framed<'_> {
-    /// Whether the last thing in the text is the opening of a thought.
+    /// Whether the text ends with the tag that opens a thought.
     pub fn opens_thought(&self) -> bool {
         self.text.trim_end().ends_with(THOUGHT[0])
     }
@@ -69,8 +69,8 @@ impl Tokenizer {
         })
     }
 
-    /// Whether a text was put in the chat template by its author: it starts as the template does, or with a special token
-    /// of the template's, and it has what ends a user's turn.
+    /// Whether a text is already in the chat template: it starts as the template does, or with one of the template's
+    /// special tokens, and it contains the marker that ends a user turn.
     pub fn is_in_template(&self, text: &str) -> bool {
         let Some(template) = &self.template else { return false };
         let Some(Frame { openings, after_user, .. }) = template.frame() else { return false };
@@ -127,7 +127,7 @@ impl Tokenizer {
         self.template.as_ref().map(|template| template.source.as_str())
     }
 
-    /// Says so if the template is given another date than transformers would give it.
+    /// A note for the user if the template asks for the date, since it gets a fixed date and not today's.
     pub fn date_note(&self) -> Option<String> {
         let dated = "The chat template asks for the date. It is given 26 July 2024, where AutoTokenizer gives today's.";
         self.template.as_ref()?.asks_for_the_date().then(|| dated.into())

@@ -11,7 +11,7 @@ use regex::Regex;
 
 /// Far more steps than any real template takes.
 const FUEL: u64 = 20_000_000;
-/// A result must not depend on the day, so a template that asks gets the date that Llama 3's falls back on.
+/// The fixed date that templates get, so that results do not depend on the day. It is Llama 3's fallback date.
 const DATE: [(&str, &str); 13] = [
     ("%Y", "2024"),
     ("%y", "24"),
@@ -28,7 +28,7 @@ const DATE: [(&str, &str); 13] = [
     ("%S", "00"),
 ];
 
-/// An environment that holds each of some (name, source) templates.
+/// Compiles (name, source) templates into one environment.
 pub(super) fn compile<'a>(
     templates: impl IntoIterator<Item = (&'static str, &'a str)>,
 ) -> Result<Environment<'static>, Error> {
@@ -58,7 +58,7 @@ fn invalid(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
-/// Jinja2 reads every line end as `\n`. transformers' tag `generation` marks the assistant's words, and changes no text.
+/// Converts line ends to `\n`, as Jinja2 does, and disables transformers' `generation` tag, which only marks replies.
 fn prepared(source: &str) -> Result<String, Error> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let tag = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").map_err(invalid)?;
@@ -76,12 +76,12 @@ fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Resu
     }
 }
 
-/// In Jinja2, text, dictionaries and what is undefined are iterable and are sequences, and none is neither.
+/// In Jinja2, strings, dictionaries and undefined values are both iterable and sequences. `none` is neither.
 fn is_iterable(value: &Value) -> bool {
     !value.is_none() && value.try_iter().is_ok()
 }
 
-/// What is undefined has the length 0.
+/// Jinja2's `length` filter, in which an undefined value has length 0.
 fn length(value: &Value) -> Result<usize, Error> {
     let counted = || value.try_iter().ok().filter(|_| !value.is_none()).map(Iterator::count);
     value.len().or_else(counted).ok_or_else(|| invalid(format!("a value of type {} has no length", value.kind())))

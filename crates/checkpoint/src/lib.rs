@@ -58,16 +58,16 @@ pub struct Checkpoint {
     id: String,
     files: Files,
     config: Arc<Value>,
-    /// `generation_config.json`, or why it cannot be read. That is an error only for a command that writes text.
+    /// `generation_config.json`, or why it cannot be read. Only commands that generate text fail on that.
     generation_config: Result<Value, String>,
     #[doc(hidden)]
     pub architecture: Arc<Architecture>,
     #[doc(hidden)]
     pub tokenizer: Arc<Tokenizer>,
-    /// Its folder, if a PEFT adapter lies beside its weights. transformers would apply that.
+    /// The model's folder, if a PEFT adapter lies beside the weights. transformers would apply that adapter.
     #[doc(hidden)]
     pub own_adapter: Option<PathBuf>,
-    /// What about its files could mislead.
+    /// Warnings about anything in the checkpoint's files that could mislead.
     #[doc(hidden)]
     pub notes: Vec<error::Message>,
 }
@@ -142,7 +142,7 @@ impl Checkpoint {
         self
     }
 
-    /// The same model, with prompts and answers made into tokens in another way.
+    /// The same model, with other settings for tokenizing prompts and answers.
     #[doc(hidden)]
     pub fn with_prompting(self, prompting: Prompting) -> Result<Self> {
         let may_have_template = [TOKENIZER_CONFIG, TEMPLATE].iter().any(|name| self.files.may_lack(name));
@@ -156,7 +156,7 @@ impl Checkpoint {
         Ok(Self { tokenizer: Arc::new(tokenizer), ..self })
     }
 
-    /// The same model, still found if the process moves to another folder.
+    /// The same model with an absolute path, so that it is still found if the working directory changes.
     #[doc(hidden)]
     pub fn anchored(mut self) -> Result<Self> {
         self.files.anchor().map(|()| self)
@@ -168,7 +168,7 @@ impl Checkpoint {
         Ok(Self { architecture: Arc::new(self.architecture.looped(band, loops)?), ..self })
     }
 
-    /// The tokens at which transformers ends a text: `eos_token_id` in `generation_config.json`, or else in `config.json`.
+    /// The end tokens, as transformers finds them: `eos_token_id` in `generation_config.json` or else `config.json`.
     pub fn end_tokens(&self) -> Result<Vec<u32>> {
         let for_generation = self.generation_config.as_ref().map_err(|cause| input!("{cause}"))?;
         let ends = [for_generation, &self.config, &self.config["text_config"]].map(|config| &config["eos_token_id"]);
@@ -179,7 +179,7 @@ impl Checkpoint {
         tokens.ok_or_else(|| input!("{}: `eos_token_id` is {ends}, which is no token", self.id))
     }
 
-    /// The end tokens, and in a conversation those that end the assistant's turn too.
+    /// The tokens that stop generation: the end tokens, and in a conversation also those that end the assistant's turn.
     #[doc(hidden)]
     pub fn stop_tokens(&self, in_conversation: bool) -> Result<Vec<u32>> {
         let mut tokens = self.end_tokens()?;
@@ -189,7 +189,7 @@ impl Checkpoint {
         Ok(tokens)
     }
 
-    /// Says so if the end tokens may not be those that an online run would have.
+    /// A note for the user if the end tokens may differ from those that an online run would have.
     #[doc(hidden)]
     pub fn end_tokens_note(&self) -> Option<String> {
         self.files.may_lack(GENERATION_CONFIG).then(|| {
@@ -210,7 +210,7 @@ impl Checkpoint {
         self.files.repository().map(Repository::commit)
     }
 
-    /// The revision that was named, such as `step1000`. In place of `main`, which moves, it is the commit.
+    /// The revision that the user named, such as `step1000`. For `main`, which moves, it is the commit.
     #[doc(hidden)]
     pub fn named_revision(&self) -> Option<&str> {
         self.files.repository().map(Repository::revision).filter(|&name| name != "main").or(self.revision())
@@ -232,13 +232,13 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Text that changes whenever any file that was read does.
+    /// A fingerprint that changes whenever any file that was read changes.
     #[doc(hidden)]
     pub fn fingerprint(&self) -> Result<String> {
         self.files.fingerprint(&self.config)
     }
 
-    /// Text that changes with the config, the weights and the vocabulary. An adapter records it, to know its own model.
+    /// A string that changes with the config, the weights and the vocabulary. Adapters identify their model by it.
     #[doc(hidden)]
     pub fn identity(&self) -> Result<String> {
         self.files.identity(&self.config)
@@ -256,7 +256,7 @@ impl Checkpoint {
         self.files.download_time()
     }
 
-    /// Fetches the weights if need be, and maps them.
+    /// Fetches the weights if need be, and memory-maps them.
     #[doc(hidden)]
     pub fn weights(&self) -> Result<WeightFiles> {
         self.files.weights(&self.id)
@@ -268,7 +268,7 @@ impl Checkpoint {
         self.files.check_unchanged()
     }
 
-    /// As [`Checkpoint::check_unchanged`], and also if other files have taken their places.
+    /// As [`Checkpoint::check_unchanged`], but also an error if other files have replaced the weights.
     #[doc(hidden)]
     pub fn check_not_replaced(&self) -> Result<()> {
         let now = self.files.afresh().identity(&self.config)?;

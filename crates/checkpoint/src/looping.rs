@@ -7,17 +7,17 @@ use super::{Architecture, WeightFiles};
 use crate::Result;
 use crate::error::{require, setting};
 
-/// The key of `config.json` which says that its blocks are copies of the first few, for this many passes. So a looped
-/// model of the lab's is a plain deep one to other programs, and they compute the same.
+/// The `config.json` key that gives the number of passes of a looped model trained by `chainprobe lab`. The files hold
+/// a copy of the blocks for each pass, so other programs run it as a plain deep model with the same output.
 pub const PASSES: &str = "chainprobe_passes";
 
 /// How a model's schedule repeats its blocks.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Looping {
     Once,
-    /// All the blocks, this many times. Ouro has the final norm after each pass, and a model of the lab's does not.
+    /// All the blocks run this many times. Ouro applies the final norm after each pass; the lab's models do not.
     Passes(usize),
-    /// The blocks up to the band's end, then the band again for each re-entry, and then the rest.
+    /// A *band* (a range of blocks) runs once in its place, and then `reentries` more times before the later blocks.
     Band {
         band: Range<usize>,
         reentries: usize,
@@ -26,8 +26,8 @@ pub enum Looping {
 
 #[doc(hidden)]
 impl Architecture {
-    /// In a model that runs in passes, `loops` counts those. In any other it counts re-entries of `band`, which is by
-    /// default every block.
+    /// The architecture with blocks repeated. In a model that runs in passes, `loops` is the number of passes. In any
+    /// other it is the number of re-entries (extra runs) of `band`, which by default is every block.
     pub fn looped(&self, band: Option<Range<usize>>, loops: usize) -> Result<Self> {
         let blocks = self.stored_blocks();
         let fits = |layers: usize| {
@@ -64,7 +64,7 @@ impl Architecture {
         matches!(self.looping, Looping::Passes(_))
     }
 
-    /// 1 unless it runs in passes.
+    /// The number of passes through the blocks: 1 unless the model runs in passes.
     pub fn passes(&self) -> usize {
         if let Looping::Passes(count) = self.looping { count } else { 1 }
     }
@@ -104,7 +104,7 @@ impl Architecture {
         }
     }
 
-    /// Where a layer of the model without re-entries is first reached.
+    /// Maps a layer of the model without re-entries to the layer of the unrolled model that first reaches it.
     pub fn first_layer_of(&self, layer: usize) -> usize {
         let added = self.reentered();
         if layer < added.start { layer } else { layer.saturating_add(added.len()) }

@@ -2,17 +2,17 @@
 //!
 //! A name here is a module's. Its tensors are `NAME.weight` and `NAME.bias`.
 
-/// The output head's names. It stands outside the decoder, so it has none of [`Names::prefixes`].
+/// The output head's names. The head is outside the decoder, so it has none of [`Names::prefixes`].
 pub const HEADS: [&str; 3] = ["lm_head", "language_model.lm_head", "embed_out"];
 
 #[derive(Debug, PartialEq)]
 pub struct Names {
-    /// What may stand before the decoder's names. transformers writes the first.
+    /// The prefixes that the decoder's tensor names may have. transformers writes the first.
     pub prefixes: &'static [&'static str],
     pub embedding: &'static str,
     pub positions: &'static str,
     pub final_norm: &'static str,
-    /// A block's names follow `BLOCKS.NUMBER.`.
+    /// The name of the list of blocks. A block's tensor names start with `BLOCKS.NUMBER.`.
     pub blocks: &'static str,
     /// Whether a block's matrices are stored as `[inputs, outputs]`.
     pub transposed: bool,
@@ -23,7 +23,7 @@ pub struct Names {
     pub o_proj: &'static str,
     pub after_attn: &'static str,
     pub before_mlp: &'static str,
-    /// The projection that is activated.
+    /// The MLP projection that the activation function is applied to.
     pub gate_proj: &'static str,
     pub up_proj: &'static str,
     pub down_proj: &'static str,
@@ -44,7 +44,7 @@ pub mod experts {
     pub const ROUTER: &str = "mlp.gate";
     pub const EXPERTS: &str = "mlp.experts";
     pub const APART: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-    /// Tensors, not modules: `[experts, 2 · neurons, width]` with the gate first, and `[experts, width, neurons]`.
+    /// The stacked tensors (not modules): `[experts, 2 · neurons, width]`, gate first, and `[experts, width, neurons]`.
     pub const STACKED: [&str; 2] = ["gate_up_proj", "down_proj"];
 }
 
@@ -69,7 +69,7 @@ pub(super) const LLAMA: Names = Names {
     after_mlp: "post_feedforward_layernorm",
 };
 
-/// For families with a norm on each sublayer's output.
+/// The names for families with a norm on each sublayer's output.
 pub(super) const POST_NORM: Names = Names { before_mlp: "pre_feedforward_layernorm", ..LLAMA };
 
 pub(super) const OURO: Names =

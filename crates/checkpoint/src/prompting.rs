@@ -3,7 +3,7 @@
 //! 1. A conversation is put in the checkpoint's chat template, and with `--chat` so is plain text: see `framing.rs`.
 //! 2. A space at the prompt's end moves to the answers, and a bare answer may get one (`--answer-space`).
 //! 3. A BOS may go first (`--bos`). It is never doubled, and nothing is appended.
-//! 4. The prompt and each answer are tokenised together, and parted where the prompt ends.
+//! 4. The prompt and each answer are tokenized together, and split where the prompt ends.
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
@@ -20,9 +20,9 @@ use crate::error::{input, require, set_to, switch};
 pub struct Prompting {
     pub answer_space: AnswerSpace,
     pub bos: Bos,
-    /// Whether plain text is a user's turn.
+    /// Whether plain text is put in the chat template as a user turn.
     pub chat: bool,
-    /// The system's turn, in each conversation that has none.
+    /// The system prompt for each conversation that has none.
     pub system: Option<String>,
     pub thinking: Thinking,
 }
@@ -33,20 +33,20 @@ pub struct Prompting {
 pub enum Thinking {
     /// The model may think before it answers
     On,
-    /// It answers at once
+    /// The model answers without thinking
     #[default]
     Off,
-    /// Whichever the template does when it is not told
+    /// Use the chat template's default
     Template,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum AnswerSpace {
-    /// Unless the prompt ends in white space; a space at its end moves to the answer
+    /// Add a space unless the prompt ends in white space; a final space moves to the answer
     #[default]
     Auto,
-    /// After a newline too
+    /// Add a space even after a newline
     Always,
     /// The answer follows the prompt just as both are written
     Never,
@@ -55,23 +55,23 @@ pub enum AnswerSpace {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Bos {
-    /// If the tokenizer adds one
+    /// Start with a BOS if the tokenizer adds one
     #[default]
     Auto,
-    /// As in TransformerLens
+    /// Always start with a BOS, as in TransformerLens
     Always,
-    /// Only if the prompt's text has one
+    /// Add no BOS, but keep one that is in the prompt's text
     Never,
 }
 
 /// An answer as its author wrote it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum Answer {
-    /// `--answer-space` applies to it.
+    /// Text that may get a leading space, by `--answer-space`.
     Text(String),
-    /// It gets no space, whatever the rule.
+    /// Text that never gets a leading space, whatever `--answer-space` says.
     Exact(String),
-    /// As `Text`, but it must be one token. It stays that token where it would merge with the prompt's last.
+    /// As `Text`, but it must be one token, and stays so even where it would merge with the prompt's last token.
     OneToken(String),
     Id(u32),
 }
@@ -109,7 +109,7 @@ pub fn joins_digits(prompt: &str, answer: &str) -> bool {
 }
 
 impl AnswerSpace {
-    /// An answer's text after a prompt that keeps its own ending.
+    /// An answer's text, with any leading space that this rule adds after an unchanged prompt.
     pub fn spell(self, prompt: &str, answer: &str) -> String {
         let gets_space = match self {
             _ if answer.starts_with(char::is_whitespace) => false,
@@ -152,7 +152,7 @@ impl Tokenizer {
         self.bos
     }
 
-    /// The tokens under an id that are text, and not added for a special purpose, in rising order.
+    /// The token ids below `limit` that are ordinary text rather than added tokens, in rising order.
     pub fn ordinary_tokens(&self, limit: usize) -> Vec<u32> {
         let added = self.inner.get_added_tokens_decoder();
         (0..limit as u32).filter(|id| !added.contains_key(id) && self.inner.id_to_token(*id).is_some()).collect()
@@ -167,7 +167,7 @@ impl Tokenizer {
         if framed.is_in_template && self.prompting.bos == Bos::Auto { &[] } else { self.start_of_text() }
     }
 
-    /// A prompt's tokens, with their spans counted from the start of its own text. Those before that have empty spans.
+    /// A prompt's tokens, with spans counted from the start of `prompt.text`. Earlier tokens have empty spans.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Encoding> {
         let framed = self.framed(prompt)?;
         let offset = framed.text.rfind(&prompt.text);
@@ -177,7 +177,7 @@ impl Tokenizer {
         Ok(Encoding { ids, spans: spans.collect() })
     }
 
-    /// A prompt and its answers in tokens, which are known to fit the model.
+    /// Tokenizes a prompt and its answers, and checks that they fit the model.
     pub fn tokenize(&self, shape: &Architecture, prompt: &Prompt, answers: &[Answer]) -> Result<Question> {
         let framed = self.framed(prompt)?;
         if !answers.is_empty() {
@@ -189,7 +189,7 @@ impl Tokenizer {
             rule => rule,
         };
         let can_take_space = |answer: &Answer| matches!(answer, Answer::Text(_) | Answer::OneToken(_));
-        // A vocabulary of whole words, such as the lab's, cannot go on with a word.
+        // A vocabulary of whole words, such as the lab's, cannot extend the prompt's last word.
         let has_whole_words = matches!(self.inner.get_model(), tokenizers::ModelWrapper::WordLevel(_));
         for answer in answers.iter().filter(|answer| can_take_space(answer)).filter_map(Answer::text) {
             require!(
@@ -216,7 +216,7 @@ impl Tokenizer {
         if stays { in_place() } else { moved() }
     }
 
-    /// Some templates open a thought whatever they are told. An answer there would be scored as its first words.
+    /// Refuses a template that opens a thought with thinking off: an answer would be scored as the thought's start.
     fn check_no_thought(&self, prompt: &Prompt, framed: &Framed) -> Result<()> {
         let is_authors =
             prompt.conversation.begun().is_some_and(|begun| !begun.is_empty()) || prompt.text == framed.text;
@@ -229,13 +229,13 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// A prompt as it is written, with room for some more tokens.
+    /// Tokenizes a prompt as it is written, and checks that `tokens` more tokens can be generated after it.
     pub fn to_continue(&self, shape: &Architecture, prompt: &Prompt, tokens: usize) -> Result<Vec<u32>> {
         let ids = self.tokenize(shape, prompt, &[])?.ids;
         shape.check_room(ids.len(), tokens).map(|()| ids)
     }
 
-    /// A prompt's tokens as they are when a word is scored after it. So a space at its end is left for that to bring.
+    /// Tokenizes a prompt as if an answer followed it, so a trailing space is left for the answer to bring.
     pub fn to_answer(&self, shape: &Architecture, prompt: &Prompt) -> Result<Vec<u32>> {
         self.check_no_thought(prompt, &self.framed(prompt)?)?;
         let before_word = self.tokenize(shape, prompt, &[Answer::Text("a".into())]);
@@ -301,9 +301,9 @@ impl Tokenizer {
         Ok(Question { ids, answers: tokens, spellings, moved_space: false })
     }
 
-    /// The tokens that a text has in the middle of another.
+    /// Tokenizes a text as it would be in the middle of a longer text.
     pub fn inner_ids(&self, text: &str) -> Result<Vec<u32>> {
-        // After a newline a word is tokenised as in the middle of a text, and after a letter a newline is.
+        // A word is tokenized as in mid-text when it follows a newline, and a newline when it follows a letter.
         self.answer_ids("\n", text).or_else(|_| self.answer_ids("a", text))
     }
 

@@ -1,4 +1,4 @@
-//! Rotary frequencies, from either spelling of the config.
+//! Rotary position embedding (RoPE) frequencies, from a config's `rope_scaling` or `rope_parameters`.
 
 use std::f64::consts::TAU;
 
@@ -29,7 +29,7 @@ impl Rope {
         let new = config.table("rope_parameters")?;
         let layer_type = if windowed { "sliding_attention" } else { "full_attention" };
         let is_keyed = |table: &Fields| table.get("full_attention").or(table.get("sliding_attention")).is_some();
-        // In these families flat settings, `rope_theta` among them, are for the full blocks alone.
+        // In these families flat settings, `rope_theta` among them, apply only to full-attention blocks.
         let local = windowed && matches!(family, Family::Olmo3 | Family::Gemma3);
         let mut tables = Vec::new();
         for table in [old, new].into_iter().flatten() {

@@ -1,7 +1,7 @@
 //! A checkpoint's files, and the fingerprint that stands for them in a result's digest.
 //!
-//! No file can be read without entering the fingerprint. [`Reader`] is the only way to a small file, and it records each
-//! one that it reads. It ends by turning into [`Files`], which can only map the weights, and hashes those too.
+//! No file can be read without entering the fingerprint. [`Reader`] is the only way to a small file, and it records
+//! each one that it reads. It ends by turning into [`Files`], which can only map the weights, and hashes those too.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use crate::{Error, Progress, Result};
 
 /// Stands in the fingerprint for the hash of a file that the hub may or may not have.
 const UNKNOWN: &str = "unknown";
-/// Stands for the hash of a file that a mirror lacks.
+/// Stands in the fingerprint for the hash of a file that a mirror lacks.
 const UNSERVED: &str = "unserved";
 
 #[derive(Clone)]
@@ -131,7 +131,7 @@ impl Files {
         }
     }
 
-    /// Whether an optional file was done without, though the hub may have it.
+    /// Whether an optional file is missing from the cache, though the hub may have it.
     pub fn may_lack(&self, name: &str) -> bool {
         self.hashes.get(name).is_some_and(|hash| hash == UNKNOWN)
     }
@@ -146,12 +146,12 @@ impl Files {
         self.hashes.extend(adapters.hashes.into_iter().map(|(name, hash)| (format!("adapter/{name}"), hash)));
     }
 
-    /// Makes a text that takes a file's place a part of the fingerprint.
+    /// Adds to the fingerprint a text that an adapter supplies in place of the file `name`.
     pub fn include_text(&mut self, name: &str, text: &str) {
         self.hashes.insert(format!("adapter/{name}"), crate::files::digest(text));
     }
 
-    /// Makes a folder's path absolute, so that it is still found if the process moves.
+    /// Makes a folder's path absolute, so that it is still found if the working directory changes.
     pub fn anchor(&mut self) -> Result<()> {
         if let Source::Folder(folder) = &mut self.source {
             *folder = std::path::absolute(&folder).map_err(|e| Error::in_file(folder, e))?;
@@ -159,8 +159,8 @@ impl Files {
         Ok(())
     }
 
-    /// Text that tells one model from another: the hub's commit, or a folder's config with the hashes of its weights and
-    /// its tokenizer.
+    /// A string that tells one model from another: the hub's commit, or a folder's config with the hashes of its
+    /// weights and its tokenizer.
     pub fn identity(&self, config: &Value) -> Result<String> {
         if let Some(repository) = self.repository() {
             return Ok(repository.commit().to_owned());
@@ -195,7 +195,7 @@ impl Files {
         self.repository().map_or(Duration::ZERO, Repository::download_time)
     }
 
-    /// Fetches the weights if need be, and maps them.
+    /// Fetches the weights if need be, and memory-maps them.
     pub fn weights(&self, id: &str) -> Result<WeightFiles> {
         let names = self.shard_names()?;
         if let Some(repository) = self.repository() {
@@ -238,9 +238,9 @@ impl Files {
         Ok(self.shards.get_or_init(|| shards))
     }
 
-    /// These names are all that is taken from the index of shards, and they are in the identity.
+    /// The names of the weight files. Nothing else is read from the shard index, and the identity includes them.
     fn shard_names(&self) -> Result<Vec<String>> {
-        // Whatever is at hand settles it without a request.
+        // A file that is already on disk settles this without a request to the hub.
         let at_hand = |name| self.source.path(name).exists();
         if at_hand(SINGLE_FILE) || (!at_hand(SHARD_INDEX) && self.source.has(SINGLE_FILE)?) {
             return Ok(vec![SINGLE_FILE.to_owned()]);
@@ -252,7 +252,7 @@ impl Files {
     }
 }
 
-/// Names the other kinds of model folder that people point us at.
+/// A hint for a folder that lacks a file, by what it holds instead, such as GGUF weights or a PEFT adapter.
 fn what_it_holds(folder: &Path, missing: &str) -> Message {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();

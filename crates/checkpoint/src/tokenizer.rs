@@ -16,14 +16,14 @@ pub struct Tokenizer {
     pub(super) inner: Arc<tokenizers::Tokenizer>,
     /// The tokens that `tokenizer.json` puts before a text.
     pub(super) start: Vec<u32>,
-    /// The token that `--bos always` puts there.
+    /// The token that `--bos always` puts before a text.
     pub(super) bos: Option<u32>,
     pub(super) template: Option<ChatTemplate>,
-    /// `bos_token`, `eos_token` and their like.
+    /// The special tokens by name, such as `bos_token` and `eos_token`.
     pub(super) named_tokens: BTreeMap<String, String>,
     /// Whether `tokenizer.json` puts a token after a text. That token is left off.
     pub(super) would_append: bool,
-    /// Whether transformers 5 would split a text by GPT-2's rule, and `tokenizer.json` has another.
+    /// Whether transformers 5 would use GPT-2's pre-tokenizer, although `tokenizer.json` has a different one.
     pub(super) has_rival: bool,
     pub(super) prompting: Prompting,
 }
@@ -38,7 +38,7 @@ pub struct Encoding {
     pub spans: Vec<Range<usize>>,
 }
 
-/// The tokens that a prompt and its answer have when they are tokenised together.
+/// The tokens that a prompt and its answer have when they are tokenized together.
 pub(super) struct Joint {
     pub prompt: Vec<u32>,
     pub answer: Vec<u32>,
@@ -54,14 +54,14 @@ impl Tokenizer {
         Self::new(inner).map_err(unusable)
     }
 
-    /// From the text of a `tokenizer.json` of our own.
+    /// Parses the text of a `tokenizer.json` that chainprobe wrote.
     #[doc(hidden)]
     pub fn parse(json: &str) -> Result<Self> {
         json.parse().and_then(Self::new).map_err(|e| failure!("cannot make a tokenizer: {e}"))
     }
 
     fn new(inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
-        // What it adds around one stand-in token shows what it adds around any text.
+        // What the post-processor adds around one placeholder token shows what it adds around any text.
         let stand_in = tokenizers::Token::new(u32::MAX, String::new(), (0, 0));
         let framed = inner.post_process(tokenizers::Encoding::from_tokens(vec![stand_in], 0), None, true)?;
         let start: Vec<u32> = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
@@ -96,7 +96,7 @@ impl Tokenizer {
         }
     }
 
-    /// The tokens of a text, after `start` unless they begin with that.
+    /// Tokenizes a text, and prepends the tokens `start` unless the text already begins with them.
     pub(super) fn encode_after(&self, start: &[u32], text: &str) -> Result<Encoding> {
         let own = self.inner.encode(text, false).map_err(|e| input!("cannot tokenise {}: {e}", excerpt(text)))?;
         let added = if own.get_ids().starts_with(start) { &[] } else { start };
@@ -109,8 +109,8 @@ impl Tokenizer {
         Ok(self.encode(text)?.ids)
     }
 
-    /// The tokens of a text, and whether they are all of them. Of a text that has far more than `wanted`, only a start is
-    /// read: enough for its first `wanted` tokens to be right.
+    /// A text's leading tokens, and whether they cover the whole text. If the text has far more than `wanted` tokens,
+    /// only enough of it is tokenized for the first `wanted` to be right.
     #[doc(hidden)]
     pub fn leading_ids(&self, text: &str, wanted: usize) -> Result<(Vec<u32>, bool)> {
         self.leading_ids_after(self.start_of_text(), text, wanted)
@@ -136,8 +136,8 @@ impl Tokenizer {
         if joint.prompt == prompt_ids { Ok(joint.answer) } else { Err(straddles(prompt, answer)) }
     }
 
-    /// Tokenises a prompt with its answer, and parts the tokens where the prompt ends. `alone` has the prompt's own tokens,
-    /// after `start`. Its last ones may change: a blank line is one token at the end of a text, and two before a word.
+    /// Tokenizes a prompt with its answer, and splits at the prompt's end. `alone` is the prompt tokenized by itself,
+    /// with `start`. Its last tokens may change: a blank line is one token at the end, and two before a word.
     pub(super) fn together(&self, start: &[u32], prompt: &str, alone: &[u32], answer: &str) -> Result<Joint> {
         let mut ids = self.encode_after(start, &format!("{prompt}{answer}"))?.ids;
         let shared = alone.iter().zip(&ids).take_while(|(own, joint)| own == joint).count();
@@ -163,14 +163,14 @@ impl Tokenizer {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
-    /// The text that some tokens add to others. On their own, SentencePiece would drop a space at their start.
+    /// The text that `ids` add after `before`. If they were decoded alone, SentencePiece would drop a leading space.
     pub fn decode_after(&self, before: &[u32], ids: &[u32]) -> String {
         let whole = self.decode(&[before, ids].concat());
         whole.strip_prefix(&self.decode(before)).map_or_else(|| self.decode(ids), String::from)
     }
 
-    /// One token's text, with its leading space. A part of a character is shown as its bytes, such as `\xe6\x97`, and an
-    /// id that the tokenizer lacks as `<id>`.
+    /// One token's text, with its leading space. A part of a character is shown as its bytes, such as `\xe6\x97`, and
+    /// an id that the tokenizer lacks as `<id>`.
     pub fn token(&self, id: u32) -> String {
         let Some(piece) = self.inner.id_to_token(id) else { return format!("<{id}>") };
         let text = self.decode(&[id]);
@@ -189,15 +189,15 @@ impl Tokenizer {
         ids.iter().map(|&id| self.token(id)).collect()
     }
 
-    /// Whether `text` is a single token of its own, and not the unknown one, when it follows `before`.
+    /// Whether `text` is exactly one token, other than the unknown token, when it follows `before`.
     #[doc(hidden)]
     pub fn is_one_token(&self, before: &str, text: &str) -> bool {
         matches!(self.answer_ids(before, text).as_deref(), Ok(&[id]) if self.token(id).trim() == text.trim())
     }
 }
 
-/// The bytes that a vocabulary's entry stands for: SentencePiece's `<0xE6>`, or the letters of a byte-level one. There a
-/// printable byte is its own letter, and the others take those from U+0100 on, in order.
+/// The bytes that a vocabulary entry stands for, in SentencePiece's form `<0xE6>` or in byte-level BPE. In byte-level
+/// BPE a printable byte is its own character, and the other bytes map in order to U+0100 onwards.
 fn bytes_of(piece: &str) -> Option<Vec<u8>> {
     if let Some(digits) = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
         return Some(vec![u8::from_str_radix(digits, 16).ok()?]);

@@ -19,7 +19,7 @@ pub const TEMPLATE: &str = "chat_template.jinja";
 
 pub(super) struct TokenizerConfig {
     fields: Map<String, Value>,
-    /// By their ids.
+    /// The added tokens, by id.
     added: BTreeMap<u32, AddedToken>,
     template: Option<String>,
 }
@@ -40,7 +40,7 @@ fn added_token(token: &Value) -> Option<AddedToken> {
     Some(added)
 }
 
-/// One of a list of named templates.
+/// The template called `name` in a list of named chat templates.
 fn named_template<'a>(written: &'a Value, name: &str) -> Option<&'a str> {
     written.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }
@@ -81,7 +81,7 @@ impl TokenizerConfig {
         Ok(Self { fields, added, template })
     }
 
-    /// The whole tokenizer, and a note of each way in which it may differ from transformers' `AutoTokenizer`.
+    /// Applies this config to a tokenizer, with a note of each way in which it may differ from `AutoTokenizer`.
     pub fn apply(self, mut tokenizer: Tokenizer, model_config: &Value) -> Result<(Tokenizer, Vec<Message>)> {
         let mut notes = Vec::new();
         if tokenizer.would_append {
@@ -113,13 +113,13 @@ impl TokenizerConfig {
         Ok((tokenizer, notes))
     }
 
-    /// `bos_token`, `eos_token` and their like.
+    /// The special tokens by name, such as `bos_token` and `eos_token`.
     fn named_tokens(&self) -> BTreeMap<String, String> {
         let named = self.fields.iter().filter(|(name, _)| name.ends_with("_token"));
         named.filter_map(|(name, token)| Some((name.clone(), content(token)?.to_owned()))).collect()
     }
 
-    /// Makes one token of each text that is listed here and that `tokenizer.json` would split.
+    /// Adds the tokens that this config lists and that `tokenizer.json` would split.
     fn add_tokens(&self, tokenizer: &mut Tokenizer) -> Result<()> {
         let numbered = self.added.iter().map(|(&id, token)| (Some(id), token.clone()));
         let lists = ["additional_special_tokens", "extra_special_tokens"].map(|name| self.fields.get(name));

@@ -1,4 +1,4 @@
-//! Safetensors files, mapped and left in their stored precision.
+//! Safetensors files, memory-mapped and left in their stored precision.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +21,7 @@ const WRAPPERS: [&str; 2] = ["module.", "base_model.model."];
 /// What `torch.compile` puts into a name, wherever a part was compiled.
 const COMPILED: &str = "_orig_mod.";
 
-/// From the coarsest.
+/// The precision that weights are stored in, ordered from the coarsest to the finest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Precision {
     Bf16,
@@ -44,7 +44,7 @@ impl Precision {
         if self == Self::F32 { 4 } else { 2 }
     }
 
-    /// Fills `out` from the start of `stored`, which need not be aligned.
+    /// Fills `out` with f32 values converted from the start of `stored`, which need not be aligned.
     #[inline(always)]
     pub fn widen(self, stored: &[u8], out: &mut [f32]) {
         let stored = &stored[..out.len() * self.bytes()];
@@ -64,7 +64,7 @@ impl Precision {
     }
 }
 
-/// Exact, and in arithmetic that the compiler vectorises within a matrix product's loops, as it does no library's call.
+/// Converts f16 to f32 exactly. Unlike a library call, this arithmetic is vectorised inside a matmul's loops.
 #[inline(always)]
 fn widen_f16(bits: u16) -> f32 {
     let sign = u32::from(bits & 0x8000) << 16;
@@ -84,16 +84,16 @@ pub struct Matrix {
     pub precision: Precision,
     pub rows: usize,
     pub columns: usize,
-    /// Elements from one stored line to the next.
+    /// The number of elements from one *line* to the next. A line is a row as it is stored in the file.
     pub stride: usize,
     /// Whether the stored lines are this view's columns.
     pub transposed: bool,
-    /// Which stored lines it has, if not all in order.
+    /// The stored lines that this view selects. `None` means all of them, in order.
     lines: Option<Arc<[u32]>>,
 }
 
 impl Matrix {
-    /// The file from the view's first element on.
+    /// The file's bytes from the view's first element on.
     pub fn bytes(&self) -> &[u8] {
         &self.map[self.start..]
     }
@@ -132,12 +132,12 @@ impl Matrix {
         &self.bytes()[self.line(row) * self.stride * size..][..self.columns * size]
     }
 
-    /// Widens one row of a view that is not transposed.
+    /// Converts one row of a view that is not transposed to f32.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         self.precision.widen(self.stored_row(row), out);
     }
 
-    /// All of a view that is not transposed, widened.
+    /// All the numbers of a view that is not transposed, as f32.
     pub fn numbers(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.columns];
         self.precision.widen(&self.packed(), &mut values);
@@ -157,9 +157,9 @@ impl Matrix {
 pub(super) struct Shard {
     map: Arc<Mmap>,
     data_start: usize,
-    /// By their names without wrappers.
+    /// The tensors, by their names without the prefixes that wrappers add.
     tensors: BTreeMap<String, TensorInfo>,
-    /// `None` for weights in memory.
+    /// The mapped file. `None` for weights that are held in memory.
     source: Option<Source>,
 }
 
@@ -270,7 +270,7 @@ impl WeightFiles {
         Ok(())
     }
 
-    /// From the bytes of a safetensors file.
+    /// Holds weights in memory, from the bytes of a safetensors file.
     pub fn in_memory(bytes: &[u8]) -> Result<Self> {
         let failed = |cause: &dyn std::fmt::Display| failure!("cannot hold the weights in memory: {cause}");
         let mut map = memmap2::MmapMut::map_anon(bytes.len()).map_err(|e| failed(&e))?;
@@ -298,7 +298,7 @@ impl WeightFiles {
         found.collect()
     }
 
-    /// Among the matrices, and the stacks of experts.
+    /// The finest precision among the matrices and the stacked experts' tensors.
     pub fn finest_precision(&self) -> Precision {
         let tensors = self.0.iter().flat_map(|shard| shard.tensors.values());
         let matrices = tensors.filter(|info| matches!(info.shape.len(), 2 | 3));
@@ -313,7 +313,7 @@ impl WeightFiles {
         self.find(name).is_some()
     }
 
-    /// All of a tensor, widened.
+    /// All the numbers of a tensor, as f32.
     pub fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         Ok(self.matrix(name, shape)?.numbers())
     }

@@ -9,14 +9,14 @@ use super::{Page, Shown, Table};
 use crate::Result;
 use crate::error::failure;
 
-/// A longer table is cut, and is whole in its CSV file.
+/// The most rows of a table that the page shows. The CSV file has all the rows.
 const MOST_ROWS: usize = 200;
 
 /// A program whose lines light up as a slider moves through the layers.
 #[derive(Serialize)]
 pub struct Explorer {
     pub layers: usize,
-    /// Where the slider starts.
+    /// The layer at which the slider starts.
     pub start: usize,
     pub threshold: f64,
     pub sides: Vec<Side>,
@@ -31,7 +31,7 @@ pub struct Side {
 #[derive(Serialize)]
 pub struct Line {
     pub text: String,
-    /// Whether it is in the queried chain.
+    /// Whether the line is in the queried chain.
     pub queried: bool,
     /// The probe's accuracy at each layer, for a line that has one.
     pub accuracy: Vec<f64>,
@@ -50,7 +50,7 @@ pub struct BrowsedPrompt {
 #[derive(Serialize)]
 pub struct BrowsedHead {
     pub name: String,
-    /// Its weights with spaces between them: query by query, and for each the keys up to it.
+    /// The attention weights in hundredths, separated by spaces: for each query in turn, the keys up to it.
     pub hundredths: String,
 }
 

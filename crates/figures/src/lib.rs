@@ -1,6 +1,6 @@
-//! What people read of a result: a sentence, tables, figures and a web page. This crate knows no experiment.
+//! The presentation of a result: a sentence, tables, figures and a web page. This crate knows no experiment.
 //!
-//! A result is first made into a [`Page`]. The terminal's text and the CSV, SVG, PNG and HTML files are all drawn from that.
+//! A result first becomes a [`Page`], from which the terminal's text and the CSV, SVG, PNG and HTML files are made.
 
 mod figure;
 mod html;
@@ -26,7 +26,7 @@ pub struct Page {
     pub title: String,
     /// The answer to the command's question, in a sentence.
     pub answer: String,
-    /// What could make the answer wrong, or shows how the inputs were understood. `--json` prints these too.
+    /// Notes on what could make the answer wrong, or on how the inputs were read. `--json` prints these too.
     pub cautions: Vec<String>,
     pub notes: Vec<String>,
     /// Commands to run next.
@@ -40,7 +40,7 @@ pub struct Page {
 }
 
 impl Page {
-    /// The short tables and the answer.
+    /// The text for the terminal: the short tables, the answer, the notes and the next commands.
     pub fn text(&self) -> String {
         let tables =
             self.tables.iter().filter(|table| table.shown == Shown::Everywhere).map(|table| table.text() + "\n");
@@ -51,7 +51,7 @@ impl Page {
     }
 }
 
-/// One web page for all the pages, and the first one's tables and figures.
+/// The files to write, by name: one web page for all the pages, and the first page's tables and figures.
 pub fn files(pages: &[Page]) -> Result<Vec<(String, Vec<u8>)>> {
     let mut files = vec![(PAGE.to_owned(), html::render(pages)?.into_bytes())];
     for page in pages.iter().take(1) {

@@ -7,7 +7,7 @@ use super::text::{plain, shortened, visible};
 use crate::Result;
 use crate::error::failure;
 
-/// Where a table appears. Each also has its CSV file.
+/// Where a table appears. Every table also has a CSV file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shown {
     /// On the terminal and the web page.
@@ -20,17 +20,17 @@ pub enum Shown {
 pub enum Cell {
     Empty,
     Text(String),
-    /// Shown with its white space visible.
+    /// A token, shown with its white space visible.
     Token(String),
-    /// Shown as yes or no.
+    /// A boolean, shown as yes or no.
     Holds(bool),
     Count(usize),
-    /// Shown with this many decimals, and whole in CSV.
+    /// A number, shown with this many decimals. The CSV file has it in full.
     Number(f64, usize),
 }
 
 pub struct Table {
-    /// The stem of its file's name.
+    /// The stem of the name of the table's CSV file.
     pub name: String,
     pub shown: Shown,
     pub header: Vec<String>,
@@ -56,7 +56,7 @@ impl From<f64> for Cell {
 }
 
 impl From<f32> for Cell {
-    /// By its shortest decimal form, which is what `result.json` holds.
+    /// Converts through the shortest decimal form, which is what `result.json` holds.
     fn from(number: f32) -> Self {
         number.to_string().parse::<f64>().ok().into()
     }
@@ -161,7 +161,7 @@ impl Table {
         lines.iter().map(|line| line.trim_end().to_owned() + "\n").collect()
     }
 
-    /// The columns of its CSV file, with exact text and typed cells.
+    /// The columns of the table's CSV file, with exact text and typed cells.
     pub fn by_column(&self) -> Map<String, Value> {
         let cells =
             |column: usize| self.rows.iter().map(|row| row.get(column).map_or(Value::Null, Cell::json)).collect();

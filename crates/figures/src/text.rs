@@ -1,6 +1,6 @@
 //! Users' text made safe to show, and numbers in words.
 
-/// Control characters as escapes, so that text cannot act on a terminal or break XML. Newlines stay.
+/// Escapes control characters escapes, so that text cannot act on a terminal or break XML. Newlines stay.
 pub fn plain(text: &str) -> String {
     let is_unsafe =
         |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{fffe}' | '\u{ffff}' | '\u{202a}'..='\u{202e}');
@@ -21,7 +21,7 @@ pub fn visible(token: &str) -> String {
     if token.is_empty() { "∅".into() } else { plain(&token.chars().map(shown).collect::<String>()) }
 }
 
-/// At most `limit` characters, with the middle left out.
+/// Shortens a text to at most `limit` characters, by leaving out its middle.
 pub fn shortened(text: &str, limit: usize) -> String {
     let chars: Vec<char> = text.chars().collect();
     if chars.len() <= limit {
@@ -30,7 +30,7 @@ pub fn shortened(text: &str, limit: usize) -> String {
     chars[..limit / 2].iter().chain(&['…']).chain(&chars[chars.len() + 1 - limit.div_ceil(2)..]).collect()
 }
 
-/// A word as a POSIX shell reads it back.
+/// Quotes a word for a POSIX shell, if it needs quotes.
 pub fn shell_word(word: &str) -> String {
     let is_bare = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:,=@+".contains(c));
     if is_bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
@@ -50,12 +50,12 @@ pub fn brief(number: f64) -> String {
     ((number * 100.0).round() / 100.0 + 0.0).to_string()
 }
 
-/// `1 pair`, `2 pairs`.
+/// A count with its noun: `1 pair`, `2 pairs`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// `a`, `a and b`, `a, b and c`.
+/// Joins items as in a sentence: `a`, `a and b`, `a, b and c`.
 pub fn listed(items: impl IntoIterator<Item = String>) -> String {
     let mut items: Vec<String> = items.into_iter().collect();
     let last = items.pop().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Which of a file's columns serves as what: by `--columns`, by our own name, or by a common other name.
+//! Maps a file's columns to *our* columns, the names that commands read: by `--columns`, by name, or by a synonym.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,11 +9,11 @@ use super::template::{PromptTemplate, corrupt_names};
 use crate::Result;
 use crate::error::{Message, input, message, require, set_to, setting};
 
-/// Stands for a column in the role that `--prompt-template` fills.
+/// The placeholder column name for a prompt that `--prompt-template` builds.
 pub(super) const TEMPLATE: &str = "the prompt template";
-/// The needs that it fills.
+/// The names of the needs that `--prompt-template` fills.
 const PROMPTS: [&str; 3] = ["prompt", "clean", "corrupt"];
-/// Columns that could not change a result, so that no note names them.
+/// Columns that could not change a result, and so are not reported as unread.
 const BOOKKEEPING: [&str; 14] = [
     "id", "idx", "index", "row", "uid", "uuid", "url", "source", "split", "category", "note", "notes", "comment",
     "comments",
@@ -26,14 +26,14 @@ type Named = (&'static str, &'static [&'static str]);
 pub(crate) struct Need {
     columns: &'static [Named],
     is_required: bool,
-    /// Our columns that can stand in for it, as a conversation's last turn does for the answer.
+    /// Our columns that can stand in for this need, as a conversation's last turn does for the answer.
     stand_ins: &'static [&'static str],
 }
 
-/// What the user has said of a file's columns.
+/// The user's settings for reading a file's columns: `--columns` and `--prompt-template`.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Columns {
-    /// `--columns prompt=statement,answer=attribute`. With nothing after its `=`, an optional column is not read.
+    /// The file's column for each of ours, from `--columns`. An empty value leaves an optional column unread.
     named: BTreeMap<String, String>,
     template: Option<PromptTemplate>,
 }
@@ -61,7 +61,7 @@ impl Need {
         self.columns[0].0
     }
 
-    /// Our column that has this name, as its own or as another.
+    /// Our name for the file's column `column`, if that is one of this need's names or synonyms.
     pub fn known_as(&self, column: &str) -> Option<&'static str> {
         self.columns.iter().find(|(name, others)| *name == column || others.contains(&column)).map(|(name, _)| *name)
     }
@@ -121,7 +121,7 @@ pub(super) fn note(file: &str, roles: &[Mapping]) -> Option<Message> {
 }
 
 impl Columns {
-    /// For a command that reads two kinds of file: those about `name`, and the others.
+    /// Splits the settings, for a command that reads two kinds of file: the mapping of `name`, and all the rest.
     pub(crate) fn part(&self, name: &str) -> [Self; 2] {
         let (about, others) = self.named.clone().into_iter().partition(|(own, _)| own == name);
         [Self { named: about, template: None }, Self { named: others, template: self.template.clone() }]
@@ -140,12 +140,12 @@ impl Columns {
         self.sources().chain(self.template.iter().flat_map(PromptTemplate::columns))
     }
 
-    /// Whether the user has said which column is this one of ours.
+    /// Whether `--columns` has an entry for our column `ours`.
     pub(crate) fn names(&self, ours: &str) -> bool {
         self.named.contains_key(ours)
     }
 
-    /// Whether the user has said that no column is this one of ours.
+    /// Whether `--columns` says to leave our column `ours` unread.
     pub(crate) fn leaves_out(&self, ours: &str) -> bool {
         self.named.get(ours).is_some_and(String::is_empty)
     }
@@ -155,12 +155,12 @@ impl Columns {
         self.named.get(ours).map_or(ours, String::as_str)
     }
 
-    /// The columns that the user has named.
+    /// The file's columns that `--columns` names.
     pub(super) fn sources(&self) -> impl Iterator<Item = &String> {
         self.named.values().filter(|column| !column.is_empty())
     }
 
-    /// Refuses a name that is none of ours.
+    /// Refuses a key of `--columns` that the command does not read, or that conflicts with the template.
     pub(super) fn check(&self, needs: &[Need]) -> Result<()> {
         let ours: Vec<&str> = needs.iter().flat_map(|need| need.columns).map(|(name, _)| *name).collect();
         for name in self.named.keys() {
@@ -200,12 +200,12 @@ impl Columns {
         let offers = free.filter_map(|column| Some(Mapping { name: need.known_as(column)?, column: column.clone() }));
         let offers = offers.filter(|role| !self.leaves_out(role.name));
         let (own, others): (Vec<Mapping>, Vec<Mapping>) = offers.partition(|role| role.column == need.name());
-        // A conversation has more than the prompt beside it, so it does not give way.
+        // A conversation holds more than the prompt column beside it, so it stays a candidate.
         let has_conversation = others.iter().any(|role| role.name.ends_with("messages"));
         if own.is_empty() || has_conversation { own.into_iter().chain(others).collect() } else { own }
     }
 
-    /// Names the columns that are ours, and that gave way to another, as `answer_id` does to `answer`.
+    /// Notes on the columns that were not read, including any that lost to another, as `answer_id` does to `answer`.
     pub(super) fn unread(&self, file: &str, needs: &[Need], roles: &[Mapping], columns: &[String]) -> Vec<Message> {
         let is_free = |column: &&String| roles.iter().all(|role| role.column != **column);
         let note = |column: &String| {
@@ -254,7 +254,7 @@ impl Columns {
         (count, count == required.count())
     }
 
-    /// Refuses a slip in the name of an optional column, since without that column the file would still be read.
+    /// Refuses a typo in the name of an optional column, since without that column the file would still be read.
     pub(super) fn check_names(&self, needs: &[Need], columns: &[String]) -> Result<()> {
         for need in needs {
             let offers = self.offers(need, columns);

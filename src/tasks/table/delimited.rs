@@ -1,7 +1,7 @@
 //! CSV, TSV and their kin.
 //!
-//! The header is the first row that has all the required columns, under any delimiter. So a title above it does no harm,
-//! and the delimiter is never guessed from the data.
+//! The header is the first row that has all the required columns, under any delimiter. So a title above it does no
+//! harm, and the delimiter is never guessed from the data.
 
 use std::cmp::Reverse;
 
@@ -20,7 +20,7 @@ struct Header<'a> {
     text: &'a str,
     delimiter: u8,
     columns: Vec<String>,
-    /// All that follows it.
+    /// All the text after the header.
     body: &'a str,
 }
 
@@ -92,7 +92,7 @@ fn find_header<'a>(text: &'a str, needs: &[Need], given: &Columns) -> Result<Hea
 }
 
 impl<'a> Header<'a> {
-    /// Those that are neither blank nor the header again.
+    /// The rows after the header, without blank rows and repeats of the header.
     fn rows(&self, most_rows: usize) -> Result<Vec<Raw<'a>>> {
         let mut reader = reader(self.body, self.delimiter);
         let mut cells = StringRecord::new();
@@ -116,7 +116,7 @@ impl<'a> Header<'a> {
         Ok(rows)
     }
 
-    /// `are_single_lines` is whether most of the file's rows are.
+    /// A row's cells, by column name. `are_single_lines` is whether most of the file's rows take one line each.
     fn cells(&self, raw: &Raw, are_single_lines: bool) -> Result<Cells> {
         let separator = char::from(self.delimiter);
         check_quotes(raw, separator)?;

@@ -9,7 +9,7 @@ use crate::error::{input, message, require, setting};
 pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usize) -> Result<Parsed> {
     let too_many = format!("it has more than the limit of {most_rows} rows");
     let mut values = if text.trim_start().starts_with('[') {
-        // Counting holds nothing, so a huge array is refused before it is built.
+        // Counting allocates nothing, so a huge array is refused before it is built.
         let count = serde_json::from_str::<Vec<serde::de::IgnoredAny>>(text).map_err(invalid)?.len();
         require!(count <= most_rows, "{too_many}");
         in_array(serde_json::from_str(text).map_err(invalid)?)
@@ -59,7 +59,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
     Ok(Parsed { columns, delimiter: None, is_padded: false, rows, note })
 }
 
-/// A list of turns is one row's conversation, and no table.
+/// Whether an item is a chat turn. A list of turns is one row's conversation, not a table.
 fn is_turn(item: &Value) -> bool {
     [["role", "content"], ["from", "value"]].iter().any(|keys| keys.iter().all(|key| item.get(key).is_some()))
 }
@@ -78,7 +78,7 @@ fn in_array(items: Vec<Value>) -> Vec<(Place, Result<Value>)> {
     items.into_iter().enumerate().map(|(row, item)| (Place { row, line: None }, Ok(item))).collect()
 }
 
-/// Each value, which may take several lines. After a bad one, reading goes on at the next line that starts an object.
+/// Parses JSON Lines. A value may span lines. After a bad one, parsing resumes at the next line that starts an object.
 fn lines(text: &str, most_rows: usize) -> Vec<(Place, Result<Value>)> {
     let mut rows = Vec::new();
     let mut rest = text;
@@ -105,7 +105,7 @@ fn lines(text: &str, most_rows: usize) -> Vec<(Place, Result<Value>)> {
     rows
 }
 
-/// The value at a path of keys and indices with points between them, such as `target.text`.
+/// The value at a dotted path of keys and indices, such as `target.text`.
 fn nested(cells: &Cells, path: &str) -> Option<Value> {
     let (outer, inner) = path.split_once('.')?;
     let found = inner.split('.').try_fold(cells.get(outer)?, |value, key| match value {

@@ -28,19 +28,19 @@ type Cells = Map<String, Value>;
 /// A file's rows, before anything is made of them.
 struct Parsed {
     columns: Vec<String>,
-    /// `None` in JSON.
+    /// The separator between cells. `None` in JSON.
     delimiter: Option<u8>,
     /// Whether the header has a space after every separator.
     is_padded: bool,
     rows: Vec<(Place, Result<Cells>)>,
-    /// What was taken from outside the rows.
+    /// A note on anything that was taken from outside the rows, such as a shared prompt template.
     note: Option<Message>,
 }
 
 /// One row, under our names for its columns.
 #[derive(Clone)]
 pub(crate) struct Record {
-    /// `None` in JSON. Files with semicolons come from where the decimal mark is a comma.
+    /// The separator between cells, or `None` in JSON. A semicolon suggests that the decimal mark is a comma.
     pub delimiter: Option<u8>,
     /// Whether the header has a space after every separator.
     pub is_padded: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// `None` for a missing column, a null or a blank cell.
+    /// The cell in a column. `None` for a missing column, a null or a blank cell.
     pub fn get(&self, column: &str) -> Option<&Value> {
         self.cells.get(column).filter(|value| !value.is_null() && value.as_str() != Some(""))
     }
@@ -63,7 +63,7 @@ impl Record {
         self.cells.contains_key(column)
     }
 
-    /// The same row with a text in one column.
+    /// A copy of this row, with `column` set to `text`.
     pub fn with(&self, column: &str, text: String) -> Self {
         let mut record = self.clone();
         record.cells.insert(column.into(), text.into());
@@ -74,14 +74,14 @@ impl Record {
         scalar(self.get(column).ok_or_else(|| input!("`{column}` is empty or missing"))?, column)
     }
 
-    /// Whether a cell is a whole number as pandas writes those of a column that has had a gap, such as `1945.0`.
+    /// Whether a cell is a whole number written as `1945.0`, as pandas does in a column that had missing values.
     pub fn is_whole_float(&self, column: &str) -> bool {
         let is_number = self.delimiter.is_some() || self.get(column).is_some_and(Value::is_number);
         let is_whole = |text: String| text.trim().strip_suffix(".0").is_some_and(|whole| whole.parse::<i64>().is_ok());
         is_number && self.text(column).is_ok_and(is_whole)
     }
 
-    /// A JSON list, or in a cell `a|b|c` or the list as JSON, Python or NumPy prints it.
+    /// Reads a cell as a list: a JSON list, the text `a|b|c`, or a list as JSON, Python or NumPy prints it.
     pub fn list(&self, column: &str) -> Result<Vec<String>> {
         let texts = |items: &[Value]| items.iter().map(|item| scalar(item, column)).collect();
         if let Some(Value::Array(items)) = self.get(column) {

@@ -14,17 +14,17 @@ const EXPLAINED: usize = 12;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Place {
     pub row: usize,
-    /// `None` in a JSON array.
+    /// The line on which the row starts. `None` in a JSON array.
     pub line: Option<usize>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Rows<T> {
-    /// Empty for values that came from no file.
+    /// The file's name. It is empty for values that came from no file.
     pub file: String,
     pub places: Vec<Place>,
     pub values: Vec<T>,
-    /// How the file was understood, where that is not plain.
+    /// Notes on how the file was interpreted, where that is not obvious.
     pub notes: Vec<Message>,
 }
 
@@ -35,7 +35,7 @@ impl fmt::Display for Place {
     }
 }
 
-/// Rising numbers as `1, 3, 5-9`.
+/// Formats rising numbers as `1, 3, 5-9`.
 pub(crate) fn ranges(numbers: &[usize]) -> String {
     let run = |run: &[usize]| match run {
         [first, _, .., last] => format!("{first}-{last}"),
@@ -51,7 +51,7 @@ impl<T> Rows<T> {
         Self { file: String::new(), places, values, notes: Vec::new() }
     }
 
-    /// The values, or one error for all the rows that have none.
+    /// Collects the rows' values, or returns one error that names every row that failed.
     pub fn gather(file: &str, outcomes: impl IntoIterator<Item = (Place, Result<T>)>) -> Result<Self> {
         let mut rows = Self { file: file.to_owned(), places: Vec::new(), values: Vec::new(), notes: Vec::new() };
         let mut faults = Vec::new();
@@ -92,12 +92,12 @@ impl<T> Rows<T> {
         self.places.iter().copied().zip(&self.values)
     }
 
-    /// Each value's row.
+    /// Each value's row number.
     pub fn numbers(&self) -> Vec<usize> {
         self.places.iter().map(|place| place.row).collect()
     }
 
-    /// Each value's row, unless they are the file's first rows in order.
+    /// Each value's row number, or `None` if the values are the file's first rows in order.
     pub fn selection(&self) -> Option<Vec<usize>> {
         Some(self.numbers()).filter(|rows| !rows.iter().copied().eq(0..rows.len()))
     }
@@ -111,7 +111,7 @@ impl<T> Rows<T> {
         Ok(Rows { notes: self.notes.clone(), ..Rows::gather(&self.file, self.places.iter().copied().zip(outcomes))? })
     }
 
-    /// The rows that `keep` accepts, which is asked in their order.
+    /// The rows that `keep` accepts. `keep` is called in row order.
     pub fn filter(&self, mut keep: impl FnMut(&T) -> bool) -> Self
     where
         T: Clone,

@@ -68,8 +68,8 @@ impl PromptTemplate {
         self.parts.iter().filter_map(|part| if let Part::Column(name) = part { Some(name) } else { None })
     }
 
-    /// A pair's corrupt prompt takes each column's counterpart, where the row has one. In a delimited file, spaces around
-    /// a cell are padding, and a blank cell is refused since it may stand for a missing value.
+    /// Fills the template from a row. A corrupt prompt uses each column's corrupt counterpart, if the row has one. In a
+    /// delimited file, spaces around a cell are padding, and a blank cell is refused as a possible missing value.
     pub(super) fn fill(&self, cells: &Cells, is_corrupt: bool, is_delimited: bool) -> Result<String> {
         let text_of = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),

@@ -1,4 +1,4 @@
-//! One repository's part of the cache that Python shares. Everything appears there by a rename, so it is whole.
+//! One repository's part of the Hugging Face cache, which Python shares. Files are added atomically, by a rename.
 //!
 //! ```text
 //! blobs/ETAG               a file's content
@@ -46,14 +46,14 @@ impl Cached {
         self.folder().join("blobs").join(name)
     }
 
-    /// The commit that a revision has here, if at least its config is cached.
+    /// The cached commit of a revision, if at least its config is cached.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let named = || fs::read_to_string(self.folder().join("refs").join(revision)).unwrap_or_default();
         let commit = if is_commit(revision) { revision.to_owned() } else { named().trim().to_owned() };
         (is_commit(&commit) && self.snapshot(&commit).join("config.json").exists()).then_some(commit)
     }
 
-    /// A cache that cannot be written still serves this run, so this cannot fail.
+    /// Records a revision's commit. Errors are ignored, since a read-only cache still serves this run.
     pub fn set_commit(&self, revision: &str, commit: &str) {
         if !is_commit(revision) && self.commit(revision).as_deref() != Some(commit) {
             let _ = files::write_whole(&self.folder().join("refs").join(revision), commit.as_bytes());
@@ -69,7 +69,7 @@ impl Cached {
         self.absence(commit, name).exists()
     }
 
-    /// If the cache cannot be written, the next run asks the hub again.
+    /// Records that the hub lacks a file. If the cache cannot be written, the next run asks the hub again.
     pub fn mark_absent(&self, commit: &str, name: &str) {
         let _ = files::write_whole(&self.absence(commit, name), &[]);
     }
@@ -87,8 +87,8 @@ impl Cached {
         let _ = files::write_whole(&self.unserved(commit, name), mirror.as_bytes());
     }
 
-    /// Waits for any other download of a blob, Python's too. Some cluster file systems have no locks, or locks that do
-    /// nothing: there two runs both download it, and nothing else changes.
+    /// Locks a blob, waiting for any other download of it, including Python's. On cluster file systems whose locks are
+    /// missing or do nothing, two runs may both download the blob, which is harmless.
     pub fn lock(&self, blob: &str, on_wait: impl FnOnce()) -> Option<File> {
         let folder = self.root().join(".locks").join(self.repo.folder_name());
         fs::create_dir_all(&folder).ok()?;
@@ -100,7 +100,7 @@ impl Cached {
         Some(file)
     }
 
-    /// Makes a blob a file of a snapshot, in place of any that is there.
+    /// Links a blob into a snapshot as the file `name`, replacing any file of that name.
     pub fn link(&self, blob: &str, commit: &str, name: &str) -> std::io::Result<()> {
         let path = self.snapshot(commit).join(name);
         let folder = path.parent().unwrap_or(&path);

@@ -12,7 +12,7 @@ use super::remote::{Remote, header};
 use crate::error::{input, require};
 use crate::{Error, Progress, Result};
 
-/// How many attempts may get no further than those before them.
+/// A download fails after this many attempts that get no further than an earlier one.
 const ATTEMPTS: u32 = 3;
 /// A partial file that has not grown for this long belongs to no running download.
 const ABANDONED: Duration = Duration::from_secs(3600);
@@ -27,7 +27,7 @@ pub(super) struct Download<'a> {
     pub progress: &'a dyn Progress,
 }
 
-/// This run's own copy of the bytes so far.
+/// This run's own file of the bytes downloaded so far.
 struct Partial {
     file: File,
     path: PathBuf,
@@ -35,7 +35,7 @@ struct Partial {
 }
 
 impl Download<'_> {
-    /// `check` refuses a whole file whose content is wrong.
+    /// Downloads the file, with retries. `check` must refuse a complete file whose content is wrong.
     pub fn run(&self, check: impl Fn(&Path) -> Result<()>) -> Result<()> {
         let unwritable = |cause| Error::writing(self.blob, cause);
         let mut partial = self.resume().map_err(unwritable)?;
@@ -71,7 +71,7 @@ impl Download<'_> {
         self.blob.parent().unwrap_or(self.blob)
     }
 
-    /// How the names of our partial files of this blob start. Python's are left alone.
+    /// The name prefix of chainprobe's partial files for this blob. Python's partial files are left alone.
     fn prefix(&self) -> String {
         format!("{}.chainprobe-", self.blob.file_name().unwrap_or_default().display())
     }

@@ -9,7 +9,7 @@ fn is_true(value: Option<String>) -> bool {
     value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
-/// With `~` and `$NAME` expanded.
+/// The path in an environment variable, with `~` and `$NAME` expanded.
 fn path(name: &str) -> Option<PathBuf> {
     let written = variable(name)?;
     let expanded = shellexpand::env_with_context_no_errors(&written, |name| std::env::var(name).ok());

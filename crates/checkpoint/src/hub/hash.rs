@@ -11,14 +11,14 @@ use crate::files::hex;
 use crate::{Error, Progress, Result};
 
 pub(super) enum Hash {
-    /// Of a large file, such as weights.
+    /// The SHA-256 of a large file, such as weights.
     Sha256(String),
-    /// Git's name for a small one, or on some mirrors its plain SHA-1.
+    /// The Git blob hash of a small file, or on some mirrors its plain SHA-1.
     Git(String),
 }
 
 impl Hash {
-    /// `None` for an ETag that is no hash.
+    /// Reads an ETag as a hash. `None` if the ETag is not a hash.
     pub fn from_etag(etag: &str) -> Option<Self> {
         let digits = Some(etag.to_lowercase()).filter(|etag| etag.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
         match digits.len() {
@@ -33,7 +33,7 @@ impl Hash {
         Self::from_etag(path.read_link().ok()?.file_name()?.to_str()?)
     }
 
-    /// Whether a file has this hash. One that cannot be read is an error, and not a file with a wrong hash.
+    /// Whether a file has this hash. An unreadable file is an error, not a mismatch.
     pub fn holds_for(&self, path: &Path, progress: &dyn Progress) -> Result<bool> {
         match self {
             Self::Sha256(expected) => Ok(content::digest(path, progress)? == *expected),
@@ -42,7 +42,7 @@ impl Hash {
     }
 }
 
-/// With Git's header, and without.
+/// A file's SHA-1 with Git's blob header, and without it.
 fn sha1s(path: &Path) -> std::io::Result<[String; 2]> {
     let file = File::open(path)?;
     let mut hashers = [Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), Sha1::new()];

@@ -30,20 +30,20 @@ pub(super) struct Repository {
     snapshot: PathBuf,
     /// Whether the cache had this commit's config, tokenizer and weights from the start.
     was_whole: bool,
-    /// The connection, or why only the cache is used. For a commit that is pinned and whole, it is made on first need.
+    /// The connection, or why only the cache is used. For a pinned, fully cached commit it is opened lazily.
     remote: OnceLock<Result<Remote, String>>,
     progress: Arc<dyn Progress>,
     download_time: Mutex<Duration>,
 }
 
-/// What is known of a file that a model need not have.
+/// Whether the repository has an optional file.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Presence {
     There,
     Absent,
-    /// A mirror lacks it. The mirror may hold only a part of the repository.
+    /// A mirror lacks the file. The mirror may hold only a part of the repository.
     Unserved,
-    /// The cache lacks it, and the hub would not say whether it has it.
+    /// The cache lacks the file, and the hub would not say whether it has it.
     Unknown,
 }
 
@@ -148,7 +148,7 @@ impl Repository {
         &self.snapshot
     }
 
-    /// With the time spent on checking hashes.
+    /// The time spent downloading so far, including the checking of hashes.
     pub fn download_time(&self) -> Duration {
         self.download_time.lock().map(|time| *time).unwrap_or_default()
     }
@@ -246,7 +246,7 @@ impl Repository {
         parse(&path)
     }
 
-    /// Lets offline runs find this commit by its revision's name. For when all its files are here.
+    /// Lets offline runs find this commit by its revision's name. Call it once all the files are cached.
     pub fn mark_whole(&self) {
         self.cached.set_commit(&self.revision, &self.commit);
     }

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::error::input;
 use crate::files::variable;
 
-/// A variable in lower case, or else in upper case.
+/// The value of an environment variable under its lower-case name, or else its upper-case name.
 fn first_set(name: &str) -> Option<String> {
     variable(name).or_else(|| variable(&name.to_uppercase()))
 }
@@ -30,7 +30,7 @@ pub(super) fn for_url(url: &Uri) -> Result<Option<Proxy>> {
     Ok(None)
 }
 
-/// An entry is `*`, a domain with all that is under it, the same with a port, or a network such as `10.0.0.0/8`.
+/// Whether `NO_PROXY` lists a URL. An entry is `*`, a domain with its subdomains and an optional port, or a CIDR block.
 fn is_listed(url: &Uri, entries: &str) -> bool {
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase();
     let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
@@ -43,7 +43,7 @@ fn is_listed(url: &Uri, entries: &str) -> bool {
 }
 
 fn is_in_network(host: &str, network: &str) -> bool {
-    // An address as a number whose first bit is the address's first.
+    // An address's IP version, and its bits left-aligned in a u128.
     let bits = |text: &str| match text.parse().ok()? {
         IpAddr::V4(address) => Some((4, u128::from(address.to_bits()) << 96)),
         IpAddr::V6(address) => Some((6, address.to_bits())),

@@ -12,7 +12,7 @@ use crate::error::{input, require};
 use crate::{Progress, Result};
 
 const MOST_REDIRECTS: usize = 10;
-/// How often one request is repeated when the hub is busy or at fault, and when it cannot be reached.
+/// The most retries of a request when the hub is busy or failing. `MOST_RECONNECTIONS` is for an unreachable hub.
 const MOST_WAITS: u32 = 5;
 const MOST_RECONNECTIONS: u32 = 2;
 /// Unless the hub says how long to wait, the wait starts at this and doubles.
@@ -27,7 +27,7 @@ pub(super) struct Remote {
     endpoint: String,
     token: Option<String>,
     token_was_rejected: AtomicBool,
-    /// Whether a request that fails is repeated. It is not while the cache could serve instead.
+    /// Whether failed requests are retried. They are not while the cache could serve instead.
     is_patient: AtomicBool,
     agent: ureq::Agent,
     progress: Arc<dyn Progress>,
@@ -105,7 +105,7 @@ impl Remote {
         })
     }
 
-    /// From now on, a request that fails is repeated.
+    /// Turns on retries for all later requests.
     pub fn be_patient(&self) {
         self.is_patient.store(true, Ordering::Relaxed);
     }
@@ -116,7 +116,7 @@ impl Remote {
         response.is_ok_and(|response| matches!(response.status().as_u16(), 401 | 403))
     }
 
-    /// `None` if the hub has no such file.
+    /// Asks the hub for a file's commit, ETag and size. `None` if the hub has no such file.
     pub fn list(&self, revision: &str, name: &str) -> Result<Option<Listing>> {
         let mut url = self.url(revision, name);
         let mut listing = Listing::default();
@@ -124,7 +124,7 @@ impl Remote {
             let response = self.send(&Method::HEAD, &url, 0)?;
             let next = redirect(&url, &response);
             let said = |name: &str| header(&response, name).map(String::from);
-            // The hub's own word comes with its redirect. Storage has an ETag of its own, which is not the file's hash.
+            // The hub's headers come with its redirect. The storage server's own ETag is not the file's hash.
             listing.commit = listing.commit.or(said("x-repo-commit"));
             listing.etag = listing.etag.or(said("x-linked-etag"));
             listing.size = listing.size.or(said("x-linked-size").and_then(|size| size.parse().ok()));
@@ -146,7 +146,7 @@ impl Remote {
         Err(input!("{} redirects without end for {name} of {}", self.endpoint, self.id))
     }
 
-    /// Asks for a file from a byte on. The status is 206 if that was granted, and 200 if the whole file follows.
+    /// Requests a file from byte `from` on. The status is 206 if the range was granted, or 200 for the whole file.
     pub fn get(&self, commit: &str, name: &str, from: u64) -> Result<Response> {
         let mut url = self.url(commit, name);
         for _ in 0..MOST_REDIRECTS {
@@ -176,7 +176,7 @@ impl Remote {
         format!("{}/{}/resolve/{revision}/{}", self.endpoint, self.id, escaped(name))
     }
 
-    /// One request, with the token if it goes to the hub itself. A public model needs none, so a bad one is left off.
+    /// Sends a request, with the token if it goes to the hub. A rejected token is dropped: public models need none.
     fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response> {
         let is_usable = origin(url) == origin(&self.endpoint) && !self.token_was_rejected.load(Ordering::Relaxed);
         let token = self.token.as_deref().filter(|_| is_usable);

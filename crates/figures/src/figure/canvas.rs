@@ -1,4 +1,4 @@
-//! A list of shapes that grows to hold them, and its SVG.
+//! A canvas, which grows to hold the shapes that are drawn on it, and its SVG rendering.
 
 use std::sync::LazyLock;
 
@@ -9,14 +9,14 @@ use crate::text::plain;
 
 pub(super) const MARGIN: f64 = 14.0;
 pub(super) const LINE_HEIGHT: f64 = 16.0;
-/// From the middle of a line of text down to its baseline, in ems.
+/// The distance from the middle of a line of text down to its baseline, in ems.
 pub(super) const BASELINE: f64 = 0.35;
 
 /// DejaVu Sans is wider than the fonts that stand in for it, so a layout that fits it fits them.
 pub(super) static FONT: LazyLock<FontRef<'static>> =
     LazyLock::new(|| FontRef::try_from_slice(dejavu::sans::regular()).expect("the embedded font is valid"));
 
-/// In pixels, from the top left.
+/// A point in pixels from the top left, or a size in pixels.
 pub type Xy = (f64, f64);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,7 +27,7 @@ pub struct Stroke {
     pub dashes: Option<(f64, f64)>,
 }
 
-/// How text lies on its point, which is at the middle of its height.
+/// How text is aligned on its point. The point is always at the middle of the text's height.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Anchor {
     Start,
@@ -45,7 +45,7 @@ pub struct Text {
     pub color: Color,
 }
 
-/// A `tip` is what hovering over the shape shows.
+/// A shape on a canvas. Its `tip` is the tooltip that hovering over it shows.
 pub enum Shape {
     Rect { at: Xy, size: Xy, color: Color, tip: Option<String> },
     Polygon { corners: Vec<Xy>, color: Color, tip: Option<String> },
@@ -56,7 +56,7 @@ pub enum Shape {
 pub struct Canvas {
     title: String,
     pub(super) shapes: Vec<Shape>,
-    /// Of all the shapes, with a margin.
+    /// The width and height that hold all the shapes, with a margin.
     pub size: Xy,
 }
 
@@ -79,7 +79,7 @@ impl Stroke {
 }
 
 impl Text {
-    /// Left, top, right and bottom.
+    /// The text's bounding box: left, top, right and bottom.
     pub fn bounds(&self) -> [f64; 4] {
         let ((x, y), width, half) = (self.at, text_width(&self.text, self.size), 0.55 * self.size);
         match self.anchor {
@@ -100,7 +100,7 @@ impl Canvas {
         self.size = (self.size.0.max((x + MARGIN).ceil()), self.size.1.max((y + MARGIN).ceil()));
     }
 
-    /// In the SVG's pixels.
+    /// The canvas's width, in the SVG's pixels.
     pub fn width(&self) -> usize {
         self.size.0.ceil() as usize
     }
@@ -144,7 +144,7 @@ impl Canvas {
         texts.map(|text| (text.text.as_str(), text.bounds())).collect()
     }
 
-    /// For a web page, shapes carry their tips, and the root needs no namespace.
+    /// Renders the canvas as SVG. With `for_page`, shapes carry their tooltips, and the root has no namespace.
     pub fn svg(&self, for_page: bool) -> String {
         let ((width, height), title) = (self.size, escaped(&self.title));
         let namespace = if for_page { "" } else { r#" xmlns="http://www.w3.org/2000/svg""# };

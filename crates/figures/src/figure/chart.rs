@@ -24,21 +24,21 @@ pub struct Chart {
 
 #[derive(Default, PartialEq)]
 pub enum Ticks {
-    /// Depths, layers or steps.
+    /// Ticks at whole numbers, for depths, layers or steps.
     #[default]
     Whole,
     Any,
-    /// At 1, 2 and 5 times each power of ten. Every x is positive.
+    /// Ticks at 1, 2 and 5 times each power of ten. Every x is positive.
     Logarithmic,
-    /// A few short names, at 0, 1 and so on.
+    /// Ticks with short names, at x = 0, 1 and so on.
     Named(Vec<String>),
-    /// This many places, from 0, which the legend names.
+    /// This many positions from x = 0, without ticks. The legend names them.
     Unnamed(usize),
 }
 
 pub struct Series {
     label: String,
-    /// The number of its colour and its marker.
+    /// The index of the series' colour and marker shape.
     look: usize,
     style: Style,
     points: Vec<Point>,
@@ -61,7 +61,7 @@ pub struct Point {
 #[derive(Clone, Copy)]
 pub enum Rule {
     Horizontal(f64),
-    /// With the number of its colour.
+    /// A vertical line at an x value, with the index of its colour.
     Vertical(f64, usize),
     /// A shaded range of x.
     Band(f64, f64),
@@ -82,7 +82,7 @@ impl Series {
         Self { label: label.into(), look, style, points: points.into_iter().collect() }
     }
 
-    /// One value for each layer, from 0.
+    /// A series with one value for each layer, from 0.
     pub fn by_layer(
         label: impl Into<String>,
         look: usize,
@@ -115,7 +115,7 @@ impl Chart {
         Self { x_label: x_label.into(), y_label: y_label.into(), ..Self::default() }
     }
 
-    /// With a y axis from 0 to 1.
+    /// A chart with a y axis from 0 to 1.
     pub fn of_shares(x_label: &str, y_label: &str) -> Self {
         Self { y_span: vec![0.0, 1.0], ..Self::new(x_label, y_label) }
     }

@@ -20,7 +20,7 @@ pub fn series(index: usize) -> Color {
     [0x0072b2, 0xd55e00, 0x009e73, 0xcc79a7, 0xe69f00, 0x56b4e9, 0x1a1a1a].map(hex)[index % 7]
 }
 
-/// Brewer's blue to red, through near white at one half.
+/// ColorBrewer's blue-to-red scale, which is near white at one half.
 pub(super) fn diverging(share: f64) -> Color {
     along(
         &[0x053061, 0x2166ac, 0x4393c3, 0x92c5de, 0xd1e5f0, 0xf7f7f7, 0xfddbc7, 0xf4a582, 0xd6604d, 0xb2182b, 0x67001f],
@@ -28,12 +28,12 @@ pub(super) fn diverging(share: f64) -> Color {
     )
 }
 
-/// Viridis.
+/// The viridis colour scale.
 pub(super) fn sequential(share: f64) -> Color {
     along(&[0x440154, 0x472d7b, 0x3b528b, 0x2c728e, 0x21918c, 0x28ae80, 0x5ec962, 0xaddc30, 0xfde725], share)
 }
 
-/// Brewer's blues, from near white.
+/// ColorBrewer's scale of blues, from near white.
 pub(super) fn blues(share: f64) -> Color {
     along(&[0xf7fbff, 0xc6dbef, 0x6baed6, 0x2171b5, 0x08306b], share)
 }
@@ -49,7 +49,7 @@ impl Color {
         Self([0, 1, 2].map(|i| (f64::from(self.0[i]) * (1.0 - share) + f64::from(other.0[i]) * share).round() as u8))
     }
 
-    /// The colour of text on this one.
+    /// The colour for legible text on this background.
     pub fn contrast(self) -> Self {
         let [r, g, b] = self.0.map(f64::from);
         if 0.299 * r + 0.587 * g + 0.114 * b > 130.0 { INK } else { WHITE }

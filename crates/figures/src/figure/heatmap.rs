@@ -5,7 +5,7 @@ use super::color::{self, ACCENT, Color, GREY, INK, WHITE};
 use super::{Key, ticks};
 use crate::text::shortened;
 
-/// What a cell without a value is filled with.
+/// The colour of a cell that has no value.
 const BLANK: Color = Color([0xc8; 3]);
 
 pub struct Heatmap {
@@ -27,7 +27,7 @@ pub struct Heatmap {
 #[derive(Default)]
 pub struct Panel {
     pub title: String,
-    /// `[row][column]`.
+    /// The cells' values, as `[row][column]`.
     pub cells: Vec<Vec<Option<f64>>>,
     /// Text to write in the cells, if any.
     pub texts: Vec<Vec<String>>,
@@ -36,10 +36,10 @@ pub struct Panel {
 
 #[derive(Clone, Copy)]
 pub enum Scale {
-    /// Centred on 0, and as wide as the data.
+    /// A scale centred on 0, and as wide as the data.
     Diverging,
     Sequential(f64, f64),
-    /// From 0 to 1, for values that are mostly near 0.
+    /// A scale from 0 to 1, for values that are mostly near 0.
     Weights,
 }
 
@@ -48,7 +48,7 @@ pub enum Mark {
     Cell(usize, usize),
     /// A line at the left edge of a column.
     Column(usize),
-    /// A stepped line under this many rows of each column.
+    /// A stepped line, given for each column as the number of rows above it.
     Front(Vec<usize>),
 }
 
@@ -63,7 +63,7 @@ fn widest<'a>(texts: impl IntoIterator<Item = &'a String>, size: f64) -> f64 {
 }
 
 impl Heatmap {
-    /// With a column for each layer.
+    /// A heatmap with a column for each layer.
     pub fn by_layer(y_label: &str, rows: Vec<String>, panels: Vec<Panel>, scale: Scale, bar_label: &str) -> Self {
         Self {
             x_label: "layer".into(),
@@ -107,7 +107,7 @@ impl Heatmap {
         let least_height = (widest([&self.y_label, &self.bar_label], 12.0).max(120.0) / rows).max(14.0);
         let even_width = 760.0 / count / columns as f64;
         let height = (280.0 / rows).min(28.0).max(least_height).ceil();
-        // Labels stand upright, under square cells, if they are the rows' too or would make the panels too wide.
+        // Column labels are rotated, under square cells, if they equal the row labels or are too wide to fit.
         let label_width = widest(&self.columns, 11.0) + 8.0;
         let is_crowded = label_width > even_width.max(least_width + 24.0);
         let is_upright = !self.columns.is_empty() && (is_crowded || self.columns == self.rows);

@@ -1,7 +1,7 @@
 //! Figures: line charts, heatmaps and graphs.
 //!
-//! A figure is laid out once, from measured text, into a list of shapes. It grows to fit its labels, and everything that
-//! could collide inside a plot is named in a legend under it. The SVG and the PNG are two renderings of that list.
+//! A figure is laid out once, from measured text, into a list of shapes. It grows to fit its labels, and everything
+//! that could collide inside a plot is named in a legend under it. The SVG and the PNG are two renderings of that list.
 
 mod canvas;
 mod chart;
@@ -20,12 +20,12 @@ use color::Color;
 use super::text::shortened;
 
 pub struct Figure {
-    /// The stem of its files' names.
+    /// The stem of the names of the figure's files.
     pub name: String,
     pub title: String,
     /// Lines under the title that say what the plot shows. They stay with the image wherever it is copied.
     findings: Vec<String>,
-    /// How to read it.
+    /// How to read the figure.
     pub caption: String,
     body: Body,
 }
@@ -98,7 +98,7 @@ impl Figure {
     }
 }
 
-/// Flows the keys under what has been drawn.
+/// Draws the legend under the plot, wrapping its entries into rows.
 fn legend(canvas: &mut Canvas, keys: Vec<(Key, String)>) {
     let (right, mut x, mut y) = (canvas.size.0 - MARGIN, MARGIN, canvas.size.1 + 6.0);
     for (key, label) in keys {

@@ -1,4 +1,4 @@
-//! A graph in rows, which reads from the bottom up. A link ends at a lettered port of its node, if it has one.
+//! A graph in rows, read from the bottom up. A link may end at a *port* of its node: a head's q, k or v input.
 
 use super::Key;
 use super::canvas::{Anchor, Canvas, MARGIN, Stroke, Xy, text_width};
@@ -7,7 +7,7 @@ use crate::mean;
 use crate::text::shortened;
 
 const NODE: Xy = (62.0, 20.0);
-/// From one node of a row to the next, and from one row to the next.
+/// The distance from one node of a row to the next, and from one row to the next.
 const PITCH: Xy = (92.0, 58.0);
 const LEAST_WIDTH: f64 = 700.0;
 /// The room for the ports' letters under a node.
@@ -31,16 +31,16 @@ pub struct Node {
     pub is_shaded: bool,
 }
 
-/// Its ends are places among the nodes.
+/// An edge of the graph. `from` and `to` are indices into the nodes.
 pub struct Link {
     pub from: usize,
     pub to: usize,
-    /// A place among `q`, `k` and `v`.
+    /// The input of a head that the link ends at: 0 for `q`, 1 for `k` and 2 for `v`.
     pub port: Option<usize>,
     pub value: f64,
 }
 
-/// Warm if it is positive, as in a heatmap.
+/// The colour for a value's sign: warm for positive, as in a heatmap.
 fn sign_color(value: f64) -> Color {
     color::series(usize::from(value >= 0.0))
 }

@@ -10,7 +10,7 @@ use super::color::Color;
 use crate::error::failure;
 use crate::{Error, Result};
 
-/// Pixels of the PNG for each of the SVG, unless that would make more than `MOST_PIXELS`.
+/// PNG pixels per SVG pixel, unless that would give more than `MOST_PIXELS` in all.
 const SCALE: f64 = 2.0;
 const MOST_PIXELS: f64 = 8e6;
 
