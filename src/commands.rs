@@ -18,7 +18,7 @@ use crate::settings::{AdapterFile, Fields, Form, Settings, settings};
 use crate::study::{self, Outcome, StudySettings};
 use crate::{Error, Result};
 
-/// What a command gives.
+/// What a command returns.
 pub enum Reply {
     /// A result in its folder. A study has one even if some of its tasks failed.
     Done {
@@ -27,9 +27,9 @@ pub enum Reply {
     },
     /// A study's plan, or the jobs that it submitted.
     Text(String),
-    /// Programs or pairs.
+    /// The generated programs or prompt pairs that `programs` prints, one in each row.
     Rows(Vec<Map<String, Value>>),
-    /// Samples of a lab's task, each with its line's end. They are drawn as they are taken.
+    /// Samples of a lab task as text, each ending in a newline. They are generated lazily.
     Samples(Box<dyn Iterator<Item = Result<String>> + Send>),
     /// The folder that an adapter was exported to.
     Exported(String),
@@ -48,7 +48,7 @@ pub struct Listed {
 }
 
 settings! {
-    /// Export a lora adapter as a PEFT folder
+    /// Export a LoRA adapter as a folder that Hugging Face PEFT can load
     #[help("Example:\n  chainprobe export lora/adapter.safetensors --out my-lora")]
     struct ExportSettings {
         /// An adapter that was trained with `--kind lora`
@@ -57,7 +57,7 @@ settings! {
         /// The folder to write
         #[rules(form(Form::Path), usually("peft, beside the adapter"))]
         pub out: Option<String>,
-        /// Replace an adapter that is in that folder
+        /// Overwrite an adapter that is already in the output folder
         pub force: bool,
         /// Print the folder's path as JSON
         pub json: bool,
@@ -66,7 +66,7 @@ settings! {
 
 settings! {
     /// List the models that have aliases, their sizes, and which are cached
-    #[help("Every alias but smollm3-3b means a base checkpoint. `reach` is the published one.\n\nExample:\n  chainprobe models")]
+    #[help("Every alias but smollm3-3b names a base model. `reach` is the published depth of chain that it follows.\n\nExample:\n  chainprobe models")]
     struct ModelsSettings {
         /// Print the list as JSON
         pub json: bool,

@@ -1,4 +1,4 @@
-//! The decoder: one forward pass for every family, built to be recorded, edited and differentiated.
+//! The decoder: one forward pass for every model family, built to be recorded, edited and differentiated.
 //!
 //! Describe all the runs of an experiment in a [`Batch`], with what to read from each, and hand it to
 //! [`Model::run`]. The engine computes each distinct token row once, and only as deep as some read needs it.
@@ -23,7 +23,7 @@ pub use chainprobe_engine::{
     Options, Prediction, Read, Results, Run, Score, Site, SiteKind, Tensor,
 };
 
-/// Every kernel set that this build can run, on every device, in f32.
+/// Engine options for every kernel set and device that this build can run, in f32.
 #[cfg(test)]
 pub(crate) fn engines() -> Vec<Options> {
     let mut engines = vec![(Device::Cpu, Kernels::Auto), (Device::Cpu, Kernels::Portable)];

@@ -15,8 +15,8 @@ use crate::{Error, Result, files};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// `run.method`. It rises with each release that corrects some results, and enters their digests, so that earlier ones are
-/// not reused. Commit 1e23b29 has 0, and commit 48ed2d9 has 1.
+/// The current `run.method`. It rises with each release that corrects some results, and is part of their digests, so
+/// that results of earlier releases are not reused. Commit 1e23b29 has 0, and commit 48ed2d9 has 1.
 pub(crate) const METHOD: u64 = 2;
 
 /// A file's name and content.
@@ -31,7 +31,7 @@ pub struct Saved {
     pub kind: String,
     pub(crate) run: Run,
     pub settings: Map<String, Value>,
-    /// The fields of its kind.
+    /// The fields that are specific to this kind of result.
     #[serde(flatten)]
     pub fields: Map<String, Value>,
 }
@@ -46,17 +46,17 @@ pub(crate) struct Run {
     pub seconds: f64,
     pub model: ModelUsed,
     pub adapter: Option<AdapterUsed>,
-    /// The digest of all that changes the result.
+    /// A hash of everything that affects the result.
     pub digest: String,
-    /// The other files of the result's folder. Each that cannot be drawn again from this one has its SHA-256.
+    /// The folder's other files. Data files have their SHA-256; figures and tables, which can be redrawn, have `None`.
     pub files: BTreeMap<String, Option<String>>,
-    /// The SHA-256 of each file that can be drawn again.
+    /// The SHA-256 of each figure and table.
     #[serde(default)]
     pub drawn: BTreeMap<String, String>,
-    /// Rises with each release that corrects some results.
+    /// The version of the methods that computed the result. It rises with each release that corrects some results.
     #[serde(default)]
     pub method: u64,
-    /// How the inputs were understood, and what about them could mislead.
+    /// Notes on how the inputs were interpreted, and on anything in them that could mislead.
     #[serde(default)]
     pub notes: Vec<Message>,
 }
@@ -70,12 +70,12 @@ pub(crate) struct ModelUsed {
     pub loops: Option<Loops>,
 }
 
-/// How a model's blocks were run again.
+/// How a model was looped: which of its blocks ran more than once, and how often.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Loops {
-    /// The first block and the one after the last. `None` for a model that runs in passes.
+    /// The repeated blocks: the first, and the one after the last. `None` if the whole model runs several passes.
     pub band: Option<[usize; 2]>,
-    /// The band's re-entries, or the passes.
+    /// The number of extra runs of the band (re-entries), or without a band the number of passes.
     pub count: usize,
 }
 
@@ -103,14 +103,14 @@ impl fmt::Display for Loops {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct AdapterUsed {
     pub path: String,
-    /// The first layer at which it acts.
+    /// The first layer at which the adapter acts.
     pub layer: usize,
     #[serde(default)]
     pub kind: AdapterKind,
-    /// Every layer at which it acts. A result of format 1 has none here.
+    /// Every layer at which the adapter acts. Empty in a result of format 1.
     #[serde(default)]
     pub layers: Vec<usize>,
-    /// The model that it was trained on, if that is known to be another.
+    /// The model that the adapter was trained on, if that is known to differ from the model of this run.
     pub other_model: Option<String>,
 }
 
@@ -124,21 +124,21 @@ pub(crate) struct Study {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct TaskSummary {
-    /// Its name, which is also that of its folder within the study's.
+    /// The task's name, which is also the name of its folder within the study's.
     pub name: String,
     pub kind: String,
-    /// Why it has no result, if it has none.
+    /// The error, if the task failed.
     pub error: Option<String>,
-    /// The digest of its result.
+    /// The digest of the task's result.
     pub digest: Option<String>,
-    /// Its recipe's step, and its place in the matrices.
+    /// The recipe step that the task comes from. `axes` has the task's value on each matrix axis.
     #[serde(default)]
     pub step: String,
     #[serde(default)]
     pub axes: BTreeMap<String, Value>,
 }
 
-/// A published figure beside ours.
+/// A published number beside the one that we measured.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Comparison {
     pub task: String,
@@ -148,14 +148,14 @@ pub(crate) struct Comparison {
 }
 
 impl Run {
-    /// Lists these figures and tables, in place of any others.
+    /// Records these figures and tables as the result's, replacing any that were recorded before.
     pub fn record_drawn(&mut self, drawn: &[File]) {
         self.files.retain(|_, sum| sum.is_some());
         self.files.extend(drawn.iter().map(|(name, _)| (name.clone(), None)));
         self.drawn = drawn.iter().map(|(name, bytes)| (name.clone(), files::digest(bytes))).collect();
     }
 
-    /// Whether one of its files is as it was written. Of one that has no checksum, only that it is not empty can be told.
+    /// Whether a file of the result is unchanged. A file with no checksum only has to be non-empty.
     pub fn is_intact(&self, folder: &Path, name: &str) -> bool {
         let sum = self.files.get(name).and_then(Option::as_ref).or(self.drawn.get(name));
         let bytes = std::fs::read(folder.join(name));
@@ -182,7 +182,7 @@ impl Saved {
         serde_json::to_string(self).map(|text| text + "\n").map_err(Error::failure)
     }
 
-    /// The fields of its kind, typed.
+    /// Deserialises the fields that are specific to this kind of result.
     pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.fields).map_err(|e| input!("not a whole `{}` result ({e})", self.kind))
     }
@@ -191,7 +191,7 @@ impl Saved {
         T::deserialize(self.settings.get(name)?).ok()
     }
 
-    /// The row in the user's file of each of its items, if they came from one.
+    /// For each item of the result, its row number in the user's file, if it came from one.
     pub fn rows(&self, items: usize) -> Vec<Option<usize>> {
         let rows = self.fields.get("rows").and_then(|rows| Vec::deserialize(rows).ok());
         let is_given = self.setting::<String>("programs").is_some();
@@ -210,7 +210,7 @@ impl Saved {
         format!("{}{loops}", self.model_name())
     }
 
-    /// The model, with its adapter if it has one.
+    /// The model's name, with its loops and its adapter if it has them.
     pub fn subject(&self) -> String {
         match &self.run.adapter {
             Some(adapter) if adapter.layers.is_empty() && self.run.model.loops.is_some() => {
@@ -222,7 +222,7 @@ impl Saved {
     }
 }
 
-/// What an adapter of a kind is called. The stream's is the plain one.
+/// The name of an adapter kind in reports. The residual-stream kind is just "adapter".
 pub(crate) fn adapter_name(kind: AdapterKind) -> String {
     if kind == AdapterKind::Stream { "adapter".into() } else { format!("{kind} adapter") }
 }

@@ -1,6 +1,6 @@
-//! Flags from the commands' declarations of their settings, and settings from the flags that were typed.
+//! Builds the flags from each command's declared settings, and turns the typed flags back into settings.
 //!
-//! The parser only splits the words. Each value goes on as text, and its setting reads and checks it.
+//! clap only splits the arguments. Each value is passed on as text, and its setting parses and checks it.
 
 use std::ffi::OsStr;
 
@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::settings::{Field, Form};
 use crate::{Result, commands};
 
-/// Takes any text, and lists a setting's choices in help and in completions.
+/// A value parser that accepts any text, but still lists a setting's choices in help and in completions.
 #[derive(Clone)]
 struct AnyText(Vec<PossibleValue>);
 
@@ -66,7 +66,7 @@ fn flag(field: &Field) -> Arg {
         .allow_negative_numbers(true)
 }
 
-/// The whole command line.
+/// The clap parser for all commands.
 pub(super) fn parser() -> Command {
     let group = |name: &'static str, about: &'static str, example: &str| {
         let command = Command::new(name).about(about).after_help(format!("Example:\n  chainprobe {example}"));
@@ -92,7 +92,7 @@ pub(super) fn parser() -> Command {
     )
 }
 
-/// The name of the command that was typed, and its own part of the parse.
+/// The name of the command that was typed, and that command's parsed arguments.
 pub(super) fn chosen(all: &ArgMatches) -> (String, &ArgMatches) {
     let path: Vec<_> = std::iter::successors(all.subcommand(), |(_, outer)| outer.subcommand()).collect();
     let name = path.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" ");

@@ -19,12 +19,12 @@ use crate::settings::Settings;
 use crate::{Error, Progress, Result};
 use terminal::{Terminal, print};
 
-/// The whole program.
+/// Runs the command line on this process's arguments.
 pub fn main() -> ExitCode {
     ExitCode::from(main_of(None, std::env::args_os().skip(1).collect()))
 }
 
-/// As [`main`], where another `program` has started it, as Python's script does. It gives the exit code.
+/// Runs the command line and returns its exit code. `program` is the launcher, such as the Python package's script.
 pub fn main_of(program: Option<PathBuf>, arguments: Vec<OsString>) -> u8 {
     let parsed = flags::parser().get_matches_from([&["chainprobe".into()], &arguments[..]].concat());
     let (name, typed) = flags::chosen(&parsed);

@@ -6,15 +6,15 @@ use super::terminal::Terminal;
 use crate::Progress;
 use crate::runs::{note_place, uninterrupted};
 
-/// Must be called before any other thread starts.
+/// Configures the process. It must be called before any other thread starts.
 pub(super) fn prepare(threads: Option<usize>) {
     if let Some(threads) = threads {
         // SAFETY: no other thread reads the environment: none exists yet, but for NumPy's idle ones in Python's script.
         // rayon and candle both read this variable.
         unsafe { std::env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
     }
-    // Every block frees and asks for buffers of the same large sizes. glibc would hand each back to the kernel, and
-    // fault its pages in again.
+    // Every transformer block frees and allocates buffers of the same large sizes. By default glibc would return each
+    // to the kernel, and fault its pages in again.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: mallopt only sets the allocator's parameters.
     unsafe {
@@ -28,14 +28,14 @@ pub(super) fn prepare(threads: Option<usize>) {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
     #[cfg(unix)]
-    // SAFETY: the handler calls only functions that are safe in one.
+    // SAFETY: the handler calls only async-signal-safe functions.
     unsafe {
         libc::signal(libc::SIGBUS, exit_on_lost_mapping as *const () as libc::sighandler_t);
     }
     std::panic::set_hook(Box::new(note_place));
 }
 
-/// Reading a mapped file beyond its end raises SIGBUS.
+/// Handles SIGBUS, which is raised by reading a memory-mapped weights file beyond its end.
 #[cfg(unix)]
 extern "C" fn exit_on_lost_mapping(_: libc::c_int) {
     static IS_SAID: std::sync::Once = std::sync::Once::new();

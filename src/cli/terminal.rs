@@ -21,7 +21,7 @@ pub(super) struct Terminal {
 
 struct Activity {
     name: String,
-    /// The first news of the task. The time left is reckoned from here, since a resumed task starts part done.
+    /// The time and fraction of the first progress. Time left is estimated from here: a resumed task starts part done.
     first: Option<(Instant, f64)>,
     logged: Instant,
     bar: Option<ProgressBar>,
@@ -36,7 +36,7 @@ pub(super) fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
-/// A closed stderr is no reason to stop.
+/// Writes a line to stderr. Errors are ignored, since a closed stderr is no reason to stop.
 fn log(text: &str) {
     let _ = std::io::stderr().write_all((plain(text) + "\n").as_bytes());
 }

@@ -7,7 +7,7 @@ use crate::experiments::{reach, train};
 use crate::figures::{Chart, Figure, Point, Series, Shown, Style, Table, Ticks, percent, row};
 use crate::saved::{Saved, adapter_name};
 
-/// Each adapter's final test, if there are several.
+/// A table of each adapter's final evaluation. `None` unless there are several adapters.
 pub(super) fn table(trained: &[(&Saved, train::Outcome)]) -> Option<Table> {
     let line = |(saved, outcome): &(&Saved, train::Outcome)| {
         let tested = &outcome.evaluation;
@@ -27,7 +27,7 @@ pub(super) fn table(trained: &[(&Saved, train::Outcome)]) -> Option<Table> {
     (trained.len() > 1).then(|| Table::new("adapters", Shown::Everywhere, header, trained.iter().map(line)))
 }
 
-/// A curve for each set of results that differ in their number of loops alone.
+/// Plots reach against loops, with a curve for each set of results that differ only in their number of loops.
 pub(super) fn reach_by_loops(results: &[(&Saved, reach::Outcome)]) -> Option<Figure> {
     let mut curves = BTreeMap::<(String, String), BTreeMap<usize, Point>>::new();
     for (saved, outcome) in results {

@@ -1,4 +1,4 @@
-//! What follows from several results together. It is saved in the `result.json` of a study or a report.
+//! Conclusions drawn from several results together. They are saved in the `result.json` of a study or a report.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use serde::Deserialize;
 
 #[derive(Serialize)]
 pub(crate) struct Findings {
-    /// The headline figures of each task whose step has a matrix.
+    /// The headline numbers of each task whose step has a matrix.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub matrix: Vec<MatrixTask>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -35,16 +35,16 @@ pub(crate) struct Findings {
 pub(crate) struct MatrixTask {
     pub task: String,
     pub step: String,
-    /// Its value on each axis along which its step varies.
+    /// The task's value on each axis along which its step varies.
     pub axes: BTreeMap<String, Value>,
     /// `None` if the task failed.
     pub headlines: Option<Vec<Headline>>,
 }
 
-/// A cutoff, beside the bracket that a sweep measured on its model if there is one.
+/// A cutoff, beside any bracket (last working and first failing adapter layer) that a sweep measured on its model.
 #[derive(Serialize)]
 pub(crate) struct TestedCutoff {
-    /// The place among the results of the cutoff, or of a sweep that has its own.
+    /// The index, among the results, of the `cutoff` result or of the sweep that measured its own cutoff.
     pub result: usize,
     pub cutoff: Estimate,
     pub evidence: Option<cutoff::Evidence>,
@@ -52,15 +52,15 @@ pub(crate) struct TestedCutoff {
     pub passes: Option<bool>,
 }
 
-/// How one rule of prediction did on several sweeps.
+/// How well one rule for predicting the last working adapter layer did on several sweeps.
 #[derive(Serialize)]
 pub(crate) struct RuleRecord {
     pub rule: String,
-    /// For each sweep, the layer that it predicts, held within the model.
+    /// For each sweep, the layer that the rule predicts, clamped to the model's layers.
     pub layers: Vec<Option<f64>>,
-    /// For each sweep, how far that is from the bracket. `None` where the layers tested do not settle it.
+    /// For each sweep, how far the prediction is from the bracket. `None` where the layers tested do not settle it.
     pub errors: Vec<Option<f64>>,
-    /// On how many sweeps it is within one layer.
+    /// The number of sweeps on which the prediction is within one layer of the bracket.
     pub passes: usize,
     pub mean_distance: f64,
     pub worst_distance: Option<f64>,
@@ -70,14 +70,14 @@ pub(super) fn of_kind<'a, T: DeserializeOwned>(results: &'a [Saved], kind: &str)
     results.iter().filter(|saved| saved.kind == kind).map(|saved| Ok((saved, saved.outcome()?))).collect()
 }
 
-/// The sweeps of the plain adapter on chains, for which the cutoff's record is kept.
+/// The sweeps of the default adapter on chains. Only these count as tests of the cutoff's prediction.
 pub(super) fn plain_sweeps(results: &[Saved]) -> Result<Vec<(&Saved, sweep::Outcome)>> {
     let mut sweeps = of_kind(results, "sweep")?;
     sweeps.retain(|(saved, _)| sweep::page::variant(&as_stored(&saved.settings)).is_none());
     Ok(sweeps)
 }
 
-/// Whether a cutoff is the prediction for an adapter or a sweep: frozen, on the same model and in the same format.
+/// Whether a cutoff applies to a training or a sweep: it has no adapter, and has the same model, format and task.
 pub(super) fn predicts(cutoff: &Saved, other: &Saved) -> bool {
     cutoff.run.adapter.is_none()
         && cutoff.run.model == other.run.model
@@ -90,7 +90,7 @@ fn within_model(saved: &Saved, layer: f64) -> f64 {
 }
 
 impl Findings {
-    /// The results have their headline figures.
+    /// Draws the conclusions. The results must already have their headline numbers, which `conclude` adds.
     pub fn among(study: Option<&Study>, results: &[Saved]) -> Result<Self> {
         let sweeps = plain_sweeps(results)?;
         Ok(Self {

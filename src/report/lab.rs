@@ -1,4 +1,4 @@
-//! The lab's part of an overview: its results as arms, and each figure that those arms allow.
+//! The lab's part of a report's overview: results grouped into arms (runs that differ only in seed), and their plots.
 
 use super::warm_up;
 use crate::Result;
@@ -18,10 +18,10 @@ use crate::saved::{Saved, Study};
 
 const CELLS: &str = "Each cell has the mean and the standard deviation of the seeds.";
 const GRID: [&str; 2] = ["init_rate", "weight_decay"];
-/// The places in it that the paper calls high and low complexity.
+/// The points of [`GRID`] that the paper (arXiv:2505.23013) calls high and low complexity.
 const COMPLEXITIES: [[f64; 2]; 2] = [[0.5, 0.1], [1.0, 1.0]];
 
-/// A panel's title, a row's label and a column's, and what stands there.
+/// One heatmap cell: its panel's title, its row's and column's labels, and its value for each seed.
 type Entry = ([String; 3], Spread);
 
 pub(crate) fn compare(page: &mut Page, study: Option<&Study>, results: &[Saved], warm_ups: &[WarmUp]) -> Result<()> {
@@ -64,12 +64,12 @@ const SCORES: [(&str, OfScore); 3] = [
     ("answer accuracy", |score| score.answer_accuracy),
 ];
 
-/// A condition's score after the last step.
+/// The score on one test condition after the last training step.
 fn last(outcome: &Outcome, condition: usize) -> Option<Score> {
     outcome.tests.iter().filter(|test| test.step == outcome.steps()).nth(condition).map(|test| test.score)
 }
 
-/// Labels keep the order in which they come. Without a `range`, the scale is that of the means.
+/// A heatmap with its labels in order of first appearance. Without a `range`, the colour scale spans the means.
 fn heatmap(
     entries: &[Entry],
     [y_label, x_label, bar]: [&str; 3],
@@ -100,7 +100,7 @@ fn heatmap(
     })
 }
 
-/// For a figure that names the task. An arm may have the axis `task` from its donor.
+/// An arm's label without `task`, which the plot shows already. A `task` axis inherited from a donor is kept.
 fn label_beside(arm: &Arm<Outcome>, task: Kind) -> String {
     let is_own = arm.axes.get("task").is_some_and(|axis| of_value(axis) == task.to_string());
     arm.label(if is_own { &["task"] } else { &[] })
@@ -143,7 +143,7 @@ fn unlearnt_donors(page: &mut Page, results: &[Saved]) -> Result<()> {
     Ok(())
 }
 
-/// For each diagnostic task that several arms are trained on.
+/// Plots accuracy over training, for each diagnostic task that several arms are trained on.
 fn learning_curves(arms: &[Arm<Outcome>]) -> Vec<Figure> {
     let tasks = distinct(arms.iter().filter_map(|arm| arm.setting::<Kind>("task")).filter(|task| task.is_diagnostic()));
     let of_task = |task: Kind| {
@@ -152,7 +152,7 @@ fn learning_curves(arms: &[Arm<Outcome>]) -> Vec<Figure> {
             let at = |step: usize| {
                 let accuracy =
                     |outcome: &Outcome| Some(outcome.tests.iter().find(|test| test.step == step)?.score.token_accuracy);
-                // Seeds that stop early would leave the mean to the others.
+                // Skip steps that some seed did not reach, since the mean would be over the other seeds only.
                 Some(arm.spread(accuracy)).filter(|spread| spread.0.len() == arm.runs.len())?.at(step as f64)
             };
             let points = arm.runs[0].1.tests.iter().filter_map(|test| at(test.step));
@@ -190,7 +190,7 @@ fn scaling((axis, label): (&str, &str), arms: &[Arm<Outcome>]) -> Option<Figure>
     (arms.len() > 1).then(|| Figure::new(&format!("loss-by-{axis}"), &format!("Loss against {label}"), BARS, chart))
 }
 
-/// Of the last model in each inspection.
+/// Adds tables and plots of the weight statistics of the last model in each `lab inspect` result.
 fn weights(page: &mut Page, arms: &[Arm<Inspection>]) {
     let mut rows = Vec::new();
     let mut add = |name: &str, title: &str, figure: &dyn Fn(&Inspection) -> Option<f64>| {

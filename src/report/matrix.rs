@@ -1,5 +1,5 @@
-//! A study across its matrix: one table of every task's headline figures, and a curve along each axis that is a number
-//! or a revision from a model's training.
+//! A study across its matrix: one table of every task's headline numbers, and a curve along each axis whose values are
+//! numbers or training checkpoints of a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -18,14 +18,14 @@ use crate::settings::distinct;
 /// A curve's axis is logarithmic if its values span this factor.
 const WIDE: f64 = 100.0;
 
-/// The step in a revision or in a checkpoint's folder: `@step1000`, `@stage1-step1000-tokens5B` or `checkpoint-500`.
+/// Finds the training step in a revision or a folder: `@step1000`, `@stage1-step1000-tokens5B` or `checkpoint-500`.
 static STEP: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(.*(?:step|checkpoint))[-_]?(\d+)[^/]*/?$").expect("the pattern is a constant"));
 
-/// A task's place along one axis.
+/// A task's position along one matrix axis.
 struct Place {
     x: f64,
-    /// For a revision, what comes before its step. Revisions lie on one curve only if that is the same.
+    /// For a revision, the text before its step number. Revisions share a curve only if this text is the same.
     run: Option<String>,
 }
 
@@ -54,7 +54,7 @@ pub(super) fn add_to(page: &mut Page, tasks: &[MatrixTask]) {
     }
 }
 
-/// The names of some tasks' figures, each once.
+/// The distinct names of the tasks' headline numbers.
 fn names(tasks: &[MatrixTask]) -> Vec<&str> {
     distinct(
         &tasks.iter().flat_map(|task| task.headlines.iter().flatten()).map(|own| own.name.as_str()).collect::<Vec<_>>(),
@@ -65,7 +65,7 @@ fn headline<'a>(task: &'a MatrixTask, name: &str) -> Option<&'a Headline> {
     task.headlines.iter().flatten().find(|own| own.name == name)
 }
 
-/// Figures of one name stand together, so that they can be compared down the table.
+/// Tabulates the headline numbers. Those of one name are adjacent, so that they can be compared down the table.
 fn table(tasks: &[MatrixTask]) -> Table {
     let axes: BTreeSet<&String> = tasks.iter().flat_map(|task| task.axes.keys()).collect();
     let place = |task: &MatrixTask| {
@@ -88,7 +88,7 @@ fn table(tasks: &[MatrixTask]) -> Table {
     Table::new("matrix", shown, &format!("step, {axes}figure, value, low, high, remark"), rows)
 }
 
-/// One figure of one step's tasks along an axis, with a curve for each setting of the other axes but the seed.
+/// Plots one headline number of a step along an axis, with a curve for each combination of the other axes but seed.
 fn curve(tasks: &[MatrixTask], axis: &str, name: &str, index: usize) -> Option<Figure> {
     let mut curves = BTreeMap::<String, Vec<(f64, &Headline)>>::new();
     let mut is_revision = false;

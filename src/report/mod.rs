@@ -1,4 +1,4 @@
-//! The first page of a report on many results: those that can be compared, side by side. Nothing here sees a model.
+//! The first page of a report on many results, which compares them side by side. Nothing here loads a model.
 
 mod adapters;
 mod findings;
@@ -17,14 +17,14 @@ use crate::figures::{CROWD, Page};
 use crate::saved::{Saved, Study};
 use crate::{Result, experiments};
 
-/// Adds the verdict and the headline figures to a result, and draws its page.
+/// Adds the verdict and the headline numbers to a result, and builds its page.
 pub(crate) fn conclude(saved: &mut Saved) -> Result<Page> {
     let unknown = |_| input!("a result of kind {:?} is unknown to this chainprobe; upgrade chainprobe", saved.kind);
     (experiments::entry(&saved.kind).map_err(unknown)?.conclude)(saved)
 }
 
-/// What follows from some results together, and their pages: an overview and then each result's own. A lone result has
-/// no overview, and a crowd of the lab's results have no pages of their own.
+/// Returns the conclusions from several results, and their pages: an overview, then one page for each result. A lone
+/// result outside a study has no overview. If there are more than [`CROWD`] lab results, their pages are left out.
 pub(crate) fn sum_up(study: Option<&Study>, results: &mut [Saved]) -> Result<(Findings, Vec<Page>)> {
     let pages = results.iter_mut().map(conclude).collect::<Result<Vec<_>>>()?;
     let findings = Findings::among(study, results)?;

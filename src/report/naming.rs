@@ -1,11 +1,11 @@
-//! Names that tell some results apart.
+//! Labels for tables and legends, made from the settings in which results differ.
 
 use serde_json::Value;
 
 use crate::figures::of_value;
 use crate::saved::Saved;
 
-/// The settings that may tell results apart, each with what a result that lacks it had.
+/// The settings that a label may name, each with the value to assume for a result that lacks it.
 const TELLING: [(&str, &str); 20] = [
     ("task", "chains"),
     ("chains", ""),
@@ -28,7 +28,7 @@ const TELLING: [(&str, &str); 20] = [
     ("dtype", ""),
     ("metric", ""),
 ];
-/// Those that are named only where nothing else tells two results apart.
+/// Further settings, named only where nothing else tells two results apart.
 const TIE_BREAKERS: [(&str, &str); 10] = [
     ("kind", "stream"),
     ("loop", ""),
@@ -42,7 +42,7 @@ const TIE_BREAKERS: [(&str, &str); 10] = [
     ("max_depth", ""),
 ];
 
-/// Those of some settings in which a result differs from any of some others, as `order chain`.
+/// Lists each of `settings` in which `saved` differs from any of `others`, with its value, as in `order chain`.
 fn differences(saved: &Saved, others: &[&Saved], settings: &[(&str, &str)]) -> Vec<String> {
     let difference = |&(name, unset): &(&str, &str)| {
         let value =
@@ -68,16 +68,16 @@ fn names(results: &[&Saved], with_subject: bool) -> Vec<String> {
     results.iter().zip(&all).map(name).collect()
 }
 
-/// For a table: each result's subject, and the settings in which it differs from the others.
+/// Row labels for a table: each result's model and adapter, and the settings in which it differs from the others.
 pub(super) fn row_names(results: &[&Saved]) -> Vec<String> {
     names(results, true)
 }
 
-/// What a figure of some results says about them.
+/// The title suffix and the series labels of a plot of several results.
 pub(super) struct Legend {
-    /// ` in MODEL` for the title, if they all have one subject.
+    /// ` in MODEL` for the title, if all the results have the same model and adapter.
     pub shared: String,
-    /// Only what differs.
+    /// A label for each result, which names only what differs between them.
     pub labels: Vec<String>,
 }
 

@@ -14,7 +14,7 @@ fn sources<'a, T>(results: &[(&'a Saved, T)]) -> Vec<&'a Saved> {
     results.iter().map(|(saved, _)| *saved).collect()
 }
 
-/// Models with different numbers of blocks are compared by the share of the way up.
+/// The x axis of a plot over layers. Models with different numbers of blocks are compared by relative depth.
 struct LayerAxis {
     is_relative: bool,
 }
@@ -28,7 +28,7 @@ impl LayerAxis {
         if self.is_relative { layer / saved.run.model.layers.max(1) as f64 } else { layer }
     }
 
-    /// One value for each layer, from 0.
+    /// Turns one value for each layer, from layer 0, into points.
     fn points(&self, saved: &Saved, values: impl Iterator<Item = f64>) -> Vec<Point> {
         values.enumerate().map(|(layer, value)| Point::new(self.x(saved, layer as f64), value)).collect()
     }
@@ -57,7 +57,7 @@ pub(super) fn cutoffs(results: &[(&Saved, cutoff::Outcome)]) -> Option<Figure> {
     (results.len() > 1).then(|| Figure::new("cutoffs", &format!("Pointer cutoffs{}", legend.shared), caption, chart))
 }
 
-/// One figure for the probes of classes, and one for those of numbers.
+/// Plots the probes' scores: one figure for classification probes, and one for regression probes.
 pub(super) fn probes(results: &[(&Saved, experiments::probe::Outcome)]) -> Vec<Figure> {
     let figure = |(score, name): (&str, &str)| {
         let results: Vec<_> = results.iter().filter(|(_, outcome)| score_name(outcome) == score).collect();

@@ -1,4 +1,4 @@
-//! The first page of a report on many results: those that can be compared, overlaid.
+//! The first page of a report on many results, with comparable results overlaid.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -100,7 +100,7 @@ fn tasks(page: &mut Page, Study { tasks, published, .. }: &Study) {
     }
 }
 
-/// One figure for each metric that several results share.
+/// Adds a table of the reaches, and a plot of accuracy by depth for each metric that several results share.
 fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
     let mut by_metric = BTreeMap::<_, Vec<_>>::new();
     let mut rows = Vec::new();
@@ -140,9 +140,9 @@ fn reaches(page: &mut Page, results: &[(&Saved, Reach)]) {
     );
 }
 
-/// Each cutoff against the bracket that a sweep measured on its model.
+/// Adds a table and a plot of each cutoff against the bracket that a sweep measured on its model.
 fn brackets(page: &mut Page, results: &[Saved], found: &[TestedCutoff]) {
-    // The cutoffs' own results come first.
+    // In `found`, `cutoff` results come before sweeps, so these names line up with its first entries.
     let names = row_names(&results.iter().filter(|saved| saved.kind == "cutoff").collect::<Vec<_>>());
     let is_in_doubt = |evidence: Option<cutoff::Evidence>| evidence.is_some_and(|own| own != cutoff::Evidence::Solved);
     page.notes.extend(found.iter().any(|own| is_in_doubt(own.evidence)).then(|| EVIDENCE_KEY.into()));
@@ -189,11 +189,11 @@ fn brackets(page: &mut Page, results: &[Saved], found: &[TestedCutoff]) {
     page.tables.extend((!rows.is_empty()).then(|| Table::new("cutoff", Shown::Everywhere, header, rows)));
 }
 
-/// Adapters that were trained one by one, at several layers of a model.
+/// Plots reach against the adapter's layer, for separate `train` results at several layers of a model.
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
-    // Only adapters of one model and one recipe make a curve.
+    // Adapters share a curve only if they have the same model and the same training settings.
     let recipe = [train::Settings::method(), vec!["text", "programs", "init", "depths"]].concat();
-    // A result from before a setting existed had its default.
+    // A stored result that lacks a setting had its default, so those defaults count as unset.
     let is_set = |value: &&serde_json::Value| !value.is_null() && *value != "stream" && *value != "chains";
     let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {

@@ -1,4 +1,4 @@
-//! Several sweeps together: how far each rule's prediction fell from each model's bracket.
+//! Compares sweeps: how far each rule's predicted layer is from the bracket (last working and first failing layer).
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::figures::{
 };
 use crate::saved::Saved;
 
-/// One model of the panel.
+/// One of the compared models, with its sweep.
 struct Member<'a> {
     name: String,
     blocks: usize,
@@ -54,7 +54,7 @@ pub(super) fn add_to(page: &mut Page, sweeps: &[(&Saved, Outcome)], rules: &[Rul
     page.figures.push(figure(&members, rules));
 }
 
-/// How one rule did on the sweeps that settle whether it passes.
+/// A sentence on how one rule did, over the sweeps that settle whether it passes.
 fn record(record: &RuleRecord) -> Option<String> {
     Some(format!(
         "The rule \"{}\" is within one layer of the bracket on {} of {} that can tell; its distance from the bracket in layers is {} on average, and {} at worst.",
@@ -99,7 +99,7 @@ fn figure(members: &[Member], rules: &[RuleRecord]) -> Figure {
     });
     chart.series.push(Series::new("measured bracket", 0, Style::Scatter, brackets));
     for (look, rule) in (1..).zip(rules) {
-        // Beside the bracket, so that no marker hides another.
+        // Shift each rule's marker sideways, so that no marker hides another.
         let offset = 0.25 * look as f64 / rules.len() as f64;
         let points = (0..).zip(members).filter_map(|(place, member)| {
             Some(Point::new(f64::from(place) + offset, share(member, rule.layers[place as usize]?)))

@@ -1,4 +1,4 @@
-//! Models that went on to text from another task, against those that began with it.
+//! Compares models that were warmed up on another task before training on text with models trained on text alone.
 
 use crate::error::setting;
 use crate::experiments::lab::arms::{Arm, Spread, table};
@@ -43,7 +43,7 @@ fn spread(pairs: &[Pair], figure: impl Fn(Pair) -> Option<f64>) -> Spread {
     Spread(pairs.iter().filter_map(|&pair| Some((pair.own.0.run.seed, figure(pair)?))).collect())
 }
 
-/// A point for each of the first run's tests. `figure` is of a run's loss and its baseline's.
+/// A point for each test of the first run. `figure` computes its value from a run's loss and its baseline's loss.
 fn points(pairs: &[Pair], figure: fn(f64, f64) -> f64) -> impl Iterator<Item = Point> {
     pairs[0].own.1.tests.iter().filter_map(move |&Test { step, .. }| {
         spread(pairs, |pair| Some(figure(loss(pair.own, step)?, loss(pair.baseline, step)?))).at(step as f64)
@@ -73,7 +73,7 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>], warm_ups: &[WarmU
 
     let [mut plain, mut gain] =
         ["loss on held-out text", "loss less the baseline's"].map(|y| Chart::new("steps on text", y));
-    // Bars would shift the curves sideways, which is the very thing to be read from them.
+    // No error bars: they would shift the curves sideways, and the sideways gap is what this plot is meant to show.
     let means = |pairs, figure| points(pairs, figure).map(|point| point.within(None));
     plain.series.push(Series::new(
         format!("the baseline of {first}"),

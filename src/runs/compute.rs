@@ -1,4 +1,4 @@
-//! What is done around every job's work: reuse its finished result, or else compute one and save it.
+//! Runs a job: reuses its finished result, or else computes one and saves it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use crate::saved::{METHOD, Run, Saved, VERSION};
 use crate::settings::words;
 use crate::{Result, figures, files};
 
-/// A job on its way to its folder.
+/// A job, with the folder and the options that it runs with.
 struct Runner<'a> {
     job: Job,
     context: &'a Context,
@@ -27,7 +27,7 @@ struct Runner<'a> {
     /// Whether a finished result is computed again.
     recomputes: bool,
     only_reuse: bool,
-    /// How much had been spent on downloads when its time began.
+    /// The download time spent before this job's clock started. Downloads do not count towards a job's time.
     downloading: Duration,
 }
 
@@ -115,12 +115,12 @@ impl<'a> Runner<'a> {
             parts: self.context,
         };
         let product = self.job.work(&workspace);
-        // Changed weights spoil a result, and explain a failure.
+        // Check this before the work's own error: weights that changed mid-run spoil a result, and explain a failure.
         self.job.model.check_files()?;
         self.save(product?, &folder)
     }
 
-    /// The folder's result, if it is of this job and all that cannot be drawn again is as it was written.
+    /// The folder's result, if it is this job's and its data files are intact. Figures and tables may be missing.
     fn finished(&self) -> Result<Option<Saved>> {
         if self.recomputes {
             return Ok(None);
@@ -177,7 +177,7 @@ impl<'a> Runner<'a> {
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }
 
-    /// Paths in a result open from where the command runs, which may not be where it first ran.
+    /// Returns a finished result with its paths updated, since the command may have first run in another directory.
     fn reuse(self, mut saved: Saved) -> Result<Done> {
         saved.settings.extend(self.job.settings.into_iter().filter(|(_, value)| !value.is_null()));
         saved.run.notes = self.job.notes;
@@ -192,7 +192,7 @@ impl<'a> Runner<'a> {
     }
 }
 
-/// Gives each data file's path in the field of its name.
+/// Stores the path of each `NAME.safetensors` file of a result in its field `NAME`.
 pub(super) fn name_data(saved: &mut Saved, folder: &Path) {
     for name in saved.run.files.keys().filter(|name| !name.contains('/')) {
         if let Some(field) = name.strip_suffix(".safetensors") {
@@ -201,7 +201,7 @@ pub(super) fn name_data(saved: &mut Saved, folder: &Path) {
     }
 }
 
-/// Whether the files that cannot be drawn again are as they were written.
+/// Whether the data files, which cannot be redrawn, are unchanged.
 fn has_data(Saved { run, .. }: &Saved, folder: &Path) -> bool {
     run.files.iter().all(|(name, sum)| sum.is_none() || run.is_intact(folder, name))
 }

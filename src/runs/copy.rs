@@ -1,4 +1,4 @@
-//! A finished result's copy in another folder.
+//! Copies a finished result to another folder.
 
 use std::path::Path;
 
@@ -11,11 +11,11 @@ use crate::figures::shell_word;
 use crate::saved::{RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
-/// Copies a result with all that is under its folder, such as a sweep's trainings.
+/// Copies a result with everything under its folder, such as a sweep's training runs.
 pub struct Copier<'a> {
     pub from: &'a Path,
     pub to: &'a Path,
-    /// Whether paths into `from` become paths into `to`. The name of `from` must then be one that no prompt has.
+    /// Whether to rewrite stored paths under `from` as paths under `to`. If so, `from` must not occur in any prompt.
     pub moves_paths: bool,
     pub force: bool,
     pub progress: &'a dyn Progress,
@@ -56,7 +56,7 @@ impl Copier<'_> {
         folder.publish(&saved, &contents, replaceable)
     }
 
-    /// Hidden entries, which are unfinished work, stay behind.
+    /// Copies a folder's files and subfolders, except hidden ones, which hold unfinished work.
     fn copy_entries(&self, from: &Path, to: &Path, is_skipped: &dyn Fn(&str) -> bool) -> Result<()> {
         for entry in from.read_dir().map_err(|e| Error::in_file(from, e))?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
@@ -87,7 +87,7 @@ impl Copier<'_> {
         }
         let from = self.from.display().to_string();
         let to = self.to.display().to_string();
-        // A word that needed quotes has them already.
+        // If `from` needed shell quotes, the recorded command has them already.
         let typed = if shell_word(&from) == from { shell_word(&to) } else { to.clone() };
         let command = saved.run.command.replace(&from, &typed);
         let mut json = serde_json::to_value(saved).map_err(Error::failure)?;

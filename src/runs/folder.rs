@@ -1,4 +1,4 @@
-//! A result's folder: one writer at a time, unfinished work in `.progress`, and files that appear whole.
+//! A result's folder: one writer at a time, unfinished work in `.progress`, and files that appear atomically.
 //!
 //! A finished result is first written whole under `.progress/ready`, and then moved into place with `result.json` last.
 //! If that is cut short, the next run in the folder completes the move.
@@ -17,25 +17,25 @@ use crate::saved::{self, RESULT, Saved};
 use crate::{Error, Progress, Result, files};
 
 const PROGRESS: &str = ".progress";
-/// Where the files of an earlier result are kept.
+/// The subfolder that keeps the files of a replaced result.
 const EARLIER: &str = "earlier";
 
-/// Ctrl-C waits for as long as this is held.
+/// Returns a guard that delays the exit on Ctrl-C for as long as it is held.
 pub(crate) fn uninterrupted() -> MutexGuard<'static, ()> {
     static BUSY: Mutex<()> = Mutex::new(());
     BUSY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What a result may replace besides its own earlier files.
+/// Which files a new result may overwrite, besides those of the result that it replaces.
 #[derive(Clone, Copy)]
 pub(crate) struct Replaceable<'a> {
-    /// Whether it may replace any other file.
+    /// Whether any other file may be overwritten, as with `--force`.
     pub force: bool,
-    /// The job's inputs, which it never replaces.
+    /// The job's input files, which are never overwritten.
     pub inputs: &'a [PathBuf],
 }
 
-/// The result that a command is after.
+/// Identifies the result that a command would produce.
 pub(crate) struct ExpectedResult<'a> {
     pub kind: &'a str,
     pub digest: &'a str,
@@ -43,7 +43,7 @@ pub(crate) struct ExpectedResult<'a> {
 }
 
 impl ExpectedResult<'_> {
-    /// That result, if a folder has it. Any other result there is an error, unless this one corrects it.
+    /// Loads the expected result, if the folder has it. Any other result is an error, unless this one corrects it.
     pub fn found_in(&self, path: &Path) -> Result<Option<Saved>> {
         if !path.join(RESULT).exists() {
             return Ok(None);
@@ -69,7 +69,7 @@ impl ExpectedResult<'_> {
         Err(other.of_kind(InputKind::Occupied))
     }
 
-    /// Whether a result is of the same command, by an earlier method.
+    /// Whether `old` is a result of the same command that was computed with an earlier `run.method`.
     fn corrects(&self, old: &Saved) -> bool {
         old.run.digest != self.digest && migrate::is_outdated(old, self.kind, self.settings)
     }
@@ -78,7 +78,7 @@ impl ExpectedResult<'_> {
 /// A folder that this process may write to.
 pub(crate) struct Folder {
     pub path: PathBuf,
-    /// The digest of the settings that it was claimed for.
+    /// The digest of the result that the folder was claimed for.
     pub digest: String,
     pub journal: Store,
     /// The folders that did not exist before, deepest first.
@@ -87,7 +87,7 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    /// Waits for any other run in the folder, and proves that it can be written.
+    /// Locks the folder, waiting for any other run in it, and checks that it is writable.
     pub fn claim(path: &Path, digest: &str, progress: &dyn Progress) -> Result<Self> {
         let unusable = |error: std::io::Error| match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Error::writing(path, error),
@@ -142,7 +142,7 @@ impl Folder {
         Ok(())
     }
 
-    /// The checksum of a file that the work wrote on its way. If it is gone, the work must start over to write it again.
+    /// The checksum of a file that the job wrote while running. If it is gone, deletes the journal to force a restart.
     pub fn checksum_of_written(&self, name: &str) -> Result<String> {
         let file = self.path.join(name);
         let bytes = fs::read(&file).ok().filter(|bytes| !bytes.is_empty()).ok_or_else(|| {
@@ -152,7 +152,7 @@ impl Folder {
         Ok(files::digest(bytes))
     }
 
-    /// Copies aside what the work would replace: a result that `expected` corrects, and files that someone has changed.
+    /// Backs up to `earlier/` what would be overwritten: a result that `expected` corrects, and files that were edited.
     pub fn keep_earlier(&self, expected: &ExpectedResult, progress: &dyn Progress) -> Result<()> {
         let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
         let is_corrected = expected.corrects(&old);
@@ -197,8 +197,8 @@ impl Folder {
         Ok(())
     }
 
-    /// Moves to `earlier/` the old result's data that the new one does not replace, so that none of it is lost, and none is
-    /// taken for the new result's. An input of the new result stays.
+    /// Moves the old result's data files that the new one does not replace to `earlier/`, so that they are neither lost
+    /// nor mistaken for the new result's. A file that is an input of the new result stays.
     fn set_aside_data(&self, new: &Saved, replaceable: Replaceable) -> Result<()> {
         let Ok(old) = Saved::load(&self.path) else { return Ok(()) };
         let inputs: Vec<PathBuf> = replaceable.inputs.iter().filter_map(|path| path.canonicalize().ok()).collect();
@@ -219,7 +219,7 @@ impl Folder {
                 let (from, to) = (self.path.join(name), aside.join(name));
                 fs::create_dir_all(to.parent().unwrap_or(&aside))?;
                 fs::rename(&from, to)?;
-                // Its folders go too, if they are now empty.
+                // Remove the file's parent folders too, if that left them empty.
                 for folder in from.ancestors().skip(1).take_while(|&folder| folder != self.path) {
                     let _ = fs::remove_dir(folder);
                 }
@@ -233,10 +233,10 @@ impl Folder {
         let ready = self.path.join(PROGRESS).join("ready");
         let _busy = uninterrupted();
         if ready.join(RESULT).exists() {
-            // The old result goes first, so that it never stands beside the new one's files.
+            // Delete the old `result.json` first, so that it never stands beside the new result's files.
             let old = Saved::load(&self.path.join(RESULT)).map(|old| old.run.files).unwrap_or_default();
             let _ = fs::remove_file(self.path.join(RESULT));
-            // Its figures and tables would mislead, and can be drawn again.
+            // The old figures and tables would mislead, and can be redrawn.
             for (name, _) in old.iter().filter(|(name, sum)| sum.is_none() && is_inside(name) && !name.contains('/')) {
                 let _ = fs::remove_file(self.path.join(name));
             }
@@ -250,7 +250,7 @@ impl Folder {
     }
 }
 
-/// Whether a name from a result's file stays in its folder.
+/// Whether a file name listed in `result.json` is a relative path that stays inside the result's folder.
 fn is_inside(name: &str) -> bool {
     Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
@@ -266,7 +266,7 @@ impl Drop for Folder {
     }
 }
 
-/// The holder removes the file when it is done, so a lock counts only if its file is still the one in the folder.
+/// Locks a folder. The holder deletes the lock file when done, so a lock counts only if its file is still in place.
 fn lock(folder: &Path, mut on_wait: impl FnMut()) -> std::io::Result<File> {
     let path = folder.join("lock");
     let mut misses = 0;
@@ -286,7 +286,7 @@ fn lock(folder: &Path, mut on_wait: impl FnMut()) -> std::io::Result<File> {
                 on_wait();
                 file.lock()?;
             }
-            // Some cluster file systems have no locks. Files still appear whole there.
+            // Some cluster file systems have no locks. Writes are still atomic there.
             Err(TryLockError::Error(_)) => return Ok(file),
         }
         if path.metadata().is_ok_and(|named| file.metadata().is_ok_and(|held| is_same_file(&named, &held))) {

@@ -1,4 +1,4 @@
-//! Every upgrade of a result that an earlier release stored. A result is upgraded as it is read, and its file stays as it is.
+//! Upgrades results that earlier releases stored. A result is upgraded in memory as it is read; its file is unchanged.
 //!
 //! Commit 1e23b29 wrote format 1, with `run.method` 0. Commit 48ed2d9 wrote format 2, with `run.method` 1.
 //! `tests/fixtures/stored` has results of both.
@@ -21,10 +21,10 @@ use serde::Deserialize;
 
 type Object = Map<String, Value>;
 
-/// Reads a `result.json`, or the one in a folder, in today's form.
+/// Reads a `result.json`, or the one in a folder, and upgrades it to the current format.
 pub(crate) fn open(path: &Path) -> Result<Saved> {
     let mut saved = Saved::load(path)?;
-    // A damaged result stays as it is, and drawing its page says what it lacks.
+    // A damaged result is left as it is. Building its page then reports what is missing.
     let _ = add_fields(&mut saved);
     for caution in cautions(&saved).into_iter().flatten().map(Message::from) {
         if !saved.run.notes.contains(&caution) {
@@ -42,7 +42,7 @@ fn add_fields(saved: &mut Saved) -> Result<()> {
         "reach" => add_gaps(fields),
         "train" => fields.get_mut("evaluation").and_then(Value::as_object_mut).into_iter().for_each(add_gaps),
         "cutoff" => {
-            // Guessing solves the most pairs with two chains, so that number overstates no evidence.
+            // Assume two chains if unknown: guessing solves the most pairs then, so the evidence is never overstated.
             fields.entry("chains").or_insert(chains.unwrap_or(2).into());
             let rule = fields.get("value_copy_rule").and_then(Value::as_f64);
             fields.insert("value_copy_rule".into(), json!(rule.map(|layer| layer.max(0.0))));
@@ -66,14 +66,14 @@ fn add_fields(saved: &mut Saved) -> Result<()> {
         saved.fields.get_mut("answers").and_then(Value::as_object_mut)
     };
     if let Some(answers) = answers {
-        // Every answer had this much room, and was matched by this rule.
+        // Earlier releases always allowed 16 tokens for an answer, and matched it by SQuAD's rule.
         answers.entry("tokens").or_insert(16.into());
         answers.entry("matching").or_insert("squad".into());
     }
     Ok(())
 }
 
-/// Says of each reach whether it lies in a gap of the depths that were tested.
+/// Adds `between` to each reach that lies in a gap between the tested depths.
 fn add_gaps(outcome: &mut Object) {
     let is_exact = outcome.get("metric").is_some_and(|metric| metric == "exact");
     let add = |curve: &mut Object| {
@@ -86,7 +86,7 @@ fn add_gaps(outcome: &mut Object) {
     outcome.get_mut("frozen").and_then(Value::as_object_mut).map(add);
 }
 
-/// Format 1 had one grid for each site, and did not pool the pairs. A role then has the sum of its tokens' single effects.
+/// Adds the pooling over pairs that format 1 lacked (it had a grid per site). A role sums its tokens' single effects.
 fn add_pooling(saved: &mut Saved) -> Result<()> {
     let site = saved.fields.get("site").and_then(|site| SiteKind::deserialize(site).ok());
     saved.fields.entry("by").or_insert(json!(site.map(By::usual)));
@@ -112,7 +112,7 @@ fn add_pooling(saved: &mut Saved) -> Result<()> {
     Ok(())
 }
 
-/// The faults of earlier releases that have touched a result.
+/// Warnings about the bugs of earlier releases that affect this result.
 fn cautions(saved: &Saved) -> Vec<Option<String>> {
     fn part<T: serde::de::DeserializeOwned>(saved: &Saved, name: &str) -> Option<T> {
         T::deserialize(saved.fields.get(name)?).ok()
@@ -144,7 +144,7 @@ fn cautions(saved: &Saved) -> Vec<Option<String>> {
     }
 }
 
-/// A candidate could not be chosen over one that it starts with.
+/// Warns of an earlier bug: a candidate could not be chosen over another candidate that it starts with.
 fn unchosen_answers(items: &[Item]) -> Option<String> {
     let rival = |item: &Item| {
         let answer = item.program.answer.trim();
@@ -162,14 +162,14 @@ fn unchosen_answers(items: &[Item]) -> Option<String> {
     ))
 }
 
-/// A blank text could match an answer.
+/// Warns of an earlier bug: a blank generated text could match an answer.
 fn blank_answers(outcome: answer::Outcome) -> Option<String> {
     let blank = outcome.subject.items.iter().filter(|item| item.exact_match && item.text.is_empty()).count();
     (blank > 0)
         .then(|| format!("In {} a blank text was counted as right. Run the command again.", counted(blank, "question")))
 }
 
-/// Only the prompt's positions were patched, which missed a choice that is made after them.
+/// Warns of an earlier bug: only prompt positions were patched, which missed a choice made after the prompt.
 fn shared_starts(outcome: &patch::Outcome) -> Option<String> {
     let starts_alike = |pair: &Patched| !pair.has_lists && pair.answer_tokens.first() == pair.foil_tokens.first();
     let (numbers, pairs): (Vec<usize>, Vec<&Patched>) =
@@ -182,7 +182,7 @@ fn shared_starts(outcome: &patch::Outcome) -> Option<String> {
     ))
 }
 
-/// Even pairs were patched at all their changed tokens, and uneven ones at the last.
+/// Warns of an earlier bug: pairs of equal length were patched at all their changed tokens, and others at the last.
 fn mixed_pooling(patch::Outcome { pairs, .. }: &patch::Outcome) -> Option<String> {
     let uneven = pairs.iter().filter(|pair| pair.aligned.is_some()).count();
     (1..pairs.len()).contains(&uneven).then(|| {
@@ -190,7 +190,7 @@ fn mixed_pooling(patch::Outcome { pairs, .. }: &patch::Outcome) -> Option<String
     })
 }
 
-/// Whether a result is of the same command as these settings, by an earlier method. It is then computed again in place.
+/// Whether `old` has this kind and these settings, but an earlier `run.method`. It is then recomputed in place.
 pub(super) fn is_outdated(old: &Saved, kind: &str, settings: &Object) -> bool {
     // The old result has filled in what the command leaves open: a layer from the cutoff, or a test on chains.
     let was_left_open = |name: &str| match name {
@@ -198,7 +198,7 @@ pub(super) fn is_outdated(old: &Saved, kind: &str, settings: &Object) -> bool {
         "depths" | "n" => old.kind == "train" || old.kind == "sweep",
         _ => false,
     };
-    // These had defaults that are now the adapter's, are implied by a file, or are measured.
+    // Earlier releases had fixed defaults for these settings, which now come from the adapter, a file or a measurement.
     let has_any = |names: &[&str]| names.iter().any(|name| settings.get(*name).is_some_and(|own| !own.is_null()));
     let has_adapter = has_any(&["adapter", "init"]);
     let had_other_default = |name: &str, value: &Value| match name {

@@ -70,23 +70,23 @@ pub struct Done {
     pub(crate) reused: bool,
 }
 
-/// What a command runs within.
+/// The environment that a command runs in: who called it, and how.
 #[doc(hidden)]
 #[derive(Clone)]
 pub struct Context {
     pub caller: Caller,
-    /// The command as it was typed. Without that, results record one that could have been.
+    /// The command line as it was typed. If it is `None`, results record an equivalent one.
     pub line: Option<String>,
     /// Whether to fail instead of computing a result that is not there yet.
     pub only_reuse: bool,
-    /// What starts the command line, where that is not this process's own program.
+    /// The program that starts chainprobe's command line, if that is not this process's own executable.
     pub program: Option<PathBuf>,
 }
 
 impl Command {
-    /// `name` is as it is typed: `reach`, `lab train` or `report`. `settings` is a JSON object whose keys are the command's
-    /// flags, and those that it lacks take their defaults. The arguments that have no flag are `folders` for `report`, and
-    /// `task`, `models` or `checkpoint` in the lab.
+    /// Builds a command. `name` is as it is typed: `reach`, `lab train` or `report`. `settings` is a JSON object whose
+    /// keys are the command's flags; missing ones take their defaults. Positional arguments have the keys `folders` for
+    /// `report`, and `task`, `models` or `checkpoint` in the lab.
     pub fn new(name: &str, settings: &Value) -> Result<Self> {
         let kind = name.replace(' ', "-");
         let given = settings::by_name(settings)?;
@@ -137,7 +137,7 @@ impl Context {
         self.compute(experiment.prepare(&self.caller)?)
     }
 
-    /// A page as the caller should see it. Saved pages spell settings as flags, so for another spelling it is drawn again.
+    /// Saved pages name settings as flags. This redraws a page for a caller that names them otherwise, such as Python.
     fn respelt(&self, page: Page, draw: impl FnOnce() -> Result<Page>) -> Result<Page> {
         match self.progress().spelling() {
             Spelling::Flags => Ok(page),
@@ -161,7 +161,7 @@ impl Done {
         serde_json::to_value(&self.saved).map_err(Error::failure)
     }
 
-    /// The fields of its kind, as the `Outcome` of that kind's module in [`experiments`](crate::experiments).
+    /// The result's own fields, as the `Outcome` type of its command's module in [`experiments`](crate::experiments).
     pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.saved.fields)
             .map_err(|e| input!("a `{}` result cannot be read as {}: {e}", self.saved.kind, std::any::type_name::<T>()))
@@ -172,29 +172,29 @@ impl Done {
         self.page.text()
     }
 
-    /// Where its files are.
+    /// The folder that holds the result's files.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// Its web page, which holds all its figures and works offline.
+    /// The path of the result's web page, which holds all its figures and works offline.
     pub fn page(&self) -> PathBuf {
         self.folder.join(PAGE)
     }
 
-    /// Whether it was found in its folder, and not computed now.
+    /// Whether the result was found in its folder, and not computed by this call.
     pub fn is_reused(&self) -> bool {
         self.reused
     }
 }
 
-/// The command line that gives a kind of command these settings.
+/// The command line that runs the command `kind` with the `given` settings.
 pub(crate) fn line_of(kind: &str, fields: &Fields, given: &Map<String, Value>) -> String {
     let name = command_name(kind).split(' ').map(String::from).collect();
     command_line(&[name, fields.arguments(given)].concat())
 }
 
-/// Does some work in a pool of its own, so that the rest of the process keeps its threads.
+/// Runs `work` in its own pool of `threads` threads, leaving the process's global pool unchanged.
 #[doc(hidden)]
 pub fn on_threads<T: Send>(threads: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let Some(threads) = threads.filter(|&threads| threads != rayon::current_num_threads()) else { return work() };
@@ -206,7 +206,7 @@ pub(crate) fn command_line(arguments: &[String]) -> String {
     arguments.iter().fold("chainprobe".to_owned(), |line, word| format!("{line} {}", shell_word(word)))
 }
 
-/// A name that is safe as one part of a path.
+/// Turns text into a name that is safe as one component of a path.
 pub(crate) fn slug(text: &str) -> String {
     let name = Path::new(text).file_name().map_or(text.into(), |name| name.to_string_lossy()).to_lowercase();
     let name: String =

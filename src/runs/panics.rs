@@ -1,4 +1,4 @@
-//! A panic as an error that says where it happened.
+//! Turns a panic into an error that says where it happened.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::panic::AssertUnwindSafe;
@@ -10,7 +10,7 @@ use crate::error::failure;
 /// Where the latest panic happened, on whichever thread.
 static PANIC_PLACE: Mutex<String> = Mutex::new(String::new());
 
-/// A panic hook. Where it is not installed, an error lacks its place.
+/// A panic hook that records where the panic happened. Without it, the error from [`without_panics`] has no location.
 pub(crate) fn note_place(panic: &std::panic::PanicHookInfo) {
     let mut place = panic.location().map_or(String::new(), |location| format!(" (at {location})"));
     let backtrace = Backtrace::capture();

@@ -1,4 +1,4 @@
-//! `report`: one page from saved results. `study` ends the same way.
+//! The `report` command, which puts saved results on one page. `study` writes its report with the same code.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -19,10 +19,10 @@ use crate::{Error, Result, figures, files, report};
 const DEPTH: usize = 4;
 
 settings! {
-    /// Put saved results on one page, without the model
+    /// Compare saved results on one web page, without loading a model
     #[help("Example:\n  chainprobe report reports/smollm2-135m reports/smollm2-360m --out comparison")]
     pub(crate) struct ReportSettings {
-        /// The folders of results, or folders that hold them
+        /// Result folders, or folders to search for results
         #[rules(positional, form(Form::Result))]
         pub folders: Vec<String>,
         pub output: Output,
@@ -67,7 +67,7 @@ impl ReportSettings {
 struct Gathered {
     paths: Vec<PathBuf>,
     results: Vec<Saved>,
-    /// The study that they hold, if they hold exactly one.
+    /// The study found in the folders, if there is exactly one.
     study: Option<Study>,
 }
 
@@ -90,7 +90,7 @@ impl Gathered {
     }
 }
 
-/// Collects the measurements at a path: its own, its study's, or those in the folders under it.
+/// Collects the results at a path: the result there, the tasks of the study there, or the results in its subfolders.
 fn find(path: &Path, depth: usize, found: &mut Vec<(PathBuf, Saved)>, studies: &mut Vec<Study>) -> Result<()> {
     if path.is_dir() && !path.join(RESULT).exists() {
         let entries = path.read_dir().map_err(|e| Error::in_file(path, e))?.flatten();
@@ -139,7 +139,7 @@ pub(super) fn pages_in(saved: &mut Saved, folder: &Path) -> Result<Vec<Page>> {
     Ok(pages)
 }
 
-/// A result that sums up others.
+/// A result that summarises other results: a report or a study.
 pub(crate) struct Summary<'a> {
     pub kind: &'static str,
     pub settings: Map<String, Value>,
@@ -150,7 +150,7 @@ pub(crate) struct Summary<'a> {
 }
 
 impl Summary<'_> {
-    /// Saves it, with all the results' pages in its report.
+    /// Saves the summary, with all the results' pages in its web page.
     pub fn publish(mut self, context: &Context, folder: &Folder, force: bool) -> Result<Done> {
         let (findings, mut pages) = report::sum_up(self.study, self.results)?;
         self.fields.extend(object(&findings)?);
@@ -170,7 +170,7 @@ impl Summary<'_> {
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }
 
-    /// Its model and device are the first result's.
+    /// The summary's `run` record. Its model and device are those of the first result.
     fn run(&self, context: &Context, digest: &str) -> Run {
         let first = self.results.first().map(|saved| &saved.run);
         Run {

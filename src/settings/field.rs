@@ -1,4 +1,4 @@
-//! What is declared about one setting: its help, its limits and its conflicts. Each is checked here, for every front end.
+//! One setting's declaration: its help, its limits and its conflicts. All are checked here, for every front end.
 
 use std::fmt::Display;
 
@@ -11,7 +11,7 @@ use crate::error::{Message, input, message, require, set_to, setting};
 use crate::figures::shortened;
 use crate::{Error, InputKind, Result};
 
-/// What a setting's value is. It is serialised as the Python package names it.
+/// The kind of value that a setting takes. It is serialised under the name that the Python package uses.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Form {
@@ -26,13 +26,13 @@ pub enum Form {
     Label,
     /// A number of bytes.
     Size,
-    /// A list or a band of whole numbers, or a word for one.
+    /// A list or a range of whole numbers, or a keyword that stands for one.
     Numbers,
     #[serde(rename = "units")]
     Heads,
     #[serde(rename = "units")]
     Neurons,
-    /// Some `name=value`.
+    /// A list of `name=value` items.
     Columns,
     Table,
     Passages,
@@ -48,14 +48,14 @@ pub enum Form {
     #[serde(rename = "artifact")]
     Result,
     Model,
-    /// A built-in format of programs, or a template's file.
+    /// The name of a built-in program format, or a template file.
     #[serde(rename = "path")]
     Format,
     Path,
 }
 
 impl Form {
-    /// Whether it names an input file, which is digested by its content and never overwritten.
+    /// Whether the value names an input file, which is hashed by its content and never overwritten.
     pub fn is_file(self) -> bool {
         matches!(self, Self::Adapter | Self::Direction | Self::Table | Self::Passages | Self::Words)
     }
@@ -65,7 +65,7 @@ impl Form {
     }
 }
 
-/// The numbers that a setting may be.
+/// The range of numbers that a setting accepts.
 #[derive(Debug, Clone, Copy)]
 enum Limit {
     Within(usize, usize),
@@ -104,9 +104,9 @@ pub struct Field {
     doc: &'static str,
     pub heading: Option<&'static str>,
     pub form: Form,
-    /// The words that it takes, each with its help, if it takes no others.
+    /// The allowed values, each with its help. Empty unless the setting is a choice among fixed words.
     pub choices: Vec<(String, &'static str)>,
-    /// Its value when it is not given. Only [`Fields`](super::Fields) fills this in.
+    /// The setting's default value. Only [`Fields`](super::Fields) fills this in.
     pub default: Value,
     pub takes_many: bool,
     pub has_commas: bool,
@@ -121,7 +121,7 @@ pub struct Field {
     required_unless: Option<&'static str>,
     is_stored_as_text: bool,
     is_stored_only_if_given: bool,
-    /// Of a group: the settings that are left out, and those that get other help.
+    /// For a group: the settings that are left out. `reworded` has those whose help is replaced.
     without: &'static [&'static str],
     reworded: Vec<(&'static str, &'static str)>,
 }
@@ -156,42 +156,42 @@ impl Field {
         Self { required_unless: Some(other), ..self }
     }
 
-    /// It is required, and is given by its place and not by its name.
+    /// Makes the setting a required positional argument.
     pub(crate) fn positional(self) -> Self {
         Self { is_positional: true, ..self.required() }
     }
 
-    /// It may be changed only if one of these is too.
+    /// The setting may differ from its default only if one of `needs` does too.
     pub(crate) fn needs(self, needs: &'static [&'static str]) -> Self {
         Self { needs, ..self }
     }
 
-    /// It may not be changed together with any of these.
+    /// The setting may differ from its default only if none of `excludes` does.
     pub(crate) fn excludes(self, excludes: &'static [&'static str]) -> Self {
         Self { excludes, ..self }
     }
 
-    /// Says in its help what `prepare` fills in.
+    /// Describes in the help a default that `prepare` fills in later.
     pub(crate) fn usually(self, usual: impl Display) -> Self {
         Self { usual: Some(Message::new(usual)), ..self }
     }
 
-    /// Its list may be written as one text with commas.
+    /// Lets the setting's list be written as one comma-separated string.
     pub(crate) fn commas(self) -> Self {
         Self { has_commas: true, ..self }
     }
 
-    /// Says what a setting of plain text stands for.
+    /// Declares what a plain string setting stands for, such as a path.
     pub(crate) fn form(self, form: Form) -> Self {
         Self { form, ..self }
     }
 
-    /// A second name for its flag.
+    /// Gives the setting's flag a second name.
     pub(crate) fn alias(self, alias: &'static str) -> Self {
         Self { alias: Some(alias), ..self }
     }
 
-    /// It is in no help and in no result.
+    /// Keeps the setting out of the help and out of stored results.
     pub(crate) fn hidden(self) -> Self {
         Self { is_hidden: true, ..self }
     }
@@ -213,13 +213,13 @@ impl Field {
         Self { without, ..self }
     }
 
-    /// Gives one setting of a group other help.
+    /// Replaces the help of one setting in a group.
     pub(crate) fn reword(mut self, name: &'static str, doc: &'static str) -> Self {
         self.reworded.push((name, doc));
         self
     }
 
-    /// A group's settings under the group's own rules.
+    /// Applies this group's rules (`without`, `heading` and `reword`) to the group's settings.
     pub(crate) fn applied_to(self, mut slots: Vec<Slot<'_>>) -> Vec<Slot<'_>> {
         slots.retain(|slot| !self.without.contains(&slot.field.name));
         for Slot { field, .. } in &mut slots {
@@ -229,7 +229,7 @@ impl Field {
         slots
     }
 
-    /// Its help. In a field's comment, another setting is mentioned as a flag in backticks.
+    /// The setting's help. A flag in backticks in its doc comment is spelt as each front end names that setting.
     pub fn help(&self) -> Message {
         Message::new(std::fmt::from_fn(|f| {
             for (place, part) in self.doc.split('`').enumerate() {
@@ -244,7 +244,7 @@ impl Field {
         }))
     }
 
-    /// The setting as a message names it.
+    /// The setting's name, as error messages give it.
     fn named(&self) -> Message {
         if self.is_positional { message!("`{}`", self.name) } else { message!("{}", setting(self.name)) }
     }
@@ -253,7 +253,7 @@ impl Field {
         if self.is_required && !is_given { Err(self.refusal("is required")) } else { Ok(()) }
     }
 
-    /// Checks it against the other settings. `changed` names all that differ from their defaults.
+    /// Checks this setting against the others. `changed` names all the settings that differ from their defaults.
     pub(super) fn check_beside(&self, changed: &[&'static str]) -> Result<()> {
         if !changed.contains(&self.name) {
             let lacking = self.required_unless.filter(|other| !changed.contains(other));
@@ -282,7 +282,7 @@ impl Field {
     }
 }
 
-/// A setting's declaration, with the place of its value.
+/// A setting's declaration, with a mutable reference to its value.
 pub struct Slot<'a> {
     pub(super) field: Field,
     value: &'a mut dyn AnySetting,
@@ -306,7 +306,7 @@ impl Slot<'_> {
         self.value.json()
     }
 
-    /// Its value as a result stores it, if a result does. `usual` is the same setting at its default.
+    /// The value to store in a result, or `None` if it is not stored. `usual` is the same setting at its default.
     pub(super) fn stored(&self, usual: &Slot) -> Option<Value> {
         let value = self.json();
         if self.field.is_hidden || (self.field.is_stored_only_if_given && value == usual.json()) {

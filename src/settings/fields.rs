@@ -1,4 +1,4 @@
-//! All the settings that a command declares, and settings by name as the command that would repeat them.
+//! The settings that a command declares, and the conversion of their values back into command-line arguments.
 
 use serde_json::{Map, Value};
 
@@ -10,12 +10,12 @@ use crate::error::Spelling;
 pub struct Fields {
     /// What the command does, in a line.
     pub about: &'static str,
-    /// What its help says after the settings.
+    /// The text that the command's help shows after the settings.
     pub after_help: String,
     pub all: Vec<Field>,
 }
 
-/// A value as it is typed. A list has commas, and a head within it has a point.
+/// A value as it is typed on the command line. Commas join a list, and a dot joins a head's block and index.
 pub(super) fn typed(value: &Value) -> String {
     let joined = |items: &[Value], mark: &str| items.iter().map(typed).collect::<Vec<_>>().join(mark);
     match value {
@@ -34,7 +34,7 @@ fn word(name: &str, value: &Value) -> Option<String> {
     }
 }
 
-/// Settings as flags, one word for each.
+/// Settings as command-line flags, one argument for each.
 pub(crate) fn words(settings: &Map<String, Value>) -> Vec<String> {
     settings.iter().filter_map(|(name, value)| word(name, value)).collect()
 }
@@ -45,7 +45,7 @@ pub(crate) fn items(value: &Value) -> &[Value] {
 }
 
 impl Field {
-    /// Its default as it would be typed, if it has one that help should show.
+    /// The setting's default as it would be typed, if it has one that the help should show.
     pub fn typed_default(&self) -> Option<String> {
         let is_shown = !self.is_required && !matches!(self.default, Value::Null | Value::Bool(_));
         Some(typed(&self.default)).filter(|text| is_shown && !text.is_empty())
@@ -81,17 +81,17 @@ impl Fields {
         self.find(name).map_or(Form::Text, |field| field.form)
     }
 
-    /// Whether a value is what a setting has when it is not given.
+    /// Whether `value` is the default of the setting `name`.
     pub(crate) fn is_default(&self, name: &str, value: &Value) -> bool {
         match value {
             Value::Null | Value::Bool(false) => true,
-            // These two declare no default, since an adapter may bring another.
+            // These two settings declare no default, since an adapter may supply its own.
             Value::String(word) if ["bos", "answer_space"].contains(&name) => word == "auto",
             _ => self.find(name).is_some_and(|field| field.default == *value),
         }
     }
 
-    /// The words of the command line that gives these settings: the positional ones, and then the flags.
+    /// The command-line arguments for these settings: the positional ones, and then the flags.
     pub(crate) fn arguments(&self, settings: &Map<String, Value>) -> Vec<String> {
         let positional = self.all.iter().filter(|field| field.is_positional);
         let values = positional.filter_map(|field| settings.get(field.name)).flat_map(items).map(typed);

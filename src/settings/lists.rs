@@ -13,23 +13,23 @@ use crate::engine::edges::Input;
 /// The most numbers in a list.
 const LONGEST: usize = 100_000;
 
-/// `1,2,4`, `1-6` (inclusive), `14:23` (half-open), or several of those with commas. Sorted, and never empty.
+/// A sorted, non-empty list of numbers: `1,2,4`, `1-6` (inclusive), `14:23` (half-open), or several joined by commas.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct List(pub(crate) Vec<usize>);
 
-/// A list without gaps. It is saved as `from:to`.
+/// A contiguous range of numbers, such as blocks. It is saved as `from:to`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Band(pub(crate) Range<usize>);
 
-/// `12.6,14.2`: each a block and a head.
+/// A list of attention heads, each written `block.head`: `12.6,14.2`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Heads(pub(crate) Vec<(usize, usize)>);
 
-/// `3.100,5.7`: each a block and a neuron.
+/// A list of MLP neurons, each written `block.neuron`: `3.100,5.7`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Neurons(pub(crate) Vec<(usize, usize)>);
 
-/// `logits`, which is no head, or `9.9.q,9.6`: each a block, a head, and perhaps one of its inputs. It is saved as text.
+/// Path patching's receivers: `logits` (the empty list), or heads with an optional input, `9.9.q,9.6`. Saved as text.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Receivers(pub(crate) Vec<(usize, usize, Option<Input>)>);
 
@@ -74,7 +74,7 @@ impl FromStr for List {
     }
 }
 
-/// As it could be typed: a run of three or more as `1-6`, and otherwise with commas.
+/// Writes the list as it could be typed: `1-6` if it is three or more consecutive numbers, and otherwise with commas.
 impl fmt::Display for List {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0[..] {
@@ -155,7 +155,7 @@ impl Serialize for Receivers {
     }
 }
 
-/// `7.4`, or `a7.h4` as in a circuit.
+/// Parses a block and a head or neuron: `7.4`, or `a7.h4` as a circuit names a head.
 fn block_and_unit(text: &str) -> Option<(usize, usize)> {
     let text = text.trim();
     let (block, unit) = text.strip_prefix('a').map_or(text.split_once('.'), |head| head.split_once(".h"))?;
@@ -184,7 +184,7 @@ impl FromStr for Bytes {
     }
 }
 
-/// The items in their order, each once.
+/// The distinct items, in order of first appearance.
 pub(crate) fn distinct<T: PartialEq + Clone>(items: &[T]) -> Vec<T> {
     items
         .iter()

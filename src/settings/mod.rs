@@ -31,7 +31,7 @@ use crate::error::{input, require};
 
 /// A command's settings, or a group of them that several commands share. Start from `default()`, and assign.
 pub trait Settings: Part + Default + Clone + Send + 'static {
-    /// What the command does, in a line, and what its help says after the settings.
+    /// The command's one-line summary, and the text that its help shows after the settings.
     #[doc(hidden)]
     fn help() -> (&'static str, String);
 
@@ -55,7 +55,7 @@ pub trait Settings: Part + Default + Clone + Send + 'static {
         slots(&mut self.clone()).iter().try_for_each(|slot| slot.field.check_beside(&changed))
     }
 
-    /// The defaults, changed by a JSON object of settings, and validated. Hyphens in names are read as underscores.
+    /// Builds and validates settings from a JSON object and the defaults. Hyphens in names are read as underscores.
     fn from_json(given: &Value) -> Result<Self> {
         let given = by_name(given)?;
         let mut settings = Self::default();
@@ -73,7 +73,7 @@ pub trait Settings: Part + Default + Clone + Send + 'static {
     }
 }
 
-/// Every setting of a struct, with those of its groups in their places.
+/// Every setting of a struct, in order, with its groups flattened.
 fn slots<S: Part>(settings: &mut S) -> Vec<Slot<'_>> {
     let mut slots = Vec::new();
     settings.add_slots(Field::new("", ""), &mut slots);
@@ -93,7 +93,7 @@ pub(crate) fn changed<S: Settings>(settings: &S) -> Vec<&'static str> {
     slots(&mut settings.clone()).iter().zip(slots(&mut usual)).filter_map(differing).collect()
 }
 
-/// The settings that a JSON object gives, under their fields' names. A null gives none.
+/// The settings in a JSON object, keyed by field name. A null counts as not given.
 pub(crate) fn by_name(given: &Value) -> Result<Map<String, Value>> {
     let given = given.as_object().ok_or_else(|| input!("the settings must be a map from names to values"))?;
     let mut named = Map::new();
@@ -104,7 +104,7 @@ pub(crate) fn by_name(given: &Value) -> Result<Map<String, Value>> {
     Ok(named)
 }
 
-/// The settings that a result stores. Any that it lacks, or that cannot be read, take their defaults.
+/// Reads the settings stored in a result. Any that are missing or unreadable take their defaults.
 pub(crate) fn as_stored<S: Settings>(stored: &Map<String, Value>) -> S {
     let mut settings = S::default();
     for mut slot in slots(&mut settings) {

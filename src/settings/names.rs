@@ -1,5 +1,5 @@
-//! Settings that name something. A setting's type says what, and the rest follows from that: a file is digested by its
-//! content and never overwritten, a recipe's paths are relative to the recipe, and a step can take it from another.
+//! Settings that name a file, a model or a prompt. The type decides the handling: a file is hashed by its content and
+//! never overwritten, a recipe's paths are relative to the recipe, and a step can take the value from an earlier step.
 
 use std::path::Path;
 
@@ -52,7 +52,7 @@ names! {
     AdapterFile is Adapter;
     /// A probe's directions, or a vector adapter.
     DirectionFile is Direction;
-    /// A file of JSON Lines, JSON, CSV or TSV. A recipe may hold its rows.
+    /// A file of JSON Lines, JSON, CSV or TSV. A recipe may give the rows inline instead.
     TableFile is Table;
     /// A file of plain text.
     TextFile is Passages;

@@ -13,24 +13,24 @@ use crate::tasks::labels::Labels;
 use crate::tasks::table::{Columns, PromptTemplate};
 use crate::tasks::{Order, TaskKind};
 
-/// The type of a setting. An error says what is expected, and its caller names the setting.
+/// A type that a setting may have. Its errors say what was expected, and the caller adds the setting's name.
 pub trait Setting: Serialize + Sized {
     const FORM: Form = Form::Text;
     const TAKES_MANY: bool = false;
 
     fn parse(text: &str) -> Result<Self, String>;
 
-    /// The words that it takes, each with its help, if it takes no others.
+    /// The allowed values, each with its help. Empty unless the setting is a choice among fixed words.
     fn choices() -> Vec<(String, &'static str)> {
         Vec::new()
     }
 
-    /// Its value for the check of a limit.
+    /// The value as a number, for checking the setting's limits.
     fn number(&self) -> Option<f64> {
         None
     }
 
-    /// Reads a number or a list as its text, where that keeps its meaning.
+    /// Reads a JSON value. A number or a list is converted to text and parsed, where that keeps its meaning.
     fn read(value: &Value, form: Form) -> Result<Self, String> {
         let is_list = matches!(form, Form::Numbers | Form::Heads | Form::Neurons | Form::Columns);
         let takes_numbers = !form.is_file() && !matches!(form, Form::Model | Form::Prompt | Form::Format);
@@ -133,7 +133,7 @@ numbers! {
     f64: Real, "it must be a number";
 }
 
-/// Makes settings of types that parse from text.
+/// Implements [`Setting`] for types that implement `FromStr`.
 macro_rules! parsed {
     ($($type:ty: $form:ident),*) => {$(
         impl $crate::settings::Setting for $type {
@@ -149,7 +149,7 @@ pub(crate) use parsed;
 
 parsed!(bool: Switch, String: Text, Device: Text, Columns: Columns, PromptTemplate: Text);
 
-/// Makes settings of enums. A variant's word is its name in serde, and its help is its comment.
+/// Implements [`Setting`] for enums. A variant is typed as its serde name, and its doc comment is its help.
 macro_rules! choices {
     ($($type:ty $(where not $left_out:path)?),*) => {$(
         impl $crate::settings::Setting for $type {

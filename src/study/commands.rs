@@ -1,4 +1,4 @@
-//! What a study knows of the commands: their settings, and what one can take from another.
+//! What a study knows of the commands: their settings, and which of them can come from an earlier step's result.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use crate::experiments::{ablate, cutoff, paths, strides};
 use crate::saved::Saved;
 use crate::settings::{Fields, Form};
 
-/// The settings that the study itself gives.
+/// The settings that the study controls, and that a recipe may not give.
 pub(super) const RESERVED: [&str; 5] = ["out", "json", "quiet", "force", "threads"];
 
 pub(super) fn fields_of(step: &Step) -> Result<&'static Fields> {
@@ -29,7 +29,7 @@ pub(super) fn takes(fields: &Fields, name: &str) -> bool {
     settings_of(fields).any(|own| own == name)
 }
 
-/// Whether a setting that is meant for every step that has it makes sense for this one.
+/// Whether a study-wide setting (from `[defaults]`, `[matrix]` or the command line) applies to this step.
 pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
     let own = |name: &str| step.matrix.get(name).or(step.settings.get(name)).map(|entry| &entry.value);
     let task = own("task").or(recipe.matrix.get("task").or(recipe.defaults.get("task")).map(|entry| &entry.value));
@@ -38,18 +38,18 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
     let uses_lab = recipe.steps.iter().any(is_of_lab);
     match (step.kind().as_str(), name) {
         (_, "model") => !own(name).is_some_and(Value::is_object),
-        // In a recipe that uses the lab, this is the lab's task.
+        // In a recipe that uses the lab, `task` means the lab's task, so other commands do not inherit it.
         (kind, "task") if !kind.starts_with("lab-") && uses_lab => false,
         (_, "task") => !step.settings.contains_key(name),
-        // Other commands have these names too, and they must not turn an ablation of programs into one of pairs.
+        // Other commands have these settings too. Inheriting them must not switch `ablate` from programs to pairs.
         ("ablate", "pairs" | "metric" | "uneven") => is_on_pairs,
         ("ablate", _) if ablate::ABOUT_PROGRAMS.contains(&name) => !is_on_pairs,
-        // These are positions in `record`'s prompts.
+        // A study-wide `positions` refers to the prompts of `record`.
         ("lens", "positions") => own(name).is_some(),
-        // For `lab train` these are a width and a rule, and here they are donors.
+        // For `lab train` these are a width and a mode, but for `lab graft` they name donor checkpoints.
         ("lab-graft", "mlp" | "embeddings") => false,
         ("lab-train", "family" | "blocks" | "heads" | "width" | "mlp") => own("from").is_none(),
-        // For other commands this is how often a model runs, and here it makes another model.
+        // For other commands `loops` is how often a model's blocks run, but for `lab train` it changes the model.
         ("lab-train", "loops") => own("from").is_none() && recipe.steps.iter().all(is_of_lab),
         ("lab-train", "embeddings") => own("from").is_some(),
         (kind, "text" | "words") if kind.starts_with("lab-") => {
@@ -61,9 +61,9 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
 
 /// How a setting can come from an earlier step.
 pub struct Link {
-    /// The kinds of that step's result.
+    /// The kinds of result that can supply the setting.
     pub kinds: &'static [&'static str],
-    /// A value for the setting while the recipe is checked.
+    /// A placeholder value for the setting, used while the recipe is checked.
     pub stand_in: &'static str,
 }
 
@@ -79,7 +79,7 @@ pub fn link(fields: &Fields, setting: &str) -> Option<Link> {
     }
 }
 
-/// What a later step's setting takes from the result in a folder.
+/// The value that a later step's `setting` takes from the result in `folder`.
 pub fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> {
     let named = |path: &Path| json!(path.display().to_string());
     Ok(match saved.kind.as_str() {

@@ -1,4 +1,4 @@
-//! `study --dry-run`: the tasks, with what each would cost. It fetches no weights, and for aliases nothing.
+//! `study --dry-run`: lists the tasks with their estimated costs. It downloads no weights, and nothing for an alias.
 
 use std::collections::BTreeMap;
 use std::path::Path;

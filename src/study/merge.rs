@@ -21,7 +21,7 @@ pub(super) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) 
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or("")
 }
 
-/// The settings that one of a matrix's axes sets: its own, and any others in its tables.
+/// The settings that one matrix axis sets: the one that it is named after, and any others in its tables.
 pub(super) fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) -> Vec<(String, &'a Message)> {
     let tables = value.as_array().into_iter().flatten().filter_map(Value::as_object);
     [axis].into_iter().chain(tables.flat_map(Map::keys)).map(|name| (name.replace('-', "_"), place)).collect()
@@ -58,7 +58,7 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, fields: &Fields, forced: Entr
         .iter_mut()
         .chain(&mut matrix)
         .for_each(|(name, entry)| relocate(&recipe.folder, fields.form(name), &mut entry.value));
-    // A forced value ends its axis, but keeps the table that it has there.
+    // A value from the command line replaces its matrix axis. If the axis has a table for that value, the table stays.
     matrix.retain(|axis, Entry { value, .. }| {
         let Some(forced) = forced.get(axis) else { return true };
         let table = value.as_array().into_iter().flatten().find(|table| table[axis] == forced.value).cloned();
@@ -81,7 +81,7 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, fields: &Fields, forced: Entr
     Ok((entries, matrix))
 }
 
-/// Makes a path relative to the recipe's folder. A model or a format is one only if that folder has it.
+/// Resolves a path against the recipe's folder. A model or a format counts as a path only if it exists there.
 fn relocate(folder: &Path, form: Form, value: &mut Value) {
     let may_be_path = form.is_checkpoint() || form == Form::Format;
     match value {

@@ -34,7 +34,7 @@ use recipe::Recipe;
 pub use commands::{link, taken_from};
 
 settings! {
-    /// Run a recipe of commands, here or on Slurm, into one report
+    /// Run a recipe (a TOML list of commands) locally or on Slurm, and write one report
     #[help(format!("Built-in recipes: {}.\n\nExample:\n  chainprobe study quick --model smollm2-135m --dry-run", recipe::names()))]
     pub(crate) struct StudySettings {
         /// A TOML file, or the name of a built-in recipe
@@ -42,21 +42,21 @@ settings! {
         pub recipe: String,
         /// Use this model in place of the recipe's. It may be given many times
         pub model: Vec<ModelName>,
-        /// Use the pairs of this file in every step that takes some
+        /// Use the prompt pairs in this file for every step that takes pairs
         pub pairs: Option<TableFile>,
-        /// For every task on pairs: refuse, skip or align
+        /// What every task does with a pair whose prompts differ in token count: refuse, skip or align
         pub uneven: Option<String>,
         /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
         #[rules(form(Form::Columns))]
         pub set: Vec<String>,
-        /// For every task: auto, cpu, cuda or cuda:N
+        /// The device of every task: auto, cpu, cuda or cuda:N
         pub device: Option<String>,
-        /// For every task: f32, bf16 or split
+        /// The dtype of every task: f32, bf16 or split
         pub dtype: Option<String>,
-        /// For every task: the memory to use, such as 4GB
+        /// The memory that each task may use, such as 4GB
         #[rules(form(Form::Size))]
         pub memory: Option<String>,
-        /// For every task: the seed
+        /// The random seed of every task
         pub seed: Option<u64>,
         /// CPU threads
         #[rules(within(1, 1024), usually("all, or on Slurm 4 for each task"))]
@@ -65,7 +65,7 @@ settings! {
         pub dry_run: bool,
         pub cluster: slurm::Cluster,
         pub output: Output,
-        /// On Slurm: the one task to run, or the number of tasks to write the report
+        /// On Slurm: the index of the task to run. The index after the last task writes the report
         #[rules(hidden, needs(&["plan"]))]
         pub task: Option<usize>,
         /// On Slurm: the digest of the plan that was submitted
@@ -74,9 +74,9 @@ settings! {
     }
 }
 
-/// What a study comes to.
+/// What running a study returns.
 pub(crate) enum Outcome {
-    /// With what went wrong, if only some of its tasks could be done.
+    /// The study's result. `failure` is set if only some of its tasks succeeded.
     Done { done: Box<Done>, failure: Option<Error> },
     /// The plan of a dry run, or the jobs that were submitted.
     Text(String),
@@ -95,7 +95,7 @@ pub fn run(settings: &Value, progress: Arc<dyn Progress>) -> Result<Done> {
     }
 }
 
-/// As [`run`], with any of the command's flags.
+/// Like [`run`], but accepts all of the command's flags, including `dry_run` and those for Slurm.
 pub(crate) fn run_within(settings: &Value, context: Context) -> Result<Outcome> {
     let study = StudySettings::from_json(settings)?;
     let line = runs::line_of("study", &Fields::of::<StudySettings>(), &crate::settings::by_name(settings)?);
@@ -103,7 +103,7 @@ pub(crate) fn run_within(settings: &Value, context: Context) -> Result<Outcome> 
     runs::on_threads(study.threads, || study.run(&context))
 }
 
-/// A plan in its folder.
+/// Runs a plan's tasks in the study's folder.
 struct Runner<'a> {
     plan: &'a Plan,
     out: &'a Path,
@@ -177,7 +177,7 @@ impl StudySettings {
         Ok(Outcome::Done { done: Box::new(done), failure })
     }
 
-    /// The settings that the command gives its tasks, each as `name=value` or `step.name=value`.
+    /// The settings that the command line passes to the tasks, each as `name=value` or `step.name=value`.
     fn overrides(&self) -> Vec<String> {
         let seed = self.seed.map(|seed| seed.to_string());
         let shared = [
@@ -192,7 +192,7 @@ impl StudySettings {
         shared.chain(self.set.clone()).collect()
     }
 
-    /// A job that books a GPU must use it or fail, and not fall back to the CPU.
+    /// Sets the device to CUDA if the Slurm jobs request GPUs, so that they use them or fail, and never fall back.
     fn use_booked_gpus(&mut self, recipe: &Recipe, context: &Context) -> Result<()> {
         if !self.cluster.books_gpus() {
             return Ok(());
@@ -214,7 +214,7 @@ impl StudySettings {
 }
 
 impl Runner<'_> {
-    /// Each task's result, and whether all were there already.
+    /// Runs the tasks in order. Returns each task's result, and whether all of them were reused.
     fn run_all(&self) -> Result<(Vec<Result<Saved>>, bool)> {
         let progress = self.context.progress();
         let mut results = Vec::<Result<Saved>>::new();
@@ -238,7 +238,7 @@ impl Runner<'_> {
         Ok((results, all_reused))
     }
 
-    /// A finished task's result.
+    /// Loads a finished task's result. It fails instead of computing one.
     fn recall(&self, index: usize) -> Result<Saved> {
         self.run(index, true, &|parent| self.recall(parent)).map(|done| done.saved)
     }
@@ -267,7 +267,7 @@ impl Runner<'_> {
     }
 }
 
-/// It is the user's error only if every task's is.
+/// The study's error, if any task failed. It counts as an input error only if every failure was one.
 fn failure(plan: &Plan, results: &[Result<Saved>]) -> Option<Error> {
     let failures: Vec<(&Task, &Error)> =
         plan.tasks.iter().zip(results).filter_map(|(task, result)| Some((task, result.as_ref().err()?))).collect();

@@ -20,12 +20,12 @@ use crate::settings::{Form, words};
 use crate::tasks::Format;
 use crate::{Error, Result, files};
 
-/// Slurm's usual limit on an array is 1,001.
+/// The most tasks in a study. Slurm's usual limit on a job array is 1,001.
 const MOST_TASKS: usize = 1000;
 
 pub(super) struct Plan {
     pub title: String,
-    /// Step by step. A task needs only earlier ones.
+    /// The tasks, in the order of the recipe's steps. A task depends only on earlier ones.
     pub tasks: Vec<Task>,
     /// Whether the command line changed settings that affect results, other than the model.
     pub altered: bool,
@@ -38,24 +38,24 @@ pub(super) struct Plan {
 pub(super) struct Task {
     pub name: String,
     pub step: String,
-    /// The kind of its result.
+    /// The task's command, written as a result's kind, such as `lab-train`.
     pub command: String,
     pub fields: &'static Fields,
     pub settings: Map<String, Value>,
-    /// Its settings as they are parsed, with stand-ins for those of `links` and `rows`.
+    /// The task's parsed settings, with placeholders for those in `links` and `rows`.
     pub parsed: Box<dyn AnyExperiment>,
-    /// Settings that come from the results of other tasks.
+    /// The settings that come from other tasks' results, each with the index of that task.
     pub links: Vec<(String, usize)>,
-    /// Settings whose file is written out in the recipe.
+    /// The table settings whose rows are written inline in the recipe, each with its rows.
     pub rows: Vec<(String, Vec<Value>)>,
     pub published: Vec<Published>,
-    /// Its place in the matrices, its own and those of the tasks that it needs.
+    /// The task's value on each matrix axis, including the axes of the tasks that it depends on.
     pub axes: Axes,
 }
 
 pub(super) type Axes = BTreeMap<String, Value>;
 
-/// What a setting that names a file or a model stands for. A model that cannot be opened fails its own tasks later.
+/// Identifies a setting's file or model by content, for the digest. An unreadable model fails its own tasks later.
 fn content(form: Form, value: &str) -> Result<String> {
     Ok(match form {
         _ if form.is_checkpoint() && Path::new(value).join("config.json").exists() => {
@@ -73,7 +73,7 @@ fn hub_id(name: &str) -> String {
     aliases::find(name).map_or(name, |alias| alias.id).to_lowercase()
 }
 
-/// Whether a recipe in a folder means this model by a name.
+/// Whether `name`, written in a recipe in `folder`, refers to `model`.
 fn is_named(model: &str, name: &str, folder: &Path) -> bool {
     hub_id(model) == hub_id(name) || Path::new(model) == folder.join(name)
 }
@@ -84,7 +84,7 @@ impl Task {
         self.links.iter().find(|(linked, _)| linked == setting).map(|&(_, parent)| parent)
     }
 
-    /// Whether it makes or runs a model of the lab's, and so has none to download.
+    /// Whether the task makes or runs a lab model, and so has no model to download.
     pub fn is_in_lab(&self) -> bool {
         (self.command.starts_with("lab-") && self.command != "lab-corpus") || self.parent("model").is_some()
     }
@@ -95,7 +95,7 @@ impl Task {
 }
 
 impl Plan {
-    /// `overrides` are `name=value` or `step.name=value`.
+    /// Expands a recipe into its tasks. Each of `overrides` is `name=value` or `step.name=value`.
     pub fn new(recipe: &Recipe, models: &[String], overrides: &[String]) -> Result<Self> {
         let fields = recipe.steps.iter().map(fields_of).collect::<Result<Vec<_>>>()?;
         let mut forced = vec![Entries::new(); fields.len()];
@@ -146,7 +146,7 @@ impl Plan {
             "{}: no step of this recipe runs a given model",
             setting("model")
         );
-        // With a text of the user's for every step, none needs to be sampled.
+        // If the user gives every step a text, the `lab corpus` steps that would sample one are dropped.
         let has_text = overrides.iter().any(|text| text.starts_with("text="));
         let steps = recipe.steps.iter().zip(&fields).zip(forced);
         for ((step, fields), forced) in steps.filter(|((step, _), _)| !(has_text && step.kind() == "lab-corpus")) {
@@ -191,7 +191,7 @@ impl Plan {
         Ok(files::digest(json!([VERSION, tasks]).to_string()))
     }
 
-    /// What it is about, for its folder's name.
+    /// The name of the folder that the study goes under: `lab`, its only model, or else `studies`.
     pub fn subject(&self) -> &str {
         match self.tasks.first().map(Task::model) {
             _ if self.tasks.iter().any(Task::is_in_lab) => "lab",
@@ -230,7 +230,7 @@ impl Plan {
                 .flat_map(|(axes, _)| values.iter().map(move |value| (with(axes, value), Vec::new())))
                 .collect();
         }
-        // A task that takes from an earlier step is made once for each of that step's tasks that it agrees with.
+        // A step that takes a value from an earlier step gets a task for each earlier task with matching axes.
         for (name, entry) in
             entries.iter().filter(|(name, entry)| entry.value.is_object() && !matrix.contains_key(*name))
         {
@@ -277,7 +277,7 @@ impl Plan {
             );
             let mut entries = entries.clone();
             let mut links = links.clone();
-            // A task runs on the model of the one that it takes from, unless its step names another.
+            // A task runs on the model of the task that it takes a value from, unless its step names another.
             let leader = links.iter().find(|(_, parent)| !self.tasks[*parent].command.starts_with("lab-")).cloned();
             if let Some((link, parent)) = leader.filter(|_| !step.settings.contains_key("model")) {
                 let parent = &self.tasks[parent];
@@ -285,7 +285,7 @@ impl Plan {
                 entries.insert("model".into(), Entry { value: json!(parent.model()), place });
                 links.extend(parent.parent("model").map(|trained| ("model".into(), trained)));
             }
-            // A model of the lab's goes on with the seed that it began with, unless it is given another.
+            // A lab step keeps the seed of the checkpoint that it continues from, unless it is given another.
             if let Some(seed) = axes.get("seed").filter(|_| step.kind().starts_with("lab-")) {
                 entries
                     .entry("seed".into())
@@ -337,7 +337,7 @@ pub(super) fn read(kind: &str, mut settings: Map<String, Value>) -> Result<Box<d
     (experiments::entry(kind)?.read)(&settings.into())
 }
 
-/// Checks a task's settings, and blames the line that gave a bad one.
+/// Builds a task and checks its settings. An error names the recipe line that gave the bad value.
 fn task(
     step: &Step,
     fields: &'static Fields,

@@ -1,4 +1,4 @@
-//! A recipe as it is written, with the line of every key.
+//! Parses a recipe's TOML, keeping the line number of every key for error messages.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -68,15 +68,15 @@ pub(super) struct Entry {
     pub place: Message,
 }
 
-/// By name, with underscores.
+/// Settings by name. Hyphens in the names are replaced by underscores.
 pub(super) type Entries = BTreeMap<String, Entry>;
 
 pub(super) struct Recipe {
     pub title: String,
-    /// What its paths are relative to.
+    /// The folder that the recipe's paths are relative to.
     pub folder: PathBuf,
     pub defaults: Entries,
-    /// Each value is a list.
+    /// The recipe's `[matrix]`: for each setting, the list of values to run with.
     pub matrix: Entries,
     pub steps: Vec<Step>,
 }
@@ -87,24 +87,24 @@ pub(super) struct Step {
     pub settings: Entries,
     pub matrix: Entries,
     pub published: Vec<Published>,
-    /// The one model of the study that the step runs on.
+    /// If set, the step runs only on this one of the study's models.
     pub only_for: Option<String>,
 }
 
-/// A published figure, and where ours is in the step's result.
+/// A published number, and where to find our measurement of it in the step's result.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Published {
-    /// Without a model, it is compared with the mean over the seeds.
+    /// The model that the number is for. Without one, it is compared with the mean over the seeds.
     pub model: Option<String>,
-    /// The one task of the lab's that it is for.
+    /// The lab task that the number is for.
     pub task: Option<String>,
-    /// The settings that a task must have for it to be that task's.
+    /// The settings that a task must have to be compared with the number.
     #[serde(default)]
     pub when: BTreeMap<String, Value>,
     pub figure: String,
-    /// Keys and indices with slashes between them. `depth=24` picks the element of a list that has that value,
-    /// and `last` its last.
+    /// The path to our number in `result.json`: keys and indices joined by slashes. In a list, `depth=24` picks the
+    /// element that has that value, and `last` picks the last element.
     pub field: String,
     pub value: f64,
 }
@@ -128,7 +128,7 @@ pub(super) fn names() -> String {
 }
 
 impl Recipe {
-    /// A built-in recipe's name, or a path.
+    /// Opens a built-in recipe by its name, or a recipe file by its path.
     pub fn open(name: &str) -> Result<Self> {
         if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             return Self::parse(text, Path::new(name));
@@ -168,7 +168,7 @@ impl Recipe {
 }
 
 impl Step {
-    /// That of its result.
+    /// The kind of the step's result: its command with hyphens for spaces, such as `lab-train`.
     pub fn kind(&self) -> String {
         self.command.value.as_str().unwrap_or_default().replace(' ', "-")
     }

@@ -3,24 +3,24 @@
 /// Each short option that matters here, with its long name.
 const SHORT: [(&str, &str); 4] = [("-a", "array"), ("-c", "cpus-per-task"), ("-d", "dependency"), ("-G", "gpus")];
 
-/// One option, however it was typed.
+/// One `sbatch` option from the user, in any of its spellings.
 #[derive(Clone)]
 struct Given {
-    /// Empty for a short option that is only handed on.
+    /// The option's long name. Empty for a short option that is only passed through.
     name: String,
     value: String,
-    /// The words that `sbatch` is given for it.
+    /// The arguments that pass this option to `sbatch`.
     words: Vec<String>,
 }
 
 pub(super) struct Options(Vec<Given>);
 
-/// What one job asks of its own.
+/// What one Slurm job of a study needs, besides the user's options.
 pub(super) struct Request<'a> {
     pub tasks: usize,
-    /// The jobs that it waits for.
+    /// The ids of the jobs that this job waits for.
     pub after: &'a [&'a str],
-    /// Whether it only writes the report, which needs no GPU and one CPU.
+    /// Whether this job only writes the report, which needs no GPU and one CPU.
     pub is_report: bool,
     pub cpus: usize,
 }
@@ -39,7 +39,7 @@ impl Given {
         }
     }
 
-    /// The counts of GPUs that it books, as they are written.
+    /// The GPU requests in this option, as they are written.
     fn gpus(&self) -> Vec<&str> {
         match self.name.as_str() {
             "gres" | "tres-per-task" => self.value.split(',').filter(|resource| is_gpu(resource)).collect(),
@@ -48,7 +48,7 @@ impl Given {
         }
     }
 
-    /// What is left of it for a job without GPUs.
+    /// This option without its GPU requests. `None` if nothing else is left.
     fn without_gpus(&self) -> Option<Self> {
         if ["gres", "tres-per-task"].contains(&self.name.as_str()) {
             let others: Vec<&str> = self.value.split(',').filter(|resource| !is_gpu(resource)).collect();
@@ -58,13 +58,13 @@ impl Given {
     }
 }
 
-/// Whether a resource such as `gpu:h100:1` or `gres/gpu=1` is of GPUs.
+/// Whether a resource is a GPU, as `gpu:h100:1` and `gres/gpu=1` are.
 fn is_gpu(resource: &str) -> bool {
     resource.trim().trim_start_matches("gres/").split([':', '=']).next() == Some("gpu")
 }
 
 impl Options {
-    /// A word that is no option is the value of the one before it.
+    /// Parses `sbatch` arguments. One that does not start with `-` is the value of the option before it.
     pub fn parse<'a>(words: impl IntoIterator<Item = &'a String>) -> Self {
         let mut all: Vec<Given> = Vec::new();
         for word in words {
@@ -83,18 +83,18 @@ impl Options {
         self.0.iter().flat_map(Given::gpus).any(|count| count.rsplit([':', '=']).next() != Some("0"))
     }
 
-    /// As in `sbatch`, the last one counts.
+    /// The value of an option. If it is repeated, the last one counts, as in `sbatch`.
     fn value(&self, name: &str) -> Option<&str> {
         self.0.iter().rfind(|given| given.name == name).map(|given| given.value.as_str())
     }
 
-    /// All the options of one job.
+    /// The `sbatch` arguments of one job: the user's options, merged with what the job needs.
     pub fn merged(&self, Request { tasks, after, is_report, cpus }: Request) -> Vec<String> {
-        // The indices are the study's own. The user's `%4` limits how many run at once.
+        // The study sets the array's indices. Of the user's `--array`, only the limit on running tasks (`%4`) is kept.
         let limit = self.value("array").and_then(|array| array.split_once('%')).map(|(_, limit)| format!("%{limit}"));
         let mut words = vec![format!("--array=0-{}{}", tasks - 1, limit.unwrap_or_default())];
 
-        // Slurm cannot mix "any of" with "all of". A job that waits for ours waits for the user's through them.
+        // Slurm cannot mix "any of" (`?`) with "all of". A later job waits for the user's `?` through our first jobs.
         let theirs = self.value("dependency").filter(|own| after.is_empty() || !own.contains('?'));
         let ours = (!after.is_empty()).then(|| format!("afterany:{}", after.join(":")));
         let dependencies: Vec<&str> = ours.as_deref().into_iter().chain(theirs).collect();

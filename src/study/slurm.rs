@@ -26,7 +26,7 @@ const REPORT: &str = "study.report";
 settings! {
     /// How a study is submitted to Slurm.
     pub(crate) struct Cluster in "Slurm" {
-        /// Submit the tasks to Slurm, and return
+        /// Submit the tasks to Slurm, and exit without waiting for them
         pub slurm: bool,
         /// The partition of every job
         #[rules(needs(&["slurm"]))]
@@ -34,7 +34,7 @@ settings! {
         /// The GPUs of every task, such as 1 or h100:1. It implies `--device cuda`
         #[rules(needs(&["slurm"]), form(Form::Label))]
         pub gpus: Option<String>,
-        /// The chainprobe that the tasks run, such as a CUDA build
+        /// The chainprobe executable that the tasks run, such as a CUDA build
         #[rules(needs(&["slurm"]), form(Form::Path), usually("this one"))]
         pub binary: Option<String>,
         /// The time limit of every job, such as 2:00:00
@@ -49,7 +49,7 @@ settings! {
 /// A job that Slurm has accepted.
 struct Submitted {
     id: String,
-    /// Slurm names it if there are several.
+    /// The job's cluster, which Slurm reports if there are several.
     cluster: Option<String>,
 }
 
@@ -65,7 +65,7 @@ impl Cluster {
         self.options().books_gpus()
     }
 
-    /// A job's program. `--binary` is not started here or for the report, where its driver may be missing.
+    /// The executable for a job. `--binary` never runs here or for the report, where its GPU driver may be missing.
     fn program(&self, own: Option<&Path>, is_report: bool) -> Result<PathBuf> {
         let Some(binary) = self.binary.as_ref().filter(|_| !is_report) else {
             return own
@@ -101,11 +101,11 @@ pub(super) fn result_of(out: &Path, task: &str) -> Result<Saved> {
     saved.ok_or_else(|| input!("{} has no result; its job's log says why", out.join(task).display()))
 }
 
-/// The shell command that runs this study again, short of the number of a task.
+/// The shell command that a job runs: this study again, with `--task` still to be appended.
 fn command(study: &StudySettings, digest: &str, program: &Path) -> Result<String> {
     let folder = std::env::current_dir().map_err(|e| failure!("cannot find the current folder: {e}"))?;
     let mut settings = study.to_json();
-    // These are for the submission alone.
+    // The Slurm settings, `json` and `quiet` apply only to the submission, so the jobs do not get them.
     let of_cluster = study.cluster.to_json();
     settings.retain(|name, _| !["json", "quiet"].contains(&name.as_str()) && !of_cluster.contains_key(name));
     settings.insert("plan".into(), digest.into());
@@ -118,7 +118,7 @@ fn command(study: &StudySettings, digest: &str, program: &Path) -> Result<String
     Ok(format!("cd {} && exec {}", shell_word(&folder.display().to_string()), line.join(" ")))
 }
 
-/// Gives what is to be printed. `own` starts the command line, if this process's program does not.
+/// Submits the jobs, and returns the text to print. `own` is chainprobe's launcher, if not this process's executable.
 pub(super) fn submit(
     study: &StudySettings,
     plan: &Plan,
@@ -158,7 +158,7 @@ pub(super) fn submit(
         let after: Vec<&str> = needs.iter().map(|step| ids[step].id.as_str()).collect();
         let cpus = study.threads.unwrap_or(USUAL_CPUS);
         let merged = options.merged(Request { tasks: count, after: &after, is_report: name == REPORT, cpus });
-        // Half a study would never get its report.
+        // If a submission fails, cancel the earlier jobs: half a study would never get its report.
         let job = sbatch(&[own, merged].concat(), &script).inspect_err(|_| ids.values().for_each(Submitted::cancel))?;
         submitted.push(json!({ "step": name, "job": job.id, "cluster": job.cluster, "tasks": count }));
         ids.insert(name, job);

@@ -1,4 +1,4 @@
-//! The lab's results in groups that differ only in their seed, and their figures with mean, spread and every seed.
+//! Groups the lab's results into arms: runs that differ only in their seed. Gives each metric's mean and spread.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,15 +15,15 @@ use crate::stats::{deviation, mean};
 pub(crate) const BARS: &str = "With several seeds, a marker is their mean and a bar their range.";
 
 pub(crate) struct Arm<'a, T> {
-    /// Its study's step, or else its kind.
+    /// The study step that the arm's runs come from, or outside a study their kind of result.
     pub step: &'a str,
-    /// What tells it from the others of its step.
+    /// The settings that distinguish this arm from the other arms of its step.
     pub axes: BTreeMap<String, Value>,
-    /// There is at least one.
+    /// The arm's runs, each with its outcome. There is at least one.
     pub runs: Vec<(&'a Saved, T)>,
 }
 
-/// One figure of an arm, for each seed that has it.
+/// One metric of an arm, as `(seed, value)` for each seed that has it.
 pub(crate) struct Spread(pub Vec<(u64, f64)>);
 
 pub(crate) fn arms<'a, T: DeserializeOwned>(
@@ -58,7 +58,7 @@ pub(crate) fn arms<'a, T: DeserializeOwned>(
 }
 
 impl<T> Arm<'_, T> {
-    /// Without the axes that a figure shows in another way.
+    /// The arm's label, leaving out the axes in `shown`, which the plot shows in another way.
     pub fn label(&self, shown: &[&str]) -> String {
         let axes = self.axes.iter().filter(|(name, _)| !shown.contains(&name.as_str()));
         axes.fold(self.step.to_owned(), |label, (name, value)| {
@@ -84,20 +84,20 @@ impl Spread {
         (!self.0.is_empty()).then(|| mean(self.values()))
     }
 
-    /// `mean ± deviation`.
+    /// Formats the values as `mean ± standard deviation`.
     pub fn text(&self, decimals: usize) -> String {
         let spread = deviation(&self.values()).map_or(String::new(), |spread| format!(" ± {spread:.decimals$}"));
         self.mean().map_or(String::new(), |mean| format!("{mean:.decimals$}{spread}"))
     }
 
-    /// The mean, with a bar over the range of the seeds.
+    /// A point at `x` for the mean, with an error bar over the range of the seeds.
     pub fn at(&self, x: f64) -> Option<Point> {
         let range = [f64::min, f64::max].map(|pick| self.values().into_iter().reduce(pick).unwrap_or(0.0));
         Some(Point::new(x, self.mean()?).within((self.0.len() > 1).then_some(range)))
     }
 }
 
-/// Each row is an arm's label, a figure's name, and its values.
+/// A table of metrics over seeds. Each of `rows` is an arm's label, a metric's name, and its values.
 pub(crate) fn table(name: &'static str, rows: impl IntoIterator<Item = (String, String, Spread)>) -> Option<Table> {
     let row = |(arm, figure, spread): (String, String, Spread)| {
         let each: Vec<String> = spread.0.iter().map(|(seed, value)| format!("{seed}: {value:.3}")).collect();

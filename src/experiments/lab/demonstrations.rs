@@ -1,4 +1,4 @@
-//! Whether a model of `rhm` learns from its demonstrations: its accuracy against their number.
+//! In-context learning on the task `rhm`: accuracy against the number of demonstrations in the prompt.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use crate::engine::Model;
 use crate::stats::mean;
 
 const COUNTS: [usize; 5] = [1, 5, 10, 20, 40];
-/// Among the task's conditions: held-out strings, and new grammars.
+/// The indices of the test conditions that are used: held-out strings, and new grammars.
 const CONDITIONS: [usize; 2] = [1, 2];
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,8 +23,8 @@ pub struct Test {
     pub lookup: f64,
 }
 
-/// The chance of being right for a guesser with no grammar. Among the row's earlier pairs of leaves that begin as its
-/// last pair does, it takes a commonest ending. Without any such pair it is wrong.
+/// The expected accuracy of a baseline that knows no grammar. Among the row's earlier leaf pairs that start like its
+/// last pair, it guesses the commonest second symbol, breaking ties at random. With no such pair it is wrong.
 fn lookup(ids: &[u32], separator: Option<u32>) -> f64 {
     let strings = ids.split(|&id| Some(id) == separator);
     let pairs: Vec<[u32; 2]> = strings.flat_map(|string| string.as_chunks().0).copied().collect();
@@ -35,7 +35,7 @@ fn lookup(ids: &[u32], separator: Option<u32>) -> f64 {
     mean(endings.iter().filter(|&&ending| Some(count(ending)) == most).map(|&ending| ending == answer))
 }
 
-/// Empty for any other task.
+/// Tests the model at each number of demonstrations. Returns no tests unless the task is `rhm`.
 pub(super) fn run(model: &Model, task: &Task, samples: usize) -> Result<Vec<Test>> {
     let mut tests = Vec::new();
     for condition in CONDITIONS {

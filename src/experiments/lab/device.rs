@@ -1,4 +1,4 @@
-//! Where the lab's commands run.
+//! The device that the lab's commands run on, and the model that their results record.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -13,12 +13,12 @@ use crate::saved::{Loops, ModelUsed};
 use crate::settings::{Bytes, settings};
 
 settings! {
-    /// Where one of the lab's commands runs.
+    /// The device that a lab command runs on.
     pub struct DeviceSettings in "Device" {
-        /// cpu, auto, cuda or cuda:N. The arithmetic is f32 on each
+        /// The device: cpu, auto, cuda or cuda:N. The arithmetic is always f32
         #[rules(stored_only_if_given)]
         pub device: Device = Device::Cpu,
-        /// The GPU's memory to use, such as 4GB; on the CPU, each thread's
+        /// How much GPU memory to use, such as 4GB. On the CPU, the limit for each thread
         #[rules(stored_only_if_given, usually("most of the GPU's"))]
         pub memory: Option<Bytes>,
         /// Which kernels do the arithmetic
@@ -28,7 +28,7 @@ settings! {
 }
 
 impl DeviceSettings {
-    /// Refuses a device that cannot be opened. The options' device is never `auto`.
+    /// Opens the device, and returns engine options in which `auto` is resolved. Fails if it cannot be opened.
     pub(super) fn open(&self, caller: &Caller) -> Result<Options> {
         let Self { device, memory, kernels } = *self;
         let mut options = Common { device, memory, kernels, dtype: Some(Dtype::F32), ..Common::default() }.options();
@@ -39,7 +39,7 @@ impl DeviceSettings {
     }
 }
 
-/// The model that a command of the lab's is about. Without an id, it is the one in the result's own folder.
+/// The model that a lab command's result records. Without an `id`, it is the checkpoint in the result's own folder.
 pub(super) struct Bench {
     id: Option<String>,
     layers: usize,
@@ -52,12 +52,12 @@ impl Bench {
         Self { id: id.map(String::from), layers: shape.layers, loops: Loops::of(shape), device }
     }
 
-    /// For a model that the result itself holds.
+    /// Describes a model that the command creates and saves in its result's folder.
     pub fn making(net: &Net, device: Device) -> Self {
         Self::new(None, &net.architecture, device)
     }
 
-    /// A GPU rounds otherwise than the CPU, so its result is another. Which GPU it is changes nothing.
+    /// Starts a job whose digest tells CPU from GPU, since they round differently. Which GPU is used does not count.
     pub fn job(self, settings: &impl Experiment) -> Result<JobBuilder<Self>> {
         let is_on_cpu = self.device == Device::Cpu;
         let job = JobBuilder::new(Rc::new(self), settings)?;

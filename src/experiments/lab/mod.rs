@@ -1,6 +1,6 @@
 //! The lab: small models trained from scratch, saved as ordinary Hugging Face checkpoints. `docs/lab.md` has the protocols.
 //!
-//! It runs on the one decoder. The engine and the other experiments know nothing of it.
+//! The lab uses the same engine as every other command. The engine and the other experiments do not depend on it.
 
 pub mod corpus;
 pub mod graft;

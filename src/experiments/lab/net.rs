@@ -1,4 +1,4 @@
-//! A small model's weights as one list of numbers, under the names that transformers gives them.
+//! A small model's weights as one flat vector, with the tensor names that transformers uses.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,9 +16,9 @@ use crate::error::{input, require};
 use crate::random::Random;
 use crate::{Result, files};
 
-/// The most weights in a model of the lab's.
+/// The most parameters that a lab model may have.
 const MOST_WEIGHTS: usize = 200_000_000;
-/// The deviation of a fresh matrix, unless an initialisation rate is given.
+/// The standard deviation of a randomly initialised matrix, unless an initialisation rate is given.
 pub(super) const DEVIATION: f64 = 0.02;
 /// The key of `config.json` that holds a checkpoint's [`Origin`].
 const ORIGIN: &str = "chainprobe";
@@ -29,7 +29,7 @@ const ORIGIN: &str = "chainprobe";
 pub enum Family {
     /// Learned positions, LayerNorm, biases, and a tied output head
     Gpt2,
-    /// Rotary positions, RMS norm, a gated MLP, and an output head of its own
+    /// Rotary positions (RoPE), RMSNorm, a gated MLP, and an untied output head
     Llama,
 }
 
@@ -54,18 +54,18 @@ pub(crate) struct Shape {
     pub heads: usize,
     pub width: usize,
     pub mlp: usize,
-    /// Of a `llama`'s rotary positions.
+    /// The base of a `llama`'s rotary position embeddings (`rope_theta`).
     pub rope_base: f64,
-    /// How many times its blocks run, if it is looped.
+    /// How many times the blocks run, if the model is looped.
     pub passes: Option<usize>,
 }
 
-/// How fresh matrices are drawn. All are normal.
+/// How matrices are initialised. All are drawn from a normal distribution.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Init {
-    /// The deviation is fan_in^(−rate), or without a rate [`DEVIATION`].
+    /// The standard deviation is fan_in^(−rate), or [`DEVIATION`] if there is no rate.
     pub rate: Option<f64>,
-    /// Whether that of the matrices which write to the stream is divided by √(2 · layers), as in transformers' GPT-2.
+    /// Whether matrices that write to the residual stream are divided by √(2 · layers), as in transformers' GPT-2.
     pub is_scaled: bool,
 }
 
@@ -88,7 +88,7 @@ pub(crate) struct Slot {
     pub block: Option<usize>,
     /// GPT-2 stores a block's matrices as `[inputs, outputs]`.
     pub transposed: bool,
-    /// Its numbers among all of the model's.
+    /// The tensor's range within the model's flat vector of weights.
     pub range: Range<usize>,
 }
 
@@ -124,7 +124,7 @@ impl Shape {
     }
 }
 
-/// What a checkpoint records of its task, if it is the lab's.
+/// The task that a checkpoint's config records, if the lab wrote it.
 pub(crate) fn origin(checkpoint: &Checkpoint) -> Result<Option<Origin>> {
     let unreadable = |e| input!("{}: `{ORIGIN}` in config.json is not the record of a task ({e})", checkpoint.id());
     checkpoint.config().get(ORIGIN).map(|record| Origin::deserialize(record).map_err(unreadable)).transpose()
@@ -137,7 +137,7 @@ pub(crate) fn resize(config: &mut Value, vocabulary: usize, context: usize) {
     (config["bos_token_id"], config["eos_token_id"], config["pad_token_id"]) = (json!(0), json!(0), Value::Null);
 }
 
-/// Gives a config an output head of its own.
+/// Unties the output head from the embeddings in a config.
 pub(crate) fn untie(config: &mut Value) {
     config["tie_word_embeddings"] = json!(false);
 }
@@ -147,7 +147,7 @@ struct Module {
     name: String,
     part: Part,
     outputs: usize,
-    /// `None` for a norm.
+    /// The input width. `None` for a norm.
     inputs: Option<usize>,
     has_bias: bool,
 }
@@ -200,7 +200,7 @@ impl Module {
     }
 }
 
-/// Every matrix of any family, and every other tensor of a `gpt2` or a `llama`.
+/// Lists a model's tensors: all of them for `gpt2` and `llama`, and at least the matrices for any other family.
 pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
     let names = shape.names;
     let named = |module: &str| format!("{}{module}", names.prefixes[0]);
@@ -239,7 +239,7 @@ pub(crate) fn slots(shape: &Architecture) -> Vec<Slot> {
 }
 
 impl Slot {
-    /// Its numbers in a checkpoint of this shape, however that names and stores them.
+    /// Reads this tensor from a checkpoint, whichever name prefix and expert layout the checkpoint uses.
     pub fn read(&self, weights: &WeightFiles, shape: &Architecture) -> Result<Vec<f32>> {
         let prefixes = shape.names.prefixes;
         let spellings: Vec<String> = match self.name.strip_prefix(prefixes[0]) {
@@ -253,7 +253,7 @@ impl Slot {
         stacked.unwrap_or_else(|| weights.numbers(&self.name, &self.shape))
     }
 
-    /// `None` unless `name` is that of an expert's matrix, and the checkpoint stacks its experts.
+    /// Reads one expert's matrix from a tensor that stacks all the experts. `None` if `name` is not stored that way.
     fn read_from_stack(&self, weights: &WeightFiles, shape: &Architecture, name: &str) -> Option<Result<Vec<f32>>> {
         let mixture = shape.mixtures[self.block?]?;
         let (of_expert, module) = name.strip_suffix(".weight")?.rsplit_once('.')?;
@@ -273,7 +273,7 @@ impl Slot {
 }
 
 impl Net {
-    /// Norms are 1 and biases 0.
+    /// A randomly initialised model. Norm weights start at 1, and biases at 0.
     pub fn fresh(config: Value, tokenizer: Arc<Tokenizer>, init: Init, seed: u64) -> Result<Self> {
         let architecture = Arc::new(Architecture::from_config(&config)?);
         let family = &architecture.family;
@@ -318,7 +318,7 @@ impl Net {
         self.slots.iter().find(|slot| slot.name == name).map(|slot| (slot, &self.numbers[slot.range.clone()]))
     }
 
-    /// What it has to give for a tensor of another model. A tied head is the embedding.
+    /// The tensor to copy into another model's tensor `name`. For a tied output head, that is the embedding matrix.
     pub fn donation(&self, name: &str) -> Option<(&Slot, &[f32])> {
         let names = self.architecture.names;
         let is_tied_head = self.architecture.tied && name == format!("{}.weight", HEADS[0]);
@@ -326,7 +326,7 @@ impl Net {
         self.tensor(if is_tied_head { &embedding } else { name })
     }
 
-    /// A looped model's blocks are written once for each pass.
+    /// The weights as a safetensors file. A looped model's blocks are written once for each pass.
     pub fn safetensors(&self) -> Vec<u8> {
         let shape = &self.architecture;
         let of_block = |block: usize| format!(".{}.{block}.", shape.names.blocks);
@@ -352,7 +352,7 @@ impl Net {
         self.model_on(&options)
     }
 
-    /// A decoder whose parameters start as these weights. On the CPU, the lab decides itself how much runs at once.
+    /// A trainable model that starts from these weights. The CPU has no default memory limit: the lab chunks the work.
     pub fn model_on(&self, options: &Options) -> Result<Model> {
         let unlimited = (options.device == Device::Cpu).then_some(1 << 40);
         let mut options = options.clone();
@@ -360,12 +360,12 @@ impl Net {
         Model::to_train(&self.architecture, &self.tokenizer, WeightFiles::in_memory(&self.safetensors())?, &options)
     }
 
-    /// Those of a model that was made from it, slot by slot.
+    /// The parameters of a model that was built from these weights, in the order of `slots`.
     pub fn parameters(&self, model: &Model) -> Result<Vec<Parameter>> {
         self.slots.iter().map(|slot| model.parameter(&slot.name)).collect()
     }
 
-    /// Takes the weights that such a model has now.
+    /// Copies the current weights back from a model that was built from this one.
     pub fn copy_from(&mut self, model: &Model) -> Result<()> {
         for slot in &self.slots {
             self.numbers[slot.range.clone()].copy_from_slice(&model.parameter(&slot.name)?.numbers()?);
@@ -373,7 +373,7 @@ impl Net {
         Ok(())
     }
 
-    /// The files of its checkpoint.
+    /// The files of this model's Hugging Face checkpoint, each with its content.
     pub fn files(&self, origin: Option<Origin>) -> Result<Vec<(String, Vec<u8>)>> {
         let mut config = self.config.clone();
         if let Some(fields) = config.as_object_mut() {

@@ -1,4 +1,4 @@
-//! How a training goes on: each step's learning rate and stage of the curriculum, and when it is over.
+//! The training schedule: each step's learning rate and curriculum stage, and when training stops.
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
@@ -13,23 +13,23 @@ const WINDOW: usize = 10;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {
-    /// It falls to 0 along a cosine
+    /// Decay the learning rate to 0 along a cosine
     #[default]
     Cosine,
-    /// It stays at its peak
+    /// Keep the learning rate at its peak
     Constant,
 }
 
 #[derive(Clone)]
 pub(crate) struct Pace {
-    /// The most that there are.
+    /// The maximum number of training steps.
     pub steps: usize,
     pub lr: f64,
-    /// The rate rises linearly over this many steps, and then follows the schedule.
+    /// The learning rate rises linearly over this many steps, and then follows the schedule.
     pub warmup: usize,
     pub schedule: Schedule,
     pub validate_every: Option<usize>,
-    /// Validations in a row, at the curriculum's last stage, that may bring no gain.
+    /// Training stops after this many validations in a row without a gain, at the curriculum's last stage.
     pub patience: Option<usize>,
 }
 
@@ -39,7 +39,7 @@ pub struct Step {
     pub step: usize,
     #[serde(flatten)]
     pub stage: Stage,
-    /// Its passes, if they are drawn.
+    /// The number of passes in this step, if that is drawn at random (`--min-loops`).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loops: Option<usize>,
     pub grad_norm: f64,
@@ -47,7 +47,7 @@ pub struct Step {
     pub score: Score,
 }
 
-/// A score at the curriculum's stage, without dropout and with all the loops.
+/// A validation score at the curriculum's current stage, without dropout and with all the loops.
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Validation {
@@ -58,7 +58,7 @@ pub struct Validation {
     pub score: Score,
 }
 
-/// What a training has come to so far.
+/// The training steps and validations so far.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct History {
@@ -68,7 +68,7 @@ pub struct History {
 }
 
 impl Pace {
-    /// Of the step that follows `index` others.
+    /// The learning rate of the step with this index, counted from 0.
     pub fn rate(&self, index: usize) -> f64 {
         let Some(since) = index.checked_sub(self.warmup) else {
             return self.lr * (index + 1) as f64 / self.warmup as f64;
@@ -96,7 +96,7 @@ impl Pace {
         *next.filter(|_| reached >= *accuracy).unwrap_or(&last.stage)
     }
 
-    /// Patience never ends a training that is still at an earlier stage, or in its warm-up.
+    /// Whether training is finished. Early stopping applies only at the last stage, and after the warm-up.
     pub fn is_over(&self, last_stage: Stage, history: &History) -> bool {
         let is_spent = |patience: usize| validations_without_gain(last_stage, &history.validations) >= patience;
         let taken = history.log.len();

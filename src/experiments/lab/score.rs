@@ -1,8 +1,8 @@
 //! A model's score on some samples, and the gradient of its loss.
 //!
-//! These models are too small to split one product among threads. So the samples are split into chunks that fit a core's
-//! cache, each thread takes whole chunks, and their gradients are added in a fixed order. A GPU is given all the samples
-//! at once, and the engine divides them if they do not fit.
+//! These models are too small to split a matrix product among threads. So the samples are split into chunks that fit
+//! a core's cache, each thread takes whole chunks, and their gradients are added in a fixed order. A GPU is given all
+//! the samples at once, and the engine divides them if they do not fit.
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -13,18 +13,18 @@ use crate::engine::{self, Batch, Dropout, Gradients, Model, Read, Results};
 
 /// About how many tokens are in a chunk.
 const CHUNK: usize = 1024;
-/// The most chunks whose gradients exist at once, and about the most numbers in those.
+/// The most chunks whose gradients are held at once. `WAVE_NUMBERS` roughly limits those gradients' total size.
 const WAVE: usize = 32;
 const WAVE_NUMBERS: usize = 200_000_000;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Score {
-    /// The mean over the tokens that are trained on.
+    /// The mean cross-entropy over the tokens that are trained on.
     pub loss: f64,
-    /// Of the scored tokens, each given the right ones before it.
+    /// The share of scored tokens that are predicted correctly, with teacher forcing.
     pub token_accuracy: f64,
-    /// Of the answers, with all their scored tokens right.
+    /// The share of answers whose scored tokens are all correct.
     pub answer_accuracy: f64,
 }
 
@@ -41,7 +41,7 @@ struct Tally {
 /// For each sample of a chunk, the cross-entropy of each of its examples.
 type Metrics = Vec<Vec<Read<engine::Score>>>;
 
-/// Does some work on each item: side by side on the CPU, and in turn on a GPU.
+/// Maps `work` over the items: in parallel on the CPU, and one at a time on a GPU.
 pub(super) fn each<T: Sync, R: Send>(
     model: &Model,
     items: &[T],
@@ -76,7 +76,7 @@ pub(super) fn score(model: &Model, samples: &[Sample]) -> Result<Score> {
     Ok(tally.score(samples))
 }
 
-/// `weights` is how many numbers the model's parameters have.
+/// Scores the samples, and computes the gradient of their mean loss. `weights` is the model's parameter count.
 pub(super) fn score_with_gradients(
     model: &Model,
     samples: &[Sample],

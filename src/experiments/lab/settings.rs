@@ -17,7 +17,7 @@ use crate::{Progress, Result};
 choices!(Family, Kind, Part);
 
 settings! {
-    /// The size of a lab's task.
+    /// The settings that define a lab task.
     pub struct TaskSettings in "Task" {
         /// The task's length, depth or number of digits
         #[rules(usually("the task's own"))]
@@ -25,13 +25,13 @@ settings! {
         /// How many symbols, bracket types, words or chains the task has
         #[rules(usually("the task's own"))]
         pub symbols: Option<usize>,
-        /// The order of the lines of `chains`
+        /// The order of a program's lines, for the task `chains`
         #[rules(stored_only_if_given, usually("level"))]
         pub order: Option<Order>,
-        /// How many grammars `rhm` is trained on. Each row has one of them
+        /// How many random grammars the task `rhm` trains on. Each sample uses one of them
         #[rules(stored_only_if_given, within(1, 1_000_000_000), usually(1))]
         pub grammars: Option<usize>,
-        /// The file that the task `text` is about
+        /// The text file to use for the task `text`
         pub text: Option<TextFile>,
         /// The seed of all random draws
         pub seed: u64,
@@ -50,14 +50,14 @@ impl TaskSettings {
 }
 
 settings! {
-    /// Print samples of a task
+    /// Print samples of one of the lab's training tasks
     #[help("Each sample is a line, except that a program of `chains` has lines of its own and a blank one after it.\n\n\
         Example:\n  chainprobe lab data stack --n 3")]
     pub(crate) struct DataSettings {
-        /// The task
+        /// The task to sample
         #[rules(positional)]
         pub task: Kind = Kind::Chains,
-        /// How many samples
+        /// How many samples to print
         #[rules(within(1, 10_000_000))]
         pub n: usize = 5,
         pub of_task: TaskSettings,
@@ -65,7 +65,7 @@ settings! {
 }
 
 impl DataSettings {
-    /// Each as text, with its line's end.
+    /// Generates the samples as text, each ending in a newline.
     pub fn samples(mut self) -> Result<impl Iterator<Item = Result<String>>> {
         let task = self.of_task.open(self.task)?;
         let end = if self.task == Kind::Chains { "\n\n" } else { "\n" };
@@ -76,7 +76,7 @@ impl DataSettings {
     }
 }
 
-/// A plain text, or the passages of a table with a line for each.
+/// Reads a plain text file, or a table's passages with one on each line.
 pub(super) fn read_text(path: &str) -> Result<String> {
     Ok(Passages::read(Path::new(path), &Columns::default())?.joined())
 }
@@ -95,12 +95,12 @@ pub(super) fn open(name: &str, progress: &Arc<dyn Progress>) -> Result<Opened> {
 }
 
 settings! {
-    /// How fresh weights are drawn.
+    /// How new weights are initialised.
     pub struct FreshSettings in "Fresh weights" {
-        /// Give a gpt2 an output head of its own, as a llama has
+        /// Untie a gpt2 model's output head from its embeddings, as in a llama
         #[rules(stored_only_if_given)]
         pub untied: bool,
-        /// Divide the fresh matrices that write to the residual stream by sqrt(2 * layers), as transformers does for GPT-2
+        /// Divide new matrices that write to the residual stream by sqrt(2 * layers), as transformers does for GPT-2
         #[rules(stored_only_if_given)]
         pub scaled_init: bool,
     }
@@ -121,7 +121,7 @@ impl FreshSettings {
     }
 }
 
-/// The config of a model of `like`'s shape, for a task.
+/// The config of a model with the shape of `like`, resized to a task's vocabulary and context.
 pub(super) fn reshaped(like: &Net, task: &Task) -> Value {
     let mut config = like.config.clone();
     resize(&mut config, task.vocabulary.0.len(), task.context());

@@ -16,9 +16,9 @@ use crate::settings::{CheckpointName, TextFile, settings};
 use crate::{Result, files};
 
 settings! {
-    /// The samples on which a lab's model is run.
+    /// The samples that a lab model is evaluated on.
     pub struct SampleSettings in "Samples" {
-        /// The file that a model of the task `text` was trained on
+        /// The text file that the model was trained on, if its task is `text`
         pub text: Option<TextFile>,
         /// Samples in each test
         #[rules(within(1, 10_000))]
@@ -32,7 +32,7 @@ settings! {
     }
 }
 
-/// Some checkpoints, each with the record of its task if it has one.
+/// The checkpoints that a command evaluates, each with the record of its task if it has one.
 pub(super) struct Shelf {
     pub models: Vec<(Checkpoint, Option<Origin>)>,
     pub text: Option<String>,
@@ -40,7 +40,7 @@ pub(super) struct Shelf {
     options: Options,
 }
 
-/// For a checkpoint whose config has no record, that of the training whose result is in its folder.
+/// Reads a checkpoint's task from the `lab train` result in its folder. It is used if the config records no task.
 fn trained_on(folder: &str) -> Option<Origin> {
     let saved = Saved::load(Path::new(folder)).ok().filter(|saved| saved.kind == "lab-train")?;
     let task = saved.setting("task")?;
@@ -62,7 +62,7 @@ fn trained_on(folder: &str) -> Option<Origin> {
     })
 }
 
-/// Whether the result in a folder shows that its training did not start from these weights.
+/// Whether the result in `folder` shows that its training did not start from the weights in `parent`.
 pub(super) fn is_unrelated(folder: &str, parent: &str) -> bool {
     let recorded = Saved::load(Path::new(folder)).ok().and_then(|saved| saved.fields.get("parent_digest").cloned());
     let weights = std::fs::read(Path::new(parent).join("model.safetensors")).ok();
@@ -92,14 +92,14 @@ impl Shelf {
         Ok(Self { models, text, seed: settings.seed, options })
     }
 
-    /// A job that depends on the content of all that is here, and is about the first model.
+    /// Builds a job whose digest covers the checkpoints' and the text's content. Its result records the first model.
     pub fn job(self, settings: &impl Experiment, work: impl FnOnce(&Self) -> Result<Product> + 'static) -> Result<Job> {
         let (first, _) = &self.models[0];
         let bench = Bench::new(Some(first.id()), first.architecture(), self.options.device);
         let fingerprints = self.models.iter().map(|(checkpoint, origin)| Ok((checkpoint.fingerprint()?, origin)));
         let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
         let mut job = bench.job(settings)?.depends("fingerprints", &fingerprints)?;
-        // Where the checkpoints are kept changes nothing.
+        // The checkpoints' paths do not affect the result, so they are left out of the digest.
         for setting in ["models", "checkpoint", "descendant"] {
             job = job.depends(setting, &())?;
         }
@@ -110,7 +110,7 @@ impl Shelf {
         })
     }
 
-    /// The task of a model, with samples of our seed.
+    /// The task that a model was trained on, with samples drawn from this command's seed.
     pub fn task(&self, (checkpoint, origin): &(Checkpoint, Option<Origin>)) -> Result<Task> {
         let open = || {
             let origin =

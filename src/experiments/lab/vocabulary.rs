@@ -3,10 +3,10 @@
 use serde_json::{Map, Value, json};
 
 pub(crate) const UNKNOWN: u32 = 0;
-/// A newline, a run of letters and digits, or any other mark is a word. Spaces only separate them.
+/// The pattern of a word: a newline, a run of letters and digits, or any other symbol. Spaces only separate words.
 const WORD: &str = r"\n|\w+|[^\w\s]";
 
-/// A word's id is its index. The first is the unknown word.
+/// A task's words. A word's token id is its index, and the first is the unknown word.
 pub(crate) struct Vocabulary(pub Vec<String>);
 
 impl Vocabulary {

@@ -1,4 +1,4 @@
-//! What steps on a formal language are worth, in steps on text.
+//! Measures how many training steps on text a warm-up on a formal language saves (Hu et al., arXiv:2502.19249).
 
 use serde::Serialize;
 
@@ -7,34 +7,34 @@ use super::train::Outcome;
 use crate::Result;
 use crate::saved::Saved;
 
-/// A baseline has these in common with the run that it is the baseline of, as well as its text.
+/// The settings that a baseline must share with the warmed-up run on text. They must also have the same text.
 const TRAINING: &str = "task words length symbols seed steps batch lr warmup weight_decay freeze n \
                         schedule dropout patience validate_every min_loops";
-/// And these with the warm-up.
+/// The settings that a baseline must share with the warm-up run, so that both start from the same kind of model.
 const START: &str = "family blocks heads width mlp init_rate scaled_init loops";
 
-/// A training on text that went on from another task, beside one that began with the text. Each is named by its digest.
+/// A run on text, the warm-up that it continued from, and a baseline trained on text alone, each named by its digest.
 #[derive(Serialize)]
 pub(crate) struct WarmUp {
     pub run: String,
     pub warm_up: String,
     pub baseline: String,
-    /// `None` if the curves meet before a test.
+    /// What the warm-up saved. `None` if either run is already at the compared loss by its first test.
     pub worth: Option<Worth>,
     pub published_rate: Option<f64>,
 }
 
-/// Test losses, each after its number of steps, in order.
+/// A test loss curve, as `(step, loss)` in order of step.
 type Curve = [(f64, f64)];
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub(crate) struct Worth {
-    /// The loss that is compared, and the steps on text that it takes without the warm-up and with it.
+    /// The loss at which the runs are compared. `steps` has the text steps to reach it, without and with the warm-up.
     pub loss: f64,
     pub steps: [f64; 2],
     /// The marginal rate of substitution: steps on text saved, for each step of the warm-up.
     pub rate: f64,
-    /// The share of all steps that is saved.
+    /// The share of the baseline's steps that is saved, counting the warm-up's own steps as a cost.
     pub saving: f64,
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn agree(a: &Saved, b: &Saved, settings: &[&str]) -> bool {
     settings.iter().all(|&name| a.settings.get(name) == b.settings.get(name))
 }
 
-/// Each result whose warm-up and baseline are among the results too, and both began from scratch.
+/// Finds each run on text whose warm-up and baseline are also among the results, both trained from scratch.
 pub(crate) fn among(results: &[Saved]) -> Result<Vec<WarmUp>> {
     let mut trainings = Vec::new();
     for saved in results.iter().filter(|saved| saved.kind == "lab-train") {
@@ -66,7 +66,7 @@ impl Training<'_> {
         let text = self.outcome.text_digest.as_ref()?;
         let from_scratch = || all.iter().filter(|other| other.saved.setting::<String>("from").is_none());
         let is_parent = |other: &&Self| other.saved.run.files.values().flatten().any(|digest| digest == parent);
-        // A model of `chains` has positions of another kind than any baseline.
+        // A model of `chains` has another RoPE base than any baseline, so the two cannot be compared.
         let warm_up =
             from_scratch().find(is_parent).filter(|found| found.saved.setting("task") != Some(Kind::Chains))?;
         let baseline = from_scratch().find(|other| {
@@ -94,14 +94,14 @@ impl Training<'_> {
     }
 }
 
-/// Where a curve first comes down to a loss, between its tests. `None` if it is under that by its first test.
+/// The step at which a curve first falls to `loss`, interpolated. `None` if it is already there at its first test.
 fn steps_to(curve: &Curve, loss: f64) -> Option<f64> {
     let at = curve.iter().position(|&(_, found)| found <= loss)?;
     let ((before, high), (after, low)) = (curve[at.checked_sub(1)?], curve[at]);
     Some(before + (after - before) * (high - loss) / (high - low))
 }
 
-/// The two are compared at the lowest loss that both reach.
+/// Compares a warmed-up run with its baseline, at the lowest loss that both reach.
 fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Option<Worth> {
     let best = |curve: &Curve| curve.iter().map(|&(_, loss)| loss).fold(f64::MAX, f64::min);
     let loss = best(baseline).max(best(warmed));
@@ -116,7 +116,7 @@ fn worth(baseline: &Curve, warmed: &Curve, warm_up_steps: f64) -> Option<Worth> 
     (worth.rate.is_finite() && worth.saving.is_finite()).then_some(worth)
 }
 
-/// Hu et al.'s rate at 160 million weights, for a language and its number of symbols.
+/// Hu et al.'s rate of substitution at 160 million parameters, for a language and its number of symbols.
 fn published_rate(task: &str, symbols: usize) -> Option<f64> {
     match (task, symbols) {
         ("shuffle-dyck", 64) => Some(7.15),

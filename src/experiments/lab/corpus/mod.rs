@@ -11,18 +11,18 @@ use crate::experiments::{Journal, Subject, passages};
 
 pub use settings::Settings;
 
-/// The text's file, in its result's folder.
+/// The name of the sampled text's file in the result's folder.
 pub(crate) const FILE: &str = "corpus.txt";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
     pub passages: usize,
-    /// As the task `text` counts them.
+    /// The number of words, as the tokenizer of the task `text` splits them.
     pub words: usize,
 }
 
-/// The text has a passage on each line.
+/// Samples `count` passages of `length` tokens. The returned text has one passage on each line.
 pub(crate) fn run(subject: &Subject, cache: &dyn Journal, count: usize, length: usize) -> Result<(Outcome, String)> {
     let line = |ids: &Vec<u32>| {
         let documents = ids.split(|&id| Some(id) == subject.shape().document_start);

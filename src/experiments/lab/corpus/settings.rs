@@ -1,4 +1,4 @@
-//! The command `lab corpus`: its settings, its job, and the figures that sum it up.
+//! The command `lab corpus`: its settings and its job.
 
 use super::{FILE, Outcome, page, run};
 use crate::Result;
@@ -13,10 +13,10 @@ settings! {
     #[help("The passages depend on the model alone, not on --seed, and are cached.\n\n\
         Example:\n  chainprobe lab corpus --model smollm2-135m --n 64 --out sampled")]
     pub struct Settings {
-        /// How many passages
+        /// How many passages to sample
         #[rules(within(1, 100_000))]
         pub n: usize = 1024,
-        /// The model's tokens in each passage
+        /// The length of each passage, in the model's tokens
         #[rules(within(2, 4096))]
         pub tokens: usize = 96,
         pub common: Common,

@@ -1,4 +1,4 @@
-//! Moving weights between models: onto a new vocabulary, or part by part from several donors.
+//! Moves weights between models: onto a new vocabulary, or part by part from donor checkpoints into a graft.
 
 pub(crate) mod page;
 mod settings;
@@ -21,11 +21,11 @@ pub use settings::Settings;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Embeddings {
-    /// Every row becomes the mean of the old ones
+    /// Set every embedding to the mean of the old embeddings
     Mean,
-    /// Row for row, as far as there are old ones
+    /// Keep the old embeddings row for row, and initialise any further rows randomly
     Keep,
-    /// They start afresh
+    /// Initialise the embeddings randomly
     Random,
 }
 
@@ -33,19 +33,19 @@ pub enum Embeddings {
 #[non_exhaustive]
 pub struct Outcome {
     pub tensors: Vec<Source>,
-    /// Those whose task has one right answer.
+    /// A test of each donor whose task has one right answer.
     #[serde(default)]
     pub donors: Vec<DonorTest>,
 }
 
-/// A donor on the task that it records, at its full length.
+/// A donor's accuracy on the task recorded in its checkpoint, at the task's full length.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DonorTest {
     pub donor: String,
     pub task: Kind,
     pub token_accuracy: f64,
-    /// What counts as having learnt the task.
+    /// The token accuracy that counts as having learnt the task.
     pub needed: f64,
 }
 
@@ -53,7 +53,7 @@ impl DonorTest {
     const SAMPLES: usize = 500;
     const LEARNT: f64 = 0.99;
 
-    /// `None` if accuracy cannot tell whether the task is learnt.
+    /// Tests a donor on its own task. `None` if accuracy cannot tell whether the task is learnt.
     pub(crate) fn of(donor: &str, net: &Net, origin: &Origin) -> Result<Option<Self>> {
         let Some(task) = Task::of(origin, None).ok().filter(|task| task.kind.has_one_answer()) else { return Ok(None) };
         if !task.is_read_by(&net.tokenizer)? || net.architecture.context < task.context() {
@@ -73,7 +73,7 @@ impl DonorTest {
 #[non_exhaustive]
 pub struct Source {
     pub name: String,
-    /// `None` for a fresh tensor.
+    /// The checkpoint that the tensor was copied from. `None` for a randomly initialised tensor.
     pub donor: Option<String>,
 }
 
@@ -95,9 +95,9 @@ pub(crate) fn transfer(old: &Net, mut fresh: Net, embeddings: Embeddings) -> Net
     fresh
 }
 
-/// What is done to a graft's copies, in this order.
+/// The perturbations of a graft's copied tensors, applied in this order.
 pub(crate) struct Damage<'a> {
-    /// Parts that keep nothing of their donor but each tensor's root mean square.
+    /// The parts whose tensors are replaced by Gaussian weights with the same root mean square as the donor's.
     pub redraw: &'a [Part],
     pub shuffle: bool,
     pub noise: f64,
@@ -161,7 +161,7 @@ pub(crate) fn graft(
     Ok(tensors)
 }
 
-/// What follows from an [`Outcome`].
+/// The conclusions drawn from an [`Outcome`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {

@@ -1,4 +1,4 @@
-//! The command `lab graft`: its settings, its job, and the figures that sum it up.
+//! The command `lab graft`: its settings and its job.
 
 use std::sync::Arc;
 
@@ -16,21 +16,21 @@ use crate::saved::Saved;
 use crate::settings::{CheckpointName, settings};
 use crate::{Progress, Result};
 
-/// The word that stands in place of a donor.
+/// The word given in place of a donor for a randomly initialised part.
 const RANDOM: &str = "random";
 
 settings! {
-    /// Build a model from the parts of others
-    #[help("Each part comes from a checkpoint, or is `random`. Norms are always fresh.\n\n\
+    /// Build a model from the attention, MLP and embedding weights of other checkpoints
+    #[help("Each part is copied from a donor checkpoint, or is `random`. Norms are never copied.\n\n\
         Example:\n  chainprobe lab graft --attention set-model --task haystack --out grafted")]
     pub struct Settings {
-        /// The donor of the attention's weights and biases
+        /// The checkpoint to copy the attention weights and biases from
         pub attention: CheckpointName = RANDOM.into(),
-        /// The donor of the MLPs' weights and biases
+        /// The checkpoint to copy the MLP weights and biases from
         pub mlp: CheckpointName = RANDOM.into(),
-        /// The donor of the embeddings and the output head, and so of the vocabulary
+        /// The checkpoint to copy the embeddings and the output head from, with its vocabulary
         pub embeddings: CheckpointName = RANDOM.into(),
-        /// The task whose vocabulary random embeddings are for
+        /// The task whose vocabulary the new model gets, if its embeddings are random
         #[rules(usually("the first donor's vocabulary"))]
         pub task: Option<Kind>,
         /// Add Gaussian noise of this standard deviation to the copied weights
@@ -38,7 +38,7 @@ settings! {
         pub noise: f64,
         /// Shuffle the entries of each copied tensor
         pub shuffle: bool,
-        /// Copied parts to replace by random weights of the same scale, tensor by tensor, with commas
+        /// Replace each tensor of these copied parts (comma-separated) by random weights of the same scale
         #[rules(commas, stored_only_if_given)]
         pub redraw: Vec<Part>,
         pub fresh: FreshSettings,
@@ -83,7 +83,7 @@ impl Experiment for Settings {
         for Donor { setting, opened, .. } in &named {
             job = job.depends(setting, &opened.as_ref().map(|opened| &opened.fingerprint))?;
         }
-        // Results of the first release did not test their donors.
+        // A stored result that has no donor tests is incomplete, and is computed again.
         job.whole_if(|saved, _, _| saved.fields.contains_key("donors")).with_work(move |workspace| {
             let outcome = Outcome { tensors, donors: test_donors(&named)? };
             let origin = task.map(|task| task.origin(workspace.digest, 0));
@@ -122,7 +122,7 @@ impl Settings {
         Ok(donors)
     }
 
-    /// Of the first donor's shape. Its vocabulary is the task's, or the embeddings' donor's, or else the first donor's.
+    /// A random model of the first donor's shape, with the vocabulary of the task, embedding donor or else first donor.
     fn fresh(&self, donors: &[(Part, &str, &Net)], task: Option<&Task>) -> Result<Net> {
         let seed = self.of_task.seed;
         let &(_, _, first) = donors.first().ok_or_else(|| {
@@ -134,13 +134,13 @@ impl Settings {
         let words = donors.iter().find(|(part, ..)| *part == Part::Embeddings).map_or(first, |&(_, _, net)| net);
         let mut config = first.config.clone();
         resize(&mut config, words.architecture.vocabulary, words.architecture.context);
-        // A head that a donor has of its own must not be lost.
+        // If the donor of the vocabulary has an untied output head, the graft needs one too.
         let fresh = FreshSettings { untied: self.fresh.untied || !words.architecture.tied, ..self.fresh.clone() };
         fresh.draw(config, &words.tokenizer, None, seed)
     }
 }
 
-/// Where one part comes from.
+/// The source of one part of a graft.
 struct Donor {
     part: Part,
     setting: &'static str,
@@ -149,7 +149,7 @@ struct Donor {
     opened: Option<Opened>,
 }
 
-/// Each checkpoint once, however many parts it gives.
+/// Tests each donor checkpoint once, however many parts it gives.
 fn test_donors(donors: &[Donor]) -> Result<Vec<DonorTest>> {
     let mut tests: Vec<DonorTest> = Vec::new();
     for Donor { name, opened, .. } in donors {

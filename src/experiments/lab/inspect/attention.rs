@@ -1,4 +1,4 @@
-//! What a model's heads do on its task, and how its blocks differ in that.
+//! Statistics of a model's attention patterns on its task, and how its blocks differ in them.
 //!
 //! A sample is cut at its separators. The last piece is the query, and those before it are the demonstrations.
 
@@ -13,7 +13,7 @@ use crate::stats::clusters::{Projection, k_means, project, standardised};
 use crate::{Error, Result};
 
 pub(crate) struct Sampling {
-    /// Samples of each condition.
+    /// The number of samples for each test condition.
     pub samples: usize,
     pub clusters: usize,
     pub seed: u64,
@@ -27,31 +27,31 @@ pub struct Outcome {
     pub origin: Origin,
     pub tests: Vec<Test>,
     pub heads: Vec<Head>,
-    /// Of the heads' standardised features, in their order.
+    /// A PCA of the heads' standardised features, with points in the order of `heads`.
     pub projection: Projection,
     /// For each block, the squared distance of its heads' mean features from the mean over blocks.
     pub specialisation: Vec<f64>,
-    /// For each layer, of the stream that predicts a sample's last token. The points go condition by condition.
+    /// For each layer, a PCA of the residual stream that predicts a sample's last token. Points go by condition.
     pub states: Vec<Projection>,
 }
 
-/// Each feature is a mean over the positions that it is about, in all samples of the task's first condition.
+/// One head's attention features. Each is a mean over the positions it applies to, in the first condition's samples.
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Head {
     pub block: usize,
     pub head: usize,
-    /// In nats.
+    /// The entropy of the head's attention pattern, in nats.
     pub entropy: f64,
-    /// From a demonstration's token to that demonstration, and to earlier ones.
+    /// Attention from a demonstration's token to the same demonstration. `across` is that to earlier ones.
     pub within: Option<f64>,
     pub across: Option<f64>,
-    /// From the query's tokens to the demonstrations.
+    /// Attention from the query's tokens to the demonstrations.
     pub query: Option<f64>,
     pub cluster: usize,
 }
 
-/// Each position's piece. A separator is in none.
+/// For each position, the index of its piece between separators. A separator itself gets `None`.
 fn pieces(ids: &[u32], separator: Option<u32>) -> Vec<Option<usize>> {
     let piece = |passed: &mut usize, &id: &u32| {
         *passed += usize::from(Some(id) == separator);
@@ -60,7 +60,7 @@ fn pieces(ids: &[u32], separator: Option<u32>) -> Vec<Option<usize>> {
     ids.iter().scan(0, piece).collect()
 }
 
-/// One sample's `[head, feature]` sums, and the number of positions in each feature's.
+/// One sample's feature sums, as `[head, feature]`, and the number of positions summed for each feature.
 fn sums(model: &Model, ids: &[u32], separator: Option<u32>) -> Result<(Array2<f64>, [f64; 4])> {
     let shape = model.architecture();
     let pieces = pieces(ids, separator);

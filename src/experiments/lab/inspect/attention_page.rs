@@ -1,4 +1,4 @@
-//! The heads' features, the blocks' specialisation, and the hidden states: of one inspection, or of several seeds'.
+//! Plots of the heads' features, the blocks' specialisation and the hidden states, for one inspection or several seeds.
 
 use super::attention::Outcome as Attention;
 use super::{Inspected, Outcome};
@@ -7,7 +7,7 @@ use crate::figures::{Cell, Chart, Figure, Page, Point, Series, Shown, Style, Tab
 use crate::stats::argmax;
 use crate::stats::clusters::Projection;
 
-/// The models as stages of one training, if they are that and are in order.
+/// The models' attention statistics, if the models are checkpoints of one training run in order of step.
 fn stages(models: &[Inspected]) -> Option<Vec<&Attention>> {
     let mut stages: Vec<&Attention> = models.iter().map(|model| model.attention.as_ref()).collect::<Option<_>>()?;
     // The last periodic checkpoint may be the model itself.
@@ -16,12 +16,12 @@ fn stages(models: &[Inspected]) -> Option<Vec<&Attention>> {
     (stages.len() > 1 && stages.is_sorted_by(follows)).then_some(stages)
 }
 
-/// Two blocks are always equally far from their mean, so it takes three for one to stand out.
+/// The most specialised block. `None` with fewer than three, since two blocks are always equally far from their mean.
 fn most_specialised(blocks: &[f64]) -> Option<usize> {
     (blocks.len() > 2).then(|| argmax(blocks))
 }
 
-/// `seeds` has each seed's stages.
+/// Plots specialisation and accuracy over training. `seeds` has each seed's checkpoints.
 fn over_training(seeds: &[(u64, Vec<&Attention>)]) -> Option<[Figure; 2]> {
     let first = &seeds.first()?.1;
     let series = |label: String, look: usize, figure: &dyn Fn(&Attention) -> Option<f64>| {
@@ -47,7 +47,7 @@ fn over_training(seeds: &[(u64, Vec<&Attention>)]) -> Option<[Figure; 2]> {
     ])
 }
 
-/// `group` gives each point's series, by its number and its label.
+/// A scatter plot of a PCA. `group` maps a point's index to the number and the label of its series.
 fn scatter(projection: &Projection, group: impl Fn(usize) -> Option<(usize, String)>) -> Chart {
     let [x, y] =
         [0, 1].map(|axis| format!("component {}, {} of the variance", axis + 1, percent(projection.explained[axis])));
@@ -113,7 +113,7 @@ last.origin.task, last.specialisation[block]
     ]);
 }
 
-/// For the arms that follow a training: each one's last specialisation, and the first one's figures.
+/// For arms that inspect a training's checkpoints, tabulates each arm's final specialisation and plots the first arm.
 pub(crate) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) -> Option<()> {
     let followed = || arms.iter().filter(|arm| arm.runs.iter().all(|(_, outcome)| stages(&outcome.models).is_some()));
     let last = |outcome: &Outcome| Some(outcome.models.last()?.attention.as_ref()?.specialisation.clone());

@@ -1,4 +1,4 @@
-//! Statistics of a model's matrices, read one at a time, so that it may be of any size.
+//! Statistics of a model's weight matrices. They are read one at a time, so the model may be of any size.
 
 pub mod attention;
 pub(crate) mod attention_page;
@@ -18,7 +18,7 @@ use crate::{Error, Progress, Result};
 
 pub use settings::Settings;
 
-/// Cosines are taken among at most this many rows, and a spectrum only of a matrix whose shorter side is within it.
+/// Cosines use at most this many rows. A full spectrum is computed only if a matrix's shorter side is at most this.
 const LARGEST: usize = 1024;
 /// Frequent tokens, for a model whose vocabulary is not the lab's.
 const FREQUENT: &str = "the of and to a in is that for it as was with be by on not he this are or at from but";
@@ -35,7 +35,7 @@ pub struct Inspected {
     pub model: String,
     pub matrices: Vec<Statistics>,
     pub embeddings: Option<Embeddings>,
-    /// On the task that it was trained on, if that is known.
+    /// Attention statistics on the task that the model was trained on, if that task is known.
     pub attention: Option<attention::Outcome>,
 }
 
@@ -45,7 +45,7 @@ pub struct Inspected {
 pub struct Embeddings {
     pub tokens: Vec<String>,
     pub cosines: Vec<Vec<f64>>,
-    /// The mean of those off the diagonal.
+    /// The mean cosine between different tokens: the off-diagonal mean of `cosines`.
     pub similarity: f64,
 }
 
@@ -94,7 +94,7 @@ pub(crate) fn run(checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<In
     Ok(Inspected { model: checkpoint.id().into(), matrices, embeddings, attention: None })
 }
 
-/// A vocabulary of the lab's has its commonest words first.
+/// Compares the embeddings of frequent tokens. A lab vocabulary has its commonest words first, so those are used.
 fn likeness(table: ArrayView2<f32>, tokenizer: &Tokenizer) -> Option<Embeddings> {
     let words = FREQUENT.split(' ');
     let is_ours = tokenizer.token(UNKNOWN) == "UNK";
@@ -121,7 +121,7 @@ fn cosines(rows: ArrayView2<f32>) -> Array2<f64> {
     rows.dot(&rows.t())
 }
 
-/// The mean of a square's numbers off its diagonal.
+/// The mean of a square matrix's off-diagonal entries.
 fn off_diagonal(square: &Array2<f64>) -> f64 {
     (square.sum() - square.diag().sum()) / (square.len() - square.nrows()).max(1) as f64
 }
@@ -148,7 +148,7 @@ fn spectrum(tall: ArrayView2<f32>) -> Result<(f64, Option<f64>)> {
     Ok((values.fold(0.0, |top, &value| value.max(top)), Some(values.sum())))
 }
 
-/// By iterating on a block of vectors, which needs few passes over the matrix even where its top values are close.
+/// Finds the largest singular value by block power iteration, which needs few passes even if the top values are close.
 fn largest_singular_value(tall: ArrayView2<f32>) -> f64 {
     let mut random = Random::new(0, "singular value", &[]);
     let mut basis = Array2::from_shape_simple_fn((16, tall.ncols()), || random.normal() as f32);
@@ -158,7 +158,7 @@ fn largest_singular_value(tall: ArrayView2<f32>) -> f64 {
             let (done, mut rest) = basis.view_mut().split_at(Axis(0), index);
             let mut row = rest.row_mut(0);
             let before = row.dot(&row).sqrt();
-            // Twice, since one pass in f32 leaves a nearly dependent row far from orthogonal.
+            // Orthogonalise twice, since one pass in f32 leaves a nearly dependent row far from orthogonal.
             (0..2).for_each(|_| row -= &done.dot(&row).dot(&done));
             // What is left of a dependent row is rounding, and is dropped.
             let after = row.dot(&row).sqrt();

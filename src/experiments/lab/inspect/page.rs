@@ -11,20 +11,20 @@ use crate::stats::mean;
 
 pub(crate) type Statistic = fn(&Statistics) -> Option<f64>;
 
-/// Each with the name of its figure's file.
+/// The plotted statistics: each one's file name, label and accessor.
 pub(crate) const STATISTICS: [(&str, &str, Statistic); 3] = [
     ("condensation", "condensation", |matrix| Some(matrix.condensation)),
     ("rank", "stable rank", |matrix| Some(matrix.stable_rank)),
     ("top-share", "top share", |matrix| matrix.top_share),
 ];
 
-/// The mean over the attention's matrices, in one block or in all.
+/// The mean of a statistic over the attention matrices, in one block or in all.
 pub(crate) fn of_attention(model: &Inspected, block: Option<usize>, statistic: Statistic) -> Option<f64> {
     let chosen = model.matrices.iter().filter(|m| m.name.contains("attn") && (block.is_none() || m.block == block));
     chosen.map(statistic).collect::<Option<Vec<f64>>>().filter(|all| !all.is_empty()).map(mean)
 }
 
-/// The first model's cosines, and the last one's if it has the same tokens.
+/// A heatmap of the first model's embedding cosines, and of the last model's if it has the same tokens.
 pub(crate) fn embeddings<'a>(models: impl IntoIterator<Item = (String, &'a Inspected)>) -> Option<Figure> {
     let mut models = models.into_iter().filter_map(|(label, model)| Some((label, model.embeddings.as_ref()?)));
     let first = models.next()?;

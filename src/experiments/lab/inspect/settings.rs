@@ -1,4 +1,4 @@
-//! The command `lab inspect`: its settings, its job, and the figures that sum it up.
+//! The command `lab inspect`: its settings, its job and its headline numbers.
 
 use super::{Inspected, Outcome, attention, page, run};
 use crate::error::{message, setting};
@@ -13,16 +13,16 @@ use crate::{Progress, Result};
 
 settings! {
     /// Statistics of any model's weight matrices, and of a lab model's attention
-    #[help("A model of the lab's is also run on its own task, to measure its attention. To follow it over \
+    #[help("A model that the lab trained is also run on its task, to measure its attention. To follow it over \
         training, give the checkpoints of `lab train --save-every` in order.\n\n\
         Example:\n  chainprobe lab inspect set-model grafted")]
     pub struct Settings {
         /// The models: folders, aliases or Hugging Face ids
         #[rules(positional)]
         pub models: Vec<CheckpointName>,
-        /// Give only the statistics of the weights
+        /// Skip the attention statistics, and give only those of the weights
         pub no_attention: bool,
-        /// How many clusters the heads are put in
+        /// How many k-means clusters to group the attention heads into
         #[rules(within(1, 20))]
         pub clusters: usize = 3,
         pub samples: SampleSettings,

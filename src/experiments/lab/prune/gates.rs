@@ -1,4 +1,4 @@
-//! Gates on heads: each head's output h becomes `mean + opening · (h − mean)`, and a loss has a gradient in every opening.
+//! Differentiable gates on attention heads: each head's output h becomes `mean + opening · (h − mean)`.
 
 use crate::Result;
 use crate::engine::{Batch, Edit, Metric, Model, Parameter, Read, Results, Score};
@@ -7,15 +7,15 @@ use crate::experiments::lab::tasks::Sample;
 
 pub(super) struct Gates<'a> {
     model: &'a Model,
-    /// For each block.
+    /// For each block, the openings of its heads' gates.
     openings: Vec<Parameter>,
     edits: Vec<Edit>,
 }
 
-/// KL(whole model ‖ gated model) for each token that is trained on.
+/// KL(whole model ‖ gated model), averaged over the tokens that are trained on.
 pub(super) struct Divergence {
     pub value: f64,
-    /// In each opening.
+    /// The gradient of the divergence with respect to each gate's opening.
     pub gradient: Vec<f64>,
 }
 
@@ -26,8 +26,8 @@ enum Measure {
 }
 
 impl<'a> Gates<'a> {
-    /// `openings` is `[block · heads + head]`: 1 leaves a head as it is, and 0 puts its mean in its place. `means` has each
-    /// block's heads side by side.
+    /// `openings` is indexed by `block · heads + head`: 1 leaves a head as it is, and 0 replaces it by its mean.
+    /// `means` has, for each block, its heads' mean outputs concatenated.
     pub fn new(model: &'a Model, openings: &[f32], means: &[Vec<f32>]) -> Result<Self> {
         let mut gates = Self { model, openings: Vec::new(), edits: Vec::new() };
         for (block, (openings, means)) in openings.chunks(model.architecture().heads).zip(means).enumerate() {
@@ -38,7 +38,7 @@ impl<'a> Gates<'a> {
         Ok(gates)
     }
 
-    /// The cross-entropy under the gates, for each token that is trained on.
+    /// The gated model's cross-entropy, averaged over the tokens that are trained on.
     pub fn loss(&self, samples: &[Sample]) -> Result<f64> {
         let of_chunk = |chunk: &&[Sample]| {
             let (batch, metrics) = self.ask(chunk, Measure::CrossEntropy)?;

@@ -34,7 +34,7 @@ pub(crate) struct Trained<'a> {
 pub struct Outcome {
     pub heads: Vec<Head>,
     pub log: Vec<Step>,
-    /// In the model itself, and then in its descendant if it has one.
+    /// The ablation test in the model itself, and then in its descendant (a model trained on from it) if one is given.
     pub tests: Vec<Test>,
 }
 
@@ -43,7 +43,7 @@ pub struct Outcome {
 pub struct Head {
     pub block: usize,
     pub head: usize,
-    /// The chance that its gate is not shut.
+    /// The probability that the head's gate is not zero.
     pub open: f64,
     pub kept: bool,
 }
@@ -52,13 +52,13 @@ pub struct Head {
 #[non_exhaustive]
 pub struct Step {
     pub step: usize,
-    /// From the whole model, for each token.
+    /// The KL divergence from the unpruned model, per token.
     pub divergence: f64,
-    /// The expected share of gates that are not shut.
+    /// The expected share of gates that are not zero.
     pub open: f64,
 }
 
-/// Losses for each token, with every head outside a set replaced by its mean.
+/// Per-token losses with only one set of heads kept, and every other head replaced by its mean.
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Test {
@@ -67,17 +67,17 @@ pub struct Test {
     pub whole: f64,
     pub found: f64,
     pub complement: f64,
-    /// Sets as large as the found one.
+    /// The loss with each random set of heads. Each set is as large as the found one.
     pub random: Vec<f64>,
 }
 
-/// What follows from an [`Outcome`].
+/// The conclusions drawn from an [`Outcome`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
     /// For each test, how many of the random sets do as well as the found one.
     pub random_sets_as_good: Vec<usize>,
-    /// How many heads were kept or dropped by their rank alone, against their gates.
+    /// How many heads were kept though their gate is likelier shut, or dropped though it is likelier open.
     pub undecided: usize,
 }
 
@@ -85,7 +85,7 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-/// A gate's opening for a uniform draw, and its slope in the log-odds.
+/// Samples a gate's opening from the uniform draw `unit`. Also returns its derivative with respect to the log-odds.
 fn opening(odds: f32, unit: f64) -> (f64, f64) {
     let soft = sigmoid(((unit / (1.0 - unit)).ln() + f64::from(odds)) / TEMPERATURE);
     let span = STRETCH.1 - STRETCH.0;
@@ -97,7 +97,7 @@ fn chance_open(odds: f32) -> f64 {
     sigmoid(f64::from(odds) - TEMPERATURE * (-STRETCH.0 / STRETCH.1).ln())
 }
 
-/// A few numbers that are trained by themselves.
+/// A small parameter vector with its own optimiser.
 struct Trainee<'a> {
     model: &'a Model,
     values: Parameter,
@@ -110,7 +110,7 @@ impl<'a> Trainee<'a> {
         Ok(Self { model, optimizer: AdamW::new(model, vec![values.clone()])?, values })
     }
 
-    /// False if they are no longer finite.
+    /// Takes one optimiser step. Returns false if the values are no longer finite.
     fn descend(&mut self, gradient: &[f32]) -> Result<bool> {
         let gradient = self.model.new_parameter(gradient)?.value().clone();
         Ok(self.optimizer.step(&[Some(gradient)], RATE, 0.0)?.is_finite)
@@ -118,7 +118,7 @@ impl<'a> Trainee<'a> {
 }
 
 impl Trained<'_> {
-    /// Each block's mean output of its heads, over every position of some training samples.
+    /// For each block, its heads' mean outputs over every position of `count` training samples.
     fn means(&self, count: usize) -> Result<Vec<Vec<f32>>> {
         let shape = self.model.architecture();
         let mut totals = vec![vec![0.0; shape.heads * shape.head_dim]; shape.layers];
@@ -139,7 +139,7 @@ impl Trained<'_> {
         Ok(totals.iter().map(|totals| totals.iter().map(|total| (total / positions) as f32).collect()).collect())
     }
 
-    /// Each gate's log-odds. The share that is open is drawn to a target, which falls over the first half of the steps.
+    /// Trains the gates' log-odds. The open share is pulled to a target that falls over the first half of the steps.
     fn fit(&self, settings: &Settings, progress: &dyn Progress) -> Result<(Vec<f32>, Vec<Step>)> {
         let shape = self.model.architecture();
         let means = self.means(settings.samples.n)?;
@@ -180,7 +180,7 @@ impl Trained<'_> {
         Ok((log_odds.values.numbers()?, log))
     }
 
-    /// Every model is given the same random sets.
+    /// Measures the loss with all, the kept, the other, and random heads. Every model gets the same random sets.
     fn test(&self, kept: &[bool], settings: &Settings, progress: &dyn Progress) -> Result<Test> {
         progress.begin(&format!("Testing the heads in {}", self.model.id()));
         let means = self.means(settings.samples.n)?;
@@ -208,7 +208,7 @@ impl Trained<'_> {
     }
 }
 
-/// The descendant must have the model's blocks and heads.
+/// Finds the heads to keep, and tests them. The descendant must have the same numbers of blocks and heads.
 pub(crate) fn run(
     trained: &Trained,
     descendant: Option<&Trained>,

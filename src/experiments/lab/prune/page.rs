@@ -9,7 +9,7 @@ use crate::stats::{deviation, mean};
 pub(super) const KEPT: [&str; 4] = ["all heads", "the found heads", "random heads", "the other heads"];
 const TITLE: &str = "Loss with only some heads";
 
-/// In the order of [`KEPT`].
+/// A test's losses, in the order of [`KEPT`].
 pub(super) fn losses(test: &Test) -> [f64; 4] {
     [test.whole, test.found, mean(test.random.iter().copied()), test.complement]
 }

@@ -1,4 +1,4 @@
-//! The command `lab prune`: its settings, its job, and the figures that sum it up.
+//! The command `lab prune`: its settings, its job and its headline numbers.
 
 use super::{Outcome, Test, Trained, Verdict, page, run};
 use crate::Result;
@@ -12,22 +12,22 @@ use crate::saved::Saved;
 use crate::settings::{CheckpointName, settings};
 
 settings! {
-    /// Find the attention heads that a lab model's task needs, and test them in a descendant
+    /// Find the attention heads that a lab model's task needs, and test them in a fine-tuned copy
     #[help("Each model is tested on the task that it was trained on.\n\n\
         Example:\n  chainprobe lab prune set-model --descendant transferred")]
     pub struct Settings {
-        /// A model that the lab trained
+        /// A checkpoint from `lab train`
         #[rules(positional)]
         pub checkpoint: CheckpointName,
-        /// A model that was trained on from it, in which the same heads are tested
+        /// A model fine-tuned from the checkpoint, in which the same heads are tested
         pub descendant: Option<CheckpointName>,
         /// How many heads to keep
         #[rules(within(1, 65536), usually("half"))]
         pub keep: Option<usize>,
-        /// Steps of training the gates
+        /// Training steps for the gates (one learned hard-concrete mask on each head)
         #[rules(within(1, 100_000))]
         pub steps: usize = 300,
-        /// Fresh samples in each step
+        /// The batch size: newly generated samples in each step
         #[rules(within(1, 100_000))]
         pub batch: usize = 16,
         /// How many random sets of heads to compare with

@@ -1,7 +1,7 @@
 //! Reference chains, as a model can learn them from scratch.
 //!
-//! One answer for a whole program teaches too little. So a training sample also asks for every name in it, with the
-//! answer right after the name: that costs one row, and needs no attention that brings the name to the query's end.
+//! One answer for a whole program is too weak a signal. So a training sample also asks for every name in it, with the
+//! answer right after the name. That costs one token, and needs no attention to carry the name to the query's end.
 
 use super::{Sample, Stage};
 use crate::Result;
@@ -16,7 +16,7 @@ pub(super) fn text() -> String {
     format!("{} {letters} {ROOTS}", Format::default().wording())
 }
 
-/// Looking a name up is learnt at depth 1 among a few words, with 2 to 4 chains, and then carries over to all of them.
+/// The curriculum. Lookup is learnt at depth 1, with few words and 2 to 4 chains, and then transfers to all words.
 pub(super) fn stages(depth: usize) -> Vec<Stage> {
     let narrow = [6, 16, ROOTS.lines().count()].map(|words| Stage { words: Some(words), ..Stage::of(1) });
     narrow.into_iter().chain((2..=depth).map(Stage::of)).collect()

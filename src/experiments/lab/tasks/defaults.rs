@@ -1,4 +1,4 @@
-//! Each task's own sizes, model and optimiser.
+//! Each task's default sizes, model and optimiser settings.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::experiments::lab::net::{Family, Shape};
 use crate::figures::of_value;
 
 impl Kind {
-    /// The length and the symbols: each as its default, its least and its most.
+    /// `[default, minimum, maximum]` for the task's length, and then for its number of symbols.
     pub(crate) fn sizes(self) -> [[usize; 3]; 2] {
         match self {
             Self::Chains => [[6, 1, 26], [2, 2, 8]],
@@ -39,14 +39,14 @@ impl Kind {
         match self {
             Self::Multiplication => shape(Family::Gpt2, 4, 8, 512, 2048),
             Self::Rhm => shape(Family::Llama, 6, 8, 512, 1024),
-            // Faster rotations tell neighbouring tokens apart, which is what reading a line takes.
+            // A low RoPE base tells neighbouring tokens apart, which the model needs to read a line.
             Self::Chains => Shape { rope_base: 100.0, ..shape(Family::Llama, 7, 4, 64, 32) },
             Self::Text => shape(Family::Llama, 4, 4, 128, 256),
             _ => shape(Family::Gpt2, 2, 4, 16, 64),
         }
     }
 
-    /// The batch, the learning rate and the weight decay.
+    /// The default batch size, learning rate and weight decay.
     pub(crate) fn optimizer(self) -> (usize, f64, f64) {
         match self {
             _ if self.is_diagnostic() => (1000, 1e-3, 1e-3),
@@ -73,7 +73,7 @@ impl Kind {
         self.is_diagnostic() || matches!(self, Self::Chains | Self::Identity | Self::Set | Self::Stack | Self::Eca)
     }
 
-    /// Whether it is one of the tasks that transfer is measured on.
+    /// Whether this is a diagnostic task: one of those that transfer is measured on.
     pub(crate) fn is_diagnostic(self) -> bool {
         matches!(self, Self::Haystack | Self::Addition | Self::ReversedAddition | Self::Multiplication | Self::Sorting)
     }

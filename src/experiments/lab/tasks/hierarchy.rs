@@ -1,8 +1,8 @@
 //! The Random Hierarchy Model: at each level every symbol has a few rules, each a pair of symbols of the level below that
 //! no other rule has. A row is strings of one grammar with `SEP` between them, and its last token is scored.
 //!
-//! A model that is trained on one grammar can store it, and has no use for a row's demonstrations. With many grammars,
-//! they are all that tells it the rules.
+//! A model trained on one grammar can memorise it, and has no use for a row's demonstrations (the strings before the
+//! last). With many grammars, only the demonstrations tell it the rules.
 
 use super::procedural::{SEP, symbol};
 use super::{Sample, Stage};
@@ -10,12 +10,12 @@ use crate::random::Random;
 
 const RULES: usize = 3;
 pub(super) const DEMONSTRATIONS: usize = 40;
-/// The pairs that a drill is made of, and the most demonstrations in it.
+/// How many symbol pairs a [`Hierarchy::drill`] is made of, and then the most demonstrations in one.
 const DRILL_PAIRS: usize = 6;
 const DRILL_DEMONSTRATIONS: usize = 10;
 pub(super) const CONDITIONS: [&str; 4] = ["training strings", "held-out strings", "new grammars", "deeper grammars"];
 
-/// `[level from the top][symbol · RULES + rule]`.
+/// A grammar's rules, each a pair of child symbols, indexed as `[level from the top][symbol · RULES + rule]`.
 #[derive(Clone)]
 struct Grammar(Vec<Vec<[usize; 2]>>);
 
@@ -23,9 +23,9 @@ pub(super) struct Hierarchy {
     levels: usize,
     symbols: usize,
     seed: u64,
-    /// The first of those that are trained on.
+    /// The first of the training grammars.
     first: Grammar,
-    /// How many there are.
+    /// The number of training grammars.
     pub grammars: usize,
 }
 
@@ -50,7 +50,7 @@ fn is_held_out(string: &[usize]) -> bool {
     Random::new(0, "held out", string).below(5) == 0
 }
 
-/// Every token is trained on, and the last is scored.
+/// Joins strings into a sample, with `SEP` between them. Every token is trained on, and only the last is scored.
 fn row(strings: impl Iterator<Item = Vec<usize>>) -> Sample {
     let mut ids: Vec<u32> = strings.flat_map(|string| string.into_iter().map(symbol).chain([SEP])).collect();
     ids.pop();
@@ -63,7 +63,7 @@ impl Hierarchy {
         Self { levels, symbols, seed, first, grammars: 1 }
     }
 
-    /// One of those that are trained on.
+    /// The training grammar with this number.
     fn grammar(&self, number: usize) -> Grammar {
         match number {
             0 => self.first.clone(),
@@ -71,14 +71,14 @@ impl Hierarchy {
         }
     }
 
-    /// Looking a pair up in the row is learnt in drills on a few symbols, and then carries over to all of them.
+    /// The curriculum's drills: looking a pair up in the row is learnt on a few symbols, and then transfers to all.
     pub fn stages(&self) -> Vec<Stage> {
         let words = [DRILL_PAIRS, self.symbols.min(16), self.symbols].into_iter().filter(|_| self.grammars > 1);
         words.map(|words| Stage { words: Some(words), ..Stage::of(self.levels) }).collect()
     }
 
-    /// A short row with no grammar above its leaves. Its strings are made of a few pairs among the first `words` symbols,
-    /// and no two of those begin alike.
+    /// Draws a drill: a short row for practising lookup, with no grammar above its leaves. Its strings are made of a
+    /// few pairs among the first `words` symbols, and no two pairs start with the same symbol.
     pub fn drill(&self, words: usize, random: &mut Random) -> Sample {
         let mut firsts: Vec<usize> = (0..words).collect();
         let pairs = [(); DRILL_PAIRS].map(|()| [random.take(&mut firsts), random.below(words)]);
@@ -87,7 +87,7 @@ impl Hierarchy {
         row((0..=demonstrations).map(string))
     }
 
-    /// `condition` is an index into [`CONDITIONS`]. Unless the number of demonstrations is given, it is drawn.
+    /// Draws a row. `condition` is an index into [`CONDITIONS`]. The number of demonstrations is random unless given.
     pub fn draw(&self, condition: usize, demonstrations: Option<usize>, random: &mut Random) -> Sample {
         let deeper = condition.checked_sub(2);
         let grammar = match deeper {

@@ -1,4 +1,4 @@
-//! The tasks. A sample depends only on the seed, its stream and its number, so a resumed run sees what an unbroken one does.
+//! The lab's tasks. A sample depends only on the seed, its split and its index, so a resumed run sees the same data.
 
 mod chains;
 mod defaults;
@@ -26,23 +26,23 @@ use hierarchy::Hierarchy;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
-    /// Reference chains, in the python format
+    /// Follow a chain of variable assignments, written as Python, to its value
     Chains,
     /// Copy the input
     Identity,
-    /// Keep each symbol's first occurrence
+    /// Remove duplicates from a list, keeping each symbol's first occurrence
     Set,
     /// Run pushes and pops, and list the stack from its top
     Stack,
-    /// Well-nested brackets
+    /// Well-nested brackets (a Dyck language)
     Dyck,
     /// Brackets that may cross
     ShuffleDyck,
-    /// A random word, twice
+    /// A random sequence, and then the same sequence again
     Copy,
     /// Random symbols, as a control
     Random,
-    /// Rule 110 on a ring
+    /// Predict the next rows of the cellular automaton rule 110, on a ring of cells
     Eca,
     /// Look up a key's value
     Haystack,
@@ -54,17 +54,17 @@ pub enum Kind {
     Multiplication,
     /// Sort a list
     Sorting,
-    /// The next word of your own text
+    /// Predict the next word of your own text, given with --text
     Text,
-    /// The Random Hierarchy Model
+    /// The Random Hierarchy Model: predict the last token of strings from a random tree grammar
     Rhm,
 }
 
-/// What one draw gives to train on.
+/// One sample of a task, with any extra questions that are trained on with it.
 pub(crate) struct Sample {
-    /// The first is the sample itself, and is the one that is scored. Any others share its prompt's start.
+    /// The first example is the sample itself, and the only one scored. Any others share the start of its prompt.
     pub examples: Vec<Example>,
-    /// How many tokens at the start of its answer are trained on but not scored.
+    /// How many tokens at the start of the first example's answer are trained on but not scored.
     pub unscored: usize,
 }
 
@@ -80,10 +80,10 @@ pub struct Origin {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grammars: Option<usize>,
     pub seed: u64,
-    /// The SHA-256 of its text.
+    /// The SHA-256 of the text, for the task `text`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
-    /// The digest of the run that wrote it.
+    /// The digest of the run that wrote the checkpoint.
     pub run: Option<String>,
     pub step: usize,
 }
@@ -106,21 +106,21 @@ impl Stage {
 
 pub(crate) struct Curriculum {
     pub stages: Vec<Stage>,
-    /// The next stage begins at this accuracy.
+    /// The token accuracy at which the next stage begins.
     pub accuracy: f64,
 }
 
 enum Source {
     Procedural,
     Chains(Box<Programs>),
-    /// The part to train on, and the held-out part.
+    /// The text's token ids: the part to train on, and the held-out part.
     Text([Vec<u32>; 2]),
     Hierarchy(Hierarchy),
 }
 
 pub(crate) struct Task {
     pub kind: Kind,
-    /// What these two mean for each kind is in `docs/lab.md`.
+    /// `docs/lab.md` says what `length` and `symbols` mean for each kind of task.
     pub length: usize,
     pub symbols: usize,
     pub vocabulary: Vocabulary,
@@ -131,7 +131,7 @@ pub(crate) struct Task {
 }
 
 impl Sample {
-    /// Trained on and scored from position `start`.
+    /// A sample whose tokens are trained on and scored from position `start`.
     fn from(ids: Vec<u32>, start: usize) -> Self {
         Self { examples: vec![Example { prompt: ids[..start].to_vec(), answer: ids[start..].to_vec() }], unscored: 0 }
     }
@@ -220,7 +220,7 @@ impl Task {
         Ok(Self { kind, length, symbols, vocabulary, tokenizer, text_digest, seed, source })
     }
 
-    /// Trains on only the first words of its text. The vocabulary and the held-out part stay, so losses can be compared.
+    /// Keeps only the first `count` training words. The vocabulary and held-out part stay, so losses are comparable.
     pub fn keep_words(&mut self, count: usize) -> Result<()> {
         let Source::Text([training, _]) = &mut self.source else {
             return Err(input!("{} is for the task `text`", setting("words")));
@@ -236,7 +236,7 @@ impl Task {
         Ok(())
     }
 
-    /// With its programs' lines in another order, if one is given.
+    /// Sets the order of the programs' lines, if one is given. Only `chains` accepts one.
     pub fn in_order(mut self, order: Option<Order>) -> Result<Self> {
         match (&mut self.source, order) {
             (_, None) => {}
@@ -246,7 +246,7 @@ impl Task {
         Ok(self)
     }
 
-    /// Trained on this many grammars, if a number is given.
+    /// Sets the number of training grammars, if one is given. Only `rhm` accepts one.
     pub fn with_grammars(mut self, grammars: Option<usize>) -> Result<Self> {
         match (&mut self.source, grammars) {
             (_, None) => {}
@@ -256,7 +256,7 @@ impl Task {
         Ok(self)
     }
 
-    /// The one that a checkpoint records.
+    /// Rebuilds the task that a checkpoint records.
     pub fn of(origin: &Origin, text: Option<&str>) -> Result<Self> {
         let task = Self::new(origin.task, Some(origin.length), Some(origin.symbols), text, origin.seed)?;
         task.in_order(origin.order)?.with_grammars(origin.grammars)
@@ -267,7 +267,7 @@ impl Task {
         Self { seed, ..self }
     }
 
-    /// What a checkpoint records of it.
+    /// The record of this task to store in a checkpoint.
     pub fn origin(&self, run: &str, step: usize) -> Origin {
         let Self { kind: task, length, symbols, seed, .. } = *self;
         let order = if let Source::Chains(programs) = &self.source { Some(programs.design.order) } else { None };
@@ -298,7 +298,7 @@ impl Task {
         self.vocabulary.0.iter().position(|word| word == "SEP").filter(|_| self.kind != Kind::Text).map(|id| id as u32)
     }
 
-    /// At least the longest sample.
+    /// The context length that the task needs: at least its longest sample.
     pub fn context(&self) -> usize {
         match self.kind {
             Kind::Chains => 1024,
@@ -309,7 +309,7 @@ impl Task {
         }
     }
 
-    /// The task itself, where every curriculum ends.
+    /// The stage of the full task, where every curriculum ends.
     pub fn whole(&self) -> Stage {
         Stage::of(self.length)
     }
@@ -334,7 +334,7 @@ impl Task {
         self.draw(None, stage, Random::new(self.seed, "lab training", &[index]))
     }
 
-    /// A step's samples. Some programs are shallower than the stage, so that lesser depths are not forgotten.
+    /// A training batch. In `chains`, every fourth program may be shallower, so that lower depths are not forgotten.
     pub fn trainings(&self, stage: Stage, indices: Range<usize>) -> Result<Vec<Sample>> {
         let length = |index: usize| match self.kind {
             Kind::Chains if index.is_multiple_of(4) => 1 + index / 4 % stage.length,
@@ -349,13 +349,13 @@ impl Task {
         (0..count).into_par_iter().map(test).collect()
     }
 
-    /// As the first condition's tests, but other samples, and at any stage.
+    /// Validation samples at any stage. They are drawn like the first condition's tests, but independently.
     pub fn validations(&self, stage: Stage, count: usize) -> Result<Vec<Sample>> {
         let draw = |index| self.draw(Some(0), stage, Random::new(self.seed, "lab validation", &[index]));
         (0..count).into_par_iter().map(draw).collect()
     }
 
-    /// Tests of `rhm` that have just so many demonstrations. `None` for any other task.
+    /// Test samples of `rhm` with exactly this many demonstrations. `None` for any other task.
     pub fn with_demonstrations(&self, condition: usize, demonstrations: usize, count: usize) -> Option<Vec<Sample>> {
         let hierarchy = self.hierarchy()?;
         let draw = |index| {

@@ -1,4 +1,4 @@
-//! The tasks that a few lines of code define. Ids 1 to 4 are marks, and symbol `n` has id `5 + n`.
+//! The procedurally generated tasks. Token ids 1 to 4 are special tokens, and symbol `n` has id `5 + n`.
 
 use super::{Kind, Sample};
 use crate::random::Random;
@@ -8,7 +8,7 @@ pub(super) const SEP: u32 = 1;
 const POP: u32 = 2;
 const OPERATOR: u32 = 3;
 const EQUALS: u32 = 4;
-/// Rows of the automaton in a sample.
+/// How many rows of the cellular automaton are in a sample of `eca`.
 pub(super) const GENERATIONS: usize = 6;
 /// The most brackets that `shuffle-dyck` leaves open.
 const MOST_OPEN: usize = 16;
@@ -111,7 +111,7 @@ fn brackets(nested: bool, length: usize, types: usize, random: &mut Random) -> S
     Sample::from(ids, 1)
 }
 
-/// Numbers are padded with zeros. As in the paper, the result's first digit is not scored.
+/// An arithmetic sample, padded with zeros. As in Shinnick et al., the result's first digit is not scored.
 fn arithmetic(kind: Kind, length: usize, random: &mut Random) -> Sample {
     let [a, b] = [(); 2].map(|()| (0..length).fold(0, |number, _| 10 * number + random.below(10) as u128));
     let digits = |number: u128, count: usize| {

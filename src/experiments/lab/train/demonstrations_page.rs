@@ -8,7 +8,7 @@ use crate::figures::{Chart, Figure, Page, Series, Shown, Style, Table, row};
 
 const NAME: &str = "demonstrations";
 
-/// Each seed's tests, which are of the same conditions and counts.
+/// Each seed with its tests. All seeds have the same conditions and numbers of demonstrations.
 type Seeds<'a> = [(u64, &'a [Test])];
 
 /// An arm's label, and its seeds.
@@ -37,7 +37,7 @@ fn figure(arms: &[Measured]) -> Option<Figure> {
         }
     }
     let new = conditions.last()?;
-    // Arms of one size and the same seeds are tested on the same new grammars, and share their lookup.
+    // Arms with the same task size and seeds are tested on the same new grammars, so they share one lookup curve.
     let mut drawn = Vec::new();
     for (arm, seeds) in arms {
         let tests = seeds.iter().flat_map(|(_, tests)| *tests).filter(|test| test.condition == *new);

@@ -34,7 +34,7 @@ pub(crate) struct Protocol {
     pub batch: usize,
     pub weight_decay: f64,
     pub dropout: f64,
-    /// Each step's passes are drawn from this to the model's own.
+    /// If set, each step's number of passes is drawn between this and the model's full number.
     pub min_loops: Option<usize>,
     pub curriculum: bool,
     pub freeze: Vec<Part>,
@@ -49,22 +49,22 @@ pub(crate) struct Protocol {
 #[non_exhaustive]
 pub struct Outcome {
     pub weights: usize,
-    /// The SHA-256 of the weights' file that it started from, and of its text.
+    /// The SHA-256 of the weights file that training started from. `text_digest` is the SHA-256 of the training text.
     pub parent_digest: Option<String>,
     pub text_digest: Option<String>,
-    /// Whether the model that it started from had another vocabulary.
+    /// Whether the checkpoint that training started from had another vocabulary.
     pub new_vocabulary: Option<bool>,
     /// The folders of the periodic checkpoints.
     pub checkpoints: Vec<String>,
     pub tests: Vec<Test>,
     #[serde(flatten)]
     pub history: History,
-    /// For `rhm`, after the last step.
+    /// For `rhm`: the final model's accuracy at each number of demonstrations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub by_demonstrations: Vec<demonstrations::Test>,
 }
 
-/// One of a task's conditions, at its full length, after some steps.
+/// The score on one of the task's test conditions, at the task's full length, after `step` steps.
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Test {
@@ -75,13 +75,13 @@ pub struct Test {
 }
 
 impl Outcome {
-    /// How many were taken.
+    /// The number of training steps that were taken.
     pub fn steps(&self) -> usize {
         self.history.log.len()
     }
 }
 
-/// A model with all that changes it.
+/// A model in training, with its optimiser, task and settings.
 struct Trainer<'a> {
     model: &'a Model,
     optimizer: AdamW<'a>,
@@ -90,7 +90,7 @@ struct Trainer<'a> {
 }
 
 impl Trainer<'_> {
-    /// Takes the step that follows `index` others. All that it draws depends on the seed and that index alone.
+    /// Takes the training step with this index, from 0. Its random draws depend only on the seed and the index.
     fn step(&mut self, net: &Net, index: usize, stage: Stage) -> Result<Step> {
         let Protocol { batch, dropout: rate, seed, .. } = *self.settings;
         let step = index + 1;
@@ -117,13 +117,13 @@ impl Trainer<'_> {
     }
 }
 
-/// Weights and moments as raw numbers, and then the rest as JSON.
+/// Serialises the training state: the weights and AdamW's moments as raw f32, and then the outcome so far as JSON.
 fn state(net: &Net, optimizer: &Saved, outcome: &Outcome) -> Vec<u8> {
     let numbers = net.numbers.iter().chain(optimizer.moments.as_flattened());
     numbers.flat_map(|number| number.to_le_bytes()).chain(serde_json::to_vec(outcome).unwrap_or_default()).collect()
 }
 
-/// Gives `net` the weights of a [`state`], and returns the rest of it.
+/// Loads the weights of a saved [`state`] into `net`, and returns the optimiser's state and the outcome so far.
 fn restore(bytes: &[u8], net: &mut Net) -> Option<(Saved, Outcome)> {
     let mut moments = vec![[0.0; 2]; net.numbers.len()];
     let (numbers, rest) = bytes.split_at_checked(size_of_val(&*net.numbers) + size_of_val(&*moments))?;
@@ -133,7 +133,7 @@ fn restore(bytes: &[u8], net: &mut Net) -> Option<(Saved, Outcome)> {
     Some((Saved { moments, steps: outcome.steps() }, outcome))
 }
 
-/// Each slot's gradient, unless its part is frozen.
+/// The gradient of each tensor of `net`, or `None` if its part is frozen.
 fn by_slot(net: &Net, model: &Model, gradients: &Gradients, frozen: &[Part]) -> Result<Vec<Option<Tensor>>> {
     let mut found = Vec::new();
     for slot in &net.slots {
@@ -146,7 +146,7 @@ fn diverged(step: usize) -> Error {
     failure!("the loss stopped being finite at step {step}; try a lower {}", setting("lr"))
 }
 
-/// Each of the task's conditions.
+/// Scores the model on each of the task's test conditions.
 fn test(model: &Model, task: &Task, samples: usize, step: usize) -> Result<Vec<Test>> {
     let mut tests = Vec::new();
     for (number, &condition) in task.conditions().iter().enumerate() {
@@ -159,12 +159,12 @@ fn test(model: &Model, task: &Task, samples: usize, step: usize) -> Result<Vec<T
     Ok(tests)
 }
 
-/// Where a run with this digest keeps its checkpoint of a step.
+/// The folder in which the run with this digest keeps its checkpoint of `step`.
 pub(crate) fn periodic(folder: &Path, digest: &str, step: usize) -> PathBuf {
     folder.join(format!("steps-{digest:.10}/{step:07}"))
 }
 
-/// `save` writes a periodic checkpoint, and gives its folder.
+/// Trains `net`, resuming from the journal if possible. `save` writes a periodic checkpoint, and returns its folder.
 pub(crate) fn run(
     net: &mut Net,
     task: &Task,
@@ -212,7 +212,7 @@ pub(crate) fn run(
             net.copy_from(&model)?;
             outcome.checkpoints.push(save(net, step)?);
         }
-        // Saving costs more as the log grows, so long runs go by the clock alone.
+        // Saving costs more as the log grows, so after the first saves a run saves by elapsed time only.
         if (step % SAVE_STEPS == 0 && step <= 10 * SAVE_STEPS) || saved_at.elapsed() >= SAVE_TIME {
             net.copy_from(&model)?;
             journal.put(STATE, &state(net, &trainer.optimizer.save()?, &outcome))?;

@@ -1,4 +1,4 @@
-//! The command `lab train`: its settings, its job, and the figures that sum it up.
+//! The command `lab train`: its settings, its job and its headline numbers.
 
 use std::path::Path;
 
@@ -21,7 +21,7 @@ use crate::{Error, Result, files};
 const FILES: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
 const CHAINS_INIT_RATE: f64 = 0.5;
 const VALIDATE_EVERY: usize = 100;
-/// With patience, the steps are only a limit, which may be far off.
+/// The longest default warm-up with `--patience`, where `--steps` is only a limit and may be very large.
 const PATIENT_WARMUP: usize = 500;
 
 choices!(Embeddings, Schedule);
@@ -31,64 +31,64 @@ settings! {
     #[help("The checkpoint is written into the result's folder itself, so --model can name that folder.\n\n\
         Example:\n  chainprobe lab train set --steps 200 --out set-model")]
     pub struct Settings {
-        /// The task
+        /// The task to train on
         #[rules(positional)]
         pub task: Kind = Kind::Chains,
         /// Start from this checkpoint
         #[rules(excludes(&["family", "blocks", "heads", "width", "mlp", "loops"]))]
         pub from: Option<CheckpointName>,
-        /// What becomes of that checkpoint's embeddings, if its vocabulary is not the task's
+        /// What to do with the embeddings of the `--from` checkpoint, if its vocabulary is not the task's
         #[rules(needs(&["from"]))]
         pub embeddings: Embeddings = Embeddings::Mean,
-        /// Parts that are not trained, with commas
+        /// Parts of the model to freeze, comma-separated
         #[rules(commas)]
         pub freeze: Vec<Part>,
-        /// Draw each fresh matrix with a standard deviation of fan_in to the power of minus this
+        /// Initialise each new matrix with a standard deviation of fan_in ** -rate, where rate is this number
         #[rules(not_negative, usually(format_args!("a deviation of {DEVIATION}; for chains, {CHAINS_INIT_RATE}")))]
         pub init_rate: Option<f64>,
-        /// Steps of AdamW, or with `--patience` the most
+        /// Training steps of AdamW. With `--patience`, the maximum number
         #[rules(within(1, 1_000_000))]
         pub steps: usize = 10_000,
-        /// Fresh samples in each step
+        /// The batch size: newly generated samples in each step
         #[rules(within(1, 100_000), usually("the task's own"))]
         pub batch: Option<usize>,
         /// The peak learning rate
         #[rules(positive, usually("the task's own"))]
         pub lr: Option<f64>,
-        /// Steps over which the learning rate rises
+        /// Warm-up steps, over which the learning rate rises linearly
         #[rules(usually(format_args!("a twentieth of the steps, and with patience at most {PATIENT_WARMUP}")))]
         pub warmup: Option<usize>,
-        /// What the learning rate does after the warm-up
+        /// The learning rate schedule after the warm-up
         #[rules(stored_only_if_given)]
         pub schedule: Schedule,
         /// The dropout rate of the embeddings, the attention weights and each sublayer's output
         #[rules(stored_only_if_given, chance)]
         pub dropout: f64,
-        /// In a looped model, draw each step's passes from this number to all of them
+        /// In a looped model, train each step with a random number of passes, from this number to all of them
         #[rules(stored_only_if_given, within(1, 256), usually("always all"))]
         pub min_loops: Option<usize>,
-        /// Early stopping: stop when this many validations in a row, at the curriculum's last stage, bring no gain in accuracy
+        /// Early stopping: stop after this many validations in a row (at the last curriculum stage) gain no accuracy
         #[rules(stored_only_if_given, within(1, 1_000_000))]
         pub patience: Option<usize>,
-        /// Steps between validations, which then move the curriculum on
+        /// Steps between validations. Their accuracy, not the training accuracy, then advances the curriculum
         #[rules(stored_only_if_given, within(1, 1_000_000),
             usually(format_args!("none, or {VALIDATE_EVERY} with dropout, patience or {}", setting("min_loops"))))]
         pub validate_every: Option<usize>,
         /// AdamW's weight decay, on every weight
         #[rules(not_negative, usually("the task's own"))]
         pub weight_decay: Option<f64>,
-        /// Train at the full length from the start
+        /// Skip the curriculum of easier stages, and train on the full task from the start
         pub no_curriculum: bool,
         /// Train on only this many words from the start of `--text`
         #[rules(stored_only_if_given, within(1, 1_000_000_000))]
         pub words: Option<usize>,
-        /// Steps between tests
+        /// Steps between evaluations on the test samples
         #[rules(within(1, 1_000_000), usually("a twentieth of the steps"))]
         pub test_every: Option<usize>,
         /// Samples in each test and validation
         #[rules(within(1, 100_000))]
         pub n: usize = 500,
-        /// Also save a checkpoint after every this many steps
+        /// Also save a checkpoint at this interval, in steps
         #[rules(within(1, 1_000_000))]
         pub save_every: Option<usize>,
         /// CPU threads
@@ -202,13 +202,13 @@ impl Settings {
         folders.flat_map(|folder| FILES.map(|name| format!("{}/{name}", folder.display()))).collect()
     }
 
-    /// Fills in the defaults, and gives the protocol that they come to.
+    /// Fills in the defaults, and returns the resulting training protocol.
     pub(crate) fn protocol(&mut self) -> Protocol {
         let (batch, lr, decay) = self.task.optimizer();
         if self.task == Kind::Chains {
             self.init_rate.get_or_insert(CHAINS_INIT_RATE);
         }
-        // Under dropout, or with fewer loops, the accuracy in training is not that of the model itself.
+        // With dropout or fewer loops, the training accuracy is not the full model's, so validations are needed.
         if self.dropout > 0.0 || self.min_loops.is_some() || self.patience.is_some() {
             self.validate_every.get_or_insert(VALIDATE_EVERY);
         }
@@ -238,20 +238,20 @@ impl Settings {
 }
 
 settings! {
-    /// The shape of a fresh model.
+    /// The shape of a model that is trained from scratch.
     pub struct ShapeSettings in "A fresh model" {
-        /// Its architecture. This and the four sizes are the task's own unless they are given
+        /// The architecture. This and the four sizes below have defaults that depend on the task
         pub family: Option<Family>,
-        /// Its blocks
+        /// The number of transformer blocks
         #[rules(within(1, 256))]
         pub blocks: Option<usize>,
-        /// The attention heads in each block
+        /// The number of attention heads in each block
         #[rules(within(1, 256))]
         pub heads: Option<usize>,
-        /// The width of its residual stream
+        /// The width of the residual stream (hidden size)
         #[rules(within(2, 8192))]
         pub width: Option<usize>,
-        /// The width of its MLPs
+        /// The hidden width of each MLP
         #[rules(within(1, 65536))]
         pub mlp: Option<usize>,
         /// Make a looped model, which runs all its blocks this many times

@@ -22,7 +22,7 @@ fn wave(index: usize) -> f32 {
     (1.7 * index as f64).cos() as f32
 }
 
-/// A tensor's projection on a fixed wave stands for it.
+/// Summarises a tensor as one number, for comparisons: its dot product with a fixed cosine wave.
 fn projection(numbers: &[f32]) -> f64 {
     numbers.iter().enumerate().map(|(index, &x)| f64::from(x) * f64::from(wave(index))).sum()
 }
@@ -83,8 +83,8 @@ fn gradients_and_four_steps_of_adamw_match_pytorch_in_every_kernel_set() {
             assert!(optimizer.step(&gradients, 1e-3, 0.5).unwrap().is_finite);
         }
         net.copy_from(&model).unwrap();
-        // A key's bias has no gradient but rounding, which Adam scales up to a whole step. With rotary positions,
-        // that holds of its slowest pairs.
+        // A key bias's gradient is only rounding error, which Adam scales up to a whole step. With rotary positions,
+        // that is true only of the bias's slowest-rotating pairs.
         for slot in net.slots.iter().filter(|slot| !slot.name.ends_with("c_attn.bias")) {
             let tolerance = if slot.name.ends_with("k_proj.bias") { 1e-3 } else { 2e-4 };
             let found = projection(&net.numbers[slot.range.clone()]);
