@@ -1,4 +1,4 @@
-//! A pair in tokens, and which of its clean and corrupt positions go together.
+//! A tokenized pair of prompts, and which of its clean and corrupt positions correspond.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use crate::checkpoint::{Architecture, Prompt, Tokenizer};
 use crate::tasks::{Pair, WrittenPair};
 
 pub(crate) struct Contrast {
-    /// The pair as it is scored. A list of answers has bars between them.
+    /// The pair as it is scored. A list of answers is joined with `|`.
     pub pair: Pair,
     pub clean: Question,
     pub corrupt: Question,
@@ -19,26 +19,26 @@ pub(crate) struct Contrast {
     pub alignment: Alignment,
 }
 
-/// Prompts of one length are matched position by position. Others are matched at their common start, at their common
-/// end, and at the last token of the part between.
+/// Which tokens of a pair's two prompts correspond. Prompts of one length are matched position by position. An *uneven*
+/// pair is matched at its common start, its common end, and the last token of the part between.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Alignment {
-    /// For each clean position, the corrupt one that it is matched with.
+    /// For each clean position, the corrupt position that it is matched with.
     pub matches: Vec<Option<usize>>,
     /// The length of the common start, where the two runs are the same.
     pub start: usize,
-    /// The clean positions that are matched with another token.
+    /// The clean positions whose token differs from its match in the corrupt prompt.
     pub changed: Vec<usize>,
-    /// From `start` on, a clean position less its corrupt one.
+    /// From `start` on, a clean position minus the corrupt position that it is matched with.
     pub shift: isize,
     /// The clean position of the last token before the common end.
     last_change: usize,
-    /// Whether the tokens between the common start and that one are left out of whatever patches several tokens together.
-    /// An uneven pair cannot patch them, so where one is pooled with even pairs, those must not either.
+    /// Whether a patch of several tokens at once leaves out the positions `start..last_change`. An uneven pair cannot
+    /// patch them, so the even pairs that are pooled with it must not either.
     pub is_narrow: bool,
 }
 
-/// What a token is to the change between a pair's prompts.
+/// Where a token lies relative to the change between a pair's prompts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
@@ -47,7 +47,7 @@ pub(crate) enum Role {
     /// Straight after a changed token, and not last.
     Next,
     Later,
-    /// If it is changed, it has both roles.
+    /// The prompt's last token. If it is changed, it has the role `Changed` too.
     Last,
 }
 
@@ -74,7 +74,7 @@ impl Contrast {
     }
 }
 
-/// How many tokens all the answers start with. That may be all of the shorter, as with ` swim` and ` swim`, `s`.
+/// How many tokens all the answers start with. That may be a whole answer, as with ` swim` and ` swim`, `s`.
 fn shared_start(Question { answers, .. }: &Question) -> usize {
     let is_shared = |&at: &usize| answers.iter().all(|answer| at < answer.len() && answer[at] == answers[0][at]);
     (0..).take_while(is_shared).count()
@@ -110,7 +110,7 @@ impl Alignment {
     pub fn new<T: PartialEq>(clean: &[T], corrupt: &[T]) -> Self {
         let shift = clean.len() as isize - corrupt.len() as isize;
         let shorter = clean.len().min(corrupt.len());
-        // The last tokens always go together, since the answer is read there.
+        // The last tokens are always matched, since the answer is read there.
         let start = clean.iter().zip(corrupt).take(shorter.saturating_sub(1)).take_while(|(a, b)| a == b).count();
         let end = clean.iter().rev().zip(corrupt.iter().rev()).take_while(|(a, b)| a == b).count();
         let matched_end = if shift == 0 { shorter - start } else { (end + 1).min(shorter - start) };
@@ -132,7 +132,7 @@ impl Alignment {
         (0..self.matches.len()).filter(move |position| !left_out.contains(position))
     }
 
-    /// The matched clean positions that play a role.
+    /// The matched clean positions that have this role.
     pub fn positions(&self, role: Role) -> Vec<usize> {
         let is_changed = |position: usize| self.changed.binary_search(&position).is_ok();
         let is_same = |position: usize| self.matches[position].is_some() && !is_changed(position);

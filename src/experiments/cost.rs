@@ -5,7 +5,7 @@ use crate::experiments::setup::{Measuring, ProgramSettings};
 use crate::settings::List;
 use crate::tasks::TaskKind;
 
-/// An adapter about a third of the way up adds a second pass, or a backward one, through the rest.
+/// The cost factor of an adapter a third of the way up: it adds a second pass, or a backward one, through the rest.
 pub(crate) const WITH_ADAPTER: f64 = 1.65;
 /// The usual length of a user's prompt, in tokens.
 pub(crate) const PROMPT_TOKENS: f64 = 15.0;
@@ -20,11 +20,10 @@ pub enum Cost {
 
 /// What the cost depends on, beside the settings.
 pub struct Workload {
-    /// The model's blocks.
     pub blocks: f64,
-    /// The rows of the file of pairs.
+    /// The number of rows in the file of pairs.
     pub pairs: f64,
-    /// The checkpoints that a lab model's training saved.
+    /// The number of checkpoints that a lab model's training saved.
     pub checkpoints: usize,
 }
 
@@ -41,14 +40,14 @@ impl Measuring {
 }
 
 impl ProgramSettings {
-    /// The tokens of one program. A line has four and the query six, and in facts about twice that. The header is shared.
+    /// The tokens in one program: 4 a line and 6 for the query, or about twice that in facts. The header is shared.
     pub(crate) fn tokens_of_one(&self, usual: &Sample, depth: f64) -> f64 {
         let chains = self.chains.unwrap_or(usual.of_task(self.task).chains) as f64;
         let wordiness = if self.task == TaskKind::Facts { 2.3 } else { 1.0 };
         wordiness * (4.0 * chains * depth + 6.0) * (1 + self.shots.unwrap_or(0)) as f64
     }
 
-    /// The tokens of all the programs at some depths.
+    /// The token count of all the programs at these depths.
     pub(crate) fn tokens(&self, usual: &Sample, depths: Option<impl Into<List>>) -> f64 {
         let List(depths) = depths.map_or(usual.of_task(self.task).depths(), Into::into);
         let one_of_each: f64 = depths.iter().map(|&depth| self.tokens_of_one(usual, depth as f64)).sum();

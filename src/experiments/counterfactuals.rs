@@ -17,15 +17,15 @@ use crate::tasks::{Change, Program, Programs, Spans, WrittenPair};
 
 /// The most programs tried for each pair wanted.
 const TRIES: usize = 60;
-/// `auto` looks at this many pairs, and takes the paper's rule if it keeps at least `PILOT_KEPT` of them.
+/// `auto` screens this many pairs, and uses the paper's rule if at least `PILOT_KEPT` of them pass it.
 const PILOT: usize = 48;
 const PILOT_KEPT: usize = 2;
-/// With none kept of this many, the rate is under one in `TRIES` at 95% confidence, and the search is given up.
+/// The search ends if none of this many pairs is kept: the rate is then under one in `TRIES`, at 95% confidence.
 const HOPELESS: usize = 192;
 
 choices!(Keep);
 
-/// Which pairs count.
+/// Which clean and corrupt pairs count toward the mean effect.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -35,12 +35,12 @@ pub enum Keep {
     Auto,
     /// The paper's rule: only pairs whose two prompts the model gets right
     Solved,
-    /// Every pair, weighted by the square of its change in margin
+    /// Every pair, weighted by the square of its change in margin (logit difference)
     All,
 }
 
 impl Keep {
-    /// The mean of some (change in margin, effect) under this rule.
+    /// The mean effect under this rule, from each pair's (change in margin, effect).
     pub(super) fn mean(self, effects: impl IntoIterator<Item = (f32, f32)>) -> f64 {
         let mut sum = 0.0;
         let mut total = 0.0;
@@ -63,7 +63,7 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// `None` if the program of this index has no such change of exactly one token.
+    /// Pairs a program with its counterfactual. `None` if the program has no such change of exactly one token.
     pub fn of(
         tokenizer: &Tokenizer,
         shape: &Architecture,
@@ -82,10 +82,10 @@ impl Candidate {
     }
 }
 
-/// What the model makes of a pair's two prompts.
+/// How the unpatched model does on a pair's two prompts.
 #[derive(Clone, Copy)]
 struct Screening {
-    /// Whether it picks the answer on the clean prompt and the foil on the corrupt one, among the roots and the foil.
+    /// Whether the model picks the answer when clean and the foil when corrupt, among the roots and the foil.
     is_solved: bool,
     /// The clean margin less the corrupt one.
     change: f32,
@@ -97,11 +97,11 @@ pub(super) struct Pairs<'a> {
     programs: &'a Programs,
     source: std::iter::Enumerate<Box<dyn Iterator<Item = Result<Program>> + 'a>>,
     change: Change,
-    /// Drawn and not yet used, each with its screening if it has had one.
+    /// The pairs that are drawn and not yet used, each with its screening if it has had one.
     waiting: Vec<(Candidate, Option<Screening>)>,
     /// How many pairs have been looked at, to keep or to drop.
     pub tried: usize,
-    /// How many of those passed the rule.
+    /// How many of the pairs tried passed the [`Keep`] rule.
     passed: usize,
     /// The fewest chains that the program of any pair tried has.
     pub fewest_chains: usize,
@@ -217,7 +217,7 @@ impl<'a> Pairs<'a> {
         Ok(taken)
     }
 
-    /// Up to `count` pairs under a rule that is not `auto`, with the stream restored at each one's `positions`.
+    /// Takes up to `count` pairs, and restores the residual stream at each one's `positions`. `keep` is not `auto`.
     pub fn restore(
         &mut self,
         keep: Keep,
@@ -226,7 +226,7 @@ impl<'a> Pairs<'a> {
     ) -> Result<Vec<(Candidate, Restored)>> {
         require!(count > 0, "{} must be at least 1", setting("n"));
         let mut kept = Vec::new();
-        // Pairs whose margins are equal are replaced, for as long as others are to be had.
+        // Pairs whose margins are equal are replaced, until no further pair can be found.
         loop {
             let before = kept.len();
             let start = self.tried;
@@ -265,7 +265,7 @@ impl<'a> Pairs<'a> {
     }
 }
 
-/// The rule that `keep` comes to for these supplies.
+/// Resolves `auto` to `solved` or `all`, by screening the first pairs from each source.
 pub(super) fn settle(keep: Keep, supplies: &mut [Pairs]) -> Result<Keep> {
     if keep != Keep::Auto {
         return Ok(keep);

@@ -16,21 +16,21 @@ use crate::{Progress, Result};
 
 /// An experiment. It is implemented by the `Settings` of each module of [`experiments`](super).
 pub trait Experiment: Settings {
-    /// The `kind` of its result, and its command's name with a hyphen for any space.
+    /// The `kind` of the experiment's result, which is its command's name with a hyphen for any space.
     const KIND: &'static str;
-    /// The heading of its page.
+    /// The heading of the experiment's report page.
     const TITLE: &'static str;
-    /// What it measures.
+    /// The experiment's measurements.
     type Outcome: Serialize + DeserializeOwned;
-    /// What follows from an outcome: each judgement that its page states, and each interval that the outcome lacks.
-    /// It is saved as the result's `verdict`.
+    /// The conclusions drawn from an outcome: each judgement that the page states, and each interval that the outcome
+    /// lacks. They are saved as the result's `verdict`.
     type Verdict: Serialize + DeserializeOwned;
 
     /// Fills in the defaults, and reads and checks all that can be checked before the weights are fetched.
     #[doc(hidden)]
     fn prepare(self, caller: &Caller) -> Result<Job>;
 
-    /// A rough count of its work, for a study's dry run.
+    /// A rough count of the experiment's work, for a study's dry run.
     #[doc(hidden)]
     fn cost(&self, workload: &Workload) -> Cost;
 
@@ -38,30 +38,30 @@ pub trait Experiment: Settings {
     #[doc(hidden)]
     fn judge(&self, saved: &Saved, outcome: &Self::Outcome) -> Self::Verdict;
 
-    /// The few figures that a study compares across its matrix.
+    /// The few numbers that sum up a result, which a study compares across its matrix.
     fn headlines(outcome: &Self::Outcome, verdict: &Self::Verdict) -> Vec<Headline>;
 
     /// Puts an outcome and its verdict into words, tables and figures. It decides nothing.
     #[doc(hidden)]
     fn page(&self, saved: &Saved, outcome: &Self::Outcome, verdict: &Self::Verdict) -> Page;
 
-    /// Runs it as the command line would, into the same folder. [`Command::of`](crate::runs::Command::of) gives the files too.
+    /// Runs the experiment as the command line would. [`Command::of`](crate::runs::Command::of) also gives its files.
     fn run(self, progress: Arc<dyn Progress>) -> Result<Self::Outcome> {
         crate::runs::Command::of(self)?.run(progress)?.outcome()
     }
 }
 
-/// A figure that sums up a result.
+/// A number that sums up a result.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Headline {
-    /// What it measures. Figures of one name can be compared.
+    /// What the number measures. Headlines with the same name can be compared.
     pub name: String,
-    /// Its value.
+    /// The number itself.
     pub value: f64,
-    /// Its 95% interval, if it has one.
+    /// The number's 95% interval, if it has one.
     pub interval: Option<[f64; 2]>,
-    /// What a reader must know with it, such as that it is only a bound.
+    /// A caveat to show with the number, such as that it is only a bound.
     pub remark: Option<String>,
 }
 
@@ -70,7 +70,7 @@ impl Headline {
         Self { name: name.into(), value, interval: None, remark: None }
     }
 
-    /// An interval of no width, as that of a single pair is, says nothing and is left out.
+    /// A headline for an estimate. An interval of no width, as from a single pair, says nothing and is left out.
     pub(crate) fn of(name: &str, Estimate { value, low, high }: Estimate) -> Self {
         Self::new(name, value).within((low < high).then_some([low, high]))
     }
@@ -79,7 +79,7 @@ impl Headline {
         Self { interval, ..self }
     }
 
-    /// Adds a remark, if there is one, after any that it has.
+    /// Appends a remark, if one is given, to any that the headline already has.
     pub(crate) fn remarking(self, remark: Option<impl Into<String>>) -> Self {
         let remarks = self.remark.into_iter().chain(remark.map(Into::into));
         Self { remark: remarks.reduce(|first, second| format!("{first}; {second}")), ..self }
@@ -107,13 +107,13 @@ impl<E: Experiment> AnyExperiment for E {
     }
 }
 
-/// One experiment in the list of all.
+/// One experiment's entry in [`ALL`](super::ALL).
 pub(crate) struct Entry {
     pub kind: &'static str,
     pub fields: Fields,
-    /// Reads and validates a JSON object of its settings.
+    /// Reads and validates a JSON object of the experiment's settings.
     pub read: fn(&Value) -> Result<Box<dyn AnyExperiment>>,
-    /// Adds the verdict and the headline figures to one of its results, and draws the result's page.
+    /// Adds the verdict and the headlines to a saved result of the experiment, and draws the result's page.
     pub conclude: fn(&mut Saved) -> Result<Page>,
 }
 

@@ -12,7 +12,7 @@ use crate::settings::{List, ModelName, settings};
 use crate::tasks::Change;
 
 settings! {
-    /// Print the programs themselves, as JSON Lines
+    /// Print the synthetic programs (chains of variable assignments) as JSON Lines
     #[help(format!(
         "By default these are the programs that `reach` scores: {FROZEN}.\n\n\
          Example:\n  chainprobe programs --model smollm2-135m --chains 2 --depths 3 --n 5"
@@ -21,10 +21,10 @@ settings! {
         /// The chain lengths: 1,2,4 or 1-6 or 1:7
         #[rules(alias("depth"), usually(FROZEN.depths()))]
         pub depths: Option<List>,
-        /// Instead, the first `--n` programs that `train` draws with this greatest depth
+        /// Instead, print the first `--n` programs that `train` draws with this maximum depth
         #[rules(within(1, 1_000_000), excludes(&["depths", "programs"]))]
         pub max_depth: Option<usize>,
-        /// Print pairs for `--pairs` instead. The corrupt prompt has another root, at level 1, or another pointer at this level
+        /// Print pairs for `--pairs` instead. The corrupt prompt changes the pointer at this level, or at 1 the root
         #[rules(within(1, 1_000_000))]
         pub corrupt_level: Option<usize>,
         /// The model whose tokenizer decides which names and roots are single tokens
@@ -41,7 +41,7 @@ settings! {
 }
 
 impl ListingSettings {
-    /// Programs, or pairs.
+    /// The rows to print: programs, or with `corrupt_level` pairs.
     pub fn rows(mut self, caller: &Caller) -> Result<Vec<Map<String, Value>>> {
         let progress = &caller.progress;
         let checkpoint = caller.checkpoint(&self.model)?;

@@ -99,7 +99,7 @@ pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     ]
 });
 
-/// A kind of result's command, as it is typed.
+/// The command that makes this kind of result, as it is typed.
 #[doc(hidden)]
 pub fn command_name(kind: &str) -> String {
     kind.replace('-', " ")
@@ -113,7 +113,7 @@ pub(crate) fn entry(kind: &str) -> Result<&'static Entry> {
         .ok_or_else(|| input!("{:?} is not one of {}", command_name(kind), known()))
 }
 
-/// Maps items in parallel, as for tokenising them. An error is that of the first item that has one.
+/// Maps items in parallel, as when tokenizing them. If several fail, the error is the first one's.
 fn on_all_threads<I: Sync, O: Send>(
     items: &[I],
     map: impl Fn(&I) -> crate::Result<O> + Send + Sync,

@@ -1,5 +1,5 @@
-//! The one sweep under `patch`, `trace` and `cutoff`: run one prompt of a pair with an activation from the other, and see
-//! how far the margin moves.
+//! Activation patching for `patch`, `trace` and `cutoff`: run one prompt of a pair with an activation from the other
+//! (the *donor*), and see how far the margin moves. For single tokens, the margin is the logit difference.
 //!
 //! ```text
 //! margin = log p(answer) − log p(foil)
@@ -26,25 +26,25 @@ const STRIP_TOKENS: usize = 65_536;
 
 choices!(MarginKind, Direction);
 
-/// What a margin is made of. With lists, p is the sum over the list.
+/// How the answer is compared with the foil. For a list of answers or foils, p is the sum over the list.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum MarginKind {
-    /// log p(answer) − log p(foil)
+    /// The logit difference: log p(answer) − log p(foil)
     #[default]
     Margin,
-    /// p(answer) − p(foil)
+    /// The probability difference: p(answer) − p(foil)
     Probability,
 }
 
-/// Which prompt is run.
+/// Which prompt of a pair is run and patched.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
-    /// The corrupt one, with an activation from the clean one
+    /// Denoising: run the corrupt prompt, with an activation from the clean one
     #[default]
     Restore,
-    /// The clean one, with an activation from the corrupt one
+    /// Noising: run the clean prompt, with an activation from the corrupt one
     Corrupt,
 }
 
@@ -54,23 +54,23 @@ pub(super) struct Patching {
     pub metric: MarginKind,
 }
 
-/// A row of a grid: a site, or one head of it.
+/// A row of a grid of patching effects: a site, or one head of it.
 #[derive(Clone, Copy)]
 pub(super) struct Line {
     pub site: Site,
     pub unit: Option<usize>,
 }
 
-/// What one run patches of a line.
+/// A column of a grid of patching effects: the part of a [`Line`] that one run patches.
 #[derive(Clone)]
 pub(super) enum Column {
     /// A head or a neuron, at all the prompt's positions.
     Unit(usize),
-    /// Positions of the clean prompt, together.
+    /// These positions of the clean prompt, patched together.
     Tokens(Vec<usize>),
 }
 
-/// Some columns of one line of one pair.
+/// One piece of patching work: some columns of one [`Line`], on one pair.
 pub(super) struct Strip<'a> {
     pub pair: &'a Contrast,
     pub line: Line,
@@ -83,21 +83,21 @@ pub(super) struct Restored {
     pub corrupt_margin: f32,
     /// The clean margin less the corrupt one.
     pub change: f32,
-    /// `[line][column]`.
+    /// The effect of each patch, `[line][column]`.
     pub effect: Vec<Vec<f32>>,
 }
 
-/// Those of a [`Strip`].
+/// The margins measured for a [`Strip`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Margins {
     pub clean: f32,
     pub corrupt: f32,
-    /// For each column, the patched run's.
+    /// For each column, the patched run's margin.
     pub restored: Vec<f32>,
 }
 
 impl Direction {
-    /// Of something that the clean and the corrupt prompt each have: that of the one that is run, and then the donor's.
+    /// Orders a clean and a corrupt value as `[the patched prompt's, the donor's]`.
     pub(super) fn own_and_donor<T>(self, clean: T, corrupt: T) -> [T; 2] {
         match self {
             Self::Restore => [corrupt, clean],
@@ -105,7 +105,7 @@ impl Direction {
         }
     }
 
-    /// Puts the donor's activation at some clean positions, or at their partners. `None` where the two runs agree.
+    /// The edit that patches in the donor's activation at clean `positions` or their matches. `None` if the runs agree.
     pub(super) fn edit(
         self,
         pair: &Contrast,
@@ -115,7 +115,7 @@ impl Direction {
         donor: Run,
     ) -> Option<Edit> {
         let alignment = &pair.alignment;
-        // An embedding knows only its own token and position.
+        // An embedding depends only on its own token and position.
         let is_embedding = site == Site::Resid(0) && pair.is_even();
         let can_differ = |position: &usize| {
             if is_embedding { alignment.changed.contains(position) } else { *position >= alignment.start }
@@ -129,7 +129,7 @@ impl Direction {
 }
 
 impl Line {
-    /// The whole of a kind of site, at each layer.
+    /// One line for each layer, each covering the whole site.
     pub fn each_layer(kind: SiteKind, shape: &Architecture) -> Vec<Self> {
         (0..kind.layers(shape)).map(|layer| Self { site: kind.at(layer), unit: None }).collect()
     }
@@ -144,7 +144,7 @@ impl Line {
 }
 
 pub(super) enum AskedMargin<'a> {
-    /// Between single tokens, their logits are enough.
+    /// If every answer and foil is a single token, the margin needs only their logits.
     Logits(Read<Vec<f32>>),
     Logprobs(Asked<'a>),
 }
@@ -157,7 +157,7 @@ impl MarginKind {
         ask_question(batch, run, question).map(AskedMargin::Logprobs)
     }
 
-    /// The first `right` scores are of answers, and the rest of foils.
+    /// Computes the margin. The first `right` scores are those of the answers, and the rest those of the foils.
     pub(super) fn margin(self, scored: &AskedMargin, right: usize, results: &Results) -> Result<f32> {
         let scores = match scored {
             AskedMargin::Logits(read) => results.get(*read)?.clone(),
@@ -192,7 +192,7 @@ impl Patching {
                 strips.extend(columns.chunks(strip_width(pair)).map(|columns| Strip { pair, line, columns }));
             }
         }
-        // The journal numbers strips under the task's name, so lines that are divided have a name of their own.
+        // The journal numbers strips under the task's name, so a sweep that splits its lines needs another name.
         let task = if strips.len() == pairs.len() * lines.len() { task.into() } else { format!("{task}, in parts") };
         let margins = self.margins(subject, &task, &strips)?;
 
@@ -251,7 +251,7 @@ impl Patching {
 }
 
 impl Restored {
-    /// `gains` is `[line][column]`. `None` if the margins are equal.
+    /// Divides `gains`, which is `[line][column]`, by the change in margin. `None` if the margins are equal.
     pub fn new(clean_margin: f32, corrupt_margin: f32, gains: impl Iterator<Item = Vec<f32>>) -> Option<Self> {
         let change = clean_margin - corrupt_margin;
         // Adding 0 turns −0 into 0.

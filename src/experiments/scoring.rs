@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::stats::{argmax, wilson};
 use crate::tasks::Program;
 
-/// A program with the model's verdict on it.
+/// A program with the model's scores on it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Item {
@@ -20,13 +20,13 @@ pub struct Item {
     pub logprobs: Vec<f32>,
     /// The id of the likeliest token after the prompt.
     pub top: u32,
-    /// That token's text.
+    /// The text of the token `top`.
     pub(crate) top_token: Option<String>,
-    /// Whether every token of the answer is the likeliest in its turn, and those of no longer candidate are.
+    /// Whether greedy decoding writes the answer, and does not go on to write a longer candidate.
     pub exact: bool,
     /// The tokens that the answer was scored as.
     pub answer_tokens: Vec<String>,
-    /// Each pair of candidates of which the second's tokens start with the first's, as `10` may with `1`.
+    /// The candidates `[short, long]` for which `long`'s tokens start with `short`'s, as `10` may start with `1`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) extensions: Vec<[usize; 2]>,
 }
@@ -65,21 +65,21 @@ impl Item {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
-    /// `None` for programs that have no depth.
+    /// The programs' depth; `None` for programs that have none.
     pub depth: Option<usize>,
     /// The number of programs.
     pub n: usize,
-    /// The share whose answer is the likeliest candidate; `None` if they have no other candidates.
+    /// The share of programs whose answer is the likeliest candidate; `None` if they have no other candidates.
     pub choice: Option<f64>,
     /// The interval of `choice`.
     pub choice_interval: Option<[f64; 2]>,
-    /// The share whose answer is the likeliest in the whole vocabulary.
+    /// The share of programs whose answer is the likeliest in the whole vocabulary.
     pub exact: f64,
     /// The interval of `exact`.
     pub exact_interval: [f64; 2],
 }
 
-/// The distinct depths of some items, rising, each with its items.
+/// Groups items by depth, in rising order.
 pub(super) fn by_depth(items: &[Item]) -> Vec<(Option<usize>, Vec<&Item>)> {
     let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
     items.iter().for_each(|item| groups.entry(item.program.depth).or_default().push(item));
@@ -102,7 +102,7 @@ impl Accuracy {
     }
 }
 
-/// The model's verdict on a [`Question`].
+/// The model's scores on the answers of a [`Question`].
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Scores {
     pub logprobs: Vec<f32>,
@@ -111,11 +111,11 @@ pub(super) struct Scores {
     greedy: Vec<bool>,
 }
 
-/// A question that has been put to a run.
+/// The pending reads that score a [`Question`] in one run.
 pub(super) struct Asked<'a> {
     question: &'a Question,
     first: Read<Prediction>,
-    /// Each answer's further tokens.
+    /// For each answer, the reads of its tokens after the first.
     rest: Vec<Vec<Read<Prediction>>>,
 }
 
@@ -132,8 +132,8 @@ pub(crate) fn question_of(tokenizer: &Tokenizer, shape: &Architecture, program: 
     })
 }
 
-/// Asks a batch for a question's scores. `run` must be on its prompt. Each answer of several tokens is a branch of its own. An answer of no
-/// tokens stands for every text that does not start with another answer.
+/// Asks a batch for a question's scores. `run` must be on its prompt. Each answer of several tokens is a branch of its
+/// own. An answer of no tokens stands for every text that does not start with another answer.
 pub(super) fn ask_question<'a>(batch: &mut Batch, run: Run, question: &'a Question) -> Result<Asked<'a>> {
     let last = question.ids.len() - 1;
     let first_tokens: Vec<u32> = question.answers.iter().filter_map(|answer| answer.first().copied()).collect();
@@ -161,7 +161,7 @@ pub(super) fn item_of(question: &Question, tokenizer: &Tokenizer, program: &Prog
     }
 }
 
-/// Each pair of answers of which the second starts with the first.
+/// The answers `[short, long]` for which `long`'s tokens start with `short`'s.
 fn extensions_of(question: &Question) -> Vec<[usize; 2]> {
     let mut found = Vec::new();
     for (long, tokens) in question.answers.iter().enumerate().filter(|(_, tokens)| tokens.len() > 1) {

@@ -1,5 +1,5 @@
-//! Would the model rather write the answers with their first space, or without it? A wrong guess there makes every
-//! figure wrong, and nothing else would show it.
+//! Checks whether the model would rather *spell* the answers the other way: with a leading space, or without one. The
+//! wrong spelling makes every number wrong, and nothing else would show it.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +12,9 @@ use crate::experiments::scoring::ask_question;
 
 /// The most prompts that are checked. They are spread evenly over all.
 const MOST: usize = 200;
-/// A spelling is far likelier at this many times the probability.
+/// A spelling counts as far likelier than the other at this many times its probability.
 pub(crate) const FAR: f32 = 10.0;
-/// It is the model's own choice if it also has this probability, which a model that only guesses does not give.
+/// The model prefers a far likelier spelling if it also has this probability, which mere guessing does not give.
 const PROBABLE: f32 = 0.05;
 
 /// The answers that are far likelier in the other spelling.
@@ -22,7 +22,7 @@ const PROBABLE: f32 = 0.05;
 pub(crate) struct OtherSpelling {
     pub checked: usize,
     pub likelier: usize,
-    /// The one that gains the most, as it was scored and in the other spelling.
+    /// The answer that gains the most, as it was scored and in the other spelling.
     pub scored: Spelt,
     pub other: Spelt,
 }
@@ -48,7 +48,7 @@ fn both_ways(subject: &Subject, prompt: &Prompt, answer: &Answer) -> Option<Ques
     tokenize(&[answer.clone(), Answer::Exact(other.clone())]).or_else(|| tokenize(&[answer.clone(), alone()?]))
 }
 
-/// `cases` has each prompt with its right answer. `None` if no answer is far likelier the other way.
+/// Checks the spelling of each (prompt, right answer). `None` if no answer is far likelier the other way.
 ///
 /// If the model prefers the other spelling for most answers, and the user has not chosen one, that is an error.
 pub(crate) fn check(subject: &Subject, cases: &[(Prompt, Answer)]) -> Result<Option<OtherSpelling>> {

@@ -31,16 +31,16 @@ impl Journal for Silent {
 #[derive(Clone)]
 pub struct Subject<'a> {
     pub(crate) model: &'a Model,
-    /// With the edit that applies it.
+    /// The adapter, with the edit that applies it.
     adapter: Option<(Arc<Adapter>, Edit)>,
     pub(crate) progress: &'a dyn Progress,
     journal: &'a dyn Journal,
-    /// Whether a command made it from its settings.
+    /// Whether a command built this subject from its settings, rather than a user of the library.
     is_of_command: bool,
 }
 
 impl<'a> Subject<'a> {
-    /// The frozen model.
+    /// A subject with no adapter: the frozen model.
     pub fn new(model: &'a Model) -> Self {
         Self { model, adapter: None, progress: &Silent, journal: &Silent, is_of_command: false }
     }
@@ -64,8 +64,8 @@ impl<'a> Subject<'a> {
         Self { journal: &Silent, ..self.clone() }
     }
 
-    /// Checks the settings that a library's user gives to an experiment's `run`. That function is handed its model and its
-    /// prompts, and reads only the settings that are named here. To ignore another would give a plausible wrong number.
+    /// Checks the settings that a library's user gives to an experiment's `run`, which is handed its model and prompts
+    /// and reads only the settings named in `read`. Ignoring any other would give a plausible wrong number.
     pub(crate) fn accept(&self, settings: &impl Settings, read: &str) -> Result<()> {
         if self.is_of_command {
             return Ok(());
@@ -78,17 +78,17 @@ impl<'a> Subject<'a> {
         crate::settings::check_limits(settings)
     }
 
-    /// The same on another model, such as a looped one.
+    /// This subject on another model, such as a looped one.
     pub(crate) fn on(self, model: &'a Model) -> Self {
         Self { model, ..self }
     }
 
-    /// With the same layers.
+    /// This subject without its adapter. Any loop stays, so the layers are the same.
     pub(crate) fn without_adapter(&self) -> Self {
         Self { adapter: None, ..self.clone() }
     }
 
-    /// With no adapter, and no band run again.
+    /// This subject without its adapter, and with no band of blocks run again.
     pub(crate) fn frozen(&self) -> Self {
         self.without_adapter().on(self.model.unlooped())
     }
@@ -97,13 +97,13 @@ impl<'a> Subject<'a> {
         self.adapter.is_none() && self.shape().band().is_none()
     }
 
-    /// The first layer that the adapter changes, or the top if it is a loop's and there is no re-entry.
+    /// The first layer that the adapter changes, or layer N if it is a loop's adapter and the loop never repeats.
     pub(crate) fn adapter_layer(&self) -> Option<usize> {
         let layers = self.adapter()?.layers_in(self.shape());
         Some(layers.first().copied().unwrap_or(self.shape().layers))
     }
 
-    /// The layers at which the adapter edits the stream.
+    /// The layers at which the adapter edits the residual stream.
     pub(crate) fn edited_streams(&self) -> Vec<usize> {
         let on_stream = self.adapter().filter(|adapter| adapter.kind() != AdapterKind::Lora);
         on_stream.map_or(Vec::new(), |adapter| adapter.layers_in(self.shape()))
@@ -127,7 +127,7 @@ impl<'a> Subject<'a> {
         self.adapter.as_ref().map_or(Ok(frozen), |(_, edit)| batch.branch(frozen, [edit.clone()]))
     }
 
-    /// Runs a batch as the whole of the task at hand.
+    /// Runs a batch, and reports its progress as that of the whole current task.
     pub(crate) fn run(&self, batch: &Batch) -> Result<Results> {
         self.model.run_reporting(batch, &|fraction| self.progress.proceed(fraction))
     }
@@ -199,8 +199,8 @@ impl<'a> Subject<'a> {
         Ok(outputs)
     }
 
-    /// As [`Subject::measure`], with an item's output for the subject and then, if it has an adapter, for the frozen model.
-    /// The two share a batch unless the subject loops.
+    /// As [`Subject::measure`], with each item's output for the subject and then, if it has an adapter, for the frozen
+    /// model. The two share a batch unless the subject loops.
     pub(crate) fn measure_beside_frozen<'i, I, O, F>(
         &self,
         task: &str,
@@ -231,7 +231,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// Asks about the first items, until another half as large again as the last would not fit a pass.
+    /// Adds items to a batch, until one more of 1.5 times the last one's size would not fit in a forward pass.
     fn fill<'i, I, F>(
         &self,
         batch: &mut Batch,

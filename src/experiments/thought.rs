@@ -6,7 +6,6 @@ use crate::checkpoint::{Answer, Prompt, THOUGHT, Thinking};
 use crate::engine::Results;
 use crate::error::{require, set_to};
 
-/// How many prompts are checked.
 const CHECKED: usize = 8;
 
 /// An error if thinking is off, and the likeliest first token of most replies opens a thought all the same.

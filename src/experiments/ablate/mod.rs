@@ -1,7 +1,7 @@
-//! Does the answer need this attention, or these heads, MLPs or neurons? This is on programs, and `on_pairs.rs` on pairs.
+//! Ablation and attention knockout on programs: cutting attention edges, or zeroing heads, MLPs or neurons.
 //!
-//! Every condition is a branch of the uncut run on the same program. So it shares the layers under its band and the tokens
-//! before its first cut, and its difference from the uncut run is paired.
+//! Every condition is a branch of the uncut run on the same program. So it shares the layers below its band and the
+//! tokens before its first cut, and its difference from the uncut run is paired. `on_pairs.rs` ablates on pairs.
 
 mod page;
 mod pairs_page;
@@ -39,11 +39,11 @@ pub use verdict::{Ablated, Finding, Verdict};
 pub enum Edges {
     /// No edge
     None,
-    /// From each pointer to all of its parent line
+    /// From each pointer (a line's right-hand side) to all of its parent line, which defines that variable
     Parent,
-    /// From each pointer to the line of its parent's level in the next chain
+    /// A control: from each pointer to the line of its parent's level in the next chain
     Control,
-    /// As much weight as `parent` removes, taken from all the other keys
+    /// A control: as much attention weight as `parent` removes, taken from all the other keys
     MassMatched,
     /// From every token of the query to every line of level 2 and up
     Query,
@@ -53,7 +53,7 @@ pub enum Edges {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The uncut run first.
+    /// One entry for each condition, starting with the uncut run.
     pub conditions: Vec<Condition>,
 }
 
@@ -63,9 +63,9 @@ pub struct Outcome {
 pub struct Condition {
     /// The edges that are cut.
     pub edges: Edges,
-    /// The half-open band in which they are cut.
+    /// The half-open range of blocks in which the edges are cut.
     pub layers: [usize; 2],
-    /// Whether the weights that remain were scaled to sum to 1.
+    /// Whether the remaining attention weights were scaled to sum to 1.
     pub renormalize: bool,
     /// The (block, head) pairs that are zeroed.
     pub heads: Vec<(usize, usize)>,
@@ -75,19 +75,19 @@ pub struct Condition {
     /// The (block, neuron) pairs that are zeroed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub neurons: Vec<(usize, usize)>,
-    /// Whether those are a random control.
+    /// Whether the zeroed heads, MLPs and neurons are a random control.
     pub random: bool,
     /// The mean over programs of the answer's log-probability less that of the likeliest other candidate.
     #[serde(default)]
     pub margin: Estimate,
-    /// That less the uncut run's, with a paired interval.
+    /// The mean margin minus the uncut run's, with a paired interval.
     #[serde(default)]
     pub margin_difference: Estimate,
-    /// Over all depths.
+    /// The accuracy over all depths.
     pub overall: Change,
-    /// At each depth.
+    /// The accuracy at each depth.
     pub depths: Vec<Change>,
-    /// The evidence.
+    /// Each program, with the model's scores on it under this condition.
     pub items: Vec<Item>,
 }
 
@@ -134,7 +134,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
             ablation.edges.name()
         );
     }
-    // Made once, so that programs which begin alike share their zeroed rows.
+    // These edits are made once, so that programs with a common prefix share its ablated activations.
     let zeroings: Vec<Vec<Edit>> = ablations.iter().map(|ablation| ablation.parts.zeroing()).collect();
 
     let scores = subject.measure(
@@ -187,7 +187,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
 }
 
 impl Outcome {
-    /// Works each condition's margin out from its items.
+    /// Computes each condition's margin from its items.
     pub(crate) fn with_margins(mut self) -> Self {
         let margins = |condition: &Condition| -> Vec<f64> {
             condition.items.iter().map(|item| f64::from(item.margin().unwrap_or(0.0))).collect()

@@ -22,22 +22,24 @@ use crate::stats::{Estimate, mean_with_interval};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum With {
-    /// Zeros
+    /// Zero ablation: zeros
     Zero,
-    /// Its mean over the corrupt prompts, at that position or in that role
+    /// Mean ablation: the activation's mean over the corrupt prompts, at the same position or in the same token role
     Mean,
-    /// Its value in the pair's own corrupt prompt
+    /// Resample ablation: the activation's value in the pair's own corrupt prompt
     Resample,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
+    /// What replaced the ablated activations.
     pub with: With,
-    /// Whether a mean is over the tokens of a role, and not over those at a position.
+    /// Whether means are taken over the tokens of one role, rather than over the tokens at one position.
     pub by_role: bool,
     /// The clean run, the parts that were named, and then the controls.
     pub conditions: Vec<Condition>,
+    /// The pairs, with their margins before ablation.
     #[serde(flatten)]
     pub evidence: Evidence,
 }
@@ -47,15 +49,16 @@ pub struct Outcome {
 pub struct Condition {
     #[serde(flatten)]
     pub parts: Parts,
+    /// Whether the ablated parts are a random control.
     pub random: bool,
     pub margin: Estimate,
-    /// That less the clean run's, with a paired interval.
+    /// The mean margin minus the clean run's, with a paired interval.
     pub margin_difference: Estimate,
-    /// Each pair's.
+    /// Each pair's margin under this condition.
     pub margins: Vec<f64>,
 }
 
-/// The tokens that a mean is over.
+/// A group of tokens that one mean activation is taken over.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
     Position(usize),
@@ -128,7 +131,7 @@ pub(super) fn run(
     Ok(Outcome { with, by_role, conditions, evidence })
 }
 
-/// Puts `values`, which is `[positions, width]`, in the place of some of a site's `count` units.
+/// An edit that replaces some of a site's `count` units with `values`, which is `[positions, width]`.
 fn overwrite(site: Site, units: &[usize], count: usize, values: Tensor) -> Result<Edit> {
     let (length, width) = values.dims2()?;
     let is_chosen = (0..width).map(|column| u8::from(units.binary_search(&(column / (width / count))).is_ok()));
@@ -136,8 +139,8 @@ fn overwrite(site: Site, units: &[usize], count: usize, values: Tensor) -> Resul
     Ok(Edit::map(site, 0..length, move |own| is_chosen.where_cond(&values, own)))
 }
 
-/// Each position's, in the first prompt of an alignment. A token with no partner is a changed one, and the last has no
-/// other role. The first token is always a class of its own, since a model's activations there are like no others.
+/// The class of each position in an alignment's first prompt. An unmatched token counts as changed, and the last token
+/// only as last. The first token is always a class of its own, since activations there are like no others.
 fn classes(alignment: &Alignment, by_role: bool) -> Vec<Class> {
     let length = alignment.matches.len();
     if !by_role {
@@ -186,7 +189,7 @@ impl Means {
         Ok(Self { sites, by_site })
     }
 
-    /// The means of some classes, one after another.
+    /// A site's mean activations for these classes, concatenated.
     fn at(&self, site: Site, classes: &[Class]) -> Result<Vec<f32>> {
         let by_class = self.sites.iter().position(|&own| own == site).map(|place| &self.by_site[place]);
         let mean = |class: &Class| {

@@ -11,7 +11,7 @@ use crate::saved::Saved;
 use crate::stats::Estimate;
 use crate::tasks::Order;
 
-/// `heads 9.9,10.7 and MLPs 3,4`.
+/// Names the ablated parts, as in `heads 9.9,10.7 and MLPs 3,4`.
 pub(super) fn named(Parts { heads, mlps, neurons }: &Parts, is_random: bool) -> String {
     let units = |units: &[(usize, usize)]| units.iter().map(|(block, unit)| format!("{block}.{unit}")).collect();
     let kinds: [(&str, Vec<String>); 3] =
@@ -43,7 +43,7 @@ fn points(difference: Estimate) -> String {
     format!("{value:+} points, 95% interval {low:+} to {high:+}")
 }
 
-/// The margin of a single program has no interval.
+/// The ends of a margin's interval. A single program gives none.
 fn interval(condition: &Condition, margin: Estimate) -> Option<[f64; 2]> {
     (condition.items.len() > 1).then_some([margin.low, margin.high])
 }
@@ -113,7 +113,7 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
     Page { answer, notes, tables: tables(outcome), figures, ..Page::default() }
 }
 
-/// What the conditions that compare with the worst one leave.
+/// Notes on the margin and accuracy under each condition that is comparable with the worst one.
 fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
     let comparable = others
         .iter()
@@ -133,7 +133,7 @@ fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
     };
     let mut notes: Vec<String> = named.into_iter().map(leaves).collect();
     if !random.is_empty() {
-        // The draw that comes nearest to the tested heads' effect.
+        // Report the random control that comes nearest to the tested heads' effect.
         let is_gain = worst.margin_difference.value > 0.0;
         let nearest = |figure: fn(&Condition) -> f64| {
             random.iter().map(|other| figure(other)).reduce(if is_gain { f64::max } else { f64::min }).unwrap_or(0.0)
@@ -151,7 +151,7 @@ fn beside(worst: &Condition, others: &[Condition]) -> Vec<String> {
 }
 
 fn tables(Outcome { conditions }: &Outcome) -> Vec<Table> {
-    // The uncut run comes first, and differs from nothing.
+    // The uncut run comes first, and has no difference to show.
     let accuracies = |index: usize, Change { accuracy, difference }: &Change| {
         let [value, low, high] = [difference.value, difference.low, difference.high].map(|x| (index > 0).then_some(x));
         row![name(&conditions[index]), accuracy.depth, accuracy.n, accuracy.choice, value, low, high]

@@ -13,7 +13,7 @@ use crate::settings::Heads;
 /// A block, and a head or a neuron of it.
 type Unit = (usize, usize);
 
-/// Each list is sorted.
+/// Heads, MLPs and neurons that are ablated together. Each list is sorted.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parts {
@@ -27,7 +27,7 @@ impl Parts {
         self.heads.is_empty() && self.mlps.is_empty() && self.neurons.is_empty()
     }
 
-    /// The parts that the settings name, if any, and then the controls.
+    /// The parts that the settings name, if any, and then the random controls.
     pub(super) fn with_controls(settings: &Settings, shape: &Architecture) -> Result<Vec<Self>> {
         let heads = |heads: &Option<Heads>| heads.clone().map_or(Vec::new(), |heads| heads.0);
         let spare = heads(&settings.spare);
@@ -56,7 +56,7 @@ impl Parts {
         Ok(all)
     }
 
-    /// Each site that has some of them, with their units there.
+    /// Each site that holds some of these parts, with their units there.
     pub(super) fn by_site(&self) -> Vec<(Site, Vec<usize>)> {
         let mut sites: Vec<_> = self.mlps.iter().map(|&block| (Site::Mlp(block), vec![0])).collect();
         for (kind, units) in [(SiteKind::Head, &self.heads), (SiteKind::Neuron, &self.neurons)] {
@@ -79,7 +79,7 @@ pub(crate) fn check_units(name: &'static str, kind: SiteKind, units: &[Unit], sh
     })
 }
 
-/// As many others in each block as `chosen` has there. A block has `count` in all.
+/// Draws as many other units in each block as `chosen` has there, avoiding `spare`. A block has `count` units.
 fn other_units(
     noun: &'static str,
     chosen: &[Unit],

@@ -44,32 +44,32 @@ settings! {
         /// The attention edges to cut, with commas. Each kind is a condition of its own
         #[rules(commas, usually("parent,control; none if heads, MLPs or neurons are named"))]
         pub edges: Option<Vec<Edges>>,
-        /// The blocks to cut in: 14:23 is 14 to 22
+        /// The blocks in which to cut the attention edges: 14:23 is 14 to 22
         #[rules(usually("all"))]
         pub layers: Option<Band>,
-        /// Cut in each window of this many blocks in turn
+        /// Slide a window of this many blocks over the layers, and cut the edges in each window in turn
         pub scan: Option<usize>,
         /// Do not scale the remaining attention weights to sum to 1
         pub no_renormalize: bool,
         /// Ablate these heads together, each as block.head: 12.6,14.2
         pub heads: Option<Heads>,
-        /// Ablate the MLPs of these blocks with them: 1,2,4 or 1-6
+        /// Ablate the MLPs of these blocks, together with any heads and neurons: 1,2,4 or 1-6
         pub mlps: Option<List>,
-        /// Ablate these neurons with them, each as block.neuron: 3.100,5.7
+        /// Ablate these neurons, together with any heads and MLPs, each as block.neuron: 3.100,5.7
         pub neurons: Option<Neurons>,
         /// How many random sets of other parts to ablate, as controls
         #[rules(within(0, 100), needs(PARTS))]
         pub controls: usize = 3,
-        /// Heads that the random sets never include
+        /// Heads that the random controls never include
         #[rules(needs(&["heads"]))]
         pub spare: Option<Heads>,
-        /// Ablate in the clean prompts of these pairs, and not in programs
+        /// Ablate on the clean prompts of this file of pairs, instead of on synthetic programs
         #[rules(needs(PARTS), excludes(&ABOUT_PROGRAMS))]
         pub pairs: Option<TableFile>,
         /// What replaces an ablated activation: zero, mean or resample ablation
         #[rules(needs(PARTS))]
         pub with: With = With::Zero,
-        /// How a pair's answer is compared with its foil
+        /// How a pair's answer is compared with its foil (the wrong answer)
         #[rules(needs(&["pairs"]))]
         pub metric: MarginKind,
         /// What to do with a pair whose prompts differ in their number of tokens

@@ -10,25 +10,25 @@ use crate::stats::{Estimate, mean};
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged, expecting = "it lacks the conditions of an ablation")]
 pub enum Ablated {
-    /// With the setting `pairs`.
+    /// The outcome when the setting `pairs` is given.
     OnPairs(on_pairs::Outcome),
-    /// Without it.
+    /// The outcome on programs, when `pairs` is not given.
     OnPrograms(Outcome),
 }
 
-/// What follows from an ablation.
+/// The conclusions drawn from an ablation.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// The place of the condition that is reported: on programs, the one of lowest margin that is no control.
+    /// The index of the condition that is reported. On programs, it has the lowest margin and is not a control.
     pub tested: usize,
-    /// What that condition did, by its paired intervals.
+    /// What the reported condition did to the answer, by its paired intervals.
     pub finding: Finding,
     /// On programs, the choice accuracy of guessing.
     pub chance: Option<f64>,
-    /// On programs, whether the uncut model's accuracy is not clearly above that.
+    /// On programs, whether the uncut model's accuracy is not clearly above chance.
     pub is_at_chance: bool,
-    /// On pairs, whether they show the behaviour.
+    /// On pairs, whether the model clearly prefers the answer on the clean prompts.
     pub pairs: Option<PairVerdict>,
 }
 
@@ -40,7 +40,7 @@ pub enum Finding {
     Loss,
     /// The margin clearly rises.
     Gain,
-    /// The interval of the change holds 0.
+    /// The interval of the change includes 0.
     Unclear,
     /// There is a single program or pair, and so no interval.
     Untested,
@@ -80,7 +80,7 @@ impl Ablated {
 }
 
 impl Outcome {
-    /// What follows from it. It is `None` only for an outcome that has no conditions.
+    /// The conclusions drawn from this outcome. `None` only if it has no conditions.
     pub fn verdict(&self) -> Option<Verdict> {
         let uncut = self.conditions.first()?;
         // Controls come last, and of equally harmful conditions the first is taken.

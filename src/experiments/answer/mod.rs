@@ -1,6 +1,6 @@
 //! How many questions does the model get right, when it writes its answers out?
 //!
-//! It writes greedily, up to a newline or an end token. If it thinks or works its answer out first, that part is passed over.
+//! Decoding is greedy, up to a newline or an end token. Any thinking or worked solution before the answer is skipped.
 
 pub(crate) mod page;
 mod settings;
@@ -25,11 +25,11 @@ use crate::tasks::{Order, Program};
 pub use settings::Settings;
 pub use verdict::{Fault, Flaw, Verdict};
 
-/// The least that the model may write.
+/// The smallest default limit on the number of tokens generated.
 const TOKENS: usize = 16;
 /// Room after the longest accepted answer, so that a text which goes on is not cut to look like that answer.
 const SPARE_TOKENS: usize = 4;
-/// Further room for a worked solution, and for a thought, as far as the context has it.
+/// Extra tokens allowed for a worked solution and for thinking, as far as the context has room.
 const WORKING_TOKENS: usize = 256;
 const THINKING_TOKENS: usize = 1024;
 
@@ -41,11 +41,13 @@ pub struct Outcome {
     /// The most tokens that the model could write, and the rule that it was scored by.
     pub tokens: usize,
     pub matching: Matching,
+    /// The scores and answers of the model under study, with any adapter or loop.
     #[serde(flatten)]
     pub subject: Side,
-    /// With an adapter or a loop: the frozen model on the same questions, and the subject's scores less its own.
+    /// With an adapter or a loop: the frozen model on the same questions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<Side>,
+    /// The subject's scores minus the frozen model's, with paired intervals.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gain: Option<Summary>,
 }
@@ -62,7 +64,7 @@ pub struct Side {
 #[non_exhaustive]
 pub struct Summary {
     pub overall: Scores,
-    /// For each depth that any question has.
+    /// The scores at each depth that any question has.
     pub depths: Vec<Scores>,
 }
 
@@ -81,13 +83,13 @@ pub struct Item {
     pub prompt: String,
     #[serde(flatten)]
     pub conversation: Conversation,
-    /// All that are accepted.
+    /// Every accepted answer.
     pub answers: Vec<String>,
     pub depth: Option<usize>,
     /// The first line that the model wrote, after any thought or working.
     pub text: String,
     pub token_ids: Vec<u32>,
-    /// Whether it got to a newline or an end token.
+    /// Whether the answer ended with a newline or an end token, rather than at the token limit.
     pub ended: bool,
     pub exact_match: bool,
     pub f1: f64,
@@ -98,7 +100,7 @@ pub(crate) struct Quiz {
     questions: Vec<Program>,
     /// Each question's tokens.
     prompts: Vec<Vec<u32>>,
-    /// With the end tokens.
+    /// The decoding options, including the end tokens.
     decoding: Decoding,
     matching: Matching,
     /// Whether the model may think first.
@@ -120,7 +122,7 @@ fn follows_solutions(question: &Program) -> bool {
 }
 
 impl Quiz {
-    /// An error names each question that leaves no room for its answer.
+    /// Tokenizes the questions. An error names each question that leaves no room for its answer.
     pub fn new(
         checkpoint: &Checkpoint,
         questions: &Rows<Program>,
@@ -177,7 +179,7 @@ impl Quiz {
     }
 }
 
-/// `seed` is that of the bootstrap.
+/// Generates and scores an answer to each question. `seed` seeds the bootstrap.
 pub(crate) fn run(subject: &Subject, quiz: &Quiz, seed: u64) -> Result<Outcome> {
     let Quiz { questions, prompts, decoding, matching, .. } = quiz;
     let tokenizer = subject.tokenizer();
@@ -219,7 +221,7 @@ pub(crate) fn run(subject: &Subject, quiz: &Quiz, seed: u64) -> Result<Outcome> 
 }
 
 impl Summary {
-    /// `estimate` gives the exact match and the F1 of the items at some places.
+    /// Summarises the items. `estimate` gives the exact match and the F1 of the items at some indices.
     fn of(items: &[Item], estimate: impl Fn(&[usize]) -> [Estimate; 2]) -> Self {
         let at = |depth: Option<usize>| {
             let places: Vec<usize> =
@@ -241,7 +243,7 @@ fn scores(items: &[Item], places: &[usize], seed: u64) -> [Estimate; 2] {
     [wilson(&are_right), resampled_mean(places, seed, |place| items[place].f1)]
 }
 
-/// By the paired bootstrap: a question is drawn with both of its answers.
+/// The gains in exact match and F1, by a paired bootstrap: a question is drawn with both of its answers.
 fn gains(before: &[Item], after: &[Item], places: &[usize], seed: u64) -> [Estimate; 2] {
     let measures: [fn(&Item) -> f64; 2] = [|item| f64::from(item.exact_match), |item| item.f1];
     measures.map(|of| resampled_mean(places, seed, |place| of(&after[place]) - of(&before[place])))

@@ -6,7 +6,7 @@ use crate::figures::{Chart, Figure, Page, Point, Rule, Series, Shown, Style, Tab
 use crate::stats::Estimate;
 use crate::stats::overlap::Matching;
 
-/// `rows` has each question's row in the user's file. `chains` is their number in a question that was drawn.
+/// `rows` has each question's row in the user's file. `chains` is the number of chains in a drawn question.
 pub(crate) fn page(
     subject: &str,
     outcome: &Outcome,
@@ -64,7 +64,7 @@ pub(crate) fn page(
     }
 }
 
-/// Each with what comes before the word "model".
+/// The subject's results and any frozen ones, each with the adjective that goes before "model".
 fn sides(outcome: &Outcome) -> impl Iterator<Item = (&'static str, &Side)> {
     let own = (if outcome.frozen.is_some() { "edited " } else { "" }, &outcome.subject);
     [own].into_iter().chain(outcome.frozen.iter().map(|frozen| ("frozen ", frozen)))

@@ -26,7 +26,7 @@ settings! {
         /// The most tokens to generate
         #[rules(within(1, 100_000), usually(format_args!("{TOKENS}, or what the longest accepted answer needs")))]
         pub tokens: Option<usize>,
-        /// What a written answer may differ in
+        /// How a generated answer is matched with the accepted answers
         #[rules(usually("strict, or for a benchmark's own file its published rule"))]
         pub matching: Option<Matching>,
         #[rules(reword("programs", "Your own questions instead: a table with `question` or `prompt`, and `answer` or `answers`; or a benchmark's own file"))]

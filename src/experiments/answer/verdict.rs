@@ -1,4 +1,4 @@
-//! A model may know an answer and lose it by its form, and then a gain shows only that the form was learnt.
+//! Flaws in the answers' form. A model may know an answer and lose it by its form, and then a gain shows only form.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,7 @@ use crate::stats::mean;
 
 /// A bootstrap of a gain is too narrow if fewer questions than this changed.
 const FEW_CHANGES: usize = 10;
-/// A flaw is named if this share of the answers have it.
+/// A flaw is reported if at least this share of the answers have it.
 const COMMON: f64 = 0.2;
 
 /// What follows from an [`Outcome`].
@@ -24,7 +24,7 @@ pub struct Verdict {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Fault {
-    /// Whether they are the answers of [`Outcome::frozen`].
+    /// Whether the flawed answers are those of [`Outcome::frozen`].
     pub is_of_frozen: bool,
     /// The flaw.
     pub flaw: Flaw,
@@ -36,11 +36,11 @@ pub struct Fault {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flaw {
-    /// It is empty.
+    /// The answer is empty.
     Blank,
-    /// It did not end within the tokens allowed.
+    /// The answer did not end within the token limit.
     CutOff,
-    /// It shares words with an accepted answer, but does not match it.
+    /// The answer shares words with an accepted answer, but does not match it.
     Partial,
 }
 

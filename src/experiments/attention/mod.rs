@@ -1,4 +1,4 @@
-//! What does each head look at? Its weights on a user's prompts, or with no prompt, three scores on random tokens.
+//! Each head's attention pattern on a user's prompts, or with no prompt, three head scores on random tokens.
 
 mod page;
 mod scores;
@@ -22,10 +22,11 @@ pub struct Outcome {
     /// The (block, head) pairs that are shown.
     pub heads: Vec<(usize, usize)>,
     pub prompts: Vec<Attended>,
-    /// How many prompts were given, of which those are the first.
+    /// How many prompts were given. Only the first of them may be in `prompts`.
     pub given: usize,
+    /// The head scores, which are measured if no prompt is given.
     pub scores: Option<Scores>,
-    /// The tokens that the scores are from.
+    /// The random token sequences that `scores` was measured on.
     pub sequences: Vec<Vec<u32>>,
 }
 
@@ -35,12 +36,12 @@ pub struct Attended {
     #[serde(flatten)]
     pub prompt: Prompt,
     pub tokens: Vec<String>,
-    /// `[place among the heads][query][key]`, with the keys up to the query.
+    /// The attention weights, `[index into Outcome::heads][query][key]`, with the keys up to the query.
     pub weights: Vec<Vec<Vec<f32>>>,
 }
 
 impl Outcome {
-    /// The heads that are shown, each as block.head with its score in a grid, from the highest.
+    /// The heads that are shown, each as block.head with its score in `grid`, highest first.
     fn ranked(&self, grid: &[Vec<f64>]) -> Vec<(String, f64)> {
         let score = |&(block, head): &(usize, usize)| Some((format!("{block}.{head}"), *grid.get(block)?.get(head)?));
         let mut ranked: Vec<_> = self.heads.iter().filter_map(score).collect();
@@ -49,7 +50,7 @@ impl Outcome {
     }
 }
 
-/// Each prompt comes with its tokens. `heads` is sorted.
+/// Reads the attention patterns of `heads`, which is sorted, on each (prompt, tokens).
 fn attend(subject: &Subject, prompts: &[(Prompt, Vec<u32>)], heads: &[(usize, usize)]) -> Result<Vec<Attended>> {
     subject.measure(
         "Reading attention",

@@ -14,7 +14,7 @@ use crate::stats::argmax;
 const FIGURES: usize = 6;
 const FIGURE_TOKENS: usize = 120;
 
-/// What one head's last token looks at most, leaving out the first token if there are others.
+/// The token that a head attends to most from the last token, leaving out the first token if there are others.
 struct Focus<'a> {
     name: String,
     weights: &'a [Vec<f32>],
@@ -31,7 +31,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     }
 }
 
-/// From the sharpest.
+/// Each head's [`Focus`] on a prompt, largest weight first.
 fn foci<'a>(outcome: &Outcome, prompt: &'a Attended) -> Vec<Focus<'a>> {
     let focus = |((block, head), weights): (&(usize, usize), &'a Vec<Vec<f32>>)| {
         let last = weights.last()?;

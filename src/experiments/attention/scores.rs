@@ -1,4 +1,4 @@
-//! Three scores for each head, on a BOS and then n random tokens said twice. Each is a mean attention weight from i:
+//! Three scores for each head, on a BOS and then n random tokens repeated. Each is a mean attention weight from i:
 //!
 //! ```text
 //! previous     to i − 1          over every token after the BOS
@@ -16,7 +16,7 @@ use crate::experiments::Subject;
 use crate::random::Random;
 use crate::stats::mean;
 
-/// Each is `[block][head]`.
+/// Each head's previous-token, duplicate-token and induction scores, each as `[block][head]`.
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Scores {
@@ -31,7 +31,7 @@ impl Scores {
     }
 }
 
-/// Random sequences. Each has the BOS, and then twice over `tokens` that differ.
+/// Draws `count` sequences. Each is the BOS, and then two copies of `tokens` distinct random tokens.
 pub(super) fn sequences(checkpoint: &Checkpoint, count: usize, tokens: usize, seed: u64) -> Result<Vec<Vec<u32>>> {
     let shape = checkpoint.architecture();
     let no_bos =

@@ -14,14 +14,14 @@ use crate::settings::{Heads, PromptText, TableFile, settings};
 use crate::tasks::table::{MAX_ROWS, Rows};
 use crate::tasks::{prompts, user};
 
-/// How many of a file's prompts are taken, or how many random sequences.
+/// The default number of prompts to take from a file, or of random sequences.
 const USUAL_COUNT: usize = 8;
-/// The most weights in a result. `record --site pattern` takes more.
+/// The most attention weights in a result. `record --site pattern` can save more.
 const MOST_WEIGHTS: usize = 4_000_000;
 
 settings! {
-    /// Attention patterns: what does each head look at?
-    #[help("With no prompt, it gives each head's previous-token, duplicate and induction score.\n\n\
+    /// Attention patterns and induction scores: what does each head attend to?
+    #[help("With no prompt, it gives each head's previous-token, duplicate-token and induction score.\n\n\
         Example:\n  chainprobe attention --model gpt2 --prompt 'When Mary and John went out, John gave a drink to' --heads 9.9,10.7")]
     pub struct Settings {
         /// A prompt. It may be given many times
@@ -30,12 +30,12 @@ settings! {
         /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
         #[rules(excludes(&["pairs"]))]
         pub data: Option<TableFile>,
-        /// The clean prompts of a file of pairs
+        /// Use the clean prompts of this file of pairs
         pub pairs: Option<TableFile>,
         /// The heads to show, each as block.head: 9.9,10.7
         #[rules(usually("all"))]
         pub heads: Option<Heads>,
-        /// How many of a file's first prompts to take, or how many random sequences
+        /// How many prompts to take from the start of a file, or how many random sequences to draw
         #[rules(within(1, MAX_ROWS), excludes(&["prompt"]), usually(USUAL_COUNT))]
         pub n: Option<usize>,
         /// For the head scores: how many random tokens are repeated in each sequence

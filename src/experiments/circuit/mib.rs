@@ -18,7 +18,7 @@ pub(super) fn adapter_note() -> Message {
     )
 }
 
-/// `circuit` has its edges in rising order. The text is written entry by entry, since a large model has millions.
+/// The file's bytes. `circuit` is sorted. The text is written edge by edge, since a large model has millions.
 pub(super) fn file(shape: &Architecture, graph: &Graph, scores: &[f64], circuit: &[usize]) -> Vec<u8> {
     let cfg = json!({
         "n_layers": shape.layers, "n_heads": shape.heads, "parallel_attn_mlp": shape.parallel_residual, "d_model": shape.width,

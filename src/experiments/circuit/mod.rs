@@ -1,5 +1,5 @@
-//! Which edges are enough? Every edge is scored by its gradient, and the circuit of the largest is then run for real.
-//! `engine/edges` has the equations of both.
+//! Circuit discovery by edge attribution patching (EAP, EAP-IG). Every edge is scored from gradients, and the circuit
+//! of the largest edges is then run exactly. `engine/edges` has the equations of both.
 //!
 //! ```text
 //! faithfulness = (circuit's margin − corrupt margin) / (clean margin − corrupt margin)        each a mean over pairs
@@ -24,29 +24,33 @@ use crate::stats::{Resamples, mean};
 
 pub use settings::Settings;
 
-/// The curve's sizes, in percent of all the edges.
+/// The circuit sizes on the faithfulness curve, in percent of all the edges.
 const CURVE: [f64; 10] = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
-/// Unless a size is given, the circuit is the least on the curve that has this faithfulness.
+/// Unless a size is given, the circuit is the smallest on the curve that reaches this faithfulness.
 pub(crate) const ENOUGH: f64 = 0.8;
 /// A circuit is faithful if its faithfulness is no further than this from 1.
 const FAITHFUL: f64 = 0.2;
 
-/// A large model has millions of scores, so they are journalled no more often than this.
+/// A large model has millions of scores, so they are saved to the journal no more often than this.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// Of the integrated gradients; 0 is plain EAP.
+    /// The number of integrated-gradients steps; 0 is plain EAP.
     pub steps: usize,
     pub total_edges: usize,
+    /// The whole model's mean margin on the clean prompts.
     pub clean: f64,
+    /// The whole model's mean margin on the corrupt prompts.
     pub corrupt: f64,
     pub circuit: Circuit,
     /// Whether the circuit's size was taken from the curve.
     #[serde(default)]
     pub size_from_curve: bool,
+    /// Faithfulness against circuit size. Empty with `no_curve`.
     pub curve: Vec<CurvePoint>,
+    /// The pairs, with their unpatched margins.
     #[serde(flatten)]
     pub evidence: Evidence,
 }
@@ -56,9 +60,9 @@ pub struct Outcome {
 pub struct Circuit {
     #[serde(flatten)]
     pub tested: Tested,
-    /// Each pair's margin.
+    /// Each pair's margin when only the circuit is run.
     pub margins: Vec<f32>,
-    /// From the largest in magnitude.
+    /// The circuit's edges, largest absolute score first.
     pub edges: Vec<Edge>,
 }
 
@@ -77,10 +81,10 @@ pub struct Tested {
     /// How many of the largest edges were taken, and how many of those lie on a path from the input to the logits.
     pub taken: usize,
     pub kept: usize,
-    /// The mean margin.
+    /// The circuit's mean margin over the pairs.
     pub value: f64,
     pub faithfulness: f64,
-    /// The ends of its bootstrap interval over pairs, for this set of edges.
+    /// The ends of the faithfulness's bootstrap interval over pairs, with the edges held fixed.
     pub low: Option<f64>,
     pub high: Option<f64>,
 }
@@ -97,7 +101,7 @@ pub struct Edge {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// Whether the pairs differ in margin.
+    /// Whether the margin clearly differs between the clean and the corrupt prompts.
     pub pairs: PairVerdict,
     /// Whether the circuit's faithfulness is within 0.2 of 1.
     pub is_faithful: bool,
@@ -184,7 +188,7 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
     };
     let curve: Vec<CurvePoint> =
         percents.iter().enumerate().map(|(index, &percent)| CurvePoint { percent, tested: tested(index) }).collect();
-    // The last circuit is that of `--edges`, or else the whole graph.
+    // The last circuit has the size that `--edges` gives, or else is the whole graph.
     let least_enough = curve.iter().position(|point| point.tested.faithfulness >= ENOUGH);
     let chosen = least_enough.filter(|_| settings.edges.is_none()).unwrap_or(sizes.len() - 1);
     let is_kept = |edge: &&usize| circuits[chosen].binary_search(edge).is_ok();
@@ -202,7 +206,7 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
     Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[chosen])))
 }
 
-/// Each edge's score.
+/// Each edge's attribution score, as a mean over the pairs.
 fn mean_scores(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: usize, edges: usize) -> Result<Vec<f64>> {
     const TASK: &str = "Scoring edges";
     subject.progress.begin(TASK);
@@ -220,7 +224,7 @@ fn mean_scores(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: us
     Ok(sums.into_iter().map(|sum| sum / pairs.len() as f64).collect())
 }
 
-/// The margins `[circuit][pair]`.
+/// Runs each circuit on each pair, and returns the margins `[circuit][pair]`.
 fn run_circuits(
     subject: &Subject,
     wiring: &Wiring,
@@ -240,7 +244,7 @@ fn run_circuits(
     Ok(margins)
 }
 
-/// Reports the share of a group's work as one of all the pairs'.
+/// Reports progress within a group of `size` pairs as progress over all `total` pairs.
 fn progress_of(subject: &Subject, done: usize, size: usize, total: usize) -> impl Fn(f64) -> Result<()> {
     move |share| subject.progress.proceed((done as f64 + share * size as f64) / total as f64)
 }

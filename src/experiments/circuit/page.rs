@@ -125,7 +125,7 @@ enum Step {
     Mlp,
 }
 
-/// Of the first `most` edges.
+/// Draws the first `most` edges as a graph.
 fn drawing(saved: &Saved, name: &str, all: &[Edge], most: usize) -> Figure {
     let adapter_layer = saved.run.adapter.as_ref().map_or(0, |adapter| adapter.layer);
     let stage = |name: &str| match name.parse() {
@@ -176,7 +176,7 @@ fn drawing(saved: &Saved, name: &str, all: &[Edge], most: usize) -> Figure {
     Figure::new(name, &title, &caption, network)
 }
 
-/// `a8.h6<v>` is the third port of `a8.h6`.
+/// Splits a destination into its node and its input port: `a8.h6<v>` is the third port of `a8.h6`.
 fn node_and_port(destination: &str) -> (&str, Option<usize>) {
     let suffixed =
         |(port, input): (usize, &Input)| Some((destination.strip_suffix(&format!("<{}>", input.site()))?, Some(port)));

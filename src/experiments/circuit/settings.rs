@@ -17,15 +17,15 @@ settings! {
     #[help("Example:\n  chainprobe circuit --model gpt2 --pairs pairs.csv --edges 300")]
     pub struct Settings {
         pub pairs: PairSettings,
-        /// Steps of the integrated gradients (EAP-IG); 0 is plain EAP
+        /// The number of integrated-gradients steps (EAP-IG); 0 is plain EAP
         #[rules(within(0, 1000))]
         pub steps: usize = 5,
-        /// How many of the highest-scoring edges to take, before those that lead nowhere are dropped
+        /// How many edges of largest absolute score to take, before pruning those on no path from input to logits
         #[rules(within(0, 1_000_000_000), usually(format_args!("the least size on the curve with a faithfulness of {ENOUGH}")))]
         pub edges: Option<usize>,
         /// Leave out the faithfulness curve. With `--edges`, its ten circuits are then not run
         pub no_curve: bool,
-        /// How the answer is compared with the foil
+        /// How the answer is compared with the foil (the wrong answer)
         pub metric: MarginKind,
         pub measuring: Measuring,
     }

@@ -21,8 +21,8 @@ const SIGNIFICANCE: f64 = 0.025;
 pub enum Evidence {
     /// Under the paper's rule, the model solves clearly more pairs than guessing would.
     Solved,
-    /// That is not shown, but the pointer moves the margin the right way: over all the pairs tried, the [`Signal`]'s
-    /// interval is above 0.
+    /// The model is not shown to solve the pairs, but the pointer moves the margin the right way: over all the pairs
+    /// tried, the [`Signal`]'s interval is above 0.
     Signal,
     /// The pairs do not show that the model follows the pointer. The predicted layer holds only if an adapter works at all.
     #[default]
@@ -35,9 +35,9 @@ pub enum Evidence {
 pub struct Signal {
     /// The mean of the clean margin less the corrupt one. It is positive if the model follows the pointer.
     pub mean_change: f64,
-    /// The lower end of its 95% interval, by Student's t over programs.
+    /// The lower end of the mean change's 95% interval, by Student's t over programs.
     pub low: f64,
-    /// The upper end.
+    /// The upper end of the mean change's 95% interval.
     pub high: f64,
     /// The share of pairs whose change is positive.
     pub right: f64,
@@ -46,7 +46,7 @@ pub struct Signal {
 }
 
 impl Signal {
-    /// From each pair's clean prompt and its change in margin.
+    /// Computes the signal from each pair's (clean prompt, change in margin).
     pub(super) fn of<'a>(pairs: impl Iterator<Item = (&'a str, f32)>) -> Self {
         // The levels change the same programs, so only the programs are independent.
         let mut by_program = BTreeMap::<&str, Vec<f64>>::new();
@@ -59,7 +59,7 @@ impl Signal {
         Self { mean_change, low, high, right, pairs: changes.iter().map(Vec::len).sum() }
     }
 
-    /// Whether the interval is above 0. That of a single program has no width, and says nothing.
+    /// Whether the interval is above 0. A single program's interval has no width, and does not count.
     fn is_positive(self) -> bool {
         0.0 < self.low && self.low < self.high
     }
@@ -69,7 +69,7 @@ impl Signal {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// Why the layer is only a guess, whatever the evidence.
+    /// Why the predicted layer is only a guess whatever the evidence, if it is.
     pub doubt: Option<Doubt>,
 }
 
@@ -78,11 +78,11 @@ pub struct Verdict {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Doubt {
-    /// It was measured with an adapter in place, and the prediction is defined on the frozen model.
+    /// The cutoff was measured with an adapter in place, and the prediction is defined on the frozen model.
     Adapted,
-    /// It is on facts or on a looped model, where the rule has not been tested.
+    /// The cutoff was measured on facts or on a looped model, where the rule has not been tested.
     Untested,
-    /// It rests on too few pairs or programs for its interval to hold.
+    /// The cutoff rests on too few pairs or programs for its interval to hold.
     FewPairs,
     /// The pairs that the paper's rule kept may have been solved by luck.
     Luck,
@@ -92,9 +92,9 @@ pub enum Doubt {
 pub(crate) struct SolvedPairs {
     pub solved: usize,
     pub tried: usize,
-    /// How many different programs the solved pairs are of.
+    /// How many distinct programs the solved pairs come from.
     pub programs: usize,
-    /// The share that guessing among the roots would solve.
+    /// The share of pairs that guessing among the roots would solve.
     pub luck: f64,
 }
 
@@ -124,7 +124,7 @@ impl Outcome {
         Signal::of(self.pointer_pairs().map(|restored| (restored.pair.clean.as_str(), restored.change)))
     }
 
-    /// The signal over every pair that was tried. Solved pairs move the right way by selection, so theirs shows nothing.
+    /// The signal over every pair tried. Solved pairs alone would show nothing: they move the right way by selection.
     pub(crate) fn unselected_signal(&self) -> Option<Signal> {
         if self.keep == Keep::Solved { self.screened } else { Some(self.signal()) }
     }
@@ -161,7 +161,7 @@ impl Outcome {
         self.level_at_luck().is_none() && self.solved_pairs().probability_by_luck() < SIGNIFICANCE
     }
 
-    /// A guess is right on one prompt in `chains`, and a pair has two prompts.
+    /// The chance of guessing both prompts of a pair right, at one in `chains` each.
     fn luck(&self) -> f64 {
         (self.chains as f64).powi(-2)
     }

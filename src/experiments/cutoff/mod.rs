@@ -1,8 +1,8 @@
 //! Which is the last layer at which an adapter will work?
 //!
-//! Change one pointer, and restore the stream at that pointer's own token, one layer at a time. At first that undoes the
-//! whole change. Once later tokens have read the pointer, it undoes nothing. The first layer at which the mean effect is
-//! under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
+//! Change one pointer, and restore the residual stream at that pointer's own token, one layer at a time. At first that
+//! undoes the whole change. Once later tokens have read the pointer, it undoes nothing. The first layer with a mean
+//! effect under one half is the level's *crossing*, and the *cutoff* is the mean crossing over levels 2 and up.
 
 mod evidence;
 pub(crate) mod page;
@@ -23,11 +23,11 @@ pub use evidence::{Doubt, Evidence, Signal, Verdict};
 
 pub use settings::Settings;
 
-/// The weaker rules: a share of the blocks, and a distance under the value-copy layer.
+/// The two weaker predictions: this share of the blocks, and this many layers below the value-copy layer.
 const DEPTH_SHARE: f64 = 0.45;
 const VALUE_COPY_LEAD: f64 = 11.5;
 
-/// The paper's programs, and its pairs at each level.
+/// The paper's programs, and its number of pairs at each level.
 pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 24 };
 
 /// The result of [`run`].
@@ -36,19 +36,19 @@ pub(crate) const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths
 pub struct Outcome {
     /// The mean crossing, with a bootstrap interval over pairs.
     pub cutoff: Estimate,
-    /// The rule as applied: never `auto`.
+    /// The rule that chose which pairs count. It is never `auto`.
     pub keep: Keep,
     /// How many chains the programs have, and so how many roots the model chooses among. If they differ, the fewest.
     pub chains: usize,
-    /// The first weaker rule: 45% of the blocks.
+    /// The layer that the first weaker rule predicts: 45% of the blocks.
     pub depth_rule: f64,
-    /// The second weaker rule: the value-copy layer less 11.5, or 0 if that is less.
+    /// The layer that the second weaker rule predicts: the value-copy layer minus 11.5, and at least 0.
     pub value_copy_rule: Option<f64>,
     /// The first layer at which the last token holds half the effect of value pairs. `None` if no such pair was kept.
     pub value_copy_layer: Option<usize>,
-    /// Pointer pairs, restored at the changed pointer.
+    /// For each level from 2, the pointer pairs, restored at the changed pointer.
     pub levels: Vec<Level>,
-    /// Under `solved`, the signal over every pointer pair that was tried, solved or not. Earlier releases stored none.
+    /// Under `solved`, the signal over every pointer pair tried, solved or not. An older stored result has none.
     #[serde(default)]
     pub screened: Option<Signal>,
     /// Value pairs of depth 1, restored at the last token.
@@ -59,13 +59,13 @@ pub struct Outcome {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Prediction {
-    /// The layer.
+    /// The predicted layer.
     pub value: f64,
-    /// The lower end of its interval.
+    /// The lower end of the layer's 95% interval.
     pub low: f64,
-    /// The upper end.
+    /// The upper end of the layer's 95% interval.
     pub high: f64,
-    /// The rule that gives it.
+    /// The name of the rule that predicts the layer.
     pub rule: String,
     /// Whether the model follows the pointer. If that is not shown, the layer holds only if an adapter works at all.
     #[serde(default)]
@@ -76,17 +76,17 @@ pub struct Prediction {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Level {
-    /// The level.
+    /// The level of the changed line in its chain, where 1 is the root.
     pub level: usize,
     /// How many pairs were looked at.
     pub tried: usize,
-    /// How many count.
+    /// How many pairs were kept.
     pub kept: usize,
     /// The first layer at which `curve` passes one half.
     pub crossing: Option<usize>,
-    /// Their mean effect at each layer, weighted under `all`.
+    /// The kept pairs' mean effect at each layer, weighted under `all`.
     pub curve: Vec<f64>,
-    /// The evidence.
+    /// Each kept pair, with its effects.
     pub pairs: Vec<Restoration>,
 }
 
@@ -105,7 +105,7 @@ pub struct Restoration {
     pub effect: Vec<f32>,
 }
 
-/// Measures the cutoff, by the settings `depth`, `n` and `keep`. The programs' seed is also that of the bootstrap.
+/// Measures the cutoff, by the settings `depth`, `n` and `keep`. The programs' seed also seeds the bootstrap.
 pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
     subject.accept(settings, "depth n keep")?;
     let depth = settings.depth.unwrap_or(USUAL.depths[0]);

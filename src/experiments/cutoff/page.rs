@@ -8,11 +8,11 @@ use crate::figures::{Cell, Chart, Figure, Page, Rule, Series, Shown, Style, Tabl
 use crate::saved::Saved;
 use crate::stats::Estimate;
 
-/// The panel's figures are kept on that page alone.
+/// A pointer to the panel of swept models, whose numbers are kept in that file alone.
 const PANEL: &str =
     "The rule's record on the models that we have swept is in the repository's reports/examples/panel.md.";
 
-/// The word that `prediction.evidence` has, for a table.
+/// The name of an [`Evidence`] as `prediction.evidence` spells it, for a table.
 pub(crate) fn evidence_name(evidence: Evidence) -> &'static str {
     match evidence {
         Evidence::Solved => "solved",
@@ -21,7 +21,7 @@ pub(crate) fn evidence_name(evidence: Evidence) -> &'static str {
     }
 }
 
-/// What those words mean, for a page that has such a table.
+/// Explains the names of [`evidence_name`], for a page that shows them in a table.
 pub(crate) const EVIDENCE_KEY: &str = "A cutoff's evidence is `solved` if the model solves more pairs than guessing would, \
     and `signal` if the pointer only moves its margin. With `none` the model is not seen to follow the pointer, and the \
     cutoff holds only if an adapter works at all.";

@@ -11,7 +11,7 @@ use crate::saved::Saved;
 use crate::settings::settings;
 
 settings! {
-    /// Which is the last layer at which an adapter will work?
+    /// Predict the last layer at which an adapter (LoRA) will work, by activation patching
     #[help(format!(
         "By default: {} pairs at each level, on programs of {}.\n\nExample:\n  chainprobe cutoff --model smollm2-135m",
         USUAL.n,
@@ -21,7 +21,7 @@ settings! {
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(USUAL.depths()))]
         pub depth: Option<usize>,
-        /// Which pairs count
+        /// Which clean and corrupt pairs count toward the mean effect
         pub keep: Keep,
         pub source: ProgramSettings,
         pub measuring: Measuring,
@@ -69,7 +69,7 @@ impl Settings {
     }
 }
 
-/// The pairs' programs. It fills in `depth` and `n`, and checks that the programs fit the model.
+/// The programs that the pairs are made from. This fills in `depth` and `n`, and checks that they fit the model.
 pub(crate) fn programs(
     source: &mut ProgramSettings,
     depth: &mut Option<usize>,

@@ -19,7 +19,7 @@ pub use steering::{Steered, SteeringSettings};
 
 pub use settings::Settings;
 
-/// Prompts that are written together, and so finish together. A GPU needs more of them to be busy.
+/// How many prompts are generated together, as one *piece*. A GPU needs more of them to be busy.
 const CPU_PIECE: usize = 64;
 const GPU_PIECE: usize = 256;
 /// Texts that end before the others of their piece are saved no more often than this.
@@ -29,9 +29,10 @@ const SAVE_EVERY: Duration = Duration::from_secs(1);
 #[non_exhaustive]
 pub struct Outcome {
     pub outputs: Vec<Output>,
-    /// If there is an adapter, steering or a loop: the same without any.
+    /// If there is an adapter, steering or a loop: the outputs with none of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<Vec<Output>>,
+    /// How the outputs were steered, if they were.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub steered: Option<Steered>,
 }
@@ -41,24 +42,24 @@ pub struct Outcome {
 pub struct Output {
     #[serde(flatten)]
     pub prompt: Prompt,
-    /// Without the prompt or an end token.
+    /// The generated text, without the prompt or an end token.
     pub text: String,
-    /// With the end token, if there is one.
+    /// The generated tokens, with the end token if there is one.
     pub token_ids: Vec<u32>,
     /// Whether the model ended the text itself.
     pub ended: bool,
 }
 
 impl Outcome {
-    /// How many texts differ from the frozen model's, if there are any of those.
+    /// How many texts differ from the frozen model's, or `None` if the frozen model was not run.
     fn changed(&self) -> Option<usize> {
         let both = self.outputs.iter().zip(self.frozen.as_ref()?);
         Some(both.filter(|(own, frozen)| own.token_ids != frozen.token_ids).count())
     }
 }
 
-/// The tokens that follow each prompt, under the subject's adapter and then `edits`. A prompt's draws depend on its
-/// place in the list alone.
+/// Generates the tokens that follow each prompt, under the subject's adapter and then `edits`. A prompt's random draws
+/// depend only on its index in the list.
 pub(super) fn write(
     subject: &Subject,
     task: &str,
@@ -84,7 +85,7 @@ pub(super) fn write(
         }
         let mut draws: Vec<_> = unfinished.iter().map(|place| decoding.random(first + place)).collect();
         let texts = RefCell::new(texts);
-        // When a text finished that is not saved yet.
+        // When the oldest text that is not yet saved finished.
         let unsaved_since = Cell::new(None);
         let finish = |run: usize, tokens: &[u32]| {
             texts.borrow_mut()[unfinished[run]] = Some(tokens.to_vec());

@@ -12,7 +12,7 @@ use crate::tasks::prompts;
 
 settings! {
     /// Generate text, with and without an adapter or a steering vector
-    #[help("With an adapter, steering or a loop, the frozen model's text is shown too, from the same draws.\n\n\
+    #[help("With an adapter, steering or a loop, the frozen model's text is shown too, from the same random draws.\n\n\
         Example:\n  chainprobe generate --model smollm2-135m --prompt 'The capital of France is' --tokens 20")]
     pub struct Settings {
         /// The text to continue. It may be given many times. A conversation is a JSON list of turns
@@ -20,10 +20,10 @@ settings! {
         pub prompt: Vec<PromptText>,
         /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt` or `messages`
         pub data: Option<TableFile>,
-        /// The most new tokens after each prompt
+        /// The most new tokens to generate after each prompt
         #[rules(within(1, 100_000))]
         pub tokens: usize = Decoding::default().tokens,
-        /// 0 is greedy decoding, and 1 samples from the model's own distribution
+        /// The sampling temperature: 0 is greedy decoding, and 1 samples from the model's own distribution
         #[rules(not_negative)]
         pub temperature: f64,
         pub steering: SteeringSettings,

@@ -16,7 +16,7 @@ use crate::settings::{DirectionFile, Form, settings};
 use crate::stats::mean;
 use crate::{Result, files};
 
-/// At a strength of 1, what a probe adds is as long as the stream itself. Half of that can already garble a text.
+/// A probe's default strength. At 1 its vector is as long as the residual stream; half that can already garble a text.
 const PROBE_STRENGTH: f64 = 0.2;
 
 settings! {
@@ -24,10 +24,10 @@ settings! {
     pub struct SteeringSettings in "Steering" {
         /// Add a steering vector to the residual stream: a probe's directions.safetensors, or an adapter of kind vector
         pub steer: Option<DirectionFile>,
-        /// The layer at which it is added
+        /// The layer at which the steering vector is added
         #[rules(needs(&["steer"]), usually("the adapter's own layer, or for a probe the middle one"))]
         pub layer: Option<usize>,
-        /// The length of a probe's direction, as a share of the stream's; or the adapter's factor. It may be negative
+        /// A probe's vector's norm as a share of the residual stream's, or an adapter's multiplier. It may be negative
         #[rules(needs(&["steer"]), usually(format_args!("{PROBE_STRENGTH}, and for an adapter 1")))]
         pub strength: Option<f64>,
         /// The probe's class to steer toward
@@ -40,16 +40,16 @@ settings! {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Steered {
-    /// More than one only in a loop.
+    /// The layers at which the vector was added. There are several only in a loop.
     pub layers: Vec<usize>,
     pub strength: f64,
-    /// `None` for an adapter, and for a probe of numbers.
+    /// The probe's class that was steered toward. `None` for an adapter, and for a regression probe.
     pub toward: Option<String>,
 }
 
 pub(super) struct Steering {
     pub about: Steered,
-    /// Says so if the direction was found in another model.
+    /// A warning, if the direction was found in another model.
     pub note: Option<Message>,
     v: Vec<f32>,
     s: f32,
@@ -61,18 +61,17 @@ impl Steering {
     }
 }
 
-/// What `probe` saves.
+/// The contents of the directions.safetensors that `probe` saves.
 struct Directions {
-    /// `[layer, output, width]`.
+    /// The probes' weights, `[layer, output, width]`.
     weight: Tensor,
-    /// Empty for a probe of numbers.
+    /// The class names. Empty for a regression probe.
     classes: Vec<String>,
-    /// The file's metadata.
     notes: Notes,
 }
 
 impl Directions {
-    /// `None` if the file is of another kind.
+    /// Parses a probe's file. `None` if the file is of another kind.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (_, header) = safetensors::SafeTensors::read_metadata(bytes).ok()?;
         let notes: Notes = header.metadata().clone()?.into_iter().collect();
@@ -81,7 +80,7 @@ impl Directions {
         Some(Self { weight: weight.to_dtype(DType::F32).ok()?, classes, notes })
     }
 
-    /// The class's weights less the mean of all the classes', or the weights that predict a number.
+    /// The direction to steer in: a class's weights minus the mean over classes, or a regression probe's weights.
     fn toward(&self, class: Option<usize>, layer: usize) -> Result<Vec<f32>> {
         let outputs = self.weight.get(layer)?;
         let direction = match class {
@@ -97,7 +96,7 @@ fn other_model_note(other: String) -> Message {
 }
 
 impl SteeringSettings {
-    /// Fills in the defaults.
+    /// Reads the steering vector, if one is given, and fills in the defaults.
     pub(super) fn read(&mut self, session: &Session) -> Result<Option<Steering>> {
         let Some(path) = self.steer.clone() else { return Ok(None) };
         let shape = session.checkpoint.architecture();

@@ -1,4 +1,4 @@
-//! What would each layer answer? The logit lens: the final norm and the output head, applied to every layer's stream.
+//! The logit lens: the final norm and the unembedding, applied to the residual stream at every layer.
 
 mod page;
 mod settings;
@@ -13,25 +13,25 @@ use crate::error::{require, setting};
 
 pub use settings::Settings;
 
-/// The output head runs for each position and layer, so every position of a long prompt must be asked for.
+/// By default only this many last positions are read, since the unembedding runs for each position and layer.
 const USUAL_POSITIONS: usize = 64;
 
 /// The result of [`run`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The prompt. Of a conversation, it is the last turn of the user's.
+    /// The prompt, or for a conversation the user's last turn.
     pub prompt: String,
     #[serde(flatten)]
     pub(crate) conversation: Conversation,
-    /// Its tokens.
+    /// The prompt's token ids.
     pub token_ids: Vec<u32>,
-    /// Layers 0 to N, at the last token.
+    /// The likeliest next tokens at layers 0 to N, after the prompt's last token.
     pub layers: Vec<Layer>,
-    /// The positions that were asked about.
+    /// The lens at each position that was asked for.
     #[serde(default)]
     pub positions: Vec<Position>,
-    /// The token that is followed at those.
+    /// The token of the setting `track`, followed at each of `positions`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tracked: Option<Tracked>,
 }
@@ -40,9 +40,9 @@ pub struct Outcome {
 #[non_exhaustive]
 pub struct Position {
     pub position: usize,
-    /// The prompt's own token there.
+    /// The prompt's own token at this position.
     pub token: String,
-    /// At each layer, the likeliest to come next.
+    /// The likeliest next token at each layer.
     pub top: Vec<Guess>,
 }
 
@@ -51,13 +51,13 @@ pub struct Position {
 pub struct Tracked {
     pub id: u32,
     pub token: String,
-    /// `[place among the positions][layer]`.
+    /// The token's log-probability, `[index into Outcome::positions][layer]`.
     pub logprob: Vec<Vec<f32>>,
-    /// Likewise. The likeliest token has rank 1.
+    /// The token's rank, `[index into Outcome::positions][layer]`. The likeliest token has rank 1.
     pub rank: Vec<Vec<usize>>,
 }
 
-/// What the lens shows of one stream.
+/// What the lens shows of the residual stream at one position and layer.
 #[derive(Clone)]
 struct Reading {
     top: Vec<Guess>,
@@ -71,7 +71,7 @@ struct Reading {
 pub struct Layer {
     /// The layer.
     pub layer: usize,
-    /// The likeliest first.
+    /// The likeliest next tokens, likeliest first.
     pub top: Vec<Guess>,
 }
 
@@ -81,9 +81,9 @@ pub struct Layer {
 pub struct Guess {
     /// The token's id.
     pub id: u32,
-    /// Its text.
+    /// The token's text.
     pub token: String,
-    /// Its log-probability.
+    /// The token's log-probability.
     pub logprob: f32,
 }
 
@@ -160,7 +160,7 @@ pub fn run(subject: &Subject, settings: &Settings) -> Result<Outcome> {
     Ok(Outcome { prompt: text, conversation, token_ids, layers, positions, tracked })
 }
 
-/// One for each row of `streams`.
+/// Applies the lens to each row of `streams`.
 fn readings(subject: &Subject, streams: &Tensor, top: usize, track: Option<u32>) -> Result<Vec<Reading>> {
     let reading = |logprobs: &Vec<f32>| {
         let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));

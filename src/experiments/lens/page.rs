@@ -8,9 +8,9 @@ use crate::saved::Saved;
 
 /// The most ranks that the lens's figure shows.
 const RANKS: usize = 10;
-/// A figure by position shows the last so many.
+/// A figure by position shows at most this many of the last positions.
 const POSITIONS: usize = 24;
-/// Where its colours end.
+/// The lowest log-probability on the colour scale of a figure by position.
 const LEAST_LOGPROB: f64 = -12.0;
 
 pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
@@ -110,7 +110,7 @@ fn add_tracked(page: &mut Page, saved: &Saved, outcome: &Outcome, tracked: &Trac
     ));
 }
 
-/// `cell` gives a log-probability and a text, for a place among the positions and a layer.
+/// A heatmap by layer and position. `cell` gives a log-probability and a text for (index of the position, layer).
 fn by_position(
     outcome: &Outcome,
     name: &str,

@@ -12,7 +12,7 @@ use crate::saved::Saved;
 use crate::settings::{Form, PromptText, settings};
 
 settings! {
-    /// The logit lens: what would each layer answer?
+    /// The logit lens: which next token would each layer predict?
     #[help("Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]
     pub struct Settings {
         /// The text whose next token is read at each layer. A conversation is a JSON list of turns
@@ -24,7 +24,7 @@ settings! {
         /// The positions at which each layer's likeliest token is shown too: all, last, or a list from 0
         #[rules(form(Form::Numbers), usually(format_args!("all, or the last {USUAL_POSITIONS} of a longer prompt")))]
         pub positions: Option<String>,
-        /// A token whose probability and rank are given at those positions. It gets a leading space as an answer does
+        /// A token whose probability and rank to report at `--positions`. It gets a leading space as an answer does
         pub track: Option<String>,
         pub measuring: Measuring,
     }

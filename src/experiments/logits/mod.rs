@@ -1,4 +1,4 @@
-//! Which parts write the answer? Each part's direct share of the answer's logit less the foil's, as a mean over pairs.
+//! Direct logit attribution: each head's and MLP's direct contribution to the logit difference, as a mean over pairs.
 //! `engine/attribution.rs` has the equations.
 
 mod page;
@@ -18,17 +18,17 @@ pub use settings::Settings;
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// On the clean prompts.
+    /// The mean contributions on the clean prompts.
     #[serde(flatten)]
     pub clean: Shares,
-    /// The ends of their intervals, if there are several pairs.
+    /// The ends of the clean contributions' 95% intervals, if there are several pairs.
     pub low: Option<Shares>,
     pub high: Option<Shares>,
-    /// On the corrupt prompts.
+    /// The mean contributions on the corrupt prompts.
     pub corrupt: Shares,
-    /// Whether the model holds its logits under a soft cap, which the shares come before.
+    /// Whether the model soft-caps its logits. The contributions are measured before the cap.
     pub is_capped: bool,
-    /// A margin is the logit difference, but for lists and under a cap.
+    /// The pairs and their margins. A margin is the logit difference, except with lists of answers or a soft cap.
     #[serde(flatten)]
     pub evidence: Evidence,
 }
@@ -36,19 +36,20 @@ pub struct Outcome {
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Shares {
-    /// `[block][head]`.
+    /// Each head's contribution to the logit difference, `[block][head]`.
     pub heads: Vec<Vec<f64>>,
     pub mlps: Vec<f64>,
-    /// The sum of the next three.
+    /// The sum of `embeddings`, `biases` and `adapter`.
     pub rest: f64,
     pub embeddings: f64,
     pub biases: f64,
     pub adapter: f64,
+    /// The logit difference, which the contributions sum to.
     pub total: f64,
 }
 
 impl Shares {
-    /// `figure` picks the mean over some runs, or an end of its interval.
+    /// Summarises the runs' contributions. `figure` picks the mean, or an end of its interval.
     fn of(runs: &[Attribution], figure: fn(Estimate) -> f64) -> Self {
         let over_runs = |share: &dyn Fn(&Attribution) -> f64| {
             figure(mean_with_interval(&runs.iter().map(share).collect::<Vec<_>>()))

@@ -29,7 +29,7 @@ impl Part {
     }
 }
 
-/// From the largest share.
+/// Every part's contribution, largest first.
 fn parts(saved: &Saved, outcome: &Outcome) -> Vec<Part> {
     let head = |(block, head, _): (usize, usize, &f64)| {
         Part::new(outcome, format!("head {block}.{head}"), |shares| shares.heads.get(block)?.get(head).copied())

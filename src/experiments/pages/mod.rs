@@ -1,4 +1,4 @@
-//! The sentences and figures that several experiments' pages share. A result may come from any file, so no page trusts its shapes.
+//! The sentences and figures that several pages share. A result may come from any file, so no page trusts its shapes.
 
 pub(crate) mod pairs;
 
@@ -14,7 +14,7 @@ use crate::saved::{Run, Saved};
 use crate::tasks::TaskKind;
 use serde::Deserialize;
 
-/// A bootstrap of fewer things than this is misleading.
+/// A bootstrap over fewer samples than this is misleading.
 pub(crate) const FEW: usize = 10;
 /// About how far bf16 moves a change in margin: on SmolLM2-135M, by 0.07 to 0.09. See docs/cuda.md.
 const BF16_NOISE: f32 = 0.1;
@@ -138,7 +138,6 @@ pub(crate) fn by_head(mut panels: Vec<Panel>, scale: Scale, bar_label: &str) -> 
     Heatmap { x_label: "block".into(), ..Heatmap::by_layer("head", numbered(0, heads), panels, scale, bar_label) }
 }
 
-/// Swaps rows and columns.
 pub(crate) fn transposed(rows: &[Vec<f64>]) -> Vec<Vec<Option<f64>>> {
     let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
     (0..columns).map(|column| rows.iter().map(|row| row.get(column).copied()).collect()).collect()

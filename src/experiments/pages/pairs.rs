@@ -11,7 +11,7 @@ use crate::stats::{Estimate, mean};
 use crate::tasks::Pair;
 use crate::tasks::table::ranges;
 
-/// Adds the pairs' cautions, notes and table to a page.
+/// Adds the cautions, notes and table about the pairs to a page.
 pub(crate) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, verdict: &PairVerdict) -> Page {
     let Evidence { metric, skipped, pairs } = evidence;
     page.cautions.extend(left_out(skipped, "uneven"));
@@ -49,7 +49,7 @@ pub(crate) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, ver
     page
 }
 
-/// With two decimals, or more for a small one.
+/// Formats a margin with two decimals, or four if it is small.
 pub(crate) fn shown(margin: f64) -> String {
     let decimals = if margin.abs() < 0.05 { 4 } else { 2 };
     format!("{margin:.decimals$}")
@@ -59,7 +59,7 @@ pub(crate) fn both_margins(clean: f64, corrupt: f64) -> String {
     format!("is {} when clean and {} when corrupt", shown(clean), shown(corrupt))
 }
 
-/// For a method that copies from the corrupt prompt's tokens to the clean one's.
+/// A note on uneven pairs, for a method that patches the corrupt prompt's activations into the clean run.
 pub(crate) fn uneven_note(evidence: &Evidence) -> Option<String> {
     let uneven = evidence.pairs.iter().filter(|pair| pair.is_uneven).count();
     (uneven > 0).then(|| {
@@ -70,7 +70,7 @@ pub(crate) fn uneven_note(evidence: &Evidence) -> Option<String> {
     })
 }
 
-/// `row 3`, `rows 3, 5-9`.
+/// Names some rows, as in `row 3` or `rows 3, 5-9`.
 pub(crate) fn rows(numbers: &[usize]) -> String {
     format!("{} {}", if numbers.len() == 1 { "row" } else { "rows" }, shortened(&ranges(numbers), 200))
 }
@@ -80,7 +80,7 @@ pub(crate) fn left_out(numbers: &[usize], cause: &str) -> Option<String> {
         .then(|| format!("Left out as {cause}: {}, {}.", counted(numbers.len(), "pair"), rows(numbers)))
 }
 
-/// Answers that look like token ids.
+/// A caution if the answers look like token ids.
 pub(crate) fn numbers_caution<'a>(pairs: impl Iterator<Item = &'a Pair>) -> Option<String> {
     let answers: Vec<&str> = pairs.flat_map(|pair| [pair.answer.trim(), pair.foil.trim()]).collect();
     let are_ids = answers.iter().all(|text| text.parse::<u32>().is_ok()) && answers.iter().any(|text| text.len() > 3);
@@ -125,7 +125,7 @@ pub(crate) fn key_heads_note(queries_per_key: usize) -> String {
     )
 }
 
-/// What was scored in the first of `count` pairs. `margins` ends the sentence.
+/// Says which answer and foil were scored in the first of `count` pairs. `margins` ends the sentence.
 pub(crate) fn margins_note(count: usize, [answer, foil]: [&str; 2], metric: MarginKind, margins: &str) -> String {
     let (whose, average) = if count > 1 { ("The first pair's", "mean ") } else { ("The", "") };
     let kind = if metric == MarginKind::Probability { ", in probability," } else { "" };
@@ -144,7 +144,7 @@ pub(crate) fn precision_note(saved: &Saved, metric: MarginKind, changes: impl It
     }
 }
 
-/// `0.30`, or `0.30; 95% interval 0.25 to 0.35`.
+/// Formats a value with any interval, as in `0.30` or `0.30; 95% interval 0.25 to 0.35`.
 pub(crate) fn in_words(value: f64, interval: Option<[f64; 2]>, interval_is_named: bool) -> String {
     let name = if interval_is_named { "95% interval " } else { "" };
     let interval = interval.map_or(String::new(), |[low, high]| format!("; {name}{low:.2} to {high:.2}"));

@@ -1,4 +1,4 @@
-//! A user's own pairs, from their settings to their tokens, for every experiment that takes some.
+//! A user's own clean and corrupt pairs, from their settings to their tokens, for every experiment that takes pairs.
 
 mod verdict;
 
@@ -25,16 +25,16 @@ pub use verdict::{Doubt, PairVerdict, Yardstick};
 settings! {
     /// Which pairs of prompts an experiment runs on.
     pub struct PairSettings {
-        /// The clean prompt, which should get the answer. A conversation is a JSON list of turns
+        /// The clean prompt, on which the model should give the answer. A conversation is a JSON list of turns
         #[rules(required_unless("pairs"))]
         pub clean: Option<PromptText>,
-        /// The corrupt prompt, which is like it but should not. See `--uneven` if it has more or fewer tokens
+        /// The corrupt prompt: a changed copy that should not get the answer. See `--uneven` if its token count differs
         #[rules(required_unless("pairs"))]
         pub corrupt: Option<PromptText>,
         /// The clean prompt's answer
         #[rules(required_unless("pairs"))]
         pub answer: Option<String>,
-        /// The wrong answer that it is compared with
+        /// The wrong answer, which the right one is compared with in the logit difference
         #[rules(required_unless("pairs"))]
         pub foil: Option<String>,
         /// Many pairs instead: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`
@@ -52,27 +52,27 @@ choices!(Uneven);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Uneven {
-    /// List them all, and run nothing
+    /// Stop with an error that lists every such pair
     #[default]
     Refuse,
-    /// Replaceable them out
+    /// Leave such pairs out
     Skip,
-    /// Match their common start and end, and the last token of the part between
+    /// Match the two prompts at their common start and end, and at the last token of the part between
     Align,
 }
 
 /// Pairs of prompts that have been tokenized and checked.
 pub struct TokenizedPairs {
     written: Rows<WrittenPair>,
-    /// `None` for one that is skipped.
+    /// Each pair in tokens, or `None` if it is skipped.
     pub(crate) contrasts: Rows<Option<Contrast>>,
 }
 
-/// The pairs that a result is of.
+/// The pairs that a result was measured on, with their unpatched margins.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evidence {
-    /// What a margin is made of.
+    /// How the answer was compared with the foil.
     pub metric: MarginKind,
     /// The rows that were left out as uneven.
     pub skipped: Vec<usize>,
@@ -87,11 +87,11 @@ pub struct Measured {
     /// The pair.
     #[serde(flatten)]
     pub pair: Pair,
-    /// Its place among all that were given.
+    /// The pair's row among all the pairs that were given.
     pub row: usize,
-    /// Whether its answer or its foil is several tokens with bars between them.
+    /// Whether the answer or the foil is a list of alternatives, joined with `|`.
     pub has_lists: bool,
-    /// Whether its prompts differ in length.
+    /// Whether the two prompts differ in their number of tokens.
     pub is_uneven: bool,
     /// The margin on the clean prompt.
     pub clean_margin: f64,
@@ -172,7 +172,7 @@ impl TokenizedPairs {
         Self::checked(session.checkpoint.tokenizer(), session.checkpoint.architecture(), written, uneven)
     }
 
-    /// Those that are not skipped, each with its row.
+    /// The pairs that are not skipped, each with its row.
     pub(crate) fn kept(&self) -> Vec<(usize, &Contrast)> {
         self.contrasts.iter().filter_map(|(place, pair)| Some((place.row, pair.as_ref()?))).collect()
     }
@@ -185,7 +185,7 @@ impl TokenizedPairs {
         self.contrasts.try_map(|pair| pair.as_ref().map_or(Ok(()), &check)).map(drop)
     }
 
-    /// For a method that reads the last token alone.
+    /// Refuses answers and foils that are not one token each, for a method that reads only the last token's logits.
     pub(crate) fn require_one_token(&self, method: impl std::fmt::Display + Sync, tokenizer: &Tokenizer) -> Result<()> {
         self.require_of_each(|Contrast { clean, corrupt, .. }| {
             for (answer, spelling) in clean.answers.iter().zip(&clean.spellings) {
@@ -204,7 +204,7 @@ impl TokenizedPairs {
         })
     }
 
-    /// For a method that cannot align.
+    /// Refuses uneven pairs, for a method that cannot align them.
     pub(crate) fn require_even(&self, method: impl std::fmt::Display + Sync) -> Result<()> {
         self.require_of_each(|pair| {
             require!(
@@ -216,7 +216,7 @@ impl TokenizedPairs {
         })
     }
 
-    /// Each pair with its two margins.
+    /// Measures each pair's clean and corrupt margins.
     pub(crate) fn measure(&self, subject: &Subject, metric: MarginKind) -> Result<Evidence> {
         let margins = subject.measure(
             "Scoring the pairs",
@@ -236,7 +236,7 @@ impl TokenizedPairs {
         Ok(self.evidence(metric, margins.into_iter().map(|both| both.map(f64::from))))
     }
 
-    /// `margins` has the clean and the corrupt one of each pair that is kept.
+    /// Attaches `margins`, which has `[clean, corrupt]` for each pair that is kept, to the pairs.
     fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
         let measured = |((row, contrast), [clean_margin, corrupt_margin]): ((usize, &Contrast), [f64; 2])| Measured {
             pair: contrast.pair.clone(),
@@ -283,7 +283,7 @@ impl Evidence {
 }
 
 impl Contrast {
-    /// Its answers and foils must be one token each.
+    /// The tokens that the margin compares. The pair's answers and foils must be one token each.
     pub(crate) fn choice(&self, metric: MarginKind) -> Choice {
         let (answers, foils) = self.clean.answers.split_at(self.right);
         Choice { answers: answers.concat(), foils: foils.concat(), in_logs: metric == MarginKind::Margin }

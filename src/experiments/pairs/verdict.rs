@@ -9,7 +9,7 @@ use crate::experiments::restore::MarginKind;
 use crate::figures::of_value;
 use crate::stats::{Estimate, mean_with_interval};
 
-/// What a result on pairs is measured against.
+/// The quantity that a result on pairs is measured against.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Yardstick {
@@ -24,11 +24,11 @@ pub enum Yardstick {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Doubt {
-    /// Its interval over pairs holds 0.
+    /// The yardstick's interval over pairs includes 0.
     Noisy,
-    /// Its mean is too near 0 to divide by.
+    /// The yardstick's mean is too near 0 to divide by.
     Slight,
-    /// Its mean is negative.
+    /// The yardstick's mean is negative.
     Reversed,
 }
 
@@ -38,16 +38,16 @@ pub enum Doubt {
 pub struct PairVerdict {
     /// What the result is measured against.
     pub yardstick: Yardstick,
-    /// Its mean over the pairs.
+    /// The yardstick's mean over the pairs.
     pub size: Estimate,
-    /// Why that cannot be relied on, if it cannot.
+    /// Why the yardstick cannot be relied on, if it cannot.
     pub doubt: Option<Doubt>,
-    /// The rows in which it has the other sign than the mean.
+    /// The rows of the pairs whose yardstick has the opposite sign to the mean.
     pub reversed: Vec<usize>,
 }
 
 impl MarginKind {
-    /// A margin, or a change in one, that is too slight to divide by.
+    /// The size below which a margin, or a change in one, is too small to divide by.
     pub(crate) fn slight(self) -> f64 {
         match self {
             Self::Margin => 0.1,
@@ -57,7 +57,7 @@ impl MarginKind {
 }
 
 impl PairVerdict {
-    /// `sizes` has the yardstick of each pair, and `rows` their rows.
+    /// Judges the pairs from each one's yardstick, in `sizes`, and its row, in `rows`.
     pub(crate) fn new(
         yardstick: Yardstick,
         sizes: &[f64],
@@ -78,7 +78,7 @@ impl PairVerdict {
         Self { yardstick, size, doubt, reversed }
     }
 
-    /// What must be said with any headline figure on these pairs.
+    /// The caveat, if any, for a headline measured on these pairs.
     pub(crate) fn remark(&self) -> Option<String> {
         let what = if self.yardstick == Yardstick::Change { "change in margin" } else { "clean margin" };
         self.doubt.map(|doubt| format!("the {what} is {}", of_value(&json!(doubt))))

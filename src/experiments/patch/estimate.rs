@@ -16,7 +16,7 @@ use crate::experiments::contrast::Contrast;
 use crate::experiments::restore::{Column, Patching, Restored, Strip};
 use crate::stats::{Ratio, Resamples};
 
-/// A cell of the pooled grid, by both methods.
+/// A cell of the pooled grid, with its attribution-patching estimate and its exact effect.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Checked {
@@ -26,16 +26,16 @@ pub struct Checked {
     pub exact: Ratio,
 }
 
-/// One pair.
+/// One pair's margins and estimated gains.
 #[derive(Serialize, Deserialize)]
 struct Estimated {
     clean: f32,
     corrupt: f32,
-    /// `[layout][line][column]`.
+    /// The estimated gains in margin, `[layout][line][column]`.
     gains: Vec<Vec<Vec<f32>>>,
 }
 
-/// One site, at the positions where a pair's runs can differ.
+/// The reads of one site's activations and gradient, at the positions where a pair's runs can differ.
 struct SiteReads {
     site: Site,
     own: Read<Tensor>,
@@ -44,7 +44,7 @@ struct SiteReads {
 }
 
 impl SiteReads {
-    /// `[position][unit]`.
+    /// The estimated gains in margin, `[position][unit]`.
     fn gains(&self, units: usize, results: &Results) -> Result<Vec<Vec<f32>>> {
         let terms = ((results.get(self.donor)? - results.get(self.own)?)? * results.get(self.gradient)?)?;
         Ok(terms.reshape((terms.dim(0)?, units, ()))?.sum(2)?.to_vec2()?)
@@ -61,7 +61,7 @@ fn ask_margin(batch: &mut Batch, run: Run, Choice { answers, foils, in_logs }: C
     batch.metric(run, metric)
 }
 
-/// As [`Patching::sweep`], for each layout.
+/// Estimates what [`Patching::sweep`] would give, for each layout.
 pub(super) fn sweep(
     subject: &Subject,
     Patching { direction, metric }: Patching,
@@ -125,7 +125,7 @@ pub(super) fn sweep(
     Ok((0..layouts.len()).map(of_layout).collect())
 }
 
-/// Adds up `gains`, which is `[layer][place among the differing positions][unit]`, within each cell.
+/// Sums `gains`, which is `[layer][index into differing][unit]`, within each cell of the grid.
 fn grid(layout: &Layout, pair: &Contrast, differing: &[usize], gains: &[Vec<Vec<f32>>]) -> Vec<Vec<f32>> {
     let columns = layout.columns(&pair.alignment);
     let mut grid = Vec::new();
@@ -141,7 +141,7 @@ fn grid(layout: &Layout, pair: &Contrast, differing: &[usize], gains: &[Vec<Vec<
     grid
 }
 
-/// Patches the cells of largest pooled estimate, in the pairs that were pooled.
+/// Patches exactly the cells with the largest pooled estimates, in the pairs that were pooled.
 pub(super) fn check(
     subject: &Subject,
     settings: &Settings,

@@ -15,7 +15,7 @@ use crate::experiments::restore::{Column, Line};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "kebab-case")]
 pub enum By {
-    /// The whole site, at one token
+    /// The whole activation, at one token
     Token,
     /// One head, at every token
     Head,
@@ -39,7 +39,7 @@ impl By {
         if site.has_heads() { Self::Head } else { Self::Token }
     }
 
-    /// Whether its columns are tokens.
+    /// Whether the grid's columns are tokens.
     pub(crate) fn has_tokens(self) -> bool {
         matches!(self, Self::Token | Self::HeadToken)
     }
@@ -76,7 +76,7 @@ impl Layout {
         Ok(Self { site, by, lines, by_role, units })
     }
 
-    /// What is patched in one pair: each unit, or each token alone and then each role that has several.
+    /// The columns to patch in one pair: each unit, or each token alone and then each role that has several tokens.
     pub fn columns(&self, alignment: &Alignment) -> Vec<Column> {
         if !self.by.has_tokens() {
             return (0..self.units).map(Column::Unit).collect();
@@ -86,7 +86,7 @@ impl Layout {
         tokens.chain(roles.filter(|positions| self.by_role && positions.len() > 1)).map(Column::Tokens).collect()
     }
 
-    /// What a column of the pooled grid is in one pair, if that has such a token.
+    /// What a column of the pooled grid patches in one pair. `None` if the pair has no token in that role.
     pub fn pooled_column(&self, column: usize, alignment: &Alignment) -> Option<Column> {
         if self.by_role {
             let positions = alignment.positions(Role::ALL[column]);
@@ -96,7 +96,7 @@ impl Layout {
     }
 }
 
-/// Each role's effect, from those of one line's [`Layout::columns`].
+/// Each role's effect, from the effects at one line's [`Layout::columns`].
 pub(super) fn role_effects(alignment: &Alignment, columns: &[f32]) -> Vec<Option<f32>> {
     let mut joint = columns[alignment.matches.len()..].iter().copied();
     let effect = |role: Role| match alignment.positions(role)[..] {

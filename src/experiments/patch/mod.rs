@@ -35,17 +35,17 @@ pub(crate) use pooling::{Pooling, pooled_by_token};
 pub use settings::Settings;
 pub use verdict::{Accuracy, Verdict, Weak};
 
-/// A grid by neuron, or by head and token, keeps each pair's own effects only if all the pairs together have no more.
+/// A grid by neuron, or by head and token, drops each pair's own effects if all pairs together have more than this.
 const MOST_EFFECTS: usize = 500_000;
 
-/// How effects are found.
+/// How patching effects are computed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 pub enum Method {
-    /// A run for each cell
+    /// Activation patching: one forward pass for each patch
     #[default]
     Exact,
-    /// Estimates from one backward pass, with the largest checked exactly
+    /// Attribution patching: estimates from one backward pass, with the largest checked exactly
     Gradient,
 }
 
@@ -53,7 +53,7 @@ pub enum Method {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// What was restored.
+    /// The kind of activation that was patched.
     pub site: SiteKind,
     #[serde(default)]
     pub(crate) metric: MarginKind,
@@ -63,14 +63,14 @@ pub struct Outcome {
     pub(crate) method: Method,
     /// What one cell of a grid patches.
     pub by: By,
-    /// How many rows of a grid are one layer's: by head and token, its heads.
+    /// In a grid by head and token, the number of heads, which is the number of rows for each layer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) heads: Option<NonZeroUsize>,
-    /// Where the units are key heads that several query heads share: how many do.
+    /// If the units are key heads under grouped-query attention, how many query heads share each.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) queries_per_key: Option<usize>,
-    /// Whether some pair is uneven, so that of its changed tokens every pair has only the last in a role, or in a patch
-    /// at every token.
+    /// Whether some pair is uneven. If so, in every pair a patch of a role, or of a unit at every token, covers only
+    /// the last of the changed tokens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) last_changed_only: bool,
     /// The largest estimates, patched exactly.
@@ -81,7 +81,7 @@ pub struct Outcome {
     pub mean: Option<Vec<Vec<f64>>>,
     #[serde(flatten)]
     pub(crate) pooling: Pooling,
-    /// The rows that were left out.
+    /// The rows of the pairs that were left out.
     #[serde(default)]
     pub skipped: Vec<usize>,
     /// The skipped rows whose margins are equal. The others are uneven.
@@ -89,7 +89,7 @@ pub struct Outcome {
     pub(crate) equal_margins: Vec<usize>,
     /// Each pair's effects.
     pub pairs: Vec<Patched>,
-    /// The outcomes of any further kinds of site.
+    /// The outcome for each further kind of site in the setting `site`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub others: Vec<Outcome>,
 }
@@ -101,7 +101,7 @@ pub struct Patched {
     /// The pair.
     #[serde(flatten)]
     pub pair: Pair,
-    /// Its place among all that were given.
+    /// The pair's row among all the pairs that were given.
     pub(crate) row: Option<usize>,
     /// The clean prompt's tokens.
     pub tokens: Vec<String>,
@@ -111,20 +111,20 @@ pub struct Patched {
     pub answer_tokens: Vec<String>,
     /// The tokens that the foil was scored as.
     pub foil_tokens: Vec<String>,
-    /// Whether some of those are alternatives, and not one after another.
+    /// Whether the answer or the foil is a list of alternatives, rather than one sequence of tokens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_lists: bool,
     pub(crate) clean_margin: Option<f32>,
     pub(crate) corrupt_margin: Option<f32>,
     /// The clean margin less the corrupt one.
     pub change: f32,
-    /// `[layer][position]`, or `[block][head]`.
+    /// The effect of each patch: `[layer][position]`, or `[block][head]`.
     #[serde(deserialize_with = "with_gaps")]
     pub effect: Vec<Vec<f32>>,
-    /// In an uneven pair, each clean position's corrupt one. A position that has none has no effect: NaN, or in JSON null.
+    /// In an uneven pair, each clean position's corrupt one. An unmatched position's effect is NaN, or null in JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) aligned: Option<Vec<Option<usize>>>,
-    /// If the pairs are pooled by role: `[layer][role]`, with all of a role's tokens restored together.
+    /// If the pairs are pooled by role: the effects `[layer][role]`, with all of a role's tokens patched together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) role_effect: Option<Vec<Vec<Option<f32>>>>,
 }
@@ -210,7 +210,7 @@ fn outcome_of(
     })
 }
 
-/// An error for these rows, if there are any.
+/// An error that names each row in `equal_margins`, if there are any.
 fn refuse(given: &TokenizedPairs, equal_margins: &[usize], metric: MarginKind) -> Result<()> {
     let way_out = match metric {
         MarginKind::Margin => "change what the model reads".into(),
@@ -225,7 +225,7 @@ fn refuse(given: &TokenizedPairs, equal_margins: &[usize], metric: MarginKind) -
 }
 
 impl Patched {
-    /// Which of its clean and corrupt tokens go together.
+    /// Which of the pair's clean and corrupt tokens correspond.
     pub(crate) fn alignment(&self) -> Alignment {
         Alignment::new(&self.tokens, &self.corrupt_tokens)
     }
@@ -276,7 +276,7 @@ impl Outcome {
     }
 }
 
-/// `None` unless the grids have one shape and no gaps.
+/// The plain mean of the pairs' effects. `None` unless their grids have one shape and no gaps.
 fn mean_effect(pairs: &[Patched]) -> Option<Vec<Vec<f64>>> {
     let shape = |pair: &Patched| pair.effect.iter().map(Vec::len).collect::<Vec<_>>();
     let common = shape(pairs.first()?);

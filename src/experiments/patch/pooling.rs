@@ -13,7 +13,7 @@ use super::{Patched, Role};
 use crate::experiments::restore::EQUAL_MARGINS;
 use crate::stats::{Estimate, Ratio, Resamples, mean_with_interval};
 
-/// `[layer][column]`.
+/// A value for each cell, `[layer][column]`.
 type Grid = Vec<Vec<Option<f64>>>;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -23,20 +23,20 @@ pub(crate) struct Pooling {
     /// The ends of each cell's bootstrap interval over pairs. A cell that has a single pair has none.
     pub pooled_low: Grid,
     pub pooled_high: Grid,
-    /// The columns, if they are roles.
+    /// The role of each column, if the pairs are pooled by role.
     pub roles: Option<Vec<Cast>>,
     /// The mean over pairs of the clean margin less the corrupt one.
     pub mean_change: Option<Estimate>,
 }
 
-/// A role, and how many pairs have a token that plays it.
+/// A role, and how many pairs have a token in that role.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cast {
     pub role: Role,
     pub pairs: usize,
 }
 
-/// What each pair adds to a cell's two sums. One that has no such token adds nothing to either.
+/// What each pair adds to the two sums of a cell's pooled effect. A pair with no such token adds nothing to either.
 #[derive(Default)]
 struct Terms {
     gains: Vec<f64>,
@@ -64,7 +64,7 @@ impl Terms {
         terms
     }
 
-    /// `None` if the changes cancel.
+    /// The pooled effect, or `None` if the changes in margin cancel.
     fn pooled(&self) -> Option<f64> {
         let total: f64 = self.changes.iter().sum();
         (total.abs() >= f64::from(EQUAL_MARGINS)).then(|| self.gains.iter().sum::<f64>() / total + 0.0)

@@ -18,25 +18,25 @@ const USUAL_CHECKS: usize = 10;
 choices!(By, Method);
 
 settings! {
-    /// Activation patching: where is the difference between two prompts carried?
+    /// Activation patching and attribution patching: which activations carry the answer?
     #[help("Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
         --answer Paris --foil Rome")]
     pub struct Settings {
         pub pairs: PairSettings,
-        /// The activation to patch: one kind of site, or several with commas
+        /// The kind of activation (hook point) to patch, or several with commas
         #[rules(commas, stored_as_text)]
         pub site: Vec<SiteKind> = vec![SiteKind::Resid],
-        /// What one run patches
+        /// How much of the activation each run patches
         #[rules(usually("head for a site that has heads, and otherwise token"))]
         pub by: Option<By>,
-        /// Which prompt is run: restore is denoising, and corrupt is noising
+        /// Which prompt is run and patched: restore is denoising, and corrupt is noising
         pub direction: Direction,
-        /// How effects are found: gradient is attribution patching
+        /// How effects are computed: gradient is attribution patching
         pub method: Method,
         /// With `--method gradient`, how many of the largest estimates of each site are patched exactly
         #[rules(within(0, 10_000))]
         pub check: usize = USUAL_CHECKS,
-        /// How the answer is compared with the foil
+        /// How the answer is compared with the foil (the wrong answer)
         pub metric: MarginKind,
         pub measuring: Measuring,
     }

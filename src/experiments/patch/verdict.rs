@@ -1,4 +1,4 @@
-//! Can the effects be trusted? That depends on the pairs, and for a gradient's estimates on those that were checked.
+//! Can the effects be trusted? That depends on the pairs, and in attribution patching on the estimates checked exactly.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +16,9 @@ const NEGLIGIBLE: f64 = 0.01;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// Whether the pairs differ in margin.
+    /// Whether the margin clearly differs between the clean and the corrupt prompts.
     pub pairs: PairVerdict,
-    /// The pairs that have little say, if there are any.
+    /// The pairs whose change in margin is small or reversed, if there are any.
     pub weak: Option<Weak>,
     /// For each kind of site, how its checked estimates did, if any was checked.
     pub estimates: Vec<Option<Accuracy>>,
@@ -28,31 +28,30 @@ pub struct Verdict {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Weak {
-    /// The median change.
+    /// The median change in margin over all the pairs.
     pub median: f32,
-    /// Their rows.
+    /// The rows of the weak pairs.
     pub rows: Vec<usize>,
 }
 
-/// How a gradient's estimates compare with exact patching.
+/// How attribution patching's estimates compare with exact patching.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
     /// The checked cell whose estimate is furthest off.
     pub worst: Checked,
-    /// How far off it is.
+    /// The absolute difference between the worst cell's estimate and its exact effect.
     pub error: f64,
-    /// Whether that is small beside the largest exact effect.
+    /// Whether `error` is at most a quarter of the largest exact effect, or at most 0.01.
     pub is_close: bool,
 }
 
 impl Outcome {
-    /// Each pair with its row.
     pub(crate) fn with_rows(&self) -> impl Iterator<Item = (usize, &Patched)> {
         self.pairs.iter().enumerate().map(|(index, pair)| (pair.row.unwrap_or(index), pair))
     }
 
-    /// The pooled cell of largest magnitude, after its row and its column.
+    /// The (row, column, effect) of the pooled cell of largest magnitude.
     pub(super) fn largest_effect(&self) -> Option<(usize, usize, f64)> {
         let effects = crate::experiments::pages::cells(self.pooled())
             .filter_map(|(row, column, effect)| Some((row, column, (*effect)?)));

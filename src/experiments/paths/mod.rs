@@ -1,4 +1,4 @@
-//! Which heads feed these? Path patching, with each earlier head as the sender in turn.
+//! Path patching: which heads feed the logits, or the receiver heads? Each earlier head is the sender in turn.
 //!
 //! 1. Run the clean prompt with the sender's output from the corrupt one, and every other head's held as it was.
 //! 2. Run the clean prompt with only the receivers' inputs from that run. If the logits receive, the first run is enough.
@@ -27,26 +27,27 @@ pub use settings::Settings;
 /// How many senders are passed on to a recipe's next step.
 const HELPERS: usize = 3;
 
-/// `[block][head]`.
+/// A value for each sender, `[block][head]`.
 type Grid = Vec<Vec<Option<f64>>>;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// None if the logits receive.
+    /// The receiving inputs of heads. Empty if the receiver is the logits.
     pub receivers: Vec<Receiver>,
-    /// If some of those are key heads that several query heads share: how many do.
+    /// If some receivers are key heads under grouped-query attention, how many query heads share each.
     pub queries_per_key: Option<usize>,
-    /// `None` where the sender is not before a receiver.
+    /// Each sender's effect, `[block][head]`. `None` where the sender is not before a receiver.
     pub effect: Grid,
     /// The ends of each effect's bootstrap interval over pairs.
     pub low: Grid,
     pub high: Grid,
+    /// The pairs, with their unpatched margins.
     #[serde(flatten)]
     pub evidence: Evidence,
 }
 
-/// For `k` and `v`, the head is a key head.
+/// One input of a head, as the end of a patched path. For `k` and `v`, `head` counts key heads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Receiver {
@@ -58,7 +59,7 @@ pub struct Receiver {
 struct Tracer<'a> {
     subject: &'a Subject<'a>,
     receivers: &'a [Receiver],
-    /// The blocks under this one send.
+    /// The number of blocks, from block 0, whose heads are senders.
     senders: usize,
 }
 
@@ -67,7 +68,7 @@ impl Tracer<'_> {
     fn patched(&self, batch: &mut Batch, pair: &Contrast, block: usize, head: usize) -> Result<Run> {
         let clean = self.subject.prompt(batch, &pair.clean.ids)?;
         let corrupt = self.subject.prompt(batch, &pair.corrupt.ids)?;
-        // With the heads held, nothing passes between positions, and the logits read only the last.
+        // With the heads' outputs frozen, nothing passes between positions, and the logits read only the last.
         let length = pair.clean.ids.len();
         let first = if self.receivers.is_empty() { length - 1 } else { pair.alignment.start };
         let positions: Vec<usize> = (first..length).collect();
@@ -146,7 +147,7 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
 }
 
 impl Outcome {
-    /// Each sender's block and head with its effect, from the most negative.
+    /// Each sender's (block, head, effect), most negative effect first.
     pub fn ranked(&self) -> Vec<(usize, usize, Ratio)> {
         let mut senders = Vec::new();
         for (block, effects) in self.effect.iter().enumerate() {
@@ -161,7 +162,7 @@ impl Outcome {
         senders
     }
 
-    /// The few heads that do most for the answer, of those that have earlier heads to receive from.
+    /// The few senders that help the answer most, leaving out block 0, whose heads have no senders of their own.
     pub fn helpers(&self) -> Vec<(usize, usize)> {
         let clean = mean(self.evidence.clean());
         let change = |effect: &Ratio| effect.value * clean;

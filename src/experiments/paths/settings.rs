@@ -22,12 +22,12 @@ settings! {
     #[help("Example:\n  chainprobe paths --model gpt2 --pairs pairs.csv --to 9.9.q,9.6.q,10.0.q")]
     pub struct Settings {
         pub pairs: PairSettings,
-        /// The receivers: logits, or heads' inputs such as 9.9.q,9.6.q. Before .k and .v, the head is a key head
+        /// The receivers: logits, or heads' inputs such as 9.9.q,9.6.q. With .k and .v, the head is a key-value head
         pub to: Receivers,
-        /// The inputs of a receiver that is written as block.head alone
+        /// Which inputs receive the path, for a receiver that is written as block.head alone
         #[rules(commas, usually("all three"))]
         pub through: Option<Vec<Input>>,
-        /// How the answer is compared with the foil
+        /// How the answer is compared with the foil (the wrong answer)
         pub metric: MarginKind,
         pub measuring: Measuring,
     }

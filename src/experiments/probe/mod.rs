@@ -1,4 +1,4 @@
-//! Which layer knows my label? The relay's ridge probe, at the last token of the user's own prompts.
+//! Which layer encodes a label? A linear (ridge) probe on the residual stream at the last token of the user's prompts.
 
 pub(crate) mod page;
 mod settings;
@@ -32,9 +32,9 @@ const MOST_CLASSES: usize = 1000;
 pub struct Probed {
     /// The scores.
     pub outcome: Outcome,
-    /// `[layer, output, width]`. The outputs are `stream · weightᵀ + bias`: one for each class, or the number.
+    /// The weights, `[layer, output, width]`. `stream · weightᵀ + bias` gives each class's score, or the number.
     pub weight: Tensor,
-    /// `[layer, output]`.
+    /// The probes' biases, `[layer, output]`.
     pub bias: Tensor,
 }
 
@@ -42,19 +42,19 @@ pub struct Probed {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// As applied.
+    /// Whether the labels were read as classes or as numbers.
     pub(crate) labels: Labels,
-    /// In the order of the directions' outputs. Empty for numbers.
+    /// The class names, in the order of the probes' outputs. Empty if the labels are numbers.
     pub classes: Vec<String>,
-    /// How many of the first examples were fitted on.
+    /// How many examples the probes were fitted on. They come first in `examples`.
     pub train: usize,
-    /// How many groups, or else distinct prompts, are held out. Results from before the split by group have none.
+    /// How many groups, or else distinct prompts, are held out. `None` in a stored result that was not split by group.
     pub(crate) held_out_units: Option<usize>,
     /// The held-out accuracy of always guessing the commonest training class.
     pub majority: Option<f64>,
-    /// Layers 0 to N.
+    /// The probe's scores at layers 0 to N.
     pub layers: Vec<Layer>,
-    /// In the order used.
+    /// The training examples, and then the held-out ones.
     pub examples: Vec<Example>,
 }
 
@@ -66,7 +66,7 @@ pub struct Layer {
     pub layer: usize,
     /// Held-out accuracy or R².
     pub score: f64,
-    /// Its 95% interval, if enough is held out for one.
+    /// The score's 95% interval, if enough is held out for one.
     pub interval: Option<[f64; 2]>,
     /// The score with shuffled labels.
     pub control: f64,
@@ -76,16 +76,16 @@ pub struct Layer {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Example {
-    /// The prompt. Of a conversation, it is the last turn of the user's.
+    /// The prompt, or for a conversation the user's last turn.
     pub prompt: String,
     #[serde(flatten)]
     conversation: Conversation,
-    /// Its class, or its number as text.
+    /// The example's class, or its number as text.
     pub label: String,
-    /// Its group, if it has one.
+    /// The example's group, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    /// Its place among those that were given.
+    /// The example's index among all that were given.
     pub row: Option<usize>,
 }
 
@@ -95,7 +95,7 @@ pub struct Example {
 pub struct Verdict {
     /// The layers that have the highest score.
     pub best_layers: Vec<usize>,
-    /// Whether that score beats guessing by more than its interval, and beats shuffled labels at every layer.
+    /// Whether the best score's interval is above guessing, and the score beats shuffled labels at every layer.
     pub is_clear: bool,
 }
 
@@ -107,7 +107,7 @@ impl Outcome {
 
     fn verdict(&self) -> Verdict {
         let Some(best) = self.best() else { return Verdict { best_layers: Vec::new(), is_clear: false } };
-        // A perfect R² has no interval, and nor had any score of a result that has no units.
+        // A perfect R² has no interval, and nor has any score in a result without `held_out_units`.
         let stands_alone = best.score == 1.0 || self.held_out_units.is_none();
         let low = best.interval.map(|[low, _]| low).or(stands_alone.then_some(best.score));
         let beats_guessing = low.is_some_and(|low| low > self.majority.unwrap_or(0.0));
@@ -118,7 +118,7 @@ impl Outcome {
     }
 }
 
-/// A probe's held-out score.
+/// A fitted probe, with its held-out score.
 struct Fitted {
     fit: Fit,
     score: f64,
@@ -138,11 +138,11 @@ struct Data {
     rows: Vec<usize>,
     classes: Vec<String>,
     train: usize,
-    /// The size of each held-out unit.
+    /// The size of each held-out unit: a set of examples that share a group or a prompt.
     held_out: Vec<usize>,
     #[serde(skip)]
     targets: Targets,
-    /// The same in a random order, for the control.
+    /// The targets in a random order, for the control.
     #[serde(skip)]
     shuffled: Targets,
 }
@@ -153,7 +153,7 @@ pub(super) fn training_rows(count: usize, what: &str) -> Result<usize> {
     Ok(count * 3 / 4)
 }
 
-/// One row of each tensor.
+/// A feature matrix made of row `row` of each tensor.
 pub(super) fn features(streams: &[&Tensor], row: usize) -> Result<Array2<f64>> {
     let mut numbers = Vec::new();
     for stream in streams {
@@ -164,7 +164,7 @@ pub(super) fn features(streams: &[&Tensor], row: usize) -> Result<Array2<f64>> {
 }
 
 impl Data {
-    /// The labels are numbers if they have values, and otherwise classes.
+    /// Checks and splits the examples. The labels are numbers if they have values, and otherwise classes.
     pub fn new(given: &[Labelled], seed: u64) -> Result<Self> {
         let numbers = given.iter().filter(|example| example.value.is_some()).count();
         require!(numbers == 0 || numbers == given.len(), "some of the labels are numbers, and others classes");
@@ -224,7 +224,7 @@ impl Data {
 }
 
 impl Targets {
-    /// `units` has the size of each held-out unit.
+    /// Fits and scores a probe on these targets. `units` has the size of each held-out unit.
     fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<Fitted> {
         match self {
             Self::Numbers(values) => {
@@ -285,7 +285,7 @@ fn fit(subject: &Subject, data: &Data) -> Result<Probed> {
         subject.progress.proceed((layer + 1) as f64 / (shape.layers + 1) as f64)?;
         Ok(())
     };
-    // Either every token's stream at one layer must fit, or the last tokens' at every layer.
+    // Memory must hold either every token's residual stream at one layer, or the last tokens' at every layer.
     if model.rows_by_layer(&batch).is_ok() {
         subject.progress.begin("Probing each layer");
         model.run_by_layer(&batch, fit_layer)?;

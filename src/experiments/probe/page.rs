@@ -11,14 +11,14 @@ pub(crate) fn score_name(outcome: &Outcome) -> &'static str {
     if outcome.classes.is_empty() { "R²" } else { "accuracy" }
 }
 
-/// `x` places a layer on the axis.
+/// The probe's score at each layer, as a chart's series. `x` places a layer on the axis.
 pub(crate) fn series(label: &str, look: usize, outcome: &Outcome, x: impl Fn(f64) -> f64) -> Series {
     let points =
         outcome.layers.iter().map(|layer| Point::new(x(layer.layer as f64), layer.score).within(layer.interval));
     Series::new(label, look, Style::Solid, points)
 }
 
-/// Some layers that follow one another.
+/// Names a run of consecutive layers, as in `3 to 7`.
 fn from_to(layers: &[usize]) -> String {
     match layers {
         [first, .., last] => format!("{first} to {last}"),

@@ -11,15 +11,15 @@ use crate::tasks::labels::{self, Labels};
 use crate::{Result, files};
 
 settings! {
-    /// Linear probes on your own prompts: which layer knows the label?
+    /// Linear probes on your own prompts: which layer's residual stream encodes the label?
     #[help("The probes are fitted on about 75% of each class and scored on the rest, as --seed picks them. \
         Examples that share a `group` or a prompt stay on one side.\n\n\
         Example:\n  chainprobe probe --model smollm2-135m --data sentiment.csv")]
     pub struct Settings {
-        /// JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
+        /// The labelled prompts: JSON Lines, JSON, CSV or TSV, with `prompt`, `label` and optionally `group`
         #[rules(required)]
         pub data: TableFile,
-        /// How to read the labels
+        /// Whether the labels are classes or numbers
         pub labels: Labels = Labels::Auto,
         pub table: TableSettings,
         pub measuring: Measuring,

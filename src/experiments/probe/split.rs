@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, HashMap};
 use crate::random::Random;
 use crate::tasks::labels::Labelled;
 
-/// Each unit's examples, by index.
+/// The units on each side of the split. A unit is a list of indices of examples.
 pub(super) struct Split {
     pub fitted: Vec<Vec<usize>>,
     pub held_out: Vec<Vec<usize>>,
 }
 
-/// In the order of their first examples.
+/// Groups the examples into units, in the order of each unit's first example.
 pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
     // Each example points to an earlier one of its unit, or to itself.
     let mut earlier: Vec<usize> = (0..examples.len()).collect();
@@ -40,7 +40,7 @@ pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
     units.into_values().collect()
 }
 
-/// `classes` has each example's class. Numbers are all of one class.
+/// Splits the units. `classes` has each example's class; numeric labels all count as one class.
 pub(super) fn split(mut units: Vec<Vec<usize>>, classes: &[usize], seed: u64) -> Split {
     Random::new(seed, "split", &[]).shuffle(&mut units);
     let counts = |members: &mut dyn Iterator<Item = usize>| {

@@ -1,4 +1,4 @@
-//! How many lines of a chain does the model follow?
+//! How many lines of a chain does the model follow? Its *reach* is the depth at which accuracy first drops under 80%.
 
 pub(crate) mod page;
 pub(crate) mod published;
@@ -59,13 +59,13 @@ pub struct Outcome {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Curve {
-    /// `None` if the programs have no depths.
+    /// The depth at which accuracy first drops under 80%. `None` if the programs have no depths.
     pub reach: Option<Reach>,
-    /// In rising depth.
+    /// The accuracy at each depth, in rising order of depth.
     pub depths: Vec<Accuracy>,
-    /// The commonest top token that is no candidate, if there is any.
+    /// The commonest top token that starts no candidate, if there is any.
     pub other_top: Option<OtherTop>,
-    /// The evidence.
+    /// Each program, with the model's scores on it.
     pub items: Vec<Item>,
 }
 
@@ -84,11 +84,10 @@ pub struct OtherTop {
 pub(crate) struct Published {
     /// Choice accuracy from depth 1 up.
     pub choice: Vec<f64>,
-    /// The reach.
     pub reach: f64,
 }
 
-/// Scores the programs. `seed` is that of the bootstrap.
+/// Scores the programs. `seed` seeds the bootstrap.
 pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -> Result<Outcome> {
     require!(!programs.is_empty(), "there are no programs to score");
     let has_choice = programs.iter().all(|program| program.candidates.len() > 1);

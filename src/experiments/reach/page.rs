@@ -27,7 +27,7 @@ pub(crate) fn series(label: &str, look: usize, style: Style, depths: &[Accuracy]
     Series::new(label, look, style, depths.iter().filter_map(point))
 }
 
-/// `2.4 lines (95% interval 2.1 to 2.7)`, or its bounds. On facts they are hops.
+/// A reach in words, such as `2.4 lines (95% interval 2.1 to 2.7)`, or its bounds. On facts, the unit is hops.
 pub(crate) fn lines(curve: &Curve) -> Option<String> {
     let Reach { value, low, high, bound, between } = curve.reach?;
     let unit = if curve.items.iter().any(|item| item.program.is_on_facts()) { "hop" } else { "line" };
@@ -122,7 +122,7 @@ pub(crate) fn items_table(outcome: &Outcome, rows: &[Option<usize>]) -> Table {
     Table::new("items", Shown::OnPage, header, lines)
 }
 
-/// The answer, the notes, the table and the figure.
+/// The parts of the page that `train` shows too: the answer, the notes, the table and the figure.
 pub(crate) fn parts(subject: &str, outcome: &Outcome, verdict: &Verdict) -> Page {
     let Outcome { metric, curve, frozen, published, .. } = outcome;
     let beside = frozen.as_ref().zip(verdict.frozen_overall);

@@ -17,7 +17,6 @@ const CURVES: [(&str, [f64; 6], f64); 13] = [
     ("unsloth/gemma-3-27b-pt", [1.0, 1.0, 0.96, 0.695, 0.455, 0.36], 3.60),
 ];
 
-/// A model's published curve and reach.
 pub(crate) fn curve(id: &str) -> Option<([f64; 6], f64)> {
     CURVES.iter().find(|(known, ..)| known.eq_ignore_ascii_case(id)).map(|&(_, curve, reach)| (curve, reach))
 }

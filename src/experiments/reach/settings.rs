@@ -12,7 +12,7 @@ use crate::stats::Bound;
 use crate::tasks::Design;
 
 settings! {
-    /// How many lines of a chain does the model follow?
+    /// Multi-hop accuracy by depth: how many lines of a chain of assignments can the model follow?
     #[help(format!(
         "By default: {FROZEN}. With an adapter: {ADAPTED}, beside the frozen model.\n\n\
          Example:\n  chainprobe reach --model smollm2-135m --depths 1-4 --n 50"
@@ -21,7 +21,7 @@ settings! {
         /// The chain lengths to test: 1,2,4 or 1-6 or 1:7
         #[rules(alias("depth"))]
         pub depths: Option<List>,
-        /// The accuracy that reach is read from
+        /// The accuracy that defines reach, which is the depth where it first drops under 80%
         #[rules(usually("choice; exact with an adapter or without candidates"))]
         pub metric: Option<Metric>,
         pub source: ProgramSettings,

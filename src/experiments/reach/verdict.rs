@@ -16,24 +16,23 @@ const COMMON: f64 = 1.0 / 3.0;
 pub struct Verdict {
     /// The accuracy over all programs, with its Wilson interval.
     pub overall: Estimate,
-    /// The same for the frozen model, if there is an adapter.
+    /// The frozen model's accuracy over all programs, if there is an adapter.
     pub frozen_overall: Option<Estimate>,
-    /// On the user's own prompts, an answer that beats chance if it is always given, and that the model does not clearly beat.
+    /// On the user's own prompts, a constant answer that beats chance and that the model does not clearly beat.
     pub unbeaten_baseline: Option<Baseline>,
 }
 
-/// The commonest answer.
+/// The baseline of always giving the commonest answer.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Baseline {
-    /// Its text.
+    /// The commonest answer's text.
     pub answer: String,
-    /// The share of programs whose answer it is.
+    /// The share of programs that have this answer.
     pub share: f64,
 }
 
 impl Curve {
-    /// Whether each program is answered rightly.
     pub(crate) fn are_right(&self, metric: Metric) -> Vec<bool> {
         self.items.iter().map(|item| if metric == Metric::Exact { item.exact } else { item.chose_answer() }).collect()
     }

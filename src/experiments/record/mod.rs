@@ -22,9 +22,9 @@ pub use settings::Settings;
 pub enum Positions {
     /// Every token.
     All,
-    /// The last.
+    /// The prompt's last token.
     Last,
-    /// These, from 0. Every prompt must have them.
+    /// These positions, counted from 0. Every prompt must have them.
     These(Vec<usize>),
 }
 
@@ -32,9 +32,9 @@ pub enum Positions {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Recorded {
-    /// What the activations' rows are.
+    /// Which prompt and token each row of the activations comes from.
     pub outcome: Outcome,
-    /// For each site, `[tokens, width]`. A pattern has each head's weights on as many positions as the longest prompt has.
+    /// For each site, `[tokens, width]`. An attention pattern has each head's weights, padded to the longest prompt.
     pub activations: Vec<Tensor>,
 }
 
@@ -42,14 +42,14 @@ pub struct Recorded {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// One for each site.
+    /// The name, layer and shape of each site's tensor.
     pub(crate) tensors: Vec<Stored>,
-    /// The prompts. Of a conversation, each is the last turn of the user's.
+    /// The prompts, or for conversations the user's last turns.
     pub prompts: Vec<String>,
-    /// One for each prompt, if any is a conversation.
+    /// Each prompt's conversation, or empty if no prompt is one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     conversations: Vec<Conversation>,
-    /// One for each row of every tensor.
+    /// The recorded tokens, one for each row of every tensor.
     pub tokens: Vec<Row>,
 }
 
@@ -66,11 +66,11 @@ pub(crate) struct Stored {
 pub struct Row {
     /// An index into [`Outcome::prompts`].
     pub prompt: usize,
-    /// Its place in that prompt.
+    /// The token's position in its prompt.
     pub position: usize,
-    /// Its id.
+    /// The token's id.
     pub id: u32,
-    /// Its text.
+    /// The token's text.
     pub token: String,
 }
 
@@ -114,7 +114,7 @@ pub fn run(subject: &Subject, prompts: &[&str], sites: &[Site], positions: &Posi
     Ok(Recorded { outcome, activations })
 }
 
-/// With each site's numbers.
+/// Records the sites, and returns the outcome with each site's activations, flattened.
 fn read(
     subject: &Subject,
     prompts: &Rows<Prompt>,

@@ -31,10 +31,11 @@ settings! {
         /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
         #[rules(excludes(&OTHER_SOURCES[1..]))]
         pub data: Option<TableFile>,
-        /// Any of resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron and mlp, or hook names such as blocks.3.hook_resid_pre
+        /// The activations to record: any of resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron and mlp, or
+        /// TransformerLens hook names such as blocks.3.hook_resid_pre
         #[rules(commas)]
         pub site: Vec<String> = vec!["resid".into()],
-        /// The layers: 1,2,4 or 1-6 or 14:23
+        /// The layers to record: 1,2,4 or 1-6 or 14:23
         #[rules(usually("all"))]
         pub layers: Option<List>,
         /// The tokens to record: all, last, or a list of positions from 0

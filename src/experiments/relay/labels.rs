@@ -8,18 +8,18 @@ use crate::error::{require, setting};
 use crate::random::Random;
 use crate::tasks::{Program, Spans};
 
-/// One target at one level.
+/// The probes' labels for one target at one level.
 pub(super) struct Labels {
     pub target: Target,
     pub level: usize,
-    /// Each program's.
+    /// Each program's class.
     pub classes: Vec<usize>,
     /// The same classes in a random order, for the control.
     pub shuffled: Vec<usize>,
 }
 
 impl Labels {
-    /// `None` if the level has no such ancestor.
+    /// Labels each program. `None` if the target is an ancestor that this level does not have.
     pub fn new(target: Target, level: usize, programs: &[Program], spans: &[Spans], seed: u64) -> Option<Self> {
         let labels = programs.iter().zip(spans).map(|(program, spans)| label(target, level, program, spans));
         let labels = labels.collect::<Option<Vec<String>>>()?;

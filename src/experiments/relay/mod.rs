@@ -1,8 +1,8 @@
 //! How far down the chain has each layer got?
 //!
-//! For each level of the queried chain and each layer, a ridge probe reads the stream at that line. All programs go up
-//! the model together, and a layer's probes are fitted before the next layer is computed, so memory does not grow with
-//! the number of layers.
+//! For each level of the queried chain and each layer, a ridge probe reads the residual stream at that line. All
+//! programs go through the model together, and a layer's probes are fitted before the next layer is computed, so memory
+//! does not grow with the number of layers.
 
 mod labels;
 pub(crate) mod page;
@@ -24,7 +24,7 @@ use probes::{Probes, Scored, Side};
 
 pub use settings::Settings;
 
-/// The accuracy at which a line counts as read.
+/// The probe accuracy at which a line counts as readable.
 pub(crate) const READABLE: f64 = 0.75;
 
 /// What a probe predicts. It parses from and prints as `chain`, `root` or `ancestor:J`.
@@ -40,7 +40,7 @@ pub enum Target {
     Ancestor(usize),
 }
 
-/// Where a probe reads.
+/// The token at which a probe reads the residual stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -57,9 +57,9 @@ pub enum Token {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Condition {
-    /// It was not.
+    /// The model without the adapter.
     Frozen,
-    /// It was.
+    /// The model with the adapter.
     Adapted,
 }
 
@@ -69,11 +69,11 @@ pub enum Condition {
 pub struct Outcome {
     /// How many of the first programs the probes were fitted on. They were scored on the rest.
     pub train: usize,
-    /// The frozen model's first.
+    /// One grid for each condition, target and token. The frozen model's grids come first.
     pub grids: Vec<Grid>,
     /// The text of each line of the first held-out program.
     pub example: Vec<String>,
-    /// The evidence.
+    /// The programs that the probes were fitted and scored on.
     pub programs: Vec<Program>,
 }
 
@@ -81,19 +81,19 @@ pub struct Outcome {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Grid {
-    /// Frozen or adapted.
+    /// Whether the adapter was in place.
     pub condition: Condition,
-    /// What was predicted.
+    /// What the probes predict.
     pub target: Target,
-    /// Where it was read.
+    /// The token at which the probes read.
     pub token: Token,
     /// Held-out accuracy, `[level - 2][layer]`. `None` where a level has no such ancestor.
     pub accuracy: Vec<Vec<Option<f64>>>,
-    /// The same with the labels shuffled.
+    /// Held-out accuracy with the labels shuffled, `[level - 2][layer]`.
     pub control: Vec<Vec<Option<f64>>>,
-    /// At each layer, the deepest level down to which every line reads at 75% or more.
+    /// The *front* at each layer: the deepest level down to which every line's probe scores 75% or more.
     pub front: Vec<usize>,
-    /// How many held-out labels, over all levels, are names that no training program has there. They count as wrong.
+    /// How many held-out labels, over all levels, no training program has at that level. They count as wrong.
     pub unseen: usize,
 }
 
@@ -105,7 +105,7 @@ pub struct Verdict {
     pub peaks: Vec<Peak>,
     /// The highest accuracy on shuffled labels, for the first target and token.
     pub noise: f64,
-    /// Whether that is enough to count as a line that is read.
+    /// Whether `noise` reaches the 75% at which a line counts as readable.
     pub is_noisy: bool,
 }
 
@@ -113,9 +113,9 @@ pub struct Verdict {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Peak {
-    /// Its level.
+    /// The level of the deepest front.
     pub level: usize,
-    /// The first layer that has it.
+    /// The first layer whose front is at that level.
     pub layer: usize,
 }
 
@@ -153,7 +153,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         Some(first_layer) => {
             let adapted = Side { subject: subject.clone(), first_layer };
             let [of_frozen, from_adapter] = probes.fit_both(&frozen, &adapted)?;
-            // Under the adapter's layer, the adapted model is the frozen one.
+            // Below the adapter's layer, the adapted model is the frozen one.
             let of_adapted = [&of_frozen[..first_layer], &from_adapter].concat();
             grids.extend(grids_of(Condition::Frozen, &of_frozen, &probes));
             grids.extend(grids_of(Condition::Adapted, &of_adapted, &probes));
@@ -183,7 +183,7 @@ fn grids_of(condition: Condition, by_layer: &[Vec<Scored>], probes: &Probes) -> 
     grids
 }
 
-/// From the accuracies at levels 2 and up. A level that has no label is passed over.
+/// The front at one layer, from its accuracies at levels 2 and up. A level that has no label is skipped.
 fn front(accuracies: impl Iterator<Item = Option<f64>>) -> usize {
     let probed = (2..).zip(accuracies).filter_map(|(level, accuracy)| Some((level, accuracy?)));
     probed.take_while(|&(_, accuracy)| accuracy >= READABLE).last().map_or(1, |(level, _)| level)

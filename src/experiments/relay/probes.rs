@@ -1,4 +1,4 @@
-//! The relay's probes: the streams that they read, and their held-out scores.
+//! The relay's probes: the residual streams that they read, and their held-out scores.
 
 use std::sync::mpsc::sync_channel;
 
@@ -28,29 +28,29 @@ pub(super) struct Probes<'a> {
     /// How many of the first programs are fitted on.
     pub train: usize,
     labels: Vec<Labels>,
-    /// A program's read has one row for each.
+    /// The tokens that are read. Each program's read has one row for each of them.
     places: Vec<Place>,
 }
 
-/// A token of each program whose stream is read.
+/// A token of each program at which the residual stream is read.
 struct Place {
     token: Token,
-    /// That of its line in the queried chain. `None` for the prompt's last token, which is probed for every level.
+    /// The level of the token's line in the queried chain. `None` for the prompt's last token, probed for every level.
     level: Option<usize>,
 }
 
-/// One probe at one layer.
+/// One probe's held-out score at one layer.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Scored {
     pub target: Target,
     pub token: Token,
     pub level: usize,
     pub accuracy: f64,
-    /// With the labels shuffled.
+    /// The accuracy with the labels shuffled.
     pub control: f64,
 }
 
-/// Every probe's score, at each layer from a side's first.
+/// Every probe's score, at each layer from a [`Side`]'s `first_layer` on.
 type ByLayer = Vec<Vec<Scored>>;
 
 /// The frozen or the adapted model.
@@ -59,15 +59,14 @@ pub(super) struct Side<'a> {
     pub first_layer: usize,
 }
 
-/// One side's reads at one layer.
+/// The reads of the residual stream at one layer of one [`Side`].
 struct Streams<T> {
     side: usize,
     layer: usize,
-    /// One for each program.
     reads: Vec<Read<T>>,
 }
 
-/// How a stream is asked for: [`Batch::record`] or [`Batch::hold`].
+/// How the residual stream is read: [`Batch::record`] or [`Batch::hold`].
 type Reader<T> = fn(&mut Batch, Run, Site, Vec<usize>) -> Result<Read<T>>;
 
 impl Place {
@@ -124,7 +123,7 @@ impl<'a> Probes<'a> {
         (2..=self.depth).filter_map(at).map(|labels| labels.unseen(self.train)).sum()
     }
 
-    /// In one pass, which shares the layers under the adapter, if the memory budget holds both sides at once.
+    /// Fits both sides' probes. If memory holds both at once, one pass shares the layers below the adapter.
     pub fn fit_both(&self, frozen: &Side, adapted: &Side) -> Result<[ByLayer; 2]> {
         let (together, _) = self.ask(&[frozen, adapted], Batch::record)?;
         if frozen.subject.model.rows_by_layer(&together).is_ok() {
@@ -167,7 +166,7 @@ impl<'a> Probes<'a> {
         Ok((batch, all))
     }
 
-    /// Runs the model a layer at a time, and shows `visit` each side's streams there.
+    /// Runs the model a layer at a time, and calls `visit` with each side's residual streams at that layer.
     fn by_layer<T>(
         &self,
         sides: &[&Side],
@@ -197,13 +196,13 @@ impl<'a> Probes<'a> {
         Ok(by_side)
     }
 
-    /// The streams stay on the device, which forms the Gram matrices. Other threads solve them, while the device goes
-    /// on to the next layer.
+    /// Fits the probes with the residual streams left on the device, which forms the Gram matrices. Other threads solve
+    /// them, while the device goes on to the next layer.
     fn fit_from_grams(&self, sides: &[&Side]) -> Result<Vec<ByLayer>> {
         let model = sides[0].subject.model;
         let mut by_side: Vec<Vec<Result<Vec<Scored>>>> = sides.iter().map(|_| Vec::new()).collect();
         let (to_solver, from_device) = sync_channel::<(usize, Vec<Array2<f64>>)>(sides.len());
-        // The caller may be one of the usual pool's threads, and waits for the solver.
+        // The solver needs its own pool: the caller, which waits for it, may be a thread of the usual pool.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
         let pool = pool.map_err(|e| failure!("cannot start the probes' threads: {e}"))?;
         pool.in_place_scope(|scope| {
@@ -219,7 +218,7 @@ impl<'a> Probes<'a> {
                 let held = streams.reads.iter().map(|&read| results.get(read)).collect::<Result<Vec<&Held>>>()?;
                 let of_each_program = |row: u32| held.iter().map(|stream| stream.first_row + row).collect();
                 let by_place: Vec<Vec<u32>> = (0..self.places.len() as u32).map(of_each_program).collect();
-                // It fails only if the solver has panicked, which the scope passes on.
+                // Sending fails only if the solver has panicked, which the scope passes on.
                 let _ = to_solver.send((streams.side, model.held_grams(results, &by_place, self.train)?));
                 Ok(())
             })
@@ -227,7 +226,7 @@ impl<'a> Probes<'a> {
         by_side.into_iter().map(|by_layer| by_layer.into_iter().collect()).collect()
     }
 
-    /// All the probes of one layer. `of_place` is given each place's row.
+    /// Scores all the probes of one layer. `of_place` is called with each [`Place`]'s row.
     fn score_places(&self, of_place: impl Fn(usize) -> Result<Vec<Scored>> + Send + Sync) -> Result<Vec<Scored>> {
         Ok((0..self.places.len()).into_par_iter().map(of_place).collect::<Result<Vec<_>>>()?.concat())
     }

@@ -17,7 +17,7 @@ choices!(Token);
 parsed!(Target: Text);
 
 settings! {
-    /// Linear probes on a chain: how far down it has each layer got?
+    /// Linear probes on a chain of assignments: how many of its lines has each layer resolved?
     #[help(format!(
         "By default: {FROZEN}.\n\nExample:\n  chainprobe relay --model smollm2-135m --depth 4 --n 400 --target chain,root"
     ))]
@@ -25,10 +25,11 @@ settings! {
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(format_args!("{}, or {} with an adapter", FROZEN.depths(), ADAPTED.depths())))]
         pub depth: Option<usize>,
-        /// What the probes predict: any of chain, root and ancestor:J, with commas
+        /// What the probes predict, with commas: chain (which chain a line is in), root (the chain's first variable)
+        /// or ancestor:J (the variable J lines up the chain)
         #[rules(commas)]
         pub target: Vec<Target> = vec![Target::Chain],
-        /// The tokens at which they read the residual stream, with commas
+        /// The tokens at which the probes read the residual stream, with commas
         #[rules(commas)]
         pub token: Vec<Token> = vec![Token::Pointer],
         pub source: ProgramSettings,

@@ -1,4 +1,4 @@
-//! What a job on a pretrained model depends on, and the notes that its result gets, by what the job reads.
+//! What goes into the digest of a job on a pretrained model, and which notes its inputs add to its result.
 
 use std::rc::Rc;
 
@@ -13,7 +13,7 @@ use crate::experiments::train::held_out::Seen;
 use crate::experiments::{Experiment, Subject};
 use crate::tasks::Program;
 
-/// How many of the user's prompts are tried with AutoTokenizer's rule too.
+/// How many of the user's prompts are checked for tokenizing differently under AutoTokenizer.
 const COMPARED_PROMPTS: usize = 1000;
 
 fn unused_template() -> Message {
@@ -21,7 +21,7 @@ fn unused_template() -> Message {
 }
 
 impl Session {
-    /// `settings` has its defaults filled in.
+    /// Starts a job on this session's model. `settings` must have its defaults filled in.
     pub fn job<E: Experiment>(self: &Rc<Self>, settings: &E) -> Result<JobBuilder<Self>> {
         let adapter = self.adapter();
         let tokenizer = self.checkpoint.tokenizer();
@@ -70,7 +70,7 @@ pub(crate) fn seen_note(adapter: &Adapter, prompts: &[Prompt]) -> Option<String>
 }
 
 impl JobBuilder<Session> {
-    /// For a job on programs.
+    /// Makes the job depend on its programs, and adds their notes.
     pub fn using(self, supply: &ProgramSource) -> Result<Self> {
         let design = &supply.programs.design;
         let given = supply.given.as_ref().map(|given| &given.values);
@@ -84,19 +84,19 @@ impl JobBuilder<Session> {
         if supply.has_own_text() { job.corrected_by(2) } else { Ok(job) }
     }
 
-    /// As [`JobBuilder::using`], for a job that measures on a sample of them.
+    /// As [`JobBuilder::using`], for a job that measures on a sample of the programs.
     pub fn measuring(self, Sampled { supply, programs }: &Sampled) -> Result<Self> {
         let given = programs.values.iter().filter(|_| supply.given.is_some());
         self.using(supply)?.reading(&given.map(Program::asked).collect::<Vec<_>>())
     }
 
-    /// For a job that samples passages from the model. Those of a model with a chat template begin otherwise.
+    /// Marks a job that samples passages from the model. They begin differently if the model has a chat template.
     pub fn sampling(self) -> Result<Self> {
         let is_chat_model = self.model.checkpoint.tokenizer().template_source().is_some();
         if is_chat_model { self.depends("opening", &"sentence") } else { Ok(self) }
     }
 
-    /// For a job on the user's own prompts. It notes what could mislead about them.
+    /// Marks a job on the user's own prompts, and adds notes on what could mislead about them.
     pub fn reading(mut self, prompts: &[Prompt]) -> Result<Self> {
         if prompts.is_empty() {
             return Ok(self);
@@ -128,7 +128,7 @@ impl JobBuilder<Session> {
         self.noting(seen).noting(split).noting(of_begun).corrected_by(2)
     }
 
-    /// For a job whose prompts are in the chat template. A conversation implies that, so the settings come to say it.
+    /// Marks a job whose prompts use the chat template. A conversation implies that, so this also sets `chat`.
     fn in_template(self) -> Result<Self> {
         require!(
             self.setting("no_chat") != Some(&json!(true)),
@@ -147,7 +147,7 @@ impl JobBuilder<Session> {
         job.without_notes(&outdated).noting(of_adapter).noting(tokenizer.date_note()).corrected_by(2)
     }
 
-    /// How this job's prompts differ in form from those that its adapter was trained on.
+    /// Notes on how this job's prompts differ in form from those that its adapter was trained on.
     fn adapter_notes(&self, used: &Prompting) -> Vec<Message> {
         let Some(adapter) = self.model.adapter() else { return Vec::new() };
         let template = origin::trained_with(adapter, "prompt_template");

@@ -1,4 +1,4 @@
-//! A result in the making: what identifies it, and the work that computes it.
+//! A *job* is a result yet to be computed: the digest that identifies it, and the work that computes it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub(crate) const INCIDENTAL: [&str; 6] = ["out", "json", "quiet", "force", "thre
 /// The shared settings that the digest covers in another form.
 const DIGESTED_OTHERWISE: [&str; 5] = ["model", "device", "adapter", "adapter_layer", "columns"];
 
-/// The settings that are in a kind's digest even at their defaults, because stored results have them there. Any other
+/// Whether a setting is in a kind's digest even at its default, because stored results have it there. Any other setting
 /// counts only if it is given, so a new setting changes no stored digest, and this table never grows.
 fn is_always_digested(kind: &str, name: &str) -> bool {
     const MODEL: &str = "model device dtype kernels seed";
@@ -54,11 +54,11 @@ fn is_always_digested(kind: &str, name: &str) -> bool {
     groups.iter().flat_map(|group| group.split(' ')).any(|own| own == name)
 }
 
-/// What a job runs on.
+/// The model that a job runs on.
 pub(crate) trait JobModel {
-    /// For the default folder.
+    /// The model's name, for naming the default output folder.
     fn name(&self) -> &str;
-    /// For a result in this folder.
+    /// The device, precision, model and adapter to record in a result that is saved in this folder.
     fn used(&self, folder: &Path) -> Used;
     fn download_time(&self) -> Duration {
         Duration::ZERO
@@ -67,7 +67,7 @@ pub(crate) trait JobModel {
     fn check_files(&self) -> Result<()> {
         Ok(())
     }
-    /// Names the cache that its jobs share. It changes with the model and its arithmetic.
+    /// Names the cache that this model's jobs share. The key changes with the model and its arithmetic.
     fn cache_key(&self) -> String {
         String::new()
     }
@@ -80,21 +80,21 @@ pub(crate) struct Used {
     pub adapter: Option<AdapterUsed>,
 }
 
-/// What a job's work is lent.
+/// The storage and services that a job's work can use while it runs.
 pub(crate) struct Workspace<'a> {
     /// The result's folder, and the digest of its job.
     pub folder: &'a Path,
     pub digest: &'a str,
-    /// For its own unfinished work.
+    /// Keeps this job's unfinished work.
     pub journal: &'a dyn Journal,
-    /// For what other jobs on the same model can use too.
+    /// Keeps work that other jobs on the same model can use too.
     pub cache: &'a dyn Journal,
     pub parts: &'a dyn SubJobs,
 }
 
 /// Runs the jobs that a job is made of. Each has a folder, a command and a time of its own.
 pub(crate) trait SubJobs {
-    /// If it is done, even `--force` reuses it.
+    /// Runs a sub-job. One that is already done is reused, even with `--force`.
     fn run(&self, job: Job) -> Result<SubResult>;
     fn is_done(&self, job: Job) -> bool;
 }
@@ -105,7 +105,7 @@ pub(crate) struct SubResult {
     pub reused: bool,
 }
 
-/// Whether what a finished result in a folder needs, beyond its own files, is there.
+/// Checks that whatever a finished result needs beyond its own files, such as its sub-jobs' results, still exists.
 type IsWhole = Box<dyn Fn(&Saved, &Path, &dyn SubJobs) -> bool>;
 type Work = Box<dyn FnOnce(&Workspace) -> Result<Product>>;
 
@@ -118,9 +118,9 @@ pub struct Job {
     pub(crate) stated: Map<String, Value>,
     /// The digest of all that changes the result.
     pub(crate) digest: String,
-    /// The files and folders that it reads, and must not replace.
+    /// The files and folders that the job reads, and must not replace.
     pub(crate) inputs: Vec<PathBuf>,
-    /// Files that it is known to write.
+    /// The files that the job is known to write.
     pub(crate) writes: &'static [&'static str],
     pub(crate) notes: Vec<Message>,
     pub(crate) started: Instant,
@@ -142,10 +142,10 @@ pub(crate) struct JobBuilder<H> {
     kind: &'static str,
     fields: Fields,
     settings: Map<String, Value>,
-    /// What stands in the digest for some settings, or beside them.
+    /// Digests of content, by name. Each replaces the setting of that name in the job's digest, or is added to it.
     contents: BTreeMap<String, String>,
     replaceable: BTreeSet<&'static str>,
-    /// The latest method that corrected such a result, or 0.
+    /// The latest version given to [`JobBuilder::corrected_by`], or 0.
     method: u64,
     writes: &'static [&'static str],
     notes: Vec<Message>,
@@ -153,19 +153,19 @@ pub(crate) struct JobBuilder<H> {
     is_whole: IsWhole,
 }
 
-/// What an experiment gives.
+/// What a job's work returns: the result's fields and files.
 pub(crate) struct Product {
     pub fields: Map<String, Value>,
-    /// Files that cannot be drawn again from the fields.
+    /// Files to save that cannot be rebuilt from `fields`.
     pub data: Vec<File>,
-    /// Such files that are in the folder already.
+    /// The names of data files that the work has already written to the result's folder.
     pub written: Vec<String>,
     /// Settings that were chosen by measuring.
     pub chosen: Map<String, Value>,
 }
 
 pub(crate) fn object(value: &impl Serialize) -> Result<Map<String, Value>> {
-    // By way of text, so that an f32 keeps its short decimal form.
+    // This goes through JSON text, so that an f32 keeps its short decimal form.
     serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text)).map_err(Error::failure)
 }
 
@@ -174,7 +174,7 @@ impl Product {
         Ok(Self { fields: object(outcome)?, data: Vec::new(), written: Vec::new(), chosen: Map::new() })
     }
 
-    /// A safetensors file, whose path the result gives in the field that is also its stem.
+    /// Adds the file `{field}.safetensors`. The result gives its path in `field`.
     pub fn with_data(self, field: &str, bytes: Vec<u8>) -> Self {
         self.with_files(vec![(format!("{field}.safetensors"), bytes)])
     }
@@ -203,7 +203,7 @@ impl Product {
 }
 
 impl<H: JobModel + 'static> JobBuilder<H> {
-    /// `settings` has its defaults filled in.
+    /// Starts a job. `settings` must have its defaults filled in.
     pub fn new<E: Experiment>(model: Rc<H>, settings: &E) -> Result<Self> {
         let kind = E::KIND;
         let job = Self {
@@ -222,12 +222,12 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         job.depends("version", &(VERSION, kind))
     }
 
-    /// Counts its time from earlier.
+    /// Counts the job's time from an earlier instant.
     pub fn since(self, started: Instant) -> Self {
         Self { started, ..self }
     }
 
-    /// Has it checked that these files may be replaced before the work, and not only after it.
+    /// Declares files that the job writes, so that the check that they may be replaced comes before the work too.
     pub fn writing(self, writes: &'static [&'static str]) -> Self {
         Self { writes, ..self }
     }
@@ -246,19 +246,19 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         Ok(self)
     }
 
-    /// For an experiment that draws nothing at random.
+    /// Leaves the seed out of the digest, for an experiment that draws nothing at random.
     pub fn unseeded(self) -> Result<Self> {
         self.depends("seed", &())
     }
 
-    /// For a result that a release corrected, by that release's [`METHOD`](crate::saved::METHOD). The latest counts.
+    /// Marks a result that a release corrected, with that release's [`METHOD`](crate::saved::METHOD). The latest wins.
     pub fn corrected_by(mut self, method: u64) -> Result<Self> {
         self.method = self.method.max(method);
         let latest = self.method;
         self.depends("method", &latest)
     }
 
-    /// Adds to `run.notes`, which has each note once.
+    /// Adds notes to the result's `run.notes`, without duplicates.
     pub fn noting(mut self, notes: impl IntoIterator<Item = impl Into<Message>>) -> Self {
         for note in notes.into_iter().map(Into::into) {
             if !self.notes.contains(&note) {
@@ -273,12 +273,12 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         self
     }
 
-    /// `None` if it is not given.
+    /// A setting's value, or `None` if it is not given.
     pub fn setting(&self, name: &str) -> Option<&Value> {
         self.settings.get(name).filter(|value| !value.is_null())
     }
 
-    /// For a setting that the inputs imply.
+    /// Records a setting that the inputs imply.
     pub fn with_setting(mut self, name: &str, value: Value) -> Self {
         self.settings.insert(name.into(), value);
         self
@@ -288,12 +288,12 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         self.fields.names().any(|name| self.fields.form(name) == Form::Table && self.setting(name).is_some())
     }
 
-    /// Reuses a finished result in a folder only if this holds too.
+    /// Adds a condition that a finished result must meet to be reused.
     pub fn whole_if(self, is_whole: impl Fn(&Saved, &Path, &dyn SubJobs) -> bool + 'static) -> Self {
         Self { is_whole: Box::new(is_whole), ..self }
     }
 
-    /// The settings, less those that came later than their kind's digests and are at their defaults.
+    /// The settings needed to repeat the run: those that differ from their defaults, and those always digested.
     pub fn stated(&self) -> Map<String, Value> {
         let mut stated = self.settings.clone();
         stated.retain(|name, value| is_always_digested(self.kind, name) || !self.fields.is_default(name, value));

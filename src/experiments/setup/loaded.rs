@@ -6,20 +6,20 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::{Model, Runtime};
 use crate::{Progress, Result};
 
-/// What an experiment is lent by whoever runs it.
+/// What the caller of an experiment provides: a progress reporter, and perhaps a loaded model.
 #[derive(Clone)]
 pub struct Caller {
     pub progress: Arc<dyn Progress>,
-    /// It serves the commands that name it. Any other model is loaded for its command alone.
+    /// A model in memory, for the commands that name it. Any other model is loaded for its command alone.
     pub loaded: Option<Arc<Loaded>>,
 }
 
 pub struct Loaded {
-    /// As `--model` has it.
+    /// The model's name, as given to `--model`.
     name: String,
     checkpoint: Checkpoint,
     runtime: Runtime,
-    /// In the precision that was last asked for. A GPU seldom has room for two.
+    /// The weights, in the precision that was last asked for. A GPU seldom has room for two copies.
     latest: Mutex<Option<Model>>,
 }
 
@@ -41,10 +41,10 @@ impl Caller {
 }
 
 impl Loaded {
-    /// Downloads the weights if need be, and maps them.
+    /// Downloads the weights if need be, and memory-maps them.
     pub fn new(name: &str, checkpoint: Checkpoint, runtime: Runtime) -> Result<Self> {
         let checkpoint = checkpoint.anchored()?;
-        // Taken now, so that every result is of the files as they were when they were mapped.
+        // The fingerprint is taken here, so that every result describes the files as they were when mapped.
         checkpoint.fingerprint()?;
         let latest = Mutex::new(Some(Model::load_on(&checkpoint, runtime.clone())?));
         Ok(Self { name: name.into(), checkpoint, runtime, latest })
@@ -58,7 +58,7 @@ impl Loaded {
         &self.runtime
     }
 
-    /// `checkpoint` is its own, perhaps looped or with prompts in another form.
+    /// The loaded weights as a model of `checkpoint`, which is this model's but may be looped or prompted differently.
     pub fn model(&self, checkpoint: &Checkpoint, runtime: &Runtime) -> Result<Model> {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let model = match latest.take().filter(|model| model.runs_as(runtime)) {

@@ -10,7 +10,7 @@ use crate::engine::{Adapter, Notes};
 use crate::error::{Message, message, setting, switch};
 use crate::{Result, files};
 
-/// What a file that was made on this model records of it.
+/// The metadata by which a file made on this model, such as an adapter, identifies the model.
 pub(crate) fn provenance(checkpoint: &Checkpoint) -> Result<Notes> {
     let mut notes = Notes::from([
         ("model".into(), checkpoint.id().into()),
@@ -38,7 +38,7 @@ pub fn other_model(notes: &Notes, checkpoint: &Checkpoint) -> Result<Option<Stri
     })
 }
 
-/// The model with the tokenizer and the chat template that an adapter was saved with.
+/// Gives a checkpoint the tokenizer and the chat template that an adapter was saved with.
 pub(crate) fn as_trained(mut checkpoint: Checkpoint, adapter: &Adapter, path: &Path) -> Result<Checkpoint> {
     if let Some(folder) = Adapter::peft_folder(path) {
         checkpoint = checkpoint.with_tokenizer_in(folder)?;
@@ -52,7 +52,7 @@ pub(crate) fn is_for_base_weights(checkpoint: &Checkpoint, adapter: &Adapter, pa
     folder == checkpoint.own_adapter || trained_with(adapter, "base_weights") == Some(true.into())
 }
 
-/// Says that flags have overruled those that an adapter was trained with.
+/// A note if the prompts are in another form than the adapter was trained on, with the flags of its training.
 pub fn prompting_note(adapter: &Adapter, used: &Prompting) -> Option<Message> {
     let trained = settings_of(&PromptSettings::of_adapter(adapter)?);
     let named = |(name, value): &(&'static str, Option<String>)| match value {
@@ -71,7 +71,7 @@ pub(crate) fn trained_with(adapter: &Adapter, setting: &str) -> Option<Value> {
     serde_json::from_str::<Value>(adapter.notes.get("settings")?).ok()?.get(setting).cloned()
 }
 
-/// The `--loops` of its training, for a loop's adapter or Ouro's.
+/// The `--loops` that an adapter was trained with, if it is a loop's adapter or Ouro's.
 pub fn trained_loops(adapter: &Adapter, checkpoint: &Checkpoint) -> Option<usize> {
     let is_looped = adapter.band().is_some() || checkpoint.architecture().runs_in_passes();
     trained_with(adapter, "loops").filter(|_| is_looped)?.as_u64()?.try_into().ok()

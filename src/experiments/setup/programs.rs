@@ -19,20 +19,20 @@ use crate::tasks::{Design, Format, Order, Program, Programs, TaskKind, user};
 /// How many unusable roots a note names.
 const NAMED_ROOTS: usize = 10;
 
-/// Programs as the settings describe them.
+/// Where an experiment's programs come from: the user's file, or random draws.
 pub(crate) struct ProgramSource {
-    /// The given ones if there are any, and otherwise drawn ones.
+    /// The programs of `given` if there are any, and otherwise drawn ones.
     pub programs: Programs,
     pub given: Option<Rows<Program>>,
 }
 
-/// The programs that an experiment draws unless it is told otherwise.
+/// The design and number of the programs that an experiment draws by default.
 #[derive(Clone, Copy)]
 pub(crate) struct Sample {
     pub chains: usize,
     pub order: Order,
     pub depths: &'static [usize],
-    /// At each depth.
+    /// The number of programs at each depth.
     pub n: usize,
 }
 
@@ -47,7 +47,7 @@ impl Sample {
         List(self.depths.to_vec())
     }
 
-    /// The same for a task. Facts are shuffled, have three chains, and go to 6 hops where programs go further.
+    /// These defaults, adapted to a task. Facts are shuffled, have three chains, and go to at most 6 hops.
     pub fn of_task(&self, task: TaskKind) -> Self {
         let depths: &[usize] = match self.depths {
             [depth] if *depth > 6 => &[4],
@@ -60,7 +60,7 @@ impl Sample {
         }
     }
 
-    /// Its chains, in words.
+    /// The number and order of the chains, in words.
     pub fn shape(&self) -> String {
         format!("{} chains in {} order", self.chains, format!("{:?}", self.order).to_lowercase())
     }
@@ -78,7 +78,7 @@ impl Sampled {
         &self.supply.programs.design.format
     }
 
-    /// Checks the answers' spelling, and then measures. The outcome gets that check, and the programs' rows in their file.
+    /// Checks the answers' spelling, and then measures. The result also gets that check, and the programs' file rows.
     pub fn scored<O: serde::Serialize>(
         &self,
         subject: &Subject,
@@ -91,7 +91,7 @@ impl Sampled {
     }
 }
 
-/// A file's programs. A candidate that it gives as a token id gets that token's text.
+/// Reads a file's programs. A candidate that is given as a token id gets that token's text.
 pub(crate) fn read_programs(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Result<Rows<Program>> {
     let tokenizer = checkpoint.tokenizer();
     let mut rows = user::programs(Path::new(path), columns, tokenizer.prompting())?;
@@ -102,7 +102,7 @@ pub(crate) fn read_programs(path: &str, columns: &Columns, checkpoint: &Checkpoi
     Ok(rows)
 }
 
-/// The first `n` rows at each of `depths`. All are known to fit the model.
+/// The first `n` rows at each of `depths`, checked to fit the model.
 pub(crate) fn select(
     rows: &Rows<Program>,
     checkpoint: &Checkpoint,
@@ -116,7 +116,7 @@ pub(crate) fn select(
     Ok(kept)
 }
 
-/// As [`select`], without that check.
+/// As [`select`], without checking that the rows fit the model.
 pub(crate) fn pick(rows: &Rows<Program>, depths: Option<&[usize]>, n: Option<usize>) -> Result<Rows<Program>> {
     let mut counts = HashMap::<Option<usize>, usize>::new();
     let kept = rows.filter(|program| {
@@ -134,7 +134,7 @@ pub(crate) fn pick(rows: &Rows<Program>, depths: Option<&[usize]>, n: Option<usi
 }
 
 impl ProgramSettings {
-    /// Fills in the design's defaults.
+    /// The source of drawn programs for these settings. It fills in the defaults of `chains`, `order` and `shots`.
     pub(crate) fn drawn(&mut self, checkpoint: &Checkpoint, seed: u64, usual: &Sample) -> Result<Programs> {
         let usual = usual.of_task(self.task);
         let design = Design {
@@ -155,7 +155,7 @@ impl ProgramSettings {
         Ok(Programs::new(checkpoint.tokenizer(), design))
     }
 
-    /// The programs of an experiment that measures on them. Given ones have no design.
+    /// Opens the source of programs. With `--programs`, the settings `chains`, `order` and `shots` are refused.
     pub(crate) fn supply(&mut self, checkpoint: &Checkpoint, seed: u64, usual: &Sample) -> Result<ProgramSource> {
         let path = self.programs.clone();
         let columns = self.table.columns();
@@ -190,7 +190,7 @@ impl ProgramSettings {
         Ok(ProgramSource::new(drawn, given))
     }
 
-    /// Fills in the defaults, `depths` among them, unless the programs are given. Those are all kept unless told.
+    /// Draws the programs and fills in the defaults. A file's programs are all kept, unless `depths` or `n` is set.
     pub(crate) fn sample(
         &mut self,
         checkpoint: &Checkpoint,
@@ -221,14 +221,14 @@ impl ProgramSettings {
         Ok(sampled)
     }
 
-    /// For an experiment that needs each line to come after its parent: facts are then not shuffled unless told.
+    /// Stops facts from being shuffled by default, for an experiment that needs each line to come after its parent.
     pub(crate) fn keep_in_order(&mut self, usual: &Sample) {
         if self.programs.is_none() {
             self.order.get_or_insert(usual.order);
         }
     }
 
-    /// The same task, wording and roots, and otherwise the defaults.
+    /// Settings with this task, format and roots, and otherwise the defaults.
     pub(crate) fn wording(&self) -> Self {
         Self { task: self.task, format: self.format.clone(), roots: self.roots.clone(), ..Self::default() }
     }
@@ -263,7 +263,7 @@ impl ProgramSource {
         Ok(Rows::of(self.programs.sample(depths, n)?))
     }
 
-    /// Whether some programs' answers are far likelier in another spelling. Those of our own formats are not in doubt.
+    /// Checks if the answers are far likelier in another spelling. Built-in formats with plain prompting are exempt.
     pub fn other_spelling(&self, subject: &Subject, programs: &[Program]) -> Result<Option<OtherSpelling>> {
         if !self.has_own_text() && subject.tokenizer().prompting().is_plain() {
             return Ok(None);
@@ -271,7 +271,7 @@ impl ProgramSource {
         spelling::check(subject, &programs.iter().filter_map(Program::case).collect::<Vec<_>>())
     }
 
-    /// The depth of the given programs, if they all have one.
+    /// The depth of the given programs, if they all have the same one.
     pub fn only_depth(&self) -> Option<usize> {
         let given = &self.given.as_ref()?.values;
         given.first()?.depth.filter(|&depth| given.iter().all(|program| program.depth == Some(depth)))
@@ -282,7 +282,7 @@ impl ProgramSource {
         self.given.is_some() || !self.programs.design.format.is_built_in()
     }
 
-    /// How its files were understood.
+    /// Notes on how the files of programs and roots were read.
     pub fn notes(&self) -> Vec<Message> {
         let mut notes = self.given.as_ref().map_or(Vec::new(), |given| given.notes.clone());
         let unusable = self.programs.unusable_roots();

@@ -7,15 +7,15 @@ use crate::settings::settings;
 settings! {
     /// How prompts are tokenized.
     pub struct PromptSettings in "Prompts" {
-        /// Whether an answer that starts with no white space gets a leading space
+        /// Whether to put a space before an answer that does not start with white space
         #[rules(usually("the adapter's, or auto"))]
         pub answer_space: Option<AnswerSpace>,
-        /// Whether a prompt starts with the BOS token
+        /// Whether to prepend the BOS token to each prompt
         #[rules(usually("the adapter's, or auto"))]
         pub bos: Option<Bos>,
-        /// Apply the chat template, with each prompt as a user's turn. Conversations imply it, and so does an adapter that was trained in it
+        /// Apply the chat template, with each prompt as a user's turn. Implied by conversations and chat-trained adapters
         pub chat: bool,
-        /// Apply no chat template, even with an adapter that was trained in one
+        /// Apply no chat template, even with an adapter that was trained with one
         #[rules(excludes(&["chat", "system", "thinking"]))]
         pub no_chat: bool,
         /// The system prompt, for each prompt that has none of its own. It implies `--chat`
@@ -28,10 +28,10 @@ settings! {
 
 #[doc(hidden)]
 impl PromptSettings {
-    /// How an adapter was trained, if its file says.
+    /// How prompts were tokenized in an adapter's training, if its file says.
     pub fn of_adapter(adapter: &Adapter) -> Option<Prompting> {
         let mut trained: Self = crate::settings::as_stored(&serde_json::from_str(adapter.notes.get("settings")?).ok()?);
-        // An adapter of format 2 or earlier records no thinking, and was trained with the template's own.
+        // An adapter of format 2 or earlier records no `thinking`, and was trained with the template's default.
         Some(trained.settle(None, Thinking::Template))
     }
 
@@ -55,13 +55,13 @@ impl PromptSettings {
         }
     }
 
-    /// Whether the user gave any flag about the chat template, and whether `--bos`.
+    /// Whether the user gave `[any flag about the chat template, --bos]`.
     pub fn states_chat_and_bos(&self) -> [bool; 2] {
         [self.chat || self.no_chat || self.system.is_some() || self.thinking.is_some(), self.bos.is_some()]
     }
 }
 
-/// The settings that ask for a form of prompts, each with its value. A switch has none, and defaults are left out.
+/// The settings that would give this prompting, each with its value. A switch has no value; defaults are left out.
 pub(crate) fn settings_of(prompting: &Prompting) -> Vec<(&'static str, Option<String>)> {
     let Prompting { answer_space, bos, chat, system, thinking } = prompting;
     let valued = |name, value: String| (value != "Auto").then(|| (name, Some(value.to_lowercase())));

@@ -23,16 +23,16 @@ pub(crate) struct Session {
     /// The `--seed` of the whole command.
     pub seed: u64,
     pub progress: Arc<dyn Progress>,
-    /// Changes whenever the model's files do.
+    /// A digest that changes whenever the model's files do.
     fingerprint: String,
     runtime: Runtime,
     kernels: Kernels,
-    /// The caller's, if this is its model.
+    /// The caller's loaded model, if it is the model of this session.
     loaded: Option<Arc<Loaded>>,
     model: OnceCell<Model>,
     adapter: Option<(Adapter, AdapterUsed)>,
     pub(super) started: Instant,
-    /// What its checkpoint had spent on downloads by then.
+    /// The time that the checkpoint had spent on downloads when the session started.
     downloaded_before: Duration,
 }
 
@@ -43,7 +43,7 @@ impl Session {
     }
 
     /// As [`Session::open`], with Ouro's passes if they are given. Training runs any other loop itself. `init` is the
-    /// adapter that it starts from, with its path.
+    /// adapter that training starts from, with its path.
     pub fn training(
         caller: &Caller,
         settings: &mut train::Settings,
@@ -62,12 +62,12 @@ impl Session {
         Self::adapted(caller, settings, Thinking::Off).map(Rc::new)
     }
 
-    /// As [`Session::measuring`], but unless it is told otherwise a reasoning model thinks as its template has it.
+    /// As [`Session::measuring`], but by default the chat template decides whether a reasoning model thinks.
     pub fn generating(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
         Self::adapted(caller, settings, Thinking::Template).map(Rc::new)
     }
 
-    /// As [`Session::measuring`], for an experiment that divides one small difference by another.
+    /// As [`Session::measuring`], but by default in a precision fine enough to divide one small difference by another.
     pub fn patching(caller: &Caller, settings: &mut Measuring) -> Result<Rc<Self>> {
         let is_chosen = settings.common.dtype.is_some();
         let mut session = Self::adapted(caller, settings, Thinking::Off)?;
@@ -78,7 +78,7 @@ impl Session {
         Ok(Rc::new(session))
     }
 
-    /// The model takes the tokenizer of `adapter`, but the session does not apply that adapter.
+    /// Opens a session with no adapter applied. If `adapter` is given, the model takes its tokenizer.
     fn frozen(
         caller: &Caller,
         common: &mut Common,
@@ -132,7 +132,7 @@ impl Session {
         Ok(session)
     }
 
-    /// The same model in a precision that is fine enough for a cutoff. If that is another, it loads weights of its own.
+    /// This session in a precision fine enough for patching. If the precision changes, it loads weights of its own.
     pub fn for_patching(self: &Rc<Self>) -> Rc<Self> {
         let runtime = self.runtime.for_patching();
         if runtime.dtype == self.dtype() {
@@ -172,7 +172,7 @@ impl Session {
         Ok(AdapterUsed { path: path.into(), layer, kind: adapter.kind(), layers, other_model })
     }
 
-    /// What an adapter's file records of the model that it is trained on.
+    /// The metadata by which an adapter's file identifies the model that it is trained on.
     pub fn provenance(&self) -> Result<Notes> {
         let mut notes = origin::provenance(&self.checkpoint)?;
         let copies = self.checkpoint.architecture().copies;
@@ -184,7 +184,7 @@ impl Session {
         self.adapter.as_ref().map(|(adapter, _)| adapter)
     }
 
-    /// The model and its arithmetic. Which GPU does the arithmetic changes nothing.
+    /// Identifies the model and its arithmetic, for digests. It does not depend on which GPU is used.
     pub(super) fn identity(&self) -> Value {
         let is_cpu = self.runtime.device == Device::Cpu;
         let is_portable = self.kernels == Kernels::Portable;
@@ -234,7 +234,7 @@ impl Session {
 
 #[doc(hidden)]
 impl Common {
-    /// transformers applies a PEFT adapter that lies beside a model's weights, so the user must say whether to.
+    /// Makes the user say whether to apply a PEFT adapter that lies beside the weights, as transformers would.
     pub fn check_weights_are_meant(&self, checkpoint: &Checkpoint) -> Result<()> {
         require!(
             self.base_weights || checkpoint.own_adapter.is_none(),
@@ -250,7 +250,7 @@ impl Common {
 
 #[doc(hidden)]
 impl LoopSettings {
-    /// Fills in the defaults, which for a loop's adapter or Ouro's are those of its training.
+    /// Loops a checkpoint as these settings say. With a loop's adapter or Ouro's, the defaults come from its training.
     pub fn apply(&mut self, checkpoint: Checkpoint, adapter: Option<&Adapter>) -> Result<Checkpoint> {
         if let Some(adapter) = adapter {
             self.loops = self.loops.or(origin::trained_loops(adapter, &checkpoint));

@@ -7,7 +7,6 @@ use crate::tasks::table::{Columns, MAX_ROWS, PromptTemplate};
 use crate::tasks::{Order, TaskKind};
 
 pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
-/// The most programs in a run.
 pub(super) const MOST_PROGRAMS: usize = MAX_ROWS;
 
 settings! {
@@ -15,9 +14,9 @@ settings! {
     pub struct Common in "Model" {
         /// An alias (see `chainprobe models`), a Hugging Face id owner/name[@revision], or a folder
         pub model: ModelName = DEFAULT_MODEL.into(),
-        /// Run the model's own weights, where a PEFT adapter lies beside them
+        /// Run the base weights alone, if the model's folder also holds a PEFT adapter
         pub base_weights: bool,
-        /// auto, cpu, cuda or cuda:N
+        /// The device to run on: auto, cpu, cuda or cuda:N
         pub device: Device,
         /// The precision of the arithmetic
         #[rules(usually("f32 on the CPU. On CUDA bf16, split for commands on pairs, and f32 for Pythia"))]
@@ -39,7 +38,7 @@ settings! {
 settings! {
     /// Where a result goes.
     pub struct Output in "Output" {
-        /// The result's folder
+        /// The folder to write the result to
         #[rules(form(Form::Path), usually("one under reports/, named by the settings"))]
         pub out: Option<String>,
         /// Print the result as JSON, and nothing else
@@ -54,7 +53,7 @@ settings! {
 settings! {
     /// The settings of every command that measures a model.
     pub struct Measuring in "Model" {
-        /// Measure with this adapter in place: one from `train`, or a PEFT LoRA folder
+        /// Measure with this adapter applied: one from `train`, or a PEFT LoRA folder
         pub adapter: Option<AdapterFile>,
         /// The layer of an adapter whose file records none, such as the paper's .pt files
         #[rules(needs(&["adapter"]))]
@@ -68,10 +67,10 @@ settings! {
 settings! {
     /// Which blocks run more than once.
     pub struct LoopSettings in "Model" {
-        /// The blocks to run again, such as 14:24
+        /// The transformer blocks to run more than once: 14:24 is 14 to 23
         #[rules(usually("the adapter's, or else all"))]
         pub r#loop: Option<Band>,
-        /// How many more times those blocks run. For Ouro and the lab's looped models, the passes in all
+        /// How many more times the looped blocks run. For Ouro and the lab's looped models, the total number of passes
         #[rules(within(0, 1000), usually("as in training, or else 1"))]
         pub loops: Option<usize>,
     }
@@ -80,12 +79,12 @@ settings! {
 settings! {
     /// Which programs an experiment runs on.
     pub struct ProgramSettings in "Programs" {
-        /// The kind of program to draw
+        /// The kind of synthetic program (prompt) to generate
         pub task: TaskKind,
-        /// Chains in each program
+        /// How many chains of assignments each program has
         #[rules(within(1, 1000))]
         pub chains: Option<usize>,
-        /// Programs at each depth, or pairs at each level
+        /// How many programs to use at each depth, or pairs at each level
         #[rules(within(1, MOST_PROGRAMS))]
         pub n: Option<usize>,
         /// The order of a program's lines
@@ -97,7 +96,7 @@ settings! {
         pub shots: Option<usize>,
         /// Your own prompts instead: JSON Lines, JSON, CSV or TSV, with `prompt` and `answer`
         pub programs: Option<TableFile>,
-        /// A file of the words that chains start from, or of the names in facts, with one on each line
+        /// A file of the words that chains start from (roots), or of the names in facts, one on each line
         #[rules(usually("the built-in words"))]
         pub roots: Option<InputFile>,
         pub table: TableSettings,
@@ -107,7 +106,7 @@ settings! {
 settings! {
     /// How a table's columns are read.
     pub struct TableSettings {
-        /// Which of the file's columns to read under our names: prompt=statement,answer=attribute
+        /// Map our column names to the file's: prompt=statement,answer=attribute
         pub columns: Option<Columns>,
         /// Make each prompt from the row's columns, as in '{subject} lies in'. Write `\n` for a newline, and {{ for a brace
         pub prompt_template: Option<PromptTemplate>,

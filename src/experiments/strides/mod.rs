@@ -26,10 +26,10 @@ pub use settings::Settings;
 /// A head whose score at stride 1 is above this reads the parent line.
 pub(crate) const PARENT_SCORE: f64 = 0.1;
 
-/// The paper looks no further up a chain than this.
+/// The longest stride that the paper considers.
 const FURTHEST: usize = 12;
 
-/// `[block][head][stride - 1]`.
+/// Every head's score at every stride, `[block][head][stride - 1]`.
 type Scores = Vec<Vec<Vec<f64>>>;
 
 /// Which heads count as parent-reading.
@@ -38,7 +38,7 @@ type Scores = Vec<Vec<Vec<f64>>>;
 pub enum Select {
     /// Every head that scores above 0.1 at stride 1
     All,
-    /// As in the paper: each block's best head, if it does so on the held-out half; from an adapter's layer up
+    /// As in the paper: each block's best head, if above 0.1 on the held-out half; from any adapter's layer up
     Best,
 }
 
@@ -48,14 +48,14 @@ pub enum Select {
 pub struct Outcome {
     /// The (block, head) pairs that score above 0.1 at stride 1, the strongest first.
     pub parent_heads: Vec<(usize, usize)>,
-    /// The other heads that are their block's best, and score above 0.1, at a stride from 2 to 12.
+    /// The heads outside `parent_heads` that are their block's best, and score above 0.1, at a stride from 2 to 12.
     #[serde(default)]
     pub(crate) far_heads: Vec<(usize, usize)>,
-    /// `[block][stride - 1]`.
+    /// Each block's best head at each stride, `[block][stride - 1]`.
     pub best: Vec<Vec<Best>>,
     /// Every head's mean score over all programs, `[block][head][stride - 1]`.
     pub scores: Vec<Vec<Vec<f64>>>,
-    /// The evidence.
+    /// The programs that the heads were scored on.
     pub programs: Vec<Program>,
 }
 
@@ -65,7 +65,7 @@ pub struct Outcome {
 pub struct Best {
     /// The head with the highest score on the first half of the programs.
     pub head: usize,
-    /// Its score on the second half.
+    /// The head's score on the second half of the programs.
     pub score: f64,
 }
 
@@ -133,7 +133,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format) -> Result<O
     Ok(outcome.with_far_heads(0))
 }
 
-/// `[head][stride - 1]`, from the weights `[pointer][head][key]`.
+/// One block's scores on one program, `[head][stride - 1]`, from its attention weights `[pointer][head][key]`.
 fn scores(spans: &Spans, weights: &[Vec<Vec<f32>>]) -> Vec<Vec<f64>> {
     let score = |head: usize, stride: usize| {
         let lines = spans.pointers().zip(weights).filter(|&((_, level), _)| level > stride);
@@ -146,7 +146,7 @@ fn scores(spans: &Spans, weights: &[Vec<Vec<f32>>]) -> Vec<Vec<f64>> {
 }
 
 impl Outcome {
-    /// The blocks' best heads that score above 0.1 at some strides, from a block up.
+    /// The blocks' best heads that score above 0.1 at any of `strides`, from block `from` up.
     fn best_heads(&self, strides: RangeInclusive<usize>, from: usize) -> BTreeSet<(usize, usize)> {
         let mut heads = BTreeSet::new();
         for (block, by_stride) in self.best.iter().enumerate().skip(from) {
@@ -163,7 +163,7 @@ impl Outcome {
         Self { far_heads: far_heads.collect(), ..self }
     }
 
-    /// With the paper's parent-reading heads in place of ours: at most one in a block, from a block up.
+    /// Replaces `parent_heads` with the paper's selection: at most one head in a block, from block `from` up.
     pub(crate) fn with_best_heads(self, from: usize) -> Self {
         let mut parent_heads: Vec<_> = self.best_heads(1..=1, from).into_iter().collect();
         parent_heads.sort_by(|a, b| self.best[b.0][0].score.total_cmp(&self.best[a.0][0].score));
@@ -171,7 +171,7 @@ impl Outcome {
     }
 }
 
-/// Heads as `ablate --heads` takes them.
+/// Formats heads as `ablate --heads` takes them.
 pub(crate) fn flag(heads: &[(usize, usize)]) -> String {
     heads.iter().map(|(block, head)| format!("{block}.{head}")).collect::<Vec<_>>().join(",")
 }

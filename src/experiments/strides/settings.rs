@@ -12,13 +12,13 @@ use crate::settings::{choices, settings};
 choices!(Select);
 
 settings! {
-    /// Which attention heads read how far up the chain?
+    /// Attention head scores on chains: which heads attend how many lines (strides) up a chain?
     #[help(format!("By default: {USUAL}.\n\nExample:\n  chainprobe strides --model smollm2-135m --depth 6"))]
     pub struct Settings {
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(USUAL.depths()))]
         pub depth: Option<usize>,
-        /// Which heads count as reading the parent line
+        /// Which heads count as reading the parent line, one step up the chain (stride 1)
         pub select: Select = Select::All,
         pub source: ProgramSettings,
         pub measuring: Measuring,

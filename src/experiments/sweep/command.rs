@@ -24,7 +24,7 @@ pub(super) struct Sweep {
     pub settings: train::Settings,
 }
 
-/// A loop's band moves so that it starts at the layer.
+/// The training settings for one layer of the sweep. A loop's band moves so that it starts at that layer.
 pub(super) fn at_layer(settings: &train::Settings, layer: usize) -> train::Settings {
     let mut moved = settings.clone();
     moved.looping.r#loop = moved.looping.band().map(|band| Band(layer..layer.saturating_add(band.len())));
@@ -81,13 +81,13 @@ impl Sweep {
         let is_done = |job: Result<Job>| job.is_ok_and(|job| parts.is_done(job));
         let has_adapters =
             |layer: &sweep::Layer| layer.runs.iter().all(|run| is_done(self.training(layer.layer, run.seed as usize)));
-        // A verdict that rests on noise, or lacks the cutoff's evidence, is given again from the same adapters.
+        // A verdict that rests on noise, or lacks the cutoff's evidence, is computed again from the same adapters.
         let stands = |outcome: &sweep::Outcome| !outcome.rests_on_noise() && outcome.evidence.is_some();
         let has_all = |outcome: sweep::Outcome| stands(&outcome) && outcome.layers.iter().all(has_adapters);
         is_done(self.cutoff()) && saved.outcome().is_ok_and(has_all)
     }
 
-    /// The shared settings of one part.
+    /// The shared settings for one sub-job, whose folder under any `--out` is `name`.
     fn part(&self, name: &str) -> Common {
         let mut common = self.settings.common.clone();
         common.output.out = common.output.out.map(|out| Path::new(&out).join(name).display().to_string());

@@ -32,22 +32,22 @@ pub(crate) const LEAST_GAIN: f64 = 0.5;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// R0, as a mean over the seeds.
+    /// R0, the frozen model's reach, as a mean over the seeds.
     pub frozen_reach: f64,
-    /// The reach at which a layer works.
+    /// The least reach at which a layer counts as working.
     pub threshold: f64,
-    /// `None` if no layer works: no adapter gains half a line on the frozen model.
+    /// Where adapters stop working. `None` if no layer works: no adapter gains half a line on the frozen model.
     pub bracket: Option<Bracket>,
     /// The frozen model's cutoff.
     pub cutoff: Estimate,
-    /// The rule that it was measured under.
+    /// The rule that chose the pairs for the cutoff.
     pub keep: Keep,
     /// Whether the frozen model follows the pointer. `None` in a stored sweep that did not record it.
     #[serde(default)]
     pub evidence: Option<cutoff::Evidence>,
-    /// The cutoff, and the weaker rules.
+    /// The layers predicted by the cutoff and by the weaker rules.
     pub predictions: Vec<Prediction>,
-    /// In rising order.
+    /// The layers tested, in rising order.
     pub layers: Vec<Layer>,
 }
 
@@ -57,7 +57,7 @@ pub struct Outcome {
 pub struct Bracket {
     /// The highest layer tested that works.
     pub last_working: usize,
-    /// The next one tested; `None` if there is none.
+    /// The next layer tested above `last_working`; `None` if there is none.
     pub first_failing: Option<usize>,
 }
 
@@ -65,11 +65,11 @@ pub struct Bracket {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Prediction {
-    /// `cutoff`, `depth` or `value-copy`.
+    /// The rule's name: `cutoff`, `depth` or `value-copy`.
     pub rule: String,
-    /// The layer that it predicts.
+    /// The layer that the rule predicts.
     pub layer: f64,
-    /// `None` if the layers tested do not settle it.
+    /// Whether the prediction is within one layer of the bracket. `None` if the layers tested do not settle that.
     pub passes: Option<bool>,
 }
 
@@ -79,11 +79,11 @@ pub struct Prediction {
 pub struct Layer {
     /// The layer.
     pub layer: usize,
-    /// The mean over seeds.
+    /// The adapters' reach, as a mean over seeds.
     pub reach: f64,
-    /// Whether that is at the threshold or above.
+    /// Whether `reach` is at least the sweep's threshold. No layer works if the sweep has no bracket.
     pub works: bool,
-    /// One for each seed.
+    /// One adapter for each seed.
     pub runs: Vec<Trained>,
 }
 
@@ -91,17 +91,17 @@ pub struct Layer {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Trained {
-    /// Its seed.
+    /// The seed that the adapter was trained with.
     pub seed: u64,
-    /// Its own result's folder.
+    /// The folder of the adapter's own `train` result.
     pub folder: String,
-    /// By exact accuracy, with depth 1 taken as passed.
+    /// The adapter's reach by exact accuracy, with depth 1 taken as passed.
     pub reach: f64,
-    /// Whether that is only a bound.
+    /// Whether `reach` is only a bound, and which kind.
     pub bound: Option<Bound>,
-    /// The frozen model's, on the same programs.
+    /// The frozen model's reach on the same programs.
     pub frozen_reach: f64,
-    /// Its accuracy at each depth.
+    /// The adapter's accuracy at each depth.
     pub depths: Vec<Accuracy>,
 }
 
@@ -172,7 +172,7 @@ impl Outcome {
         ends().all(|end| end.runs.len() > 1).then_some(true)
     }
 
-    /// Whether it has a bracket though the gain is under [`LEAST_GAIN`], as a result of format 1 may.
+    /// Whether the sweep has a bracket though the gain is under [`LEAST_GAIN`], as a result of format 1 may.
     pub(crate) fn rests_on_noise(&self) -> bool {
         self.bracket.is_some() && 2.0 * (self.threshold - self.frozen_reach) < LEAST_GAIN - 1e-9
     }

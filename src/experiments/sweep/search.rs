@@ -5,7 +5,7 @@
 //! 3. The middle of the bracket so far, but no further from the prediction than an eighth of the blocks.
 //! 4. The middle of the bracket, unless its ends are neighbours.
 //!
-//! While no layer works, it looks earlier instead.
+//! While no layer works, the search tries earlier layers instead.
 
 use super::{Bracket, bracket};
 
@@ -19,7 +19,7 @@ pub(super) struct Search {
 }
 
 impl Search {
-    /// The layer to try after these (layer, reach), which are in rising order of layer. `None` when it is done.
+    /// The next layer to try, given each (layer, reach) so far in rising order of layer. `None` ends the search.
     pub fn next(&self, frozen: f64, tried: &[(usize, f64)]) -> Option<usize> {
         let Self { start, blocks } = *self;
         let is_new = |layer: &usize| tried.iter().all(|(other, _)| other != layer);

@@ -12,19 +12,19 @@ use crate::saved::Saved;
 use crate::settings::{List, settings};
 use crate::stats::Bound;
 
-/// The most adapters in a sweep.
 const MOST_RUNS: usize = 1000;
 
 settings! {
-    /// Train adapters at several layers: where do they really stop working?
-    #[help("Each adapter gets the folder that `train` would give it, or with --out one within that. Adapters that are \
+    /// Layer sweep: train an adapter (LoRA) at each of several layers, to find where they stop working
+    #[help("Each adapter gets the folder that `train` would give it, or a subfolder of any --out. Adapters that are \
         done are never trained again, even with --force, so a sweep can be run again with more layers or seeds.\n\n\
         Example:\n  chainprobe sweep --model smollm2-135m --bisect --max-depth 4 --steps 400 --lr 3e-3 --kl 0")]
     pub struct Settings {
-        /// The layers to train an adapter at. With `--loop`, each is where a band of that length starts
+        /// The layers to train an adapter at. With `--loop`, the looped blocks move to start at each layer
         #[rules(usually("five, around the measured cutoff"))]
         pub layers: Option<List>,
-        /// Find the bracket by bisection from the prediction, on the first seed, and train its two ends on the other seeds
+        /// Bisect from the predicted cutoff to find the last layer that works, on the first seed. Then train
+        /// that layer, and the next one tested, on the other seeds
         #[rules(excludes(&["layers"]))]
         pub bisect: bool,
         /// The seeds to train each layer with, as a list: 0,1 or 0-2
@@ -115,7 +115,7 @@ impl Experiment for Settings {
 }
 
 impl Settings {
-    /// How many adapters it trains, at most.
+    /// The most adapters that the sweep trains.
     pub(crate) fn adapters(&self) -> usize {
         if self.bisect {
             return TRIES + 2 * self.seeds.as_ref().map_or(1, |seeds| seeds.0.len().saturating_sub(1));

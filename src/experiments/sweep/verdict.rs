@@ -16,7 +16,7 @@ pub struct Verdict {
     pub rests_on_noise: bool,
     /// Whether no adapter of the last working layer is clearly above chance at the first depth that has a pointer.
     pub may_be_guessing: bool,
-    /// For each prediction, how many layers it lies above the bracket, or if negative under it. `None` if that is not settled.
+    /// For each prediction, how many layers it lies above the bracket (below, if negative). `None` if not settled.
     pub errors: Vec<Option<f64>>,
 }
 
@@ -27,7 +27,7 @@ impl Outcome {
         rows.filter_map(|row| row.depth).chain([1]).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// `chains` is their number in a drawn program.
+    /// Judges the sweep. `chains` is the number of chains in a drawn program.
     pub(super) fn verdict(&self, chains: Option<usize>) -> Verdict {
         let deepest = self.tested_depths().last().copied().unwrap_or(1);
         let last_working =

@@ -1,7 +1,7 @@
 //! Where is a root or a pointer held, layer by layer?
 //!
-//! The stream is restored at every token of the queried chain, of the chain that a changed pointer leads into, and of the
-//! query. Positions differ from program to program, so effects are averaged by role.
+//! The residual stream is restored at every token of the queried chain, of the chain that a changed pointer leads into,
+//! and of the query. Positions differ from program to program, so effects are averaged by role.
 
 mod page;
 mod settings;
@@ -23,7 +23,7 @@ pub use settings::{Changed, Settings};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The rule as applied: never `auto`.
+    /// The rule that chose which pairs count. It is never `auto`.
     pub keep: Keep,
     /// How many pairs were looked at.
     pub tried: usize,
@@ -31,9 +31,9 @@ pub struct Outcome {
     pub leaves: Option<usize>,
     /// The first layer at which the last token holds half the effect or more.
     pub arrives: Option<usize>,
-    /// The mean effects: level by level, and then the query.
+    /// The mean effects for each role of token: level by level, and then the query.
     pub roles: Vec<Role>,
-    /// The evidence.
+    /// Each kept pair, with its effects.
     pub pairs: Vec<Traced>,
 }
 
@@ -50,15 +50,15 @@ pub enum Part {
     Query,
 }
 
-/// The tokens that play one role in their programs.
+/// The mean effect at the tokens that have one *role*: the same chain, level and place in their line.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Role {
-    /// The chain, or the query.
+    /// The chain that the tokens are in, or the query.
     pub part: Part,
     /// The line's level; `None` in the query.
     pub level: Option<usize>,
-    /// `name`, `root`, `pointer`, or the format's own text.
+    /// What the token is: `name`, `root`, `pointer`, or the format's own text.
     pub token: String,
     /// Whether this is the token that was changed.
     pub changed: bool,
@@ -79,32 +79,32 @@ pub struct Traced {
     pub position: usize,
     /// The clean margin less the corrupt one.
     pub change: f32,
-    /// `[layer][position]`, with `None` outside the two chains and the query.
+    /// The effect at `[layer][position]`, with `None` outside the two chains and the query.
     pub effect: Vec<Vec<Option<f32>>>,
 }
 
-/// Which role a token plays. These sort as roles are shown.
+/// Identifies a token's role. Keys sort in the order in which roles are shown.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct RoleKey {
-    /// The query comes after every level.
+    /// The line's level, or `usize::MAX` for the query, which comes after every level.
     level: usize,
     part: Part,
-    /// Its place in its line.
+    /// The token's place in its line.
     slot: usize,
 }
 
-/// A token of one pair at which the stream is restored.
+/// A token of one pair at which the residual stream is restored.
 struct TracedToken {
     position: usize,
     role: RoleKey,
-    /// `name`, `root` or `pointer`, unless it is the format's own text.
+    /// What the token is: `name`, `root` or `pointer`, or `None` for the format's own text.
     word: Option<&'static str>,
 }
 
-/// The tokens that play one role.
+/// The tokens that have one role, across the pairs.
 struct Players {
     label: String,
-    /// By pair. Of a pair's several tokens in one role, the last stands for it.
+    /// Each pair's position, by the pair's index. If a pair has several tokens in the role, the last stands for them.
     positions: BTreeMap<usize, usize>,
 }
 
@@ -176,7 +176,7 @@ fn mean_effect(keep: Keep, tokens: &[(&Traced, usize)]) -> Vec<f64> {
 }
 
 impl Traced {
-    /// `found` has a column for each of the pair's [`traced_tokens`].
+    /// Places a pair's effects by position. `found` has a column for each of the pair's [`traced_tokens`].
     fn new(candidate: Candidate, found: &Restored) -> Self {
         let tokens = traced_tokens(&candidate);
         let mut effect = Vec::new();

@@ -22,15 +22,15 @@ choices!(Changed);
 #[derive(VariantArray, EnumMessage, Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Changed {
-    /// The queried chain's root
+    /// The queried chain's root: the word that the chain starts from
     Value,
-    /// One of its pointers
+    /// One of the queried chain's pointers: the variable on a line's right-hand side
     #[default]
     Pointer,
 }
 
 settings! {
-    /// Causal tracing on chains: where is a root or a pointer held, layer by layer?
+    /// Causal tracing (activation patching) on chains: which tokens hold a root or pointer at each layer?
     #[help(format!(
         "By default: {} pairs, on programs of {}.\n\n\
          Example:\n  chainprobe trace --model smollm2-135m --change pointer --depth 3 --level 2 --n 8",
@@ -40,13 +40,13 @@ settings! {
     pub struct Settings {
         /// The token in which the two prompts of a pair differ
         pub change: Changed,
-        /// The level of the changed pointer
+        /// The level of the changed pointer: which line of its chain it is in, where the root's line is 1
         #[rules(usually(USUAL_LEVEL))]
         pub level: Option<usize>,
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(cutoff::USUAL.depths()))]
         pub depth: Option<usize>,
-        /// Which pairs count
+        /// Which clean and corrupt pairs count toward the mean effect
         pub keep: Keep,
         pub source: ProgramSettings,
         pub measuring: Measuring,

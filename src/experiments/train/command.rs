@@ -32,7 +32,7 @@ struct Training {
 }
 
 impl Settings {
-    /// `init` is the adapter that `--init` names.
+    /// Builds the training's job in an open session. `init` is the adapter that `--init` names.
     pub(crate) fn prepare_in(mut self, session: &Rc<Session>, init: Option<Adapter>) -> Result<Job> {
         let shape = session.checkpoint.architecture();
         self.settle_adapter(shape, init.as_ref())?;
@@ -105,7 +105,7 @@ impl Training {
         Ok(product.with_data("adapter", adapter.to_bytes()).with_setting("layer", layer.into()))
     }
 
-    /// As `chainprobe cutoff` measures it, in the training's format.
+    /// Measures the cutoff as `chainprobe cutoff` does, in the training's format.
     fn measure_cutoff(&self, workspace: &Workspace) -> Result<cutoff::Outcome> {
         let session = self.session.for_patching();
         let subject = session.subject(workspace)?;
@@ -161,7 +161,7 @@ impl Training {
         }
     }
 
-    /// Reach, and perplexity on the user's passages that training never reached, or else on sampled ones.
+    /// The final test: reach or answers, and perplexity on the user's unused passages, or else on sampled ones.
     fn test(&self, adapted: &Subject, workspace: &Workspace, outcome: &mut Outcome) -> Result<()> {
         let Some(test) = &self.inputs.test else { return Ok(()) };
         let own = self.inputs.text.as_ref().map(|text| &text.held_out).filter(|held_out| !held_out.is_empty());

@@ -13,7 +13,7 @@ use crate::settings::List;
 use crate::tasks::table::Rows;
 use crate::tasks::{Program, Programs, TaskKind};
 
-/// No test on facts goes further unless it is told to.
+/// The most hops in the default test on facts.
 const MOST_HOPS: usize = 12;
 
 pub(super) struct FinalTest {
@@ -23,7 +23,7 @@ pub(super) struct FinalTest {
 }
 
 impl Settings {
-    /// The paper's depths, up to the first beyond `deepest`.
+    /// The default depths of the final test: the paper's, up to the first beyond `deepest`.
     pub(super) fn usual_test_depths(&self, deepest: usize) -> List {
         if self.source.task == TaskKind::Facts {
             return List((1..=deepest.saturating_add(1)).take(MOST_HOPS).collect());
@@ -39,7 +39,7 @@ impl Settings {
         self.source.n.get_or_insert(ADAPTED.n);
     }
 
-    /// Fresh programs, passing over any that is trained on.
+    /// A test on freshly drawn programs, skipping any that is trained on.
     pub(super) fn draw_test(
         &self,
         checkpoint: &Checkpoint,
@@ -59,7 +59,7 @@ impl Settings {
         Ok(FinalTest { about: Test { source: Source::Drawn, rows: None, overlap: 0 }, programs, notes: Vec::new() })
     }
 
-    /// The rows of `--test` whose prompts are not trained on.
+    /// A test on the rows of `--test` whose prompts are not trained on.
     pub(super) fn test_on_file(
         &self,
         checkpoint: &Checkpoint,
@@ -81,7 +81,7 @@ impl Settings {
         Ok(test)
     }
 
-    /// Takes a part out of the given programs.
+    /// A test on a part of the given programs, which is removed from `given`.
     pub(super) fn hold_out(&self, checkpoint: &Checkpoint, given: &mut Rows<Program>) -> Result<FinalTest> {
         let [trained_on, tested] = held_out::split(given);
         *given = trained_on;
@@ -100,7 +100,7 @@ impl Settings {
         Ok(test)
     }
 
-    /// Those that `--depths` and `--n` pick.
+    /// A test on the rows that `--depths` and `--n` pick.
     fn test_on_rows(&self, checkpoint: &Checkpoint, rows: &Rows<Program>, source: Source) -> Result<FinalTest> {
         let is_among =
             |List(depths): &&List| rows.values.iter().filter_map(|row| row.depth).any(|own| depths.contains(&own));

@@ -21,13 +21,13 @@ const SEEN: &str = "seen_prompts";
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Source {
-    /// Fresh chains.
+    /// Freshly drawn chains.
     Drawn,
-    /// A file of their own.
+    /// The file that `--test` names.
     File,
     /// A part of the training file, which is not trained on.
     HeldOut,
-    /// There are none, since the training file is too short to spare any.
+    /// There is no test, since the training file is too short to spare any programs.
     TooFew,
 }
 

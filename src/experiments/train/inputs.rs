@@ -22,20 +22,19 @@ use crate::tasks::{Program, questions};
 
 /// All that a training reads.
 pub(crate) struct Inputs {
-    /// Whether there is a KL penalty.
     has_penalty: bool,
     /// What is trained on.
     pub(super) supply: ProgramSource,
     pub(super) test: Option<FinalTest>,
     pub(super) text: Option<Text>,
-    /// If the test is of questions whose answers are written out.
+    /// The final test as a quiz, if it is of questions whose answers are written out.
     pub(super) quiz: Option<Quiz>,
 }
 
 /// The user's passages, in tokens.
 pub(super) struct Text {
     pub trained_on: Vec<Vec<u32>>,
-    /// Those that training never reaches.
+    /// The passages that training never reaches, for measuring perplexity.
     pub held_out: Vec<Vec<u32>>,
     notes: Vec<Message>,
 }
@@ -82,7 +81,7 @@ impl Settings {
         self.looping.band().map_or(Ok(adapter.clone()), |band| adapter.for_loop(band))
     }
 
-    /// Checks all that can be checked before the weights are fetched.
+    /// Reads the training's inputs, and checks all that can be checked before the weights are fetched.
     pub(crate) fn resolve(&mut self, session: &Session) -> Result<Inputs> {
         let checkpoint = &*session.checkpoint;
         let Self { kl, text_tokens, .. } = *self;
@@ -162,7 +161,7 @@ impl Settings {
     }
 }
 
-/// Programs, or if the file has `question` in place of `prompt`, questions.
+/// Reads a file's programs, or its questions if it has `question` in place of `prompt`.
 fn read_examples(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Result<Rows<Program>> {
     let asking = Asking::of(path.as_ref(), columns);
     if asking == Asking::Questions {
@@ -178,7 +177,7 @@ fn read_examples(path: &str, columns: &Columns, checkpoint: &Checkpoint) -> Resu
     read_programs(path, columns, checkpoint)
 }
 
-/// An error names each that does not fit the model.
+/// Checks that the examples fit the model. An error names each one that does not.
 fn check_examples(examples: &Rows<Program>, checkpoint: &Checkpoint) -> Result<()> {
     if !are_questions(&examples.values) {
         return select(examples, checkpoint, None, None).map(drop);

@@ -1,7 +1,7 @@
 //! Training an adapter: the answer's cross-entropy on fresh programs, plus a KL penalty that keeps it from changing
 //! the model on plain text.
 //!
-//! A loop's adapter is trained on a number of re-entries that is drawn once a step. Its KL compares one re-entry with none.
+//! A loop's adapter draws its number of *re-entries* (extra runs) each step. Its KL compares one re-entry with none.
 //!
 //! A step's programs and passages depend on its number alone. So the parameters, AdamW's moments and the log are all
 //! the state there is, and a resumed run ends where an unbroken one does.
@@ -37,22 +37,22 @@ const STATE: &str = "Training";
 const SAVE_STEPS: usize = 50;
 const SAVE_TIME: Duration = Duration::from_secs(10);
 
-/// One step, as measured before its update.
+/// One training step, as measured before its update.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
-    /// From 1.
+    /// The step's number, from 1.
     pub step: usize,
     /// The cross-entropy plus the weighted KL.
     pub loss: f64,
     /// The gradient's norm before clipping.
     pub grad_norm: f64,
-    /// The KL before its weight; `None` if that weight is 0.
+    /// The KL divergence before it is weighted; `None` if its weight is 0.
     pub kl: Option<f64>,
-    /// For a loop's adapter, the re-entries that its programs had.
+    /// For a loop's adapter, the number of re-entries in this step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loops: Option<usize>,
-    /// For each depth in the step.
+    /// The exact-answer counts for each depth in the step's batch.
     pub correct: Vec<Tally>,
 }
 
@@ -60,11 +60,11 @@ pub struct Step {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Tally {
-    /// 0 for programs that have no depth.
+    /// The programs' depth, or 0 for programs that have none.
     pub depth: usize,
-    /// Those that were.
+    /// How many programs were answered exactly.
     pub right: usize,
-    /// All of them.
+    /// How many programs there were.
     pub total: usize,
 }
 
@@ -72,7 +72,7 @@ pub struct Tally {
 #[derive(Serialize, Deserialize)]
 struct State {
     parameters: Vec<f32>,
-    /// Those of the last step whose loss was finite.
+    /// The parameters at the last step whose loss was finite.
     last_good: Vec<f32>,
     optimizer: Saved,
     log: Vec<Step>,
@@ -106,7 +106,7 @@ pub fn run(
     let remaining = trainer.log.len()..settings.steps;
     subject.progress.begin(STATE);
     let outcome = std::thread::scope(|scope| {
-        // The next step is drawn, tokenised and planned while this one runs.
+        // The next step is drawn, tokenized and planned while this one runs.
         let (to_trainer, planned) = sync_channel(0);
         scope.spawn(move || remaining.into_iter().all(|index| to_trainer.send(planner.plan(index)).is_ok()));
         planned.into_iter().try_for_each(|planned| trainer.step(planned?))
@@ -116,9 +116,9 @@ pub fn run(
     outcome.map(|()| trainer.log)
 }
 
-/// Makes all of a step that does not depend on the adapter's parameters.
+/// Prepares the parts of a step that do not depend on the adapter's parameters.
 struct Planner<'a> {
-    /// One, or for a loop's adapter those with 1, 2 and more re-entries.
+    /// The one model, or for a loop's adapter the models with 1, 2 and more re-entries.
     models: Vec<&'a Model>,
     programs: &'a Programs,
     passages: &'a [Vec<u32>],
@@ -127,10 +127,9 @@ struct Planner<'a> {
 }
 
 struct Planned<'a> {
-    /// The examples', with the passages' too if that is on the same model.
+    /// The loss on the examples, and on the passages too if they run on the same model.
     loss: (&'a Model, AdapterLoss),
     of_passages: Option<(&'a Model, AdapterLoss)>,
-    /// Each program's.
     depths: Vec<usize>,
     loops: Option<usize>,
 }
@@ -147,7 +146,7 @@ impl Planned<'_> {
 }
 
 impl<'a> Planner<'a> {
-    /// `index` counts steps from 0.
+    /// Plans one step. `index` counts steps from 0.
     fn plan(&self, index: usize) -> Result<Planned<'a>> {
         let Self { programs, passages, settings, .. } = *self;
         let drawn = Random::new(programs.design.seed, "re-entries", &[index]).below(self.models.len());
@@ -188,7 +187,7 @@ struct Trainer<'a> {
     subject: &'a Subject<'a>,
     settings: &'a Settings,
     adapter: LoadedAdapter,
-    /// As it was at the last step whose loss was finite.
+    /// The adapter as it was at the last step whose loss was finite.
     last_good: LoadedAdapter,
     optimizer: AdamW<'a>,
     log: Vec<Step>,
@@ -196,7 +195,7 @@ struct Trainer<'a> {
 }
 
 impl<'a> Trainer<'a> {
-    /// From the journal's state if it has one, and otherwise from `start`.
+    /// Resumes from the journal's state if it has one, and otherwise begins with `start`.
     fn resume(subject: &'a Subject, start: &Adapter, settings: &'a Settings) -> Result<Self> {
         let model = subject.model;
         let state = subject.recall::<State>(STATE).filter(|state| {
@@ -273,7 +272,6 @@ impl<'a> Trainer<'a> {
     }
 }
 
-/// Adds up the tallies of each depth.
 fn tally(counts: impl Iterator<Item = Tally>) -> Vec<Tally> {
     let mut sums = BTreeMap::<usize, Tally>::new();
     for Tally { depth, right, total } in counts {
@@ -300,7 +298,6 @@ pub(crate) fn accuracy_by_depth(steps: &[Step], max_depth: usize) -> Vec<(String
         .collect()
 }
 
-/// The greatest depth in some steps.
 pub(crate) fn deepest(steps: &[Step]) -> usize {
     steps.iter().flat_map(|step| &step.correct).map(|tally| tally.depth).max().unwrap_or(0)
 }
@@ -318,23 +315,23 @@ fn news(steps: &[Step]) -> String {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The adapter's.
+    /// The adapter's layer.
     pub layer: usize,
     /// The cutoff, if it was measured to choose the layer.
     pub cutoff: Option<crate::stats::Estimate>,
-    /// With that cutoff, whether the frozen model follows the pointer.
+    /// If the cutoff was measured, whether the frozen model follows the pointer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evidence: Option<super::cutoff::Evidence>,
-    /// `None` with `--no-eval`.
+    /// The perplexity on held-out text, with and without the adapter. `None` with `--no-eval`.
     pub perplexity: Option<Perplexity>,
-    /// `None` with `--no-eval`, and in results that were always tested on drawn programs.
+    /// What the final test was on. `None` with `--no-eval`, and in older results, which were tested on drawn programs.
     pub(crate) test: Option<held_out::Test>,
-    /// The final test, if there was one.
+    /// The final test of reach, if there was one.
     pub evaluation: Option<super::reach::Outcome>,
-    /// In its place, if the test is of questions whose answers are written out.
+    /// The final test in place of `evaluation`, if it is of questions whose answers are written out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub answers: Option<super::answer::Outcome>,
-    /// Every step.
+    /// The loss and accuracy at every step.
     pub log: Vec<Step>,
 }
 

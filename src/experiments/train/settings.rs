@@ -34,7 +34,7 @@ settings! {
         /// The adapter edits the residual stream entering this block, or with `--kind lora` the block itself
         #[rules(alias("adapter_layer"), usually("70% of the measured cutoff"))]
         pub layer: Option<usize>,
-        /// Start from this adapter
+        /// Continue training from this adapter
         pub init: Option<AdapterFile>,
         /// Skip the final test of reach and perplexity
         #[rules(excludes(&["test"]))]
@@ -44,28 +44,28 @@ settings! {
         /// The adapter's rank
         #[rules(usually(RANK))]
         pub rank: Option<usize>,
-        /// Steps of AdamW
+        /// The number of training steps (AdamW)
         #[rules(within(1, 1_000_000))]
         pub steps: usize = 1200,
-        /// Examples in each step
+        /// The batch size: examples in each step
         #[rules(within(1, 4096))]
         pub batch: usize = 16,
         /// The learning rate, which is constant
         #[rules(positive, usually(format_args!("{RATE}, or {LORA_RATE} for a lora")))]
         pub lr: Option<f64>,
-        /// Chain lengths in training are uniform from 1 to this
+        /// The longest chain to train on. Lengths are drawn uniformly from 1 to this
         #[rules(within(1, 1_000_000), usually(format_args!("{DEEPEST}, or {DEEPEST_FACT} for facts")))]
         pub max_depth: Option<usize>,
         /// The weight of the KL penalty, which keeps the model unchanged on plain text; 0 turns it off
         #[rules(not_negative)]
         pub kl: f64 = 1.0,
-        /// The plain text for that penalty, with a passage on each line or in a column `text`
+        /// The plain text for the KL penalty, with a passage on each line or in a column `text`
         #[rules(usually("passages sampled from the frozen model"))]
         pub text: Option<TextFile>,
-        /// Passages in each step
+        /// Passages for the KL penalty in each step
         #[rules(within(1, 4096))]
         pub text_batch: usize = 8,
-        /// Passages are cut to this many tokens
+        /// Passages of plain text are truncated to this many tokens
         #[rules(within(2, 1_000_000))]
         pub text_tokens: usize = 160,
         /// Go through `--programs` and `--text` in their files' order, without shuffling
@@ -77,8 +77,8 @@ settings! {
         pub depths: Option<List>,
         pub source: ProgramSettings,
         #[rules(
-            reword("loop", "Train the adapter of a loop, which acts each time that these blocks run again, such as 14:24"),
-            reword("loops", "A loop's re-entries are uniform from 1 to this, and it is tested on this many. For Ouro and the lab's looped models, the passes. It is 2 for a new loop")
+            reword("loop", "Train a loop's adapter, which acts each time these blocks run again: 14:24 is 14 to 23"),
+            reword("loops", "The most extra runs of the looped blocks: training draws uniformly from 1 to this, and the test uses this many. It is 2 for a new loop. For Ouro and the lab's looped models, the number of passes")
         )]
         pub looping: LoopSettings,
         pub prompting: PromptSettings,
@@ -157,7 +157,7 @@ impl Settings {
         self.looping.loops.unwrap_or(REENTRIES)
     }
 
-    /// The names of the settings that say how an adapter is trained: not where, on which model or files, nor how it is tested.
+    /// The names of the settings that say how an adapter is trained: not its layer, model or files, nor its test.
     pub(crate) fn method() -> Vec<&'static str> {
         let of_model = Fields::of::<Common>();
         let others = ["layer", "init", "no_eval", "programs", "text", "columns", "test", "depths", "n"];

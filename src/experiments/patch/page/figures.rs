@@ -12,7 +12,7 @@ use crate::saved::Saved;
 
 /// Pairs of different lengths have a figure for each length, up to this many.
 const MOST_FIGURES: usize = 6;
-/// A figure by head and token, or by neuron, has only the strongest so many heads or neurons.
+/// A figure by head and token, or by neuron, shows only this many of the strongest heads or neurons.
 const MOST_UNITS: usize = 30;
 
 struct Drawing<'a> {
@@ -48,7 +48,7 @@ pub(super) fn all(saved: &Saved, outcome: &Outcome, grid: &Grid) -> Vec<Figure> 
     figures
 }
 
-/// `ranked` has the cells from the largest in magnitude.
+/// A heatmap of the strongest heads. `ranked` has the cells, largest in magnitude first.
 fn strongest_heads(grid: &Grid, ranked: &[Effect]) -> Heatmap {
     let columns = grid.labels();
     let mut heads = BTreeMap::new();
@@ -99,7 +99,7 @@ impl Drawing<'_> {
         )
     }
 
-    /// `effects` is `[layer][column]`, and `labels` has each column's.
+    /// A heatmap of `effects`, which is `[layer][column]`. `labels` has each column's label.
     fn by_layer(&self, axis: &str, labels: Vec<String>, effects: &[Vec<Option<f64>>]) -> Heatmap {
         let curve = |column: usize| effects.iter().map(|layer| *layer.get(column)?).collect();
         let panel = Panel::new("", (0..labels.len()).map(curve).collect());
@@ -123,7 +123,7 @@ impl Drawing<'_> {
         Figure::new("checked", &title, "Bars are 95% bootstrap intervals over pairs.", chart)
     }
 
-    /// For each length, a figure by token of the most pairs that change at the same positions.
+    /// For each prompt length, a figure by token of the largest group of pairs that change at the same positions.
     fn by_length(&self) -> Vec<Figure> {
         let mut alike = BTreeMap::<_, Vec<&Patched>>::new();
         for pair in &self.outcome.pairs {

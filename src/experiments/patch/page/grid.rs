@@ -27,11 +27,10 @@ enum Column {
     },
 }
 
-/// One cell.
 #[derive(Clone, Copy)]
 pub(super) struct Effect {
     pub layer: usize,
-    /// In a grid by head and token.
+    /// The cell's head, in a grid by head and token.
     pub head: Option<usize>,
     pub column: usize,
     pub value: f64,
@@ -118,7 +117,7 @@ impl<'a> Grid<'a> {
         Self { outcome, columns }
     }
 
-    /// What a column is.
+    /// The label for the axis of the columns.
     pub fn axis(&self) -> &'static str {
         match self.columns.first() {
             Some(Column::Unit(_)) => self.unit(),
@@ -148,7 +147,7 @@ impl<'a> Grid<'a> {
         })
     }
 
-    /// The names of the columns of a table that say where a cell is.
+    /// The table headers that locate a cell.
     fn place_header(&self) -> String {
         let units = format!("block, {}", self.unit().replace(' ', "_"));
         let line = if self.outcome.place(0).1.is_some() { &units } else { "layer" };
@@ -175,7 +174,7 @@ impl<'a> Grid<'a> {
         Table::new("pooled", Shown::OnPage, &header, self.effects().map(|effect| self.row(&effect)))
     }
 
-    /// The exact effects of the cells that were checked, from the largest in magnitude, each with its estimate.
+    /// The exact effects of the cells that were checked, largest in magnitude first, each with its estimate.
     fn exact(&self) -> Vec<(Effect, f64)> {
         let known = self.outcome.checked.iter().filter(|checked| checked.column < self.columns.len());
         let exact = |&Checked { row, column, estimate, exact }: &Checked| {
@@ -187,7 +186,7 @@ impl<'a> Grid<'a> {
         cells
     }
 
-    /// The finding of those cells in a clause, and their table.
+    /// A clause that names the strongest cells that were checked exactly, and a table of them all.
     pub fn checked(&self) -> Option<(String, Table)> {
         let cells = self.exact();
         let named = |(rank, (effect, _)): (usize, &(Effect, f64))| {
@@ -227,7 +226,7 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// The finding in a clause, and the table that shows it.
+    /// A clause that names the strongest effects, and a table of them.
     pub fn strongest(&self) -> (String, Table) {
         let (finding, table) = if self.outcome.by == By::Token { self.of_tokens() } else { self.of_units() };
         match self.effects().next() {

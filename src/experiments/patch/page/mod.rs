@@ -33,7 +33,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     page
 }
 
-/// What there is to show of one kind of site. The answer is a clause.
+/// The part of the page for one kind of site. Its `answer` is a clause, not a sentence.
 fn of_site(saved: &Saved, outcome: &Outcome, accuracy: &Option<Accuracy>, is_one_of_many: bool) -> Page {
     let grid = Grid::of(outcome);
     let (answer, strongest) = grid.strongest();

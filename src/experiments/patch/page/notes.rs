@@ -55,7 +55,7 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<
     notes
 }
 
-/// What was scored, and how far apart the two prompts are.
+/// A note on what was scored, and on the clean and corrupt margins.
 fn margins_note(outcome: &Outcome) -> Option<String> {
     let pairs = &outcome.pairs;
     let first = pairs.first()?;
@@ -78,7 +78,7 @@ fn weak_note(Weak { median, rows: weak }: &Weak) -> String {
     )
 }
 
-/// How the gradient's estimates did against exact patching.
+/// A note on how the attribution-patching estimates compare with exact patching.
 pub(super) fn of_estimates(outcome: &Outcome, grid: &Grid, accuracy: Option<&Accuracy>) -> String {
     let site = outcome.site;
     match accuracy {
