@@ -163,6 +163,14 @@ impl Run {
     }
 }
 
+impl TaskSummary {
+    /// Whether a result is this task's own, in its folder.
+    pub fn made(&self, saved: &Saved) -> bool {
+        let is_in_folder = saved.setting::<String>("out").is_some_and(|out| Path::new(&out).ends_with(&self.name));
+        is_in_folder && self.digest.as_ref() == Some(&saved.run.digest)
+    }
+}
+
 impl Saved {
     /// Reads a `result.json`, or the one in a folder, as it was written. `runs::open` also upgrades it.
     pub fn load(path: &Path) -> Result<Self> {
@@ -195,7 +203,7 @@ impl Saved {
     pub fn rows(&self, items: usize) -> Vec<Option<usize>> {
         let rows = self.fields.get("rows").and_then(|rows| Vec::deserialize(rows).ok());
         let is_given = self.setting::<String>("programs").is_some();
-        rows.unwrap_or_else(|| (0..items).map(|row| (is_given && self.run.method > 0).then_some(row)).collect())
+        rows.unwrap_or_else(|| (0..items).map(|row| is_given.then_some(row)).collect())
     }
 
     /// The model's name without its owner or its parent folders.

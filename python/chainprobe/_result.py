@@ -187,7 +187,7 @@ class Result(Mapping[str, Any]):
         try:
             Work(quiet=True).run(lambda monitor: _native.Result.copy(self._path, folder, is_temporary, force, monitor))
         except InputError as error:
-            raise InputError(str(error).replace("`out`", "folder")) from None
+            raise InputError(str(error).replace("`out`", "folder"), error.kind) from None
 
     def _taken_by(self, command: str, setting: str) -> Any:
         self._check_folder()

@@ -11,7 +11,7 @@ use crate::experiments::setup::{Caller, Job};
 use crate::figures::Page;
 use crate::saved::Saved;
 use crate::settings::{self, Fields, Settings};
-use crate::stats::Estimate;
+use crate::stats::{Bound, Estimate};
 use crate::{Progress, Result};
 
 /// An experiment. It is implemented by the `Settings` of each module of [`experiments`](super).
@@ -63,11 +63,14 @@ pub struct Headline {
     pub interval: Option<[f64; 2]>,
     /// A caveat to show with the number, such as that it is only a bound.
     pub remark: Option<String>,
+    /// Whether the value is only a bound on the figure. The remark says on which side.
+    #[serde(default)]
+    pub is_bound: bool,
 }
 
 impl Headline {
     pub(crate) fn new(name: &str, value: f64) -> Self {
-        Self { name: name.into(), value, interval: None, remark: None }
+        Self { name: name.into(), value, interval: None, remark: None, is_bound: false }
     }
 
     /// A headline for an estimate. An interval of no width, as from a single pair, says nothing and is left out.
@@ -83,6 +86,24 @@ impl Headline {
     pub(crate) fn remarking(self, remark: Option<impl Into<String>>) -> Self {
         let remarks = self.remark.into_iter().chain(remark.map(Into::into));
         Self { remark: remarks.reduce(|first, second| format!("{first}; {second}")), ..self }
+    }
+
+    /// Adds a remark if its condition holds.
+    pub(crate) fn noting(self, holds: bool, remark: &str) -> Self {
+        self.remarking(holds.then_some(remark))
+    }
+
+    pub(crate) fn if_few(self, are_few: bool) -> Self {
+        self.noting(are_few, "too few samples to trust an interval")
+    }
+
+    pub(crate) fn if_rounded(self, near_rounding: usize) -> Self {
+        self.noting(near_rounding > 0, "it may be partly bf16's rounding")
+    }
+
+    pub(crate) fn bounded(self, bound: Option<Bound>) -> Self {
+        let side = bound.map(|bound| if bound == Bound::Lower { "a lower bound" } else { "an upper bound" });
+        Self { is_bound: bound.is_some(), ..self }.remarking(side)
     }
 }
 

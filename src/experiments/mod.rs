@@ -46,6 +46,7 @@ pub(crate) mod listing;
 pub(crate) mod pages;
 pub mod pairs;
 pub(crate) mod passages;
+mod prelude;
 mod restore;
 mod scoring;
 #[doc(hidden)]

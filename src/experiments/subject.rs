@@ -73,9 +73,12 @@ impl<'a> Subject<'a> {
         let changed = crate::settings::changed(settings);
         if let Some(unread) = changed.iter().find(|name| read.split(' ').all(|own| own != **name)) {
             let way_out = "give it to the `Subject` or the prompts, or run the settings with `Experiment::run`";
-            return Err(input!("{} is not read by this function; {way_out}", crate::error::setting(unread)));
+            return Err(input!(
+                "{} is not read by this function with these inputs; {way_out}",
+                crate::error::setting(unread)
+            ));
         }
-        crate::settings::check_limits(settings)
+        crate::settings::check_values(settings)
     }
 
     /// This subject on another model, such as a looped one.

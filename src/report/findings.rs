@@ -12,8 +12,7 @@ use crate::experiments::pages::is_on_facts;
 use crate::experiments::sweep::{self, Bracket};
 use crate::experiments::{Headline, cutoff};
 use crate::saved::{Saved, Study};
-use crate::settings::as_stored;
-use crate::settings::distinct;
+use crate::settings::{as_stored, distinct};
 use crate::stats::{Estimate, mean};
 use serde::Deserialize;
 
@@ -108,7 +107,9 @@ fn matrix(study: &Study, results: &[Saved]) -> Vec<MatrixTask> {
         for task in tasks {
             let mut axes = task.axes.clone();
             axes.retain(|axis, value| tasks.iter().any(|other| other.axes.get(axis) != Some(value)));
-            let result = results.iter().find(|saved| task.digest.as_ref() == Some(&saved.run.digest));
+            // A report keeps one copy of a result that several tasks share.
+            let alike = || results.iter().filter(|saved| task.digest.as_ref() == Some(&saved.run.digest));
+            let result = alike().find(|saved| task.made(saved)).or_else(|| alike().next());
             let headlines = result.and_then(|saved| Vec::deserialize(saved.fields.get("headlines")?).ok());
             cells.push(MatrixTask { task: task.name.clone(), step: task.step.clone(), axes, headlines });
         }
@@ -152,5 +153,5 @@ fn rules(sweeps: &[(&Saved, sweep::Outcome)]) -> Vec<RuleRecord> {
         }
     };
     let names: Vec<&String> = sweeps.iter().flat_map(|(_, sweep)| &sweep.predictions).map(|own| &own.rule).collect();
-    distinct(&names).into_iter().map(record).collect()
+    distinct(names).into_iter().map(record).collect()
 }

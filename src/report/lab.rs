@@ -2,7 +2,7 @@
 
 use super::warm_up;
 use crate::Result;
-use crate::experiments::lab::arms::{Arm, BARS, Spread, arms, distinct, table};
+use crate::experiments::lab::arms::{Arm, BARS, Spread, arms, table};
 use crate::experiments::lab::graft;
 use crate::experiments::lab::inspect::page::{STATISTICS, embeddings, of_attention};
 use crate::experiments::lab::inspect::{Outcome as Inspection, attention_page as attention};
@@ -15,6 +15,7 @@ use crate::figures::{
     Chart, Figure, Heatmap, Page, Panel, Scale, Series, Shown, Style, Table, of_value, row, shortened,
 };
 use crate::saved::{Saved, Study};
+use crate::settings::distinct;
 
 const CELLS: &str = "Each cell has the mean and the standard deviation of the seeds.";
 const GRID: [&str; 2] = ["init_rate", "weight_decay"];

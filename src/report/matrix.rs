@@ -8,12 +8,12 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::findings::MatrixTask;
-use crate::experiments::Headline;
 use crate::experiments::lab::arms::Spread;
+use crate::experiments::{self, Headline};
 use crate::figures::{
     CROWD, Cell, Chart, Figure, Page, Point, Series, Shown, Style, Table, Ticks, of_value, row, shortened,
 };
-use crate::settings::distinct;
+use crate::settings::{Form, distinct};
 
 /// A curve's axis is logarithmic if its values span this factor.
 const WIDE: f64 = 100.0;
@@ -30,9 +30,11 @@ struct Place {
 }
 
 impl Place {
-    fn of(value: &Value) -> Option<Self> {
+    fn of(axis: &str, value: &Value) -> Option<Self> {
         let text = of_value(value);
-        if let Some(x) = text.parse().ok().filter(|x: &f64| x.is_finite()) {
+        // A head such as 10.1 looks like a number too.
+        let is_real = experiments::ALL.iter().any(|entry| entry.fields.form(axis) == Form::Real);
+        if let Some(x) = text.parse().ok().filter(|x: &f64| x.is_finite() && (is_real || !text.contains('.'))) {
             return Some(Self { x, run: None });
         }
         let (_, [run, step]) = STEP.captures(&text)?.extract();
@@ -56,9 +58,7 @@ pub(super) fn add_to(page: &mut Page, tasks: &[MatrixTask]) {
 
 /// The distinct names of the tasks' headline numbers.
 fn names(tasks: &[MatrixTask]) -> Vec<&str> {
-    distinct(
-        &tasks.iter().flat_map(|task| task.headlines.iter().flatten()).map(|own| own.name.as_str()).collect::<Vec<_>>(),
-    )
+    distinct(tasks.iter().flat_map(|task| task.headlines.iter().flatten()).map(|own| own.name.as_str()))
 }
 
 fn headline<'a>(task: &'a MatrixTask, name: &str) -> Option<&'a Headline> {
@@ -93,7 +93,9 @@ fn curve(tasks: &[MatrixTask], axis: &str, name: &str, index: usize) -> Option<F
     let mut curves = BTreeMap::<String, Vec<(f64, &Headline)>>::new();
     let mut is_revision = false;
     for task in tasks {
-        let Some((Place { x, run }, own)) = task.axes.get(axis).and_then(Place::of).zip(headline(task, name)) else {
+        let Some((Place { x, run }, own)) =
+            task.axes.get(axis).and_then(|value| Place::of(axis, value)).zip(headline(task, name))
+        else {
             continue;
         };
         is_revision |= run.is_some();
@@ -113,6 +115,8 @@ fn curve(tasks: &[MatrixTask], axis: &str, name: &str, index: usize) -> Option<F
     let x_label = if is_revision { "training step".into() } else { axis.replace('_', " ") };
     let mut chart = Chart { x_ticks, ..Chart::new(&x_label, name) };
     let mut has_seeds = false;
+    // A bound is no measurement, so it stays off the line.
+    let mut apart = Vec::new();
     for (look, (label, mut points)) in curves.into_iter().enumerate() {
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         let marker = |seeds: &[(f64, &Headline)]| match seeds {
@@ -120,16 +124,20 @@ fn curve(tasks: &[MatrixTask], axis: &str, name: &str, index: usize) -> Option<F
             _ => Spread(seeds.iter().map(|(_, own)| (0, own.value)).collect()).at(seeds[0].0),
         };
         has_seeds |= points.windows(2).any(|pair| pair[0].0 == pair[1].0);
-        chart.series.push(Series::new(
-            label,
-            look,
-            Style::Solid,
-            points.chunk_by(|a, b| a.0 == b.0).filter_map(marker),
-        ));
+        let (bounds, measured): (Vec<_>, Vec<_>) =
+            points.chunk_by(|a, b| a.0 == b.0).partition(|seeds| seeds.iter().any(|(_, own)| own.is_bound));
+        if !bounds.is_empty() {
+            let label = [&label, "only a bound"].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>();
+            apart.push((label.join(": "), bounds.into_iter().filter_map(marker).collect::<Vec<_>>()));
+        }
+        chart.series.push(Series::new(label, look, Style::Solid, measured.into_iter().filter_map(marker)));
+    }
+    for (label, points) in apart {
+        chart.series.push(Series::new(label, chart.series.len(), Style::Scatter, points));
     }
     let of_seeds = if has_seeds { " With several seeds, a marker is their mean and a bar their range." } else { "" };
     let caption = format!("Any bar on a single result is its 95% interval.{of_seeds}");
-    let remarks = distinct(&all.iter().filter_map(|(_, own)| own.remark.clone()).collect::<Vec<_>>());
+    let remarks = distinct(all.iter().filter_map(|(_, own)| own.remark.clone()));
     let of_remarks = (!remarks.is_empty())
         .then(|| format!("The table has remarks on some points: {}.", shortened(&remarks.join("; "), 160)));
     let left_out = (all.len() < tasks.len())

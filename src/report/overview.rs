@@ -15,6 +15,7 @@ use crate::figures::{
     CROWD, Cell, Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, listed, row,
 };
 use crate::saved::{Saved, Study};
+use crate::settings::{Settings, as_stored};
 use crate::stats::mean;
 
 pub(crate) fn page(study: Option<&Study>, results: &[Saved], pages: &[Page], findings: &Findings) -> Result<Page> {
@@ -193,25 +194,21 @@ fn brackets(page: &mut Page, results: &[Saved], found: &[TestedCutoff]) {
 fn placements(page: &mut Page, cutoffs: &[(&Saved, cutoff::Outcome)], trained: &[(&Saved, train::Outcome)]) {
     // Adapters share a curve only if they have the same model and the same training settings.
     let recipe = [train::Settings::method(), vec!["text", "programs", "init", "depths"]].concat();
-    // A stored result that lacks a setting had its default, so those defaults count as unset.
-    let is_set = |value: &&serde_json::Value| !value.is_null() && *value != "stream" && *value != "chains";
     let mut groups = BTreeMap::<String, (&Saved, BTreeMap<usize, Vec<f64>>)>::new();
     for (saved, outcome) in trained {
         let Some(evaluation) = &outcome.evaluation else { continue };
-        let key = format!(
-            "{:?} {:?}",
-            saved.run.model,
-            recipe.iter().map(|name| saved.settings.get(*name).filter(is_set)).collect::<Vec<_>>()
-        );
+        let settings = as_stored::<train::Settings>(&saved.settings).to_json();
+        let key =
+            format!("{:?} {:?}", saved.run.model, recipe.iter().map(|name| settings.get(*name)).collect::<Vec<_>>());
         let (_, layers) = groups.entry(key).or_insert((saved, BTreeMap::new()));
         layers.entry(outcome.layer).or_default().push(sweep::reach(&evaluation.curve.depths).0);
     }
     let mut chart = Chart { y_span: vec![0.0], ..Chart::new("the adapter's layer", "reach") };
     for (look, (saved, layers)) in groups.into_values().filter(|(_, layers)| layers.len() > 1).enumerate() {
         let model = saved.model_name();
-        let steps = counted(saved.setting("steps").unwrap_or(0), "step");
-        let kind = saved.setting("kind").filter(|&kind| kind != AdapterKind::Stream);
-        let kind = kind.map_or(String::new(), |kind: AdapterKind| format!("{kind}, "));
+        let train::Settings { steps, kind, .. } = as_stored(&saved.settings);
+        let steps = counted(steps, "step");
+        let kind = if kind == AdapterKind::Stream { String::new() } else { format!("{kind}, ") };
         let points = layers.into_iter().map(|(layer, reaches)| Point::new(layer as f64, mean(reaches)));
         chart.series.push(Series::new(format!("{model}, {kind}{steps}"), look, Style::Solid, points));
         let cutoff = cutoffs.iter().find(|(other, _)| predicts(other, saved));

@@ -84,7 +84,7 @@ pub(super) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>], warm_ups: &[WarmU
     for (look, (label, pairs)) in paired.iter().enumerate() {
         if pairs.iter().any(|pair| pair.found.worth.is_none()) {
             page.notes.push(format!(
-                "{label} lacks a seed's rate, since its curves meet before a test; lower {}.",
+                "{label} lacks a seed's rate, since a run is at the compared loss by its first test; lower {}.",
                 setting("test_every")
             ));
         }

@@ -53,7 +53,7 @@ impl ExpectedResult<'_> {
             input!("{e}; choose another {}, or replace it with {}", setting("out"), switch("force"))
                 .of_kind(InputKind::Occupied)
         })?;
-        if saved.run.digest == self.digest {
+        if migrate::identity(&saved.run.digest, &saved.settings) == migrate::identity(self.digest, self.settings) {
             return Ok(Some(saved));
         }
         if self.corrects(&saved) {

@@ -37,7 +37,12 @@ pub(crate) fn open(path: &Path) -> Result<Saved> {
 /// Works out the fields that a result lacks from those that it has.
 fn add_fields(saved: &mut Saved) -> Result<()> {
     let chains = saved.setting::<usize>("chains");
+    // Commit 1e23b29 did not record which rows of a file it left out, so its items have no known rows.
+    let lacks_rows = saved.run.method == 0 && saved.setting::<String>("programs").is_some();
     let fields = &mut saved.fields;
+    if let Some(count) = fields.get("items").and_then(Value::as_array).map(Vec::len).filter(|_| lacks_rows) {
+        fields.entry("rows").or_insert(vec![Value::Null; count].into());
+    }
     match saved.kind.as_str() {
         "reach" => add_gaps(fields),
         "train" => fields.get_mut("evaluation").and_then(Value::as_object_mut).into_iter().for_each(add_gaps),
@@ -215,4 +220,9 @@ pub(super) fn is_outdated(old: &Saved, kind: &str, settings: &Object) -> bool {
         && old.kind == kind
         && (has_adapter || !has_any(&["system", "prompt_template"]))
         && old.settings.iter().all(is_same)
+}
+
+/// What tells stored results apart. Earlier releases gave `patch` the same digest whatever its setting `method`.
+pub(super) fn identity(digest: &str, settings: &Object) -> (String, Option<Value>) {
+    (digest.into(), settings.get("method").cloned())
 }

@@ -31,9 +31,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{Spelling, failure, input};
-use crate::experiments::Experiment;
 use crate::experiments::setup::Caller;
-use crate::experiments::{self, AnyExperiment, command_name};
+use crate::experiments::{self, AnyExperiment, Experiment, command_name};
 use crate::figures::{PAGE, Page, shell_word};
 use crate::saved::Saved;
 use crate::settings::{self, Fields, Settings};
@@ -161,7 +160,7 @@ impl Done {
         serde_json::to_value(&self.saved).map_err(Error::failure)
     }
 
-    /// The result's own fields, as the `Outcome` type of its command's module in [`experiments`](crate::experiments).
+    /// The result's own fields, as the `Outcome` type of its command's module in [`experiments`].
     pub fn outcome<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.saved.fields)
             .map_err(|e| input!("a `{}` result cannot be read as {}: {e}", self.saved.kind, std::any::type_name::<T>()))

@@ -81,7 +81,7 @@ impl Gathered {
             require!(found.len() > before, "{} holds no {RESULT} of a measurement", folder.display());
         }
         let mut seen = std::collections::HashSet::new();
-        found.retain(|(_, saved)| seen.insert(saved.run.digest.clone()));
+        found.retain(|(_, saved)| seen.insert(super::migrate::identity(&saved.run.digest, &saved.settings)));
         for (path, saved) in &mut found {
             report::conclude(saved).map_err(|e| e.at_file(path))?;
         }

@@ -253,13 +253,15 @@ impl Field {
         if self.is_required && !is_given { Err(self.refusal("is required")) } else { Ok(()) }
     }
 
-    /// Checks this setting against the others. `changed` names all the settings that differ from their defaults.
+    /// Checks `required_unless`. `changed` names all the settings that differ from their defaults.
+    pub(super) fn check_present(&self, changed: &[&'static str]) -> Result<()> {
+        let lacking = self.required_unless.filter(|other| !changed.contains(other) && !changed.contains(&self.name));
+        let refusal = |other| self.refusal(format_args!("is required, unless {} is given", setting(other)));
+        lacking.map(refusal).map_or(Ok(()), Err)
+    }
+
+    /// Checks a setting that differs from its default against the others that do.
     pub(super) fn check_beside(&self, changed: &[&'static str]) -> Result<()> {
-        if !changed.contains(&self.name) {
-            let lacking = self.required_unless.filter(|other| !changed.contains(other));
-            let refusal = |other| self.refusal(format_args!("is required, unless {} is given", setting(other)));
-            return lacking.map(refusal).map_or(Ok(()), Err);
-        }
         if let Some(other) = self.excludes.iter().find(|other| changed.contains(other)) {
             return Err(self.refusal(format_args!("cannot be used with {}", setting(other))));
         }

@@ -185,13 +185,11 @@ impl FromStr for Bytes {
 }
 
 /// The distinct items, in order of first appearance.
-pub(crate) fn distinct<T: PartialEq + Clone>(items: &[T]) -> Vec<T> {
-    items
-        .iter()
-        .enumerate()
-        .filter(|&(index, item)| !items[..index].contains(item))
-        .map(|(_, item)| item.clone())
-        .collect()
+pub(crate) fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    items.into_iter().fold(Vec::new(), |mut seen, item| {
+        seen.extend((!seen.contains(&item)).then_some(item));
+        seen
+    })
 }
 
 #[cfg(test)]

@@ -50,9 +50,9 @@ pub trait Settings: Part + Default + Clone + Send + 'static {
 
     /// Checks each setting's limits, and that no two are in conflict. It reads no file.
     fn validate(&self) -> Result<()> {
-        check_limits(self)?;
+        check_values(self)?;
         let changed = changed(self);
-        slots(&mut self.clone()).iter().try_for_each(|slot| slot.field.check_beside(&changed))
+        slots(&mut self.clone()).iter().try_for_each(|slot| slot.field.check_present(&changed))
     }
 
     /// Builds and validates settings from a JSON object and the defaults. Hyphens in names are read as underscores.
@@ -80,10 +80,12 @@ fn slots<S: Part>(settings: &mut S) -> Vec<Slot<'_>> {
     slots
 }
 
-/// Checks each setting by itself.
-pub(crate) fn check_limits<S: Settings>(settings: &S) -> Result<()> {
-    let mut usual = S::default();
-    slots(&mut settings.clone()).iter().zip(slots(&mut usual)).try_for_each(|(own, usual)| own.check(&usual))
+/// Checks each setting's limits and conflicts, but not that the inputs are named.
+pub(crate) fn check_values<S: Settings>(settings: &S) -> Result<()> {
+    let (mut own, mut usual, changed) = (settings.clone(), S::default(), changed(settings));
+    let own = slots(&mut own);
+    own.iter().zip(slots(&mut usual)).try_for_each(|(own, usual)| own.check(&usual))?;
+    own.iter().filter(|slot| changed.contains(&slot.field.name)).try_for_each(|slot| slot.field.check_beside(&changed))
 }
 
 /// The names of the settings that differ from their defaults.

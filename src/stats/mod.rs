@@ -16,6 +16,9 @@ pub use overlap::Matching;
 pub(crate) use reach::gap_of;
 pub use reach::{Bound, Reach, reach_of};
 
+/// A bootstrap over fewer samples than this is misleading.
+pub(crate) const FEW: usize = 10;
+
 /// The index of the largest number, the first if several tie.
 pub(crate) fn argmax<T: PartialOrd>(numbers: impl IntoIterator<Item = T>) -> usize {
     let best = numbers.into_iter().enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best });

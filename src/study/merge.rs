@@ -12,8 +12,7 @@ use super::recipe::{Entries, Entry, Recipe, Step};
 use crate::Result;
 use crate::checkpoint::check_name;
 use crate::error::{Message, input, require};
-use crate::settings::items;
-use crate::settings::{Fields, Form};
+use crate::settings::{Fields, Form, items};
 use crate::tasks::Format;
 
 /// The known name that a misspelt one is most like.

@@ -15,8 +15,7 @@ use crate::experiments::setup::DEFAULT_MODEL;
 use crate::experiments::{self, AnyExperiment, command_name};
 use crate::runs::slug;
 use crate::saved::VERSION;
-use crate::settings::Fields;
-use crate::settings::{Form, words};
+use crate::settings::{Fields, Form, words};
 use crate::tasks::Format;
 use crate::{Error, Result, files};
 

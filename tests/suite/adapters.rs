@@ -87,6 +87,23 @@ fn four_steps_of_each_kind_match_pytorchs_adamw() {
 }
 
 #[test]
+fn the_default_learning_rate_follows_the_kind_of_the_adapter_that_is_given() {
+    let model = model("qwen3");
+    let programs =
+        Programs::new(model.tokenizer(), Default::default()).given(vec![Program::new(CLEAN, "bear", &["bear"])]);
+    for (kind, start) in waves(&model) {
+        let mut settings = train::Settings::default();
+        (settings.steps, settings.batch, settings.kl) = (1, 1, 0.0);
+        let mut adapter = start.clone();
+        train::run(&Subject::new(&model), &programs, &[], &mut adapter, &settings).unwrap();
+        // Adam's first step moves a parameter by the learning rate, unless its gradient is nearly 0.
+        let moved = adapter.parameters().iter().zip(start.parameters()).map(|(new, old)| (new - old).abs());
+        let expected = if kind == "lora" { 3e-4 } else { 1e-3 };
+        assert!((moved.fold(0.0, f32::max) - expected).abs() < 1e-5, "{kind}");
+    }
+}
+
+#[test]
 fn in_every_precision_each_kinds_gradient_is_near_that_in_f32() {
     const GAP: Tolerance = Tolerance { f32: 5e-5, split: 2e-4, bf16: 0.08 };
     for (family, options) in families_in_every_precision() {

@@ -126,6 +126,16 @@ fn typed_settings_give_the_command_lines_result_in_a_folder_and_in_memory() {
     beyond.steps = 1001;
     assert!(circuit::run(&subject, &pairs, &beyond).is_err() && Command::of(beyond).is_err());
 
+    let programs = Programs::new(model.tokenizer(), Design::default()).sample(&[2], 1).unwrap();
+    for (given, refusal) in
+        [(json!({"heads": "1.0", "scan": 2}), "--scan is not read"), (json!({"controls": 5}), "needs")]
+    {
+        let mut settings = chainprobe::experiments::ablate::Settings::default();
+        given.as_object().unwrap().iter().for_each(|(name, value)| settings.set(name, value).unwrap());
+        let refused = chainprobe::experiments::ablate::run(&subject, &programs, &Design::default().format, &settings);
+        assert_says(&refused.unwrap_err().to_string(), &[refusal]);
+    }
+
     let mut settings = paths::Settings::default();
     settings.to = "2.1.q".parse().unwrap();
     assert_eq!(json!(paths::run(&subject, &pairs, &settings).unwrap().effect), typed("paths --to 2.1.q")["effect"]);

@@ -287,3 +287,68 @@ fn a_matrix_gets_one_table_and_a_curve_along_numbers_and_revisions() {
     desk.run("report s --out again");
     assert_eq!(desk.read("again/matrix.csv"), desk.read("s/matrix.csv"));
 }
+
+/// Runs a recipe on the small model, and gives the rows of its matrix as `[figure, value, low, remark]`.
+fn matrix_of(desk: &Desk, recipe: &str) -> Vec<[String; 4]> {
+    desk.write("r.toml", recipe);
+    desk.run("study r.toml --model @qwen3 --out s");
+    let columns = ["figure", "value", "low", "remark"].map(|name| desk.column("s/matrix.csv", name));
+    (0..columns[0].len()).map(|row| columns.each_ref().map(|column| column[row].clone())).collect()
+}
+
+#[test]
+fn exact_and_gradient_patching_are_two_results() {
+    let desk = Desk::new();
+    let patch = "patch --model @qwen3 --clean 'K = bear; K' --corrupt 'K = egg; K' --answer bear --foil egg --check 0";
+    for method in ["gradient", "exact"] {
+        let line =
+            if method == "exact" { patch.replace("--check 0", "") } else { format!("{patch} --method gradient") };
+        assert_eq!(desk.json(&line)["method"], method);
+    }
+
+    let step =
+        "[[step]]\ncommand = 'patch'\nclean = 'K = bear; K'\ncorrupt = 'K = egg; K'\nanswer = 'bear'\nfoil = 'egg'\n";
+    let rows = matrix_of(&desk, &format!("{step}site = 'mlp,attn'\nmatrix = {{ method = ['exact', 'gradient'] }}"));
+    let of_mlp: Vec<_> = rows.iter().filter(|row| row[0] == "largest mlp effect").collect();
+    assert_eq!((of_mlp[0][3].contains("estimates"), of_mlp[1][3].contains("estimates")), (false, true));
+    assert!(rows.iter().any(|row| row[0] == "largest attn effect"));
+
+    // Earlier releases gave both the same digest. Neither a run nor a report may take one for the other.
+    let study = desk.result("s");
+    let [exact, gradient] = [0, 1].map(|task| &study["tasks"][task]);
+    for file in ["s/result.json".to_owned(), format!("s/{}/result.json", text(&gradient["name"]))] {
+        desk.write(&file, desk.read_text(&file).replace(text(&gradient["digest"]), text(&exact["digest"])));
+    }
+    desk.run("report s --out again");
+    assert_eq!(desk.read("again/matrix.csv"), desk.read("s/matrix.csv"));
+    let exactly = format!("{} --site mlp,attn --out s/{}", patch.replace("--check 0", ""), text(&gradient["name"]));
+    assert_says(&desk.expect(2, &exactly).1, &["other settings"]);
+}
+
+#[test]
+fn a_headline_keeps_its_pages_caveats_and_only_numbers_get_curves() {
+    let desk = Desk::new();
+    let rows = matrix_of(
+        &desk,
+        "[[step]]\ncommand = 'relay'\nn = 16\ndepth = 3\nmatrix = { order = ['level', 'chain'] }\n\
+         [[step]]\nname = 'scan'\ncommand = 'ablate'\nn = 2\ndepths = 2\nscan = 2\nedges = 'parent,query'\nmatrix = { seed = [0, 1] }\n\
+         [[step]]\ncommand = 'ablate'\nn = 2\ndepths = 2\ncontrols = 0\nmatrix = { heads = ['1.1', '2.1'] }\n\
+         [[step]]\ncommand = 'reach'\nn = 12\nmatrix = { depths = [1, 2] }\n",
+    );
+    let named = |start: &str| rows.iter().filter(|row| row[0].starts_with(start)).collect::<Vec<_>>();
+    assert_eq!(
+        named("deepest front").iter().map(|row| row[3].contains("gives away")).collect::<Vec<_>>(),
+        [false, true]
+    );
+    for edges in ["parent", "query"] {
+        let scans = named(&format!("change in margin from cutting {edges}"));
+        assert_eq!(scans.len(), 2);
+        for [_, _, low, remark] in scans {
+            assert_says(remark, &[&format!("{edges} in"), "the worst of the scan", "too few"]);
+            assert_eq!(low, "");
+        }
+    }
+    assert_says(&named("reach by")[1][3], &["an upper bound"]);
+    assert_says(&desk.read_text("s/matrix-reach-depths-1.svg"), &["only a bound"]);
+    assert!(desk.names("s").iter().all(|name| !name.starts_with("matrix-ablate")));
+}

@@ -25,7 +25,7 @@ pub struct Architecture {
     pub context: usize,
     #[doc(hidden)]
     pub kv_heads: usize,
-    /// Whether a learned position embedding is added to each token's embedding. RoPE is in [`Mixing`].
+    /// Whether a learned position embedding is added to each token's embedding. RoPE is in `Mixing`.
     #[doc(hidden)]
     pub learned_positions: bool,
     #[doc(hidden)]

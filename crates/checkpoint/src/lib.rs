@@ -28,8 +28,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-pub use architecture::Architecture;
-pub use architecture::{Activation, Mixture, NormKind, QkNorm};
+pub use architecture::{Activation, Architecture, Mixture, NormKind, QkNorm};
 pub use conversation::{Conversation, Message, Prompt};
 pub use framing::THOUGHT;
 pub use looping::{Looping, PASSES};

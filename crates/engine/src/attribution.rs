@@ -16,8 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::backend::{Norm, to_host};
 use super::block::Projection;
 use super::{Batch, Choice, Gradients, LoadedAdapter, Model, Read, Results, Run, Site};
-use crate::Result;
-use crate::mean;
+use crate::{Result, mean};
 
 /// Each part's share of the logit difference in one run.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -48,8 +48,7 @@ mod weights;
 use chainprobe_base::{Error, Result, error, files, mean, progress, random};
 use chainprobe_checkpoint as checkpoint;
 
-pub use adapter::{Adapter, AdapterKind};
-pub use adapter::{LoadedAdapter, Notes};
+pub use adapter::{Adapter, AdapterKind, LoadedAdapter, Notes};
 pub use attribution::{Attribution, AttributionReads};
 pub use batch::{Batch, Run};
 /// The tensor type of recorded activations and of edits, from `candle-core`.
@@ -59,12 +58,10 @@ pub use device::{Device, Dtype, Kernels, Options};
 pub use dropout::Dropout;
 pub use edit::{CutMode, Edit};
 pub use generate::Decoding;
-pub use gradient::{AdapterLoss, Terms, Weighting};
-pub use gradient::{Example, Gradient};
+pub use gradient::{AdapterLoss, Example, Gradient, Terms, Weighting};
 pub use metric::{Metric, Score};
 pub use model::Model;
 pub use parameter::{Gradients, Parameter};
-pub use read::Held;
-pub use read::{Prediction, Read, Results};
+pub use read::{Held, Prediction, Read, Results};
 pub use runtime::{KernelSet, Runtime};
 pub use site::{Site, SiteKind};

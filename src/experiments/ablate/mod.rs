@@ -114,7 +114,8 @@ struct Ablation {
 /// Scores the programs under each condition. `format` is theirs, and is needed to find their lines. It reads the settings
 /// about edges, heads, MLPs, neurons and controls, and `seed`.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
-    subject.accept(settings, "edges layers scan no_renormalize heads mlps neurons controls spare seed")?;
+    let of_cuts = if settings.edges_to_cut().is_empty() { "" } else { "layers scan no_renormalize" };
+    subject.accept(settings, &format!("edges heads mlps neurons controls spare seed {of_cuts}"))?;
     require!(!programs.is_empty(), "there are no programs to score");
     let ablations = ablations(subject, settings)?;
     let tokenizer = subject.tokenizer();

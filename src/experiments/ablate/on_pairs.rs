@@ -157,7 +157,7 @@ fn classes(alignment: &Alignment, by_role: bool) -> Vec<Class> {
 impl Means {
     fn of(subject: &Subject, pairs: &[&Contrast], sets: &[Parts], by_role: bool) -> Result<Self> {
         let sites: Vec<Site> = sets.iter().flat_map(Parts::by_site).map(|(site, _)| site).collect();
-        let sites = distinct(&sites);
+        let sites = distinct(sites);
         let sums = RefCell::new(vec![BTreeMap::<Class, (Vec<f64>, usize)>::new(); sites.len()]);
         // The sums are kept in no journal, so a run that resumes adds them up again.
         subject.without_journal().measure(

@@ -1,14 +1,13 @@
 //! The page of `ablate`.
 
 use super::{Change, Condition, Edges, Finding, Outcome, Parts, Settings, Verdict};
-use crate::experiments::pages::FEW;
 use crate::experiments::reach::Metric;
 use crate::experiments::reach::page::series;
 use crate::figures::{
     Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, Ticks, counted, listed, percent, row, shortened,
 };
 use crate::saved::Saved;
-use crate::stats::Estimate;
+use crate::stats::{Estimate, FEW};
 use crate::tasks::Order;
 
 /// Names the ablated parts, as in `heads 9.9,10.7 and MLPs 3,4`.
@@ -88,7 +87,7 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
         "Every condition saw the same {}. A margin is the answer's log-probability less the likeliest other candidate's.",
         counted(uncut.items.len(), "program")
     ));
-    if uncut.items.len() < FEW {
+    if verdict.are_few {
         notes.push(format!("With fewer than {FEW} programs, the intervals are rough."));
     }
     if verdict.is_at_chance {
@@ -97,9 +96,7 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
             percent(chance)
         ));
     }
-    let is_scan = others
-        .iter()
-        .any(|a| a.edges != Edges::None && others.iter().any(|b| a.edges == b.edges && a.layers != b.layers));
+    let is_scan = verdict.is_scan;
     if is_scan {
         notes.push("That band is the worst of the scan, and its intervals do not allow for being picked.".into());
     }

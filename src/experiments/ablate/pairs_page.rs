@@ -71,5 +71,5 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     };
     let caption = "The clean prompts' mean margin under each condition, with its 95% interval over pairs.";
     let figures = vec![Figure::new("margin", &format!("{}: {action}", saved.subject()), caption, chart)];
-    with_pairs(Page { answer, notes, tables, figures, ..Page::default() }, saved, &outcome.evidence, of_pairs)
+    with_pairs(Page { answer, notes, tables, figures, ..Page::default() }, &outcome.evidence, of_pairs)
 }

@@ -2,15 +2,13 @@
 
 use super::on_pairs::{self, With};
 use super::{Ablated, Edges, Parts, Verdict, page, pairs_page, run};
-use crate::Result;
 use crate::error::{message, require, set_to, setting, switch};
+use crate::experiments::MarginKind;
 use crate::experiments::cost::PROMPT_TOKENS;
 use crate::experiments::pairs::{PairVerdict, TokenizedPairs, Uneven};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sample, Session};
-use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{Band, Heads, List, Neurons, TableFile, choices, distinct, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::{ProgramSettings, Sample};
+use crate::settings::{Band, Heads, List, Neurons, TableFile, choices, distinct};
 use crate::tasks::{Order, user};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
@@ -128,27 +126,19 @@ impl Experiment for Settings {
         Cost::Tokens(conditions * self.source.tokens(&USUAL, self.depths.clone()))
     }
 
-    fn judge(&self, _: &Saved, outcome: &Ablated) -> Verdict {
-        outcome.verdict()
+    fn judge(&self, saved: &Saved, outcome: &Ablated) -> Verdict {
+        outcome.verdict(saved.run.dtype)
     }
 
     fn headlines(outcome: &Ablated, verdict: &Verdict) -> Vec<Headline> {
-        let remark = || verdict.pairs.as_ref().and_then(PairVerdict::remark);
         match outcome {
-            Ablated::OnPairs(outcome) => Vec::from_iter(
-                outcome
-                    .conditions
-                    .get(verdict.tested)
-                    .map(|own| Headline::of("change in margin", own.margin_difference).remarking(remark())),
-            ),
-            Ablated::OnPrograms(outcome) => {
-                let Some(own) = outcome.conditions.get(verdict.tested) else { return Vec::new() };
-                let figures = [
-                    ("change in margin", own.margin_difference),
-                    ("change in choice accuracy", own.overall.difference),
-                ];
-                figures.map(|(name, change)| Headline::of(name, change).remarking(Some(page::name(own)))).into()
+            Ablated::OnPairs(outcome) => {
+                let change = |(own, pairs): (&on_pairs::Condition, &PairVerdict)| {
+                    pairs.qualify(Headline::of(outcome.evidence.metric.change(), own.margin_difference))
+                };
+                Vec::from_iter(outcome.conditions.get(verdict.tested).zip(verdict.pairs.as_ref()).map(change))
             }
+            Ablated::OnPrograms(outcome) => outcome.headlines(verdict),
         }
     }
 
@@ -165,7 +155,7 @@ impl Settings {
     pub(super) fn edges_to_cut(&self) -> Vec<Edges> {
         let has_parts = self.heads.is_some() || self.mlps.is_some() || self.neurons.is_some();
         let usual = if has_parts { &[][..] } else { &[Edges::Parent, Edges::Control] };
-        distinct(self.edges.as_deref().unwrap_or(usual))
+        distinct(self.edges.as_deref().unwrap_or(usual).iter().copied())
     }
 
     fn on_pairs(mut self, path: &TableFile, caller: &Caller) -> Result<Job> {

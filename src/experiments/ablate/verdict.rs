@@ -2,9 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, Edges, Outcome, on_pairs};
+use super::{Condition, Edges, Outcome, on_pairs, page};
+use crate::engine::Dtype;
+use crate::experiments::Headline;
 use crate::experiments::pairs::{PairVerdict, Yardstick};
-use crate::stats::{Estimate, mean};
+use crate::settings::distinct;
+use crate::stats::{Estimate, FEW, mean};
 
 /// What the command `ablate` saves.
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,10 +20,10 @@ pub enum Ablated {
 }
 
 /// The conclusions drawn from an ablation.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// The index of the condition that is reported. On programs, it has the lowest margin and is not a control.
+    /// The index of the condition that is reported. On programs, it has the lowest margin, controls aside.
     pub tested: usize,
     /// What the reported condition did to the answer, by its paired intervals.
     pub finding: Finding,
@@ -28,12 +31,16 @@ pub struct Verdict {
     pub chance: Option<f64>,
     /// On programs, whether the uncut model's accuracy is not clearly above chance.
     pub is_at_chance: bool,
+    /// On programs, whether they are too few for the intervals to hold.
+    pub are_few: bool,
+    /// On programs, whether several bands were cut. The worst one's intervals do not allow for its being picked.
+    pub is_scan: bool,
     /// On pairs, whether the model clearly prefers the answer on the clean prompts.
     pub pairs: Option<PairVerdict>,
 }
 
 /// What an ablation did to the answer.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
     /// The margin or the accuracy clearly falls.
@@ -43,6 +50,7 @@ pub enum Finding {
     /// The interval of the change includes 0.
     Unclear,
     /// There is a single program or pair, and so no interval.
+    #[default]
     Untested,
 }
 
@@ -64,14 +72,14 @@ impl Condition {
 }
 
 impl Ablated {
-    pub(super) fn verdict(&self) -> Verdict {
-        let none = Verdict { tested: 1, finding: Finding::Untested, chance: None, is_at_chance: false, pairs: None };
+    pub(super) fn verdict(&self, dtype: Dtype) -> Verdict {
+        let none = Verdict { tested: 1, ..Verdict::default() };
         match self {
             Self::OnPairs(on_pairs::Outcome { conditions, evidence, .. }) => Verdict {
                 finding: conditions
                     .get(1)
                     .map_or(Finding::Untested, |own| Finding::of(own.margin_difference, evidence.pairs.len())),
-                pairs: Some(evidence.judge(Yardstick::CleanMargin)),
+                pairs: Some(evidence.judge(Yardstick::CleanMargin, dtype)),
                 ..none
             },
             Self::OnPrograms(outcome) => outcome.verdict().unwrap_or(none),
@@ -94,6 +102,28 @@ impl Outcome {
             if loses_accuracy { Finding::Loss } else { Finding::of(worst.margin_difference, worst.items.len()) };
         let chance = mean(uncut.items.iter().map(|item| 1.0 / item.program.candidates.len().max(1) as f64));
         let is_at_chance = uncut.overall.accuracy.choice_interval.is_some_and(|[low, _]| low <= chance);
-        Some(Verdict { tested, finding, chance: Some(chance), is_at_chance, pairs: None })
+        let cuts = || self.conditions.iter().filter(|own| own.edges != Edges::None);
+        let is_scan = cuts().any(|a| cuts().any(|b| a.edges == b.edges && a.layers != b.layers));
+        let are_few = uncut.items.len() < FEW;
+        Some(Verdict { tested, finding, chance: Some(chance), is_at_chance, are_few, is_scan, pairs: None })
+    }
+
+    /// The changes that each kind of cut makes, in its worst band. The zeroed heads, MLPs and neurons are one more kind.
+    pub(super) fn headlines(&self, verdict: &Verdict) -> Vec<Headline> {
+        let named = || self.conditions.iter().skip(1).filter(|own| !own.random);
+        let mut headlines = Vec::new();
+        for edges in distinct(named().map(|own| own.edges)) {
+            let of_kind = named().filter(|own| own.edges == edges);
+            let Some(worst) = of_kind.min_by(|a, b| a.margin.value.total_cmp(&b.margin.value)) else { continue };
+            let cause = if edges == Edges::None { "zeroing".into() } else { format!("cutting {}", edges.name()) };
+            let is_picked = verdict.is_scan && edges != Edges::None;
+            for (what, change) in [("margin", worst.margin_difference), ("choice accuracy", worst.overall.difference)] {
+                let name = format!("change in {what} from {cause}");
+                let headline = if is_picked { Headline::new(&name, change.value) } else { Headline::of(&name, change) };
+                let headline = headline.remarking(Some(page::name(worst))).noting(is_picked, "the worst of the scan");
+                headlines.push(headline.noting(verdict.is_at_chance, "at chance uncut").if_few(verdict.are_few));
+            }
+        }
+        headlines
     }
 }

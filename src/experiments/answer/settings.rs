@@ -1,12 +1,9 @@
 //! The command `answer`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, Quiz, TOKENS, USUAL, Verdict, page, run};
-use crate::Result;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sampled, Session, pick};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{List, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::{ProgramSettings, Sampled, pick};
+use crate::settings::List;
 use crate::stats::Matching;
 use crate::tasks::questions::Asking;
 use crate::tasks::{TaskKind, questions};
@@ -65,7 +62,8 @@ impl Experiment for Settings {
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let overall = &outcome.subject.summary.overall;
-        let of_form = (!verdict.faults.is_empty()).then_some("it may reflect the answers' form");
+        let of_form =
+            verdict.faults.iter().any(|fault| !fault.is_of_frozen).then_some("it may reflect the answers' form");
         vec![
             Headline::of("exact match", overall.exact_match).remarking(of_form),
             Headline::of("F1", overall.f1).remarking(of_form),

@@ -1,16 +1,13 @@
 //! The command `attention`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, Scores, attend, page, scores};
-use crate::Result;
 use crate::checkpoint::Prompt;
 use crate::engine::SiteKind;
 use crate::error::{require, set_to, setting};
 use crate::experiments::ablate::check_units;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session, TableSettings};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{Heads, PromptText, TableFile, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::TableSettings;
+use crate::settings::{Heads, PromptText, TableFile};
 use crate::tasks::table::{MAX_ROWS, Rows};
 use crate::tasks::{prompts, user};
 

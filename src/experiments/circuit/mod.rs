@@ -17,6 +17,7 @@ use super::Subject;
 use super::restore::EQUAL_MARGINS;
 use crate::Result;
 use crate::checkpoint::Tokenizer;
+use crate::engine::Dtype;
 use crate::engine::edges::{EdgePair, Graph, Wiring};
 use crate::error::{require, setting};
 use crate::experiments::pairs::{Evidence, PairVerdict, TokenizedPairs, Yardstick};
@@ -105,6 +106,8 @@ pub struct Verdict {
     pub pairs: PairVerdict,
     /// Whether the circuit's faithfulness is within 0.2 of 1.
     pub is_faithful: bool,
+    /// Whether the size was left to the curve, and only the whole graph is faithful enough.
+    pub needs_all_edges: bool,
     /// The next larger size on the curve that is faithful.
     pub next_faithful_size: Option<usize>,
 }
@@ -120,12 +123,13 @@ impl Tested {
 }
 
 impl Outcome {
-    fn verdict(&self) -> Verdict {
+    fn verdict(&self, dtype: Dtype) -> Verdict {
         let own = &self.circuit.tested;
         let mut larger = self.curve.iter().map(|point| point.tested).filter(|other| other.taken > own.taken);
         Verdict {
-            pairs: self.evidence.judge(Yardstick::Change),
+            pairs: self.evidence.judge(Yardstick::Change, dtype),
             is_faithful: own.is_faithful(),
+            needs_all_edges: self.size_from_curve && own.taken == self.total_edges,
             next_faithful_size: larger.find(Tested::is_faithful).map(|other| other.taken),
         }
     }

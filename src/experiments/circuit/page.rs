@@ -30,7 +30,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         shown(*corrupt),
         in_words(tested.faithfulness, tested.interval(), true)
     );
-    if *size_from_curve && tested.taken == *total_edges {
+    if verdict.needs_all_edges {
         answer = format!(
             "In {}, over {}, no circuit on the curve reaches a faithfulness of {ENOUGH}, short of all {total_edges} edges.",
             saved.subject(),
@@ -68,7 +68,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     let whole = (!circuit.edges.is_empty()).then(|| drawing(saved, "circuit", &circuit.edges, DRAWN));
     let figures = [curve_figure(saved, outcome), core, whole].into_iter().flatten().collect();
     let cautions = unfaithful(tested, verdict).into_iter().collect();
-    with_pairs(Page { answer, cautions, notes, tables, figures, ..Page::default() }, saved, evidence, &verdict.pairs)
+    with_pairs(Page { answer, cautions, notes, tables, figures, ..Page::default() }, evidence, &verdict.pairs)
 }
 
 fn unfaithful(tested: &Tested, verdict: &Verdict) -> Option<String> {

@@ -1,16 +1,12 @@
 //! The command `circuit`: its settings, its job, and the figures that sum it up.
 
 use super::{ENOUGH, Outcome, Verdict, check_pairs, mib, page, run};
-use crate::Result;
 use crate::engine::AdapterKind;
 use crate::engine::edges::Graph;
+use crate::experiments::MarginKind;
 use crate::experiments::cost::PROMPT_TOKENS;
 use crate::experiments::pairs::{PairSettings, TokenizedPairs};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::settings;
+use crate::experiments::prelude::*;
 
 settings! {
     /// Circuit discovery by edge attribution patching (EAP-IG): which edges are enough?
@@ -57,18 +53,18 @@ impl Experiment for Settings {
         Cost::Tokens((4.0 + 3.0 * self.steps.max(1) as f64 + 3.0 * circuits) * PROMPT_TOKENS * workload.pairs)
     }
 
-    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict()
+    fn judge(&self, saved: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict(saved.run.dtype)
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let tested = &outcome.circuit.tested;
-        vec![
-            Headline::new("faithfulness", tested.faithfulness)
-                .within(tested.interval())
-                .remarking(verdict.pairs.remark()),
-            Headline::new("edges in the circuit", tested.kept as f64),
-        ]
+        let faithfulness = Headline::new("faithfulness", tested.faithfulness).within(tested.interval());
+        let both = [faithfulness, Headline::new("edges in the circuit", tested.kept as f64)];
+        both.map(|own| {
+            verdict.pairs.qualify(own.noting(verdict.needs_all_edges, "no circuit short of the whole graph"))
+        })
+        .into()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

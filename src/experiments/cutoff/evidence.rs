@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Level, Outcome, Restoration};
 use crate::experiments::Keep;
-use crate::experiments::pages::{FEW, is_on_facts};
+use crate::experiments::pages::is_on_facts;
 use crate::saved::Saved;
-use crate::stats::{Estimate, binomial_tail, mean, mean_in_groups};
+use crate::stats::{Estimate, FEW, binomial_tail, mean, mean_in_groups};
 
 /// The level of a one-sided test that matches one end of a 95% interval.
 const SIGNIFICANCE: f64 = 0.025;
@@ -71,6 +71,8 @@ impl Signal {
 pub struct Verdict {
     /// Why the predicted layer is only a guess whatever the evidence, if it is.
     pub doubt: Option<Doubt>,
+    /// In bf16, how many pairs have a change in margin that rounding could spoil.
+    pub near_rounding: usize,
 }
 
 /// Why a cutoff cannot be relied on as a prediction.

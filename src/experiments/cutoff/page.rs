@@ -147,7 +147,7 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
             brief(value)
         ));
     }
-    notes.extend(rounding_note(saved, outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change)));
+    notes.extend(rounding_note(verdict.near_rounding, outcome.levels.iter().map(|level| level.pairs.len()).sum()));
     let wanted = settings.source.n.unwrap_or(0);
     for level in &outcome.levels {
         if level.kept < wanted {

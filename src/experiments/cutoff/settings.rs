@@ -1,14 +1,12 @@
 //! The command `cutoff`: its settings, its job, and the figures that sum it up.
 
+use crate::experiments::prelude::*;
 use std::rc::Rc;
 
-use super::{Evidence, Outcome, USUAL, Verdict, page, run};
-use crate::Result;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, ProgramSource, Session};
-use crate::experiments::{Cost, Experiment, Headline, Keep, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::settings;
+use super::{Doubt, Evidence, Outcome, USUAL, Verdict, page, run};
+use crate::experiments::Keep;
+use crate::experiments::pairs::near_rounding;
+use crate::experiments::setup::{ProgramSettings, ProgramSource};
 
 settings! {
     /// Predict the last layer at which an adapter (LoRA) will work, by activation patching
@@ -44,12 +42,17 @@ impl Experiment for Settings {
     }
 
     fn judge(&self, saved: &Saved, outcome: &Outcome) -> Verdict {
-        Verdict { doubt: outcome.doubt(saved) }
+        let changes = outcome.levels.iter().flat_map(|level| &level.pairs).map(|pair| pair.change);
+        Verdict { doubt: outcome.doubt(saved), near_rounding: near_rounding(saved.run.dtype, changes) }
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
-        let unseen = (outcome.evidence() == Evidence::None).then_some("not seen to follow the pointer");
-        vec![Headline::of("cutoff", outcome.cutoff).remarking(unseen).remarking(verdict.doubt.map(|_| "only a guess"))]
+        let cutoff = Headline::of("cutoff", outcome.cutoff)
+            .noting(outcome.evidence() == Evidence::None, "not seen to follow the pointer");
+        let doubt = verdict
+            .doubt
+            .map(|doubt| if doubt == Doubt::Adapted { "with an adapter, so no prediction" } else { "only a guess" });
+        vec![cutoff.remarking(doubt).if_rounded(verdict.near_rounding)]
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

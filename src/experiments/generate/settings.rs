@@ -1,13 +1,10 @@
 //! The command `generate`: its settings, its job, and the figures that sum it up.
 
 use super::{Generation, Outcome, SteeringSettings, page};
-use crate::Result;
 use crate::engine::Decoding;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session, TableSettings};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{PromptText, TableFile, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::TableSettings;
+use crate::settings::{PromptText, TableFile};
 use crate::tasks::prompts;
 
 settings! {

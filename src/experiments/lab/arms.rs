@@ -1,7 +1,6 @@
 //! Groups the lab's results into arms: runs that differ only in their seed. Gives each metric's mean and spread.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -31,13 +30,7 @@ pub(crate) fn arms<'a, T: DeserializeOwned>(
     results: &'a [Saved],
     kind: &'a str,
 ) -> Result<Vec<Arm<'a, T>>> {
-    let task_of = |saved: &Saved| {
-        let out = saved.setting::<String>("out")?;
-        study?
-            .tasks
-            .iter()
-            .find(|task| task.digest.as_ref() == Some(&saved.run.digest) && Path::new(&out).ends_with(&task.name))
-    };
+    let task_of = |saved: &Saved| study?.tasks.iter().find(|task| task.made(saved));
     let results = results.iter().filter(|saved| saved.kind == kind);
     let mut arms = Vec::<Arm<T>>::new();
     for saved in results.clone() {
@@ -106,12 +99,4 @@ pub(crate) fn table(name: &'static str, rows: impl IntoIterator<Item = (String, 
     let rows: Vec<Vec<Cell>> = rows.into_iter().filter_map(row).collect();
     let shown = if rows.len() > CROWD { Shown::OnPage } else { Shown::Everywhere };
     (!rows.is_empty()).then(|| Table::new(name, shown, "arm, figure, mean, deviation, by_seed", rows))
-}
-
-/// The distinct items, in order of first appearance.
-pub(crate) fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    items.into_iter().fold(Vec::new(), |mut seen, item| {
-        seen.extend((!seen.contains(&item)).then_some(item));
-        seen
-    })
 }

@@ -98,7 +98,7 @@ impl Shelf {
         let bench = Bench::new(Some(first.id()), first.architecture(), self.options.device);
         let fingerprints = self.models.iter().map(|(checkpoint, origin)| Ok((checkpoint.fingerprint()?, origin)));
         let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
-        let mut job = bench.job(settings)?.depends("fingerprints", &fingerprints)?;
+        let mut job = bench.job(settings)?.marked("fingerprints", &fingerprints)?;
         // The checkpoints' paths do not affect the result, so they are left out of the digest.
         for setting in ["models", "checkpoint", "descendant"] {
             job = job.depends(setting, &())?;

@@ -1,15 +1,11 @@
 //! The command `lens`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, USUAL_POSITIONS, Verdict, page, run};
-use crate::Result;
 use crate::checkpoint::{Answer, Architecture, Prompt, Tokenizer};
 use crate::error::{require, setting};
+use crate::experiments::prelude::*;
 use crate::experiments::record::Positions;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{Form, PromptText, settings};
+use crate::settings::{Form, PromptText};
 
 settings! {
     /// The logit lens: which next token would each layer predict?

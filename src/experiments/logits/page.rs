@@ -83,7 +83,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> P
         Table::new("logits", Shown::OnPage, header, parts.iter().map(part_row)),
     ];
     let figures = vec![heads_figure(saved, outcome, &pairs), blocks_figure(saved, outcome)];
-    with_pairs(Page { answer, notes, tables, figures, ..Page::default() }, saved, &outcome.evidence, verdict)
+    with_pairs(Page { answer, notes, tables, figures, ..Page::default() }, &outcome.evidence, verdict)
 }
 
 fn heads_figure(saved: &Saved, outcome: &Outcome, pairs: &str) -> Figure {

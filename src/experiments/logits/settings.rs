@@ -1,14 +1,9 @@
 //! The command `logits`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, page, run};
-use crate::Result;
 use crate::experiments::cost::PROMPT_TOKENS;
 use crate::experiments::pairs::{PairSettings, PairVerdict, TokenizedPairs, Uneven, Yardstick};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::settings;
+use crate::experiments::prelude::*;
 
 settings! {
     /// Direct logit attribution: which heads and MLPs write the answer?
@@ -40,13 +35,13 @@ impl Experiment for Settings {
         Cost::Tokens(2.0 * PROMPT_TOKENS * workload.pairs)
     }
 
-    fn judge(&self, _: &Saved, outcome: &Outcome) -> PairVerdict {
-        outcome.evidence.judge(Yardstick::CleanMargin)
+    fn judge(&self, saved: &Saved, outcome: &Outcome) -> PairVerdict {
+        outcome.evidence.judge(Yardstick::CleanMargin, saved.run.dtype)
     }
 
     fn headlines(outcome: &Outcome, verdict: &PairVerdict) -> Vec<Headline> {
         let ends = outcome.low.as_ref().zip(outcome.high.as_ref()).map(|(low, high)| [low.total, high.total]);
-        vec![Headline::new("logit difference", outcome.clean.total).within(ends).remarking(verdict.remark())]
+        vec![verdict.qualify(Headline::new("logit difference", outcome.clean.total).within(ends))]
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> Page {

@@ -3,21 +3,18 @@
 pub(crate) mod pairs;
 
 use crate::checkpoint::Thinking;
-use crate::engine::Dtype;
-use crate::error::Spelling;
-use crate::error::{Message, set_to};
+use crate::engine::Kernels;
+use crate::error::{Message, Spelling, set_to};
 use crate::experiments::Keep;
-use crate::experiments::setup::{PromptSettings, settings_of};
+use crate::experiments::pairs::BF16_NOISE;
+use crate::experiments::setup::{Common, ProgramSettings, PromptSettings, settings_of};
 use crate::experiments::spelling::{FAR, OtherSpelling, Spelt};
 use crate::figures::{Heatmap, Page, Panel, Scale, counted, of_value, shell_word, visible};
 use crate::saved::{Run, Saved};
+use crate::settings::as_stored;
 use crate::tasks::TaskKind;
 use serde::Deserialize;
 
-/// A bootstrap over fewer samples than this is misleading.
-pub(crate) const FEW: usize = 10;
-/// About how far bf16 moves a change in margin: on SmolLM2-135M, by 0.07 to 0.09. See docs/cuda.md.
-const BF16_NOISE: f32 = 0.1;
 pub(crate) const EFFECT: &str = "An effect of 1 brings back the clean prompt's whole margin, and 0 none of it.";
 
 /// Gives an experiment's page what every page has: its title, its cautions, and where it came from.
@@ -33,7 +30,7 @@ pub(super) fn framed(mut page: Page, name: &str, saved: &Saved) -> Page {
 
     let Run { command, model, device, dtype, version, .. } = &saved.run;
     let revision = model.revision.as_ref().map_or(String::new(), |commit| format!(" at revision {commit}"));
-    let is_emulated = device == "cpu" && saved.setting("kernels") == Some(crate::engine::Kernels::Cuda);
+    let is_emulated = device == "cpu" && as_stored::<Common>(&saved.settings).kernels == Kernels::Cuda;
     let emulated = if is_emulated { ", CUDA kernels emulated" } else { "" };
     let facts = format!("{}{revision}; {device}, {dtype}{emulated}; chainprobe {version}", model.id);
     Page { origin: Some((command.clone(), facts)), ..page }
@@ -71,16 +68,16 @@ pub(crate) fn adapter_flags(saved: &Saved) -> String {
 }
 
 pub(crate) fn is_on_facts(saved: &Saved) -> bool {
-    saved.setting("task") == Some(TaskKind::Facts)
+    as_stored::<ProgramSettings>(&saved.settings).task == TaskKind::Facts
 }
 
 /// A command on the same model and task and with the same wording, without the adapter.
 pub(crate) fn command(saved: &Saved, name: &str, own_flags: &str) -> String {
-    let model = saved.setting::<String>("model").unwrap_or_else(|| saved.run.model.id.clone());
-    let is_python = saved.setting::<String>("format").is_none_or(|format| format == "python");
+    let Common { model, base_weights, .. } = as_stored(&saved.settings);
+    let is_python = as_stored::<ProgramSettings>(&saved.settings).format == ProgramSettings::default().format;
     let wording = flags(saved, if is_python { &["roots"] } else { &["format", "roots"] });
     let task = if is_on_facts(saved) { " --task facts" } else { "" };
-    let prompting = crate::settings::as_stored::<PromptSettings>(&saved.settings).settle(None, Thinking::Off);
+    let prompting = as_stored::<PromptSettings>(&saved.settings).settle(None, Thinking::Off);
     let typed = |(name, value): (&str, Option<String>)| {
         format!(
             " {}{}",
@@ -89,7 +86,7 @@ pub(crate) fn command(saved: &Saved, name: &str, own_flags: &str) -> String {
         )
     };
     let prompting: String = settings_of(&prompting).into_iter().map(typed).collect::<String>();
-    let base = if saved.setting("base_weights") == Some(true) { " --base-weights" } else { "" };
+    let base = if base_weights { " --base-weights" } else { "" };
     format!(
         "chainprobe {name} --model {}{base}{task}{wording}{prompting} {}",
         shell_word(&model),
@@ -115,18 +112,6 @@ pub(crate) fn keep_note(asked: Keep, keep: Keep) -> String {
             )
         }
     }
-}
-
-/// Warns of a result in bf16 that has changes in margin within ten times its noise. One such pair can spoil a mean.
-pub(crate) fn rounding_note(saved: &Saved, changes: impl Iterator<Item = f32>) -> Option<String> {
-    let limit = 10.0 * BF16_NOISE;
-    let changes: Vec<f32> = changes.collect();
-    let small = changes.iter().filter(|change| change.abs() < limit).count();
-    (saved.run.dtype == Dtype::Bf16 && small > 0).then(|| {
-        format!(
-            "In {small} of {} the margin changes by less than {limit:.1}, and on SmolLM2-135M bf16's rounding alone moves \
-             such a change by about {BF16_NOISE}. The effects may be partly noise: run again with {}.", counted(changes.len(), "pair"), set_to("dtype", "split"))
-    })
 }
 
 /// A heatmap with a column for each block, as `patch` has. The panels' cells are `[block][head]`.
@@ -162,4 +147,17 @@ pub(crate) fn ends<T>(ranked: &[T]) -> impl Iterator<Item = (usize, &T)> {
 /// The labels `first`, `first + 1` and so on.
 pub(crate) fn numbered(first: usize, count: usize) -> Vec<String> {
     (first..first + count).map(|number| number.to_string()).collect()
+}
+
+/// Warns that `small` of `pairs` changes in margin are near the noise of bf16, if any is.
+pub(crate) fn rounding_note(small: usize, pairs: usize) -> Option<String> {
+    (small > 0).then(|| {
+        format!(
+            "In {small} of {} the margin changes by less than {:.1}, and on SmolLM2-135M bf16's rounding alone moves \
+             such a change by about {BF16_NOISE}. The effects may be partly noise: run again with {}.",
+            counted(pairs, "pair"),
+            10.0 * BF16_NOISE,
+            set_to("dtype", "split")
+        )
+    })
 }

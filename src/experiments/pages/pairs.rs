@@ -1,18 +1,16 @@
 //! What a reader must know about a user's pairs before trusting any result on them.
 
-use super::{FEW, rounding_note};
-use crate::engine::Dtype;
+use super::rounding_note;
 use crate::error::set_to;
 use crate::experiments::MarginKind;
 use crate::experiments::pairs::{Doubt, Evidence, Measured, PairVerdict, Yardstick};
 use crate::figures::{Cell, Page, Shown, Table, counted, row, shortened, visible};
-use crate::saved::Saved;
-use crate::stats::{Estimate, mean};
+use crate::stats::{Estimate, FEW, mean};
 use crate::tasks::Pair;
 use crate::tasks::table::ranges;
 
 /// Adds the cautions, notes and table about the pairs to a page.
-pub(crate) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, verdict: &PairVerdict) -> Page {
+pub(crate) fn with_pairs(mut page: Page, evidence: &Evidence, verdict: &PairVerdict) -> Page {
     let Evidence { metric, skipped, pairs } = evidence;
     page.cautions.extend(left_out(skipped, "uneven"));
     page.cautions.extend(numbers_caution(pairs.iter().map(|measured| &measured.pair)));
@@ -29,12 +27,8 @@ pub(crate) fn with_pairs(mut page: Page, saved: &Saved, evidence: &Evidence, ver
             rows(&verdict.reversed)
         ));
     }
-    page.cautions.extend(few_note(pairs.len()));
-    page.notes.extend(precision_note(
-        saved,
-        *metric,
-        evidence.sizes(verdict.yardstick).into_iter().map(|size| size as f32),
-    ));
+    page.cautions.extend(few_note(verdict));
+    page.notes.extend(precision_note(verdict, *metric, pairs.len()));
 
     let rows = pairs.iter().map(|Measured { pair, row, clean_margin, corrupt_margin, .. }| {
         let [answer, foil] = [&pair.answer, &pair.foil].map(|text| Cell::Token(text.clone()));
@@ -132,18 +126,6 @@ pub(crate) fn margins_note(count: usize, [answer, foil]: [&str; 2], metric: Marg
     format!("{whose} answer is [{answer}] and its foil [{foil}]. The {average}margin{kind} {margins}.")
 }
 
-pub(crate) fn few_note(count: usize) -> Option<String> {
-    (2..FEW).contains(&count).then(|| format!("With fewer than {FEW} pairs, the intervals are too narrow to trust."))
-}
-
-pub(crate) fn precision_note(saved: &Saved, metric: MarginKind, changes: impl Iterator<Item = f32>) -> Option<String> {
-    match metric {
-        MarginKind::Margin => rounding_note(saved, changes),
-        MarginKind::Probability => (saved.run.dtype == Dtype::Bf16)
-            .then(|| format!("In bf16, small effects may be rounding: run again with {}.", set_to("dtype", "split"))),
-    }
-}
-
 /// Formats a value with any interval, as in `0.30` or `0.30; 95% interval 0.25 to 0.35`.
 pub(crate) fn in_words(value: f64, interval: Option<[f64; 2]>, interval_is_named: bool) -> String {
     let name = if interval_is_named { "95% interval " } else { "" };
@@ -151,14 +133,13 @@ pub(crate) fn in_words(value: f64, interval: Option<[f64; 2]>, interval_is_named
     format!("{value:.2}{interval}")
 }
 
-/// The flags that give another command the same pairs, if they came from a file.
-pub(crate) fn same_pairs(saved: &Saved) -> Option<String> {
-    saved.setting::<String>("pairs")?;
-    let is_usual = |name: &str, usual: &str| saved.setting::<String>(name).is_none_or(|own| own == usual);
-    let changed =
-        [("uneven", "refuse"), ("metric", "margin")].into_iter().filter(|(name, usual)| !is_usual(name, usual));
-    let changed = changed.map(|(name, _)| name);
-    let of_pairs =
-        super::flags(saved, &["pairs", "columns", "prompt_template"].into_iter().chain(changed).collect::<Vec<_>>());
-    Some(of_pairs + &super::adapter_flags(saved))
+pub(crate) fn few_note(verdict: &PairVerdict) -> Option<String> {
+    verdict.are_few.then(|| format!("With fewer than {FEW} pairs, the intervals are too narrow to trust."))
+}
+
+pub(crate) fn precision_note(verdict: &PairVerdict, metric: MarginKind, pairs: usize) -> Option<String> {
+    let note = rounding_note(verdict.near_rounding, pairs)?;
+    let of_probabilities =
+        format!("In bf16, small effects may be rounding: run again with {}.", set_to("dtype", "split"));
+    Some(if metric == MarginKind::Margin { note } else { of_probabilities })
 }

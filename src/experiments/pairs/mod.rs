@@ -20,6 +20,7 @@ use crate::settings::{PromptText, TableFile, choices, settings};
 use crate::tasks::table::{Columns, Rows};
 use crate::tasks::{Pair, WrittenPair, user};
 
+pub(crate) use verdict::{BF16_NOISE, near_rounding};
 pub use verdict::{Doubt, PairVerdict, Yardstick};
 
 settings! {

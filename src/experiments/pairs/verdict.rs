@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Evidence;
+use crate::engine::Dtype;
+use crate::experiments::Headline;
 use crate::experiments::restore::MarginKind;
 use crate::figures::of_value;
-use crate::stats::{Estimate, mean_with_interval};
+use crate::stats::{Estimate, FEW, mean_with_interval};
 
 /// The quantity that a result on pairs is measured against.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -44,9 +46,26 @@ pub struct PairVerdict {
     pub doubt: Option<Doubt>,
     /// The rows of the pairs whose yardstick has the opposite sign to the mean.
     pub reversed: Vec<usize>,
+    /// Whether there are intervals, and too few pairs for them to hold.
+    pub are_few: bool,
+    /// In bf16, how many pairs have a yardstick that rounding could spoil.
+    pub near_rounding: usize,
+}
+
+/// About how far bf16 moves a change in margin: on SmolLM2-135M, by 0.07 to 0.09. See docs/cuda.md.
+pub(crate) const BF16_NOISE: f32 = 0.1;
+
+/// In bf16, how many changes in margin are within ten times its noise. One such pair can spoil a mean.
+pub(crate) fn near_rounding(dtype: Dtype, changes: impl Iterator<Item = f32>) -> usize {
+    changes.filter(|change| dtype == Dtype::Bf16 && change.abs() < 10.0 * BF16_NOISE).count()
 }
 
 impl MarginKind {
+    /// The name of a headline that is a change in this kind of margin.
+    pub(crate) fn change(self) -> &'static str {
+        if self == Self::Margin { "change in margin" } else { "change in probability margin" }
+    }
+
     /// The size below which a margin, or a change in one, is too small to divide by.
     pub(crate) fn slight(self) -> f64 {
         match self {
@@ -63,6 +82,7 @@ impl PairVerdict {
         sizes: &[f64],
         rows: impl Iterator<Item = usize>,
         metric: MarginKind,
+        dtype: Dtype,
     ) -> Self {
         let size = mean_with_interval(sizes);
         let goes_both_ways = [1.0, -1.0].iter().all(|sign| sizes.iter().any(|size| sign * size > 0.0));
@@ -75,13 +95,17 @@ impl PairVerdict {
             _ => None,
         };
         let reversed = rows.zip(sizes).filter(|(_, own)| *own * size.value < 0.0).map(|(row, _)| row).collect();
-        Self { yardstick, size, doubt, reversed }
+        // The noise in a probability has not been measured, so every such pair counts.
+        let small = sizes.iter().map(|&size| if metric == MarginKind::Margin { size as f32 } else { 0.0 });
+        let are_few = (2..FEW).contains(&sizes.len());
+        Self { yardstick, size, doubt, reversed, are_few, near_rounding: near_rounding(dtype, small) }
     }
 
-    /// The caveat, if any, for a headline measured on these pairs.
-    pub(crate) fn remark(&self) -> Option<String> {
+    /// Adds to a headline whatever casts doubt on these pairs.
+    pub(crate) fn qualify(&self, headline: Headline) -> Headline {
         let what = if self.yardstick == Yardstick::Change { "change in margin" } else { "clean margin" };
-        self.doubt.map(|doubt| format!("the {what} is {}", of_value(&json!(doubt))))
+        let doubt = self.doubt.map(|doubt| format!("the {what} is {}", of_value(&json!(doubt))));
+        headline.remarking(doubt).if_few(self.are_few).if_rounded(self.near_rounding)
     }
 }
 
@@ -90,7 +114,7 @@ impl Evidence {
         if yardstick == Yardstick::Change { self.changes() } else { self.clean() }
     }
 
-    pub(crate) fn judge(&self, yardstick: Yardstick) -> PairVerdict {
-        PairVerdict::new(yardstick, &self.sizes(yardstick), self.pairs.iter().map(|pair| pair.row), self.metric)
+    pub(crate) fn judge(&self, yardstick: Yardstick, dtype: Dtype) -> PairVerdict {
+        PairVerdict::new(yardstick, &self.sizes(yardstick), self.pairs.iter().map(|pair| pair.row), self.metric, dtype)
     }
 }

@@ -1,17 +1,14 @@
 //! The command `patch`: its settings, its job, and the figures that sum it up.
 
 use super::{By, Direction, Layout, Method, Outcome, Verdict, page, run};
-use crate::Result;
 use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::SiteKind;
 use crate::error::{require, set_to, setting};
+use crate::experiments::MarginKind;
 use crate::experiments::pairs::{PairSettings, TokenizedPairs};
+use crate::experiments::prelude::*;
 use crate::experiments::restore::Patching;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{choices, distinct, settings};
+use crate::settings::{choices, distinct};
 
 const USUAL_CHECKS: usize = 10;
 
@@ -60,21 +57,14 @@ impl Experiment for Settings {
         Cost::Tokens(50.0 * workload.blocks * workload.pairs)
     }
 
-    fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict()
+    fn judge(&self, saved: &Saved, outcome: &Outcome) -> Verdict {
+        outcome.verdict(saved.run.dtype)
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
-        let remark = || verdict.pairs.remark();
-        let estimated = (outcome.method == Method::Gradient).then_some("a gradient's estimate");
-        let largest = outcome.largest_effect().map(|(row, column, effect)| {
-            let name = format!("largest {} effect", outcome.site);
-            Headline::new(&name, effect)
-                .within(outcome.pooling.interval(row, column))
-                .remarking(estimated)
-                .remarking(remark())
-        });
-        [Headline::of("change in margin", verdict.pairs.size).remarking(remark())].into_iter().chain(largest).collect()
+        let change = Headline::of(outcome.metric.change(), verdict.pairs.size);
+        let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::largest_effect);
+        [change].into_iter().chain(effects).map(|own| verdict.pairs.qualify(own)).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
@@ -99,7 +89,7 @@ impl Settings {
         if self.method == Method::Gradient {
             pairs.require_one_token(set_to("method", "gradient"), tokenizer)?;
         }
-        distinct(&self.site).into_iter().map(|site| Layout::new(site, self.by, shape, pairs)).collect()
+        distinct(self.site.clone()).into_iter().map(|site| Layout::new(site, self.by, shape, pairs)).collect()
     }
 
     pub(super) fn patching(&self) -> Patching {

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, Outcome, Patched};
+use super::{Checked, Method, Outcome, Patched};
+use crate::engine::Dtype;
+use crate::experiments::Headline;
+use crate::experiments::pages::cells;
 use crate::experiments::pairs::{PairVerdict, Yardstick};
 
 /// A pair is weak if its change is under this share of the median pair's, or goes the other way.
@@ -51,17 +54,30 @@ impl Outcome {
         self.pairs.iter().enumerate().map(|(index, pair)| (pair.row.unwrap_or(index), pair))
     }
 
-    /// The (row, column, effect) of the pooled cell of largest magnitude.
-    pub(super) fn largest_effect(&self) -> Option<(usize, usize, f64)> {
-        let effects = crate::experiments::pages::cells(self.pooled())
-            .filter_map(|(row, column, effect)| Some((row, column, (*effect)?)));
-        effects.max_by(|a, b| a.2.abs().total_cmp(&b.2.abs()))
+    /// The pooled effect of largest magnitude. If the gradient's estimates were checked, it is the largest exact one.
+    pub(super) fn largest_effect(&self) -> Option<Headline> {
+        let name = format!("largest {} effect", self.site);
+        let larger = |a: &f64, b: &f64| a.abs().total_cmp(&b.abs());
+        if let Some(exact) = self.checked.iter().map(|cell| cell.exact).max_by(|a, b| larger(&a.value, &b.value)) {
+            let headline = Headline::new(&name, exact.value).within(exact.interval());
+            return Some(headline.remarking(Some("exact, among the cells with the largest estimates")));
+        }
+        let effects = cells(self.pooled()).filter_map(|(row, column, effect)| Some((row, column, (*effect)?)));
+        let (row, column, effect) = effects.max_by(|a, b| larger(&a.2, &b.2))?;
+        let headline = Headline::new(&name, effect).within(self.pooling.interval(row, column));
+        Some(headline.noting(self.method == Method::Gradient, "a gradient's estimate"))
     }
 
-    pub(super) fn verdict(&self) -> Verdict {
+    pub(super) fn verdict(&self, dtype: Dtype) -> Verdict {
         let changes: Vec<f64> = self.pairs.iter().map(|pair| f64::from(pair.change)).collect();
         Verdict {
-            pairs: PairVerdict::new(Yardstick::Change, &changes, self.with_rows().map(|(row, _)| row), self.metric),
+            pairs: PairVerdict::new(
+                Yardstick::Change,
+                &changes,
+                self.with_rows().map(|(row, _)| row),
+                self.metric,
+                dtype,
+            ),
             weak: self.weak_pairs(),
             estimates: [self].into_iter().chain(&self.others).map(Self::accuracy).collect(),
         }

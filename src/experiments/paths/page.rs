@@ -1,8 +1,8 @@
 //! The page of `paths`.
 
 use super::{Outcome, Receiver};
-use crate::experiments::pages::pairs::{in_words, key_heads_note, same_pairs, uneven_note, with_pairs};
-use crate::experiments::pages::{by_head, command, ends};
+use crate::experiments::pages::pairs::{in_words, key_heads_note, uneven_note, with_pairs};
+use crate::experiments::pages::{adapter_flags, by_head, command, ends, flags};
 use crate::experiments::pairs::PairVerdict;
 use crate::experiments::strides::flag;
 use crate::figures::{Figure, Page, Panel, Scale, Shown, Table, counted, listed, row, shortened};
@@ -11,7 +11,7 @@ use crate::stats::{Ratio, mean};
 
 type Sender = (usize, usize, Ratio);
 
-pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> Page {
+pub(crate) fn page(settings: &super::Settings, saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> Page {
     let name = |Receiver { block, input, head }: &Receiver| format!("{block}.{head}.{}", input.site());
     let receivers = shortened(&outcome.receivers.iter().map(name).collect::<Vec<_>>().join(", "), 60);
     let receivers = if receivers.is_empty() { "the logits".into() } else { receivers };
@@ -56,8 +56,12 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> P
     let figure = Figure::new("paths", &format!("Paths to {receivers} in {}", saved.subject()), &caption, heatmap);
 
     let helpers = flag(&outcome.helpers());
-    let flags = same_pairs(saved).filter(|_| !helpers.is_empty() && !shrinking.is_empty());
-    let next = flags.map(|flags| command(saved, "paths", &format!("{flags} --to {helpers}"))).into_iter().collect();
+    let has_next = settings.pairs.pairs.is_some() && !helpers.is_empty() && !shrinking.is_empty();
+    let changed = crate::settings::changed(settings);
+    let mut of_pairs = vec!["pairs", "columns", "prompt_template", "uneven", "metric"];
+    of_pairs.retain(|name| changed.contains(name));
+    let same = flags(saved, &of_pairs) + &adapter_flags(saved);
+    let next = Vec::from_iter(has_next.then(|| command(saved, "paths", &format!("{same} --to {helpers}"))));
     let page = Page {
         title: format!("Paths to {receivers}"),
         answer,
@@ -67,5 +71,5 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> P
         next,
         ..Page::default()
     };
-    with_pairs(page, saved, &outcome.evidence, verdict)
+    with_pairs(page, &outcome.evidence, verdict)
 }

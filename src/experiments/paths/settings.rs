@@ -1,20 +1,17 @@
 //! The command `paths`: its settings, its job, and the figures that sum it up.
 
+use crate::experiments::prelude::*;
 use std::collections::BTreeSet;
 
 use super::{Outcome, Receiver, page, run};
-use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::SiteKind;
 use crate::engine::edges::Input;
 use crate::error::{require, setting};
+use crate::experiments::MarginKind;
 use crate::experiments::ablate::check_units;
 use crate::experiments::pairs::{PairSettings, PairVerdict, TokenizedPairs, Yardstick};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, MarginKind, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{Receivers, settings};
+use crate::settings::Receivers;
 use crate::stats::Ratio;
 
 settings! {
@@ -52,20 +49,20 @@ impl Experiment for Settings {
         Cost::Tokens(50.0 * workload.blocks * workload.pairs)
     }
 
-    fn judge(&self, _: &Saved, outcome: &Outcome) -> PairVerdict {
-        outcome.evidence.judge(Yardstick::CleanMargin)
+    fn judge(&self, saved: &Saved, outcome: &Outcome) -> PairVerdict {
+        outcome.evidence.judge(Yardstick::CleanMargin, saved.run.dtype)
     }
 
     fn headlines(outcome: &Outcome, verdict: &PairVerdict) -> Vec<Headline> {
         let strongest = |&(block, head, effect): &(usize, usize, Ratio)| {
             let headline = Headline::new("lowest effect of a sender", effect.value).within(effect.interval());
-            headline.remarking(Some(format!("head {block}.{head}"))).remarking(verdict.remark())
+            verdict.qualify(headline.remarking(Some(format!("head {block}.{head}, picked on these pairs"))))
         };
         outcome.ranked().first().map(strongest).into_iter().collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> Page {
-        page::page(saved, outcome, verdict)
+        page::page(self, saved, outcome, verdict)
     }
 }
 

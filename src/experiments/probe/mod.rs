@@ -16,7 +16,7 @@ use crate::engine::{Results, Site, Tensor};
 use crate::error::{message, require, set_to};
 use crate::random::Random;
 use crate::stats::ridge::{Fit, Ridge, is_dual};
-use crate::stats::{argmax, mean, r2_interval, wilson_in_groups};
+use crate::stats::{FEW, argmax, mean, r2_interval, wilson_in_groups};
 use crate::tasks::labels::{Labelled, Labels};
 use crate::tasks::table::Rows;
 use crate::{Error, Result};
@@ -90,13 +90,15 @@ pub struct Example {
 }
 
 /// What follows from an [`Outcome`].
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
     /// The layers that have the highest score.
     pub best_layers: Vec<usize>,
     /// Whether the best score's interval is above guessing, and the score beats shuffled labels at every layer.
     pub is_clear: bool,
+    /// Whether too few prompts, or groups of them, are held out to say much.
+    pub are_few: bool,
 }
 
 impl Outcome {
@@ -106,7 +108,7 @@ impl Outcome {
     }
 
     fn verdict(&self) -> Verdict {
-        let Some(best) = self.best() else { return Verdict { best_layers: Vec::new(), is_clear: false } };
+        let Some(best) = self.best() else { return Verdict::default() };
         // A perfect R² has no interval, and nor has any score in a result without `held_out_units`.
         let stands_alone = best.score == 1.0 || self.held_out_units.is_none();
         let low = best.interval.map(|[low, _]| low).or(stands_alone.then_some(best.score));
@@ -114,6 +116,7 @@ impl Outcome {
         Verdict {
             best_layers: self.layers.iter().filter(|other| other.score == best.score).map(|own| own.layer).collect(),
             is_clear: beats_guessing && self.layers.iter().all(|other| best.score > other.control),
+            are_few: self.held_out_units.is_some_and(|units| units < FEW),
         }
     }
 }

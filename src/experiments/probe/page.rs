@@ -2,9 +2,9 @@
 
 use super::{Layer, Outcome, Verdict};
 use crate::error::setting;
-use crate::experiments::pages::FEW;
 use crate::figures::{Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, counted, listed, row, shortened};
 use crate::saved::Saved;
+use crate::stats::FEW;
 use crate::tasks::table::ranges;
 
 pub(crate) fn score_name(outcome: &Outcome) -> &'static str {
@@ -46,7 +46,7 @@ fn answer(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Option<String>
     ))
 }
 
-fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome) -> Vec<String> {
+fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome, verdict: &Verdict) -> Vec<String> {
     let taken = if classes.is_empty() {
         "numbers".into()
     } else {
@@ -59,10 +59,10 @@ fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome) -> 
     )];
     match *held_out_units {
         Some(units) if examples.iter().any(|example| example.group.is_some()) => {
-            let doubt = if units < FEW { ", which is too few to say much" } else { "" };
+            let doubt = if verdict.are_few { ", which is too few to say much" } else { "" };
             notes.push(format!("No group is on both sides: the score rests on {}{doubt}.", counted(units, "group")));
         }
-        Some(units) if units < FEW => notes.push(format!("Fewer than {FEW} held-out prompts cannot say much.")),
+        Some(_) if verdict.are_few => notes.push(format!("Fewer than {FEW} held-out prompts cannot say much.")),
         _ => {}
     }
     notes.push("The best of many layers flatters a little, since it is picked on the prompts that score it.".into());
@@ -92,5 +92,5 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     let caption = "A ridge probe on the stream at each prompt's last token. Bars are 95% intervals.";
     let figure = Figure::new("probe", &format!("Probe on {}", saved.subject()), caption, chart);
     let answer = answer(saved, outcome, verdict).unwrap_or_default();
-    Page { answer, notes: notes(outcome), tables, figures: vec![figure], ..Page::default() }
+    Page { answer, notes: notes(outcome, verdict), tables, figures: vec![figure], ..Page::default() }
 }

@@ -2,13 +2,11 @@
 
 use super::{Data, Outcome, Probed, Verdict, check_prompts, fit, page};
 use crate::engine::Notes;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, Session, TableSettings, origin};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{TableFile, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::{TableSettings, origin};
+use crate::files;
+use crate::settings::TableFile;
 use crate::tasks::labels::{self, Labels};
-use crate::{Result, files};
 
 settings! {
     /// Linear probes on your own prompts: which layer's residual stream encodes the label?
@@ -62,7 +60,7 @@ impl Experiment for Settings {
             "no layer clearly reads the label".into()
         };
         let name = format!("best held-out {}", page::score_name(outcome));
-        vec![Headline::new(&name, best.score).within(best.interval).remarking(Some(remark))]
+        vec![Headline::new(&name, best.score).within(best.interval).remarking(Some(remark)).if_few(verdict.are_few)]
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

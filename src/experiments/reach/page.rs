@@ -2,14 +2,14 @@
 
 use super::{Baseline, Curve, Metric, Outcome, Settings, Verdict};
 use crate::error::{set_to, setting};
-use crate::experiments::pages::{FEW, adapter_flags, command, flags, is_on_facts};
+use crate::experiments::pages::{adapter_flags, command, flags, is_on_facts};
 use crate::experiments::{Accuracy, Item};
 use crate::figures::{
     Cell, Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, percent, row, shortened,
     visible,
 };
 use crate::saved::Saved;
-use crate::stats::{Bound, Estimate, Reach, mean};
+use crate::stats::{Bound, Estimate, FEW, Reach, mean};
 use crate::tasks::table::ranges;
 
 pub(crate) fn metric_name(metric: Metric) -> &'static str {
@@ -147,7 +147,7 @@ pub(crate) fn parts(subject: &str, outcome: &Outcome, verdict: &Verdict) -> Page
         None => notes.push("The programs have no `depth`, so there is no reach.".into()),
         _ => {}
     }
-    if curve.reach.is_some() && curve.depths.iter().any(|row| row.n < FEW) {
+    if verdict.are_few {
         notes.push(format!("With fewer than {FEW} programs at a depth, the interval on reach is too narrow to trust."));
     }
     let sides = [(if frozen.is_some() { "adapted " } else { "" }, curve)]

@@ -1,14 +1,11 @@
 //! The command `reach`: its settings, its job, and the figures that sum it up.
 
 use super::{ADAPTED, FROZEN, Metric, Outcome, Published, Verdict, page, published, run};
-use crate::Result;
 use crate::checkpoint::{Checkpoint, Prompting};
-use crate::experiments::setup::{Caller, Job, Measuring, ProgramSettings, Sample, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{List, settings};
-use crate::stats::Bound;
+use crate::experiments::prelude::*;
+use crate::experiments::setup::{ProgramSettings, Sample};
+use crate::settings::List;
+use crate::stats::Reach;
 use crate::tasks::Design;
 
 settings! {
@@ -60,16 +57,22 @@ impl Experiment for Settings {
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let metric = page::metric_name(outcome.metric);
-        let Some(reach) = outcome.curve.reach else {
-            return vec![Headline::of(&format!("{metric} accuracy"), verdict.overall)];
+        let headline = match outcome.curve.reach {
+            None => Headline::of(&format!("{metric} accuracy"), verdict.overall),
+            Some(Reach { value, low, high, bound, between, .. }) => {
+                let interval = (bound.is_none() && between.is_none()).then_some([low, high]);
+                let gap = between.map(|[near, far]| format!("interpolated between {near} and {far}"));
+                Headline::new(&format!("reach by {metric} accuracy"), value)
+                    .within(interval)
+                    .bounded(bound)
+                    .remarking(gap)
+            }
         };
-        let remark = match (reach.bound, reach.between) {
-            (Some(Bound::Lower), _) => Some("a lower bound".into()),
-            (Some(Bound::Upper), _) => Some("an upper bound".into()),
-            (None, gap) => gap.map(|[near, far]| format!("interpolated between {near} and {far}")),
-        };
-        let interval = remark.is_none().then_some([reach.low, reach.high]);
-        vec![Headline::new(&format!("reach by {metric} accuracy"), reach.value).within(interval).remarking(remark)]
+        vec![
+            headline
+                .noting(verdict.unbeaten_baseline.is_some(), "no better than one constant answer")
+                .if_few(verdict.are_few),
+        ]
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

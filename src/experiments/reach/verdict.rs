@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Curve, Metric, Outcome};
-use crate::stats::{Estimate, wilson};
+use crate::stats::{Estimate, FEW, wilson};
 
 /// An answer that is right less often than this is no baseline worth naming.
 const COMMON: f64 = 1.0 / 3.0;
@@ -20,6 +20,8 @@ pub struct Verdict {
     pub frozen_overall: Option<Estimate>,
     /// On the user's own prompts, a constant answer that beats chance and that the model does not clearly beat.
     pub unbeaten_baseline: Option<Baseline>,
+    /// Whether there is a reach, and some depth has too few programs for its interval to hold.
+    pub are_few: bool,
 }
 
 /// The baseline of always giving the commonest answer.
@@ -44,7 +46,8 @@ impl Outcome {
         let overall = accuracy(&self.curve);
         let are_own_prompts = self.curve.items.iter().all(|item| item.program.lines.is_empty());
         let unbeaten_baseline = self.baseline().filter(|baseline| are_own_prompts && overall.low <= baseline.share);
-        Verdict { overall, frozen_overall: self.frozen.as_ref().map(accuracy), unbeaten_baseline }
+        let are_few = self.curve.reach.is_some() && self.curve.depths.iter().any(|row| row.n < FEW);
+        Verdict { overall, frozen_overall: self.frozen.as_ref().map(accuracy), unbeaten_baseline, are_few }
     }
 
     fn baseline(&self) -> Option<Baseline> {

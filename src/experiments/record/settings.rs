@@ -1,19 +1,17 @@
 //! The command `record`: its settings, its job, and the figures that sum it up.
 
+use crate::experiments::prelude::*;
 use std::collections::BTreeMap;
 
 use super::{Outcome, Positions, page, read};
 use crate::checkpoint::{Architecture, Prompt};
 use crate::engine::{Site, SiteKind};
 use crate::error::{input, require, setting};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sample, Sampled, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{Form, List, PromptText, TableFile, distinct, settings};
+use crate::experiments::setup::{ProgramSettings, Sample, Sampled};
+use crate::files;
+use crate::settings::{Form, List, PromptText, TableFile, distinct};
 use crate::tasks::table::Rows;
 use crate::tasks::{Order, prompts};
-use crate::{Result, files};
 
 const USUAL: Sample = Sample { chains: 3, order: Order::Level, depths: &[3], n: 8 };
 static OTHER_SOURCES: [&str; 9] = ["data", "chains", "n", "order", "format", "shots", "programs", "roots", "depths"];
@@ -109,7 +107,7 @@ impl Settings {
             setting("layers"),
             setting("site")
         );
-        Ok(distinct(&sites.iter().map(|site| site.merged(shape)).collect::<Vec<_>>()))
+        Ok(distinct(sites.iter().map(|site| site.merged(shape))))
     }
 
     fn prompts(&mut self, session: &Session) -> Result<Rows<Prompt>> {

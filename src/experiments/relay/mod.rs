@@ -18,7 +18,7 @@ use strum::{EnumMessage, VariantArray};
 use super::Subject;
 use crate::error::input;
 use crate::stats::argmax;
-use crate::tasks::{Format, Program};
+use crate::tasks::{Format, Order, Program};
 use crate::{Error, Result};
 use probes::{Probes, Scored, Side};
 
@@ -107,6 +107,8 @@ pub struct Verdict {
     pub noise: f64,
     /// Whether `noise` reaches the 75% at which a line counts as readable.
     pub is_noisy: bool,
+    /// For each grid, why it may read well without any relay, or badly with one.
+    pub caveats: Vec<Option<String>>,
 }
 
 /// A grid's deepest front.
@@ -125,16 +127,33 @@ impl Grid {
         Peak { level: self.front.get(layer).copied().unwrap_or(1), layer }
     }
 
+    fn caveat(&self, order: Option<Order>) -> Option<&'static str> {
+        Some(match (self.target, self.token, order) {
+            (Target::Ancestor(1), Token::Pointer, _) => "the pointer's own token is the label",
+            (Target::Chain | Target::Root, Token::Last, _) => {
+                "every level has the same probe, so the front is 1 or the whole depth"
+            }
+            (Target::Chain, _, Some(Order::Chain | Order::Interleaved)) => {
+                "in this order a line's position gives away its chain, in whole or in part, and shuffled labels do not show that"
+            }
+            (_, _, Some(Order::Shuffled | Order::Reverse)) => {
+                "in this order a line may come before its parent, and then no model could know its chain there"
+            }
+            _ => return None,
+        })
+    }
+
     fn is_like(&self, other: &Self) -> bool {
         (self.target, self.token) == (other.target, other.token)
     }
 }
 
 impl Outcome {
-    fn verdict(&self) -> Verdict {
+    fn verdict(&self, order: Option<Order>) -> Verdict {
         let first = self.grids.iter().filter(|grid| grid.is_like(&self.grids[0]));
         let noise = first.flat_map(|grid| grid.control.iter().flatten().flatten()).copied().fold(0.0, f64::max);
-        Verdict { peaks: self.grids.iter().map(Grid::peak).collect(), noise, is_noisy: noise >= READABLE }
+        let caveats = self.grids.iter().map(|grid| grid.caveat(order).map(String::from)).collect();
+        Verdict { peaks: self.grids.iter().map(Grid::peak).collect(), noise, is_noisy: noise >= READABLE, caveats }
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Condition, Grid, Outcome, Peak, READABLE, Settings, Target, Token, Verdict};
+use super::{Condition, Grid, Outcome, Peak, READABLE, Target, Verdict};
 use crate::error::setting;
 use crate::experiments::pages::{cells, numbered};
 use crate::figures::{Explorer, Figure, Heatmap, Line, Mark, Page, Panel, Scale, Shown, Side, Table, percent, row};
 use crate::saved::Saved;
-use crate::tasks::Order;
 
 pub(crate) fn lower(value: impl std::fmt::Debug) -> String {
     format!("{value:?}").to_lowercase()
@@ -20,25 +19,7 @@ fn progress(grid: &Grid) -> String {
     }
 }
 
-/// Why a grid may read well without any relay, or badly with one.
-fn caveat(settings: &Settings, grid: &Grid) -> Option<String> {
-    let cause = match (grid.target, grid.token, settings.source.order) {
-        (Target::Ancestor(1), Token::Pointer, _) => "the pointer's own token is the label",
-        (Target::Chain | Target::Root, Token::Last, _) => {
-            "every level has the same probe, so the front is 1 or the whole depth"
-        }
-        (Target::Chain, _, Some(Order::Chain | Order::Interleaved)) => {
-            "in this order a line's position gives away its chain, in whole or in part, and shuffled labels do not show that"
-        }
-        (_, _, Some(Order::Shuffled | Order::Reverse)) => {
-            "in this order a line may come before its parent, and then no model could know its chain there"
-        }
-        _ => return None,
-    };
-    Some(format!("Take care with `{}` at `{}`: {cause}.", grid.target, lower(grid.token)))
-}
-
-pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
     // Each frozen grid, with its adapted one if there is one.
     let alike = |frozen: &Grid| outcome.grids.iter().filter(|grid| grid.is_like(frozen)).collect();
     let sets: Vec<Vec<&Grid>> =
@@ -59,13 +40,13 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
         outcome.programs.len().saturating_sub(outcome.train),
         percent(verdict.noise)
     )];
-    notes.extend(
-        outcome
-            .grids
-            .iter()
-            .filter(|grid| grid.condition == Condition::Frozen)
-            .filter_map(|grid| caveat(settings, grid)),
-    );
+    for (grid, cause) in
+        outcome.grids.iter().zip(&verdict.caveats).filter(|(own, _)| own.condition == Condition::Frozen)
+    {
+        notes.extend(
+            cause.iter().map(|cause| format!("Take care with `{}` at `{}`: {cause}.", grid.target, lower(grid.token))),
+        );
+    }
     if verdict.is_noisy {
         notes.push(format!("So noise alone can pass the front's 75% here: use a larger {}.", setting("n")));
     }

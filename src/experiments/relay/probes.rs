@@ -82,8 +82,8 @@ impl Place {
 
 impl<'a> Probes<'a> {
     pub fn new(subject: &Subject, programs: &'a [Program], format: &Format, settings: &Settings) -> Result<Self> {
-        let targets = distinct(&settings.target);
-        let tokens = distinct(&settings.token);
+        let targets = distinct(settings.target.clone());
+        let tokens = distinct(settings.token.clone());
         let seed = settings.measuring.common.seed;
         let train = training_rows(programs.len(), "programs")?;
         let tokenizer = subject.tokenizer();

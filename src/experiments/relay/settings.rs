@@ -1,12 +1,9 @@
 //! The command `relay`: its settings, its job, and the figures that sum it up.
 
 use super::{Grid, Outcome, Peak, Target, Token, Verdict, page, run};
-use crate::Result;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Sample, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{choices, parsed, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::{ProgramSettings, Sample};
+use crate::settings::{choices, parsed};
 use crate::tasks::Order;
 
 /// The paper's programs for a frozen model, and for one with an adapter.
@@ -57,25 +54,21 @@ impl Experiment for Settings {
     }
 
     fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict()
+        outcome.verdict(self.source.order)
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
-        let front = |(grid, peak): (&Grid, &Peak)| {
-            let name = format!(
-                "deepest front of {} at {}, {}",
-                grid.target,
-                page::lower(grid.token),
-                page::lower(grid.condition)
-            );
-            Headline::new(&name, peak.level as f64)
-                .remarking(verdict.is_noisy.then_some("shuffled labels can pass too"))
+        let front = |((grid, peak), caveat): ((&Grid, &Peak), &Option<String>)| {
+            let [token, condition] = [page::lower(grid.token), page::lower(grid.condition)];
+            let front =
+                Headline::new(&format!("deepest front of {} at {token}, {condition}", grid.target), peak.level as f64);
+            front.remarking(caveat.as_ref()).noting(verdict.is_noisy, "shuffled labels can pass too")
         };
-        outcome.grids.iter().zip(&verdict.peaks).map(front).collect()
+        outcome.grids.iter().zip(&verdict.peaks).zip(&verdict.caveats).map(front).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
-        page::page(self, saved, outcome, verdict)
+        page::page(saved, outcome, verdict)
     }
 }
 

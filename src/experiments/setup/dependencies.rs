@@ -93,7 +93,7 @@ impl JobBuilder<Session> {
     /// Marks a job that samples passages from the model. They begin differently if the model has a chat template.
     pub fn sampling(self) -> Result<Self> {
         let is_chat_model = self.model.checkpoint.tokenizer().template_source().is_some();
-        if is_chat_model { self.depends("opening", &"sentence") } else { Ok(self) }
+        if is_chat_model { self.marked("opening", &"sentence") } else { Ok(self) }
     }
 
     /// Marks a job on the user's own prompts, and adds notes on what could mislead about them.

@@ -142,8 +142,10 @@ pub(crate) struct JobBuilder<H> {
     kind: &'static str,
     fields: Fields,
     settings: Map<String, Value>,
-    /// Digests of content, by name. Each replaces the setting of that name in the job's digest, or is added to it.
+    /// Digests of content, each of which replaces the setting of its name in the job's digest.
     contents: BTreeMap<String, String>,
+    /// Digests of what changes the result and is no setting, such as the version.
+    marks: BTreeMap<&'static str, String>,
     replaceable: BTreeSet<&'static str>,
     /// The latest version given to [`JobBuilder::corrected_by`], or 0.
     method: u64,
@@ -212,6 +214,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
             fields: Fields::of::<E>(),
             settings: settings.to_json(),
             contents: BTreeMap::new(),
+            marks: BTreeMap::new(),
             replaceable: BTreeSet::new(),
             method: 0,
             writes: &[],
@@ -219,7 +222,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
             started: Instant::now(),
             is_whole: Box::new(|_, _, _| true),
         };
-        job.depends("version", &(VERSION, kind))
+        job.marked("version", &(VERSION, kind))
     }
 
     /// Counts the job's time from an earlier instant.
@@ -241,8 +244,13 @@ impl<H: JobModel + 'static> JobBuilder<H> {
     /// Digests `content` in place of a setting: a file's rows, say, which stay the same when it is saved in another way.
     /// Without this, a file is digested by its bytes.
     pub fn depends(mut self, setting: &str, content: &impl Serialize) -> Result<Self> {
-        let text = serde_json::to_vec(content).map_err(Error::failure)?;
-        self.contents.insert(setting.into(), files::digest(text));
+        self.contents.insert(setting.into(), digest_of(content)?);
+        Ok(self)
+    }
+
+    /// Digests something that is no setting. A setting of the same name is still digested beside it.
+    pub fn marked(mut self, name: &'static str, content: &impl Serialize) -> Result<Self> {
+        self.marks.insert(name, digest_of(content)?);
         Ok(self)
     }
 
@@ -255,7 +263,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
     pub fn corrected_by(mut self, method: u64) -> Result<Self> {
         self.method = self.method.max(method);
         let latest = self.method;
-        self.depends("method", &latest)
+        self.marked("method", &latest)
     }
 
     /// Adds notes to the result's `run.notes`, without duplicates.
@@ -329,6 +337,11 @@ impl<H: JobModel + 'static> JobBuilder<H> {
             essence.insert(name, if contents.is_empty() { value } else { json!(contents) });
         }
         essence.extend(self.contents.iter().map(|(name, digest)| (name.clone(), digest.as_str().into())));
+        for (&name, digest) in &self.marks {
+            if let Some(setting) = essence.insert(name.into(), digest.as_str().into()) {
+                essence.insert(format!("the setting {name}"), setting);
+            }
+        }
         Ok(files::digest(json!(essence).to_string()))
     }
 
@@ -343,4 +356,8 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         }
         inputs
     }
+}
+
+fn digest_of(content: &impl Serialize) -> Result<String> {
+    serde_json::to_vec(content).map(files::digest).map_err(Error::failure)
 }

@@ -1,4 +1,4 @@
-//! From an experiment's settings to a [`Job`]: all that identifies a result, and the work that makes it.
+//! From an experiment's settings to a `Job`: all that identifies a result, and the work that makes it.
 //!
 //! Nothing here writes a file. `runs` does that with the job.
 

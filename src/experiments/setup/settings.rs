@@ -12,7 +12,7 @@ pub(super) const MOST_PROGRAMS: usize = MAX_ROWS;
 settings! {
     /// The settings of every command that runs a model.
     pub struct Common in "Model" {
-        /// An alias (see `chainprobe models`), a Hugging Face id owner/name[@revision], or a folder
+        /// An alias (see `chainprobe models`), a Hugging Face id `owner/name[@revision]`, or a folder
         pub model: ModelName = DEFAULT_MODEL.into(),
         /// Run the base weights alone, if the model's folder also holds a PEFT adapter
         pub base_weights: bool,

@@ -1,13 +1,10 @@
 //! The command `strides`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, PARENT_SCORE, Select, USUAL, Verdict, page, run};
-use crate::Result;
 use crate::experiments::pages::cells;
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{choices, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::ProgramSettings;
+use crate::settings::choices;
 
 choices!(Select);
 

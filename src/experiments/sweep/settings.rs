@@ -3,13 +3,10 @@
 use super::command::{Sweep, at_layer};
 use super::search::TRIES;
 use super::{Bracket, LAYERS_AROUND, Outcome, Verdict, page};
-use crate::Result;
 use crate::error::{require, setting, switch};
-use crate::experiments::setup::{Caller, Job, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload, cutoff, train};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{List, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::{cutoff, train};
+use crate::settings::List;
 use crate::stats::Bound;
 
 const MOST_RUNS: usize = 1000;
@@ -98,14 +95,18 @@ impl Experiment for Settings {
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let last_working = outcome.bracket.map(|Bracket { last_working, first_failing }| {
-            let failing = first_failing.map_or("the highest tested".into(), |layer| format!("fails at {layer}"));
-            let doubt =
-                (verdict.may_be_guessing || verdict.rests_on_noise).then_some("the gain may be noise or guessing");
-            Headline::new("last working layer", last_working as f64).remarking(Some(failing)).remarking(doubt)
+            Headline::new("last working layer", last_working as f64)
+                .bounded(first_failing.is_none().then_some(Bound::Lower))
+                .remarking(first_failing.map(|layer| format!("fails at {layer}")))
+                .noting(verdict.may_be_guessing || verdict.rests_on_noise, "the gain may be noise or guessing")
+                .noting(outcome.confirmed() == Some(false), "the seeds disagree")
         });
-        let best = outcome.layers.iter().map(|layer| layer.reach).reduce(f64::max);
-        let is_bound = outcome.layers.iter().flat_map(|layer| &layer.runs).any(|run| run.bound == Some(Bound::Lower));
-        let best = best.map(|reach| Headline::new("best reach", reach).remarking(is_bound.then_some("a lower bound")));
+        let best = outcome.layers.iter().max_by(|a, b| a.reach.total_cmp(&b.reach)).map(|best| {
+            Headline::new("best gain in reach", best.reach - outcome.frozen_reach)
+                .bounded(best.runs.iter().find_map(|run| run.bound))
+                .noting(outcome.bracket.is_none(), "no layer works")
+                .noting(verdict.has_no_room, "the depths tested leave no room to gain")
+        });
         last_working.into_iter().chain(best).collect()
     }
 

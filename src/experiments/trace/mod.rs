@@ -108,6 +108,14 @@ struct Players {
     positions: BTreeMap<usize, usize>,
 }
 
+/// What follows from an [`Outcome`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// In bf16, how many pairs have a change in margin that rounding could spoil.
+    pub near_rounding: usize,
+}
+
 /// Traces one kind of change, by the settings `change`, `level`, `depth`, `n` and `keep`.
 pub fn run(subject: &Subject, programs: &Programs, settings: &Settings) -> Result<Outcome> {
     subject.accept(settings, "change level depth n keep")?;

@@ -1,6 +1,6 @@
 //! The page of `trace`.
 
-use super::{Outcome, Part, Role, Settings};
+use super::{Outcome, Part, Role, Settings, Verdict};
 use crate::experiments::pages::{EFFECT, filled, keep_note, rounding_note};
 use crate::figures::{Cell, Figure, Heatmap, Mark, Page, Panel, Scale, Shown, Table, counted, row, visible};
 use crate::saved::Saved;
@@ -14,7 +14,7 @@ fn line_name(role: &Role) -> String {
     }
 }
 
-pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Page {
+pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
     let Outcome { roles, leaves, arrives, pairs, tried, keep } = outcome;
     let changed = roles.iter().position(|role| role.changed);
     let what = match changed.and_then(|index| roles[index].level) {
@@ -30,7 +30,7 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Pag
     );
     let mut notes =
         vec![format!("{} kept of {tried} tried. {}", counted(pairs.len(), "pair"), keep_note(settings.keep, *keep))];
-    notes.extend(rounding_note(saved, pairs.iter().map(|pair| pair.change)));
+    notes.extend(rounding_note(verdict.near_rounding, pairs.len()));
 
     let labels = roles
         .iter()

@@ -1,16 +1,15 @@
 //! The command `trace`: its settings, its job, and the figures that sum it up.
 
+use crate::experiments::prelude::*;
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
 
-use super::{Outcome, page, run};
-use crate::Result;
+use super::{Outcome, Verdict, page, run};
 use crate::error::{require, set_to};
-use crate::experiments::setup::{Caller, Job, Measuring, Product, ProgramSettings, Session};
-use crate::experiments::{Cost, Experiment, Headline, Keep, Workload, cutoff};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{choices, settings};
+use crate::experiments::pairs::near_rounding;
+use crate::experiments::setup::ProgramSettings;
+use crate::experiments::{Keep, cutoff};
+use crate::settings::choices;
 use crate::tasks::Change;
 
 /// The level of the first pointer.
@@ -57,7 +56,7 @@ impl Experiment for Settings {
     const KIND: &'static str = "trace";
     const TITLE: &'static str = "Restoration trace";
     type Outcome = Outcome;
-    type Verdict = ();
+    type Verdict = Verdict;
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let session = Session::patching(caller, &mut self.measuring)?;
@@ -74,16 +73,21 @@ impl Experiment for Settings {
         Cost::Tokens(workload.blocks * tokens.powi(2) / self.source.n.unwrap_or(cutoff::USUAL.n) as f64 / 10.0)
     }
 
-    fn judge(&self, _: &Saved, _: &Outcome) {}
-
-    fn headlines(outcome: &Outcome, _: &()) -> Vec<Headline> {
-        let layers =
-            [("layer of leaving the token", outcome.leaves), ("layer of reaching the last token", outcome.arrives)];
-        layers.into_iter().filter_map(|(name, layer)| Some(Headline::new(name, layer? as f64))).collect()
+    fn judge(&self, saved: &Saved, outcome: &Outcome) -> Verdict {
+        Verdict { near_rounding: near_rounding(saved.run.dtype, outcome.pairs.iter().map(|pair| pair.change)) }
     }
 
-    fn page(&self, saved: &Saved, outcome: &Outcome, _: &()) -> Page {
-        page::page(self, saved, outcome)
+    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
+        let layers =
+            [("layer of leaving the token", outcome.leaves), ("layer of reaching the last token", outcome.arrives)];
+        layers
+            .into_iter()
+            .filter_map(|(name, layer)| Some(Headline::new(name, layer? as f64).if_rounded(verdict.near_rounding)))
+            .collect()
+    }
+
+    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+        page::page(self, saved, outcome, verdict)
     }
 }
 

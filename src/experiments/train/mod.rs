@@ -24,6 +24,7 @@ use crate::Result;
 use crate::engine::optimizer::{AdamW, Saved};
 use crate::engine::{Adapter, AdapterLoss, Example, LoadedAdapter, Model, Terms, Weighting};
 use crate::error::{failure, input, require, setting};
+use crate::experiments::ProgramSettings;
 use crate::random::Random;
 use crate::stats::mean;
 use crate::tasks::Programs;
@@ -90,7 +91,11 @@ pub fn run(
     adapter: &mut Adapter,
     settings: &Settings,
 ) -> Result<Vec<Step>> {
-    subject.accept(settings, "steps batch lr max_depth kl text_batch loops")?;
+    let of_loop = if adapter.band().is_some() { "loops" } else { "" };
+    subject.accept(settings, &format!("steps batch lr max_depth kl text_batch {of_loop}"))?;
+    // The default learning rate and depth follow the adapter and the programs that are given.
+    let source = ProgramSettings { task: programs.design.task, ..settings.source.clone() };
+    let settings = &Settings { kind: adapter.kind(), source, ..settings.clone() };
     require!(settings.reentries() > 0, "{} must be at least 1 in training", setting("loops"));
     require!(settings.kl == 0.0 || !passages.is_empty(), "the KL penalty needs passages");
     let mut looped = Vec::new();

@@ -1,16 +1,14 @@
 //! The command `train`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, Verdict, page};
-use crate::Result;
 use crate::engine::{Adapter, AdapterKind};
 use crate::error::setting;
 use crate::experiments::cost::WITH_ADAPTER;
+use crate::experiments::prelude::*;
 use crate::experiments::reach::ADAPTED;
-use crate::experiments::setup::{Caller, Common, Job, LoopSettings, ProgramSettings, PromptSettings, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload, answer, reach};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{AdapterFile, Fields, List, TableFile, TextFile, settings};
+use crate::experiments::setup::{Common, LoopSettings, ProgramSettings, PromptSettings};
+use crate::experiments::{answer, reach};
+use crate::settings::{AdapterFile, Fields, List, TableFile, TextFile};
 use crate::tasks::TaskKind;
 
 // The defaults are the paper's.
@@ -112,28 +110,15 @@ impl Experiment for Settings {
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
-        let mut headlines = Vec::new();
-        headlines.extend(
-            outcome
-                .evaluation
-                .iter()
-                .zip(&verdict.evaluation)
-                .flat_map(|(own, verdict)| reach::Settings::headlines(own, verdict)),
-        );
-        headlines.extend(
-            outcome
-                .answers
-                .iter()
-                .zip(&verdict.answers)
-                .flat_map(|(own, verdict)| answer::Settings::headlines(own, verdict)),
-        );
-        headlines.extend(
-            outcome
-                .perplexity
-                .iter()
-                .map(|own| Headline::new("perplexity, adapted over frozen", own.adapted / own.frozen)),
-        );
-        headlines
+        let on_chains = outcome.evaluation.iter().zip(&verdict.evaluation);
+        let on_questions = outcome.answers.iter().zip(&verdict.answers);
+        let ratio = outcome
+            .perplexity
+            .iter()
+            .map(|own| Headline::new("perplexity, adapted over frozen", own.adapted / own.frozen));
+        let reach = on_chains.flat_map(|(own, verdict)| reach::Settings::headlines(own, verdict));
+        let answers = on_questions.flat_map(|(own, verdict)| answer::Settings::headlines(own, verdict));
+        reach.chain(answers).chain(ratio).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

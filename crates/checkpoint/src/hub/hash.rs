@@ -6,9 +6,8 @@ use std::path::Path;
 
 use sha1::{Digest, Sha1};
 
-use crate::content;
 use crate::files::hex;
-use crate::{Error, Progress, Result};
+use crate::{Error, Progress, Result, content};
 
 pub(super) enum Hash {
     /// The SHA-256 of a large file, such as weights.

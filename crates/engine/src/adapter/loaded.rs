@@ -3,12 +3,11 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::{Adapter, Form, Spec};
-use crate::Result;
 use crate::block::Projection;
 use crate::checkpoint::Architecture;
 use crate::edit::{Action, Change};
 use crate::linear::Update;
-use crate::{Gradients, Model, Parameter, SiteKind};
+use crate::{Gradients, Model, Parameter, Result, SiteKind};
 
 /// The lower bound to which rms(h) is clamped.
 const RMS_FLOOR: f64 = 1e-6;

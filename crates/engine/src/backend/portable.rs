@@ -6,8 +6,10 @@
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
-use super::{Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Weight};
-use super::{indices, rope_by, select, soft_cap, soft_cap_back, to_host, upload};
+use super::{
+    Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Weight, indices, rope_by, select, soft_cap, soft_cap_back,
+    to_host, upload,
+};
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::edit::CutMode;

@@ -8,10 +8,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
 
-use crate::Result;
-use crate::SiteKind;
 use crate::checkpoint::{Architecture, QkNorm};
 use crate::error::require;
+use crate::{Result, SiteKind};
 
 /// A component that writes to the residual stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

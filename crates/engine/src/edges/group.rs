@@ -9,12 +9,11 @@ use candle_core::Tensor;
 
 use super::writes::Writes;
 use super::{EdgePair, Source, Wiring};
-use crate::Result;
 use crate::backend::Qkv;
 use crate::block::{Block, Finished, Projected};
 use crate::embed::TokenAt;
 use crate::layout::{Attention, Layout, NONE};
-use crate::{Choice, SiteKind};
+use crate::{Choice, Result, SiteKind};
 
 pub(super) struct Group<'a> {
     pub wiring: &'a Wiring<'a>,

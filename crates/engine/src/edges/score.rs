@@ -12,10 +12,9 @@ use candle_core::{DType, Tensor};
 use super::group::{Group, Step, unedited};
 use super::writes::{SLAB, Writes};
 use super::{Destination, EdgePair, Input, Wiring, differing_rows};
-use crate::Gradients;
-use crate::Result;
 use crate::backend::{Weight, each, to_host};
 use crate::linear::normed_back;
+use crate::{Gradients, Result};
 
 /// The backward pass of the runs whose gradients are averaged.
 struct Scorer<'a> {

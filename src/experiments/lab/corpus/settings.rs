@@ -1,12 +1,8 @@
 //! The command `lab corpus`: its settings and its job.
 
 use super::{FILE, Outcome, page, run};
-use crate::Result;
-use crate::experiments::setup::{Caller, Common, Job, Product, Session};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::settings;
+use crate::experiments::prelude::*;
+use crate::experiments::setup::Common;
 
 settings! {
     /// Sample passages from a pretrained model, as a stand-in for a corpus

@@ -1,20 +1,18 @@
 //! The command `lab graft`: its settings and its job.
 
+use crate::experiments::prelude::*;
 use std::sync::Arc;
 
 use super::{Damage, DonorTest, Outcome, Verdict, graft, page};
+use crate::Progress;
 use crate::engine::Device;
 use crate::error::{input, message, require, setting};
 use crate::experiments::lab::device::Bench;
 use crate::experiments::lab::net::{Net, Part, resize};
 use crate::experiments::lab::settings::{FreshSettings, Opened, TaskSettings, open, reshaped};
 use crate::experiments::lab::tasks::{Kind, Task};
-use crate::experiments::setup::{Caller, Job, Output, Product};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{CheckpointName, settings};
-use crate::{Progress, Result};
+use crate::experiments::setup::Output;
+use crate::settings::CheckpointName;
 
 /// The word given in place of a donor for a randomly initialised part.
 const RANDOM: &str = "random";

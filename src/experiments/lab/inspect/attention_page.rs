@@ -71,7 +71,7 @@ fn projections(Attention { heads, projection, states, tests, .. }: &Attention, m
         Figure::new("heads-by-block", "The heads, by block", &caption, by_block),
         Figure::new("heads-by-cluster", "The heads, by their k-means cluster", &caption, by_cluster),
     ];
-    for layer in crate::settings::distinct(&[states.len() / 2, states.len().saturating_sub(1)]) {
+    for layer in crate::settings::distinct([states.len() / 2, states.len().saturating_sub(1)]) {
         let Some(states) = states.get(layer) else { continue };
         let condition = |index: usize| index * tests.len() / states.points.len();
         let chart = scatter(states, |index| Some((condition(index), tests.get(condition(index))?.condition.clone())));

@@ -1,15 +1,13 @@
 //! The command `lab inspect`: its settings, its job and its headline numbers.
 
 use super::{Inspected, Outcome, attention, page, run};
+use crate::Progress;
 use crate::error::{message, setting};
 use crate::experiments::lab::shelf::{SampleSettings, Shelf};
 use crate::experiments::lab::tasks::Kind;
-use crate::experiments::setup::{Caller, Job, Output, Product};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{CheckpointName, settings};
-use crate::{Progress, Result};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::Output;
+use crate::settings::CheckpointName;
 
 settings! {
     /// Statistics of any model's weight matrices, and of a lab model's attention

@@ -92,8 +92,7 @@ fn total(results: &Results, metrics: &[Read<Score>]) -> Result<f64> {
 mod tests {
     use super::*;
     use crate::checkpoint::Checkpoint;
-    use crate::engine::engines;
-    use crate::engine::{Example, Site, Tensor};
+    use crate::engine::{Example, Site, Tensor, engines};
     use crate::random::Random;
 
     #[test]

@@ -1,15 +1,12 @@
 //! The command `lab prune`: its settings, its job and its headline numbers.
 
 use super::{Outcome, Test, Trained, Verdict, page, run};
-use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::error::{require, setting};
 use crate::experiments::lab::shelf::{SampleSettings, Shelf, is_unrelated};
-use crate::experiments::setup::{Caller, Job, Output, Product};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{CheckpointName, settings};
+use crate::experiments::prelude::*;
+use crate::experiments::setup::Output;
+use crate::settings::CheckpointName;
 
 settings! {
     /// Find the attention heads that a lab model's task needs, and test them in a fine-tuned copy

@@ -2,9 +2,10 @@
 
 use super::{Outcome, Settings};
 use crate::error::setting;
-use crate::experiments::lab::arms::{Arm, BARS, Spread, distinct, table};
+use crate::experiments::lab::arms::{Arm, BARS, Spread, table};
 use crate::experiments::lab::demonstrations::Test;
 use crate::figures::{Chart, Figure, Page, Series, Shown, Style, Table, row};
+use crate::settings::distinct;
 
 const NAME: &str = "demonstrations";
 

@@ -1,5 +1,6 @@
 //! The command `lab train`: its settings, its job and its headline numbers.
 
+use crate::experiments::prelude::*;
 use std::path::Path;
 
 use super::{Outcome, Protocol, Test, page, periodic, run};
@@ -10,12 +11,9 @@ use crate::experiments::lab::net::{DEVIATION, Family, Net, Part, Shape};
 use crate::experiments::lab::pace::{Pace, Schedule};
 use crate::experiments::lab::settings::{FreshSettings, TaskSettings, open, reshaped};
 use crate::experiments::lab::tasks::Kind;
-use crate::experiments::setup::{Caller, Job, Output, Product, SubJobs};
-use crate::experiments::{Cost, Experiment, Headline, Workload};
-use crate::figures::Page;
-use crate::saved::Saved;
-use crate::settings::{CheckpointName, choices, settings};
-use crate::{Error, Result, files};
+use crate::experiments::setup::{Output, SubJobs};
+use crate::settings::{CheckpointName, choices};
+use crate::{Error, files};
 
 /// The files of a checkpoint.
 const FILES: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
@@ -146,7 +144,7 @@ impl Experiment for Settings {
         let job = Bench::making(&net, options.device).job(&self)?.depends("text", &task.text_digest)?;
         let mut job = job.depends("from", &parent.as_ref().map(|parent| &parent.fingerprint))?;
         if self.task == Kind::Chains {
-            job = job.depends("curriculum", &task.curriculum().stages)?;
+            job = job.marked("curriculum", &task.curriculum().stages)?;
         }
         let checked = self.clone();
         let has_checkpoints = move |saved: &Saved, folder: &Path, _: &dyn SubJobs| {

@@ -7,7 +7,6 @@ use crate::experiments::pages::pairs::{
 };
 use crate::experiments::patch::{Accuracy, Method, Outcome, Patched, Verdict, Weak};
 use crate::figures::{counted, shortened, visible};
-use crate::saved::Saved;
 use crate::stats::mean;
 
 pub(super) fn cautions(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
@@ -21,7 +20,7 @@ pub(super) fn cautions(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
     cautions
 }
 
-pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
+pub(super) fn notes(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
     let pairs = &outcome.pairs;
     let mut notes: Vec<String> = margins_note(outcome).into_iter().chain(verdict.weak.iter().map(weak_note)).collect();
     if let Some(roles) = &outcome.pooling.roles {
@@ -50,8 +49,8 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<
     if kinds().any(|own| own.pairs.iter().any(|pair| pair.effect.is_empty())) {
         notes.push("The pairs' own effects are too many to keep, so only the pooled ones are saved.".into());
     }
-    notes.extend(few_note(pairs.len()));
-    notes.extend(precision_note(saved, outcome.metric, pairs.iter().map(|pair| pair.change)));
+    notes.extend(few_note(&verdict.pairs));
+    notes.extend(precision_note(&verdict.pairs, outcome.metric, pairs.len()));
     notes
 }
 

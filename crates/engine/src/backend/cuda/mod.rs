@@ -16,11 +16,10 @@ mod vocabulary;
 use candle_core::{DType, Device, Tensor};
 
 use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Weight, is_identity};
-use crate::Prediction;
-use crate::Result;
 use crate::checkpoint::Activation;
 use crate::dropout::Mask;
 use crate::layout::Attention;
+use crate::{Prediction, Result};
 use driver::Argument::{self, In, Null, Out, Real, Size};
 use driver::{Driver, Grid};
 use launch::{Sources, WARP, aligned, alike, check_rows};

@@ -6,10 +6,9 @@ use candle_core::Tensor;
 
 use super::Cuda;
 use super::launch::Sources;
-use crate::CutMode;
 use crate::error::failure;
 use crate::layout::{Attention, NONE, SEGMENT, Segment};
-use crate::{Error, Result};
+use crate::{CutMode, Error, Result};
 
 /// `TILE` in tile.cuh: the most queries in a segment, and the keys that are scored at once.
 pub(super) const TILE: usize = 32;

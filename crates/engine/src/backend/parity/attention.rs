@@ -6,13 +6,12 @@ use candle_core::{DType, Tensor};
 use proptest::prelude::*;
 
 use super::{Tested, gap, noise, tested};
-use crate::CutMode;
-use crate::Result;
 use crate::backend::{Backend, Cpu, Qkv, to_host};
 use crate::checkpoint::Rope;
 use crate::dropout::{Mask, derive};
 use crate::layout::{Attention, Cut, Layout, NONE};
 use crate::random::Random;
+use crate::{CutMode, Result};
 
 const MODES: [CutMode; 3] = [CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched];
 
