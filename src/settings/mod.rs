@@ -37,6 +37,9 @@ pub trait Settings: Part + Default + Clone + Send + 'static {
 
     /// Changes one setting by its name, in whichever group it is. The value is written as in a recipe.
     fn set(&mut self, name: &str, value: impl Serialize) -> Result<()> {
+        // JSON would read such a number as null, and so as the default.
+        let is_finite = toml::Value::try_from(&value).ok().and_then(|own| own.as_float()).is_none_or(f64::is_finite);
+        require!(is_finite, "`{name}` must be a finite number");
         let value = serde_json::to_value(value).map_err(|e| input!("`{name}` cannot be read: {e}"))?;
         let mut slots = slots(self);
         match slots.iter_mut().find(|slot| slot.field.name == name) {

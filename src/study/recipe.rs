@@ -123,6 +123,15 @@ impl Published {
     }
 }
 
+/// Whether a value holds TOML's `nan` or `inf`. JSON reads them as null, which would leave a setting at its default.
+fn has_null(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_null),
+        Value::Object(table) => table.values().any(has_null),
+        other => other.is_null(),
+    }
+}
+
 pub(super) fn names() -> String {
     BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
 }
@@ -149,6 +158,7 @@ impl Recipe {
                 let name = key.get_ref().replace('-', "_");
                 let place = place(key.span().start);
                 require!(!entries.contains_key(&name), "{place}: `{name}` is given twice");
+                require!(!has_null(&value), "{place}: `{name}` must be a finite number");
                 entries.insert(name, Entry { value, place });
             }
             Ok(entries)

@@ -123,6 +123,7 @@ fn typed_settings_give_the_command_lines_result_in_a_folder_and_in_memory() {
     // `run` is handed its model and its pairs, so it refuses settings that name others.
     assert_says(&patch::run(&subject, &pairs, &settings).unwrap_err().to_string(), &["--pairs is not read"]);
     let mut beyond = circuit::Settings::default();
+    assert!(beyond.set("edges", f64::NAN).is_err());
     beyond.steps = 1001;
     assert!(circuit::run(&subject, &pairs, &beyond).is_err() && Command::of(beyond).is_err());
 

@@ -164,6 +164,8 @@ fn a_recipe_is_checked_whole_with_the_line_of_each_error() {
         ("\"train\" }", "\"trian\" }", "line 18: no earlier step"),
         ("\"reach\"", "\"raech\"", "line 17"),
         ("kl = 0", "kl = nan", "line 13"),
+        ("kl = 0", "lr = inf", "line 13"),
+        ("[0, 1]", "[0, nan]", "line 6"),
         ("n = 2", "m = 2", "line 3"),
         ("[0, 1]", "0", "line 6"),
     ];

@@ -97,11 +97,7 @@ pub(crate) fn gap_command(saved: &Saved, outcome: &Outcome, own_flags: &str) -> 
     let earlier: Vec<usize> = outcome.curve.depths.iter().filter_map(|row| row.depth).filter(|&d| d < near).collect();
     let earlier = if earlier.is_empty() { String::new() } else { ranges(&earlier).replace(' ', "") + "," };
     let design = flags(saved, &["chains", "order", "shots", "n", "seed"]);
-    Some(command(
-        saved,
-        "reach",
-        &format!("{own_flags}{design} {}-{far}", set_to("depths", format!("{earlier}{near}"))),
-    ))
+    Some(command(saved, "reach", &format!("{own_flags}{design} --depths {earlier}{near}-{far}")))
 }
 
 /// Each program's scores, with the frozen model's if there is an adapter. `rows` has their rows in the user's file.

@@ -313,9 +313,9 @@ impl Columns {
         };
         require!(
             lacking.is_empty(),
-            "it needs {}, and has {found}; say which is which with {}",
+            "it needs {}, and has {found}; say which is which with {}{or_template}",
             required(needs),
-            set_to("columns", format!("{}{or_template}", example.join(",")))
+            set_to("columns", example.join(","))
         );
         Ok(roles)
     }

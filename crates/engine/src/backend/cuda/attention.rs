@@ -10,10 +10,10 @@ use super::driver::Grid;
 use super::launch::{aligned, alike};
 use super::tables::{TILE, Tables};
 use super::{Cuda, mask_arguments};
+use crate::Result;
 use crate::backend::{Backend, Qkv};
 use crate::error::failure;
 use crate::layout::{Attention, NONE};
-use crate::{Error, Result};
 
 /// The block size and the side of a tensor-core square. They mirror `TILE_THREADS` and `SQUARE` in tile.cuh.
 const THREADS: usize = 128;

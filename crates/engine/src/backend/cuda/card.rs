@@ -18,9 +18,9 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Storage, Tensor};
 
 use super::driver::{Argument, Driver, Gemm, Grid, Operand};
+use crate::Result;
 use crate::error::failure;
 use crate::runtime::{BF16_CAPABILITY, Gpu};
-use crate::{Error, Result};
 
 /// `kernels.cu` as build.rs compiled it: with the bf16 kernels, and for older cards without.
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));

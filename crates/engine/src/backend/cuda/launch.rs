@@ -5,9 +5,9 @@ use candle_core::{DType, Tensor};
 use super::Cuda;
 use super::driver::Argument::{self, In, Out, Size};
 use super::driver::Grid;
+use crate::Result;
 use crate::error::failure;
 use crate::layout::NONE;
-use crate::{Error, Result};
 
 pub(super) const WARP: usize = 32;
 /// The threads of a block. It mirrors `THREADS` in kernels.cu.

@@ -6,9 +6,9 @@ use super::Cuda;
 use super::driver::Argument::{In, Out, Size};
 use super::driver::{Gemm, Grid, Operand};
 use super::launch::aligned;
+use crate::Result;
 use crate::backend::{Backend, Weight};
 use crate::error::failure;
-use crate::{Error, Result};
 
 impl Operand {
     /// The operand whose `op` is the transpose of `matrix`. Read column by column, a contiguous tensor is that already.

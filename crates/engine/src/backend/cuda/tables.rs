@@ -8,7 +8,7 @@ use super::Cuda;
 use super::launch::Sources;
 use crate::error::failure;
 use crate::layout::{Attention, NONE, SEGMENT, Segment};
-use crate::{CutMode, Error, Result};
+use crate::{CutMode, Result};
 
 /// `TILE` in tile.cuh: the most queries in a segment, and the keys that are scored at once.
 pub(super) const TILE: usize = 32;

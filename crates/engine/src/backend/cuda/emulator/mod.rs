@@ -15,8 +15,8 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::driver::{Argument, Driver, Gemm, Grid, Operand};
+use crate::Result;
 use crate::error::failure;
-use crate::{Error, Result};
 
 /// The most shared memory that a block may have on an H100, in bytes.
 const SHARED_MEMORY: usize = 227 << 10;
