@@ -1,4 +1,4 @@
-# Written by python/stubs.py, from the commands' flags.
+# Written by python/stubs.py, from the commands' settings.
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -25,7 +25,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """How many lines does this model follow?"""
+        """Multi-hop accuracy by depth: how many lines of a chain of assignments can the model follow?"""
     def cutoff(
         self, *, depth: int | None = None, keep: Literal['auto', 'solved', 'all'] = 'auto',
         task: Literal['chains', 'facts'] = 'chains', chains: int | None = None, n: int | None = None,
@@ -42,7 +42,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which is the last layer at which an adapter will work?"""
+        """Predict the last layer at which an adapter (LoRA) will work, by activation patching"""
     def trace(
         self, *, change: Literal['value', 'pointer'] = 'pointer', level: int | None = None, depth: int | None = None,
         keep: Literal['auto', 'solved', 'all'] = 'auto', task: Literal['chains', 'facts'] = 'chains',
@@ -60,7 +60,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Where is a root or a pointer held, layer by layer?"""
+        """Causal tracing (activation patching) on chains: which tokens hold a root or pointer at each layer?"""
     def patch(
         self, *, clean: str | Conversation | None = None, corrupt: str | Conversation | None = None,
         answer: str | None = None, foil: str | None = None, pairs: Rows | None = None,
@@ -79,7 +79,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Where is the difference between two prompts carried?"""
+        """Activation patching and attribution patching: which activations carry the answer?"""
     def attention(
         self, *, prompt: str | Conversation | Iterable[str | Conversation] | None = None, data: Rows | None = None,
         pairs: Rows | None = None, heads: Units | Result | None = None, n: int | None = None, tokens: int = 50,
@@ -93,7 +93,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """What does each head look at?"""
+        """Attention patterns and induction scores: what does each head attend to?"""
     def logits(
         self, *, clean: str | Conversation | None = None, corrupt: str | Conversation | None = None,
         answer: str | None = None, foil: str | None = None, pairs: Rows | None = None,
@@ -108,7 +108,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which parts write the answer?"""
+        """Direct logit attribution: which heads and MLPs write the answer?"""
     def paths(
         self, *, clean: str | Conversation | None = None, corrupt: str | Conversation | None = None,
         answer: str | None = None, foil: str | None = None, pairs: Rows | None = None,
@@ -125,7 +125,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which heads feed these?"""
+        """Path patching: which heads feed the logits, or feed other heads?"""
     def circuit(
         self, *, clean: str | Conversation | None = None, corrupt: str | Conversation | None = None,
         answer: str | None = None, foil: str | None = None, pairs: Rows | None = None,
@@ -141,7 +141,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which edges are enough?"""
+        """Circuit discovery by edge attribution patching (EAP-IG): which edges are enough?"""
     def ablate(
         self, *,
         edges: Literal['parent', 'control', 'mass-matched', 'query'] | Iterable[Literal['parent', 'control', 'mass-matched', 'query']] | None = None,
@@ -164,7 +164,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Does the answer need this attention, or these heads, MLPs or neurons?"""
+        """Ablation and attention knockout: does the answer need these attention edges, heads, MLPs or neurons?"""
     def relay(
         self, *, depth: int | None = None, target: str | Iterable[str] = 'chain',
         token: Literal['pointer', 'newline', 'last'] | Iterable[Literal['pointer', 'newline', 'last']] = 'pointer',
@@ -182,7 +182,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """How far down the chain has each layer got?"""
+        """Linear probes on a chain of assignments: how many of its lines has each layer resolved?"""
     def strides(
         self, *, depth: int | None = None, select: Literal['all', 'best'] = 'all',
         task: Literal['chains', 'facts'] = 'chains', chains: int | None = None, n: int | None = None,
@@ -199,7 +199,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which heads read how far up the chain?"""
+        """Attention head scores on chains: which heads attend how many lines (strides) up a chain?"""
     def probe(
         self, *, data: Rows, labels: Literal['auto', 'classes', 'verbatim', 'numbers'] = 'auto',
         columns: Mapping[str, Any] | str | None = None, prompt_template: str | None = None,
@@ -212,7 +212,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Which layer knows my label?"""
+        """Linear probes on your own prompts: which layer's residual stream encodes the label?"""
     def lens(
         self, *, prompt: str | Conversation, top: int = 5, positions: Numbers | None = None, track: str | None = None,
         adapter: PathLike | Result | None = None, adapter_layer: int | None = None, loop: Numbers | None = None,
@@ -224,7 +224,7 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """What would each layer answer?"""
+        """The logit lens: which next token would each layer predict?"""
     def generate(
         self, *, prompt: str | Conversation | Iterable[str | Conversation] | None = None, data: Rows | None = None,
         tokens: int = 32, temperature: float = 0.0, steer: PathLike | Result | None = None,
@@ -239,24 +239,25 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """What does it write, with and without an edit?"""
+        """Generate text, with and without an adapter or a steering vector"""
     def answer(
         self, *, depths: Numbers | None = None, tokens: int | None = None,
-        matching: Literal['strict', 'squad', 'hotpot', 'gsm8k'] | None = None, chains: int | None = None,
-        n: int | None = None, order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
-        format: PathLike = 'python', shots: int | None = None, roots: PathLike | Iterable[str] | None = None,
-        columns: Mapping[str, Any] | str | None = None, prompt_template: str | None = None,
-        adapter: PathLike | Result | None = None, adapter_layer: int | None = None, loop: Numbers | None = None,
-        loops: int | None = None, answer_space: Literal['auto', 'always', 'never'] | None = None,
+        matching: Literal['strict', 'squad', 'hotpot', 'gsm8k'] | None = None,
+        task: Literal['chains', 'facts'] = 'facts', chains: int | None = None, n: int | None = None,
+        order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
+        format: PathLike = 'python', shots: int | None = None, programs: Rows | None = None,
+        roots: PathLike | Iterable[str] | None = None, columns: Mapping[str, Any] | str | None = None,
+        prompt_template: str | None = None, adapter: PathLike | Result | None = None,
+        adapter_layer: int | None = None, loop: Numbers | None = None, loops: int | None = None,
+        answer_space: Literal['auto', 'always', 'never'] | None = None,
         bos: Literal['auto', 'always', 'never'] | None = None, chat: bool | None = None, no_chat: bool = False,
         system: str | None = None, thinking: Literal['on', 'off', 'template'] | None = None,
         base_weights: bool | None = None, device: str | None = None,
         dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
-        task: Literal['chains', 'facts'] = 'facts', programs: Rows | None = None,
     ) -> Result:
-        """How many questions does it get right?"""
+        """Question answering: how many written answers are right, by exact match and F1?"""
     def record(
         self, *, prompt: str | Conversation | Iterable[str | Conversation] | None = None, data: Rows | None = None,
         site: str | Iterable[str] = 'resid', layers: Numbers | None = None, positions: Numbers = 'all',
@@ -274,45 +275,47 @@ class Commands(Loaded):
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Save activations as safetensors, for other tools"""
+        """Cache activations, and save them as safetensors for other tools"""
     def train(
         self, *, layer: int | Result | None = None, init: PathLike | Result | None = None, no_eval: bool = False,
         kind: Literal['stream', 'lora', 'vector'] = 'stream', rank: int | None = None, steps: int = 1200,
-        batch: int = 16, lr: float = 0.001, max_depth: int = 20, kl: float = 1.0, text: Rows | Result | None = None,
-        text_batch: int = 8, text_tokens: int = 160, in_order: bool = False, test: Rows | None = None,
-        depths: Numbers | None = None, task: Literal['chains', 'facts'] = 'chains', chains: int | None = None,
-        n: int | None = None, order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
+        batch: int = 16, lr: float | None = None, max_depth: int | None = None, kl: float = 1.0,
+        text: Rows | Result | None = None, text_batch: int = 8, text_tokens: int = 160, in_order: bool = False,
+        test: Rows | None = None, depths: Numbers | None = None, task: Literal['chains', 'facts'] = 'chains',
+        chains: int | None = None, n: int | None = None,
+        order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
         format: PathLike = 'python', shots: int | None = None, programs: Rows | None = None,
         roots: PathLike | Iterable[str] | None = None, columns: Mapping[str, Any] | str | None = None,
-        prompt_template: str | None = None, answer_space: Literal['auto', 'always', 'never'] | None = None,
+        prompt_template: str | None = None, loop: Numbers | None = None, loops: int | None = None,
+        answer_space: Literal['auto', 'always', 'never'] | None = None,
         bos: Literal['auto', 'always', 'never'] | None = None, chat: bool | None = None, no_chat: bool = False,
         system: str | None = None, thinking: Literal['on', 'off', 'template'] | None = None,
         base_weights: bool | None = None, device: str | None = None,
         dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
-        out: PathLike | None = None, quiet: bool | None = None, force: bool = False, loop: Numbers | None = None,
-        loops: int | None = None,
+        out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Train an adapter at one layer"""
+        """Train a LoRA or another small adapter at one layer of the frozen model"""
     def sweep(
         self, *, layers: Numbers | None = None, bisect: bool = False, seeds: Numbers | None = None,
         kind: Literal['stream', 'lora', 'vector'] = 'stream', rank: int | None = None, steps: int = 1200,
-        batch: int = 16, lr: float = 0.001, max_depth: int = 20, kl: float = 1.0, text: Rows | Result | None = None,
-        text_batch: int = 8, text_tokens: int = 160, in_order: bool = False, test: Rows | None = None,
-        depths: Numbers | None = None, task: Literal['chains', 'facts'] = 'chains', chains: int | None = None,
-        n: int | None = None, order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
+        batch: int = 16, lr: float | None = None, max_depth: int | None = None, kl: float = 1.0,
+        text: Rows | Result | None = None, text_batch: int = 8, text_tokens: int = 160, in_order: bool = False,
+        test: Rows | None = None, depths: Numbers | None = None, task: Literal['chains', 'facts'] = 'chains',
+        chains: int | None = None, n: int | None = None,
+        order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
         format: PathLike = 'python', shots: int | None = None, programs: Rows | None = None,
         roots: PathLike | Iterable[str] | None = None, columns: Mapping[str, Any] | str | None = None,
-        prompt_template: str | None = None, answer_space: Literal['auto', 'always', 'never'] | None = None,
+        prompt_template: str | None = None, loop: Numbers | None = None, loops: int | None = None,
+        answer_space: Literal['auto', 'always', 'never'] | None = None,
         bos: Literal['auto', 'always', 'never'] | None = None, chat: bool | None = None, no_chat: bool = False,
         system: str | None = None, thinking: Literal['on', 'off', 'template'] | None = None,
         base_weights: bool | None = None, device: str | None = None,
         dtype: Literal['f32', 'bf16', 'split'] | None = None, threads: int | None = None,
         memory: int | str | None = None, kernels: Literal['auto', 'portable', 'cuda'] | None = None, seed: int = 0,
-        out: PathLike | None = None, quiet: bool | None = None, force: bool = False, loop: Numbers | None = None,
-        loops: int | None = None,
+        out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result:
-        """Where does the adapter really stop working?"""
+        """Layer sweep: train an adapter (LoRA) at each of several layers, to find where they stop working"""
     @overload
     def study(
         self, recipe: PathLike, *, pairs: Rows | None = None, uneven: str | None = None,
@@ -323,7 +326,7 @@ class Commands(Loaded):
         sbatch: str | Iterable[str] | None = None, out: PathLike | None = None, quiet: bool | None = None,
         force: bool = False,
     ) -> Result:
-        """Run a recipe of commands, here or on Slurm, into one report"""
+        """Run a recipe (a TOML list of commands) locally or on Slurm, and write one report"""
     @overload
     def study(
         self, recipe: PathLike, *, pairs: Rows | None = None, uneven: str | None = None,
@@ -333,7 +336,7 @@ class Commands(Loaded):
         binary: PathLike | None = None, time: str | None = None, sbatch: str | Iterable[str] | None = None,
         out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
     ) -> Result | str:
-        """Run a recipe of commands, here or on Slurm, into one report"""
+        """Run a recipe (a TOML list of commands) locally or on Slurm, and write one report"""
     def programs(
         self, *, depths: Numbers | None = None, max_depth: int | None = None, corrupt_level: int | None = None,
         seed: int = 0, quiet: bool | None = None, task: Literal['chains', 'facts'] = 'chains',
@@ -343,21 +346,21 @@ class Commands(Loaded):
         roots: PathLike | Iterable[str] | None = None, columns: Mapping[str, Any] | str | None = None,
         prompt_template: str | None = None,
     ) -> list[dict[str, Any]]:
-        """Print the programs themselves, as JSON Lines"""
+        """Print the synthetic programs (chains of variable assignments) as JSON Lines"""
 
 def export(
     adapter: PathLike | Result, *, out: PathLike | None = None, force: bool = False,
 ) -> Path:
-    """Write a lora adapter as a PEFT folder"""
+    """Export a LoRA adapter as a folder that Hugging Face PEFT can load"""
 def models(
    
 ) -> list[dict[str, Any]]:
-    """List the aliases, their sizes, and which are cached"""
+    """List the models that have aliases, their sizes, and which are cached"""
 def report(
     folders: PathLike | Result | Iterable[PathLike | Result], *, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
-    """Put saved results on one page, without the model"""
+    """Compare saved results on one web page, without loading a model"""
 @overload
 def study(
     recipe: PathLike, *, model: PathLike | Result | Loaded | Iterable[PathLike | Result | Loaded] | None = None,
@@ -368,7 +371,7 @@ def study(
     time: str | None = None, sbatch: str | Iterable[str] | None = None, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
-    """Run a recipe of commands, here or on Slurm, into one report"""
+    """Run a recipe (a TOML list of commands) locally or on Slurm, and write one report"""
 @overload
 def study(
     recipe: PathLike, *, model: PathLike | Result | Loaded | Iterable[PathLike | Result | Loaded] | None = None,
@@ -379,4 +382,4 @@ def study(
     sbatch: str | Iterable[str] | None = None, out: PathLike | None = None, quiet: bool | None = None,
     force: bool = False,
 ) -> Result | str:
-    """Run a recipe of commands, here or on Slurm, into one report"""
+    """Run a recipe (a TOML list of commands) locally or on Slurm, and write one report"""

@@ -1,4 +1,4 @@
-# Written by python/stubs.py, from the commands' flags.
+# Written by python/stubs.py, from the commands' settings.
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,13 +8,6 @@ from ._calls import Loaded
 from ._result import Result
 from ._types import Conversation, Numbers, PathLike, Rows, Units
 
-def data(
-    task: Literal['chains', 'identity', 'set', 'stack', 'dyck', 'shuffle-dyck', 'copy', 'random', 'eca', 'haystack', 'addition', 'reversed-addition', 'multiplication', 'sorting', 'text', 'rhm'],
-    *, n: int = 5, length: int | None = None, symbols: int | None = None,
-    order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
-    grammars: int | None = None, text: Rows | Result | None = None, seed: int = 0,
-) -> list[str]:
-    """Print samples of a task"""
 def train(
     task: Literal['chains', 'identity', 'set', 'stack', 'dyck', 'shuffle-dyck', 'copy', 'random', 'eca', 'haystack', 'addition', 'reversed-addition', 'multiplication', 'sorting', 'text', 'rhm'],
     *, from_: PathLike | Result | None = None, embeddings: Literal['mean', 'keep', 'random'] = 'mean',
@@ -45,7 +38,7 @@ def graft(
     grammars: int | None = None, text: Rows | Result | None = None, seed: int = 0, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
-    """Build a model from the parts of others"""
+    """Build a model from the attention, MLP and embedding weights of other checkpoints"""
 def inspect(
     models: PathLike | Result | Iterable[PathLike | Result], *, no_attention: bool = False, clusters: int = 3,
     text: Rows | Result | None = None, n: int = 100, seed: int = 0, threads: int | None = None,
@@ -53,7 +46,7 @@ def inspect(
     kernels: Literal['auto', 'portable', 'cuda'] | None = None, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
-    """Statistics of any model's matrices, and of a lab model's attention"""
+    """Statistics of any model's weight matrices, and of a lab model's attention"""
 def prune(
     checkpoint: PathLike | Result, *, descendant: PathLike | Result | None = None, keep: int | None = None,
     steps: int = 300, batch: int = 16, sets: int = 20, text: Rows | Result | None = None, n: int = 100,
@@ -61,7 +54,7 @@ def prune(
     kernels: Literal['auto', 'portable', 'cuda'] | None = None, out: PathLike | None = None,
     quiet: bool | None = None, force: bool = False,
 ) -> Result:
-    """Find the heads that a model's task needs, and test them in a descendant"""
+    """Find the attention heads that a lab model's task needs, and test them in a fine-tuned copy"""
 def corpus(
     *, n: int = 1024, tokens: int = 96, model: PathLike | Result | Loaded | None = None,
     base_weights: bool | None = None, device: str | None = None,
@@ -70,3 +63,10 @@ def corpus(
     out: PathLike | None = None, quiet: bool | None = None, force: bool = False,
 ) -> Result:
     """Sample passages from a pretrained model, as a stand-in for a corpus"""
+def data(
+    task: Literal['chains', 'identity', 'set', 'stack', 'dyck', 'shuffle-dyck', 'copy', 'random', 'eca', 'haystack', 'addition', 'reversed-addition', 'multiplication', 'sorting', 'text', 'rhm'],
+    *, n: int = 5, length: int | None = None, symbols: int | None = None,
+    order: Literal['level', 'interleaved', 'chain', 'reverse', 'shuffled'] | None = None,
+    grammars: int | None = None, text: Rows | Result | None = None, seed: int = 0,
+) -> list[str]:
+    """Print samples of one of the lab's training tasks"""
