@@ -73,13 +73,13 @@ impl Headline {
         Self { name: name.into(), value, interval: None, remark: None, is_bound: false }
     }
 
-    /// A headline for an estimate. An interval of no width, as from a single pair, says nothing and is left out.
     pub(crate) fn of(name: &str, Estimate { value, low, high }: Estimate) -> Self {
-        Self::new(name, value).within((low < high).then_some([low, high]))
+        Self::new(name, value).within(Some([low, high]))
     }
 
+    /// A headline for an estimate. An interval of no width, as from a single pair, says nothing and is left out.
     pub(crate) fn within(self, interval: Option<[f64; 2]>) -> Self {
-        Self { interval, ..self }
+        Self { interval: interval.filter(|[low, high]| low < high), ..self }
     }
 
     /// Appends a remark, if one is given, to any that the headline already has.
