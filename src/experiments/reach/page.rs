@@ -1,7 +1,7 @@
 //! The page of `reach`, whose parts `train` and the overview use too.
 
 use super::{Baseline, Curve, Metric, Outcome, Settings, Verdict};
-use crate::error::{set_to, setting};
+use crate::error::setting;
 use crate::experiments::pages::{adapter_flags, command, flags, is_on_facts};
 use crate::experiments::{Accuracy, Item};
 use crate::figures::{
