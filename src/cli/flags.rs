@@ -49,9 +49,6 @@ fn flag(field: &Field) -> Arg {
     if !field.is_positional {
         flag = flag.long(field.name.replace('_', "-")).aliases(field.alias.map(|alias| alias.replace('_', "-")));
     }
-    if field.heading.is_none() {
-        flag = flag.help_heading(if field.is_positional { "Arguments" } else { "Options" });
-    }
     flag = flag.hide(field.is_hidden).required(field.is_required);
     if field.form == Form::Switch {
         return flag.action(ArgAction::SetTrue);

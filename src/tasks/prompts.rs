@@ -7,6 +7,8 @@ use serde_json::Value;
 use super::table::{self, Columns, Need, Record, Rows};
 use crate::Result;
 use crate::checkpoint::Prompt;
+use crate::error::message;
+use crate::error::setting;
 use crate::error::{input, require, set_to};
 
 pub(super) const MESSAGES: (&str, &[&str]) = ("messages", &["conversations", "conversation"]);
@@ -26,7 +28,7 @@ pub(crate) fn read(path: &Path, columns: &Columns) -> Result<Rows<Prompt>> {
 /// The prompts of `--prompt`.
 pub(crate) fn typed<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Rows<Prompt>> {
     let prompts = Rows::of(texts.into_iter().collect()).try_map(|text| Prompt::parse(text))?;
-    Ok(Rows { file: "--prompt".into(), ..prompts }.noting_prompts(|prompt| prompt))
+    Ok(Rows { file: message!("{}", setting("prompt")), ..prompts }.noting_prompts(|prompt| prompt))
 }
 
 pub(super) fn of_row(record: &Record) -> Result<Prompt> {

@@ -301,7 +301,7 @@ fn with_choices(rows: &Rows<Written>, columns: &Columns) -> Result<Rows<Program>
     let all_are_choices = all.iter().all(Written::is_a_choice);
     let all_point = all.iter().all(|row| row.pointed_to().is_some());
     if !are_texts && !is_indexed && any_points && all_point && all_are_choices {
-        return Err(places_or_texts(columns).at_file(&rows.file));
+        return Err(places_or_texts(columns).in_source(&rows.file));
     }
     let are_places =
         is_indexed || (!are_texts && all.iter().any(|row| !row.is_a_choice() && row.pointed_to().is_some()));

@@ -43,7 +43,7 @@ impl<T> Rows<T> {
                 2..=NAMED => format!("rows {}", ranges(&rows)),
                 count => format!("{count} rows, such as {}", ranges(&rows[..NAMED])),
             };
-            self.notes.push(message!("{} has {what} in {named}. The text is tokenised as it is written.", self.file));
+            self.notes.push(message!("{} has {what} in {named}. The text is tokenized as it is written.", self.file));
         }
         self
     }

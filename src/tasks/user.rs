@@ -73,7 +73,7 @@ pub(crate) fn programs(path: &Path, columns: &Columns, prompting: &Prompting) ->
     })?;
     require!(!are_floats, "{}: {WHOLE_FLOATS}", rows.file);
     if !columns.names("answer_index") && could_be_places(&rows.values) {
-        return Err(places_or_texts(columns).at_file(&rows.file));
+        return Err(places_or_texts(columns).in_source(&rows.file));
     }
     let rows = rows.noting(&BLANK, |program| vec![&program.prompt]);
     let rows = rows.noting(&CHARACTERS, |program| {
@@ -349,7 +349,7 @@ pub(crate) fn roots(path: &Path) -> Result<Vec<String>> {
         };
         (table::Place { row, line: Some(line) }, check())
     });
-    let mut words = Rows::gather(&path.display().to_string(), checked)?.values;
+    let mut words = Rows::gather(path.display(), checked)?.values;
     let mut seen = HashSet::new();
     words.retain(|word| seen.insert(word.clone()));
     require!(!words.is_empty(), "{} has no words; write one on a line", path.display());

@@ -85,6 +85,9 @@ fn an_error_has_a_kind_and_each_spelling_leaves_the_users_text_alone() {
     let tracking = lens(json!({"prompt": "K", "track": "a --n 5"}));
     assert_eq!((tracking.kind, tracking.setting), (InputKind::Setting, Some("track")));
     assert_says(tracking.message.spelt(Spelling::Keywords), &["`track` takes one token", "a --n 5"]);
+    let blank = refusal("generate", on_cpu(&desk, "generate", json!({"prompt": ""})));
+    assert_eq!((blank.kind, blank.setting), (InputKind::Setting, Some("prompt")));
+    assert!(!blank.message.spelt(Spelling::Keywords).contains("--"));
     let starved = lens(json!({"prompt": "K", "memory": "1MB"}));
     assert_eq!((starved.kind, starved.setting), (InputKind::Memory, Some("memory")));
     assert_eq!(refusal("lens", json!({"prompt": "K", "model": "./nowhere"})).kind, InputKind::Model);

@@ -183,3 +183,13 @@ fn a_common_answer_is_named_as_a_baseline_and_a_report_keeps_the_warning() {
     desk.run("lens --model @qwen3 --prompt K");
     assert_says(&desk.run("report reports --out r"), &["`reach` on qwen3", warning]);
 }
+
+#[test]
+fn a_probe_says_when_the_last_token_gives_its_label_away() {
+    let desk = Desk::new();
+    for (is_last, row) in [(true, "N = WORD,WORD"), (false, "WORD = N =,WORD")] {
+        let rows = (0..80).map(|n| row.replace('N', &format!("{n:02}")).replace("WORD", ["bear", "egg"][n % 2]));
+        desk.write("d.csv", format!("prompt,label\n{}\n", rows.collect::<Vec<_>>().join("\n")));
+        assert_eq!(desk.run("probe --model @qwen3 --data d.csv").contains("Even layer 0"), is_last);
+    }
+}

@@ -310,10 +310,14 @@ fn exact_and_gradient_patching_are_two_results() {
 
     let step =
         "[[step]]\ncommand = 'patch'\nclean = 'K = bear; K'\ncorrupt = 'K = egg; K'\nanswer = 'bear'\nfoil = 'egg'\n";
-    let rows = matrix_of(&desk, &format!("{step}site = 'mlp,attn'\nmatrix = {{ method = ['exact', 'gradient'] }}"));
+    let rows = matrix_of(&desk, &format!("{step}site = 'mlp,resid'\nmatrix = {{ method = ['exact', 'gradient'] }}"));
     let of_mlp: Vec<_> = rows.iter().filter(|row| row[0] == "largest mlp effect").collect();
     assert_eq!((of_mlp[0][3].contains("estimates"), of_mlp[1][3].contains("estimates")), (false, true));
-    assert!(rows.iter().any(|row| row[0] == "largest attn effect"));
+    let task = desk.result(&format!("s/{}", text(&desk.result("s")["tasks"][0]["name"])));
+    let at_last = |layer: &serde_json::Value| list(layer).last().unwrap().as_f64().unwrap().abs();
+    let arrives = list(&task["others"][0]["pooled"]).iter().position(|layer| at_last(layer) >= 0.5).unwrap();
+    let reported = rows.iter().find(|row| row[0] == "layer of reaching the last token").unwrap();
+    assert_eq!(reported[1].parse(), Ok(arrives as f64));
 
     // Earlier releases gave both the same digest. Neither a run nor a report may take one for the other.
     let study = desk.result("s");
@@ -323,7 +327,7 @@ fn exact_and_gradient_patching_are_two_results() {
     }
     desk.run("report s --out again");
     assert_eq!(desk.read("again/matrix.csv"), desk.read("s/matrix.csv"));
-    let exactly = format!("{} --site mlp,attn --out s/{}", patch.replace("--check 0", ""), text(&gradient["name"]));
+    let exactly = format!("{} --site mlp,resid --out s/{}", patch.replace("--check 0", ""), text(&gradient["name"]));
     assert_says(&desk.expect(2, &exactly).1, &["other settings"]);
 }
 

@@ -129,7 +129,17 @@ impl Error {
 
     /// Prefixes an input error's message with the file in which the error arose.
     pub fn at_file(self, file: impl AsRef<Path>) -> Self {
-        self.at(file.as_ref().display()).of_kind(InputKind::File)
+        self.in_source(file.as_ref().display())
+    }
+
+    /// Says where some rows came from: a file, or a setting. The file is at fault, unless the error blames a setting.
+    pub fn in_source(self, source: impl Display) -> Self {
+        match self.at(source) {
+            Self::Input(InputError { kind: InputKind::Other, setting, message }) => {
+                Self::Input(InputError { kind: InputKind::File, setting, message })
+            }
+            other => other,
+        }
     }
 
     /// Gives an input error its kind.

@@ -273,7 +273,11 @@ impl Site {
         let kind = self.kind();
         let layer = self.layer();
         let count = kind.layers(architecture);
-        require!(layer < count, "layer {layer} is out of range: this model has {kind} at layers 0 to {}", count - 1);
+        require!(
+            layer < count,
+            "layer {layer} is out of range: this model has the site `{kind}` at layers 0 to {}",
+            count - 1
+        );
         let family = &architecture.family;
         require!(
             kind != SiteKind::Mid || !architecture.parallel_residual,

@@ -26,7 +26,7 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Pag
     let mut answer = format!("{subject} wrote {tokens} {how} after {}.", counted(outputs.len(), "prompt"));
     let mut notes = Vec::new();
     if let Some(changed) = outcome.changed() {
-        answer += &format!(" The text differs from the frozen model's after {changed} of them.");
+        answer += &format!(" For {}, the text differs from the frozen model's.", counted(changed, "prompt"));
         notes.extend((temperature > 0.0).then(|| "Both models were given the same random draws.".into()));
     }
     if outputs.len() > SHOWN {

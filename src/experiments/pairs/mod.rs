@@ -149,9 +149,10 @@ impl TokenizedPairs {
             require!(distinct.len() == clean.answers.len(), "a token comes twice among its answers and foils");
             require!(
                 contrast.is_even() || uneven != Uneven::Refuse,
-                "the prompts must have the same number of tokens, or else give {} or align\n  \
+                "the prompts must have the same number of tokens, or else give {} or {}\n  \
                  clean   ({}): {:?}\n  corrupt ({}): {:?}",
                 set_to("uneven", "skip"),
+                set_to("uneven", "align"),
                 clean.ids.len(),
                 tokenizer.tokens(&clean.ids),
                 corrupt.ids.len(),

@@ -63,7 +63,7 @@ impl Experiment for Settings {
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let change = Headline::of(outcome.metric.change(), verdict.pairs.size);
-        let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::largest_effect);
+        let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::headline);
         [change].into_iter().chain(effects).map(|own| verdict.pairs.qualify(own)).collect()
     }
 

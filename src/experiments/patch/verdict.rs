@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Checked, Method, Outcome, Patched};
 use crate::engine::Dtype;
+use crate::engine::SiteKind;
 use crate::experiments::Headline;
 use crate::experiments::pages::cells;
 use crate::experiments::pairs::{PairVerdict, Yardstick};
@@ -55,7 +56,15 @@ impl Outcome {
     }
 
     /// The pooled effect of largest magnitude. If the gradient's estimates were checked, it is the largest exact one.
-    pub(super) fn largest_effect(&self) -> Option<Headline> {
+    pub(super) fn headline(&self) -> Option<Headline> {
+        // The residual stream after the last block always restores everything, so the largest effect there says nothing.
+        if self.site == SiteKind::Resid {
+            let holds_half =
+                |row: &Vec<Option<f64>>| row.last().copied().flatten().is_some_and(|last| last.abs() >= 0.5);
+            let layer =
+                Headline::new("layer of reaching the last token", self.pooled().iter().position(holds_half)? as f64);
+            return Some(layer.noting(self.method == Method::Gradient, "a gradient's estimate"));
+        }
         let name = format!("largest {} effect", self.site);
         let larger = |a: &f64, b: &f64| a.abs().total_cmp(&b.abs());
         if let Some(exact) = self.checked.iter().map(|cell| cell.exact).max_by(|a, b| larger(&a.value, &b.value)) {

@@ -99,6 +99,8 @@ pub struct Verdict {
     pub is_clear: bool,
     /// Whether too few prompts, or groups of them, are held out to say much.
     pub are_few: bool,
+    /// Whether layer 0 clearly beats guessing. It holds only the last token and its position, so those give the label away.
+    pub is_given_away: bool,
 }
 
 impl Outcome {
@@ -112,10 +114,12 @@ impl Outcome {
         // A perfect R² has no interval, and nor has any score in a result without `held_out_units`.
         let stands_alone = best.score == 1.0 || self.held_out_units.is_none();
         let low = best.interval.map(|[low, _]| low).or(stands_alone.then_some(best.score));
-        let beats_guessing = low.is_some_and(|low| low > self.majority.unwrap_or(0.0));
+        let guessing = self.majority.unwrap_or(0.0);
+        let beats_guessing = low.is_some_and(|low| low > guessing);
         Verdict {
             best_layers: self.layers.iter().filter(|other| other.score == best.score).map(|own| own.layer).collect(),
             is_clear: beats_guessing && self.layers.iter().all(|other| best.score > other.control),
+            is_given_away: self.layers.first().and_then(|first| first.interval).is_some_and(|[low, _]| low > guessing),
             are_few: self.held_out_units.is_some_and(|units| units < FEW),
         }
     }

@@ -65,6 +65,9 @@ fn notes(Outcome { classes, train, held_out_units, examples, .. }: &Outcome, ver
         Some(_) if verdict.are_few => notes.push(format!("Fewer than {FEW} held-out prompts cannot say much.")),
         _ => {}
     }
+    if verdict.is_given_away {
+        notes.push("Even layer 0 reads the label, so the last token or its position gives it away.".into());
+    }
     notes.push("The best of many layers flatters a little, since it is picked on the prompts that score it.".into());
     notes
 }

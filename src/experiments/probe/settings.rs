@@ -60,7 +60,13 @@ impl Experiment for Settings {
             "no layer clearly reads the label".into()
         };
         let name = format!("best held-out {}", page::score_name(outcome));
-        vec![Headline::new(&name, best.score).within(best.interval).remarking(Some(remark)).if_few(verdict.are_few)]
+        vec![
+            Headline::new(&name, best.score)
+                .within(best.interval)
+                .remarking(Some(remark))
+                .noting(verdict.is_given_away, "layer 0 reads it too")
+                .if_few(verdict.are_few),
+        ]
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

@@ -57,22 +57,15 @@ impl Experiment for Settings {
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let metric = page::metric_name(outcome.metric);
-        let headline = match outcome.curve.reach {
-            None => Headline::of(&format!("{metric} accuracy"), verdict.overall),
-            Some(Reach { value, low, high, bound, between, .. }) => {
-                let interval = (bound.is_none() && between.is_none()).then_some([low, high]);
-                let gap = between.map(|[near, far]| format!("interpolated between {near} and {far}"));
-                Headline::new(&format!("reach by {metric} accuracy"), value)
-                    .within(interval)
-                    .bounded(bound)
-                    .remarking(gap)
-            }
-        };
-        vec![
-            headline
-                .noting(verdict.unbeaten_baseline.is_some(), "no better than one constant answer")
-                .if_few(verdict.are_few),
-        ]
+        let reach = outcome.curve.reach.map(|Reach { value, low, high, bound, between, .. }| {
+            let interval = (bound.is_none() && between.is_none()).then_some([low, high]);
+            let gap = between.map(|[near, far]| format!("interpolated between {near} and {far}"));
+            let reach = Headline::new(&format!("reach by {metric} accuracy"), value).within(interval);
+            reach.bounded(bound).remarking(gap).if_few(verdict.are_few)
+        });
+        let both =
+            reach.into_iter().chain([Headline::of(&format!("{metric} accuracy over all prompts"), verdict.overall)]);
+        both.map(|own| own.noting(verdict.unbeaten_baseline.is_some(), "no better than one constant answer")).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

@@ -135,7 +135,7 @@ impl Training {
         adapter.notes.insert("settings".into(), json!(self.method).to_string());
         if let Some(given) = &supply.given {
             seen.add(given.values.iter().take(settings.steps * settings.batch));
-            adapter.notes.insert("programs".into(), given.file.clone());
+            adapter.notes.insert("programs".into(), given.file.to_string());
         }
         seen.record_in(adapter);
         Ok(())

@@ -159,7 +159,7 @@ pub(super) fn read_text<T>(
         convert(&Record { delimiter, is_padded, cells })
     };
     let outcomes = rows.into_iter().map(|(place, cells)| (place, cells.and_then(&mut converted)));
-    let mut rows = Rows::gather(&path.display().to_string(), outcomes)?;
+    let mut rows = Rows::gather(path.display(), outcomes)?;
     rows.notes.extend(note);
     rows.notes.extend(columns::note(&rows.file, &roles));
     rows.notes.extend(given.unread(&rows.file, needs, &roles, &columns));

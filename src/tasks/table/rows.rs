@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use crate::error::{Message, input};
 use crate::{Error, Result};
+use std::fmt::Display;
 
 /// How many bad rows an error explains. It names the others by number.
 const EXPLAINED: usize = 12;
@@ -21,7 +22,7 @@ pub(crate) struct Place {
 #[derive(Clone)]
 pub(crate) struct Rows<T> {
     /// The file's name. It is empty for values that came from no file.
-    pub file: String,
+    pub file: Message,
     pub places: Vec<Place>,
     pub values: Vec<T>,
     /// Notes on how the file was interpreted, where that is not obvious.
@@ -48,12 +49,13 @@ impl<T> Rows<T> {
     /// Values that came from no file, numbered in their order.
     pub fn of(values: Vec<T>) -> Self {
         let places = (0..values.len()).map(|row| Place { row, line: None }).collect();
-        Self { file: String::new(), places, values, notes: Vec::new() }
+        Self { file: "".into(), places, values, notes: Vec::new() }
     }
 
     /// Collects the rows' values, or returns one error that names every row that failed.
-    pub fn gather(file: &str, outcomes: impl IntoIterator<Item = (Place, Result<T>)>) -> Result<Self> {
-        let mut rows = Self { file: file.to_owned(), places: Vec::new(), values: Vec::new(), notes: Vec::new() };
+    pub fn gather(file: impl Display, outcomes: impl IntoIterator<Item = (Place, Result<T>)>) -> Result<Self> {
+        let file = Message::new(file);
+        let mut rows = Self { file: file.clone(), places: Vec::new(), values: Vec::new(), notes: Vec::new() };
         let mut faults = Vec::new();
         for (place, outcome) in outcomes {
             match outcome {
@@ -80,7 +82,7 @@ impl<T> Rows<T> {
                 input!("{} of {total} rows cannot be used{lines}{others}", faults.len())
             }
         };
-        Err(if file.is_empty() { error } else { error.at_file(file) })
+        Err(if file.is_empty() { error } else { error.in_source(file) })
     }
 
     fn push(&mut self, place: Place, value: T) {
