@@ -118,6 +118,7 @@ impl Message {
 
 impl Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        FIRST_MENTIONED.set(FIRST_MENTIONED.get().or(self.subject));
         f.write_str(self.spelt(IN_FORCE.get()))
     }
 }
