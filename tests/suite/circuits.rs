@@ -23,6 +23,11 @@ fn kernel_sets() -> Vec<&'static str> {
     ["", "--kernels portable"].into_iter().chain(cuda).collect()
 }
 
+/// The kernel sets that a slow test checks on every family. A build with the emulator leaves the others to the plain build.
+fn own_kernel_sets() -> Vec<&'static str> {
+    kernel_sets().split_off(if cfg!(feature = "emulate-cuda") { 2 } else { 0 })
+}
+
 fn margins(result: &Value, side: &str) -> Vec<f32> {
     flat(&each(&result["pairs"], &format!("{side}_margin")))
 }
@@ -40,7 +45,9 @@ fn scores(desk: &Desk, folder: &str) -> Vec<(String, f32)> {
 #[test]
 fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
     let desk = desk();
-    for (family, kernels) in WITH_EDGES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+    for (family, kernels) in
+        WITH_EDGES.iter().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k)))
+    {
         for (edges, side, adapter) in
             [(0, "corrupt", ""), (9999, "clean", ""), (0, "corrupt", "--adapter @adapter.safetensors")]
         {
@@ -55,7 +62,9 @@ fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
 #[test]
 fn edge_scores_add_up_to_the_gradients_estimates_of_heads() {
     let desk = desk();
-    for (family, kernels) in WITH_EDGES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+    for (family, kernels) in
+        WITH_EDGES.iter().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k)))
+    {
         let flags = format!("--model @{family} --pairs pairs.csv --adapter @adapter.safetensors {kernels}");
         let circuit = desk.json(&format!("circuit {flags} --steps 0 --no-curve --out c --force"));
         let patch = desk.json(&format!("patch {flags} --site head --method gradient --direction corrupt --check 0"));
@@ -110,7 +119,8 @@ fn every_kernel_set_and_budget_gives_the_same_circuit_paths_and_patterns() {
 #[test]
 fn logit_shares_sum_to_the_logit_difference_in_every_family() {
     let desk = desk();
-    for (family, kernels) in FAMILIES.iter().flat_map(|family| kernel_sets().into_iter().map(move |k| (family, k))) {
+    for (family, kernels) in FAMILIES.iter().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k)))
+    {
         let flags = format!("--model @{family} --pairs pairs.csv --adapter @adapter.safetensors {kernels}");
         let result = desk.json(&format!("logits {flags}"));
         let sum: f32 = flat(&json!([result["heads"], result["mlps"], result["rest"]])).iter().sum();
