@@ -1,4 +1,4 @@
-//! Short names for checkpoints. All but SmolLM3-3B are base models.
+//! Short names for checkpoints. Most are base models: `docs/models.md` names the others.
 
 use std::path::Path;
 
@@ -39,11 +39,21 @@ pub const ALIASES: &[Alias] = &[
     alias("qwen3-8b", "Qwen/Qwen3-8B-Base", 36, 16.4),
     alias("qwen3-14b", "Qwen/Qwen3-14B-Base", 40, 29.5),
     Alias { active_share: 0.11, ..alias("qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Base", 48, 61.1) },
+    Alias { active_share: 0.04, ..alias("qwen3-next-80b-a3b", "Qwen/Qwen3-Next-80B-A3B-Instruct", 48, 162.6) },
+    alias("qwen3.5-0.8b", "Qwen/Qwen3.5-0.8B-Base", 24, 1.7),
+    alias("qwen3.5-2b", "Qwen/Qwen3.5-2B-Base", 24, 4.5),
+    alias("qwen3.5-4b", "Qwen/Qwen3.5-4B-Base", 32, 9.3),
+    alias("qwen3.5-9b", "Qwen/Qwen3.5-9B-Base", 32, 19.3),
+    alias("qwen3.5-27b", "Qwen/Qwen3.5-27B", 64, 55.6),
+    Alias { active_share: 0.09, ..alias("qwen3.5-35b-a3b", "Qwen/Qwen3.5-35B-A3B-Base", 40, 71.9) },
+    alias("qwen3.6-27b", "Qwen/Qwen3.6-27B", 64, 55.6),
+    Alias { active_share: 0.09, ..alias("qwen3.6-35b-a3b", "Qwen/Qwen3.6-35B-A3B", 40, 71.9) },
     alias("llama-3.2-1b", "NousResearch/Llama-3.2-1B", 16, 2.5),
     alias("llama-3.2-3b", "unsloth/Llama-3.2-3B", 28, 6.4),
     alias("llama-3.1-8b", "NousResearch/Meta-Llama-3.1-8B", 32, 16.1),
     alias("olmo-3-7b", "allenai/Olmo-3-1025-7B", 32, 14.6),
     alias("olmo-3-32b", "allenai/Olmo-3-1125-32B", 64, 64.5),
+    alias("olmo-hybrid-7b", "allenai/Olmo-Hybrid-7B", 32, 14.9),
     Alias { active_share: 0.19, ..alias("olmoe-1b-7b", "allenai/OLMoE-1B-7B-0924", 16, 13.8) },
     alias("gemma-2-2b", "unsloth/gemma-2-2b", 26, 5.2),
     alias("gemma-2-9b", "unsloth/gemma-2-9b", 42, 18.5),

@@ -1,8 +1,8 @@
 //! The shape of a decoder, as parts that vary independently of one another. A family is one choice of each.
 
 use super::looping::Looping;
+use super::mixer::Mixer;
 use super::names::Names;
-use super::rope::Rope;
 use crate::Result;
 use crate::error::require;
 
@@ -15,9 +15,9 @@ pub struct Architecture {
     pub layers: usize,
     /// The width of the residual stream.
     pub width: usize,
-    /// Attention heads in a block.
+    /// The heads in a block with softmax attention. In a hybrid model, [`Architecture::heads_at`] has each layer's.
     pub heads: usize,
-    /// The width of one head.
+    /// The width of one head of softmax attention.
     pub head_dim: usize,
     /// The vocabulary size: the number of rows in the embedding matrix.
     pub vocabulary: usize,
@@ -25,7 +25,7 @@ pub struct Architecture {
     pub context: usize,
     #[doc(hidden)]
     pub kv_heads: usize,
-    /// Whether a learned position embedding is added to each token's embedding. RoPE is in `Mixing`.
+    /// Whether a learned position embedding is added to each token's embedding. RoPE is in `mixers`.
     #[doc(hidden)]
     pub learned_positions: bool,
     #[doc(hidden)]
@@ -37,10 +37,10 @@ pub struct Architecture {
     pub norm: NormKind,
     #[doc(hidden)]
     pub eps: f32,
-    /// Whether each sublayer's input is normalised.
+    /// Whether each sublayer's input is normalised, in a block with softmax attention. With the delta rule it always is.
     #[doc(hidden)]
     pub pre_norm: bool,
-    /// Whether each sublayer's output is normalised.
+    /// Whether each sublayer's output is normalised, in a block with softmax attention. With the delta rule it never is.
     #[doc(hidden)]
     pub post_norm: bool,
     /// Whether the MLP reads the block's input, rather than the residual stream after attention's output is added.
@@ -64,9 +64,9 @@ pub struct Architecture {
     /// For each stored block, the mixture of experts that replaces `mlp`, if the block has one.
     #[doc(hidden)]
     pub mixtures: Vec<Option<Mixture>>,
-    /// Each layer's attention window, RoPE and score scale.
+    /// Each stored block's mixer.
     #[doc(hidden)]
-    pub mixing: Vec<Mixing>,
+    pub mixers: Vec<Mixer>,
     /// For each layer, the stored block whose weights it uses.
     #[doc(hidden)]
     pub schedule: Vec<usize>,
@@ -80,6 +80,9 @@ pub struct Architecture {
     pub copies: usize,
     #[doc(hidden)]
     pub names: &'static Names,
+    /// In an FP8 checkpoint, the rows and columns of a tile of weights that share a scale.
+    #[doc(hidden)]
+    pub fp8_tile: Option<[usize; 2]>,
     /// The token that starts a document.
     #[doc(hidden)]
     pub document_start: Option<u32>,
@@ -120,6 +123,8 @@ pub struct Mixture {
     pub width: usize,
     /// Whether the chosen experts' weights are scaled to sum to 1.
     pub renormalises: bool,
+    /// The number of neurons in the shared expert, which every token goes through, if there is one.
+    pub shared: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -129,30 +134,11 @@ pub enum Activation {
     TanhGelu,
 }
 
-/// How one layer's attention treats positions.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Mixing {
-    /// The sliding window, if any: how many keys a query sees, including the key at its own position.
-    pub window: Option<usize>,
-    pub rope: Option<Rope>,
-    pub scale: f32,
-}
-
 #[doc(hidden)]
 impl Architecture {
     /// How many blocks the checkpoint stores.
     pub fn stored_blocks(&self) -> usize {
         self.schedule.iter().max().map_or(0, |last| last + 1)
-    }
-
-    /// The width of all the heads' queries side by side, and of their outputs.
-    pub fn query_width(&self) -> usize {
-        self.heads * self.head_dim
-    }
-
-    /// The width of all the keys side by side, and of the values.
-    pub fn key_width(&self) -> usize {
-        self.kv_heads * self.head_dim
     }
 
     /// The number of parameters in a stored block's matrices, counting every MLP as gated.
@@ -166,9 +152,10 @@ impl Architecture {
     }
 
     fn weights_with(&self, block: usize, counted: fn(Mixture) -> usize) -> usize {
-        let of_attention = 2 * (self.query_width() + self.key_width());
-        let of_experts = |mixture: Mixture| mixture.experts + 3 * counted(mixture) * mixture.width;
-        self.width * (of_attention + self.mixtures[block].map_or(3 * self.mlp.width, of_experts))
+        let of_mixer: usize = self.mixer_matrices(block).iter().map(|matrix| matrix.inputs * matrix.outputs()).sum();
+        let of_experts =
+            |mixture: Mixture| mixture.experts + 3 * (counted(mixture) * mixture.width + mixture.shared.unwrap_or(0));
+        of_mixer + self.width * self.mixtures[block].map_or(3 * self.mlp.width, of_experts)
     }
 
     /// Checks that a prompt and `tokens` generated tokens fit the context. The last token is never fed back in.
@@ -184,11 +171,6 @@ impl Architecture {
     /// Whether bf16 is too coarse for this model. On Pythia-160M, bf16 moves log-probabilities by up to 0.77.
     pub fn needs_f32(&self) -> bool {
         self.family == "gpt_neox"
-    }
-
-    /// How many keys a query sees at a layer, at most.
-    pub fn window(&self, layer: usize) -> usize {
-        self.mixing[layer].window.unwrap_or(usize::MAX)
     }
 }
 

@@ -8,10 +8,14 @@ pub(super) enum Family {
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
     Olmo,
     Olmo2,
     Olmo3,
     Olmoe,
+    OlmoHybrid,
     Gemma2,
     Gemma3,
     Gpt2,
@@ -21,17 +25,23 @@ pub(super) enum Family {
 
 use Family::*;
 
-pub(super) const FAMILIES: [(&str, Family); 16] = [
+pub(super) const FAMILIES: [(&str, Family); 22] = [
     ("llama", Llama),
     ("mistral", Mistral),
     ("smollm3", SmolLm3),
     ("qwen2", Qwen2),
     ("qwen3", Qwen3),
     ("qwen3_moe", Qwen3Moe),
+    ("qwen3_next", Qwen3Next),
+    ("qwen3_5", Qwen35),
+    ("qwen3_5_text", Qwen35),
+    ("qwen3_5_moe", Qwen35Moe),
+    ("qwen3_5_moe_text", Qwen35Moe),
     ("olmo", Olmo),
     ("olmo2", Olmo2),
     ("olmo3", Olmo3),
     ("olmoe", Olmoe),
+    ("olmo_hybrid", OlmoHybrid),
     ("gemma2", Gemma2),
     ("gemma3", Gemma3),
     ("gemma3_text", Gemma3),
@@ -53,6 +63,11 @@ pub(super) struct Defaults {
 }
 
 impl Family {
+    /// Whether this is one of Qwen's families with the gated delta rule.
+    pub fn is_hybrid_qwen(self) -> bool {
+        matches!(self, Qwen3Next | Qwen35 | Qwen35Moe)
+    }
+
     pub fn defaults(self) -> Defaults {
         let llama = Defaults {
             layers: 32,
@@ -78,6 +93,7 @@ impl Family {
             context: 8192,
             eps: 1e-6,
         };
+        let hybrid = Defaults { heads: 16, kv_heads: Some(2), head_dim: Some(256), vocabulary: 248320, ..qwen };
         match self {
             Llama => llama,
             Mistral => Defaults { mlp_width: Some(14336), kv_heads: Some(8), context: 131072, ..llama },
@@ -94,7 +110,11 @@ impl Family {
             Ouro => Defaults { kv_heads: None, ..qwen },
             Qwen3 => Defaults { head_dim: Some(128), ..qwen },
             Qwen3Moe => Defaults { layers: 24, width: 2048, mlp_width: Some(6144), kv_heads: Some(4), ..qwen },
+            Qwen3Next => Defaults { layers: 48, width: 2048, mlp_width: Some(5632), vocabulary: 151936, ..hybrid },
+            Qwen35 => Defaults { mlp_width: Some(12288), kv_heads: Some(4), ..hybrid },
+            Qwen35Moe => Defaults { layers: 40, width: 2048, ..hybrid },
             Olmo | Olmo2 | Olmo3 => olmo,
+            OlmoHybrid => Defaults { width: 3840, heads: 30, vocabulary: 100352, context: 65536, ..llama },
             Olmoe => Defaults { layers: 16, width: 2048, heads: 16, mlp_width: Some(2048), context: 4096, ..olmo },
             GptNeox => {
                 Defaults { layers: 44, width: 6144, heads: 64, mlp_width: Some(24576), vocabulary: 50432, ..olmo }

@@ -14,6 +14,9 @@ mod framing;
 pub mod hub;
 mod jinja;
 mod looping;
+mod matrices;
+mod matrix;
+mod mixer;
 pub mod names;
 mod prompting;
 mod rope;
@@ -32,11 +35,14 @@ pub use architecture::{Activation, Architecture, Mixture, NormKind, QkNorm};
 pub use conversation::{Conversation, Message, Prompt};
 pub use framing::THOUGHT;
 pub use looping::{Looping, PASSES};
+pub use matrices::{Projection, StoredMatrix};
+pub use matrix::{Matrix, Precision};
+pub use mixer::{DeltaRule, Heads, Mixer, Softmax};
 pub use prompting::{Answer, AnswerSpace, Bos, Prompting, Question, Thinking, joins_digits};
 pub use rope::Rope;
 pub use tokenizer::{Encoding, Tokenizer};
 pub use tokenizer_config::{TEMPLATE, template_in};
-pub use weights::{Matrix, Precision, WeightFiles};
+pub use weights::WeightFiles;
 
 use chainprobe_base::error::{InputKind, input, message, require, switch};
 use chainprobe_base::{Error, Progress, Result, Silent, error, files, progress};
@@ -258,7 +264,9 @@ impl Checkpoint {
     /// Fetches the weights if need be, and memory-maps them.
     #[doc(hidden)]
     pub fn weights(&self) -> Result<WeightFiles> {
-        self.files.weights(&self.id)
+        let mut weights = self.files.weights(&self.id)?;
+        weights.fp8_tile = self.architecture.fp8_tile;
+        Ok(weights)
     }
 
     /// An error if a folder's weights have been written to since its fingerprint was taken.

@@ -56,8 +56,7 @@ impl Architecture {
     }
 
     fn scheduled(&self, looping: Looping, schedule: Vec<usize>) -> Self {
-        let mixing = schedule.iter().map(|&block| self.mixing[self.first_layer_of(block)].clone()).collect();
-        Self { layers: schedule.len(), mixing, schedule, looping, ..self.clone() }
+        Self { layers: schedule.len(), schedule, looping, ..self.clone() }
     }
 
     pub fn runs_in_passes(&self) -> bool {

@@ -17,6 +17,12 @@ pub struct Rope {
 }
 
 impl Rope {
+    /// Whether the config's `rope_theta` is null, which in Olmo Hybrid means no rotation. A missing one is the default.
+    pub(super) fn is_switched_off(config: Fields) -> Result<bool> {
+        let table = config.table("rope_scaling")?.or(config.table("rope_parameters")?);
+        Ok(table.filter(|table| table.0.contains_key("rope_theta")).unwrap_or(config).is_null("rope_theta"))
+    }
+
     pub(super) fn from_config(
         family: Family,
         config: Fields,
@@ -80,16 +86,17 @@ impl Rope {
     }
 }
 
-/// How many of a head's coordinates the frequencies are spread over. Only GPT-NeoX may leave some out.
+/// How many of a head's coordinates the frequencies are spread over. GPT-NeoX and Qwen's hybrids leave some out.
 fn rotated_width(family: Family, table: Fields, config: Fields, head_dim: usize) -> Result<usize> {
     let key = "partial_rotary_factor";
-    if family != Family::GptNeox {
+    if family != Family::GptNeox && !family.is_hybrid_qwen() {
         for share in [table.positive(key)?, config.positive(key)?].into_iter().flatten() {
-            require!(share == 1.0, "`{key}` {share} is supported only in gpt_neox");
+            require!(share == 1.0, "`{key}` {share} is supported only in gpt_neox, qwen3_next and qwen3_5");
         }
         return Ok(head_dim);
     }
-    let share = table.positive(key)?.or(config.positive("rotary_pct")?).or(config.positive(key)?).unwrap_or(0.25);
+    let of_neox = config.positive("rotary_pct")?.filter(|_| family == Family::GptNeox);
+    let share = table.positive(key)?.or(of_neox).or(config.positive(key)?).unwrap_or(0.25);
     let rotated = (head_dim as f64 * share) as usize;
     require!(
         (1..=head_dim).contains(&rotated),

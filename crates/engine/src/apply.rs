@@ -107,7 +107,7 @@ impl Editor<'_> {
     fn turns(&self) -> Vec<Turn> {
         let Self { batch, plan, site, .. } = *self;
         let mut turns = BTreeMap::<u32, Turn>::new();
-        for (&id, target) in plan.rows_at(site).iter().zip(0..) {
+        for (&id, target) in plan.rows_at(batch, site).iter().zip(0..) {
             for &placement in &batch.row(id).placements {
                 let change = batch.change(placement);
                 if change.site() != site || matches!(change.action, Action::Update(_)) {
@@ -150,7 +150,7 @@ impl Editor<'_> {
     }
 
     fn units(&self) -> usize {
-        self.site.kind().units(&self.batch.architecture)
+        self.site.units(&self.batch.architecture)
     }
 
     /// `x` with the rewrites applied: the new rows are appended, and one gather puts each in its place.
@@ -215,7 +215,7 @@ impl Editor<'_> {
             Action::Adapt { map, is_trained: true } => map.add_gradients(x, dy, gradients),
             Action::Gate { openings, means } => {
                 let by_column = self.backend.column_sums(&(dy * x.broadcast_sub(means)?)?)?;
-                gradients.add(openings.value(), by_column.reshape((self.batch.architecture.heads, ()))?.sum(1)?)
+                gradients.add(openings.value(), by_column.reshape((self.units(), ()))?.sum(1)?)
             }
             _ => Ok(()),
         }
@@ -229,7 +229,7 @@ impl Editor<'_> {
 
     /// Repeats each unit's number in every column of that unit.
     fn by_column(&self, by_unit: &Tensor) -> Result<Tensor> {
-        let columns = self.site.kind().width(&self.batch.architecture) / self.units();
+        let columns = self.site.width(&self.batch.architecture) / self.units();
         Ok(by_unit.unsqueeze(1)?.broadcast_as((self.units(), columns))?.contiguous()?.flatten_all()?)
     }
 }

@@ -14,8 +14,8 @@ use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::backend::{Norm, to_host};
-use super::block::Projection;
 use super::{Batch, Choice, Gradients, LoadedAdapter, Model, Read, Results, Run, Site};
+use crate::checkpoint::Projection;
 use crate::{Result, mean};
 
 /// Each part's share of the logit difference in one run.
@@ -169,7 +169,8 @@ impl Model {
         }
         let of_outputs =
             to_host(&o_proj.backward(backend, None, &self.as_row(&of_write)?, &mut Gradients::default())?)?;
-        let by_head = outputs.chunks(shape.head_dim).zip(of_outputs.chunks(shape.head_dim));
+        let head_dim = outputs.len() / shape.heads_at(layer);
+        let by_head = outputs.chunks(head_dim).zip(of_outputs.chunks(head_dim));
         Ok((by_head.map(|(z, along)| dot(z, along)).collect(), along(&of_write, &o_proj.bias)?))
     }
 

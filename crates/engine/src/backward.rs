@@ -5,6 +5,7 @@
 use candle_core::Tensor;
 
 use super::apply::Applied;
+use super::mixer::Inputs;
 use super::pass::{Activations, BlockTape, LayerTape, Pass, Picked};
 use super::read::Request;
 use super::{Gradients, Results, Site, SiteKind};
@@ -46,27 +47,28 @@ impl Backward<'_> {
         if activations.is_none() {
             activations = self.pass.block(layer, &input, &attention, true, self.results)?.1;
         }
-        let Activations { projected, finished, edits, edited_weights } =
+        let Activations { prepared, mixed, finished, edits, edited_weights } =
             activations.ok_or_else(|| failure!("a block kept no activations"))?;
         let block = self.pass.block_at(layer)?;
 
         let mut of_weights = self.gradients.fresh();
         let halfway = block.finish_back(backend, finished, dy, &mut self.visitor(layer, &edits), &mut of_weights)?;
 
-        let patterns = self.pass.patterns(layer, &projected.qkv, &attention);
-        patterns.take_gradients(&self.requests, &halfway.dheads, self.results)?;
-        let dqkv = patterns.attend_back(&edited_weights, &halfway.dheads)?;
-        let draw = block.prepare_back(
+        let (dmixed, dgate) = block.mixer.gate_back(backend, &mixed, prepared.inputs.gate.as_ref(), &halfway.dheads)?;
+        let patterns = self.pass.patterns(layer, &prepared.inputs, &attention);
+        patterns.take_gradients(&self.requests, &dmixed, self.results)?;
+        let dinputs = Inputs { gate: dgate, ..patterns.mix_back(&edited_weights, &dmixed)? };
+        let draw = block.mixer.prepare_back(
             backend,
             &attention,
-            projected,
-            dqkv,
+            prepared,
+            dinputs,
             &mut self.visitor(layer, &edits),
             &mut of_weights,
         )?;
         self.gradients.merge(of_weights)?;
 
-        let dx = block.project_back(backend, &input, &attention, draw, self.gradients)?;
+        let dx = block.project_back(backend, &input, &attention, &draw, self.gradients)?;
         backend.add(&dx, &backend.queries_back(&halfway.dx, &attention)?)
     }
 

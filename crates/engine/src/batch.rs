@@ -333,7 +333,7 @@ impl Batch {
             for change in path.own.iter().map(|&id| self.change(id)).filter(|change| change.touches(position)) {
                 let layer = change.layers.start as u32;
                 born = born.min(layer);
-                path.seen_from = path.seen_from.min(match change.kind.stage() {
+                path.seen_from = path.seen_from.min(match change.site().stage(&self.architecture) {
                     Stage::Entrance | Stage::Keys => layer,
                     Stage::Query | Stage::Output => layer + 1,
                 });

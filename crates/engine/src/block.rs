@@ -1,8 +1,7 @@
 //! One block, forward and backward, for every family: a part that a family lacks is `None`.
 //!
 //! ```text
-//! q, k, v = project(x)                                          the sites Q, K and V, before rotation
-//! heads   = attention(q, k, v)                                  the site Head; its weights are the site Pattern
+//! heads   = mixer(before_attn(x))                               the site Head; `mixer/` has the sites before it
 //! middle  = x + after_attn(o_proj(heads))                       the site Mid; Attn is what is added
 //! y       = middle + after_mlp(mlp(before_mlp(middle)))         the site Mlp is what is added; Neuron is within it
 //! ```
@@ -12,29 +11,21 @@
 
 use candle_core::Tensor;
 
-use super::backend::{Backend, Norm, Qkv};
+use super::backend::{Backend, Norm};
 use super::experts::{Experts, Routed};
 use super::layout::Attention;
 use super::linear::{Linear, Update, input_for, normed, normed_back};
+use super::mixer::{Inputs, Mixer, Visit};
 use super::mlp::{Mlp, Preactivations};
 use super::{Dtype, Gradients, SiteKind};
 use crate::Result;
+use crate::checkpoint::Projection;
 use crate::error::failure;
-
-/// A hook that is given each site's activation (in the backward pass, its gradient), and may change it.
-type Visit<'a> = &'a mut dyn FnMut(SiteKind, Tensor) -> Result<Tensor>;
 
 #[derive(Clone)]
 pub(super) struct Block {
     pub before_attn: Option<Norm>,
-    pub q_proj: Linear,
-    pub k_proj: Linear,
-    pub v_proj: Linear,
-    /// A part of the keys' bias that changes no attention weight, and is left out of `k_proj` for precision.
-    pub key_offset: Option<Tensor>,
-    pub q_norm: Option<Norm>,
-    pub k_norm: Option<Norm>,
-    pub clip_qkv: Option<f32>,
+    pub mixer: Mixer,
     pub o_proj: Linear,
     pub after_attn: Option<Norm>,
     pub parallel_residual: bool,
@@ -43,18 +34,6 @@ pub(super) struct Block {
     pub after_mlp: Option<Norm>,
     /// The norm of the block's output between Ouro's passes. It belongs to the layer, and not to the stored block.
     pub after_block: Option<Norm>,
-}
-
-/// One of a block's matrices.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Projection {
-    Q,
-    K,
-    V,
-    O,
-    Gate,
-    Up,
-    Down,
 }
 
 /// A block's feed-forward sublayer, whose output is the site Mlp.
@@ -68,14 +47,6 @@ pub(super) enum FeedForward {
 pub(super) enum FedForward {
     Dense(Preactivations),
     Sparse(Routed),
-}
-
-/// The output of [`Block::project`], the first half of a block.
-pub(super) struct Projected {
-    /// The queries, keys and values, ready for attention.
-    pub qkv: Qkv,
-    /// The queries, keys and values as they left the projections, kept if a norm or a clip followed.
-    raw: Option<Qkv>,
 }
 
 /// What the second half of a block needs for its backward pass.
@@ -103,8 +74,8 @@ impl Block {
     /// A copy whose weights are on the backend's device.
     pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
         let mut block = self.clone();
-        let Self { q_proj, k_proj, v_proj, o_proj, feed_forward, .. } = &mut block;
-        let mut linears = vec![q_proj, k_proj, v_proj, o_proj];
+        let Self { mixer, o_proj, feed_forward, .. } = &mut block;
+        let mut linears: Vec<_> = mixer.projections.iter_mut().map(|(_, linear)| linear).chain([o_proj]).collect();
         match feed_forward {
             FeedForward::Dense(mlp) => linears.extend(mlp.linears()),
             FeedForward::Sparse(experts) => linears.extend(experts.linears()),
@@ -116,15 +87,17 @@ impl Block {
     }
 
     pub fn linear(&mut self, projection: Projection) -> Result<&mut Linear> {
-        let found = match (projection, &mut self.feed_forward) {
-            (Projection::Q, _) => Some(&mut self.q_proj),
-            (Projection::K, _) => Some(&mut self.k_proj),
-            (Projection::V, _) => Some(&mut self.v_proj),
-            (Projection::O, _) => Some(&mut self.o_proj),
-            (Projection::Gate, FeedForward::Dense(mlp)) => Some(&mut mlp.gate_proj),
-            (Projection::Up, FeedForward::Dense(mlp)) => mlp.up_proj.as_mut(),
-            (Projection::Down, FeedForward::Dense(mlp)) => Some(&mut mlp.down_proj),
-            (_, FeedForward::Sparse(_)) => None,
+        let (mlp, shared_gate) = match &mut self.feed_forward {
+            FeedForward::Dense(mlp) => (Some(mlp), None),
+            FeedForward::Sparse(experts) => experts.shared.as_mut().map(|own| (&mut own.mlp, &mut own.gate)).unzip(),
+        };
+        let found = match projection {
+            Projection::O => Some(&mut self.o_proj),
+            Projection::Gate => mlp.map(|mlp| &mut mlp.gate_proj),
+            Projection::Up => mlp.and_then(|mlp| mlp.up_proj.as_mut()),
+            Projection::Down => mlp.map(|mlp| &mut mlp.down_proj),
+            Projection::SharedGate => shared_gate,
+            _ => self.mixer.projections.iter_mut().find(|(own, _)| *own == projection).map(|(_, linear)| linear),
         };
         found.ok_or_else(|| failure!("a block lacks a projection that is adapted"))
     }
@@ -133,91 +106,24 @@ impl Block {
         self.linear(projection).map(|linear| linear.updates.push(update))
     }
 
-    /// Projects the residual stream `[rows, width]` to keys and values for every row, and to the layout's queries.
-    pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention, visit: Visit) -> Result<Projected> {
-        let input = normed(backend, &self.before_attn, x)?;
-        let raw = Qkv {
-            q: self.q_proj.forward(backend, &backend.queries(&input, attention)?)?, // [queries, heads · d]
-            k: self.k_proj.forward(backend, &input)?,                               // [rows, kv_heads · d]
-            v: self.v_proj.forward(backend, &input)?,
-        };
-        self.prepare(backend, raw, attention, visit)
+    /// Projects the residual stream `[rows, width]` to the mixer's raw inputs.
+    pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention, visit: Visit) -> Result<Inputs> {
+        self.mixer.project(backend, &normed(backend, &self.before_attn, x)?, attention, visit)
     }
 
-    /// Readies the projections' outputs for attention: applies any norm, clip and rotary positions.
-    pub fn prepare(&self, backend: &dyn Backend, raw: Qkv, attention: &Attention, visit: Visit) -> Result<Projected> {
-        let raw = Qkv { q: visit(SiteKind::RawQ, raw.q)?, k: visit(SiteKind::RawK, raw.k)?, v: raw.v };
-        let limited = Qkv {
-            q: visit(SiteKind::Q, self.limit(backend, &self.q_norm, &raw.q)?)?,
-            k: visit(SiteKind::K, self.limit(backend, &self.k_norm, &raw.k)?)?,
-            v: visit(SiteKind::V, self.limit(backend, &None, &raw.v)?)?,
-        };
-        let is_limited = self.q_norm.is_some() || self.clip_qkv.is_some();
-        Ok(Projected { qkv: backend.rope(limited, attention, false)?, raw: is_limited.then_some(raw) })
-    }
-
-    /// The backward pass of [`Block::prepare`]. Returns the gradients of the projections' outputs.
-    pub fn prepare_back(
-        &self,
-        backend: &dyn Backend,
-        attention: &Attention,
-        Projected { raw, .. }: Projected,
-        dqkv: Qkv,
-        visit: Visit,
-        gradients: &mut Gradients,
-    ) -> Result<Qkv> {
-        let Qkv { q, k, v } = backend.rope(dqkv, attention, true)?;
-        let mut d = Qkv { q: visit(SiteKind::Q, q)?, k: visit(SiteKind::K, k)?, v: visit(SiteKind::V, v)? };
-        if let Some(raw) = raw {
-            d.q = self.limit_back(backend, &self.q_norm, &raw.q, &d.q, gradients)?;
-            d.k = self.limit_back(backend, &self.k_norm, &raw.k, &d.k, gradients)?;
-            d.v = self.limit_back(backend, &None, &raw.v, &d.v, gradients)?;
-        }
-        Ok(Qkv { q: visit(SiteKind::RawQ, d.q)?, k: visit(SiteKind::RawK, d.k)?, v: d.v })
-    }
-
-    /// Backpropagates `d`, the gradients of the projections' outputs, to the input `x` of [`Block::project`].
+    /// Backpropagates `draw`, the gradients of the projections' outputs, to the input `x` of [`Block::project`].
     pub fn project_back(
         &self,
         backend: &dyn Backend,
         x: &Tensor,
         attention: &Attention,
-        d: Qkv,
+        draw: &Inputs,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
+        let projections = self.mixer.projections.iter().map(|(_, linear)| linear);
         let input = input_for(projections, gradients, || normed(backend, &self.before_attn, x))?;
-        let query_input = input.as_ref().map(|input| backend.queries(input, attention)).transpose()?;
-        let by_queries = self.q_proj.backward(backend, query_input.as_ref(), &d.q, gradients)?;
-        let by_keys = self.k_proj.backward(backend, input.as_ref(), &d.k, gradients)?;
-        let by_values = self.v_proj.backward(backend, input.as_ref(), &d.v, gradients)?;
-        let dinput = backend.add(&by_keys, &by_values)?;
-        let dinput = backend.add(&dinput, &backend.queries_back(&by_queries, attention)?)?;
+        let dinput = self.mixer.project_back(backend, input.as_ref(), attention, draw, gradients)?;
         normed_back(backend, &self.before_attn, Some(x), &dinput, gradients)
-    }
-
-    /// Applies a projection's norm and then its clip, if it has them.
-    fn limit(&self, backend: &dyn Backend, norm: &Option<Norm>, x: &Tensor) -> Result<Tensor> {
-        let x = normed(backend, norm, x)?;
-        match self.clip_qkv {
-            Some(clip) => backend.clip(&x, clip),
-            None => Ok(x),
-        }
-    }
-
-    fn limit_back(
-        &self,
-        backend: &dyn Backend,
-        norm: &Option<Norm>,
-        x: &Tensor,
-        dy: &Tensor,
-        gradients: &mut Gradients,
-    ) -> Result<Tensor> {
-        let dnormed = match self.clip_qkv {
-            Some(clip) => backend.clip_back(&normed(backend, norm, x)?, clip, dy)?,
-            None => dy.clone(),
-        };
-        normed_back(backend, norm, Some(x), &dnormed, gradients)
     }
 
     /// The residual stream leaving the block, given the query rows' stream `x` and their heads' outputs.
@@ -294,12 +200,15 @@ impl Block {
         let draw_mlp = normed_back(backend, &self.after_mlp, raw_mlp.as_ref(), dmlp, gradients)?;
         let dinput = match (&self.feed_forward, fed_forward) {
             (FeedForward::Dense(mlp), FedForward::Dense(kept)) => {
-                let projections = [&mlp.gate_proj].into_iter().chain(&mlp.up_proj);
-                let input = input_for(projections, gradients, || normed(backend, &self.before_mlp, mlp_stream))?;
+                let input = input_for(mlp.readers(), gradients, || normed(backend, &self.before_mlp, mlp_stream))?;
                 let dneurons = visit(SiteKind::Neuron, mlp.down_back(backend, kept, &draw_mlp, gradients)?)?;
                 mlp.neurons_back(backend, input.as_ref(), kept, &dneurons, gradients)?
             }
-            (FeedForward::Sparse(experts), FedForward::Sparse(kept)) => experts.backward(backend, kept, &draw_mlp)?,
+            (FeedForward::Sparse(experts), FedForward::Sparse(kept)) => {
+                let projections = experts.shared.iter().flat_map(|shared| shared.readers());
+                let input = input_for(projections, gradients, || normed(backend, &self.before_mlp, mlp_stream))?;
+                experts.backward(backend, input.as_ref(), kept, &draw_mlp, gradients)?
+            }
             _ => return Err(failure!("a block was given another block's activations")),
         };
         normed_back(backend, &self.before_mlp, Some(mlp_stream), &dinput, gradients)

@@ -5,7 +5,7 @@
 
 use super::runtime::{KernelSet, Runtime};
 use super::weights::Use;
-use super::{Device, Dtype};
+use super::{Device, Dtype, Site};
 use crate::Result;
 use crate::checkpoint::{Architecture, Mixture, Precision};
 use crate::error::{InputKind, input, set_to};
@@ -73,8 +73,6 @@ struct RowBytes {
 impl RowBytes {
     fn new(shape: &Architecture, runtime: &Runtime) -> Self {
         let width = shape.width;
-        let queries = shape.query_width();
-        let keys = shape.key_width();
         let number = runtime.activations().size_in_bytes();
         let number_with_temporaries = match runtime.kernels {
             // In bf16, a product's input has a rounded copy. That is at most a third of the numbers, at two bytes each.
@@ -84,34 +82,53 @@ impl RowBytes {
             KernelSet::Cuda => 6,
             KernelSet::Portable => 8,
         };
-        let in_attention = 3 * width + 4 * queries + 6 * keys;
-        let of_blocks = || shape.mixtures.iter().map(|&mixture| MlpNumbers::new(shape, mixture));
-        let in_mlp = 6 * width + of_blocks().map(|mlp| mlp.peak).max().unwrap_or(0);
-        let kept_by_mlp = of_blocks().map(|mlp| mlp.kept).max().unwrap_or(0);
+        let of_mixers = Numbers::most((0..shape.layers).map(|layer| Numbers::of_mixer(shape, layer)));
+        let of_mlps = Numbers::most(shape.mixtures.iter().map(|&mixture| Numbers::of_mlp(shape, mixture)));
         Self {
             stream: width * number,
-            peak: in_attention.max(in_mlp) * number_with_temporaries,
-            kept: (4 * width + 3 * queries + 4 * keys + kept_by_mlp) * number,
+            peak: (3 * width + of_mixers.peak).max(6 * width + of_mlps.peak) * number_with_temporaries,
+            kept: (4 * width + of_mixers.kept + of_mlps.kept) * number,
         }
     }
 }
 
-/// How many numbers a row takes in a block's MLP, or in the experts that the row goes through.
-struct MlpNumbers {
+/// How many numbers a row takes in one of a block's sublayers.
+#[derive(Default)]
+struct Numbers {
     peak: usize,
     kept: usize,
 }
 
-impl MlpNumbers {
-    fn new(shape: &Architecture, mixture: Option<Mixture>) -> Self {
-        let Some(Mixture { experts, chosen, width: neurons, .. }) = mixture else {
+impl Numbers {
+    fn most(all: impl Iterator<Item = Self>) -> Self {
+        all.fold(Self::default(), |a, b| Self { peak: a.peak.max(b.peak), kept: a.kept.max(b.kept) })
+    }
+
+    fn of_mixer(shape: &Architecture, layer: usize) -> Self {
+        // An output gate adds itself and the mixed values, and for a moment their normed copy.
+        let gate = Site::Gate(layer).width(shape);
+        let [queries, keys, outputs] =
+            [Site::Q(layer), Site::K(layer), Site::Head(layer)].map(|site| site.width(shape));
+        match shape.delta_rule(layer) {
+            None => Self { peak: 4 * queries + 6 * keys + 3 * gate, kept: 3 * queries + 4 * keys + 2 * gate },
+            // The channels are there as projected, as convolved, as activated and as normed.
+            Some(rule) => {
+                Self { peak: 4 * rule.channels() + outputs + 3 * gate, kept: 2 * rule.channels() + outputs + 2 * gate }
+            }
+        }
+    }
+
+    /// The numbers in a block's MLP, or in the experts that the row goes through.
+    fn of_mlp(shape: &Architecture, mixture: Option<Mixture>) -> Self {
+        let Some(Mixture { experts, chosen, width: neurons, shared, .. }) = mixture else {
             return Self { peak: 3 * shape.mlp.width, kept: 2 * shape.mlp.width };
         };
         // The router's probabilities, and the row's place and weight in each chosen expert, are on the host.
         let routing = 2 * (experts + 2 * chosen);
         // Each chosen expert has a copy of the row, and an output of its own until they are mixed.
         let of_expert = 3 * neurons + 2 * shape.width;
-        Self { peak: routing + chosen * of_expert, kept: routing + chosen * 2 * neurons }
+        let of_shared = shared.map_or(0, |neurons| 3 * neurons + 2 * shape.width);
+        Self { peak: routing + chosen * of_expert + of_shared, kept: routing + chosen * 2 * neurons + of_shared }
     }
 }
 

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 
 use super::adapter::StreamMap;
-use super::block::Projection;
 use super::linear::Update;
 use super::{Adapter, LoadedAdapter, Parameter, Run, Site, SiteKind};
 use crate::Result;
-use crate::checkpoint::Architecture;
-use crate::error::require;
+use crate::checkpoint::{Architecture, Projection};
+use crate::error::{input, require};
 
 /// A change to a run, for [`Batch::branch`](super::Batch::branch).
 ///
@@ -31,6 +30,9 @@ pub(super) enum Edited {
 }
 
 /// What happens to a query's weights when some of its edges are cut.
+///
+/// The delta rule's weights are signed and have no fixed sum. So in its blocks `Renormalize` is `Drop`, and `MassMatched`
+/// is refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CutMode {
@@ -115,7 +117,7 @@ impl Edit {
         Self::replace_units(Site::Head(block), &[head], positions, donor)
     }
 
-    /// Overwrites some of a site's [units](SiteKind::units), which are heads or neurons, with the donor's.
+    /// Overwrites some of a site's [units](Site::units), which are heads or neurons, with the donor's.
     pub fn replace_units(site: Site, units: &[usize], positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
         Self::replace_shifted(site, Some(units), positions, donor, 0)
     }
@@ -230,7 +232,7 @@ impl Change {
     /// The width of the rows that the change acts on. A pattern's rows reach to the last edited position.
     pub fn width(&self, architecture: &Architecture) -> usize {
         let last = self.positions.iter().flatten().last().copied().unwrap_or(0);
-        self.kind.width(architecture) * if self.kind == SiteKind::Pattern { last + 1 } else { 1 }
+        self.site().width(architecture) * if self.kind == SiteKind::Pattern { last + 1 } else { 1 }
     }
 
     pub fn check(&self, architecture: &Architecture, length: usize) -> Result<()> {
@@ -243,7 +245,8 @@ impl Change {
             "a pattern's width grows with its position, so this edit of one must name its positions"
         );
         let width = self.width(architecture);
-        let check_units = |units: &[usize]| units.iter().try_for_each(|&unit| self.kind.check_unit(unit, architecture));
+        let check_units =
+            |units: &[usize]| units.iter().try_for_each(|&unit| self.site().check_unit(unit, architecture));
         match &self.action {
             Action::Replace { units, shift, .. } => {
                 check_units(units.as_deref().unwrap_or_default())?;
@@ -257,7 +260,15 @@ impl Change {
                 require!(vector.len() == width, "the added vector has {} numbers, not {width}", vector.len());
                 require!(vector.iter().all(|x| x.is_finite()), "the added vector holds NaN or infinity");
             }
-            Action::Cut(edges, _) => {
+            Action::Cut(edges, mode) => {
+                let is_delta = |layer: &usize| architecture.delta_rule(*layer).is_some();
+                if let (CutMode::MassMatched, Some(block)) = (mode, self.layers.clone().find(is_delta)) {
+                    return Err(input!(
+                        "a mass-matched cut has no meaning in block {block} of this {} model: the delta rule's weights \
+                         are signed, and have no mass to match",
+                        architecture.family
+                    ));
+                }
                 for (query, keys) in edges {
                     require!(keys.last() <= Some(query), "position {query} has no edge to a later position to cut");
                 }

@@ -4,11 +4,13 @@
 //! p = softmax(router(x))                       over all the experts, in f32
 //! w = the largest few of p                     divided by their sum, if the family renormalises
 //! y = Σ w[e] · expert[e](x)                    over those few
+//!   + sigmoid(gate(x)) · shared(x)             if the family has a shared expert
 //! ```
 //!
 //! The gradient passes through the weights w, and not through the choice. Routing is done on the host.
 
 use candle_core::{DType, Tensor};
+use candle_nn::ops::sigmoid;
 use rayon::prelude::*;
 
 use super::Gradients;
@@ -22,7 +24,25 @@ use crate::checkpoint::Mixture;
 pub(super) struct Experts {
     pub router: Linear,
     pub experts: Vec<Mlp>,
+    pub shared: Option<Box<SharedExpert>>,
     pub mixture: Mixture,
+}
+
+/// The expert that every row goes through. Unlike the routed ones, it can have a LoRA.
+#[derive(Clone)]
+pub(super) struct SharedExpert {
+    pub mlp: Mlp,
+    /// The projection to one number for each row, whose sigmoid weighs the expert's output.
+    pub gate: Linear,
+}
+
+/// What a [`SharedExpert`] needs for its backward pass.
+struct Shared {
+    kept: Preactivations,
+    /// The expert's output before it is weighted.
+    output: Tensor,
+    /// Each row's weight, `[rows, 1]`.
+    weights: Tensor,
 }
 
 /// How the rows were routed to the experts, and all else that the backward pass needs.
@@ -33,6 +53,7 @@ pub(super) struct Routed {
     assignments: Vec<Assignment>,
     /// The experts' preactivations, one for each assignment.
     kept: Vec<Preactivations>,
+    shared: Option<Shared>,
 }
 
 /// The rows that chose one expert, in rising order, and the weight that each gives it.
@@ -50,7 +71,8 @@ impl Assignment {
 
 impl Experts {
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.experts.iter_mut().flat_map(Mlp::linears).chain([&mut self.router])
+        let shared = self.shared.iter_mut().flat_map(|shared| shared.mlp.linears().chain([&mut shared.gate]));
+        self.experts.iter_mut().flat_map(Mlp::linears).chain([&mut self.router]).chain(shared)
     }
 
     pub fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<(Tensor, Routed)> {
@@ -63,12 +85,23 @@ impl Experts {
             Ok((assignment.share(y), kept))
         })?;
         let (shares, kept): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
-        let y = backend.mix(&shares, x.dim(0)?)?;
-        Ok((y, Routed { probabilities, assignments, kept }))
+        let mut y = backend.mix(&shares, x.dim(0)?)?;
+        let shared = self.shared.as_ref().map(|shared| shared.forward(backend, x)).transpose()?;
+        if let Some(Shared { output, weights, .. }) = &shared {
+            y = backend.add(&y, &output.broadcast_mul(weights)?)?;
+        }
+        Ok((y, Routed { probabilities, assignments, kept, shared }))
     }
 
-    /// The gradient with respect to the input. The experts' own weights get no gradient.
-    pub fn backward(&self, backend: &dyn Backend, routed: &Routed, dy: &Tensor) -> Result<Tensor> {
+    /// The gradient with respect to the input. `x` itself is needed only to train a LoRA on the shared expert.
+    pub fn backward(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        routed: &Routed,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
         let Routed { assignments, kept, .. } = routed;
         // An expert's backward pass is linear in `dy`, so its weight can be applied afterwards.
         let parts = each(backend, assignments.len(), |index| {
@@ -89,7 +122,40 @@ impl Experts {
         let dlogits =
             backend.upload(bytemuck::cast_slice(&dlogits), DType::F32, &[dy.dim(0)?, self.mixture.experts])?;
         let by_router = backend.linear(&backend.convert(&dlogits, dy.dtype())?, &self.router.weight.t()?)?;
-        backend.add(&by_experts, &by_router)
+        let dx = backend.add(&by_experts, &by_router)?;
+        match self.shared.as_ref().zip(routed.shared.as_ref()) {
+            Some((shared, kept)) => backend.add(&dx, &shared.backward(backend, x, kept, dy, gradients)?),
+            None => Ok(dx),
+        }
+    }
+}
+
+impl SharedExpert {
+    /// The projections that read the expert's input.
+    pub fn readers(&self) -> impl Iterator<Item = &Linear> {
+        self.mlp.readers().chain([&self.gate])
+    }
+
+    fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Shared> {
+        let (output, kept) = self.mlp.forward(backend, x.clone(), Ok)?;
+        let weights = sigmoid(&self.gate.forward(backend, x)?.to_dtype(DType::F32)?)?.to_dtype(x.dtype())?;
+        Ok(Shared { kept, output, weights })
+    }
+
+    fn backward(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        Shared { kept, output, weights }: &Shared,
+        dy: &Tensor,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let dneurons = self.mlp.down_back(backend, kept, &dy.broadcast_mul(weights)?, gradients)?;
+        let by_mlp = self.mlp.neurons_back(backend, x, kept, &dneurons, gradients)?;
+        let weights = weights.to_dtype(DType::F32)?;
+        let dweights = (backend.convert(output, DType::F32)? * backend.convert(dy, DType::F32)?)?.sum_keepdim(1)?;
+        let dgate = (dweights * (&weights * weights.affine(-1.0, 1.0)?)?)?.to_dtype(dy.dtype())?;
+        backend.add(&by_mlp, &self.gate.backward(backend, x, &dgate, gradients)?)
     }
 }
 
@@ -152,7 +218,7 @@ mod tests {
         for case in 0..60 {
             let experts = 1 + random.below(12);
             let chosen = 1 + random.below(experts);
-            let mixture = Mixture { experts, chosen, width: 1, renormalises: case % 2 == 0 };
+            let mixture = Mixture { experts, chosen, width: 1, renormalises: case % 2 == 0, shared: None };
             let logits: Vec<f32> = (0..5 * experts).map(|_| 3.0 * random.normal() as f32).collect();
             let assignments = route(mixture, &mut logits.clone());
             assert_eq!(assignments.iter().map(|assignment| assignment.rows.len()).sum::<usize>(), 5 * chosen);

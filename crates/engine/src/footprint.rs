@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
+use super::Batch;
 use super::layout::SEGMENT;
 use super::read::{Request, Wanted};
-use super::{Batch, SiteKind};
 use crate::checkpoint::Architecture;
 
 /// The bytes that a row takes in the batch's list and in its hash table, both of which may have spare capacity.
@@ -63,7 +63,7 @@ impl Batch {
         let row = self.row(id);
         let changes = row.placements.iter().map(|&placement| self.change(placement));
         let weights = changes.filter(|change| change.edits_weights()).map(|change| {
-            let up_to_itself = SiteKind::Pattern.width(&self.architecture) * (row.position as usize + 1);
+            let up_to_itself = change.site().width(&self.architecture) * (row.position as usize + 1);
             // A closure is given every row padded to the last position that it edits.
             if change.is_closure() { change.width(&self.architecture) } else { up_to_itself }
         });

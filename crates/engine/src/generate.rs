@@ -1,6 +1,6 @@
 //! Text generation: many runs at once, a token at a time, under whatever edits they have.
 //!
-//! The prompts go through once, as any batch does, and fill the KV cache. Each step after that is a batch of one new
+//! The prompts go through once, as any batch does, and fill the cache. Each step after that is a batch of one new
 //! row for each unfinished run. An edit at given positions lies within its prompt, so it is in the cache already; one
 //! that acts at every position acts on the new rows too.
 
@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
-use super::cache::{Cache, Caching};
-use super::layout::{Attention, Layout, Segment};
+use super::cache::{Cache, Caching, Prompts};
+use super::layout::{Attention, Layout, NONE, Segment};
 use super::micro_batch::{MicroBatch, divide};
 use super::pass::Pass;
 use super::plan::{Plan, index_of};
+use super::recurrence::Recurrence;
 use super::{Batch, Model, Results, Run, Site};
 use crate::Result;
 use crate::error::require;
@@ -107,12 +108,13 @@ impl Model {
         while done < sequences.len() {
             let slots = sequences[done..].iter().map(|sequence| sequence.rows.len() + tokens - 1);
             let count = self.written_together(slots.clone());
+            let held =
+                slots.clone().take(count).map(|tokens| Cache::bytes(self, tokens)).fold(0, usize::saturating_add);
             let slots: usize = slots.take(count).sum();
-            let held = slots.saturating_mul(Cache::bytes_per_slot(self));
             let group = &mut sequences[done..done + count];
             let prompts = self.divide_prompts(batch, group, held)?;
             let mut writer =
-                Writer { model: self, batch, decoding, stop: &stop, finish, cache: Cache::new(self, slots)? };
+                Writer { model: self, batch, decoding, stop: &stop, finish, cache: Cache::new(self, count, slots)? };
             writer.write(group, prompts, &|share| report((done as f64 + share * count as f64) / runs.len() as f64))?;
             done += count;
         }
@@ -123,8 +125,8 @@ impl Model {
     /// How many of the first sequences, given their final lengths, can share a KV cache: at least one.
     #[doc(hidden)]
     pub fn written_together(&self, lengths: impl Iterator<Item = usize>) -> usize {
-        let mut room = self.budget.for_cache() / Cache::bytes_per_slot(self);
-        let fits = |length: &usize| room.checked_sub(*length).map(|left| room = left).is_some();
+        let mut room = self.budget.for_cache();
+        let fits = |length: &usize| room.checked_sub(Cache::bytes(self, *length)).map(|left| room = left).is_some();
         lengths.take(self.budget.rows() / 4).take_while(fits).count().max(1)
     }
 
@@ -172,17 +174,20 @@ impl Writer<'_> {
         let total = (rows + sequences.len() * (self.decoding.tokens - 1)) as f64;
         let mut done = 0;
         for MicroBatch { reads, rows, .. } in prompts {
-            self.read_prompts(&mut sequences[reads], &|| report(done as f64 / total))?;
+            self.read_prompts(reads.start, &mut sequences[reads], &|| report(done as f64 / total))?;
             done += rows;
         }
         let count = sequences.len();
+        let mut unfinished: Vec<&mut Sequence> = sequences.iter_mut().collect();
         for _ in 1..self.decoding.tokens {
-            let goes_on =
-                |sequence: &&mut Sequence| sequence.written.last().is_none_or(|last| !self.stop.contains(last));
-            let mut unfinished: Vec<&mut Sequence> = sequences.iter_mut().filter(goes_on).collect();
-            if unfinished.is_empty() {
+            let goes_on = |sequence: &Sequence| sequence.written.last().is_none_or(|last| !self.stop.contains(last));
+            let places: Vec<u32> =
+                (0..).zip(&unfinished).filter(|(_, own)| goes_on(own)).map(|(place, _)| place).collect();
+            if places.is_empty() {
                 break;
             }
+            unfinished.retain(|sequence| goes_on(sequence));
+            self.cache.retain(self.model.backend(), &places)?;
             self.step(&mut unfinished)?;
             done += count;
             report(done as f64 / total)?;
@@ -190,8 +195,14 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Fills the cache with the prompts' rows, and writes each sequence's first token.
-    fn read_prompts(&mut self, sequences: &mut [Sequence], report: &dyn Fn() -> Result<()>) -> Result<()> {
+    /// Fills the cache with the prompts' rows, and writes each sequence's first token. `first` is the index of the
+    /// first of these sequences among the cache's.
+    fn read_prompts(
+        &mut self,
+        first: usize,
+        sequences: &mut [Sequence],
+        report: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
         let distinct: BTreeSet<u32> = sequences.iter().flat_map(|sequence| &sequence.rows).copied().collect();
         let rows: Vec<u32> = distinct.into_iter().collect();
         for sequence in sequences.iter_mut() {
@@ -199,8 +210,9 @@ impl Writer<'_> {
         }
         let last_rows: Vec<u32> = sequences.iter().filter_map(|sequence| sequence.rows.last().copied()).collect();
         let top = Site::Resid(self.model.architecture().layers);
-        let plan = Plan::new(self.batch, [(top, last_rows.as_slice())]);
-        let stream = self.pass(self.batch, &plan, &rows, false, report)?;
+        let mut plan = Plan::new(self.batch, [(top, last_rows.as_slice())]);
+        plan.kept_states.clone_from(&last_rows);
+        let stream = self.pass(self.batch, &plan, &rows, Some(Prompts { first, last_rows: &last_rows }), report)?;
         let stream = self.model.backend().select(&stream, &plan.locate(self.batch, top, &last_rows))?;
         self.choose(&stream, &mut sequences.iter_mut().collect::<Vec<_>>())
     }
@@ -216,15 +228,19 @@ impl Writer<'_> {
             sequence.slots.push(slot);
         }
         let mut plan = Plan::new(&batch, [(Site::Resid(shape.layers), rows.as_slice())]);
+        let scratch = self.model.budget.scratch;
         for layer in 0..shape.layers {
-            plan.attentions[layer] = if layer > 0 && shape.mixing[layer] == shape.mixing[layer - 1] {
-                plan.attentions[layer - 1].clone()
-            } else {
-                let layout = layout(sequences, shape.window(layer));
-                Some(Arc::new(Attention::new(shape, layer, layout, self.model.budget.scratch)))
+            plan.attentions[layer] = match (0..layer).find(|&below| shape.mixer(below) == shape.mixer(layer)) {
+                Some(alike) => plan.attentions[alike].clone(),
+                None => {
+                    let recurrence =
+                        shape.delta_rule(layer).map(|rule| Recurrence::continuing(rule, rows.len(), scratch));
+                    let window = if recurrence.is_some() { None } else { Some(shape.window(layer)) };
+                    Some(Arc::new(Attention::of(shape, layer, layout(sequences, window), recurrence, scratch)))
+                }
             };
         }
-        let stream = self.pass(&batch, &plan, &rows, true, &|| Ok(()))?;
+        let stream = self.pass(&batch, &plan, &rows, None, &|| Ok(()))?;
         self.choose(&stream, sequences)
     }
 
@@ -234,10 +250,10 @@ impl Writer<'_> {
         batch: &Batch,
         plan: &Plan,
         rows: &[u32],
-        attends: bool,
+        prompts: Option<Prompts>,
         report: &dyn Fn() -> Result<()>,
     ) -> Result<Tensor> {
-        let mut pass = Pass::new(self.model, batch, plan).caching(Caching { cache: &self.cache, rows, attends });
+        let mut pass = Pass::new(self.model, batch, plan).caching(Caching { cache: &self.cache, rows, prompts });
         pass.forward(0..plan.layers.len(), &mut Results::new(batch), &mut |_| report())?;
         let stream = pass.take_top();
         self.cache.used += rows.len();
@@ -283,17 +299,17 @@ fn tempered(logits: Tensor, temperature: f64) -> Result<Tensor> {
     Ok(if temperature == 1.0 { logits } else { (logits / temperature.max(COLDEST))? })
 }
 
-/// The attention layout of one step: each sequence's newest token is a query, and its keys are slots of the KV cache.
-fn layout(sequences: &[&mut Sequence], window: usize) -> Layout {
+/// The layout of one step, in which each sequence's newest token is a query. Softmax attention has a `window`, and its
+/// keys are slots of the KV cache.
+fn layout(sequences: &[&mut Sequence], window: Option<usize>) -> Layout {
     let segment = |(query, sequence): (usize, &&mut Sequence)| {
-        let first_position = sequence.slots.len().saturating_sub(window);
-        Segment { queries: query..query + 1, keys: sequence.slots[first_position..].to_vec(), first_position }
+        let first_position = sequence.slots.len().saturating_sub(window?);
+        Some(Segment { queries: query..query + 1, keys: sequence.slots[first_position..].to_vec(), first_position })
     };
+    let positions = sequences.iter().map(|sequence| sequence.slots.len() as u32 - 1).collect();
     Layout {
-        positions: sequences.iter().map(|sequence| sequence.slots.len() as u32 - 1).collect(),
-        queries: (0..sequences.len() as u32).collect(),
-        segments: sequences.iter().enumerate().map(segment).collect(),
-        cuts: Vec::new(),
+        segments: sequences.iter().enumerate().filter_map(segment).collect(),
+        ..Layout::new(positions, vec![NONE; sequences.len()], (0..sequences.len() as u32).collect())
     }
 }
 
@@ -306,7 +322,7 @@ mod tests {
 
     #[test]
     fn cached_sampling_draws_what_full_forward_passes_would() {
-        let families = ["gemma3_text", "gpt2", "olmo3", "gemma2", "gpt_neox", "qwen3_moe"];
+        let families = ["gemma3_text", "gpt2", "olmo3", "gemma2", "gpt_neox", "qwen3_moe", "qwen3_next", "olmo_hybrid"];
         for (family, options) in families.into_iter().flat_map(|family| engines().into_iter().map(move |o| (family, o)))
         {
             let model = Model::load(&Checkpoint::open(&fixture(family)).unwrap(), &options).unwrap();

@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 
 use super::dropout::Mask;
 use super::edit::CutMode;
-use crate::checkpoint::{Architecture, Rope};
+use super::recurrence::Recurrence;
+use crate::checkpoint::{Architecture, Mixer, Rope};
 
 /// Marks the absence of a row.
 pub(crate) const NONE: u32 = u32::MAX;
@@ -18,9 +19,11 @@ pub(super) const SEGMENT: usize = 32;
 pub struct Layout {
     /// The position of each row.
     pub positions: Vec<u32>,
+    /// The parent of each row, or [`NONE`].
+    pub parents: Vec<u32>,
     /// The rows whose output is wanted, in rising order.
     pub queries: Vec<u32>,
-    /// The segments that cover the queries, in order.
+    /// The segments that cover the queries, in order. The delta rule needs none.
     pub segments: Vec<Segment>,
     /// The attention edges that are cut, sorted by query.
     pub cuts: Vec<Cut>,
@@ -41,14 +44,18 @@ pub struct Segment {
 pub struct Cut {
     /// The query, as an index into [`Layout::queries`].
     pub query: usize,
-    /// The distinct positions of the keys that are cut.
+    /// The distinct positions of the keys that are cut, in rising order.
     pub keys: Vec<usize>,
     pub mode: CutMode,
 }
 
-/// All that the attention kernels need besides the tensors. A value must be used with one backend only.
+/// All that a mixer's kernels need besides the tensors. A value must be used with one backend only.
+///
+/// The delta rule is attention with other weights, so for it `heads`, `kv_heads` and `head_dim` describe the values.
 pub struct Attention {
     pub layout: Layout,
+    /// The delta rule's way through the layout, in a block that has that rule.
+    pub recurrence: Option<Recurrence>,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -68,17 +75,37 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(shape: &Architecture, layer: usize, layout: Layout, scratch: usize) -> Self {
-        let Architecture { heads, kv_heads, head_dim, .. } = *shape;
-        let mixing = &shape.mixing[layer];
-        let window = shape.window(layer);
-        let rope = mixing.rope.clone();
+        Self::keeping(shape, layer, layout, &[], scratch)
+    }
+
+    /// As [`Attention::new`], and a delta rule keeps its states after the rows `kept`.
+    pub fn keeping(shape: &Architecture, layer: usize, layout: Layout, kept: &[u32], scratch: usize) -> Self {
+        let recurrence = shape.delta_rule(layer).map(|rule| Recurrence::new(rule, &layout, kept, scratch));
+        let layout = if recurrence.is_some() { layout } else { layout.in_segments(shape.window(layer)) };
+        Self::of(shape, layer, layout, recurrence, scratch)
+    }
+
+    /// As [`Attention::new`], from a layout that has its segments already, or from a recurrence.
+    pub fn of(
+        shape: &Architecture,
+        layer: usize,
+        layout: Layout,
+        recurrence: Option<Recurrence>,
+        scratch: usize,
+    ) -> Self {
+        let heads = shape.heads_of(shape.mixer(layer));
+        let (scale, rope) = match shape.mixer(layer) {
+            Mixer::Softmax(softmax) => (softmax.scale, softmax.rope.clone()),
+            Mixer::Delta(_) => (1.0, None),
+        };
         Self {
             layout,
-            heads,
-            kv_heads,
-            head_dim,
-            window,
-            scale: mixing.scale,
+            recurrence,
+            heads: heads.count,
+            kv_heads: heads.values,
+            head_dim: heads.value_dim,
+            window: shape.window(layer),
+            scale,
             score_cap: shape.score_cap,
             rope,
             dropout: None,
@@ -89,22 +116,40 @@ impl Attention {
 }
 
 impl Layout {
-    pub fn new(positions: Vec<u32>, parents: &[u32], queries: Vec<u32>, window: usize) -> Self {
+    /// A layout with no segments yet, and no cuts.
+    pub fn new(positions: Vec<u32>, parents: Vec<u32>, queries: Vec<u32>) -> Self {
+        Self { positions, parents, queries, segments: Vec::new(), cuts: Vec::new() }
+    }
+
+    /// The layout with the segments of softmax attention over a window.
+    pub fn in_segments(self, window: usize) -> Self {
+        let Self { positions, parents, queries, .. } = &self;
         let mut segments = Vec::new();
         let mut start = 0;
         for path in queries.chunk_by(|&parent, &child| parents[child as usize] == parent) {
             for part in path.chunks(SEGMENT) {
                 let first_position = (positions[part[0] as usize] as usize + 1).saturating_sub(window);
                 let last = part[part.len() - 1];
-                let ancestors = std::iter::successors(Some(last), |&row| parents.get(row as usize).copied());
                 let mut keys: Vec<u32> =
-                    ancestors.take(positions[last as usize] as usize + 1 - first_position).collect();
+                    self.ancestors(last).take(positions[last as usize] as usize + 1 - first_position).collect();
                 keys.reverse();
                 segments.push(Segment { queries: start..start + part.len(), keys, first_position });
                 start += part.len();
             }
         }
-        Self { positions, queries, segments, cuts: Vec::new() }
+        Self { segments, ..self }
+    }
+
+    /// A row, then its parent, and so on to its root.
+    pub fn ancestors(&self, row: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(row), |&row| Some(self.parents[row as usize]).filter(|&parent| parent != NONE))
+    }
+
+    /// The row at each position from 0 to that of `row`.
+    pub fn path_to(&self, row: u32) -> Vec<u32> {
+        let mut path: Vec<u32> = self.ancestors(row).collect();
+        path.reverse();
+        path
     }
 
     pub fn query_positions(&self) -> Vec<u32> {

@@ -33,6 +33,11 @@ impl Mlp {
         [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)
     }
 
+    /// The projections that read the MLP's input.
+    pub fn readers(&self) -> impl Iterator<Item = &Linear> {
+        [&self.gate_proj].into_iter().chain(&self.up_proj)
+    }
+
     /// The MLP's output, and what its backward pass needs. `visit` is given the neurons, and may change them.
     pub fn forward(
         &self,

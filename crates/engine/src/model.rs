@@ -8,6 +8,7 @@ use super::backend::{Backend, Weight};
 use super::block::Block;
 use super::budget::Budget;
 use super::linear::Linear;
+use super::mixer::Rule;
 use super::runtime::{KernelSet, Runtime};
 use super::weights::{Use, Weights};
 use super::{Batch, Device, Dtype, Options, Parameter, Site, Tensor};
@@ -241,10 +242,13 @@ impl Model {
         Ok(if is_resident { self.block(layer)?.o_proj.clone() } else { self.weights.blocks[stored].o_proj.clone() })
     }
 
-    /// What must be added to the tensor at a site to give the true activation, in f32: see [`Block::key_offset`].
+    /// What must be added to the tensor at a site to give the true activation, in f32: see `Softmax::key_offset`.
     pub(super) fn offset(&self, site: Site) -> Option<&Tensor> {
         let (Site::RawK(layer) | Site::K(layer)) = site else { return None };
-        self.weights.blocks[self.architecture.schedule[layer]].key_offset.as_ref()
+        let Rule::Softmax(softmax) = &self.weights.blocks[self.architecture.schedule[layer]].mixer.rule else {
+            return None;
+        };
+        softmax.key_offset.as_ref()
     }
 
     /// The output head: on the device if the budget makes it resident, and otherwise mapped from its file.

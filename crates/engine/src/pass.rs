@@ -10,12 +10,13 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::apply::{Applied, Editor};
-use super::backend::{Backend, Qkv};
-use super::block::{Block, Finished, Projected, Projection};
+use super::backend::Backend;
+use super::block::{Block, Finished};
 use super::cache::Caching;
 use super::edit::Action;
 use super::layout::{Attention, NONE};
 use super::linear::Update;
+use super::mixer::{Inputs, Prepared};
 use super::pattern::{EditedWeights, Patterns};
 use super::plan::{Plan, index_of};
 use super::read::Request;
@@ -74,7 +75,9 @@ pub(super) struct BlockTape {
 
 /// All that a block's backward pass needs besides its input.
 pub(super) struct Activations {
-    pub projected: Projected,
+    pub prepared: Prepared,
+    /// The weighted sums of the values, before any output gate.
+    pub mixed: Tensor,
     pub finished: Finished,
     pub edits: Vec<(SiteKind, Applied)>,
     pub edited_weights: EditedWeights,
@@ -132,11 +135,11 @@ impl<'a> Pass<'a> {
         Editor { backend: self.backend(), batch: self.batch, plan: self.plan, site, offset: self.model.offset(site) }
     }
 
-    pub fn patterns<'b>(&self, layer: usize, qkv: &'b Qkv, attention: &'b Attention) -> Patterns<'b>
+    pub fn patterns<'b>(&self, layer: usize, inputs: &'b Inputs, attention: &'b Attention) -> Patterns<'b>
     where
         'a: 'b,
     {
-        Patterns { model: self.model, batch: self.batch, plan: self.plan, layer, qkv, attention }
+        Patterns { model: self.model, batch: self.batch, plan: self.plan, layer, inputs, attention }
     }
 
     pub fn reader(&self, site: Site) -> Reader<'a> {
@@ -210,22 +213,33 @@ impl<'a> Pass<'a> {
             Ok(value)
         };
         let keyed = self.pick(x, &rows.entering, &rows.keyed)?;
-        let mut projected =
-            block.project(backend, &keyed, attention, &mut |kind, value| visit(kind, value, results))?;
+        let mut raw = block.project(backend, &keyed, attention, &mut |kind, value| visit(kind, value, results))?;
         drop(keyed);
         if let Some(cache) = self.cache {
-            projected.qkv = cache.keep(self, layer, projected.qkv)?;
+            raw.qkv = cache.keep_history(self, layer, attention, raw.qkv)?;
+        }
+        let mut prepared =
+            block.mixer.prepare(backend, raw, attention, &mut |kind, value| visit(kind, value, results))?;
+        if let Some(cache) = self.cache {
+            prepared.inputs.qkv = cache.keep_keys(self, layer, prepared.inputs.qkv)?;
         }
 
-        let patterns = self.patterns(layer, &projected.qkv, attention);
+        let inputs = &prepared.inputs;
+        let patterns = self.patterns(layer, inputs, attention);
         let edited_weights = patterns.edit()?;
         patterns.take(self.requests, &edited_weights, results)?;
         if rows.passing.is_empty() {
             return Ok((None, None));
         }
-        let heads = self.pick(&patterns.attend(&edited_weights)?, &rows.attending, &rows.passing)?;
-        // Unless they are kept, the queries, keys and values are freed before the MLP needs the room.
-        let projected = keeps.then_some(projected);
+        let mixed = match self.cache {
+            Some(cache) => cache.mix(self, layer, attention, inputs)?,
+            None => inputs.mix(backend, attention)?,
+        };
+        let mixed = patterns.mix(&edited_weights, mixed)?;
+        let heads =
+            self.pick(&block.mixer.gate(backend, &mixed, inputs.gate.as_ref())?, &rows.attending, &rows.passing)?;
+        // Unless they are kept, the mixer's activations are freed before the MLP needs the room.
+        let kept = keeps.then_some((prepared, mixed));
 
         let passing = if rows.are_plain() {
             backend.queries(x, attention)?
@@ -233,7 +247,7 @@ impl<'a> Pass<'a> {
             self.pick(x, &rows.entering, &rows.passing)?
         };
         let (y, finished) = block.finish(backend, &passing, heads, &mut |kind, value| visit(kind, value, results))?;
-        Ok((Some(y), projected.map(|projected| Activations { projected, finished, edits, edited_weights })))
+        Ok((Some(y), kept.map(|(prepared, mixed)| Activations { prepared, mixed, finished, edits, edited_weights })))
     }
 
     /// A layer's block, with the updates of any LoRA that acts on the plan's rows.
@@ -244,10 +258,10 @@ impl<'a> Pass<'a> {
         for (placement, id) in self.batch.placements.iter().zip(0..) {
             let Action::Update(updates) = &placement.change.action else { continue };
             for (projection, update) in updates.iter().filter(|_| placement.change.layers.start == layer) {
-                let projected = match projection {
-                    Projection::K | Projection::V => &rows.keyed,
-                    Projection::Q => &rows.attending,
-                    _ => &rows.passing,
+                let projected = match block.mixer.linear(*projection) {
+                    Some(_) if block.mixer.is_for_queries(*projection) => &rows.attending,
+                    Some(_) => &rows.keyed,
+                    None => &rows.passing,
                 };
                 let acts: Vec<f32> =
                     projected.iter().map(|&row| f32::from(self.batch.row(row).placements.contains(&id))).collect();
@@ -275,7 +289,7 @@ impl<'a> Pass<'a> {
 
     /// Applies the site's dropout, if it has any, to its activation or to the activation's gradient.
     pub fn drop_out(&self, site: Site, x: Tensor) -> Result<Tensor> {
-        match self.plan.mask(site) {
+        match self.plan.mask(self.batch, site) {
             Some(mask) => self.backend().drop_out(&x, &mask),
             None => Ok(x),
         }

@@ -15,9 +15,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use candle_core::{DType, Device, Tensor};
 
 use super::apply::mapped;
-use super::backend::{Qkv, to_host};
+use super::backend::to_host;
 use super::edit::Action;
 use super::layout::{Attention, NONE};
+use super::mixer::Inputs;
 use super::plan::Plan;
 use super::read::{Request, Wanted};
 use super::{Batch, Model, Results, Site};
@@ -29,7 +30,7 @@ pub(super) struct Patterns<'a> {
     pub batch: &'a Batch,
     pub plan: &'a Plan,
     pub layer: usize,
-    pub qkv: &'a Qkv,
+    pub inputs: &'a Inputs,
     pub attention: &'a Attention,
 }
 
@@ -70,7 +71,7 @@ impl Patterns<'_> {
     }
 
     fn row_of(&self, query: u32) -> u32 {
-        self.plan.rows_at(self.site())[query as usize]
+        self.plan.rows_at(self.batch, self.site())[query as usize]
     }
 
     /// Applies the edits at this site, in their turns.
@@ -78,7 +79,7 @@ impl Patterns<'_> {
         let batch = self.batch;
         let mut targets = BTreeMap::<(u32, u32), Vec<u32>>::new();
         let mut involved = BTreeSet::new();
-        for (&id, query) in self.plan.rows_at(self.site()).iter().zip(0..) {
+        for (&id, query) in self.plan.rows_at(self.batch, self.site()).iter().zip(0..) {
             for &placement in &batch.row(id).placements {
                 let change = batch.change(placement);
                 if change.site() == self.site() && !matches!(change.action, Action::Cut(..)) {
@@ -158,7 +159,7 @@ impl Patterns<'_> {
             return Ok(Vec::new());
         }
         let queries: Vec<usize> = queries.iter().map(|&query| query as usize).collect();
-        let by_query = self.model.backend().attention_weights(self.qkv, self.attention, &queries)?;
+        let by_query = self.inputs.weights(self.model.backend(), self.attention, &queries)?;
         let by_head = |all: &Vec<f32>| all.chunks(all.len() / self.attention.heads).map(<[f32]>::to_vec).collect();
         Ok(by_query.iter().map(by_head).collect())
     }
@@ -174,14 +175,13 @@ impl Patterns<'_> {
         (0..heads).map(|head| rows.iter().map(|&row| start(head, row)).collect()).collect()
     }
 
-    /// The heads' outputs, with the edited attention weights applied.
-    pub fn attend(&self, edited: &EditedWeights) -> Result<Tensor> {
-        let outputs = self.model.backend().attend(self.qkv, self.attention)?;
+    /// The kernel's `outputs`, with the edited attention weights applied.
+    pub fn mix(&self, edited: &EditedWeights, outputs: Tensor) -> Result<Tensor> {
         if edited.0.is_empty() {
             return Ok(outputs);
         }
         let head_dim = self.attention.head_dim;
-        let values = to_host(&self.qkv.v)?;
+        let values = to_host(&self.inputs.qkv.v)?;
         let mut numbers = to_host(&outputs)?;
         for (&query, heads) in &edited.0 {
             let by_head = self.heads_of(query, &mut numbers).zip(heads).zip(self.value_starts(query));
@@ -197,13 +197,14 @@ impl Patterns<'_> {
         self.like(&outputs, &numbers)
     }
 
-    pub fn attend_back(&self, edited: &EditedWeights, dheads: &Tensor) -> Result<Qkv> {
+    /// The backward pass of the kernel and of [`Patterns::mix`].
+    pub fn mix_back(&self, edited: &EditedWeights, dheads: &Tensor) -> Result<Inputs> {
         let backend = self.model.backend();
         if edited.0.is_empty() {
-            return backend.attend_back(self.qkv, self.attention, dheads);
+            return self.inputs.mix_back(backend, self.attention, dheads);
         }
         let mut of_kernel = to_host(dheads)?;
-        let mut by_given = vec![0.0; self.qkv.v.elem_count()];
+        let mut by_given = vec![0.0; self.inputs.qkv.v.elem_count()];
         for (&query, heads) in &edited.0 {
             let by_head = self.heads_of(query, &mut of_kernel).zip(heads).zip(self.value_starts(query));
             for ((doutput, weights), starts) in by_head {
@@ -215,8 +216,9 @@ impl Patterns<'_> {
                 }
             }
         }
-        let dqkv = backend.attend_back(self.qkv, self.attention, &self.like(dheads, &of_kernel)?)?;
-        Ok(Qkv { v: backend.add(&dqkv.v, &self.like(&dqkv.v, &by_given)?)?, ..dqkv })
+        let mut dinputs = self.inputs.mix_back(backend, self.attention, &self.like(dheads, &of_kernel)?)?;
+        dinputs.qkv.v = backend.add(&dinputs.qkv.v, &self.like(&dinputs.qkv.v, &by_given)?)?;
+        Ok(dinputs)
     }
 
     /// One query's slice for each head, in the flattened outputs of all the heads.
@@ -241,7 +243,7 @@ impl Patterns<'_> {
     /// Serves the requests for gradients. A weight's gradient is its head output's gradient, dotted with its value.
     pub fn take_gradients(&self, requests: &[&Request], dheads: &Tensor, results: &mut Results) -> Result<()> {
         self.serve(requests.iter().copied(), results, |queries| {
-            let values = to_host(&self.qkv.v)?;
+            let values = to_host(&self.inputs.qkv.v)?;
             let mut dheads = to_host(dheads)?;
             let of_head = |(doutput, starts): (&mut [f32], Vec<usize>)| {
                 starts.into_iter().map(|start| doutput.iter().zip(&values[start..]).map(|(d, v)| d * v).sum()).collect()

@@ -7,7 +7,8 @@
 //! - It is *keyed* if a row that attends sees it.
 //! - It *enters* if it is keyed or passes.
 //!
-//! Each stage also has the rows that are read there, and those that its edits copy from.
+//! Each stage also has the rows that are read there, and those that its edits copy from. Under the delta rule a
+//! key depends on the rows before it, so every keyed row brings its ancestors.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -49,6 +50,8 @@ pub(super) struct Plan {
     pub attentions: Vec<Option<Arc<Attention>>>,
     /// The embeddings, if they were looked up ahead of the pass.
     pub embedded: Option<Embedded>,
+    /// The rows after which the delta rule's states are kept, for generation.
+    pub kept_states: Vec<u32>,
     masks: Option<Masks>,
 }
 
@@ -73,7 +76,7 @@ impl Plan {
         let mut wanted: Vec<Rows> = (0..=top).map(|_| Rows::default()).collect();
         for (site, rows) in reads {
             let wanted = &mut wanted[site.layer()];
-            match site.stage() {
+            match site.stage(&batch.architecture) {
                 Stage::Entrance => wanted.entering.extend(rows),
                 Stage::Keys | Stage::Query if is_lean => wanted.attending.extend(rows),
                 _ => wanted.passing.extend(rows),
@@ -91,7 +94,7 @@ impl Plan {
             layers.push(if is_lean { planner.lean_rows(wanted) } else { planner.plain_rows(wanted) });
         }
         layers.reverse();
-        Self { layers, attentions: vec![None; top], embedded: None, masks: Masks::of(batch) }
+        Self { layers, attentions: vec![None; top], embedded: None, kept_states: Vec::new(), masks: Masks::of(batch) }
     }
 
     /// The most rows that any layer has.
@@ -111,9 +114,9 @@ impl Plan {
     }
 
     /// The rows of the tensor at a site.
-    pub fn rows_at(&self, site: Site) -> &[u32] {
+    pub fn rows_at(&self, batch: &Batch, site: Site) -> &[u32] {
         let rows = &self.layers[site.layer()];
-        match site.stage() {
+        match site.stage(&batch.architecture) {
             Stage::Entrance => &rows.entering,
             Stage::Keys => &rows.keyed,
             Stage::Query => &rows.attending,
@@ -122,13 +125,19 @@ impl Plan {
     }
 
     /// The dropout mask of the tensor at a site, if it has dropout.
-    pub fn mask(&self, site: Site) -> Option<Mask> {
-        self.masks.as_ref()?.at(site, self.rows_at(site))
+    pub fn mask(&self, batch: &Batch, site: Site) -> Option<Mask> {
+        self.masks.as_ref()?.at(site, self.rows_at(batch, site))
     }
 
     /// Where some rows of the batch are in the tensor at a site. A row that it lacks is at [`NONE`].
     pub fn locate(&self, batch: &Batch, site: Site, ids: &[u32]) -> Vec<u32> {
-        ids.iter().map(|&id| index_of(self.rows_at(site), batch.stand_in(id, site.layer()))).collect()
+        let rows = self.rows_at(batch, site);
+        ids.iter().map(|&id| index_of(rows, batch.stand_in(id, site.layer()))).collect()
+    }
+
+    /// The distinct places of `kept_states` among a block's keyed rows, in rising order.
+    pub fn kept_rows(&self, batch: &Batch, layer: usize) -> Vec<u32> {
+        BTreeSet::from_iter(self.locate(batch, Site::K(layer), &self.kept_states)).into_iter().collect()
     }
 
     /// A block's attention layout. If it equals the one `below`, the two share it, so a backend prepares it once.
@@ -144,17 +153,19 @@ impl Plan {
         }
         let shape = &batch.architecture;
         let cuts = self.cuts(batch, layer)?;
-        let dropout = self.mask(Site::Pattern(layer));
+        let dropout = self.mask(batch, Site::Pattern(layer));
         if let Some(below) = below
             && dropout.is_none()
             && self.layers[layer] == self.layers[layer - 1]
-            && shape.mixing[layer] == shape.mixing[layer - 1]
+            && shape.mixer(layer) == shape.mixer(layer - 1)
+            && self.kept_rows(batch, layer) == self.kept_rows(batch, layer - 1)
             && cuts == below.layout.cuts
         {
             return Ok(below.clone());
         }
         let layout = Layout { cuts, ..self.layout(batch, layer) };
-        Ok(Arc::new(Attention { dropout, ..Attention::new(shape, layer, layout, scratch) }))
+        let kept = self.kept_rows(batch, layer);
+        Ok(Arc::new(Attention { dropout, ..Attention::keeping(shape, layer, layout, &kept, scratch) }))
     }
 
     /// A block's layout, without its cuts.
@@ -164,7 +175,7 @@ impl Plan {
         let positions = keyed.iter().map(|&id| batch.row(id).position).collect();
         let parents: Vec<u32> = keyed.iter().map(|&id| batch.parent(id).map_or(NONE, place_of)).collect();
         let queries = attending.iter().copied().map(place_of).collect();
-        Layout::new(positions, &parents, queries, batch.architecture.window(layer))
+        Layout::new(positions, parents, queries)
     }
 
     fn cuts(&self, batch: &Batch, layer: usize) -> Result<Vec<Cut>> {
@@ -250,11 +261,13 @@ impl Planner<'_> {
     /// Finishes and returns the list, adding the rows that edits at `stages` read, and the rows that theirs read.
     fn with_donors(&mut self, stages: &[Stage]) -> Vec<u32> {
         let batch = self.batch;
+        let brings_ancestors = stages.contains(&Stage::Keys) && batch.architecture.delta_rule(self.layer).is_some();
         let mut next = 0;
         while let Some(&id) = self.found.get(next) {
+            self.admit(batch.parent(id).filter(|_| brings_ancestors));
             for &placement in &batch.row(id).placements {
                 let site = batch.change(placement).site();
-                if site.layer() == self.layer && stages.contains(&site.stage()) {
+                if site.layer() == self.layer && stages.contains(&site.stage(&batch.architecture)) {
                     self.admit(batch.sources(placement, id).iter().copied());
                 }
             }
@@ -286,8 +299,9 @@ fn cut_of(batch: &Batch, id: u32, layer: usize, query: usize) -> Result<Option<C
     }
     let Some(mode) = mode else { return Ok(None) };
     let mut visible = (position + 1).saturating_sub(batch.architecture.window(layer))..=position;
+    let renormalises = mode == CutMode::Renormalize && batch.architecture.delta_rule(layer).is_none();
     require!(
-        mode != CutMode::Renormalize || visible.any(|key| !keys.contains(&key)),
+        !renormalises || visible.any(|key| !keys.contains(&key)),
         "every edge of position {position} is cut in block {layer}, which leaves nothing to renormalise"
     );
     Ok(Some(Cut { query, keys: keys.into_iter().collect(), mode }))

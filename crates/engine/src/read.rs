@@ -66,8 +66,8 @@ pub(super) enum Wanted {
 impl Request {
     pub fn bytes(&self, architecture: &Architecture) -> usize {
         let numbers = match &self.wanted {
-            Wanted::Activation | Wanted::Held => self.site.kind().width(architecture),
-            Wanted::Pattern { keys, .. } => architecture.heads * keys,
+            Wanted::Activation | Wanted::Held => self.site.width(architecture),
+            Wanted::Pattern { keys, .. } => self.site.width(architecture) * keys,
             Wanted::Prediction(tokens) | Wanted::Logits(tokens) => tokens.len(),
         };
         4 * self.rows.len() * numbers

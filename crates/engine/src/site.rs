@@ -6,12 +6,15 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
 
-use crate::checkpoint::Architecture;
+use crate::checkpoint::{Architecture, Heads, Projection};
 use crate::error::{input, require};
 use crate::{Error, Result};
 
 /// A kind of activation at a layer. In every family `Resid(l) + Attn(l) + Mlp(l)` is `Resid(l + 1)`, unless `Mid(l)` is
 /// edited.
+///
+/// A block of a hybrid model may have the gated delta rule in attention's place. It has all of attention's sites, and its
+/// attention weights are signed.
 ///
 /// A site prints under its TransformerLens name, and parses from that or from the form `resid.3`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,6 +45,13 @@ pub enum Site {
     RawQ(usize),
     /// The keys as their projection gives them. TransformerLens's `hook_k` is this.
     RawK(usize),
+    /// The gate on the heads' outputs, before its sigmoid or SiLU. A block has one if it has the delta rule, and in
+    /// Qwen's hybrid models every block has.
+    Gate(usize),
+    /// The delta rule's log α, one for each head: the logarithm of the share of its state that the head keeps.
+    LogDecay(usize),
+    /// The delta rule's β, one for each head: how strongly the token is written into the head's state.
+    Beta(usize),
 }
 
 /// A [`Site`] without its layer.
@@ -76,16 +86,27 @@ pub enum SiteKind {
     /// The keys, before any norm or clip
     #[serde(rename = "raw_k")]
     RawK,
+    /// In a hybrid model, the gate on the heads' outputs
+    Gate,
+    /// In a hybrid model, the logarithm of the delta rule's decay
+    #[serde(rename = "log_decay")]
+    LogDecay,
+    /// In a hybrid model, the delta rule's write strength
+    Beta,
 }
 
-/// TransformerLens's name for each kind, in the order that a pass reaches them.
-const HOOKS: [(SiteKind, &str); 12] = [
+/// Each kind's hook name, in the order that a pass reaches them. All but the gate's and the delta rule's are
+/// TransformerLens's.
+const HOOKS: [(SiteKind, &str); 15] = [
     (SiteKind::Resid, "hook_resid_pre"),
     (SiteKind::RawQ, "attn.hook_q"),
     (SiteKind::RawK, "attn.hook_k"),
+    (SiteKind::Gate, "attn.hook_gate"),
     (SiteKind::Q, "attn.hook_q_normed"),
     (SiteKind::K, "attn.hook_k_normed"),
     (SiteKind::V, "attn.hook_v"),
+    (SiteKind::LogDecay, "attn.hook_log_decay"),
+    (SiteKind::Beta, "attn.hook_beta"),
     (SiteKind::Pattern, "attn.hook_pattern"),
     (SiteKind::Head, "attn.hook_z"),
     (SiteKind::Attn, "hook_attn_out"),
@@ -109,15 +130,6 @@ pub(super) enum Stage {
 }
 
 impl SiteKind {
-    pub(super) fn stage(self) -> Stage {
-        match self {
-            Self::Resid => Stage::Entrance,
-            Self::RawK | Self::K | Self::V => Stage::Keys,
-            Self::RawQ | Self::Q | Self::Pattern => Stage::Query,
-            Self::Head | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp => Stage::Output,
-        }
-    }
-
     /// This kind of site at a layer.
     pub fn at(self, layer: usize) -> Site {
         match self {
@@ -133,6 +145,9 @@ impl SiteKind {
             Self::Neuron => Site::Neuron(layer),
             Self::RawQ => Site::RawQ(layer),
             Self::RawK => Site::RawK(layer),
+            Self::Gate => Site::Gate(layer),
+            Self::LogDecay => Site::LogDecay(layer),
+            Self::Beta => Site::Beta(layer),
         }
     }
 
@@ -141,54 +156,106 @@ impl SiteKind {
         architecture.layers + usize::from(self == Self::Resid)
     }
 
-    /// The width of one token's activation. A pattern is this wide for each key.
+    /// The width of one token's activation. In a hybrid model it is the greatest of any layer: see [`Site::width`].
     pub fn width(self, architecture: &Architecture) -> usize {
-        match self {
-            Self::Resid | Self::Attn | Self::Mid | Self::Mlp => architecture.width,
-            Self::RawQ | Self::Q | Self::Head => architecture.query_width(),
-            Self::RawK | Self::K | Self::V => architecture.key_width(),
-            Self::Pattern => architecture.heads,
-            Self::Neuron => architecture.mlp.width,
+        (0..architecture.layers).map(|layer| self.at(layer).width(architecture)).max().unwrap_or(0)
+    }
+
+    /// How many units the site has. In a hybrid model it is the greatest number of any layer: see [`Site::units`].
+    pub fn units(self, architecture: &Architecture) -> usize {
+        (0..architecture.layers).map(|layer| self.at(layer).units(architecture)).max().unwrap_or(0)
+    }
+
+    #[doc(hidden)]
+    pub fn has_heads(self) -> bool {
+        !matches!(self, Self::Resid | Self::Attn | Self::Mid | Self::Neuron | Self::Mlp)
+    }
+
+    /// How many query heads share each of the site's key heads in softmax attention, if several do.
+    #[doc(hidden)]
+    pub fn queries_per_key(self, architecture: &Architecture) -> Option<usize> {
+        let softmax = (0..architecture.layers).find(|&layer| architecture.delta_rule(layer).is_none())?;
+        self.at(softmax).heads_per_unit(architecture)
+    }
+
+    /// The sites of this kind, by layer. The gate and the delta rule's sites are left out where a block lacks them.
+    #[doc(hidden)]
+    pub fn sites(self, architecture: &Architecture) -> Result<Vec<Site>> {
+        let mut sites: Vec<Site> = (0..self.layers(architecture)).map(|layer| self.at(layer)).collect();
+        if sites.iter().any(|site| !site.is_missing_from_mixer(architecture)) {
+            sites.retain(|site| !site.is_missing_from_mixer(architecture));
+        }
+        sites.iter().try_for_each(|site| site.check(architecture)).map(|()| sites)
+    }
+}
+
+impl Site {
+    /// The width of one token's activation, or 0 if the layer is out of range. A pattern is this wide for each key.
+    pub fn width(self, architecture: &Architecture) -> usize {
+        let of_heads = |width: fn(Heads) -> usize| self.heads(architecture).map_or(0, width);
+        match self.kind() {
+            SiteKind::Resid | SiteKind::Attn | SiteKind::Mid | SiteKind::Mlp => architecture.width,
+            SiteKind::RawQ | SiteKind::Q => of_heads(Heads::query_width),
+            SiteKind::RawK | SiteKind::K => of_heads(Heads::key_width),
+            SiteKind::V => of_heads(Heads::value_width),
+            SiteKind::Head | SiteKind::Gate => of_heads(Heads::output_width),
+            SiteKind::Pattern | SiteKind::LogDecay | SiteKind::Beta => of_heads(|heads| heads.count),
+            SiteKind::Neuron => architecture.mlp.width,
         }
     }
 
     /// How many *units* (heads, key heads or neurons) lie side by side in the site. Any other site is one unit.
     pub fn units(self, architecture: &Architecture) -> usize {
-        match self {
-            Self::Resid | Self::Attn | Self::Mid | Self::Mlp => 1,
-            Self::RawQ | Self::Q | Self::Pattern | Self::Head => architecture.heads,
-            Self::RawK | Self::K | Self::V => architecture.kv_heads,
-            Self::Neuron => architecture.mlp.width,
+        let of_heads = |count: fn(Heads) -> usize| self.heads(architecture).map_or(0, count);
+        match self.kind() {
+            SiteKind::Resid | SiteKind::Attn | SiteKind::Mid | SiteKind::Mlp => 1,
+            SiteKind::RawQ | SiteKind::Q => of_heads(|heads| heads.queries),
+            SiteKind::RawK | SiteKind::K => of_heads(|heads| heads.keys),
+            SiteKind::V => of_heads(|heads| heads.values),
+            SiteKind::Neuron => architecture.mlp.width,
+            _ => of_heads(|heads| heads.count),
         }
     }
 
-    #[doc(hidden)]
-    pub fn has_heads(self) -> bool {
-        matches!(self, Self::RawQ | Self::RawK | Self::Q | Self::K | Self::V | Self::Pattern | Self::Head)
+    /// The heads of the site's block. `None` if there is no such block, or its mixer lacks this site.
+    fn heads(self, architecture: &Architecture) -> Option<Heads> {
+        let exists = self.layer() < architecture.layers && !self.is_missing_from_mixer(architecture);
+        exists.then(|| architecture.heads_of(architecture.mixer(self.layer())))
     }
 
-    /// How many query heads share each of the site's key-value heads, if several do.
+    /// Whether the site is one that only some mixers have, and this block's has not.
     #[doc(hidden)]
-    pub fn queries_per_key(self, architecture: &Architecture) -> Option<usize> {
-        let sharing = architecture.heads / architecture.kv_heads;
-        (matches!(self, Self::RawK | Self::K | Self::V) && sharing > 1).then_some(sharing)
+    pub fn is_missing_from_mixer(self, architecture: &Architecture) -> bool {
+        let is_delta = architecture.delta_rule(self.layer()).is_some();
+        let is_gated =
+            || architecture.names.qkv.iter().any(|fused| fused.projections.contains(&Projection::OutputGate));
+        match self {
+            Self::Gate(_) => !is_delta && !is_gated(),
+            Self::LogDecay(_) | Self::Beta(_) => !is_delta,
+            _ => false,
+        }
+    }
+
+    /// How many heads share each of the site's units, if several do. Such a unit is called a *key head*.
+    #[doc(hidden)]
+    pub fn heads_per_unit(self, architecture: &Architecture) -> Option<usize> {
+        let heads = self.heads(architecture).filter(|_| self.kind().has_heads())?;
+        Some(heads.count / self.units(architecture)).filter(|&sharing| sharing > 1)
     }
 
     #[doc(hidden)]
     pub fn check_unit(self, unit: usize, architecture: &Architecture) -> Result<()> {
         let count = self.units(architecture);
         let noun = match self {
-            _ if self.queries_per_key(architecture).is_some() => "key head",
-            Self::Neuron => "neuron",
-            _ if self.has_heads() => "head",
+            _ if self.heads_per_unit(architecture).is_some() => "key head",
+            Self::Neuron(_) => "neuron",
+            _ if self.kind().has_heads() => "head",
             _ => "unit",
         };
-        require!(unit < count, "{noun} {unit} is out of range: a block has 0 to {}", count - 1);
+        require!(unit < count, "{noun} {unit} is out of range: block {} has 0 to {}", self.layer(), count - 1);
         Ok(())
     }
-}
 
-impl Site {
     /// The site's kind.
     pub fn kind(self) -> SiteKind {
         self.parts().0
@@ -213,11 +280,21 @@ impl Site {
             Self::Mlp(layer) => (SiteKind::Mlp, layer),
             Self::RawQ(layer) => (SiteKind::RawQ, layer),
             Self::RawK(layer) => (SiteKind::RawK, layer),
+            Self::Gate(layer) => (SiteKind::Gate, layer),
+            Self::LogDecay(layer) => (SiteKind::LogDecay, layer),
+            Self::Beta(layer) => (SiteKind::Beta, layer),
         }
     }
 
-    pub(super) fn stage(self) -> Stage {
-        self.kind().stage()
+    pub(super) fn stage(self, architecture: &Architecture) -> Stage {
+        match self.kind() {
+            SiteKind::Resid => Stage::Entrance,
+            // The delta rule's convolution carries a raw query to the next few positions.
+            SiteKind::RawQ if architecture.delta_rule(self.layer()).is_some() => Stage::Keys,
+            SiteKind::RawK | SiteKind::K | SiteKind::V | SiteKind::LogDecay | SiteKind::Beta => Stage::Keys,
+            SiteKind::RawQ | SiteKind::Q | SiteKind::Gate | SiteKind::Pattern => Stage::Query,
+            SiteKind::Head | SiteKind::Attn | SiteKind::Mid | SiteKind::Neuron | SiteKind::Mlp => Stage::Output,
+        }
     }
 
     /// A key that sorts sites in the order of the forward pass.
@@ -280,6 +357,11 @@ impl Site {
         );
         let family = &architecture.family;
         require!(
+            !self.is_missing_from_mixer(architecture),
+            "block {layer} of this {family} model has no `{kind}` site, which belongs to {}",
+            if kind == SiteKind::Gate { "the delta rule and to Qwen3.5's attention" } else { "the delta rule" }
+        );
+        require!(
             kind != SiteKind::Mid || !architecture.parallel_residual,
             "this {family} model has no `mid` site: its attention and its MLP both read `resid`"
         );
@@ -293,7 +375,7 @@ impl Site {
 
 impl fmt::Display for SiteKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase().replace("raw", "raw_"))
+        f.write_str(&format!("{self:?}").to_lowercase().replace("raw", "raw_").replace("log", "log_"))
     }
 }
 

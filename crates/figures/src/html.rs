@@ -52,6 +52,8 @@ pub struct BrowsedHead {
     pub name: String,
     /// The attention weights in hundredths, separated by spaces: for each query in turn, the keys up to it.
     pub hundredths: String,
+    /// Whether the weights may be negative and have no fixed sum. Each is then shaded by its share of its row's total size.
+    pub is_signed: bool,
 }
 
 fn table(table: &Table) -> Value {

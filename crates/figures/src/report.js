@@ -25,7 +25,16 @@ for (const explorer of document.querySelectorAll(".explorer")) {
 // A head's weights are in hundredths: query by query, and for each the keys up to it.
 const weightsOf = (head) => head.dataset.weights.split(" ").map((text) => Number(text) / 100);
 const firstOf = (query) => (query * (query + 1)) / 2;
-const shade = (weight) => `rgba(8, 81, 156, ${weight})`;
+const rowOf = (weights, query) => weights.slice(firstOf(query), firstOf(query + 1));
+const isSigned = (head) => "signed" in head.dataset;
+// As in the figures, a signed weight is red if it is positive. Any other weight is blue.
+const shade = (head, share) => `rgba(${isSigned(head) && share > 0 ? "178, 24, 43" : "8, 81, 156"}, ${Math.abs(share)})`;
+
+// Signed weights have no fixed sum, so each is shaded by its share of its row's total size.
+function sharesOf(head, row) {
+  const total = isSigned(head) ? row.reduce((sum, weight) => sum + Math.abs(weight), 0) : 1;
+  return row.map((weight) => weight / (total || 1));
+}
 
 function drawHead(head, length) {
   const canvas = head.querySelector("canvas");
@@ -33,10 +42,10 @@ function drawHead(head, length) {
   const pen = canvas.getContext("2d");
   const weights = weightsOf(head);
   for (let query = 0; query < length; query++) {
-    for (let key = 0; key <= query; key++) {
-      pen.fillStyle = shade(weights[firstOf(query) + key]);
+    sharesOf(head, rowOf(weights, query)).forEach((share, key) => {
+      pen.fillStyle = shade(head, share);
       pen.fillRect(key, query, 1, 1);
-    }
+    });
   }
 }
 
@@ -46,14 +55,16 @@ function browse(prompt) {
   let chosen = prompt.querySelector('[aria-pressed="true"]');
   let query = tokens.length - 1;
   const show = () => {
-    const weights = weightsOf(chosen).slice(firstOf(query), firstOf(query + 1));
+    const weights = rowOf(weightsOf(chosen), query);
+    const shares = sharesOf(chosen, weights);
     tokens.forEach((token, key) => {
-      token.style.background = shade(weights[key] ?? 0);
-      token.style.color = weights[key] > 0.55 ? "#fff" : key > query ? "#aaa" : "";
+      token.style.background = shade(chosen, shares[key] ?? 0);
+      token.style.color = Math.abs(shares[key]) > 0.55 ? "#fff" : key > query ? "#aaa" : "";
       token.classList.toggle("query", key === query);
     });
-    const largest = [...weights.keys()].sort((a, b) => weights[b] - weights[a]).slice(0, 4);
-    const named = largest.filter((key) => weights[key] > 0).map((key) => `${weights[key].toFixed(2)} on ${tokens[key].textContent} (${key})`);
+    const largest = [...weights.keys()].sort((a, b) => Math.abs(weights[b]) - Math.abs(weights[a])).slice(0, 4);
+    const written = (weight) => (isSigned(chosen) ? weight.toPrecision(2) : weight.toFixed(2));
+    const named = largest.filter((key) => weights[key]).map((key) => `${written(weights[key])} on ${tokens[key].textContent} (${key})`);
     prompt.querySelector("output").value = `Head ${chosen.textContent} at position ${query}: ${named.join(", ")}`;
     heads.forEach((head) => head.setAttribute("aria-pressed", head === chosen));
   };

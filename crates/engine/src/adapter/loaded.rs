@@ -3,8 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::{Adapter, Form, Spec};
-use crate::block::Projection;
-use crate::checkpoint::Architecture;
+use crate::checkpoint::{Architecture, Projection};
 use crate::edit::{Action, Change};
 use crate::linear::Update;
 use crate::{Gradients, Model, Parameter, Result, SiteKind};

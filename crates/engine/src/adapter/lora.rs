@@ -1,9 +1,7 @@
 //! The matrices that a LoRA adapts. They are the family's own modules, as in PEFT, so a fused projection has one A.
 
 use crate::Result;
-use crate::block::Projection;
-use crate::checkpoint::Architecture;
-use crate::checkpoint::names::QkvNames;
+use crate::checkpoint::{Architecture, Projection, StoredMatrix};
 use crate::error::{input, require};
 
 /// One adapted matrix.
@@ -25,50 +23,9 @@ pub(super) struct Part {
     pub outputs: Option<Vec<u32>>,
 }
 
-/// A matrix of a block that a LoRA can adapt.
-struct Adaptable {
-    name: &'static str,
-    inputs: usize,
-    outputs: usize,
-    parts: Vec<Part>,
-}
-
-/// The matrices of a block that a LoRA can adapt, in the order of the forward pass. Experts are left out.
-fn adaptable(shape: &Architecture, block: usize) -> Vec<Adaptable> {
-    let Architecture { names, width, head_dim, mlp, .. } = *shape;
-    let queries = shape.query_width();
-    let keys = shape.key_width();
-    let whole = |name, projection, inputs, outputs| Adaptable {
-        name,
-        inputs,
-        outputs,
-        parts: vec![Part { projection, outputs: None }],
-    };
-    let fused = |name, third_of: &dyn Fn(usize) -> usize| {
-        let outputs = queries + 2 * keys;
-        let part = |(third, projection)| {
-            let own = (0..outputs).filter(|&output| third_of(output) == third);
-            Part { projection, outputs: Some(own.map(|output| output as u32).collect()) }
-        };
-        let parts = [Projection::Q, Projection::K, Projection::V].into_iter().enumerate().map(part).collect();
-        Adaptable { name, inputs: width, outputs, parts }
-    };
-    let mut all = match names.qkv {
-        QkvNames::Apart([q, k, v]) => vec![
-            whole(q, Projection::Q, width, queries),
-            whole(k, Projection::K, width, keys),
-            whole(v, Projection::V, width, keys),
-        ],
-        QkvNames::Fused(name) => vec![fused(name, &|output| output / queries)],
-        QkvNames::ByHead(name) => vec![fused(name, &|output| output / head_dim % 3)],
-    };
-    all.push(whole(names.o_proj, Projection::O, queries, width));
-    if shape.mixtures[block].is_none() {
-        all.push(whole(names.gate_proj, Projection::Gate, width, mlp.width));
-        all.extend(mlp.is_gated.then(|| whole(names.up_proj, Projection::Up, width, mlp.width)));
-        all.push(whole(names.down_proj, Projection::Down, mlp.width, width));
-    }
-    all
+/// The matrices of a block that a LoRA can adapt, in the order of the forward pass. Routed experts are left out.
+fn adaptable(shape: &Architecture, block: usize) -> Vec<StoredMatrix> {
+    [shape.mixer_matrices(block), shape.mlp_matrices(block)].concat()
 }
 
 impl Module {
@@ -83,9 +40,9 @@ impl Module {
         let block = shape.schedule[shape.first_layer_of(layer)];
         // transformers holds this family's decoder beside a vision tower.
         let prefix = if shape.family == "gemma3" { "model.language_model." } else { shape.names.prefixes[0] };
-        let module = |Adaptable { name, inputs, outputs, .. }| {
-            let path = format!("{prefix}{}.{block}.{name}", shape.names.blocks);
-            Self { path, block, rank, inputs, outputs }
+        let module = |stored: StoredMatrix| {
+            let path = format!("{prefix}{}.{block}.{}", shape.names.blocks, stored.name);
+            Self { path, block, rank, inputs: stored.inputs, outputs: stored.outputs() }
         };
         Ok(adaptable(shape, block).into_iter().map(module).collect())
     }
@@ -101,29 +58,35 @@ impl Module {
         let Self { path, block, inputs, outputs, .. } = self;
         let blocks = shape.stored_blocks();
         require!(*block < blocks, "it adapts {path}, but the model has only blocks 0 to {}", blocks - 1);
-        let is_named = |own: &Adaptable| {
+        let is_named = |own: &StoredMatrix| {
             let ending = format!("{}.{block}.{}", shape.names.blocks, own.name);
             path.strip_suffix(&ending).is_some_and(|prefix| shape.names.prefixes.contains(&prefix))
         };
         let found = adaptable(shape, *block).into_iter().find(is_named).ok_or_else(|| {
-            input!("it adapts {path}, which is no projection of a {} block's attention or dense MLP", shape.family)
+            input!(
+                "it adapts {path}, which is no projection of a {} block's attention, dense MLP or shared expert",
+                shape.family
+            )
         })?;
         require!(
-            [found.outputs, found.inputs] == [*outputs, *inputs],
+            [found.outputs(), found.inputs] == [*outputs, *inputs],
             "it is for a {path} of {outputs} by {inputs}, but the model's is {} by {}",
-            found.outputs,
+            found.outputs(),
             found.inputs
         );
-        Ok(found.parts)
+        let part = |&(projection, _): &(Projection, usize)| {
+            let outputs = || found.outputs_of(projection).into_iter().map(|output| output as u32).collect();
+            Part { projection, outputs: (found.projections.len() > 1).then(outputs) }
+        };
+        Ok(found.projections.iter().map(part).collect())
     }
 
     /// A key that sorts modules in the order of the forward pass, whatever the family.
     pub fn order(&self) -> (usize, Option<usize>) {
-        const OF_ATTENTION: [&str; 8] =
-            ["q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "o_proj", "attn.c_proj", "dense"];
-        const OF_MLP: [&str; 7] =
-            ["gate_proj", "c_fc", "dense_h_to_4h", "up_proj", "down_proj", "mlp.c_proj", "dense_4h_to_h"];
-        (self.block, OF_ATTENTION.iter().chain(&OF_MLP).position(|ending| self.path.ends_with(ending)))
+        const ENDINGS: &str = "q_proj k_proj v_proj c_attn query_key_value in_proj_qkv in_proj_qkvz \
+            in_proj_z g_proj in_proj_b b_proj in_proj_ba in_proj_a a_proj o_proj out_proj attn.c_proj dense \
+            gate_proj c_fc dense_h_to_4h up_proj down_proj mlp.c_proj dense_4h_to_h shared_expert_gate";
+        (self.block, ENDINGS.split(' ').position(|ending| self.path.ends_with(ending)))
     }
 }
 

@@ -21,7 +21,7 @@ const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 /// The prefix that PEFT gives to every tensor's name.
 const WRAPPER: &str = "base_model.model.";
 /// The parts of a multimodal model that no text goes through.
-const TOWERS: [&str; 3] = ["vision_tower", "vision_model", "multi_modal_projector"];
+const TOWERS: [&str; 4] = ["vision_tower", "vision_model", "multi_modal_projector", "visual"];
 /// The notes on its training that an exported adapter keeps, in the metadata of its weights.
 const KEPT_NOTES: [&str; 3] = ["model_fingerprint", "settings", "seen_prompts"];
 

@@ -9,18 +9,22 @@ pub(super) mod cuda;
 #[cfg(test)]
 pub(super) mod parity;
 mod portable;
+mod recurred;
 
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
+use candle_nn::ops::sigmoid;
 use rayon::prelude::*;
 
 pub(crate) use cpu::Cpu;
 pub(crate) use portable::Portable;
+pub(crate) use recurred::{Rates, Recurred};
 
 use super::dropout::Mask;
-use super::layout::Attention;
+use super::layout::{Attention, NONE};
 use super::optimizer::{AdamStep, Moments};
+use super::recurrence::{Recurrence, Taps};
 use super::{Dtype, Prediction};
 use crate::Result;
 use crate::checkpoint::{Activation, Matrix, Precision, Rope};
@@ -45,6 +49,13 @@ pub(crate) trait Backend: Send + Sync {
     /// The given rows of `x`, without a copy if that is all of them in order.
     fn select(&self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
         select(x, rows)
+    }
+
+    /// As [`Backend::select`], with a row of zeros for each [`NONE`].
+    fn select_or_zeros(&self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        let beyond = x.dim(0)? as u32;
+        let rows: Vec<u32> = rows.iter().map(|&row| if row == NONE { beyond } else { row }).collect();
+        self.select(&x.pad_with_zeros(0, 0, 1)?, &rows)
     }
 
     /// The backward pass of [`Backend::select`] from a tensor of `total` rows.
@@ -146,6 +157,30 @@ pub(crate) trait Backend: Send + Sync {
     /// The attention weights `[heads, position + 1]` of each of the given queries, on the host.
     fn attention_weights(&self, qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
         portable::attention_weights(qkv, attention, queries)
+    }
+
+    /// A convolution of each column of `x` over the rows that `taps` lists. `weights` is f32, `[taps, columns]`.
+    fn convolve(&self, x: &Tensor, weights: &Tensor, taps: &Taps) -> Result<Tensor>;
+
+    /// The gated delta rule, as `recurrence.rs` defines it. `qkv` has rows as in [`Backend::attend`]. Tour i starts from
+    /// row i of `from`, if that is given, and otherwise from zero.
+    fn recur(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, from: Option<&Tensor>) -> Result<Recurred>;
+
+    /// The backward pass of [`Backend::recur`] from zero, given the gradient of its outputs.
+    fn recur_back(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, dy: &Tensor) -> Result<(Qkv, Rates)>;
+
+    /// `sigmoid(gate) · x`.
+    fn sigmoid_gate(&self, gate: &Tensor, x: &Tensor) -> Result<Tensor> {
+        let open = sigmoid(&self.convert(gate, DType::F32)?)?;
+        self.convert(&(open * self.convert(x, DType::F32)?)?, x.dtype())
+    }
+
+    /// The gradients of `gate` and of `x`.
+    fn sigmoid_gate_back(&self, gate: &Tensor, x: &Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        let open = sigmoid(&self.convert(gate, DType::F32)?)?;
+        let dx = (&open * self.convert(dy, DType::F32)?)?;
+        let dgate = ((open.affine(-1.0, 1.0)? * &dx)? * self.convert(x, DType::F32)?)?;
+        Ok((self.convert(&dgate, x.dtype())?, self.convert(&dx, x.dtype())?))
     }
 
     /// `activation(x)`, times `up` in a gated MLP.
@@ -260,6 +295,13 @@ impl Weight {
         })
     }
 
+    pub fn outputs(&self) -> Result<usize> {
+        Ok(match self {
+            Self::Mapped(matrix) => matrix.rows,
+            Self::Loaded(tensor) => tensor.dim(0)?,
+        })
+    }
+
     /// The rows of the matrix for some of its outputs, without a copy.
     pub fn narrow(&self, outputs: Range<usize>) -> Result<Self> {
         Ok(match self {
@@ -293,8 +335,16 @@ fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType) -> Result<Tensor
         Precision::Bf16 => DType::BF16,
         Precision::F16 => DType::F16,
         Precision::F32 => DType::F32,
+        Precision::Fp8 => return backend.convert(&upload_scaled(backend, matrix)?, dtype),
     };
     backend.convert(&backend.upload(&matrix.packed(), stored, &[matrix.rows, matrix.columns])?, dtype)
+}
+
+/// Copies an FP8 matrix to the device in f32, with its scales applied.
+fn upload_scaled(backend: &dyn Backend, matrix: &Matrix) -> Result<Tensor> {
+    let mut numbers = vec![0.0; matrix.rows * matrix.columns];
+    numbers.par_chunks_mut(matrix.columns).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
+    backend.upload(bytemuck::cast_slice(&numbers), DType::F32, &[matrix.rows, matrix.columns])
 }
 
 /// A norm over each `size` consecutive numbers: a whole row, or one head of it. Its parameters are f32.

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
 
-use crate::checkpoint::{Architecture, QkNorm};
+use crate::checkpoint::{Architecture, Projection};
 use crate::error::require;
 use crate::{Result, SiteKind};
 
@@ -45,6 +45,9 @@ pub enum Destination {
 }
 
 /// One of an attention head's three inputs: query, key or value.
+///
+/// A hybrid model's heads read the stream in more ways. The output gate belongs to the query's input, and the delta
+/// rule's decay and β to the key's. So a head's three inputs are all that it reads.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, VariantArray, EnumMessage,
 )]
@@ -75,6 +78,24 @@ impl Input {
             Self::V => SiteKind::V,
         }
     }
+
+    /// The sites besides [`Input::site`] that are computed from this input, in a block that has them.
+    pub fn further_sites(self) -> &'static [SiteKind] {
+        match self {
+            Self::Q => &[SiteKind::Gate],
+            Self::K => &[SiteKind::LogDecay, SiteKind::Beta],
+            Self::V => &[],
+        }
+    }
+
+    /// The input that one of a mixer's projections reads.
+    pub(super) fn of(projection: Projection) -> Self {
+        match projection {
+            Projection::Q | Projection::OutputGate => Self::Q,
+            Projection::K | Projection::Decay | Projection::Beta => Self::K,
+            _ => Self::V,
+        }
+    }
 }
 
 impl Destination {
@@ -90,17 +111,18 @@ impl Destination {
 }
 
 impl Graph {
-    /// Builds the graph. Refuses a family in which heads affect one another through a shared norm, which is no edge.
+    /// Builds the graph. Refuses a model whose residual stream is not the sum of its sources' writes and of constants.
     pub fn new(shape: &Architecture, adapted: Vec<usize>) -> Result<Self> {
         let family = &shape.family;
         let way_out = "`paths` and `patch` are exact there";
         require!(
-            !shape.post_norm,
-            "a {family} model has no exact graph of edges, since it normalises the sum of a block's heads; {way_out}"
+            !(0..shape.layers).any(|layer| shape.ends_a_pass(layer)),
+            "this {family} model has no exact graph of edges, since it normalises the whole stream between its passes; {way_out}"
         );
         require!(
-            shape.qk_norm != Some(QkNorm::WholeProjection),
-            "a {family} model has no exact graph of edges, since it normalises all of a block's queries together; {way_out}"
+            !(shape.post_norm && shape.output_bias),
+            "this {family} model has no exact graph of edges, since its post-norm rescales attention's bias, which is no \
+             head's write; {way_out}"
         );
         let mut graph = Self { sources: vec![Source::Input], destinations: Vec::new(), adapted, edges: Vec::new() };
         for block in 0..=shape.layers {
@@ -123,10 +145,11 @@ impl Graph {
 
     fn add_block(&mut self, block: usize, shape: &Architecture) {
         let before = self.sources.len();
+        let heads = 0..shape.heads_at(block);
         for input in Input::ALL {
-            (0..shape.heads).for_each(|head| self.add_destination(Destination::Head { block, head, input }, before));
+            heads.clone().for_each(|head| self.add_destination(Destination::Head { block, head, input }, before));
         }
-        self.sources.extend((0..shape.heads).map(|head| Source::Head { block, head }));
+        self.sources.extend(heads.map(|head| Source::Head { block, head }));
         self.add_destination(
             Destination::Mlp { block },
             if shape.parallel_residual { before } else { self.sources.len() },

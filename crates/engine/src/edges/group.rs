@@ -9,18 +9,18 @@ use candle_core::Tensor;
 
 use super::writes::Writes;
 use super::{EdgePair, Source, Wiring};
-use crate::backend::Qkv;
-use crate::block::{Block, Finished, Projected};
+use crate::block::{Block, Finished};
 use crate::embed::TokenAt;
 use crate::layout::{Attention, Layout, NONE};
-use crate::{Choice, Result, SiteKind};
+use crate::mixer::{Inputs, Mixer, Prepared};
+use crate::{Choice, Gradients, Result, SiteKind};
 
 pub(super) struct Group<'a> {
     pub wiring: &'a Wiring<'a>,
     pub choices: Vec<&'a Choice>,
     common: Tree,
-    /// For each block, the common rows' keys and values. Empty if there are no such rows.
-    common_keys: Vec<[Tensor; 2]>,
+    /// For each block, what its mixer's projections give for the common rows. Empty if there are no such rows.
+    common_inputs: Vec<Inputs>,
     /// For each pair, its last common row.
     stems: Vec<u32>,
     /// For each pair, the positions from its first difference on.
@@ -38,18 +38,24 @@ struct Tree {
 
 /// How the rows of some runs attend in one block.
 pub(super) struct Sight<'a> {
-    /// The layout of the runs' own rows, which serves only to give their positions.
+    /// The layout of the runs' own rows, which serves only to project them.
     pub own: Attention,
     /// The layout that attention runs on: the common rows, followed by the runs' own.
     whole: Attention,
-    common_keys: Option<&'a [Tensor; 2]>,
+    common_inputs: Option<&'a Inputs>,
+}
+
+/// The activations of one mixer's forward pass.
+pub(super) struct Mixed {
+    prepared: Prepared,
+    mixed: Tensor,
+    pub heads: Tensor,
 }
 
 /// The activations of one block's forward pass.
 pub(super) struct Step {
-    pub projected: Projected,
+    pub mixed: Mixed,
     pub finished: Finished,
-    pub heads: Tensor,
     pub mlp: Tensor,
     /// The residual stream that the MLP read.
     pub mlp_stream: Tensor,
@@ -82,7 +88,7 @@ impl<'a> Group<'a> {
             wiring,
             choices: pairs.iter().map(|pair| &pair.choice).collect(),
             common: Tree::default(),
-            common_keys: Vec::new(),
+            common_inputs: Vec::new(),
             stems: Vec::new(),
             spans: pairs.iter().map(|pair| pair.start() as u32..pair.clean.len() as u32).collect(),
             clean: embed(|pair| pair.clean)?,
@@ -102,32 +108,37 @@ impl<'a> Group<'a> {
             group.stems.push(parent);
         }
         if !tokens.is_empty() {
-            group.common_keys = group.keys_of_common(wiring.model.embed(&tokens)?)?;
+            group.common_inputs = group.inputs_of_common(wiring.model.embed(&tokens)?)?;
         }
         Ok(group)
     }
 
-    fn keys_of_common(&self, mut x: Tensor) -> Result<Vec<[Tensor; 2]>> {
-        let mut keys = Vec::new();
+    fn inputs_of_common(&self, mut x: Tensor) -> Result<Vec<Inputs>> {
+        let mut inputs = Vec::new();
         for layer in 0..self.wiring.shape.layers {
             if let Some((adapter, _)) = self.wiring.adapter_at(layer) {
                 x = self.wiring.as_activation(&adapter.forward(&self.wiring.in_f32(&x)?)?)?;
             }
-            let attention = || self.attention(layer, &self.common, 0);
-            let sight = Sight { own: attention(), whole: attention(), common_keys: None };
-            let Step { projected, output, .. } = self.step(&self.wiring.block(layer)?, &sight, &x)?;
-            keys.push([projected.qkv.k, projected.qkv.v]);
-            x = output;
+            let block = self.wiring.block(layer)?;
+            let sight = self.sight_of(layer, self.common.clone(), 0);
+            let raw = block.project(self.wiring.model.backend(), &x, &sight.own, &mut unedited)?;
+            x = self.step_from(&block, &sight, &x, raw.clone())?.output;
+            inputs.push(raw);
         }
-        Ok(keys)
+        Ok(inputs)
     }
 
-    /// The attention of a tree of rows at `layer`, whose queries are the rows from `first_query` on.
-    fn attention(&self, layer: usize, Tree { positions, parents }: &Tree, first_query: usize) -> Attention {
-        let shape = &self.wiring.shape;
-        let queries = (first_query as u32..positions.len() as u32).collect();
-        let layout = Layout::new(positions.clone(), parents, queries, shape.window(layer));
-        Attention::new(shape, layer, layout, self.wiring.budget.scratch)
+    /// How a tree of rows attends at `layer`, if its queries are the rows from `first` on, and the others are common.
+    fn sight_of(&self, layer: usize, Tree { positions, parents }: Tree, first: usize) -> Sight<'_> {
+        let Wiring { shape, budget, .. } = self.wiring;
+        let rows = positions.len() - first;
+        let own = Layout::new(positions[first..].to_vec(), vec![NONE; rows], (0..rows as u32).collect());
+        let queries = (first as u32..positions.len() as u32).collect();
+        Sight {
+            own: Attention::of(shape, layer, own, None, budget.scratch),
+            whole: Attention::new(shape, layer, Layout::new(positions, parents, queries), budget.scratch),
+            common_inputs: self.common_inputs.get(layer),
+        }
     }
 
     pub fn sight(&self, layer: usize, runs: usize) -> Sight<'_> {
@@ -135,15 +146,7 @@ impl<'a> Group<'a> {
         for (span, &stem) in (0..runs).flat_map(|_| self.spans.iter().zip(&self.stems)) {
             span.clone().fold(stem, |parent, position| tree.push(position, parent));
         }
-        let first = self.common.positions.len();
-        let positions = tree.positions[first..].to_vec();
-        let queries = (0..positions.len() as u32).collect();
-        let layout = Layout { positions, queries, segments: Vec::new(), cuts: Vec::new() };
-        Sight {
-            own: Attention::new(&self.wiring.shape, layer, layout, self.wiring.budget.scratch),
-            whole: self.attention(layer, &tree, first),
-            common_keys: self.common_keys.get(layer),
-        }
+        self.sight_of(layer, tree, self.common.positions.len())
     }
 
     /// The number of rows in one run.
@@ -162,9 +165,13 @@ impl<'a> Group<'a> {
     }
 
     pub fn step(&self, block: &Block, sight: &Sight, x: &Tensor) -> Result<Step> {
+        self.step_from(block, sight, x, block.project(self.wiring.model.backend(), x, &sight.own, &mut unedited)?)
+    }
+
+    /// As [`Group::step`], given what the mixer's projections make of `x`.
+    fn step_from(&self, block: &Block, sight: &Sight, x: &Tensor, raw: Inputs) -> Result<Step> {
         let backend = self.wiring.model.backend();
-        let projected = block.project(backend, x, &sight.own, &mut unedited)?;
-        let heads = self.attend(sight, &projected.qkv)?;
+        let mixed = self.mix(&block.mixer, sight, raw)?;
         let mut mlp = x.clone();
         let mut mlp_stream = x.clone();
         let mut note = |kind: SiteKind, value: Tensor| {
@@ -175,20 +182,38 @@ impl<'a> Group<'a> {
             }
             Ok(value)
         };
-        let (output, finished) = block.finish(backend, x, heads.clone(), &mut note)?;
-        Ok(Step { projected, finished, heads, mlp, mlp_stream, output })
+        let (output, finished) = block.finish(backend, x, mixed.heads.clone(), &mut note)?;
+        Ok(Step { mixed, finished, mlp, mlp_stream, output })
     }
 
-    pub fn attend(&self, sight: &Sight, qkv: &Qkv) -> Result<Tensor> {
-        self.wiring.model.backend().attend(&sight.with_common_keys(qkv)?, &sight.whole)
+    /// Runs a mixer from its projections' outputs for the runs' own rows.
+    pub fn mix(&self, mixer: &Mixer, sight: &Sight, raw: Inputs) -> Result<Mixed> {
+        let backend = self.wiring.model.backend();
+        let with_common = Inputs::from_fn(mixer, |projection, _| match sight.common_inputs {
+            Some(common) if !mixer.is_for_queries(projection) => {
+                Ok(Tensor::cat(&[common.of(projection)?, raw.of(projection)?], 0)?)
+            }
+            _ => raw.of(projection).cloned(),
+        })?;
+        let prepared = mixer.prepare(backend, with_common, &sight.whole, &mut unedited)?;
+        let mixed = prepared.inputs.mix(backend, &sight.whole)?;
+        let heads = mixer.gate(backend, &mixed, prepared.inputs.gate.as_ref())?;
+        Ok(Mixed { prepared, mixed, heads })
     }
 
-    /// The backward pass of [`Group::attend`], with the common rows' keys and values treated as constants.
-    pub fn attend_back(&self, sight: &Sight, qkv: &Qkv, dheads: &Tensor) -> Result<Qkv> {
-        let all = self.wiring.model.backend().attend_back(&sight.with_common_keys(qkv)?, &sight.whole, dheads)?;
+    /// The backward pass of [`Group::mix`], with the common rows treated as constants.
+    pub fn mix_back(&self, mixer: &Mixer, sight: &Sight, kept: Mixed, dheads: &Tensor) -> Result<Inputs> {
+        let backend = self.wiring.model.backend();
+        let Mixed { prepared, mixed, .. } = kept;
+        let (dmixed, dgate) = mixer.gate_back(backend, &mixed, prepared.inputs.gate.as_ref(), dheads)?;
+        let dinputs = Inputs { gate: dgate, ..prepared.inputs.mix_back(backend, &sight.whole, &dmixed)? };
+        let draw =
+            mixer.prepare_back(backend, &sight.whole, prepared, dinputs, &mut unedited, &mut Gradients::default())?;
         let rows = dheads.dim(0)?;
-        let own = |x: &Tensor| x.narrow(0, x.dim(0)? - rows, rows);
-        Ok(Qkv { k: own(&all.k)?, v: own(&all.v)?, q: all.q })
+        Inputs::from_fn(mixer, |projection, _| {
+            let all = draw.of(projection)?;
+            Ok(all.narrow(0, all.dim(0)? - rows, rows)?)
+        })
     }
 
     /// Runs from the f32 embeddings of some runs to layer N. Returns the residual stream there, and what each source
@@ -214,10 +239,11 @@ impl<'a> Group<'a> {
             if layer == wiring.shape.layers {
                 break;
             }
-            let step = self.step(&wiring.block(layer)?, &self.sight(layer, runs), &x)?;
-            let heads = of_first(&step.heads)?;
-            for head in 0..wiring.shape.heads {
-                writes.insert(Source::Head { block: layer, head }, wiring.head_of(&heads, head)?);
+            let block = wiring.block(layer)?;
+            let step = self.step(&block, &self.sight(layer, runs), &x)?;
+            let heads = wiring.narrow_writes(&block, &wiring.model.backend().select(&step.mixed.heads, &first_run)?)?;
+            for head in 0..wiring.shape.heads_at(layer) {
+                writes.insert(Source::Head { block: layer, head }, wiring.head_of(&heads, layer, head)?);
             }
             writes.insert(Source::Mlp { block: layer }, of_first(&step.mlp)?);
             let input = std::mem::replace(&mut x, step.output.clone());
@@ -243,13 +269,4 @@ pub(super) struct Ran {
     pub writes: Writes,
     /// The adapter's input at each layer where it acts, in f32.
     pub adapter_inputs: HashMap<usize, Tensor>,
-}
-
-impl Sight<'_> {
-    fn with_common_keys(&self, Qkv { q, k, v }: &Qkv) -> Result<Qkv> {
-        let Some([keys, values]) = self.common_keys else {
-            return Ok(Qkv { q: q.clone(), k: k.clone(), v: v.clone() });
-        };
-        Ok(Qkv { q: q.clone(), k: Tensor::cat(&[keys, k], 0)?, v: Tensor::cat(&[values, v], 0)? })
-    }
 }

@@ -2,7 +2,7 @@
 //!
 //! Here each query head has inputs of its own, which a `Batch` cannot express, so these passes have their own loops
 //! over `block.rs`. The tokens before a pair's first difference are the same in every run: they go through once, and
-//! leave only their keys and values. A head's output is projected into the residual stream only on demand.
+//! leave only what their mixers' projections give. A head's output is projected into the residual stream only on demand.
 
 mod graph;
 mod group;
@@ -12,16 +12,17 @@ mod writes;
 
 pub use graph::{Destination, Graph, Input, Source, Use};
 
-use candle_core::{DType, Tensor};
+use candle_core::{D, DType, Tensor};
 
 use super::adapter::StreamMap;
-use super::backend::Weight;
-use super::block::{Block, Projection};
+use super::backend::{Norm, Qkv, Weight};
+use super::block::Block;
 use super::budget::Budget;
 use super::linear::{Linear, Update};
-use super::{Adapter, Choice, LoadedAdapter, Model};
+use super::mixer::Rule;
+use super::{Adapter, Choice, LoadedAdapter, Model, Site};
 use crate::Result;
-use crate::checkpoint::Architecture;
+use crate::checkpoint::{Architecture, Mixer, Projection, QkNorm};
 
 /// A clean and a corrupt prompt of the same length, and the metric that is measured after them.
 pub struct EdgePair<'a> {
@@ -35,7 +36,7 @@ pub struct Wiring<'a> {
     model: &'a Model,
     graph: &'a Graph,
     adapter: Option<LoadedAdapter>,
-    /// The model's architecture, but with a key-value head for each query head.
+    /// The model's architecture, but in which no two heads share a query, a key or a value.
     shape: Architecture,
     budget: Budget,
 }
@@ -50,7 +51,12 @@ impl EdgePair<'_> {
 impl<'a> Wiring<'a> {
     /// `graph` must have been built for this model and this adapter.
     pub fn new(model: &'a Model, graph: &'a Graph, adapter: Option<&Adapter>) -> Result<Self> {
-        let shape = Architecture { kv_heads: model.architecture().heads, ..model.architecture().clone() };
+        let mut shape = Architecture { kv_heads: model.architecture().heads, ..model.architecture().clone() };
+        for mixer in &mut shape.mixers {
+            if let Mixer::Delta(rule) = mixer {
+                rule.key_heads = rule.heads;
+            }
+        }
         let adapter = adapter.map(|adapter| adapter.on(model.backend().device())).transpose()?;
         Ok(Self { model, graph, adapter, budget: model.budget.for_shape(&shape, &model.runtime), shape })
     }
@@ -66,36 +72,60 @@ impl<'a> Wiring<'a> {
 
     /// An upper bound on the bytes that some pairs need besides the activations of a pass.
     fn held_bytes(&self, pairs: &[EdgePair]) -> usize {
-        let Architecture { layers, width, heads, .. } = self.shape;
-        let queries = self.shape.query_width();
-        let keys_and_values = 2 * layers * queries + 8 * queries + 4 * self.shape.mlp.width;
+        let Architecture { layers, width, .. } = self.shape;
+        let most = |of_layer: &dyn Fn(usize) -> usize| (0..layers).map(of_layer).max().unwrap_or(0);
+        let heads = most(&|layer| self.shape.heads_at(layer));
+        let queries = most(&|layer| Site::Head(layer).width(&self.shape).max(Site::Q(layer).width(&self.shape)));
+        // A common row is in each block as projected, and on the tape as it is before and after its norms.
+        let of_common_row = 9 * layers * queries + 8 * queries + 4 * self.shape.mlp.width;
         let two_runs_writes = 2 * layers * (queries + 2 * width);
         let one_blocks_inputs = 3 * (3 * heads + 1) * width;
         let one_slab = 2 * writes::SLAB * width;
         let common_rows: usize = pairs.iter().map(EdgePair::start).sum();
         let numbers =
-            common_rows * keys_and_values + differing_rows(pairs) * (two_runs_writes + one_blocks_inputs + one_slab);
+            common_rows * of_common_row + differing_rows(pairs) * (two_runs_writes + one_blocks_inputs + one_slab);
         numbers * size_of::<f32>()
     }
 
-    /// A block with any LoRA merged into it, in which every query head has a copy of its key head's weights.
+    /// A block with any LoRA merged into it, in which every head has its own copy of the weights that it shared.
     fn block(&self, layer: usize) -> Result<Block> {
         let mut block = self.model.block(layer)?.into_owned();
         for (projection, update) in self.updates(layer)? {
             let linear = block.linear(projection)?;
             *linear = Linear { updates: vec![update], ..linear.clone() }.merged(self.model.backend())?;
         }
-        let Architecture { heads, kv_heads, head_dim, .. } = *self.model.architecture();
-        if kv_heads < heads {
-            let first_of = |head: usize| head / (heads / kv_heads) * head_dim;
-            let outputs: Vec<u32> = (0..heads)
-                .flat_map(|head| first_of(head)..first_of(head) + head_dim)
-                .map(|output| output as u32)
-                .collect();
-            block.k_proj = self.repeated(&block.k_proj, &outputs)?;
-            block.v_proj = self.repeated(&block.v_proj, &outputs)?;
+        let shape = self.model.architecture();
+        let heads = shape.heads_of(shape.mixer(layer));
+        let sharing = heads.count / heads.keys;
+        if sharing == 1 {
+            return Ok(block);
+        }
+        // What is shared is as wide as a key: attention's keys and values, or the delta rule's queries and keys.
+        let first_of = |head: usize| (head / sharing * heads.key_dim) as u32;
+        let outputs: Vec<u32> = (0..heads.count).flat_map(|head| (first_of(head)..).take(heads.key_dim)).collect();
+        let shared = match &mut block.mixer.rule {
+            Rule::Softmax(softmax) => {
+                if let Some(norm) = softmax.k_norm.as_mut().filter(|_| shape.qk_norm == Some(QkNorm::WholeProjection)) {
+                    *norm = Norm { size: outputs.len(), weight: self.columns(&norm.weight, &outputs)?, ..norm.clone() };
+                }
+                [Projection::K, Projection::V]
+            }
+            Rule::Delta(delta) => {
+                let Qkv { q, k, v } = &delta.convolution;
+                delta.convolution = Qkv { q: self.columns(q, &outputs)?, k: self.columns(k, &outputs)?, v: v.clone() };
+                [Projection::Q, Projection::K]
+            }
+        };
+        for projection in shared {
+            let linear = block.linear(projection)?;
+            *linear = self.repeated(linear, &outputs)?;
         }
         Ok(block)
+    }
+
+    /// Some entries along the last axis of a tensor.
+    fn columns(&self, x: &Tensor, columns: &[u32]) -> Result<Tensor> {
+        Ok(x.index_select(&Tensor::new(columns, x.device())?, D::Minus1)?)
     }
 
     fn updates(&self, layer: usize) -> Result<Vec<(Projection, Update)>> {
@@ -108,11 +138,7 @@ impl<'a> Wiring<'a> {
             Weight::Mapped(matrix) => Weight::Mapped(matrix.select(outputs.iter().map(|&output| output as usize))),
             Weight::Loaded(tensor) => Weight::Loaded(backend.select(tensor, outputs)?),
         };
-        let bias = match bias {
-            Some(bias) => Some(backend.select(&bias.unsqueeze(1)?, outputs)?.squeeze(1)?),
-            None => None,
-        };
-        Ok(Linear::new(weight, bias))
+        Ok(Linear::new(weight, bias.as_ref().map(|bias| self.columns(bias, outputs)).transpose()?))
     }
 
     /// The adapter, if it edits the residual stream at this layer.

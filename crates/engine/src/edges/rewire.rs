@@ -4,7 +4,7 @@
 //! input of v = its input when corrupt + Σ over the circuit's edges u → v of (write of u now − when corrupt)
 //! ```
 //!
-//! So a node that no edge of the circuit reads is not computed.
+//! So a node that no edge of the circuit reads is not computed, unless it shares a norm with one that is.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -14,9 +14,11 @@ use super::group::{Group, Ran, unedited};
 use super::writes::{SLAB, Writes};
 use super::{Destination, EdgePair, Input, Source, Wiring, differing_rows};
 use crate::Result;
-use crate::backend::{Qkv, Weight, each};
+use crate::backend::{Weight, each};
 use crate::block::Block;
+use crate::checkpoint::QkNorm;
 use crate::linear::{Linear, normed};
+use crate::mixer::Inputs;
 
 /// The corrupt run.
 struct Baseline {
@@ -102,33 +104,40 @@ impl Rewired<'_> {
         let wiring = self.group.wiring;
         let backend = wiring.model.backend();
         let is_read = |&head: &usize| self.read.contains(&Source::Head { block: layer, head });
-        let heads: Vec<usize> = (0..wiring.shape.heads).filter(is_read).collect();
-        if heads.is_empty() {
+        let all = 0..wiring.shape.heads_at(layer);
+        let read: Vec<usize> = all.clone().filter(is_read).collect();
+        if read.is_empty() {
             return Ok(());
         }
+        let is_softmax = wiring.shape.delta_rule(layer).is_none();
+        let share_a_norm =
+            block.after_attn.is_some() || (is_softmax && wiring.shape.qk_norm == Some(QkNorm::WholeProjection));
+        let heads: Vec<usize> = if share_a_norm { all.clone().collect() } else { read.clone() };
         let of_input = |input| heads.iter().map(move |&head| Destination::Head { block: layer, head, input });
         let destinations: Vec<Destination> = Input::ALL.into_iter().flat_map(of_input).collect();
         let inputs = self.inputs(&destinations, &self.corrupt.inputs[layer][0])?;
 
-        // Each head's slice of a projection reads its own input. The heads that nothing reads get zeros.
-        let unread =
-            Tensor::zeros((self.group.rows(), wiring.shape.head_dim), wiring.model.activations(), backend.device())?;
-        let project = |Linear { weight, bias, .. }: &Linear, which: usize| -> Result<Tensor> {
-            let outputs = each(backend, wiring.shape.heads, |head| {
+        // Each head's slice of a projection reads its own input. The heads that are not computed get zeros.
+        let raw = Inputs::from_fn(&block.mixer, |projection, Linear { weight, bias, .. }| {
+            let inputs = &inputs[Input::of(projection) as usize * heads.len()..];
+            let shape = (self.group.rows(), weight.outputs()? / all.len());
+            let unread = Tensor::zeros(shape, wiring.model.activations(), backend.device())?;
+            let outputs = each(backend, all.len(), |head| {
                 let Ok(place) = heads.binary_search(&head) else { return Ok(unread.clone()) };
-                let input = normed(backend, &block.before_attn, &inputs[which * heads.len() + place])?;
-                backend.linear(&input, &weight.narrow(wiring.span_of(head))?)
+                backend.linear(
+                    &normed(backend, &block.before_attn, &inputs[place])?,
+                    &wiring.slice_of(weight, layer, head)?,
+                )
             })?;
             let outputs = Tensor::cat(&outputs, 1)?;
             bias.as_ref().map_or(Ok(outputs.clone()), |bias| backend.add(&outputs, bias))
-        };
-        let raw = Qkv { q: project(&block.q_proj, 0)?, k: project(&block.k_proj, 1)?, v: project(&block.v_proj, 2)? };
+        })?;
 
-        let sight = self.group.sight(layer, 1);
-        let outputs = self.group.attend(&sight, &block.prepare(backend, raw, &sight.own, &mut unedited)?.qkv)?;
-        heads
-            .iter()
-            .try_for_each(|&head| self.wrote(Source::Head { block: layer, head }, &wiring.head_of(&outputs, head)?))
+        let outputs = self.group.mix(&block.mixer, &self.group.sight(layer, 1), raw)?.heads;
+        let writes = wiring.narrow_writes(block, &outputs)?;
+        read.into_iter().try_for_each(|head| {
+            self.wrote(Source::Head { block: layer, head }, &wiring.head_of(&writes, layer, head)?)
+        })
     }
 
     fn mlp(&mut self, layer: usize, block: &Block) -> Result<()> {
@@ -137,8 +146,9 @@ impl Rewired<'_> {
             return Ok(());
         }
         let input = self.input(Destination::Mlp { block: layer }, &self.corrupt.inputs[layer][1])?;
-        let (output, _) = block.feed(self.group.wiring.model.backend(), &input, &mut unedited)?;
-        self.wrote(source, &output)
+        let backend = self.group.wiring.model.backend();
+        let (output, _) = block.feed(backend, &input, &mut unedited)?;
+        self.wrote(source, &normed(backend, &block.after_mlp, &output)?)
     }
 
     fn input(&self, destination: Destination, corrupt: &Tensor) -> Result<Tensor> {

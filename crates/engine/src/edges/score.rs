@@ -13,6 +13,7 @@ use super::group::{Group, Step, unedited};
 use super::writes::{SLAB, Writes};
 use super::{Destination, EdgePair, Input, Wiring, differing_rows};
 use crate::backend::{Weight, each, to_host};
+use crate::error::failure;
 use crate::linear::normed_back;
 use crate::{Gradients, Result};
 
@@ -102,19 +103,23 @@ impl Scorer<'_> {
         let frozen = &mut Gradients::default();
         let block = wiring.block(layer)?;
         let sight = group.sight(layer, self.runs);
-        let Step { projected, finished, .. } = kept.map_or_else(|| group.step(&block, &sight, x), Ok)?;
+        let Step { mixed, finished, .. } = kept.map_or_else(|| group.step(&block, &sight, x), Ok)?;
 
         let halfway = block.finish_back(backend, finished, dy, &mut unedited, frozen)?;
-        let dqkv = group.attend_back(&sight, &projected.qkv, &halfway.dheads)?;
-        let draw = block.prepare_back(backend, &sight.own, projected, dqkv, &mut unedited, frozen)?;
+        let draw = group.mix_back(&block.mixer, &sight, mixed, &halfway.dheads)?;
 
-        // One input's gradient comes through its head's slice of a projection, and then through the norm.
+        // One input's gradient comes through its head's slices of the projections that read it, and then through the norm.
         let mut gradients = Vec::new();
-        let projections = [(&block.q_proj, &draw.q), (&block.k_proj, &draw.k), (&block.v_proj, &draw.v)];
-        for (input, (projection, doutputs)) in Input::ALL.into_iter().zip(projections) {
-            gradients.extend(each(backend, wiring.shape.heads, |head| {
-                let slice = projection.weight.narrow(wiring.span_of(head))?;
-                let dnormed = backend.linear(&wiring.head_of(doutputs, head)?, &slice.t()?)?;
+        for input in Input::ALL {
+            let readers = || block.mixer.projections.iter().filter(|(projection, _)| Input::of(*projection) == input);
+            gradients.extend(each(backend, wiring.shape.heads_at(layer), |head| {
+                let mut dnormed: Option<Tensor> = None;
+                for (projection, linear) in readers() {
+                    let doutputs = wiring.head_of(draw.of(*projection)?, layer, head)?;
+                    let own = backend.linear(&doutputs, &wiring.slice_of(&linear.weight, layer, head)?.t()?)?;
+                    dnormed = Some(dnormed.map_or(Ok(own.clone()), |others| backend.add(&others, &own))?);
+                }
+                let dnormed = dnormed.ok_or_else(|| failure!("no projection reads a head's input"))?;
                 let dinput = normed_back(backend, &block.before_attn, Some(x), &dnormed, &mut Gradients::default())?;
                 Ok((Destination::Head { block: layer, head, input }, self.summed_over_runs(&dinput)?))
             })?);
@@ -122,7 +127,7 @@ impl Scorer<'_> {
         gradients.push((Destination::Mlp { block: layer }, self.summed_over_runs(&halfway.by_mlp)?));
         self.score(&gradients)?;
 
-        backend.add(&halfway.dx, &block.project_back(backend, x, &sight.own, draw, frozen)?)
+        backend.add(&halfway.dx, &block.project_back(backend, x, &sight.own, &draw, frozen)?)
     }
 
     /// From `[runs · rows, width]` to `[1, rows · width]`, in f32.

@@ -1,4 +1,12 @@
 //! What each source writes to the residual stream in one run, or the difference between two runs' writes.
+//!
+//! Under a post-norm, a head's write is scaled as its whole sublayer's is, as in logit attribution:
+//!
+//! ```text
+//! write of a head = γ ⊙ o_proj(its output) / σ        γ is the norm's gain, and σ its divisor in the same run
+//! ```
+//!
+//! So in every run a block's writes add up to what the block adds to the stream.
 
 use std::collections::HashMap;
 
@@ -6,15 +14,16 @@ use candle_core::Tensor;
 
 use super::{Source, Wiring};
 use crate::Result;
-use crate::backend::each;
-use crate::block::Projection;
+use crate::backend::{Weight, each};
+use crate::block::Block;
+use crate::checkpoint::Projection;
 use crate::error::failure;
 use crate::linear::{Linear, Update};
 
 /// The most sources whose writes are held at the residual stream's full width at once.
 pub(super) const SLAB: usize = 64;
 
-/// Each source's write, `[rows, width]` in f32. A head's is its output `[rows, head_dim]` before the output projection.
+/// Each source's write, `[rows, width]` in f32. A head's is kept narrow: see [`Wiring::narrow_writes`].
 #[derive(Default)]
 pub(super) struct Writes(HashMap<Source, Tensor>);
 
@@ -34,23 +43,41 @@ impl Writes {
 }
 
 impl Wiring<'_> {
-    /// One head's columns of a tensor that has all of a block's heads side by side.
-    pub(super) fn head_of(&self, all: &Tensor, head: usize) -> Result<Tensor> {
-        Ok(all.narrow(1, head * self.shape.head_dim, self.shape.head_dim)?.contiguous()?)
+    /// The heads' outputs in f32, divided by any post-norm's divisor. The rest of the way to the stream is linear.
+    pub(super) fn narrow_writes(&self, block: &Block, heads: &Tensor) -> Result<Tensor> {
+        let Some(norm) = &block.after_attn else { return self.in_f32(heads) };
+        let sublayer = self.in_f32(&block.o_proj.forward(self.model.backend(), heads)?)?;
+        let divisor = (sublayer.sqr()?.mean_keepdim(1)? + f64::from(norm.eps))?.sqrt()?;
+        Ok(self.in_f32(heads)?.broadcast_div(&divisor)?)
     }
 
-    /// One head's range among the outputs of the q, k or v projection, or among the inputs of the output projection.
-    pub(super) fn span_of(&self, head: usize) -> std::ops::Range<usize> {
-        head * self.shape.head_dim..(head + 1) * self.shape.head_dim
+    /// One head's columns of a tensor that has all the heads of the block at `layer` side by side.
+    pub(super) fn head_of(&self, all: &Tensor, layer: usize, head: usize) -> Result<Tensor> {
+        let span = self.span_of(all.dim(1)?, layer, head);
+        Ok(all.narrow(1, span.start, span.len())?.contiguous()?)
     }
 
-    /// A head's columns of its block's output projection, without the bias.
-    fn o_proj_of(&self, block: usize, head: usize) -> Result<Linear> {
-        let mut own = Linear::new(self.model.o_proj(block)?.weight.t()?.narrow(self.span_of(head))?.t()?, None);
-        for (_, update) in self.updates(block)?.into_iter().filter(|(projection, _)| *projection == Projection::O) {
-            own.updates.push(Update { a: self.head_of(&update.a, head)?, ..update });
+    /// One head's rows of a matrix whose outputs are all the heads of the block at `layer` side by side.
+    pub(super) fn slice_of(&self, weight: &Weight, layer: usize, head: usize) -> Result<Weight> {
+        weight.narrow(self.span_of(weight.outputs()?, layer, head))
+    }
+
+    fn span_of(&self, width: usize, layer: usize, head: usize) -> std::ops::Range<usize> {
+        let each = width / self.shape.heads_at(layer);
+        head * each..(head + 1) * each
+    }
+
+    /// What a head writes to the stream, from its narrow write. The output projection's bias is left out.
+    fn widened(&self, write: &Tensor, layer: usize, head: usize) -> Result<Tensor> {
+        let mut own = Linear::new(self.slice_of(&self.model.o_proj(layer)?.weight.t()?, layer, head)?.t()?, None);
+        for (_, update) in self.updates(layer)?.into_iter().filter(|(projection, _)| *projection == Projection::O) {
+            own.updates.push(Update { a: self.head_of(&update.a, layer, head)?, ..update });
         }
-        Ok(own)
+        let projected = own.forward(self.model.backend(), write)?;
+        match &self.model.weights.blocks[self.shape.schedule[layer]].after_attn {
+            Some(norm) => Ok(projected.broadcast_mul(&norm.weight)?),
+            None => Ok(projected),
+        }
     }
 
     /// What some sources, given by their indices in the graph, write to the stream, as `[sources, rows · width]`.
@@ -60,7 +87,7 @@ impl Wiring<'_> {
             let source = self.graph.sources[sources[index]];
             let mut write = writes.of(source)?.clone();
             if let Source::Head { block, head } = source {
-                write = self.o_proj_of(block, head)?.forward(backend, &write)?;
+                write = self.widened(&write, block, head)?;
             }
             Ok(write.reshape((1, ()))?)
         })?;

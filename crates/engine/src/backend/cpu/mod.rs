@@ -3,6 +3,7 @@
 mod attention;
 mod gemm;
 mod operands;
+mod recurrence;
 mod simd;
 
 use std::mem::MaybeUninit;
@@ -10,16 +11,17 @@ use std::mem::MaybeUninit;
 use candle_core::{CpuStorage, D, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Angles, Backend, Divergence, Norm, Qkv, Share, Weight, rope_by};
+use super::{Angles, Backend, Divergence, Norm, Qkv, Rates, Recurred, Share, Weight, rope_by};
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::dropout::Mask;
 use crate::error::failure;
 use crate::layout::Attention;
 use crate::optimizer::{AdamStep, Moments};
+use crate::recurrence::{Recurrence, Taps};
 use attention::Inputs;
 use operands::{Left, Right, pack_in_bf16_pairs};
-use simd::{Isa, dot, exp, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
+use simd::{Isa, dot, exp, inlined, normal, soft_cap, soft_cap_slope, softmax, sum, vectorised};
 
 /// About how many numbers a thread takes at a time.
 const CHUNK: usize = 1 << 14;
@@ -167,16 +169,6 @@ fn sigmoid_gated((a, b): (f32, f32), x: f32) -> (f32, f32) {
 fn gelu(x: f32) -> (f32, f32) {
     let (distribution, density) = normal(x);
     (x * distribution, distribution + x * density)
-}
-
-/// Marks a closure `#[inline(always)]`, which it must be to be compiled for the processor's vector instructions.
-macro_rules! inlined {
-    ($closure:expr) => {
-        std::convert::identity(
-            #[inline(always)]
-            $closure,
-        )
-    };
 }
 
 /// [`Backend::activate`], from a function that gives the activation's value and slope.
@@ -367,6 +359,41 @@ impl Backend for Cpu {
         let [q, k, v] =
             with_numbers([&qkv.q, &qkv.k, &qkv.v, dy], |[q, k, v, dy]| Inputs { q, k, v, attention }.backward(dy))?;
         Ok(Qkv { q: shaped_like(q, &qkv.q)?, k: shaped_like(k, &qkv.k)?, v: shaped_like(v, &qkv.v)? })
+    }
+
+    fn convolve(&self, x: &Tensor, weights: &Tensor, taps: &Taps) -> Result<Tensor> {
+        let width = x.dim(1)?;
+        let sums = with_numbers([x, weights], |[x, weights]| {
+            let fill = inlined!(|row: usize, out: &mut [f32]| {
+                for term in taps.terms_of(row) {
+                    let x = &x[taps.sources[term] as usize * width..][..width];
+                    let weights = &weights[taps.taps[term] as usize * width..][..width];
+                    for ((out, x), weight) in out.iter_mut().zip(x).zip(weights) {
+                        *out += weight * x;
+                    }
+                }
+            });
+            rows(taps.outputs(), width, fill)
+        })?;
+        Ok(Tensor::from_vec(sums, (taps.outputs(), width), &Device::Cpu)?)
+    }
+
+    fn recur(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, from: Option<&Tensor>) -> Result<Recurred> {
+        recurrence::forward(qkv, rates, recurrence, from)
+    }
+
+    fn recur_back(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, dy: &Tensor) -> Result<(Qkv, Rates)> {
+        recurrence::backward(qkv, rates, recurrence, dy)
+    }
+
+    fn sigmoid_gate(&self, gate: &Tensor, x: &Tensor) -> Result<Tensor> {
+        map_numbers([gate, x], inlined!(|[gate, x]: [f32; 2]| x / (1.0 + exp(-gate))))
+    }
+
+    fn sigmoid_gate_back(&self, gate: &Tensor, x: &Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        let dx = self.sigmoid_gate(gate, dy)?;
+        let dgate = map_numbers([gate, x, &dx], inlined!(|[gate, x, dx]: [f32; 3]| x * dx / (1.0 + exp(gate))))?;
+        Ok((dgate, dx))
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {

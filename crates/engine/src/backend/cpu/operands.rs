@@ -43,6 +43,8 @@ impl<'a> Left<'a> {
 pub(super) struct Right<'a> {
     bytes: &'a [u8],
     precision: Precision,
+    /// The matrix that `bytes` are of, if it is in FP8 and so has scales.
+    scaled: Option<&'a Matrix>,
     /// How many numbers apart the stored lines start.
     stride: usize,
     /// Which stored lines to use, if not all in order.
@@ -60,6 +62,7 @@ impl<'a> Right<'a> {
         Self {
             bytes: matrix.bytes(),
             precision,
+            scaled: (precision == Precision::Fp8).then_some(matrix),
             stride,
             chosen: matrix.lines(),
             depth,
@@ -75,6 +78,7 @@ impl<'a> Right<'a> {
         Self {
             bytes,
             precision: Precision::F32,
+            scaled: None,
             stride: columns,
             chosen: None,
             depth,
@@ -120,11 +124,21 @@ impl<'a> Right<'a> {
         (self.chosen.map_or(line, |chosen| chosen[line] as usize) * self.stride + start) * self.precision.bytes()
     }
 
+    /// Fills `out` with a stored line's numbers from `start` on, in f32.
+    #[inline(always)]
+    fn widen(&self, line: usize, start: usize, out: &mut [f32]) {
+        let offset = self.offset(line, start);
+        self.precision.widen(&self.bytes[offset..], out);
+        if let Some(matrix) = self.scaled {
+            matrix.apply_scales(offset, out);
+        }
+    }
+
     /// Fills `out` from a line, beginning at `start`.
     #[inline(always)]
     pub fn read(&self, line: usize, start: usize, out: &mut [f32]) {
         if !self.is_paired {
-            self.precision.widen(&self.bytes[self.offset(line, start)..], out);
+            self.widen(line, start, out);
         } else if self.transposed {
             self.read_bf16(line, 2 * start, bytemuck::cast_slice_mut(out));
         } else {
@@ -151,7 +165,7 @@ impl<'a> Right<'a> {
         }
         let mut widened = [0.0; RUN];
         for (start, out) in (start..).step_by(RUN).zip(out.chunks_mut(RUN)) {
-            self.precision.widen(&self.bytes[self.offset(line, start)..], &mut widened[..out.len()]);
+            self.widen(line, start, &mut widened[..out.len()]);
             for (out, &x) in out.iter_mut().zip(&widened) {
                 *out = to_bf16(x);
             }

@@ -10,15 +10,17 @@ mod driver;
 pub(crate) mod emulator;
 mod launch;
 mod linear;
+mod recurrence;
 mod tables;
 mod vocabulary;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Weight, is_identity};
+use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Rates, Recurred, Weight, is_identity};
 use crate::checkpoint::Activation;
 use crate::dropout::Mask;
 use crate::layout::Attention;
+use crate::recurrence::{Recurrence, Taps};
 use crate::{Prediction, Result};
 use driver::Argument::{self, In, Null, Out, Real, Size};
 use driver::{Driver, Grid};
@@ -210,6 +212,18 @@ impl Backend for Cuda {
 
     fn attention_weights(&self, qkv: &Qkv, attention: &Attention, queries: &[usize]) -> Result<Vec<Vec<f32>>> {
         self.launch_read_weights(qkv, attention, queries)
+    }
+
+    fn convolve(&self, x: &Tensor, weights: &Tensor, taps: &Taps) -> Result<Tensor> {
+        self.launch_convolve(x, weights, taps)
+    }
+
+    fn recur(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, from: Option<&Tensor>) -> Result<Recurred> {
+        self.launch_recur(qkv, rates, recurrence, from)
+    }
+
+    fn recur_back(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, dy: &Tensor) -> Result<(Qkv, Rates)> {
+        self.launch_recur_back(qkv, rates, recurrence, dy)
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {

@@ -1,5 +1,6 @@
 //! A layout as the kernels read it: lists of numbers on the device, sent once however many kernels and blocks use them.
 
+use std::any::Any;
 use std::sync::OnceLock;
 
 use candle_core::Tensor;
@@ -33,13 +34,21 @@ pub(super) struct Tables {
     key_sources: OnceLock<Sources>,
 }
 
+/// What `prepared` holds, which `send` puts on the device the first time that it is needed.
+pub(super) fn sent_once<T: Any + Send + Sync>(
+    prepared: &OnceLock<Box<dyn Any + Send + Sync>>,
+    send: impl FnOnce() -> Result<T>,
+) -> Result<&T> {
+    let sent = match prepared.get() {
+        Some(sent) => sent,
+        None => send().map(|sent| prepared.get_or_init(|| Box::new(sent)))?,
+    };
+    sent.downcast_ref().ok_or_else(|| failure!("this layout was prepared by another backend"))
+}
+
 impl Cuda {
     pub(super) fn tables<'a>(&self, attention: &'a Attention) -> Result<&'a Tables> {
-        let prepared = match attention.prepared.get() {
-            Some(prepared) => prepared,
-            None => Tables::send(self, attention).map(|tables| attention.prepared.get_or_init(|| Box::new(tables)))?,
-        };
-        prepared.downcast_ref().ok_or_else(|| failure!("this layout was prepared by another backend"))
+        sent_once(&attention.prepared, || Tables::send(self, attention))
     }
 }
 

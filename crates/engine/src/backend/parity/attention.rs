@@ -65,7 +65,7 @@ impl Case {
         let rows = 0..self.parents().len() as u32;
         let positions: Vec<u32> = rows.clone().map(|row| self.path(row).len() as u32 - 1).collect();
         let queries = rows.filter(|&row| ![2, 3, self.trunk as u32 + 4].contains(&row)).collect();
-        let mut layout = Layout::new(positions, &self.parents(), queries, window);
+        let mut layout = Layout::new(positions, self.parents(), queries).in_segments(window);
         // The last branch is left without cuts.
         for (query, position) in layout.query_positions().into_iter().enumerate().take(self.trunk) {
             let Some(&mode) = MODES.get(random.below(4)) else { continue };
@@ -81,6 +81,7 @@ impl Case {
         let dropout = self.dropout.map(|rate| Mask::new(rate, keys.collect()));
         Attention {
             layout,
+            recurrence: None,
             dropout,
             heads,
             kv_heads,

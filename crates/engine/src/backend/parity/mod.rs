@@ -3,6 +3,7 @@
 //! Inputs are exact in bf16, so that a kernel in bf16 may differ from the CPU's by its own roundings alone.
 
 pub mod attention;
+mod recurrence;
 pub mod vocabulary;
 
 use candle_core::{DType, Tensor};

@@ -4,6 +4,7 @@
 #include "attention.cuh"
 #include "elementwise.cuh"
 #include "norm.cuh"
+#include "recurrence.cuh"
 #include "rope.cuh"
 #include "rows.cuh"
 #include "vocabulary.cuh"
@@ -23,6 +24,7 @@ constexpr int THREADS = 128;
     KERNEL(centre_##type, THREADS, centre, Centre<T>)                      \
     KERNEL(norm_##type, THREADS, norm<false>, Norm<T>)                     \
     KERNEL(norm_back_##type, THREADS, norm<true>, Norm<T>)                 \
+    KERNEL(convolve_##type, THREADS, convolve, Convolve<T>)                \
     KERNEL(rope_##type, THREADS, rope, Rope<T>)                            \
     KERNEL(attend_##type, TILE_THREADS, attend, Attend<T>)                 \
     KERNEL(attend_back_##type, TILE_THREADS, attend_back, AttendBack<T>)   \
@@ -30,6 +32,10 @@ constexpr int THREADS = 128;
 
 KERNELS_IN(float, f32)
 KERNEL(widen_bf16, THREADS, convert, Convert<bf16, float>)
+KERNEL(recur_f32, THREADS, recur, Recur)
+KERNEL(recur_back_values_f32, THREADS, recur_back_values, RecurBackValues)
+KERNEL(recur_back_queries_f32, THREADS, recur_back_queries, RecurBackQueries)
+KERNEL(recur_back_keys_f32, THREADS, recur_back_keys, RecurBackKeys)
 KERNEL(log_softmax_f32, ROW_THREADS, log_softmax, LogSoftmax)
 KERNEL(draw_f32, ROW_THREADS, draw, Draw)
 KERNEL(cross_entropy_f32, ROW_THREADS, cross_entropy, CrossEntropy)

@@ -1,20 +1,23 @@
 //! From `config.json` to an [`Architecture`]. Every difference between families is settled here, and whatever the
 //! engine cannot run is refused here. A missing key takes the default of the family's class in transformers.
 
+mod mixers;
+
 use serde_json::Value;
 
-use super::architecture::{Activation, Architecture, Mixing, Mixture, Mlp, NormKind, QkNorm};
+use super::architecture::{Activation, Architecture, Mixture, Mlp, NormKind, QkNorm};
 use super::family::FAMILIES;
 use super::family::Family::{self, *};
 use super::fields::Fields;
 use super::looping::{Looping, PASSES};
 use super::names;
-use super::rope::Rope;
 use crate::Result;
 use crate::error::{input, require, setting};
+use mixers::Sizes;
 
 pub(super) const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 20;
+const MAX_HEAD_DIM: usize = 1 << 12;
 const MAX_EXPERTS: usize = 4096;
 const MAX_COUNT: usize = 1 << 30;
 
@@ -25,9 +28,11 @@ impl Architecture {
         let name = outer.text("model_type")?.ok_or_else(|| input!("`model_type` is missing"))?;
         let Some(&(_, family)) = FAMILIES.iter().find(|(known, _)| *known == name) else {
             let known = FAMILIES.map(|(name, _)| name).join(", ");
-            return Err(input!("`model_type` {name:?} is not supported; the supported families are {known}"));
+            let why = if name.starts_with("qwen4") { ", since it has four residual streams" } else { "" };
+            return Err(input!("`model_type` {name:?} is not supported{why}; the supported families are {known}"));
         };
-        let fields = if name == "gemma3" { outer.table("text_config")?.unwrap_or(outer) } else { outer };
+        let is_multimodal = matches!(name, "gemma3" | "qwen3_5" | "qwen3_5_moe");
+        let fields = if is_multimodal { outer.table("text_config")?.unwrap_or(outer) } else { outer };
         refuse_unsupported(family, outer)?;
         refuse_unsupported(family, fields)?;
 
@@ -57,7 +62,7 @@ impl Architecture {
             (
                 fields.whole("intermediate_size", 1, MAX_WIDTH)?.or(defaults.mlp_width),
                 fields.whole("num_key_value_heads", 1, MAX_WIDTH)?.or(default_kv_heads),
-                fields.whole("head_dim", 1, 1 << 12)?.or(defaults.head_dim),
+                fields.whole("head_dim", 1, MAX_HEAD_DIM)?.or(defaults.head_dim),
             )
         };
         let mlp_width = mlp_width.unwrap_or(4 * width);
@@ -86,11 +91,11 @@ impl Architecture {
         let is_gpt = matches!(family, Gpt2 | GptNeox);
         let is_gemma = matches!(family, Gemma2 | Gemma3);
         let clip_qkv = if matches!(family, Olmo | Olmoe) { fields.positive("clip_qkv")? } else { None };
-        let rotates = rotary_blocks(family, fields, layers)?;
-        let mixing = (windows(family, fields, &rotates)?.into_iter().enumerate()).map(|(block, window)| {
-            let rope = rotates[block].then(|| Rope::from_config(family, fields, window.is_some(), head_dim, context));
-            Ok(Mixing { window, rope: rope.transpose()?, scale: score_scale(family, fields, head_dim, block)? })
-        });
+        let eps = eps.unwrap_or(defaults.eps) as f32;
+        let mut tied = outer.flag("tie_word_embeddings")?;
+        if family.is_hybrid_qwen() && fields.flag("tie_word_embeddings")? == Some(true) {
+            tied = Some(true);
+        }
         let once = Self {
             family: name.to_owned(),
             layers,
@@ -104,15 +109,15 @@ impl Architecture {
             norm: match family {
                 Gpt2 | GptNeox => NormKind::Layer,
                 Olmo => NormKind::LayerWithoutWeights,
-                Gemma2 | Gemma3 => NormKind::RmsPlusOne,
+                Gemma2 | Gemma3 | Qwen3Next | Qwen35 | Qwen35Moe => NormKind::RmsPlusOne,
                 _ => NormKind::Rms,
             },
-            eps: eps.unwrap_or(defaults.eps) as f32,
-            pre_norm: !matches!(family, Olmo2 | Olmo3),
-            post_norm: matches!(family, Olmo2 | Olmo3 | Ouro) || is_gemma,
+            eps,
+            pre_norm: !matches!(family, Olmo2 | Olmo3 | OlmoHybrid),
+            post_norm: matches!(family, Olmo2 | Olmo3 | OlmoHybrid | Ouro) || is_gemma,
             qk_norm: match family {
-                Qwen3 | Qwen3Moe | Gemma3 => Some(QkNorm::PerHead),
-                Olmo2 | Olmo3 | Olmoe => Some(QkNorm::WholeProjection),
+                Qwen3 | Qwen3Moe | Qwen3Next | Qwen35 | Qwen35Moe | Gemma3 => Some(QkNorm::PerHead),
+                Olmo2 | Olmo3 | Olmoe | OlmoHybrid => Some(QkNorm::WholeProjection),
                 _ => None,
             },
             clip_qkv: clip_qkv.map(|clip| clip as f32),
@@ -129,18 +134,22 @@ impl Architecture {
                 has_bias: is_gpt || (matches!(family, Llama | SmolLm3) && fields.flag("mlp_bias")?.unwrap_or(false)),
             },
             embedding_scale: if is_gemma { (width as f32).sqrt() } else { 1.0 },
-            tied: outer.flag("tie_word_embeddings")?.unwrap_or(is_gemma || matches!(family, Gpt2 | SmolLm3)),
+            fp8_tile: fp8_tile(outer)?.or(fp8_tile(fields)?),
+            tied: tied.unwrap_or(is_gemma || matches!(family, Gpt2 | SmolLm3)),
             document_start: ["bos_token_id", "eos_token_id"].into_iter().find_map(|key| {
                 let value = fields.get(key).or(outer.get(key))?;
                 value.get(0).unwrap_or(value).as_u64()?.try_into().ok()
             }),
-            mixing: mixing.collect::<Result<_>>()?,
+            mixers: mixers::read(family, fields, Sizes { layers, width, heads, head_dim, context, eps })?,
             schedule: (0..layers).collect(),
             looping: if passes.is_some() { Looping::Passes(1) } else { Looping::Once },
             norms_each_pass: family == Ouro,
             copies: copies.unwrap_or(1),
             names: match family {
                 Ouro => &names::OURO,
+                Qwen3Next => &names::QWEN3_NEXT,
+                Qwen35 | Qwen35Moe => &names::QWEN3_5,
+                OlmoHybrid => &names::OLMO_HYBRID,
                 Gpt2 => &names::GPT2,
                 GptNeox => &names::GPT_NEOX,
                 Olmo2 | Olmo3 | Gemma2 | Gemma3 => &names::POST_NORM,
@@ -163,16 +172,32 @@ fn copies(family: Family, fields: Fields, blocks: usize) -> Result<Option<usize>
     Ok(Some(passes))
 }
 
-fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
+/// The tile of an FP8 checkpoint. Any other quantisation is refused.
+fn fp8_tile(fields: Fields) -> Result<Option<[usize; 2]>> {
+    let Some(quantisation) = fields.table("quantization_config")? else { return Ok(None) };
+    let method = quantisation.text("quant_method")?.unwrap_or("missing");
     require!(
-        fields.get("quantization_config").is_none(),
-        "`quantization_config` marks a quantised model, which is not supported; use the bf16, f16 or f32 checkpoint"
+        method == "fp8",
+        "`quantization_config` marks a quantised model whose `quant_method` is {method}, which is not supported; use \
+         the bf16, f16, f32 or FP8 checkpoint"
     );
+    let sides = match quantisation.list("weight_block_size")? {
+        Some(sides) => sides.iter().map(|side| usize::try_from(side.as_u64()?).ok()).collect(),
+        None if quantisation.is_null("weight_block_size") => Vec::new(),
+        None => vec![Some(128); 2],
+    };
+    match sides[..] {
+        [Some(rows @ 1..), Some(columns @ 1..)] => Ok(Some([rows, columns])),
+        _ => Err(input!("FP8 is supported only with a scale for each tile, so `weight_block_size` must be two sizes")),
+    }
+}
+
+fn refuse_unsupported(family: Family, fields: Fields) -> Result<()> {
     let is_set = |key| fields.get(key).is_some_and(|value| *value != false && *value != 0);
     for key in ["num_experts", "num_local_experts", "n_routed_experts"] {
         require!(
-            !is_set(key) || matches!(family, Qwen3Moe | Olmoe),
-            "`{key}` marks a mixture of experts, which is supported only in qwen3_moe and olmoe"
+            !is_set(key) || matches!(family, Qwen3Moe | Qwen3Next | Qwen35Moe | Olmoe),
+            "`{key}` marks a mixture of experts, which is supported only in qwen3_moe, qwen3_next, qwen3_5_moe and olmoe"
         );
     }
     for key in ["final_logit_softcapping", "attn_logit_softcapping"] {
@@ -205,17 +230,22 @@ fn soft_cap(family: Family, fields: Fields, key: &str, usual: f64) -> Result<Opt
 
 /// Each block's experts. Qwen may leave some blocks dense.
 fn mixtures(family: Family, fields: Fields, layers: usize, mlp_width: usize) -> Result<Vec<Option<Mixture>>> {
-    let (usual_experts, width) = match family {
-        Qwen3Moe => (128, fields.whole("moe_intermediate_size", 1, MAX_WIDTH)?.unwrap_or(768)),
-        Olmoe => (64, mlp_width),
+    let neurons = |key, usual| fields.whole(key, 1, MAX_WIDTH).map(|given| given.unwrap_or(usual));
+    let (usual_experts, usual_chosen, width) = match family {
+        Qwen3Moe => (128, 8, neurons("moe_intermediate_size", 768)?),
+        Qwen3Next => (512, 10, neurons("moe_intermediate_size", 512)?),
+        Qwen35Moe => (256, 8, neurons("moe_intermediate_size", 512)?),
+        Olmoe => (64, 8, mlp_width),
         _ => return Ok(vec![None; layers]),
     };
     let count = |key| fields.whole(key, 1, MAX_EXPERTS);
     let experts = count("num_experts")?.or(count("num_local_experts")?).unwrap_or(usual_experts);
-    let chosen = count("num_experts_per_tok")?.unwrap_or(8);
+    let chosen = count("num_experts_per_tok")?.unwrap_or(usual_chosen);
     require!(chosen <= experts, "`num_experts_per_tok` is {chosen}, but there are only {experts} experts");
-    let mixture = Mixture { experts, chosen, width, renormalises: fields.flag("norm_topk_prob")?.unwrap_or(false) };
-    if family == Olmoe {
+    let renormalises = family == Qwen35Moe || fields.flag("norm_topk_prob")?.unwrap_or(family == Qwen3Next);
+    let shared = family.is_hybrid_qwen().then(|| neurons("shared_expert_intermediate_size", 512)).transpose()?;
+    let mixture = Mixture { experts, chosen, width, renormalises, shared };
+    if matches!(family, Olmoe | Qwen35Moe) {
         return Ok(vec![Some(mixture); layers]);
     }
 
@@ -241,74 +271,4 @@ fn activation(family: Family, fields: Fields) -> Result<Activation> {
         "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::TanhGelu),
         other => Err(input!("`{key}` {other:?} is not supported; silu, gelu, gelu_new and gelu_pytorch_tanh are")),
     }
-}
-
-fn score_scale(family: Family, fields: Fields, head_dim: usize, block: usize) -> Result<f32> {
-    let mut divisor = (head_dim as f64).sqrt();
-    if matches!(family, Gemma2 | Gemma3) {
-        divisor = fields.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt();
-    }
-    if family == Gpt2 && fields.flag("scale_attn_weights")? == Some(false) {
-        divisor = 1.0;
-    }
-    if family == Gpt2 && fields.flag("scale_attn_by_inverse_layer_idx")? == Some(true) {
-        divisor *= (block + 1) as f64;
-    }
-    Ok(divisor.recip() as f32)
-}
-
-/// Whether each block applies RoPE to its queries and keys.
-fn rotary_blocks(family: Family, fields: Fields, layers: usize) -> Result<Vec<bool>> {
-    if family != SmolLm3 {
-        return Ok(vec![family != Gpt2; layers]);
-    }
-    let Some(entries) = fields.list("no_rope_layers")? else {
-        let period = fields.whole("no_rope_layer_interval", 1, MAX_COUNT)?.unwrap_or(4);
-        return Ok((0..layers).map(|block| !(block + 1).is_multiple_of(period)).collect());
-    };
-    // A model that was cut to its first blocks often keeps the whole list.
-    require!(entries.len() >= layers, "`no_rope_layers` has {} entries for {layers} blocks", entries.len());
-    // Despite the key's name, 1 marks a block that rotates.
-    let rotates = |entry: &Value| match entry.as_f64().or(entry.as_bool().map(f64::from)) {
-        Some(0.0) => Ok(false),
-        Some(1.0) => Ok(true),
-        _ => Err(input!("`no_rope_layers` has {entry}, which is neither 0 nor 1")),
-    };
-    entries[..layers].iter().map(rotates).collect()
-}
-
-/// Each block's attention window. A block marked as sliding in a model without a window size sees the whole context.
-fn windows(family: Family, fields: Fields, rotates: &[bool]) -> Result<Vec<Option<usize>>> {
-    let layers = rotates.len();
-    let has_windows = match family {
-        SmolLm3 => fields.get("layer_types").is_some() || fields.flag("use_sliding_window")?.unwrap_or(false),
-        Mistral | Olmo3 | Gemma2 | Gemma3 => true,
-        Qwen2 | Qwen3 | Qwen3Moe => fields.flag("use_sliding_window")?.unwrap_or(false),
-        _ => false,
-    };
-    if !has_windows {
-        return Ok(vec![None; layers]);
-    }
-    let unset = if fields.is_null("sliding_window") || family == SmolLm3 { MAX_COUNT } else { 4096 };
-    let size = fields.whole("sliding_window", 1, MAX_COUNT)?.unwrap_or(unset);
-    if let Some(types) = fields.list("layer_types")? {
-        require!(types.len() == layers, "`layer_types` has {} entries for {layers} blocks", types.len());
-        let window = |kind: &Value| match kind.as_str() {
-            Some("sliding_attention") => Ok(Some(size)),
-            Some("full_attention") => Ok(None),
-            _ => Err(input!("`layer_types` has {kind}, which is not supported")),
-        };
-        return types.iter().map(window).collect();
-    }
-    let period = fields.whole("sliding_window_pattern", 1, MAX_LAYERS)?.unwrap_or(6);
-    let first = fields.whole("max_window_layers", 0, MAX_LAYERS)?.unwrap_or(28);
-    let slides = |block: usize| match family {
-        Olmo3 => !(block + 1).is_multiple_of(4),
-        Gemma2 => block.is_multiple_of(2),
-        Gemma3 => !(block + 1).is_multiple_of(period),
-        Qwen2 | Qwen3 => block >= first,
-        SmolLm3 => !rotates[block],
-        _ => true,
-    };
-    Ok((0..layers).map(|block| slides(block).then_some(size)).collect())
 }

@@ -3,17 +3,20 @@
 //! Attention pads the segments into a few rectangular groups, so the number of launches does not grow with the batch
 //! until a group outgrows the scratch memory. Norms, softmax and all backward arithmetic but products are done in f32.
 
+mod recurrence;
+
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
 use super::{
-    Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Weight, indices, rope_by, select, soft_cap, soft_cap_back,
-    to_host, upload,
+    Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Rates, Recurred, Weight, indices, rope_by, select, soft_cap,
+    soft_cap_back, to_host, upload,
 };
 use crate::Result;
 use crate::checkpoint::Activation;
 use crate::edit::CutMode;
 use crate::layout::{Attention, Segment};
+use crate::recurrence::{Recurrence, Taps};
 
 /// A weight that must be converted is converted this many numbers at a time.
 const SLAB: usize = 1 << 24;
@@ -164,6 +167,29 @@ impl Backend for Portable {
             dv = group.add_to_keys(&dv, &weights.to_dtype(dtype)?.t()?.matmul(&dy)?)?;
         }
         Ok(Qkv { q: in_query_order(&groups, dq)?, k: dk.to_dtype(dtype)?, v: dv.to_dtype(dtype)? })
+    }
+
+    fn convolve(&self, x: &Tensor, weights: &Tensor, taps: &Taps) -> Result<Tensor> {
+        let mut sums = Tensor::zeros((taps.outputs(), x.dim(1)?), DType::F32, x.device())?;
+        for tap in 0..weights.dim(0)? {
+            let terms = (0..taps.outputs()).flat_map(|output| taps.terms_of(output).map(move |term| (output, term)));
+            let of_tap = terms.filter(|&(_, term)| taps.taps[term] as usize == tap);
+            let (outputs, sources): (Vec<u32>, Vec<u32>) =
+                of_tap.map(|(output, term)| (output as u32, taps.sources[term])).unzip();
+            if !outputs.is_empty() {
+                let products = wide(&select(x, &sources)?)?.broadcast_mul(&weights.get(tap)?)?;
+                sums = sums.index_add(&indices(&outputs, x)?, &products, 0)?;
+            }
+        }
+        Ok(sums.to_dtype(x.dtype())?)
+    }
+
+    fn recur(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, from: Option<&Tensor>) -> Result<Recurred> {
+        recurrence::forward(self, qkv, rates, recurrence, from)
+    }
+
+    fn recur_back(&self, qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, dy: &Tensor) -> Result<(Qkv, Rates)> {
+        recurrence::backward(self, qkv, rates, recurrence, dy)
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
