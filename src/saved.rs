@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::{Architecture, Looping};
+use crate::checkpoint::{Architecture, DeltaRule, Looping};
 use crate::engine::{AdapterKind, Dtype};
 use crate::error::{Message, input};
 use crate::{Error, Result, files};
@@ -61,13 +61,41 @@ pub(crate) struct Run {
     pub notes: Vec<Message>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ModelUsed {
     pub id: String,
     pub revision: Option<String>,
     pub layers: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loops: Option<Loops>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delta_rule: Option<Hybrid>,
+}
+
+/// Where a hybrid model has the gated delta rule, and in what shape.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Hybrid {
+    /// The layers whose block has the rule in place of softmax attention.
+    pub layers: Vec<usize>,
+    pub heads: usize,
+    pub key_heads: usize,
+    /// How many tokens the rule's convolution spans.
+    pub convolution: usize,
+}
+
+impl Hybrid {
+    pub fn of(shape: &Architecture) -> Option<Self> {
+        let layers = shape.delta_layers();
+        let DeltaRule { heads, key_heads, convolution, .. } = shape.delta_rule(*layers.first()?)?;
+        Some(Self { layers, heads, key_heads, convolution })
+    }
+}
+
+impl ModelUsed {
+    /// Whether the block at a layer has the delta rule, whose attention weights are signed.
+    pub fn has_delta_rule_at(&self, layer: usize) -> bool {
+        self.delta_rule.as_ref().is_some_and(|hybrid| hybrid.layers.contains(&layer))
+    }
 }
 
 /// How a model was looped: which of its blocks ran more than once, and how often.

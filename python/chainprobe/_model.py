@@ -105,6 +105,8 @@ class Model(Commands):
         self.heads: int = facts["heads"]
         self.key_heads: int = facts["key_heads"]
         self.head_dim: int = facts["head_dim"]
+        self.heads_by_layer: list[int] = facts["heads_by_layer"]
+        self.delta_layers: list[int] = facts["delta_layers"]
         self.vocabulary: int = facts["vocabulary"]
         self.context: int = facts["context"]
         self.device: str = facts["device"]

@@ -152,6 +152,8 @@ impl Model {
             "heads": shape.heads,
             "key_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
+            "heads_by_layer": (0..shape.layers).map(|layer| shape.heads_at(layer)).collect::<Vec<_>>(),
+            "delta_layers": shape.delta_layers(),
             "vocabulary": shape.vocabulary,
             "context": shape.context,
             "device": runtime.device.to_string(),

@@ -51,6 +51,7 @@ mod restore;
 mod scoring;
 #[doc(hidden)]
 pub mod setup;
+mod shares;
 mod spelling;
 mod subject;
 mod thought;

@@ -134,6 +134,12 @@ impl Line {
         (0..kind.layers(shape)).map(|layer| Self { site: kind.at(layer), unit: None }).collect()
     }
 
+    /// Whether the model has one of its cells. In a hybrid model, blocks differ in their heads and in their sites.
+    pub fn has(self, column: &Column, shape: &Architecture) -> bool {
+        let unit = if let Column::Unit(unit) = column { Some(*unit) } else { self.unit };
+        unit.unwrap_or(0) < self.site.units(shape)
+    }
+
     /// The unit and the clean positions of one of its cells.
     pub fn cell(self, column: &Column, pair: &Contrast) -> (Option<usize>, Vec<usize>) {
         match column {
@@ -232,6 +238,7 @@ impl Patching {
                 for column in columns {
                     let (unit, positions) = line.cell(column, pair);
                     let edit = direction.edit(pair, line.site, unit, &positions, donor);
+                    let edit = edit.filter(|_| line.has(column, subject.shape()));
                     let patched = edit.map(|edit| batch.branch(own, [edit])).transpose()?;
                     cells.push(patched.map(|run| metric.ask(batch, run, question)).transpose()?);
                 }

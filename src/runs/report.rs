@@ -180,9 +180,7 @@ impl Summary<'_> {
             device: first.map_or("cpu".into(), |run| run.device.clone()),
             dtype: first.map_or(Dtype::F32, |run| run.dtype),
             seconds: self.started.elapsed().as_secs_f64(),
-            model: first.map_or(ModelUsed { id: String::new(), revision: None, layers: 0, loops: None }, |run| {
-                run.model.clone()
-            }),
+            model: first.map_or(ModelUsed::default(), |run| run.model.clone()),
             adapter: None,
             digest: digest.into(),
             files: Default::default(),

@@ -3,6 +3,7 @@
 //! Every condition is a branch of the uncut run on the same program. So it shares the layers below its band and the
 //! tokens before its first cut, and its difference from the uncut run is paired. `on_pairs.rs` ablates on pairs.
 
+mod leak;
 mod page;
 mod pairs_page;
 mod settings;
@@ -25,6 +26,7 @@ use crate::experiments::scoring::{ask_question, item_of, question_of};
 use crate::stats::{Estimate, mean_with_interval, paired_difference};
 use crate::tasks::{Format, Program, Spans};
 
+pub use leak::Leak;
 pub use parts::Parts;
 pub(crate) use parts::check_units;
 pub(crate) use settings::ABOUT_PROGRAMS;
@@ -65,8 +67,11 @@ pub struct Condition {
     pub edges: Edges,
     /// The half-open range of blocks in which the edges are cut.
     pub layers: [usize; 2],
-    /// Whether the remaining attention weights were scaled to sum to 1.
+    /// Whether the remaining attention weights were scaled to sum to 1. The delta rule's never are.
     pub renormalize: bool,
+    /// What the convolution lets through, if some of the band's blocks have the delta rule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leak: Option<Leak>,
     /// The (block, head) pairs that are zeroed.
     pub heads: Vec<(usize, usize)>,
     /// The blocks whose MLPs are zeroed.
@@ -162,6 +167,8 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
     };
     let uncut = items_under(0);
     let conditions = ablations.into_iter().enumerate().map(|(index, ablation)| {
+        let by_program = cases.iter().filter_map(|(_, spans)| Some(ablation.edges_in(spans.as_ref()?)));
+        let leak = Leak::of(subject.shape(), ablation.band.clone(), by_program);
         let Ablation { edges, band, renormalize, parts: Parts { heads, mlps, neurons }, random } = ablation;
         let items = items_under(index);
         let overall = Change::new(None, &uncut.iter().collect::<Vec<_>>(), &items.iter().collect::<Vec<_>>());
@@ -173,6 +180,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
             edges,
             layers,
             renormalize,
+            leak,
             heads,
             mlps,
             neurons,
@@ -266,13 +274,14 @@ impl Condition {
 }
 
 impl Ablation {
-    fn cut(&self, spans: &Spans) -> Option<Edit> {
+    /// The (query, key) edges that are cut in a program.
+    fn edges_in(&self, spans: &Spans) -> Vec<(usize, usize)> {
         let mut edges = Vec::new();
         for (chain, level) in spans.pointers() {
             let line = spans.line(chain, level);
             let to_parent_in = |chain| spans.line(chain, level - 1).tokens.clone().map(|key| (line.pointer, key));
             match self.edges {
-                Edges::None => return None,
+                Edges::None => {}
                 Edges::Parent | Edges::MassMatched => edges.extend(to_parent_in(chain)),
                 Edges::Control => edges.extend(to_parent_in((chain + 1) % spans.chains)),
                 Edges::Query => {
@@ -284,6 +293,11 @@ impl Ablation {
         }
         // In some orders a line comes after the pointer that would read it, and there is no such edge.
         edges.retain(|(query, key)| key <= query);
+        edges
+    }
+
+    fn cut(&self, spans: &Spans) -> Option<Edit> {
+        let edges = self.edges_in(spans);
         let mode = match self.edges {
             Edges::MassMatched => CutMode::MassMatched,
             _ if self.renormalize => CutMode::Renormalize,

@@ -90,7 +90,7 @@ pub(super) fn run(
             Some(means) => {
                 let values = means.at(site, &classes(&Alignment::new(&pair.clean.ids, &pair.corrupt.ids), by_role))?;
                 let values = Tensor::from_vec(values, (matches.len(), ()), &Device::Cpu)?;
-                overwrite(site, &units, site.kind().units(subject.shape()), values)
+                overwrite(site, &units, site.units(subject.shape()), values)
             }
             None if with == With::Zero => Ok(Edit::zero_units(site, units)),
             None => {

@@ -1,6 +1,6 @@
 //! The page of `ablate`.
 
-use super::{Change, Condition, Edges, Finding, Outcome, Parts, Settings, Verdict};
+use super::{Change, Condition, Edges, Finding, Leak, Outcome, Parts, Settings, Verdict};
 use crate::experiments::reach::Metric;
 use crate::experiments::reach::page::series;
 use crate::figures::{
@@ -107,7 +107,22 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
     let mut figures = if is_scan { scans(saved, others) } else { Vec::new() };
     figures.push(margin_figure(saved, &shown));
     figures.push(accuracy_figure(saved, &shown, chance));
-    Page { answer, notes, tables: tables(outcome), figures, ..Page::default() }
+    let leaking = std::iter::once(worst).chain(others).find(|condition| condition.leak.is_some());
+    let cautions = leaking.and_then(leak_caution).into_iter().collect();
+    Page { answer, cautions, notes, tables: tables(outcome), figures, ..Page::default() }
+}
+
+/// Says what a cut does in the blocks that have the delta rule, and what it lets through.
+fn leak_caution(condition: &Condition) -> Option<String> {
+    let Leak { blocks, reach, edges, bypassed } = condition.leak?;
+    Some(format!(
+        "This cut leaks, so a small loss does not show that the edges are unneeded. Cutting {} sets signed weights to 0, \
+         with no renormalising, in {} with the delta rule. There a convolution mixes each token into the next {reach}, which \
+         carries {bypassed} of the {edges} cut edges' tokens to their query all the same. A cut token's key and decay \
+         also still change the weights on the tokens before it.",
+        name(condition),
+        counted(blocks, "block"),
+    ))
 }
 
 /// Notes on the margin and accuracy under each condition that is comparable with the worst one.

@@ -48,9 +48,15 @@ impl Parts {
         for draw in 0..settings.controls {
             let random = |purpose: &str| Random::new(settings.measuring.common.seed, purpose, &[draw]);
             all.push(Self {
-                heads: other_units("heads", &chosen.heads, &spare, shape.heads, &mut random("heads"))?,
+                heads: other_units(
+                    "heads",
+                    &chosen.heads,
+                    &spare,
+                    |block| shape.heads_at(block),
+                    &mut random("heads"),
+                )?,
                 mlps: other_blocks(&chosen.mlps, shape.layers, &mut random("mlps"))?,
-                neurons: other_units("neurons", &chosen.neurons, &[], shape.mlp.width, &mut random("neurons"))?,
+                neurons: other_units("neurons", &chosen.neurons, &[], |_| shape.mlp.width, &mut random("neurons"))?,
             });
         }
         Ok(all)
@@ -74,22 +80,23 @@ impl Parts {
 /// Refuses a head or a neuron that the model lacks, naming its setting.
 pub(crate) fn check_units(name: &'static str, kind: SiteKind, units: &[Unit], shape: &Architecture) -> Result<()> {
     units.iter().try_for_each(|&(block, unit)| {
-        let checked = kind.at(block).check(shape).and_then(|()| kind.check_unit(unit, shape));
+        let checked = kind.at(block).check(shape).and_then(|()| kind.at(block).check_unit(unit, shape));
         checked.map_err(|e| e.at(crate::error::set_to(name, format!("{block}.{unit}"))))
     })
 }
 
-/// Draws as many other units in each block as `chosen` has there, avoiding `spare`. A block has `count` units.
+/// Draws as many other units in each block as `chosen` has there, avoiding `spare`. `count_in` gives a block's units.
 fn other_units(
     noun: &'static str,
     chosen: &[Unit],
     spare: &[Unit],
-    count: usize,
+    count_in: impl Fn(usize) -> usize,
     random: &mut Random,
 ) -> Result<Vec<Unit>> {
     let mut drawn = Vec::new();
     for own in chosen.chunk_by(|a, b| a.0 == b.0) {
         let block = own[0].0;
+        let count = count_in(block);
         let mut others: Vec<_> =
             (0..count).map(|unit| (block, unit)).filter(|unit| !own.contains(unit) && !spare.contains(unit)).collect();
         require!(

@@ -121,6 +121,7 @@ impl Outcome {
                 let name = format!("change in {what} from {cause}");
                 let headline = if is_picked { Headline::new(&name, change.value) } else { Headline::of(&name, change) };
                 let headline = headline.remarking(Some(page::name(worst))).noting(is_picked, "the worst of the scan");
+                let headline = headline.noting(worst.leak.is_some(), "the delta rule's convolution leaks");
                 headlines.push(headline.noting(verdict.is_at_chance, "at chance uncut").if_few(verdict.are_few));
             }
         }

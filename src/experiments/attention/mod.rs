@@ -26,6 +26,10 @@ pub struct Outcome {
     pub given: usize,
     /// The head scores, which are measured if no prompt is given.
     pub scores: Option<Scores>,
+    /// In a hybrid model, the same scores from each weight's share of its row's total size. Heads are ranked by these,
+    /// since the delta rule's weights are signed and have no fixed sum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Scores>,
     /// The random token sequences that `scores` was measured on.
     pub sequences: Vec<Vec<u32>>,
 }
@@ -41,6 +45,11 @@ pub struct Attended {
 }
 
 impl Outcome {
+    /// The scores by which heads are compared, if any were measured.
+    fn compared(&self) -> Option<&Scores> {
+        self.shares.as_ref().or(self.scores.as_ref())
+    }
+
     /// The heads that are shown, each as block.head with its score in `grid`, highest first.
     fn ranked(&self, grid: &[Vec<f64>]) -> Vec<(String, f64)> {
         let score = |&(block, head): &(usize, usize)| Some((format!("{block}.{head}"), *grid.get(block)?.get(head)?));

@@ -13,11 +13,12 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::Results;
 use crate::error::{input, require, set_to, setting};
 use crate::experiments::Subject;
+use crate::experiments::shares::shares_by_query;
 use crate::random::Random;
 use crate::stats::mean;
 
 /// Each head's previous-token, duplicate-token and induction scores, each as `[block][head]`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Scores {
     pub previous: Vec<Vec<f64>>,
@@ -26,6 +27,18 @@ pub struct Scores {
 }
 
 impl Scores {
+    /// Adds the next block's scores on one sequence, from its weights `[query][head][key]`.
+    fn add_block(&mut self, weights: &[Vec<Vec<f32>>]) {
+        let length = weights.len();
+        let n = length / 2;
+        let back_by = |distance: usize, first: usize| {
+            (0..weights[0].len()).map(|head| mean((first..length).map(|i| weights[i][head][i - distance]))).collect()
+        };
+        self.previous.push(back_by(1, 1));
+        self.duplicate.push(back_by(n, n + 1));
+        self.induction.push(back_by(n - 1, n + 1));
+    }
+
     pub(super) fn by_kind(&self) -> [(&'static str, &Vec<Vec<f64>>); 3] {
         [("induction", &self.induction), ("duplicate", &self.duplicate), ("previous-token", &self.previous)]
     }
@@ -54,35 +67,38 @@ pub(super) fn sequences(checkpoint: &Checkpoint, count: usize, tokens: usize, se
     Ok((0..count).map(sequence).collect())
 }
 
-pub(super) fn run(subject: &Subject, sequences: &[Vec<u32>]) -> Result<Scores> {
+/// The scores of the weights, and those of their shares.
+pub(super) fn run(subject: &Subject, sequences: &[Vec<u32>]) -> Result<[Scores; 2]> {
     let shape = subject.shape();
     let each = subject.measure("Scoring heads", sequences, Vec::len, |batch, ids| {
-        let length = ids.len();
-        let n = length / 2;
         let run = subject.prompt(batch, ids)?;
         let reads =
-            (0..shape.layers).map(|block| batch.attention(run, block, 0..length)).collect::<Result<Vec<_>>>()?;
+            (0..shape.layers).map(|block| batch.attention(run, block, 0..ids.len())).collect::<Result<Vec<_>>>()?;
         Ok(move |results: &Results| {
-            let mut scores = Scores { previous: Vec::new(), duplicate: Vec::new(), induction: Vec::new() };
-            for read in reads {
-                let weights = results.get(read)?.to_vec3::<f32>()?; // [query][head][key]
-                let back_by = |distance: usize, first: usize| {
-                    (0..shape.heads).map(|head| mean((first..length).map(|i| weights[i][head][i - distance]))).collect()
-                };
-                scores.previous.push(back_by(1, 1));
-                scores.duplicate.push(back_by(n, n + 1));
-                scores.induction.push(back_by(n - 1, n + 1));
+            let [mut of_weights, mut of_shares] = <[Scores; 2]>::default();
+            for (block, read) in reads.into_iter().enumerate() {
+                let weights = results.get(read)?.to_vec3::<f32>()?;
+                of_weights.add_block(&weights);
+                of_shares.add_block(&if shape.delta_rule(block).is_some() {
+                    shares_by_query(&weights)
+                } else {
+                    weights
+                });
             }
-            Ok(scores)
+            Ok([of_weights, of_shares])
         })
     })?;
-    let averaged = |grid: fn(&Scores) -> &Vec<Vec<f64>>| {
-        let of_head = |block: usize, head: usize| mean(each.iter().map(|scores| grid(scores)[block][head]));
-        (0..shape.layers).map(|block| (0..shape.heads).map(|head| of_head(block, head)).collect()).collect()
-    };
-    Ok(Scores {
-        previous: averaged(|scores| &scores.previous),
-        duplicate: averaged(|scores| &scores.duplicate),
-        induction: averaged(|scores| &scores.induction),
-    })
+    Ok([0, 1].map(|which| {
+        let averaged = |grid: fn(&Scores) -> &Vec<Vec<f64>>| {
+            let of_head = |block: usize, head: usize| mean(each.iter().map(|both| grid(&both[which])[block][head]));
+            (0..shape.layers)
+                .map(|block| (0..shape.heads_at(block)).map(|head| of_head(block, head)).collect())
+                .collect()
+        };
+        Scores {
+            previous: averaged(|scores| &scores.previous),
+            duplicate: averaged(|scores| &scores.duplicate),
+            induction: averaged(|scores| &scores.induction),
+        }
+    }))
 }

@@ -55,7 +55,7 @@ impl Experiment for Settings {
         let checkpoint = &session.checkpoint;
         let shape = checkpoint.architecture();
         let all_heads =
-            || (0..shape.layers).flat_map(|block| (0..shape.heads).map(move |head| (block, head))).collect();
+            || (0..shape.layers).flat_map(|block| (0..shape.heads_at(block)).map(move |head| (block, head))).collect();
         let heads: Vec<_> = self.heads.clone().map_or_else(all_heads, |heads| heads.0);
         check_units("heads", SiteKind::Head, &heads, shape)?;
         let count = if self.prompt.is_empty() { *self.n.get_or_insert(USUAL_COUNT) } else { self.prompt.len() };
@@ -65,8 +65,9 @@ impl Experiment for Settings {
         if given == 0 {
             let sequences = scores::sequences(checkpoint, count, self.tokens, session.seed)?;
             return job.on_subject(move |subject| {
-                let scores = Some(scores::run(subject, &sequences)?);
-                Product::of(&Outcome { heads, scores, sequences, ..Outcome::default() })
+                let [scores, shares] = scores::run(subject, &sequences)?.map(Some);
+                let shares = shares.filter(|_| !subject.shape().delta_layers().is_empty());
+                Product::of(&Outcome { heads, scores, shares, sequences, ..Outcome::default() })
             });
         }
         prompts.values.truncate(count);
@@ -104,7 +105,7 @@ impl Experiment for Settings {
             let (head, score) = outcome.ranked(grid).into_iter().next()?;
             Some(Headline::new(&format!("top {kind} score"), score).remarking(Some(format!("head {head}"))))
         };
-        outcome.scores.iter().flat_map(Scores::by_kind).filter_map(top).collect()
+        outcome.compared().into_iter().flat_map(Scores::by_kind).filter_map(top).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, _: &()) -> Page {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use serde_json::json;
 
 use crate::checkpoint::Architecture;
+use crate::engine::SiteKind;
 use crate::engine::edges::Graph;
 use crate::error::{Message, message, set_to};
 
@@ -21,7 +22,7 @@ pub(super) fn adapter_note() -> Message {
 /// The file's bytes. `circuit` is sorted. The text is written edge by edge, since a large model has millions.
 pub(super) fn file(shape: &Architecture, graph: &Graph, scores: &[f64], circuit: &[usize]) -> Vec<u8> {
     let cfg = json!({
-        "n_layers": shape.layers, "n_heads": shape.heads, "parallel_attn_mlp": shape.parallel_residual, "d_model": shape.width,
+        "n_layers": shape.layers, "n_heads": SiteKind::Head.units(shape), "parallel_attn_mlp": shape.parallel_residual, "d_model": shape.width,
     });
     let used: HashSet<_> = circuit.iter().map(|&edge| graph.ends(edge).0).collect();
     let sources = graph.sources.iter().map(|source| (source.to_string(), used.contains(source)));

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Subject;
 use super::restore::EQUAL_MARGINS;
 use crate::Result;
-use crate::checkpoint::Tokenizer;
+use crate::checkpoint::{QkNorm, Tokenizer};
 use crate::engine::Dtype;
 use crate::engine::edges::{EdgePair, Graph, Wiring};
 use crate::error::{require, setting};
@@ -49,11 +49,26 @@ pub struct Outcome {
     /// Whether the circuit's size was taken from the curve.
     #[serde(default)]
     pub size_from_curve: bool,
+    /// What was held fixed to give each head a write of its own, if anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_fixed: Option<HeldFixed>,
+    /// Whether a block's queries are normalised together, and its keys too, which links its heads by no edge.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_qk_norm: bool,
     /// Faithfulness against circuit size. Empty with `no_curve`.
     pub curve: Vec<CurvePoint>,
     /// The pairs, with their unpatched margins.
     #[serde(flatten)]
     pub evidence: Evidence,
+}
+
+/// A quantity that is taken as a constant when a block's output is split among its heads.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HeldFixed {
+    /// The divisor of the norm on attention's output, at its value in each run, as in logit attribution.
+    PostNormDivisor,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -204,6 +219,8 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
         corrupt: mean(evidence.corrupt()),
         circuit: Circuit { tested: tested(chosen), margins: margins[chosen].clone(), edges },
         size_from_curve: settings.edges.is_none(),
+        held_fixed: subject.shape().post_norm.then_some(HeldFixed::PostNormDivisor),
+        shares_qk_norm: subject.shape().qk_norm == Some(QkNorm::WholeProjection),
         curve: if settings.no_curve { Vec::new() } else { curve },
         evidence,
     };

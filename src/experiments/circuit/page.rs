@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{ENOUGH, Edge, FAITHFUL, Outcome, Tested, Verdict};
 use crate::engine::edges::{Input, Source, Use};
 use crate::error::{set_to, setting};
+use crate::experiments::pages::hybrid;
 use crate::experiments::pages::pairs::{in_words, shown, with_pairs};
 use crate::figures::{
     Cell, Chart, Figure, Link, Network, Node, Page, Point, Rule, Series, Shown, Style, Table, Ticks, brief, counted,
@@ -17,7 +18,7 @@ const DRAWN: usize = 300;
 const CORE: usize = 40;
 
 pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
-    let Outcome { steps, total_edges, clean, corrupt, circuit, size_from_curve, curve, evidence } = outcome;
+    let Outcome { steps, total_edges, clean, corrupt, circuit, size_from_curve, curve, evidence, .. } = outcome;
     let tested = &circuit.tested;
     let mut answer = format!(
         "In {}, over {}, a circuit of {} of the {total_edges} edges has a margin of {}, against {} with all and \
@@ -40,7 +41,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         answer += &format!(" It is the least size on the curve that reaches {ENOUGH}.");
     }
     let method = if *steps == 0 { "EAP".into() } else { format!("EAP-IG in {}", counted(*steps, "step")) };
-    let notes = vec![
+    let mut notes = vec![
         format!(
             "The {} whose scores by {method} are furthest from 0 were taken, less {} on no path from the input to the logits. Every other \
              edge carries its value from the corrupt prompt.",
@@ -51,6 +52,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
          clean prompts from the corrupt ones. A score is an estimate; the circuit's margin is measured."
             .into(),
     ];
+    notes.extend(conventions(saved, outcome));
 
     let edge_row = |edge: &Edge| row![&*edge.source, &*edge.destination, Cell::Number(edge.score, 4)];
     let curve_rows = curve.iter().map(|point| {
@@ -69,6 +71,18 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     let figures = [curve_figure(saved, outcome), core, whole].into_iter().flatten().collect();
     let cautions = unfaithful(tested, verdict).into_iter().collect();
     with_pairs(Page { answer, cautions, notes, tables, figures, ..Page::default() }, evidence, &verdict.pairs)
+}
+
+/// Notes on how the graph is defined in a family whose heads are not independent of one another, or have more inputs.
+fn conventions(saved: &Saved, outcome: &Outcome) -> impl Iterator<Item = String> {
+    let of_post_norm = "This model normalises the sum of a block's heads. To give each head a write of its own, that norm's \
+        divisor is held fixed at its value in each run, as in `logits`. A circuit's run computes its own divisor, so all \
+        edges give exactly the clean margin, and none the corrupt one. A head also rescales the others in its block \
+        through that divisor, which is no edge.";
+    let of_qk_norm = "This model normalises all of a block's queries together, and all its keys. Each head is projected \
+        from its own inputs before those norms, so a head's inputs also rescale the others in its block, which is no edge.";
+    let of_norms = [outcome.held_fixed.map(|_| of_post_norm), outcome.shares_qk_norm.then_some(of_qk_norm)];
+    of_norms.into_iter().flatten().map(String::from).chain(hybrid::heads_note(saved)).chain(hybrid::inputs_note(saved))
 }
 
 fn unfaithful(tested: &Tested, verdict: &Verdict) -> Option<String> {

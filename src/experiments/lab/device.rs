@@ -75,7 +75,7 @@ impl JobModel for Bench {
         Used {
             device: self.device,
             dtype: Dtype::F32,
-            model: ModelUsed { id, revision: None, layers: self.layers, loops: self.loops },
+            model: ModelUsed { id, revision: None, layers: self.layers, loops: self.loops, delta_rule: None },
             adapter: None,
         }
     }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use strum::{EnumMessage, VariantArray};
 
 use super::tasks::Origin;
-use crate::checkpoint::names::{HEADS, QkvNames, experts};
-use crate::checkpoint::{Architecture, Checkpoint, NormKind, PASSES, Tokenizer, WeightFiles};
+use crate::checkpoint::names::{HEADS, experts};
+use crate::checkpoint::{Architecture, Checkpoint, NormKind, PASSES, StoredMatrix, Tokenizer, WeightFiles};
 use crate::engine::{Device, Model, Options, Parameter};
 use crate::error::{input, require};
 use crate::random::Random;
@@ -162,7 +162,7 @@ impl Module {
     }
 
     fn of_block(shape: &Architecture, block: usize, prefix: &str) -> Vec<Self> {
-        let Architecture { names, width, mlp, qkv_bias, output_bias, .. } = *shape;
+        let Architecture { names, width, .. } = *shape;
         let linear = |name: &str, part, outputs, inputs, has_bias| Self {
             name: format!("{prefix}{name}"),
             part,
@@ -170,17 +170,9 @@ impl Module {
             inputs: Some(inputs),
             has_bias,
         };
-        let qkv = [shape.query_width(), shape.key_width(), shape.key_width()];
+        let stored = |part, own: StoredMatrix| linear(own.name, part, own.outputs(), own.inputs, own.has_bias);
         let mut modules = vec![Self::norm(shape, format!("{prefix}{}", names.before_attn))];
-        match names.qkv {
-            QkvNames::Fused(name) | QkvNames::ByHead(name) => {
-                modules.push(linear(name, Part::Attention, qkv.iter().sum(), width, qkv_bias))
-            }
-            QkvNames::Apart(names) => {
-                modules.extend((0..3).map(|i| linear(names[i], Part::Attention, qkv[i], width, qkv_bias)));
-            }
-        }
-        modules.push(linear(names.o_proj, Part::Attention, width, shape.query_width(), output_bias));
+        modules.extend(shape.mixer_matrices(block).into_iter().map(|own| stored(Part::Attention, own)));
         modules.push(Self::norm(shape, format!("{prefix}{}", names.before_mlp)));
         if let Some(mixture) = shape.mixtures[block] {
             modules.push(linear(experts::ROUTER, Part::Mlp, mixture.experts, width, false));
@@ -189,13 +181,8 @@ impl Module {
                 modules.extend([gate, up].map(|name| linear(&name, Part::Mlp, mixture.width, width, false)));
                 modules.push(linear(&down, Part::Mlp, width, mixture.width, false));
             }
-            return modules;
         }
-        modules.push(linear(names.gate_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
-        if mlp.is_gated {
-            modules.push(linear(names.up_proj, Part::Mlp, mlp.width, width, mlp.has_bias));
-        }
-        modules.push(linear(names.down_proj, Part::Mlp, width, mlp.width, mlp.has_bias));
+        modules.extend(shape.mlp_matrices(block).into_iter().map(|own| stored(Part::Mlp, own)));
         modules
     }
 }

@@ -137,6 +137,13 @@ impl Shelf {
     }
 
     pub fn load(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        let shape = checkpoint.architecture();
+        require!(
+            shape.delta_layers().is_empty(),
+            "{}: the lab's measures of heads need softmax attention, and this {} model has the delta rule",
+            checkpoint.id(),
+            shape.family
+        );
         Model::load(checkpoint, &self.options)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Outcome, Shares};
 use crate::experiments::pages::pairs::{in_words, with_pairs};
-use crate::experiments::pages::{by_head, cells, ends, filled};
+use crate::experiments::pages::{by_head, cells, ends, filled, hybrid};
 use crate::experiments::pairs::PairVerdict;
 use crate::figures::{
     Chart, Figure, Page, Panel, Point, Rule, Scale, Series, Shown, Style, Table, counted, listed, row,
@@ -69,6 +69,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &PairVerdict) -> P
         notes
             .push("Here a list of answers or foils has the mean of its logits, so the total is not the margin.".into());
     }
+    notes.extend(hybrid::grid_note(saved));
     if outcome.is_capped {
         notes.push("These logits are those before the model's soft cap.".into());
     }

@@ -1,5 +1,6 @@
 //! The sentences and figures that several pages share. A result may come from any file, so no page trusts its shapes.
 
+pub(crate) mod hybrid;
 pub(crate) mod pairs;
 
 use crate::checkpoint::Thinking;

@@ -5,6 +5,7 @@ use crate::error::set_to;
 use crate::experiments::MarginKind;
 use crate::experiments::pairs::{Doubt, Evidence, Measured, PairVerdict, Yardstick};
 use crate::figures::{Cell, Page, Shown, Table, counted, row, shortened, visible};
+use crate::saved::Saved;
 use crate::stats::{Estimate, FEW, mean};
 use crate::tasks::Pair;
 use crate::tasks::table::ranges;
@@ -111,9 +112,10 @@ pub(crate) fn doubt_caution(verdict: &PairVerdict, metric: MarginKind) -> Option
     })
 }
 
-pub(crate) fn key_heads_note(queries_per_key: usize) -> String {
+pub(crate) fn key_heads_note(saved: &Saved, queries_per_key: usize) -> String {
+    let place = if saved.run.model.delta_rule.is_some() { "this model's softmax attention" } else { "this model" };
     format!(
-        "In this model {queries_per_key} query heads share each key head, and k and v are numbered by key head: key head 1 \
+        "In {place} {queries_per_key} query heads share each key head, and k and v are numbered by key head: key head 1 \
          serves heads {queries_per_key} to {} of its block. Everything else is numbered by query head.",
         queries_per_key.saturating_mul(2).saturating_sub(1)
     )

@@ -6,10 +6,13 @@
 //!
 //! It misses saturated attention and effects that cancel, so the largest estimates are patched exactly too.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Layout, Pooling, Settings};
 use crate::Result;
+use crate::checkpoint::Architecture;
 use crate::engine::{Batch, Choice, Metric, Read, Results, Run, Score, Site, Tensor};
 use crate::experiments::Subject;
 use crate::experiments::contrast::Contrast;
@@ -95,18 +98,20 @@ pub(super) fn sweep(
             };
             let mut reads = Vec::new();
             for layout in layouts {
-                reads.push(
-                    (0..layout.site.layers(shape))
-                        .map(|layer| read(layout.site.at(layer)))
-                        .collect::<Result<Vec<_>>>()?,
-                );
+                reads.push(layout.site.sites(shape)?.into_iter().map(&mut read).collect::<Result<Vec<_>>>()?);
             }
 
             Ok(move |results: &Results| {
                 let mut gains = Vec::new();
                 for (layout, reads) in layouts.iter().zip(&reads) {
-                    let of_site = |reads: &SiteReads| reads.gains(reads.site.kind().units(shape), results);
-                    gains.push(grid(layout, pair, &differing, &reads.iter().map(of_site).collect::<Result<Vec<_>>>()?));
+                    let of_site = |own: &SiteReads| Ok((own.site.layer(), own.gains(own.site.units(shape), results)?));
+                    gains.push(grid(
+                        layout,
+                        pair,
+                        &differing,
+                        &reads.iter().map(of_site).collect::<Result<_>>()?,
+                        shape,
+                    ));
                 }
                 Ok(Estimated {
                     clean: metric.margin(&of_clean, pair.right, results)?,
@@ -126,14 +131,23 @@ pub(super) fn sweep(
 }
 
 /// Sums `gains`, which is `[layer][index into differing][unit]`, within each cell of the grid.
-fn grid(layout: &Layout, pair: &Contrast, differing: &[usize], gains: &[Vec<Vec<f32>>]) -> Vec<Vec<f32>> {
+fn grid(
+    layout: &Layout,
+    pair: &Contrast,
+    differing: &[usize],
+    gains: &BTreeMap<usize, Vec<Vec<f32>>>,
+    shape: &Architecture,
+) -> Vec<Vec<f32>> {
     let columns = layout.columns(&pair.alignment);
     let mut grid = Vec::new();
     for line in &layout.lines {
         let cell = |column: &Column| {
+            if !line.has(column, shape) {
+                return 0.0;
+            }
             let (unit, positions) = line.cell(column, pair);
             let places = positions.iter().filter_map(|position| differing.binary_search(position).ok());
-            let by_unit = places.map(|place| &gains[line.site.layer()][place]);
+            let by_unit = places.map(|place| &gains[&line.site.layer()][place]);
             by_unit.map(|by_unit| unit.map_or_else(|| by_unit.iter().sum(), |unit| by_unit[unit])).sum()
         };
         grid.push(columns.iter().map(cell).collect());

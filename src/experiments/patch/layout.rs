@@ -65,9 +65,9 @@ impl Layout {
         if site == SiteKind::Pattern {
             given.require_even(set_to("site", "pattern"))?;
         }
+        site.sites(shape)?;
         let units = site.units(shape);
         let mut lines = Line::each_layer(site, shape);
-        lines.iter().try_for_each(|line| line.site.check(shape))?;
         if by == By::HeadToken {
             lines = lines.iter().flat_map(|line| (0..units).map(|unit| Line { unit: Some(unit), ..*line })).collect();
         }
@@ -84,6 +84,15 @@ impl Layout {
         let tokens = (0..alignment.matches.len()).map(|position| vec![position]);
         let roles = Role::ALL.iter().map(|&role| alignment.positions(role));
         tokens.chain(roles.filter(|positions| self.by_role && positions.len() > 1)).map(Column::Tokens).collect()
+    }
+
+    /// Sets to NaN those of a pair's effects, `[line][column]`, whose head or site the model lacks.
+    pub fn mark_gaps(&self, effects: &mut [Vec<f32>], alignment: &Alignment, shape: &Architecture) {
+        let columns = self.columns(alignment);
+        for (line, effects) in self.lines.iter().zip(effects) {
+            let gaps = effects.iter_mut().zip(&columns).filter(|(_, column)| !line.has(column, shape));
+            gaps.for_each(|(effect, _)| *effect = f32::NAN);
+        }
     }
 
     /// What a column of the pooled grid patches in one pair. `None` if the pair has no token in that role.
@@ -104,5 +113,5 @@ pub(super) fn role_effects(alignment: &Alignment, columns: &[f32]) -> Vec<Option
         [position] => Some(columns[position]),
         _ => joint.next(),
     };
-    Role::ALL.map(effect).into()
+    Role::ALL.map(effect).map(|effect| effect.filter(|effect| !effect.is_nan())).into()
 }

@@ -118,7 +118,8 @@ pub struct Patched {
     pub(crate) corrupt_margin: Option<f32>,
     /// The clean margin less the corrupt one.
     pub change: f32,
-    /// The effect of each patch: `[layer][position]`, or `[block][head]`.
+    /// The effect of each patch: `[layer][position]`, or `[block][head]`. In a hybrid model it is NaN, or null in JSON,
+    /// where a block has no such head or site.
     #[serde(deserialize_with = "with_gaps")]
     pub effect: Vec<Vec<f32>>,
     /// In an uneven pair, each clean position's corrupt one. An unmatched position's effect is NaN, or null in JSON.
@@ -167,10 +168,11 @@ fn outcome_of(
     let mut contrasts = Vec::new();
     let mut equal_margins = Vec::new();
     for ((row, contrast), restored) in given.kept().into_iter().zip(found) {
-        let Some(restored) = restored else {
+        let Some(mut restored) = restored else {
             equal_margins.push(row);
             continue;
         };
+        layout.mark_gaps(&mut restored.effect, &contrast.alignment, subject.shape());
         pairs.push(Patched::new(subject.tokenizer(), row, contrast, restored, layout));
         contrasts.push(contrast);
     }

@@ -92,7 +92,10 @@ impl Pooling {
         let [pooled, pooled_low, pooled_high] = Ratio::grids(&cells);
         let cast = |(column, role): (usize, Role)| Cast {
             role,
-            pairs: pairs.iter().filter_map(|pair| effect(pair, by_role, 0, column)).count(),
+            pairs: pairs
+                .iter()
+                .filter(|pair| (0..cells.len()).any(|row| effect(pair, by_role, row, column).is_some()))
+                .count(),
         };
         Self {
             pooled,

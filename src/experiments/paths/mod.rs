@@ -17,7 +17,7 @@ use super::contrast::Contrast;
 use super::restore::{Direction, EQUAL_MARGINS};
 use crate::Result;
 use crate::engine::edges::Input;
-use crate::engine::{Batch, Edit, Results, Run, Site};
+use crate::engine::{Batch, Edit, Results, Run, Site, SiteKind};
 use crate::error::{require, setting};
 use crate::experiments::pairs::{Evidence, TokenizedPairs};
 use crate::stats::{Ratio, Resamples, mean};
@@ -37,7 +37,8 @@ pub struct Outcome {
     pub receivers: Vec<Receiver>,
     /// If some receivers are key heads under grouped-query attention, how many query heads share each.
     pub queries_per_key: Option<usize>,
-    /// Each sender's effect, `[block][head]`. `None` where the sender is not before a receiver.
+    /// Each sender's effect, `[block][head]`. `None` where the sender is not before a receiver, or in a hybrid
+    /// model where the block has no such head.
     pub effect: Grid,
     /// The ends of each effect's bootstrap interval over pairs.
     pub low: Grid,
@@ -47,7 +48,7 @@ pub struct Outcome {
     pub evidence: Evidence,
 }
 
-/// One input of a head, as the end of a patched path. For `k` and `v`, `head` counts key heads.
+/// One input of a head, as the end of a patched path. Where heads share the input, `head` counts key heads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Receiver {
@@ -82,10 +83,20 @@ impl Tracer<'_> {
         }
 
         let by_site = self.receivers.chunk_by(|a, b| (a.block, a.input) == (b.block, b.input));
-        let received = by_site.filter(|own| own[0].block > block).map(|own| {
-            let heads: Vec<usize> = own.iter().map(|receiver| receiver.head).collect();
-            Edit::replace_units(own[0].input.site().at(own[0].block), &heads, positions.clone(), direct)
-        });
+        let shape = self.subject.shape();
+        let mut received = Vec::new();
+        for own in by_site.filter(|own| own[0].block > block) {
+            let site = own[0].input.site().at(own[0].block);
+            let units: Vec<usize> = own.iter().map(|receiver| receiver.head).collect();
+            received.push(Edit::replace_units(site, &units, positions.clone(), direct));
+
+            // The further sites have a unit for each head, where a key head stands for all the heads that share it.
+            let sharing = site.heads_per_unit(shape).unwrap_or(1);
+            let heads: Vec<usize> = units.iter().flat_map(|unit| unit * sharing..(unit + 1) * sharing).collect();
+            let further = own[0].input.further_sites().iter().map(|kind| kind.at(own[0].block));
+            let further = further.filter(|site| !site.is_missing_from_mixer(shape));
+            received.extend(further.map(|site| Edit::replace_units(site, &heads, positions.clone(), direct)));
+        }
         batch.branch(clean, received)
     }
 }
@@ -117,7 +128,7 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
             let unpatched = subject.prompt(batch, &pair.clean.ids)?;
             let unpatched = metric.ask(batch, unpatched, &pair.clean)?;
             let mut asked = Vec::new();
-            for head in 0..shape.heads {
+            for head in 0..shape.heads_at(block) {
                 let patched = tracer.patched(batch, pair, block, head)?;
                 asked.push(metric.ask(batch, patched, &pair.clean)?);
             }
@@ -131,13 +142,15 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
     let resamples = Resamples::new(clean.len(), settings.measuring.common.seed);
     let effect = |block: usize, head: usize| {
         let of_sender = || changes.chunks(senders).map(|blocks| f64::from(blocks[block][head])).collect::<Vec<_>>();
-        (block < senders).then(|| resamples.ratio(&of_sender(), &clean))
+        (block < senders && head < shape.heads_at(block)).then(|| resamples.ratio(&of_sender(), &clean))
     };
-    let cells: Vec<Vec<_>> =
-        (0..shape.layers).map(|block| (0..shape.heads).map(|head| effect(block, head)).collect()).collect();
+    let cells: Vec<Vec<_>> = (0..shape.layers)
+        .map(|block| (0..SiteKind::Head.units(shape)).map(|head| effect(block, head)).collect())
+        .collect();
     let [effect, low, high] = Ratio::grids(&cells);
+    let mut in_softmax = receivers.iter().filter(|receiver| shape.delta_rule(receiver.block).is_none());
     Ok(Outcome {
-        queries_per_key: receivers.iter().find_map(|receiver| receiver.input.site().queries_per_key(shape)),
+        queries_per_key: in_softmax.find_map(|receiver| receiver.input.site().queries_per_key(shape)),
         effect,
         low,
         high,

@@ -2,7 +2,7 @@
 
 use super::{Outcome, Receiver};
 use crate::experiments::pages::pairs::{in_words, key_heads_note, uneven_note, with_pairs};
-use crate::experiments::pages::{adapter_flags, by_head, command, ends, flags};
+use crate::experiments::pages::{adapter_flags, by_head, command, ends, flags, hybrid};
 use crate::experiments::pairs::PairVerdict;
 use crate::experiments::strides::flag;
 use crate::figures::{Figure, Page, Panel, Scale, Shown, Table, counted, listed, row, shortened};
@@ -41,7 +41,9 @@ pub(crate) fn page(settings: &super::Settings, saved: &Saved, outcome: &Outcome,
         if mean(outcome.evidence.clean()) > 0.0 { "negative" } else { "positive" }
     );
     let mut notes: Vec<String> = [meaning.clone()].into_iter().chain(uneven_note(&outcome.evidence)).collect();
-    notes.extend(outcome.queries_per_key.map(key_heads_note));
+    notes.extend(hybrid::grid_note(saved));
+    notes.extend(hybrid::inputs_note(saved).filter(|_| !outcome.receivers.is_empty()));
+    notes.extend(outcome.queries_per_key.map(|sharing| key_heads_note(saved, sharing)));
     let sender_row = |&(block, head, effect): &Sender| row![block, head, effect.value, effect.low, effect.high];
     let header = "block, head, effect, low, high";
     let tables = vec![

@@ -82,7 +82,7 @@ impl Settings {
                 continue;
             }
             for &input in self.through.as_deref().unwrap_or(&Input::ALL) {
-                let sharing = input.site().queries_per_key(shape).unwrap_or(1);
+                let sharing = input.site().at(block).heads_per_unit(shape).unwrap_or(1);
                 receivers.insert(Receiver { block, input, head: head / sharing });
             }
         }

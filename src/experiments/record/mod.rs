@@ -129,7 +129,7 @@ fn read(
     })?;
     let rows: usize = tokenized.values.iter().map(|(positions, _)| positions.len()).sum();
     let longest = tokenized.values.iter().map(|(_, ids)| ids.len()).max().unwrap_or(0);
-    let width_of = |site: &Site| site.kind().width(shape) * if site.kind() == SiteKind::Pattern { longest } else { 1 };
+    let width_of = |site: &Site| site.width(shape) * if site.kind() == SiteKind::Pattern { longest } else { 1 };
     model.check_reads(rows * sites.iter().map(width_of).sum::<usize>())?;
 
     let mut batch = model.batch();
@@ -157,7 +157,7 @@ fn read(
             let mut own = results.take(read)?;
             // A shorter prompt's pattern gets zeros after each head's weights.
             if own.dim(1)? < width {
-                let keys = own.dim(1)? / shape.heads;
+                let keys = own.dim(1)? / site.width(shape);
                 own = own.reshape(((), keys))?.pad_with_zeros(1, 0, longest - keys)?;
             }
             numbers.extend(own.flatten_all()?.to_vec1::<f32>()?);

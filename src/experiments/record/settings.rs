@@ -29,8 +29,8 @@ settings! {
         /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt`
         #[rules(excludes(&OTHER_SOURCES[1..]))]
         pub data: Option<TableFile>,
-        /// The activations to record: any of resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron and mlp, or
-        /// TransformerLens hook names such as blocks.3.hook_resid_pre
+        /// The activations to record: any of resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron and mlp; in a
+        /// hybrid model also gate, log_decay and beta; or TransformerLens hook names such as blocks.3.hook_resid_pre
         #[rules(commas)]
         pub site: Vec<String> = vec!["resid".into()],
         /// The layers to record: 1,2,4 or 1-6 or 14:23
@@ -91,11 +91,14 @@ impl Settings {
         let mut has_kind = false;
         for name in self.site.iter().map(|name| name.trim()) {
             if let Ok(kind) = <SiteKind as crate::settings::Setting>::parse(&name.to_lowercase()) {
-                let layers = self.layers.clone().map_or_else(|| (0..kind.layers(shape)).collect(), |list| list.0);
-                sites.extend(layers.into_iter().map(|layer| kind.at(layer)));
+                match &self.layers {
+                    Some(List(layers)) => sites.extend(layers.iter().map(|&layer| kind.at(layer))),
+                    None => sites.extend(kind.sites(shape)?),
+                }
                 has_kind = true;
             } else {
-                let kinds = "resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron or mlp";
+                let kinds =
+                    "resid, q, k, v, raw_q, raw_k, pattern, head, attn, mid, neuron, mlp, gate, log_decay or beta";
                 name.parse::<Site>().map_err(|e| input!("{} takes {kinds}, and {e}", setting("site")))?;
                 sites.push(Site::named(name, shape)?);
             }

@@ -13,7 +13,7 @@ use crate::checkpoint::{Architecture, Checkpoint, PASSES, Prompting, Thinking};
 use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Notes, Runtime};
 use crate::error::{require, setting, switch};
 use crate::experiments::{Subject, train};
-use crate::saved::{AdapterUsed, Loops, ModelUsed};
+use crate::saved::{AdapterUsed, Hybrid, Loops, ModelUsed};
 use crate::settings::Band;
 use crate::{Progress, Result, files};
 
@@ -273,8 +273,13 @@ impl JobModel for Session {
     fn used(&self, _: &Path) -> Used {
         let revision = self.checkpoint.revision().map(String::from);
         let shape = self.checkpoint.architecture();
-        let model =
-            ModelUsed { id: self.checkpoint.id().into(), revision, layers: shape.layers, loops: Loops::of(shape) };
+        let model = ModelUsed {
+            id: self.checkpoint.id().into(),
+            revision,
+            layers: shape.layers,
+            loops: Loops::of(shape),
+            delta_rule: Hybrid::of(shape),
+        };
         Used {
             device: self.runtime.device,
             dtype: self.dtype(),

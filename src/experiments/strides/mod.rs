@@ -2,6 +2,8 @@
 //!
 //! A head's score at stride j is its attention from a line's pointer to the pointer j levels up the same chain, less its
 //! attention to the next chain's pointer at that level, averaged over lines. At level 1 the root stands for the pointer.
+//!
+//! Under the delta rule, heads are picked by the same score of the weights' shares: see `shares.rs`.
 
 mod page;
 mod settings;
@@ -14,6 +16,7 @@ use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
 use super::setup::Sample;
+use super::shares::shares_by_query;
 use crate::Result;
 use crate::engine::Results;
 use crate::error::{require, setting};
@@ -55,6 +58,10 @@ pub struct Outcome {
     pub best: Vec<Vec<Best>>,
     /// Every head's mean score over all programs, `[block][head][stride - 1]`.
     pub scores: Vec<Vec<Vec<f64>>>,
+    /// In a hybrid model, `scores` again from each weight's share of its row's total size. `best` and `parent_heads`
+    /// follow these, since the delta rule's weights are signed and have no fixed sum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Vec<Vec<Vec<f64>>>>,
     /// The programs that the heads were scored on.
     pub programs: Vec<Program>,
 }
@@ -97,7 +104,7 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format) -> Result<O
         "strides need 2 chains and a depth of at least 2"
     );
 
-    let each: Vec<Scores> = subject.measure(
+    let each: Vec<(Scores, Scores)> = subject.measure(
         "Reading attention",
         &spans,
         |spans| spans.ids.len(),
@@ -107,29 +114,37 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format) -> Result<O
             let reads =
                 (0..shape.layers).map(|block| batch.attention(run, block, pointers())).collect::<Result<Vec<_>>>()?;
             Ok(move |results: &Results| {
-                let block = |read| Ok(scores(spans, &results.get::<crate::engine::Tensor>(read)?.to_vec3()?));
-                reads.into_iter().map(block).collect::<Result<Vec<_>>>()
+                let of_block = |(block, read)| {
+                    let weights = results.get::<crate::engine::Tensor>(read)?.to_vec3()?;
+                    let of_weights = scores(spans, &weights);
+                    let of_shares = shape.delta_rule(block).map(|_| scores(spans, &shares_by_query(&weights)));
+                    Ok((of_weights.clone(), of_shares.unwrap_or(of_weights)))
+                };
+                reads.into_iter().enumerate().map(of_block).collect::<Result<(Scores, Scores)>>()
             })
         },
     )?;
 
+    let (of_weights, of_shares): (Vec<Scores>, Vec<Scores>) = each.into_iter().unzip();
     let average = |programs: &[Scores], block: usize, head: usize, stride: usize| {
         mean(programs.iter().map(|program| program[block][head][stride]))
     };
-    let (picking, scoring) = each.split_at(each.len() / 2);
+    let (picking, scoring) = of_shares.split_at(programs.len() / 2);
     let best = |block: usize, stride: usize| {
-        let head = argmax((0..shape.heads).map(|head| average(picking, block, head, stride)));
+        let head = argmax((0..shape.heads_at(block)).map(|head| average(picking, block, head, stride)));
         Best { head, score: average(scoring, block, head, stride) }
     };
     let best = (0..shape.layers).map(|block| (0..depth - 1).map(|stride| best(block, stride)).collect()).collect();
-    let of_head = |block, head| (0..depth - 1).map(|stride| average(&each, block, head, stride)).collect();
-    let scores: Scores =
-        (0..shape.layers).map(|block| (0..shape.heads).map(|head| of_head(block, head)).collect()).collect();
+    let [scores, shares] = [&of_weights, &of_shares].map(|each| -> Scores {
+        let of_head = |block, head| (0..depth - 1).map(|stride| average(each, block, head, stride)).collect();
+        (0..shape.layers).map(|block| (0..shape.heads_at(block)).map(|head| of_head(block, head)).collect()).collect()
+    });
 
-    let heads = (0..shape.layers).flat_map(|block| (0..shape.heads).map(move |head| (block, head)));
-    let mut parent_heads: Vec<_> = heads.filter(|&(block, head)| scores[block][head][0] > PARENT_SCORE).collect();
-    parent_heads.sort_by(|a, b| scores[b.0][b.1][0].total_cmp(&scores[a.0][a.1][0]));
-    let outcome = Outcome { parent_heads, far_heads: Vec::new(), best, scores, programs: programs.to_vec() };
+    let heads = (0..shape.layers).flat_map(|block| (0..shape.heads_at(block)).map(move |head| (block, head)));
+    let mut parent_heads: Vec<_> = heads.filter(|&(block, head)| shares[block][head][0] > PARENT_SCORE).collect();
+    parent_heads.sort_by(|a, b| shares[b.0][b.1][0].total_cmp(&shares[a.0][a.1][0]));
+    let shares = (!shape.delta_layers().is_empty()).then_some(shares);
+    let outcome = Outcome { parent_heads, far_heads: Vec::new(), best, scores, shares, programs: programs.to_vec() };
     Ok(outcome.with_far_heads(0))
 }
 
@@ -197,6 +212,7 @@ mod tests {
             far_heads: vec![],
             best,
             scores: vec![],
+            shares: None,
             programs: vec![],
         };
         let Outcome { parent_heads, far_heads, .. } = all.with_best_heads(1);

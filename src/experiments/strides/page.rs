@@ -1,8 +1,8 @@
 //! The page of `strides`.
 
 use super::{Outcome, PARENT_SCORE, Verdict, flag};
-use crate::experiments::pages::{adapter_flags, cells, command, numbered, transposed};
-use crate::figures::{Figure, Heatmap, Page, Panel, Scale, Shown, Table, counted, row};
+use crate::experiments::pages::{adapter_flags, cells, command, hybrid, numbered, transposed};
+use crate::figures::{Cell, Figure, Heatmap, Page, Panel, Scale, Shown, Table, counted, row};
 use crate::saved::Saved;
 
 pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
@@ -15,6 +15,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     notes.extend(verdict.longest_stride.map(|stride| {
         format!("The longest stride at which a block's best head scores above {PARENT_SCORE} is {stride}.")
     }));
+    notes.extend(hybrid::grid_note(saved).into_iter().chain(hybrid::weights_note(saved)));
     let answer = if heads.is_empty() {
         format!("No head of {subject} reads the parent line: none scores above {PARENT_SCORE} at stride 1.")
     } else {
@@ -23,11 +24,12 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         format!("{subject} has {}: {heads}", counted(outcome.parent_heads.len(), "parent-reading head"))
     };
 
-    let parent_score = |block: usize, head: usize| outcome.scores.get(block)?.get(head)?.first().copied();
+    let compared = outcome.shares.as_ref().unwrap_or(&outcome.scores);
+    let parent_score = |block: usize, head: usize| compared.get(block)?.get(head)?.first().copied();
     let parents = outcome.parent_heads.iter().map(|&(block, head)| row![block, head, parent_score(block, head)]);
     let best = cells(&outcome.best).map(|(block, stride, best)| row![block, stride + 1, best.head, best.score]);
     let shown = if heads.is_empty() { Shown::OnPage } else { Shown::Everywhere };
-    let tables = vec![
+    let mut tables = vec![
         Table::new("heads", shown, "block, head, score", parents),
         Table::new("strides", Shown::OnPage, "block, stride, best_head, score", best),
     ];
@@ -43,18 +45,38 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         );
         Heatmap { x_label: "block".into(), ..heatmap }
     };
-    let at_one: Vec<Vec<f64>> =
-        outcome.scores.iter().map(|heads| heads.iter().filter_map(|head| head.first().copied()).collect()).collect();
+    let at_one = |scores: &[Vec<Vec<f64>>]| -> Vec<Vec<f64>> {
+        scores.iter().map(|heads| heads.iter().filter_map(|head| head.first().copied()).collect()).collect()
+    };
     let caption = "Attention from a pointer to the pointer some levels up its own chain, less that to the other chain's. Each \
                    block's best head is picked on half the programs and scored on the other half.";
-    let figures = vec![
+    let mut figures = vec![
         Figure::new("strides", &format!("Strides in {subject}"), caption, heatmap("levels up", 1, &scores)),
         Figure::new(
             "heads",
             &format!("Parent-line attention in {subject}"),
             "Every head at stride 1, on all programs.",
-            heatmap("head", 0, &at_one),
+            heatmap("head", 0, &at_one(compared)),
         ),
     ];
+    if outcome.shares.is_some() {
+        let mut signed = at_one(&outcome.scores);
+        let rows = cells(&signed)
+            .map(|(block, head, &weight)| row![block, head, parent_score(block, head), Cell::Number(weight, 5)]);
+        tables.push(Table::new("weights", Shown::OnPage, "block, head, of_shares, of_signed_weights", rows));
+        // Softmax weights are far larger, and would hide the delta rule's.
+        signed
+            .iter_mut()
+            .enumerate()
+            .filter(|(block, _)| !saved.run.model.has_delta_rule_at(*block))
+            .for_each(|(_, heads)| heads.clear());
+        let caption = "The delta rule's heads at stride 1, by their exact signed weights and not by shares.";
+        figures.push(Figure::new(
+            "weights",
+            &format!("Signed weights in {subject}"),
+            caption,
+            heatmap("head", 0, &signed),
+        ));
+    }
     Page { answer, notes, next, tables, figures, ..Page::default() }
 }

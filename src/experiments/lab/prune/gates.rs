@@ -104,7 +104,7 @@ mod tests {
             let shape = model.architecture().clone();
             let mut random = Random::new(0, "gates", &[]);
             let openings: Vec<f32> = (0..shape.layers * shape.heads).map(|_| random.unit() as f32).collect();
-            let mean = |_| (0..shape.query_width()).map(|_| 0.3 * random.normal() as f32).collect();
+            let mean = |_| (0..shape.heads * shape.head_dim).map(|_| 0.3 * random.normal() as f32).collect();
             let means: Vec<Vec<f32>> = (0..shape.layers).map(mean).collect();
             let tokens = [5, 9, 2, 7, 7, 3, 11];
             let example = Example { prompt: tokens[..3].to_vec(), answer: tokens[3..].to_vec() };

@@ -28,7 +28,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         page.figures.extend(figures);
     }
     page.cautions.splice(0..0, notes::cautions(outcome, verdict));
-    page.notes.extend(notes::notes(outcome, verdict));
+    page.notes.extend(notes::notes(saved, outcome, verdict));
     page.tables.push(pairs_table(outcome));
     page
 }

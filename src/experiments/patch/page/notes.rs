@@ -2,11 +2,13 @@
 
 use super::grid::Grid;
 use crate::error::{set_to, setting};
+use crate::experiments::pages::hybrid;
 use crate::experiments::pages::pairs::{
     self, doubt_caution, few_note, left_out, numbers_caution, precision_note, rows,
 };
 use crate::experiments::patch::{Accuracy, Method, Outcome, Patched, Verdict, Weak};
 use crate::figures::{counted, shortened, visible};
+use crate::saved::Saved;
 use crate::stats::mean;
 
 pub(super) fn cautions(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
@@ -20,7 +22,7 @@ pub(super) fn cautions(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
     cautions
 }
 
-pub(super) fn notes(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
+pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
     let pairs = &outcome.pairs;
     let mut notes: Vec<String> = margins_note(outcome).into_iter().chain(verdict.weak.iter().map(weak_note)).collect();
     if let Some(roles) = &outcome.pooling.roles {
@@ -39,7 +41,8 @@ pub(super) fn notes(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
         ));
     }
     let kinds = || [outcome].into_iter().chain(&outcome.others);
-    notes.extend(kinds().find_map(|own| own.queries_per_key).map(pairs::key_heads_note));
+    notes.extend(hybrid::grid_note(saved).filter(|_| kinds().any(|own| own.site.has_heads())));
+    notes.extend(kinds().find_map(|own| own.queries_per_key).map(|sharing| pairs::key_heads_note(saved, sharing)));
     if outcome.method == Method::Gradient {
         notes.push(
             format!("The figures show estimates. A cell with a small estimate may have a large effect, above all at a changed token in \
