@@ -22,6 +22,7 @@ from statistics import median
 
 HERE = Path(__file__).resolve().parent
 CHECKPOINT = HERE.parent / "tests" / "reference" / "checkpoint.py"
+RANDOM_WEIGHTS = ("experts", "hybrid")
 CASES = {
     "reach": "reach --model smollm2-360m --n 16",
     "pythia": "reach --model pythia-160m --n 50",
@@ -34,6 +35,9 @@ CASES = {
     "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
     " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
+    "hybrid-reach": "reach --model hybrid --n 8",
+    "hybrid-trace": "trace --model hybrid --change pointer --depth 3 --level 2 --keep all --n 1",
+    "hybrid-train": "train --model hybrid --layer 8 --steps 2 --kl 0 --no-eval --programs programs.jsonl --in-order",
 }
 OPENINGS = [
     "The history of",
@@ -81,8 +85,8 @@ def main() -> None:
         for name in arguments.cases or CASES:
             words = shlex.split(CASES[name])
             words[2] = arguments.model or words[2]
-            if words[2] == "experts":
-                output([sys.executable, str(CHECKPOINT), "experts", "experts"], folder)
+            if words[2] in RANDOM_WEIGHTS and not Path(folder, words[2]).exists():
+                output([sys.executable, str(CHECKPOINT), words[2], words[2]], folder)
             # Downloads the model if need be, and draws programs of depths 1 to 20 for `train`.
             output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
             programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)

@@ -5,6 +5,7 @@ python tests/reference/adapters.py MODEL...        trains a LoRA on each, export
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,15 +17,26 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from audit import text_divergence
-from fixtures import CHECKPOINTS, CLEAN, CORRUPT, FIXTURES, ROOT
-from oracle import Adapter, Oracle
+from fixtures import CHOSEN, CLEAN, CORRUPT, FIXTURES, ROOT
+from oracle import Adapter, Oracle, load
 
+BINARY = os.environ.get("CHAINPROBE", ROOT / "target/release/chainprobe")
 RANK = 2
 BAND = [1, 3]
 # Those that chainprobe draws for the first four steps, with seed 0.
 REENTRIES = [2, 1, 2, 1]
-ATTENTION = ["q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "o_proj", "attn.c_proj", "dense"]
-MLP = ["gate_proj", "c_fc", "dense_h_to_4h", "up_proj", "down_proj", "mlp.c_proj", "dense_4h_to_h"]
+# The ends of the modules' names, in the order of chainprobe's parameters.
+ENDINGS = """q_proj k_proj v_proj c_attn query_key_value in_proj_qkv in_proj_qkvz in_proj_z g_proj in_proj_b b_proj
+    in_proj_ba in_proj_a a_proj o_proj out_proj attn.c_proj dense gate_proj c_fc dense_h_to_4h up_proj down_proj
+    mlp.c_proj dense_4h_to_h shared_expert_gate""".split()
+# Each family with a PEFT folder, and the module that gets a rank and a scale of its own.
+WITH_PEFT = {
+    "llama": "v_proj",
+    "gpt2": "c_fc",
+    "gpt_neox": "dense",
+    "qwen3_5": "in_proj_a",
+    "qwen3_next": "in_proj_qkvz",
+}
 
 
 def filled(shapes):
@@ -37,7 +49,7 @@ def filled(shapes):
 
 def lora_shapes(oracle):
     shapes = {}
-    for ending in ATTENTION + MLP:
+    for ending in ENDINGS:
         for name, module in oracle.blocks[1].named_modules():
             if f".{name}".endswith(f".{ending}"):
                 outputs, inputs = module.weight.shape if isinstance(module, torch.nn.Linear) else module.weight.T.shape
@@ -87,11 +99,12 @@ def write_peft(family):
     """A LoRA on every block, with each of PEFT's ways to scale one."""
     torch.manual_seed(0)
     folder = FIXTURES / family
-    special = {"llama": "v_proj", "gpt2": "c_fc", "gpt_neox": "dense"}[family]
+    special = WITH_PEFT[family]
     config = LoraConfig(
         r=RANK,
         lora_alpha=1.5,
-        target_modules="all-linear",
+        # In a mixture, PEFT takes "all-linear" to include the experts' stacked weights.
+        target_modules=r".*(_attn\..*proj.*|shared_expert_gate)" if family == "qwen3_next" else "all-linear",
         use_rslora=family == "gpt2",
         fan_in_fan_out=family == "gpt2",
         rank_pattern={special: 3},
@@ -100,7 +113,8 @@ def write_peft(family):
     )
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config).eval()
     model.peft_config["default"].base_model_name_or_path = None
-    model.peft_config["default"].target_modules = sorted(model.peft_config["default"].target_modules)
+    if not isinstance(targets := model.peft_config["default"].target_modules, str):
+        model.peft_config["default"].target_modules = sorted(targets)
     model.save_pretrained(FIXTURES / "peft" / family)
     (FIXTURES / "peft" / family / "README.md").unlink()
     path = FIXTURES / "peft" / family / "adapter_config.json"
@@ -112,7 +126,7 @@ def check_export(model):
     """Whether PEFT's log-probabilities are chainprobe's within 2e-3, and its greedy text the same."""
 
     def run(*words):
-        done = subprocess.run([ROOT / "target/release/chainprobe", *words, "--json"], capture_output=True, check=True)
+        done = subprocess.run([BINARY, *words, "--json"], capture_output=True, check=True)
         return json.loads(done.stdout)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -121,7 +135,7 @@ def check_export(model):
         peft = run("export", adapter)["folder"]
         on = ["--model", model, "--adapter", adapter, "--prompt", CLEAN, "--out", f"{scratch}/r", "--force"]
         lens, written = run("lens", *on, "--top", "200"), run("generate", *on, "--tokens", "16")
-        base = AutoModelForCausalLM.from_pretrained(lens["run"]["model"]["id"], dtype=torch.float64)
+        base = load(lens["run"]["model"]["id"], torch.float64)
         loaded, ids = PeftModel.from_pretrained(base, peft).eval(), torch.tensor([lens["token_ids"]])
 
     def side():
@@ -140,7 +154,7 @@ def check_export(model):
 if __name__ == "__main__":
     if sys.argv[1:]:
         sys.exit(not all([check_export(model) for model in sys.argv[1:]]))
-    for family in CHECKPOINTS:
-        found = expectations(family) | (write_peft(family) if family in ("llama", "gpt2", "gpt_neox") else {})
+    for family in CHOSEN:
+        found = expectations(family) | (write_peft(family) if family in WITH_PEFT else {})
         found = {name: tensor.detach().float().contiguous().clone() for name, tensor in found.items()}
         save_file(found, Path(FIXTURES, family, "adapters.safetensors"))

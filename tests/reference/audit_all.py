@@ -26,7 +26,7 @@ from transformers import PretrainedConfig
 from transformers.utils import cached_file, logging
 
 from audit import audit
-from checkpoint import FAMILIES, TOKENIZER, old_spelling, write_small
+from checkpoint import FAMILIES, TOKENIZER, make_fp8, old_spelling, write_small
 from oracle import Json
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -41,12 +41,14 @@ EVEN = """clean,corrupt,answers,foils
 K = bear; T = cat; then print(K) now,K = egg; T = dog; then print(K) now,bear|cat,egg|dog
 cat = T; print(T),dog = T; print(T),cat,dog
 """
+WITH_EXPERTS = ("qwen3_moe", "olmoe", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
+HYBRIDS = [family for family, config in FAMILIES.items() if "linear_num_key_heads" in config]
 # The families that must refuse a command with this word in it, by name.
 REFUSING = {
     "mid": ("gpt_neox",),
-    "neuron": ("qwen3_moe", "olmoe"),
-    "--neurons": ("qwen3_moe", "olmoe"),
-    "circuit": ("olmo2", "olmo3", "olmoe", "gemma2", "gemma3_text", "ouro"),
+    "neuron": WITH_EXPERTS,
+    "--neurons": WITH_EXPERTS,
+    "circuit": ("ouro",),
 }
 OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old cat"]}
 {"prompt": "K =\\n", "answer": "egg", "candidates": ["bear", "egg"]}
@@ -55,15 +57,19 @@ TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller
 
 
 def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]:
-    """Each family in both spellings of its config, and with a small tokenizer that merges `(b`; some with a BOS too."""
+    """Each family in both spellings of its config, and with a small tokenizer that merges `(b`; some with a BOS, and
+    some in FP8."""
     cases = [(family, family, plain) for family in FAMILIES]
     cases += [(f"{family}-merging", family, MERGING) for family in FAMILIES]
     cases += [(f"{family}-bos", family, WITH_BOS) for family in ("qwen3", "olmo3", "gemma3_text", "gpt2")]
+    cases += [(f"{family}-fp8", family, MERGING) for family in ("qwen3", "qwen3_moe", "qwen3_5", "qwen3_next")]
     for name, family, tokenizer in cases:
         if family not in families:
             continue
         torch.manual_seed(0)
         write_small(family, folder / name, tokenizer)
+        if name.endswith("-fp8"):
+            make_fp8(folder / name)
         yield str(folder / name)
         if name == family:
             old = shutil.copytree(folder / name, folder / f"{name}-old")
@@ -145,13 +151,32 @@ def adapter_commands(folder: Path, metric: str, family: str) -> list[str]:
     ]
 
 
+def hybrid_commands(folder: Path, metric: str, family: str) -> list[str]:
+    """The sites that only a hybrid has, heads that only its delta rule has, and prompts of over 64 tokens."""
+    even, uneven = f"--pairs {folder}/even.csv", f"--pairs {folder}/uneven.csv --uneven align"
+    sites, last = "raw_q,raw_k,gate,log_decay,beta", FAMILIES.get(family, {}).get("linear_num_value_heads", 4) - 1
+    lines = [
+        f"record --data {folder}/own.jsonl --positions all --site {sites}",
+        f"patch {PAIR} --site {sites}",
+        f"patch {uneven} --site beta,gate --by head-token --direction corrupt --metric {metric}",
+        f"patch {even} --site {sites} --by head-token --method gradient --check 3",
+        f"patch {even} --site log_decay,q --by head",
+        f"paths {even} --to 1.{last},2.1,3.1.k",
+        f"ablate {even} --heads 0.{last},2.3 --with mean --controls 1",
+        f"attention --prompt '{TEXT * 2}' --heads 0.0,1.{last},2.1",
+        "ablate --n 1 --depths 20 --edges parent,query --layers 0:4",
+        "reach --n 2 --depths 24",
+    ]
+    return lines if family in HYBRIDS else []
+
+
 def results(
     binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]
 ) -> list[Json]:
     config, _ = PretrainedConfig.get_config_dict(model)
     family = config["model_type"]
     # Random weights give each token of a large vocabulary too little probability to divide by.
-    metric = "probability" if config["vocab_size"] < 1000 else "margin"
+    metric = "probability" if config.get("text_config", config)["vocab_size"] < 1000 else "margin"
 
     def run(command: str) -> str:
         """Nothing, if it is refused as it should be. Random probabilities may still be too close to compare."""
@@ -176,7 +201,7 @@ def results(
     return [result for result in done if result["kind"] != "train" or result["settings"]["init"]]
 
 
-PARTS = {"instruments": commands, "adapters": adapter_commands}
+PARTS = {"instruments": commands, "adapters": adapter_commands, "hybrids": hybrid_commands}
 
 
 def main() -> None:

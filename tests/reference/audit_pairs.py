@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edges import Graph
+from edges import FURTHER_SITES, Graph, with_fixed_divisor
 from oracle import Edit, Gaps, Json, Oracle, Point, copy_rows, keeping, output_of, silence
 
 SIDES = ("clean", "corrupt")
@@ -112,57 +112,67 @@ class Patcher:
         self.by = result.get("by") or ("head" if self.site == "head" else "token")
         self.own, donor = SIDES if result.get("direction") == "corrupt" else SIDES[::-1]
         self.donors = oracle.record(pair[donor], self.site)
-        self.units = oracle.units(self.site, self.donors[0].shape[-1])
+        self.units = [oracle.units((self.site, layer)) for layer in range(len(self.donors))]
         clean, corrupt = (oracle.ids(pair[side]) for side in SIDES)
         aligned = pair.get("aligned", range(len(clean)))
         self.partners = {at: other for at, other in enumerate(aligned) if other is not None}
         self.together = patched_together(oracle, result, pair)
         self.roles = roles_of(clean, corrupt, self.together)
         self.unpatched = margin(oracle, pair, self.own, {}, self.metric)
-        self.gradients: list[Tensor] = []
-        self.activations: list[Tensor] = []
+        self.gradients: dict[int, Tensor] = {}
+        self.activations: dict[int, Tensor] = {}
 
     def cell(self, row: int, column: int, by_role: bool) -> tuple[int, dict[int, int], list[int] | None]:
         """The layer, the donor's positions with those that they go to, and the unit."""
-        layer, unit = divmod(row, self.units) if self.by == "head-token" else (row, None)
+        layer, unit = divmod(row, max(self.units)) if self.by == "head-token" else (row, None)
         positions = self.roles[column] if by_role else [column]
         if self.by in ("head", "neuron"):
             positions, unit = self.together, column
         places = [(at, self.partners[at]) for at in positions]
         return layer, dict(p if self.own == "corrupt" else p[::-1] for p in places), None if unit is None else [unit]
 
+    def has(self, row: int, column: int) -> bool:
+        """Whether the cell's block has its site and its unit."""
+        layer, unit = divmod(row, max(self.units)) if self.by == "head-token" else (row, 0)
+        return (column if self.by in ("head", "neuron") else unit) < self.units[layer]
+
     def exact(self, row: int, column: int, by_role: bool) -> float:
         layer, places, chosen = self.cell(row, column, by_role)
-        edits = {(self.site, layer): copy_rows(self.donors[layer], places, chosen, self.units)}
+        edits = {(self.site, layer): copy_rows(self.donors[layer], places, chosen, self.units[layer])}
         return margin(self.oracle, self.pair, self.own, edits, self.metric) - self.unpatched
 
     def estimate(self, row: int, column: int, by_role: bool) -> float:
         if not self.gradients:
-            keep = keeping(self.activations)
-            edits = {
-                (self.site, layer): lambda x: keep(x.clone().requires_grad_()) for layer in range(len(self.donors))
-            }
+            seen: list[Tensor] = []
+            keep = keeping(seen)
+            layers = [layer for layer, units in enumerate(self.units) if units]
+            edits = {(self.site, layer): lambda x: keep(x.clone().requires_grad_()) for layer in layers}
             logprobs = self.oracle.logprobs(self.oracle.ids(self.pair[self.own]), edits)[0]
             value = metric_of(self.oracle, self.pair, self.metric)(logprobs)
-            self.gradients = list(torch.autograd.grad(value, self.activations))
+            self.activations = dict(zip(layers, seen, strict=True))
+            self.gradients = dict(zip(layers, torch.autograd.grad(value, seen), strict=True))
         layer, places, chosen = self.cell(row, column, by_role)
         own = self.activations[layer].detach()
         return (
-            ((copy_rows(self.donors[layer], places, chosen, self.units)(own) - own) * self.gradients[layer])
+            ((copy_rows(self.donors[layer], places, chosen, self.units[layer])(own) - own) * self.gradients[layer])
             .sum()
             .item()
         )
 
     def gaps(self) -> Gaps:
         gain = self.estimate if self.result.get("method") == "gradient" else self.exact
-        rows = len(self.donors) * (self.units if self.by == "head-token" else 1)
-        columns = self.units if self.by in ("head", "neuron") else max(self.partners) + 1
+        rows = len(self.donors) * (max(self.units) if self.by == "head-token" else 1)
+        columns = max(self.units) if self.by in ("head", "neuron") else max(self.partners) + 1
         yield "wrong", float(np.shape(self.pair["effect"]) != (rows, columns))
         yield "wrong", float(self.partners != partners_of(*(self.oracle.ids(self.pair[side]) for side in SIDES)))
         for by_role, grid in ((False, self.pair["effect"]), (True, self.pair.get("role_effect", []))):
             for (row, column), effect in np.ndenumerate(np.array(grid, float).reshape(rows, -1)):
-                if by_role:
-                    yield "wrong", float(bool(self.roles[column]) == np.isnan(effect))
+                has_tokens = self.by in ("head", "neuron") or (
+                    self.roles[column] if by_role else column in self.partners
+                )
+                # A trace leaves out the tokens before the program.
+                if self.result["kind"] == "patch":
+                    yield "wrong", float(bool(has_tokens and self.has(row, column)) == np.isnan(effect))
                 if not np.isnan(effect):
                     yield "effect", abs(gain(row, column, by_role) - effect * self.pair["change"])
 
@@ -208,7 +218,7 @@ def classes_of(oracle: Oracle, own: str, other: str, by_role: bool) -> list[obje
 def ablate(oracle: Oracle, result: Json) -> Gaps:
     def replacement(pair: Json, site: str, layer: int, chosen: list[int]) -> Edit:
         donor = oracle.record(pair["corrupt"], site)[layer]
-        units = oracle.units(site, donor.shape[-1])
+        units = oracle.units((site, layer))
         if result["with"] == "zero":
             return silence(chosen, units)
         if result["with"] == "resample":
@@ -231,16 +241,6 @@ def ablate(oracle: Oracle, result: Json) -> Gaps:
         yield "summary", abs(np.mean(condition["margins"]) - condition["margin"]["value"])
 
 
-def with_fixed_divisor(norm: torch.nn.Module, whole: Tensor) -> Edit:
-    """What a norm makes of a part of `whole`, without its bias. Its gain is read from what it makes of ±1."""
-    is_centred = torch.allclose(norm(whole + 1), norm(whole), atol=1e-4, rtol=1e-4)
-    centre = (lambda x: x - x.mean(-1, keepdim=True)) if is_centred else (lambda x: x)
-    eps = getattr(norm, "eps", getattr(norm, "variance_epsilon", 1e-5))
-    signs = 1e4 * (-1.0) ** torch.arange(len(whole), dtype=whole.dtype)
-    gain = (norm(signs) - norm(-signs)) / 2 * signs.sign()
-    return lambda part: gain * centre(part) / (centre(whole).square().mean() + eps).sqrt()
-
-
 def shares(oracle: Oracle, pair: Json, side: str) -> dict[str, Tensor]:
     def last(site: str) -> list[Tensor]:
         return [x[-1] for x in oracle.record(pair[side], site)]
@@ -249,8 +249,8 @@ def shares(oracle: Oracle, pair: Json, side: str) -> dict[str, Tensor]:
     top = last("resid")[-1]
     final = with_fixed_divisor(oracle.final_norm, top)
     writes = []
-    for block, outputs in zip(oracle.blocks, last("head"), strict=True):
-        output, alone = output_of(block), torch.eye(oracle.heads).repeat_interleave(len(outputs) // oracle.heads, 1)
+    for block, heads, outputs in zip(oracle.blocks, oracle.heads, last("head"), strict=True):
+        output, alone = output_of(block), torch.eye(heads).repeat_interleave(len(outputs) // heads, 1)
         writes.append(output(outputs * alone) - output(0 * outputs))
         if hasattr(block, "post_feedforward_layernorm"):
             writes[-1] = with_fixed_divisor(block.post_attention_layernorm, output(outputs))(writes[-1])
@@ -260,7 +260,7 @@ def shares(oracle: Oracle, pair: Json, side: str) -> dict[str, Tensor]:
             between = with_fixed_divisor(block.after_pass, sum(parts))
             writes[: layer + 1], mlps[: layer + 1] = map(between, writes[: layer + 1]), map(between, mlps[: layer + 1])
     found = {
-        "heads": final(torch.stack(writes)),
+        "heads": final(torch.cat(writes)),
         "mlps": final(torch.stack(mlps)),
         "total": oracle.final_norm(top),
     }
@@ -271,6 +271,8 @@ def shares(oracle: Oracle, pair: Json, side: str) -> dict[str, Tensor]:
 def logits(oracle: Oracle, result: Json) -> Gaps:
     for side, reported in zip(SIDES, (result, result["corrupt"]), strict=True):
         each = [shares(oracle, pair, side) for pair in result["pairs"]]
+        yield "wrong", float([len(block) for block in reported["heads"]] != oracle.heads)
+        reported = reported | {"heads": sum(reported["heads"], [])}
         for name in each[0]:
             expected = torch.stack([own[name] for own in each]).mean(0)
             yield "effect", (expected - torch.tensor(reported[name])).abs().max().item()
@@ -283,24 +285,30 @@ def paths(oracle: Oracle, result: Json) -> Gaps:
     """Wang et al.'s four passes for each sender."""
     receivers = defaultdict(list)
     for receiver in result["receivers"]:
-        receivers[receiver["input"], receiver["block"]].append(receiver["head"])
+        site, block, unit = receiver["input"], receiver["block"], receiver["head"]
+        receivers[site, block].append(unit)
+        sharing = oracle.heads[block] // oracle.units((site, block))
+        for further in filter(oracle.has, ((own, block) for own in FURTHER_SITES[site])):
+            receivers[further] += range(unit * sharing, (unit + 1) * sharing)
     senders = max((block for _, block in receivers), default=oracle.layers)
-    changes = np.full((oracle.layers, oracle.heads), np.nan)
-    changes[:senders] = 0
+    changes = np.full((oracle.layers, max(oracle.heads)), np.nan)
+    senders = [(block, head) for block in range(senders) for head in range(oracle.heads[block])]
+    changes[*zip(*senders, strict=True)] = 0
     for pair in result["pairs"]:
         ids = [oracle.ids(pair[side]) for side in SIDES]
         same = {at: at for at in range(len(ids[0]))}
         moved = {other: at for at, other in patched_together(oracle, result, pair).items()}
         clean, corrupt = (oracle.record(own, "head") for own in ids)
         unpatched = margin(oracle, pair, "clean", {}, result["metric"])
-        for block, head in np.ndindex(senders, oracle.heads):
+        for block, head in senders:
             edits = {("head", layer): copy_rows(held, same) for layer, held in enumerate(clean)}
-            edits["head", block] = copy_rows(corrupt[block], moved, [head], oracle.heads)
+            edits["head", block] = copy_rows(corrupt[block], moved, [head], oracle.heads[block])
             if receivers:
                 got = {site: oracle.record(ids[0], site, edits) for site in {site for site, _ in receivers}}
                 later = {point: heads for point, heads in receivers.items() if point[1] > block}
                 edits = {
-                    (s, at): copy_rows(got[s][at], same, heads, oracle.units(s, 0)) for (s, at), heads in later.items()
+                    (s, at): copy_rows(got[s][at], same, heads, oracle.units((s, at)))
+                    for (s, at), heads in later.items()
                 }
             changes[block, head] += margin(oracle, pair, "clean", edits, result["metric"]) - unpatched
     reported = np.array(result["effect"], float) * sum(pair["clean_margin"] for pair in result["pairs"])

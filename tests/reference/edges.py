@@ -12,10 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle import Oracle, attention_of, keeping, output_of, part
+from oracle import Edit, Oracle, attention_of, keeping, output_of, part
 
 Metric = Callable[[Tensor], Tensor]
 """From the last token's log-probabilities to a number."""
+FURTHER_SITES = {"q": ("gate",), "k": ("log_decay", "beta"), "v": ()}
+"""What else each of a head's inputs feeds, in a block that has it."""
+
+
+def with_fixed_divisor(norm: torch.nn.Module, whole: Tensor) -> Edit:
+    """What a norm makes of a part of `whole`, without its bias. Its gain is read from what it makes of ±1."""
+    is_centred = torch.allclose(norm(whole + 1), norm(whole), atol=1e-4, rtol=1e-4)
+    centre = (lambda x: x - x.mean(-1, keepdim=True)) if is_centred else (lambda x: x)
+    eps = getattr(norm, "eps", getattr(norm, "variance_epsilon", 1e-5))
+    signs = 1e4 * (-1.0) ** torch.arange(whole.shape[-1], dtype=whole.dtype)
+    gain = (norm(signs) - norm(-signs)) / 2 * signs.sign()
+    return lambda part: gain * centre(part) / (centre(whole).square().mean(-1, keepdim=True) + eps).sqrt()
 
 
 @dataclass
@@ -57,7 +69,7 @@ class Graph:
                 name = f"adapter{layer}" if "adapter" in self.sources else "adapter"
                 add([name], len(self.sources))
                 self.sources.append(name)
-            heads = [f"a{layer}.h{head}" for head in range(oracle.heads)]
+            heads = [f"a{layer}.h{head}" for head in range(oracle.heads[layer])]
             add([f"{head}<{letter}>" for letter in "qkv" for head in heads], len(self.sources))
             add([f"m{layer}"], len(self.sources) + len(heads) * (not self.is_parallel))
             self.sources += [*heads, f"m{layer}"]
@@ -94,19 +106,50 @@ class Graph:
     def attend(self, layer: int, inputs: Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Each head's write, and the whole sublayer's. `inputs` has a stream for each query, then key, then value."""
         oracle, block = self.oracle, self.oracle.blocks[layer]
-        attention, normed = attention_of(block), part(block, "input_layernorm", "ln_1")(inputs)
-        seen: list[Tensor] = []
-        with oracle.hooked({(site, layer): keeping(seen) for site in "qkv"}):
+        attention, count = attention_of(block), oracle.heads[layer]
+        normed = (part(block, "input_layernorm", "ln_1") or torch.clone)(inputs)
+        feeds = {site: letter for letter in "qkv" for site in (letter, *FURTHER_SITES[letter])}
+        feeds |= {"raw_q": "q", "raw_k": "k"} if self.shares_qk_norm(layer) else {}
+        seen: dict[str, list[Tensor]] = {site: [] for site in feeds if oracle.has((site, layer))}
+        with oracle.hooked({(site, layer): keeping(own) for site, own in seen.items()}):
             attention(normed, **arguments)
-        edits, heads = {}, torch.arange(oracle.heads)
-        for site, projected, own in zip("qkv", seen, torch.arange(len(inputs)).chunk(3), strict=True):
-            units = oracle.units(site, 0)
-            picked = projected.unflatten(2, (units, -1))[own, :, heads * units // oracle.heads]
-            edits[site, layer] = lambda _, picked=picked: picked.transpose(0, 1).flatten(1)[None]
-        with oracle.hooked(edits | {("head", layer): keeping(seen)}):
-            whole = attention(normed[:1], **arguments)[0][0]
-        alone = torch.eye(oracle.heads).repeat_interleave(seen[-1].shape[-1] // oracle.heads, 1)[:, None]
-        return output_of(block)(seen[-1] * alone) - output_of(block)(0 * seen[-1]), whole
+
+        heads, picked = torch.arange(count), {}
+        for site, (projected,) in seen.items():
+            units, own = oracle.units((site, layer)), "qkv".index(feeds[site]) * count + heads
+            picked[site] = projected.unflatten(2, (units, -1))[own, :, heads * units // count].transpose(0, 1)
+        if self.shares_qk_norm(layer):
+            for letter in "qk":
+                picked[letter] = self.normed_together(getattr(attention, f"{letter}_norm"), picked.pop(f"raw_{letter}"))
+
+        outputs: list[Tensor] = []
+        edits = {(site, layer): lambda _, own=own: own.flatten(1)[None] for site, own in picked.items()}
+        with oracle.hooked(edits | {("head", layer): keeping(outputs)}):
+            whole = attention(normed[:1], **arguments)
+        whole = (whole if oracle.has_delta_rule(layer) else whole[0])[0]
+        alone = torch.eye(count).repeat_interleave(outputs[0].shape[-1] // count, 1)[:, None]
+        writes = output_of(block)(outputs[0] * alone) - output_of(block)(0 * outputs[0])
+        if hasattr(block, "post_feedforward_layernorm"):
+            norm = block.post_attention_layernorm
+            return with_fixed_divisor(norm, whole)(writes), norm(whole)
+        return writes, whole
+
+    def shares_qk_norm(self, layer: int) -> bool:
+        attention = attention_of(self.oracle.blocks[layer])
+        return hasattr(attention, "q_norm") and len(attention.q_norm.weight) > attention.head_dim
+
+    def normed_together(self, norm: torch.nn.Module, heads: Tensor) -> Tensor:
+        """OLMo's norm and clip of [position, head, head width], where each head has a key of its own."""
+        gain = norm.weight.view(-1, heads.shape[2])
+        gain = gain.repeat_interleave(heads.shape[1] // len(gain), 0)
+        normed = gain * heads / (heads.square().mean((1, 2), keepdim=True) + norm.variance_epsilon).sqrt()
+        clip = getattr(self.oracle.config, "clip_qkv", None)
+        return normed.clamp(-clip, clip) if clip else normed
+
+    def feed_forward(self, block: torch.nn.Module, stream: Tensor) -> Tensor:
+        if after := part(block, "post_feedforward_layernorm"):
+            return after(block.mlp((part(block, "pre_feedforward_layernorm") or torch.clone)(stream[None])))[0]
+        return block.mlp(part(block, "post_attention_layernorm", "ln_2")(stream[None]))[0]
 
     def run(
         self, ids: list[int], embedded: Tensor, cut: Tensor | None = None, donor: Tensor | None = None
@@ -119,12 +162,14 @@ class Graph:
                 entering = run.read()
                 run.outputs.append(oracle.adapter(entering) - entering)
                 run.stream = run.stream + run.outputs[-1]
-            writes, whole = self.attend(layer, torch.stack([run.read() for _ in range(3 * oracle.heads)]), arguments)
+            writes, whole = self.attend(
+                layer, torch.stack([run.read() for _ in range(3 * oracle.heads[layer])]), arguments
+            )
             beside = run.read() if self.is_parallel else None
             run.outputs += writes
             run.stream = run.stream + whole
             entering = run.read() if beside is None else beside
-            run.outputs.append(block.mlp(part(block, "post_attention_layernorm", "ln_2")(entering[None]))[0])
+            run.outputs.append(self.feed_forward(block, entering))
             run.stream = run.stream + run.outputs[-1]
         return oracle.unembed(run.read()[-1]), run
 

@@ -1,11 +1,15 @@
 """Write tests/fixtures: a tiny checkpoint of each family, and what transformers computes with it.
 
-    python tests/reference/fixtures.py && python tests/reference/gradients.py && python tests/reference/adapters.py
+    for part in fixtures gradients adapters mixers; do python tests/reference/$part.py; done
+
+Each of these writes only the families that FAMILIES lists in the environment, if it is set. Set it for a new family:
+the pinned digests depend on the bytes of the others.
 
 The families differ on purpose in precision, sharding, tensor prefixes and tokenizer, so that each is covered.
 """
 
 import json
+import os
 import shutil
 import string
 import tempfile
@@ -16,8 +20,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from audit import line_tokens, text_divergence
-from checkpoint import FAMILIES, MIXED, YARN, old_spelling, write_small
-from oracle import Adapter, Oracle, cut_edges, overwrite, silence
+from checkpoint import MIXED, YARN, make_fp8, old_spelling, write_small
+from oracle import Adapter, Oracle, overwrite, silence
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -46,7 +50,13 @@ CHECKPOINTS = {
     "olmoe": ("plain", torch.bfloat16, "1GB", dict(intermediate_size=16)),
     "ouro": ("plain", torch.bfloat16, "1GB", {}),
     "smollm3": ("merging", torch.bfloat16, "1GB", dict(mlp_bias=True)),
+    # A narrow head's output under the delta rule can be near 0, where its norm with a small eps magnifies rounding.
+    "qwen3_5": ("merging", torch.bfloat16, "1GB", dict(rms_norm_eps=1e-3)),
+    "qwen3_5_moe_text": ("merging", torch.bfloat16, "1GB", dict(rms_norm_eps=1e-3)),
+    "qwen3_next": ("merging", torch.bfloat16, "1GB", dict(rms_norm_eps=1e-3)),
+    "olmo_hybrid": ("plain", torch.bfloat16, "1GB", {}),
 }
+CHOSEN = os.environ.get("FAMILIES", "").split() or list(CHECKPOINTS)
 # Changes to a fixture's config that need no other weights.
 VARIANTS = [
     ("gpt_neox", dict(use_parallel_residual=False)),
@@ -69,6 +79,15 @@ VARIANTS = [
     ("smollm3", dict(layer_types=None, sliding_window=8)),
     ("smollm3", dict(layer_types=None, use_sliding_window=True)),
     ("smollm3", MIXED),
+    ("qwen3_5_moe_text", dict(norm_topk_prob=False)),
+    ("qwen3_5_moe_text", dict(rope_parameters=None, rms_norm_eps=1e-6)),
+    ("qwen3_5_moe_text", dict(rope_parameters=dict(YARN, partial_rotary_factor=0.5), max_position_embeddings=512)),
+    ("qwen3_next", dict(norm_topk_prob=False)),
+    ("qwen3_next", dict(hidden_act="gelu")),
+    ("olmo_hybrid", dict(linear_allow_neg_eigval=False)),
+    ("olmo_hybrid", dict(rope_parameters=dict(rope_theta=None))),
+    ("olmo_hybrid", dict(rope_parameters=None)),
+    ("olmo_hybrid", dict(rms_norm_eps=0.1)),
 ]
 
 
@@ -122,6 +141,14 @@ def mass_matched(weights):
     return weights
 
 
+def cuts(oracle):
+    """Each way to cut the edges in the band. The delta rule has no mass to match."""
+    found = {"renormalized": oracle.cut(EDGES, BAND, True), "dropped": oracle.cut(EDGES, BAND, False)}
+    if not any(map(oracle.has_delta_rule, BAND)):
+        found["mass-matched"] = {("pattern", block): mass_matched for block in BAND}
+    return found
+
+
 def stride_programs():
     """Two programs of depth 4. In the second, a chain runs ahead of the other, whose pointers then come later."""
     names, roots = ["KbMc", "TdQe"], ["bear", "egg"]
@@ -136,8 +163,8 @@ def stride_programs():
 
 
 def strides(oracle, program):
-    """[block, head, stride - 1]"""
-    weights = torch.stack(oracle.record(program["prompt"], "pattern"))
+    """[block and head, stride - 1]"""
+    weights = torch.cat(oracle.record(program["prompt"], "pattern"))
     at = {line: pointer for line, (_, pointer) in line_tokens(oracle, program).items()}
 
     def score(j):
@@ -154,17 +181,15 @@ def expectations(folder):
     clean, corrupt = oracle.ids(CLEAN), oracle.ids(CORRUPT)
     found = {"ids": torch.tensor(clean), "logprobs": oracle.logprobs(clean, last=3)}
     for site in ("resid", "attn", "mlp", "head", "pattern"):
-        found[site] = torch.stack([layer[..., -1, :] for layer in oracle.record(CLEAN, site)])
+        found[site] = torch.cat([layer[..., -1, :].flatten() for layer in oracle.record(CLEAN, site)])
     for site in ("resid", "attn", "mlp"):
         found[f"patched {site}"] = oracle.logprobs(corrupt, {(site, 1): overwrite(oracle.record(CLEAN, site)[1], 15)})
     donor = oracle.record(CLEAN, "head")[1]
-    width = donor.shape[1] // oracle.heads
+    width = donor.shape[1] // oracle.heads[1]
     edits = {
         "patched head": {("head", 1): overwrite(donor, slice(None), slice(2 * width, 3 * width))},
-        "zeroed": {("head", 2): silence([0, 3], oracle.heads)},
-        "renormalized": {("pattern", block): cut_edges(EDGES, True) for block in BAND},
-        "dropped": {("pattern", block): cut_edges(EDGES, False) for block in BAND},
-        "mass-matched": {("pattern", block): mass_matched for block in BAND},
+        "zeroed": {("head", 2): silence([0, 3], oracle.heads[2])},
+        **cuts(oracle),
     }
     found |= {name: oracle.logprobs(corrupt, edit) for name, edit in edits.items()}
     found["strides"] = torch.stack([strides(oracle, program) for program in stride_programs()])
@@ -250,6 +275,15 @@ def write_multimodal_gemma():
     check_same(folder, text)
 
 
+def write_fp8():
+    """Qwen3-Next's fixture in FP8, with the log-probabilities that transformers gives once it has widened the weights."""
+    own = shutil.ignore_patterns("config.old.json", "adapters.*", "expected.*", "gradients.*", "mixers.*")
+    folder = shutil.copytree(FIXTURES / "qwen3_next", FIXTURES / "fp8", ignore=own)
+    make_fp8(folder)
+    oracle = Oracle(str(folder))
+    save_file({"logprobs": oracle.logprobs(oracle.ids(CLEAN), last=3)}, folder / "expected.safetensors")
+
+
 def write_variants():
     """For each variant, the first log-probabilities after the clean prompt."""
     lines = []
@@ -271,13 +305,13 @@ def check_same(folder, original):
 
 def main():
     FIXTURES.mkdir(exist_ok=True)
-    for family in [*FAMILIES, "gemma3"]:
-        shutil.rmtree(FIXTURES / family, ignore_errors=True)
     torch.manual_seed(0)
-    write_adapters()
+    if CHOSEN == list(CHECKPOINTS):
+        write_adapters()
     (FIXTURES / "strides.jsonl").write_text("".join(json.dumps(program) + "\n" for program in stride_programs()))
-    for family, (kind, dtype, shard, overrides) in CHECKPOINTS.items():
-        folder = FIXTURES / family
+    for family in CHOSEN:
+        (kind, dtype, shard, overrides), folder = CHECKPOINTS[family], FIXTURES / family
+        shutil.rmtree(folder, ignore_errors=True)
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer, copy = Path(scratch) / "tokenizer.json", Path(scratch) / "old"
             make_tokenizer(kind).save(str(tokenizer), pretty=False)
@@ -295,7 +329,10 @@ def main():
             shutil.copytree(folder, copy)
             (copy / "config.json").write_text(old)
             check_same(copy, folder)
-    write_multimodal_gemma()
+    for family, name, write in (("gemma3_text", "gemma3", write_multimodal_gemma), ("qwen3_next", "fp8", write_fp8)):
+        if family in CHOSEN:
+            shutil.rmtree(FIXTURES / name, ignore_errors=True)
+            write()
     write_variants()
 
 

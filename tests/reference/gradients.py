@@ -8,8 +8,8 @@ A position's gradient is stored as its projection on a fixed wave.
 import torch
 from safetensors.torch import save_file
 
-from fixtures import BAND, CHECKPOINTS, CLEAN, CORRUPT, EDGES, FIXTURES, mass_matched
-from oracle import Adapter, Oracle, cut_edges, overwrite, silence
+from fixtures import CHOSEN, CLEAN, CORRUPT, FIXTURES, cuts
+from oracle import Adapter, Oracle, overwrite, silence
 
 
 def wave(width):
@@ -45,7 +45,7 @@ def expectations(folder):
     clean, corrupt = oracle.ids(CLEAN), oracle.ids(CORRUPT)
     donor = {kind: oracle.record(CLEAN, kind) for kind in ("resid", "attn", "head")}
     reference = oracle.logprobs(clean, last=len(clean))
-    width = donor["head"][1].shape[1] // oracle.heads
+    width = donor["head"][1].shape[1] // oracle.heads[1]
     adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
     edited = {
         **{("resid", layer): adapter for layer in oracle.layers_of(adapter)},
@@ -53,7 +53,7 @@ def expectations(folder):
         ("attn", 1): overwrite(donor["attn"][1], 17),
         ("head", 1): overwrite(donor["head"][1], slice(None), slice(2 * width, 3 * width)),
         ("resid", 2): overwrite(donor["resid"][2], 15),
-        ("head", 2): silence([0, 3], oracle.heads),
+        ("head", 2): silence([0, 3], oracle.heads[2]),
     }
 
     def margin(logprobs):
@@ -69,9 +69,7 @@ def expectations(folder):
         "clean": (clean, {}, margin),
         "corrupt": (corrupt, {}, margin),
         "edited": (corrupt, edited, margin),
-        "renormalized": (corrupt, {("pattern", block): cut_edges(EDGES, True) for block in BAND}, margin),
-        "dropped": (corrupt, {("pattern", block): cut_edges(EDGES, False) for block in BAND}, margin),
-        "mass-matched": (corrupt, {("pattern", block): mass_matched for block in BAND}, margin),
+        **{name: (corrupt, edits, margin) for name, edits in cuts(oracle).items()},
         "cross-entropy": (clean, {}, cross_entropy),
         "divergence": (corrupt, edited, divergence),
     }
@@ -82,5 +80,5 @@ def expectations(folder):
 
 
 if __name__ == "__main__":
-    for family in CHECKPOINTS:
+    for family in CHOSEN:
         save_file(expectations(FIXTURES / family), FIXTURES / family / "gradients.safetensors")

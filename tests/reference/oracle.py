@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,10 +19,18 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    FineGrainedFP8Config,
+    PretrainedConfig,
+)
 from transformers.masking_utils import eager_mask
 from transformers.utils import cached_file, logging
 
+from delta import expose_delta_rule, expose_gate
 from looped import lab_passes, load_ouro, ouro_config, unroll
 
 Edit = Callable[[Tensor], Tensor]
@@ -88,12 +96,28 @@ def part(module: nn.Module, *names: str) -> Any:
 
 
 def attention_of(block: nn.Module) -> Any:
-    return part(block, "self_attn", "attn", "attention")
+    return part(block, "self_attn", "attn", "attention", "linear_attn")
 
 
 def output_of(block: nn.Module) -> Any:
     """Attention's output projection."""
-    return part(attention_of(block), "o_proj", "c_proj", "dense")
+    return part(attention_of(block), "o_proj", "c_proj", "dense", "out_proj")
+
+
+def down_projection_of(block: nn.Module) -> Any:
+    return part(block.mlp, "down_proj", "c_proj", "dense_4h_to_h")
+
+
+def expose_attention(attention: nn.Module) -> None:
+    """Gives softmax attention a hook for each of its sites. It has raw queries and keys only if it normalises them."""
+    for hook in ("hook_q", "hook_k", "hook_v", "pattern"):
+        setattr(attention, hook, nn.Identity())
+    expose_rotation(attention)
+    for letter in "qk" if hasattr(attention, "q_norm") else "":
+        setattr(attention, f"hook_raw_{letter}", hook := nn.Identity())
+        before(getattr(attention, f"{letter}_norm"), lambda x, hook=hook: hook(x.flatten(2)).view_as(x))
+    if hasattr(attention, "q_proj") and attention.q_proj.out_features > attention.o_proj.in_features:
+        expose_gate(attention)
 
 
 def keeping(seen: list[Tensor]) -> Edit:
@@ -103,6 +127,15 @@ def keeping(seen: list[Tensor]) -> Edit:
 
 def before(module: nn.Module, edit: Edit) -> RemovableHandle:
     return module.register_forward_pre_hook(lambda _, args: (edit(args[0]), *args[1:]))
+
+
+def load(model: str, dtype: torch.dtype, **options: Any) -> Any:
+    """FP8 weights are widened as they are loaded, so that no activation is rounded to FP8."""
+    if stored := PretrainedConfig.get_config_dict(model)[0].get("quantization_config"):
+        options["quantization_config"] = FineGrainedFP8Config.from_dict(stored | {"dequantize": True})
+    if dtype == torch.float64:
+        options["experts_implementation"] = "eager"
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options)
 
 
 @dataclass
@@ -172,7 +205,7 @@ class Oracle:
         if config := ouro_config(model):
             self.model, loops = load_ouro(model, dtype), loops or dict(band=None, count=config["total_ut_steps"])
         else:
-            self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="editable")
+            self.model = load(model, dtype, attn_implementation="editable")
         self.model.eval().requires_grad_(False)
         decoder = part(self.model.base_model, "language_model") or self.model.base_model
         if passes := lab_passes(decoder):
@@ -182,14 +215,11 @@ class Oracle:
         self.blocks = part(decoder, "layers", "h")
         self.final_norm = part(decoder, "norm", "ln_f", "final_layer_norm")
         self.layers = len(self.blocks)
-        self.heads = decoder.config.num_attention_heads
-        is_grouped = hasattr(attention_of(self.blocks[0]), "k_proj")
-        self.key_heads = decoder.config.num_key_value_heads if is_grouped else self.heads
+        self.config = decoder.config
+        self.heads = [self.units(("head", layer)) for layer in range(self.layers)]
         self.adapter = adapter
-        for block in self.blocks:
-            for hook in ("hook_q", "hook_k", "hook_v", "pattern"):
-                setattr(attention_of(block), hook, nn.Identity())
-            expose_rotation(attention_of(block))
+        for layer, block in enumerate(self.blocks):
+            (expose_delta_rule if self.has_delta_rule(layer) else expose_attention)(attention_of(block))
         for layer in self.layers_of(adapter) if adapter and adapter.kind == "lora" else []:
             for module, a, b in adapter.updates(self.schedule[layer]):
                 self.blocks[layer].get_submodule(module).register_forward_hook(
@@ -292,17 +322,39 @@ class Oracle:
         rows = self.logprobs(self.ids_before(prompt, answer) + answer_ids[:-1], edits, len(answer_ids))
         return rows[range(len(answer_ids)), answer_ids].sum().item()
 
-    def record(self, prompt: str | list[int], site: str, edits: Mapping[Point, Edit] | None = None) -> list[Tensor]:
-        """The value at `site` for every layer; `resid` has one more, the stream leaving the last block."""
-        seen: list[Tensor] = []
-        keeps = {(site, layer): keeping(seen) for layer in range(self.layers + (site == "resid"))}
+    def record(self, prompt: str | list[int], site: str, edits: Mapping[Point, Edit] | None = None) -> list[Any]:
+        """The value at `site` for every layer, or None where a block lacks it. `resid` has one more, after the last."""
+        seen: list[list[Tensor]] = [[] for _ in range(self.layers + (site == "resid"))]
+        keeps = {(site, layer): keeping(own) for layer, own in enumerate(seen) if self.has((site, layer))}
         self.logprobs(self.ids(prompt) if isinstance(prompt, str) else prompt, {**(edits or {}), **keeps})
-        return [x[0] for x in seen]
+        return [own[0][0] if own else None for own in seen]
 
-    def units(self, site: str, width: int) -> int:
-        """How many heads or neurons a site of this width has."""
-        heads = dict.fromkeys(("q", "pattern", "head"), self.heads) | dict.fromkeys("kv", self.key_heads)
-        return width if site == "neuron" else heads.get(site, 1)
+    def has_delta_rule(self, layer: int) -> bool:
+        return hasattr(self.blocks[layer], "linear_attn")
+
+    def has(self, point: Point) -> bool:
+        site, layer = point
+        return site not in ("gate", "log_decay", "beta") or hasattr(attention_of(self.blocks[layer]), f"hook_{site}")
+
+    def units(self, point: Point) -> int:
+        """How many heads or neurons a site has."""
+        site, layer = point[0].removeprefix("raw_"), point[1]
+        if site in ("resid", "attn", "mid", "mlp"):
+            return 1
+        if not self.has(point):
+            return 0
+        block, mixer = self.blocks[layer], attention_of(self.blocks[layer])
+        if site == "neuron":
+            down = down_projection_of(block)
+            return down.in_features if isinstance(down, nn.Linear) else down.nx
+        if self.has_delta_rule(layer):
+            return mixer.num_k_heads if site in ("q", "k") else mixer.num_v_heads
+        is_grouped = site in ("k", "v") and hasattr(mixer, "k_proj")
+        return self.config.num_key_value_heads if is_grouped else self.config.num_attention_heads
+
+    def cut(self, edges: list[tuple[int, int]], layers: Iterable[int], renormalize: bool) -> dict[Point, Edit]:
+        """The delta rule's weights have no fixed sum, and are never renormalised."""
+        return {("pattern", at): cut_edges(edges, renormalize and not self.has_delta_rule(at)) for at in layers}
 
     @contextmanager
     def hooked(self, edits: Mapping[Point, Edit]) -> Iterator[None]:
@@ -322,20 +374,17 @@ class Oracle:
         if site == "head":
             return [before(output_of(block), edit)]
         if site == "neuron":
-            return [before(part(block.mlp, "down_proj", "c_proj", "dense_4h_to_h"), edit)]
+            return [before(down_projection_of(block), edit)]
         if site == "mid":
             entering: list[Tensor] = []
             added = self._hooks(("attn", layer), lambda out: edit(entering[-1] + out) - entering[-1])
             return [before(block, keeping(entering)), *added]
         post_norm = hasattr(block, "post_feedforward_layernorm")
         module = {
-            "q": attention_of(block).hook_q,
-            "k": attention_of(block).hook_k,
-            "v": attention_of(block).hook_v,
             "pattern": attention_of(block).pattern,
             "attn": block.post_attention_layernorm if post_norm else output_of(block),
             "mlp": block.post_feedforward_layernorm if post_norm else block.mlp,
-        }[site]
+        }.get(site) or getattr(attention_of(block), f"hook_{site}")
         return [module.register_forward_hook(lambda _module, _args, out: edit(out))]
 
 
@@ -381,11 +430,11 @@ def cut_edges(edges: list[tuple[int, int]], renormalize: bool) -> Edit:
 
 
 def silence(chosen: list[int], units: int) -> Edit:
-    """Zero some of a site's heads or neurons; -1 units is one for each number."""
+    """Zero some of a site's heads or neurons."""
 
     def edit(x: Tensor) -> Tensor:
         x = x.clone()
-        by_unit(x[0], x.shape[-1] if units < 0 else units)[:, chosen] = 0
+        by_unit(x[0], units)[:, chosen] = 0
         return x
 
     return edit

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::common::*;
 
 const SMALL: &str = "--max-depth 2 --batch 2 --steps 3 --lr 0.02 --kl 0 --n 3";
-const WITH_PEFT: [&str; 3] = ["llama", "gpt2", "gpt_neox"];
+const WITH_PEFT: [&str; 5] = ["llama", "gpt2", "gpt_neox", "qwen3_5", "qwen3_next"];
 
 fn families() -> impl Iterator<Item = &'static str> {
     FAMILIES.into_iter().filter(|&family| family != "gemma3")
@@ -107,7 +107,7 @@ fn the_default_learning_rate_follows_the_kind_of_the_adapter_that_is_given() {
 fn in_every_precision_each_kinds_gradient_is_near_that_in_f32() {
     const GAP: Tolerance = Tolerance { f32: 5e-5, split: 2e-4, bf16: 0.08 };
     for (family, options) in families_in_every_precision() {
-        if !["llama", "gpt_neox", "ouro"].contains(&family) {
+        if !["llama", "gpt_neox", "ouro", "qwen3_5"].contains(&family) {
             continue;
         }
         let gradients = |model: &Model| -> Vec<Vec<f32>> {

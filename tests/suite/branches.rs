@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use crate::common::*;
 
 pub const LENGTH: usize = 14;
-pub const KINDS: [SiteKind; 12] = [
+pub const KINDS: [SiteKind; 15] = [
     SiteKind::Resid,
     SiteKind::Attn,
     SiteKind::Mlp,
@@ -19,6 +19,9 @@ pub const KINDS: [SiteKind; 12] = [
     SiteKind::Neuron,
     SiteKind::RawQ,
     SiteKind::RawK,
+    SiteKind::Gate,
+    SiteKind::LogDecay,
+    SiteKind::Beta,
 ];
 
 /// What an edit does, at which kind of site, layer and positions.
@@ -43,20 +46,27 @@ pub fn sites(model: &Model) -> Vec<Site> {
 
 /// The width of an edit whose last position is this.
 pub fn width(model: &Model, site: Site, last: usize) -> usize {
-    site.kind().width(model.architecture()) * if site.kind() == SiteKind::Pattern { last + 1 } else { 1 }
+    site.width(model.architecture()) * if site.kind() == SiteKind::Pattern { last + 1 } else { 1 }
+}
+
+/// The site of that kind and layer, or the layer's keys if the model has no such site.
+pub fn site_in(model: &Model, kind: usize, layer: usize) -> Site {
+    Some(KINDS[kind].at(layer)).filter(|site| sites(model).contains(site)).unwrap_or(Site::K(layer))
 }
 
 pub fn edit(model: &Model, (action, kind, layer, positions): &Recipe, donor: Run, mode: CutMode) -> Edit {
-    let site = Some(KINDS[*kind].at(*layer)).filter(|site| sites(model).contains(site)).unwrap_or(Site::K(*layer));
+    let site = site_in(model, *kind, *layer);
+    let has_no_mass = mode == CutMode::MassMatched && !model.architecture().delta_layers().is_empty();
+    let mode = if has_no_mass { CutMode::Renormalize } else { mode };
     let at = positions.clone();
     let small = (kind + positions[0]) % 4;
     let width = width(model, site, *positions.iter().max().unwrap());
     match action {
         0 => Edit::replace(site, at, donor),
-        1 => Edit::replace_units(site, &[small % site.kind().units(model.architecture())], at, donor),
+        1 => Edit::replace_units(site, &[small % site.units(model.architecture())], at, donor),
         // A pattern takes no weight on a later position.
         2 if site.kind() == SiteKind::Pattern => {
-            let keys = width / model.architecture().heads;
+            let keys = width / site.units(model.architecture());
             Edit::add(site, at, (0..width).map(|i| if i % keys < 2 { (i as f32).sin() } else { 0.0 }).collect())
         }
         6 if site.kind() == SiteKind::Pattern => Edit::map(site, at, |x| x.broadcast_mul(&x.max_keepdim(0)?)),
@@ -84,11 +94,11 @@ fn unshared(batch: &mut Batch, tokens: &[u32], edits: Vec<Edit>) -> Run {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_branch_equals_a_full_recomputation(
-        family in prop::sample::select(&["gpt2", "qwen3", "olmo3", "gemma3_text", "gemma2", "gpt_neox", "olmoe"][..]),
+        family in prop::sample::select(&["gpt2", "qwen3", "olmo3", "gemma3_text", "gemma2", "gpt_neox", "olmoe", "qwen3_5", "qwen3_next", "olmo_hybrid"][..]),
         options in prop::sample::select(engines()),
         mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
         (tokens, others) in (prompt(), prompt()),
@@ -126,13 +136,14 @@ proptest! {
     /// A batch that reads one site alone leaves out every row that it can, and a metric's pass leaves out none.
     #[test]
     fn a_lone_read_equals_the_same_read_among_all_the_others(
+        family in prop::sample::select(&["olmo3", "qwen3_5"][..]),
         options in prop::sample::select(engines()),
         (tokens, others) in (prompt(), prompt()),
         (own, donors) in (recipes(3), recipes(1)),
         held in prop::collection::vec((0..4usize, prop::collection::vec(0..LENGTH, 1..20)), 0..3),
         (kind, layer, position) in (0..KINDS.len(), 0..4usize, 0..LENGTH),
     ) {
-        let model = load(&fixture("olmo3"), &options);
+        let model = load(&fixture(family), &options);
         let read = |is_alone: bool| {
             let mut batch = model.batch();
             let [run, donor] = [&tokens, &others].map(|tokens| batch.prompt(tokens).unwrap());
@@ -141,7 +152,7 @@ proptest! {
             let mut edits: Vec<Edit> = own.iter().map(|recipe| edit(&model, recipe, donor, CutMode::Drop)).collect();
             edits.splice(1..1, holds);
             let run = batch.branch(run, edits).unwrap();
-            let read = batch.record(run, KINDS[kind].at(layer), [position]).unwrap();
+            let read = batch.record(run, site_in(&model, kind, layer), [position]).unwrap();
             let logits = (!is_alone).then(|| batch.logits(run, LENGTH - 1, &[5, 6]).unwrap());
             let metric = batch.metric(run, Metric::Margin { position: LENGTH - 1, answer: 5, foil: 6 }).unwrap();
             if !is_alone {
@@ -183,11 +194,11 @@ proptest! {
 
 #[test]
 fn a_small_budget_splits_the_batch_and_changes_no_number() {
-    for portable in [false, true] {
+    for (family, portable) in [("qwen3", false), ("qwen3", true), ("qwen3_5", false)] {
         let scores = |memory: u64| {
             let mut options = options(Device::Cpu, portable);
             options.memory = Some(memory);
-            let model = load(&fixture("qwen3"), &options);
+            let model = load(&fixture(family), &options);
             let (mut batch, mut reads) = (model.batch(), Vec::new());
             for index in 0..60 {
                 let run = batch.prompt(&(0..30).map(|at| 1 + (at * index) % 97).collect::<Vec<_>>()).unwrap();

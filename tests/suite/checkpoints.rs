@@ -38,7 +38,7 @@ fn a_bad_config_names_its_key() {
 }
 
 #[test]
-fn bad_experts_caps_and_rotary_shares_name_their_key() {
+fn bad_experts_caps_rotary_shares_and_delta_rules_name_their_key() {
     let cases = [
         ("qwen3_moe", "num_experts_per_tok", json!(6), "only 5 experts"),
         ("qwen3_moe", "moe_intermediate_size", json!(17), "mlp.experts.0.gate_proj.weight"),
@@ -55,6 +55,13 @@ fn bad_experts_caps_and_rotary_shares_name_their_key() {
         ("smollm3", "no_rope_layers", json!([1, 0]), "2 entries for 4 blocks"),
         // The list marks every block, and is not one of blocks' numbers.
         ("smollm3", "no_rope_layers", json!([3, 7, 11, 15]), "neither 0 nor 1"),
+        ("qwen3_next", "model_type", json!("qwen4"), "four residual streams"),
+        ("qwen3_next", "linear_num_value_heads", json!(5), "not a multiple of `linear_num_key_heads` (2)"),
+        ("qwen3_next", "linear_key_head_dim", json!(9), "linear_attn.in_proj_qkvz.weight"),
+        ("qwen3_next", "linear_conv_kernel_dim", json!(3), "linear_attn.conv1d.weight"),
+        ("qwen3_next", "shared_expert_intermediate_size", json!(8), "shared_expert.gate_proj.weight"),
+        ("olmo_hybrid", "layer_types", json!(vec!["sliding_attention"; 4]), "\"sliding_attention\""),
+        ("olmo_hybrid", "layer_types", json!(vec!["full_attention"; 4]), "layers.0."),
     ];
     for (family, key, value, message) in cases {
         with_config(family, |config| config[key] = value).refuses(REACH, &[message]);

@@ -1,6 +1,8 @@
 //! `logits`, `paths`, `circuit`, `attention` and the newer options of `patch` and `ablate`, against one another and in every
 //! kernel set. tests/reference checks each against transformers.
 
+use std::ops::Range;
+
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -9,8 +11,10 @@ const PAIRS: &str = "clean,corrupt,answer,foil\n\
     K = bear; T = cat; then print(K) now,K = egg; T = dog; then print(K) now,bear,egg\n\
     cat = T; print(T),dog = T; print(T),cat,dog\n\
     M = T; K = bear; print(K),M = T; K = egg; print(K),bear,egg\n";
-const WITH_EDGES: [&str; 9] =
-    ["gpt2", "llama", "mistral", "smollm3", "qwen2", "qwen3", "olmo", "gpt_neox", "qwen3_moe"];
+/// Every family but Ouro, which has no graph, and those whose blocks another here repeats.
+fn with_edges() -> impl Iterator<Item = &'static str> {
+    FAMILIES.into_iter().filter(|family| !["ouro", "gemma3", "olmo2", "qwen3_5_moe_text"].contains(family))
+}
 
 fn desk() -> Desk {
     let desk = Desk::new();
@@ -45,9 +49,7 @@ fn scores(desk: &Desk, folder: &str) -> Vec<(String, f32)> {
 #[test]
 fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
     let desk = desk();
-    for (family, kernels) in
-        WITH_EDGES.iter().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k)))
-    {
+    for (family, kernels) in with_edges().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k))) {
         for (edges, side, adapter) in
             [(0, "corrupt", ""), (9999, "clean", ""), (0, "corrupt", "--adapter @adapter.safetensors")]
         {
@@ -58,25 +60,42 @@ fn with_all_edges_a_circuit_is_the_clean_run_and_with_none_the_corrupt_one() {
     }
 }
 
-/// By the chain rule, a source's edges add up to its whole effect.
+/// By the chain rule, a source's edges add up to its whole effect. Under a post-norm a head has another way to act,
+/// through the divisor, so there this holds for the MLPs.
 #[test]
-fn edge_scores_add_up_to_the_gradients_estimates_of_heads() {
+fn edge_scores_add_up_to_the_gradients_estimates_of_their_sources() {
     let desk = desk();
-    for (family, kernels) in
-        WITH_EDGES.iter().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k)))
-    {
+    for (family, kernels) in with_edges().flat_map(|family| own_kernel_sets().into_iter().map(move |k| (family, k))) {
         let flags = format!("--model @{family} --pairs pairs.csv --adapter @adapter.safetensors {kernels}");
         let circuit = desk.json(&format!("circuit {flags} --steps 0 --no-curve --out c --force"));
-        let patch = desk.json(&format!("patch {flags} --site head --method gradient --direction corrupt --check 0"));
-        let change = flat(&circuit["clean"])[0] - flat(&circuit["corrupt"])[0];
+        let has_post_norm = circuit["held_fixed"] == "post_norm_divisor";
+        assert_eq!(has_post_norm, family.starts_with("gemma") || ["olmo3", "olmo_hybrid"].contains(&family));
         let scores = scores(&desk, "c");
-        let of_head = |index: usize| {
-            let own = scores.iter().filter(|(name, _)| name.starts_with(&format!("a{}.h{}->", index / 4, index % 4)));
-            -own.map(|(_, score)| score).sum::<f32>()
+        let site = if has_post_norm { "mlp" } else { "head" };
+        let patch = desk.json(&format!("patch {flags} --site {site} --method gradient --direction corrupt --check 0"));
+        // The mean over pairs of what corrupting some of a block's cells costs.
+        let estimate = |block: usize, cells: Range<usize>| {
+            let of_pair = |pair: &Value| {
+                let own = flat(&pair["effect"][block]).into_iter().skip(cells.start).take(cells.len());
+                own.sum::<f32>() * flat(&pair["change"])[0]
+            };
+            mean(&list(&patch["pairs"]).iter().map(of_pair).collect::<Vec<_>>())
         };
-        let expected: Vec<f32> = flat(&patch["pooled"]).iter().map(|effect| effect * change).collect();
+        let mut expected = Vec::new();
+        for block in 0..4 {
+            let heads = 0..flat(&patch["pooled"][block]).len();
+            match has_post_norm {
+                true => expected.push((format!("m{block}->"), estimate(block, 0..usize::MAX))),
+                false => expected.extend(heads.map(|h| (format!("a{block}.h{h}->"), estimate(block, h..h + 1)))),
+            }
+        }
+        let of_source = |source: &String| {
+            -scores.iter().filter(|(name, _)| name.starts_with(source)).map(|(_, score)| score).sum::<f32>()
+        };
+        let (found, expected): (Vec<f32>, Vec<f32>) =
+            expected.iter().map(|(source, gain)| (of_source(source), gain)).unzip();
         assert!(expected.iter().any(|gain| gain.abs() > 0.01), "{flags}");
-        assert_close(&(0..16).map(of_head).collect::<Vec<_>>(), &expected, 2e-4, &flags);
+        assert_close(&found, &expected, 2e-4, &flags);
     }
 }
 
@@ -108,7 +127,7 @@ fn every_kernel_set_and_budget_gives_the_same_circuit_paths_and_patterns() {
             flat(&each(&ablate["conditions"], "margins")),
         ]
     };
-    for family in ["mistral", "gpt_neox"] {
+    for family in ["mistral", "gpt_neox", "olmo_hybrid"] {
         let expected = found(family, "");
         for how in kernel_sets().into_iter().skip(1).chain(["--memory 52MB"]) {
             found(family, how).iter().zip(&expected).for_each(|(own, expected)| assert_close(own, expected, 1e-3, how));
@@ -157,9 +176,7 @@ fn the_last_blocks_paths_to_the_logits_are_its_heads_whole_effects() {
 #[test]
 fn a_family_that_a_method_cannot_treat_exactly_is_refused_by_name() {
     let desk = desk();
-    for family in FAMILIES.iter().filter(|family| !WITH_EDGES.contains(family)) {
-        desk.refuses(&format!("circuit --model @{family} --pairs pairs.csv"), &[family, "no exact graph", "`paths`"]);
-    }
+    desk.refuses("circuit --model @ouro --pairs pairs.csv", &["ouro", "no exact graph", "`paths`"]);
     desk.refuses("patch --model @gpt_neox --pairs pairs.csv --site mid", &["gpt_neox", "no `mid`"]);
     desk.refuses("patch --model @olmoe --pairs pairs.csv --site neuron", &["olmoe", "experts"]);
     desk.refuses("ablate --model @olmoe --pairs pairs.csv --neurons 1.1", &["--neurons 1.1", "olmoe"]);

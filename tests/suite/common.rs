@@ -9,7 +9,7 @@ use chainprobe::checkpoint::Checkpoint;
 use chainprobe::engine::{Adapter, Device, Dtype, Kernels, Model, Options, Tensor};
 use serde_json::Value;
 
-pub const FAMILIES: [&str; 16] = [
+pub const FAMILIES: [&str; 20] = [
     "gpt2",
     "llama",
     "mistral",
@@ -26,7 +26,15 @@ pub const FAMILIES: [&str; 16] = [
     "olmoe",
     "ouro",
     "smollm3",
+    "qwen3_5",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "olmo_hybrid",
 ];
+/// In each of these, blocks 0, 1 and 3 have the gated delta rule.
+pub const HYBRIDS: [&str; 4] = ["qwen3_5", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"];
+/// In these, bf16 or a small step sends some token to another expert. `hybrids.rs` tries them with every expert chosen.
+pub const WITH_SHARED_EXPERT: [&str; 2] = ["qwen3_5_moe_text", "qwen3_next"];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
 pub const PAIR_FLAGS: &str = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer bear --foil egg";
@@ -75,6 +83,11 @@ fn cpu_in_bf16() -> Option<Options> {
     None
 }
 
+/// Olmo Hybrid's fixture magnifies bf16's rounding too much for a comparison to mean anything.
+pub fn suits_bf16(family: &str) -> bool {
+    family != "olmo_hybrid" && !WITH_SHARED_EXPERT.contains(&family)
+}
+
 /// Each family on each of [`engines`], in bf16 on the CPU's own kernels, and in `split` and bf16 on the CUDA kernels.
 pub fn families_in_every_precision() -> Vec<(&'static str, Options)> {
     let mut all = engines();
@@ -87,7 +100,7 @@ pub fn families_in_every_precision() -> Vec<(&'static str, Options)> {
     // In OLMoE's fixture, this rounding sends one token of block 1 to another expert. Qwen's fixture covers the experts.
     let on_cpu =
         FAMILIES.into_iter().filter(|&family| family != "olmoe").filter_map(|family| Some((family, cpu_in_bf16()?)));
-    on_all.chain(on_cpu).collect()
+    on_all.chain(on_cpu).filter(|(family, options)| options.dtype != Some(Dtype::Bf16) || suits_bf16(family)).collect()
 }
 
 /// Tolerances for [`assert_close`]. Those of `split` and bf16 are about twice the largest gap under emulation.
@@ -99,11 +112,13 @@ pub struct Tolerance {
 
 impl Tolerance {
     pub fn of(&self, family: &str, options: &Options) -> f32 {
-        // Gemma's fixtures and Ouro's, which norm each part's output, magnify rounding.
-        let magnified = if family.starts_with("gemma") || family == "ouro" { 5.0 } else { 1.0 };
+        // Gemma's fixtures and Ouro's norm each part's output, and the hybrids each head's. That magnifies rounding.
+        let is_hybrid = HYBRIDS.contains(&family);
+        let magnified = if family.starts_with("gemma") || family == "ouro" || is_hybrid { 5.0 } else { 1.0 };
         match options.dtype {
             Some(Dtype::Split) => magnified * self.split,
             Some(Dtype::Bf16) => magnified * self.bf16,
+            _ if is_hybrid => 3.0 * self.f32,
             _ => self.f32,
         }
     }

@@ -6,10 +6,10 @@ use crate::common::*;
 
 const EDGES: [(usize, usize); 9] =
     [(10, 4), (10, 6), (10, 7), (14, 0), (14, 9), (14, 11), (14, 14), (18, 14), (18, 17)];
-const LOGPROBS: Tolerance = Tolerance { f32: 1e-5, split: 1.2e-5, bf16: 0.01 };
+pub const LOGPROBS: Tolerance = Tolerance { f32: 1e-5, split: 1.2e-5, bf16: 0.01 };
 const ACTIVATIONS: Tolerance = Tolerance { f32: 1e-5, split: 2e-5, bf16: 0.03 };
 
-fn last_logprobs(model: &Model, count: usize) -> Vec<f32> {
+pub fn last_logprobs(model: &Model, count: usize) -> Vec<f32> {
     let (mut batch, ids) = (model.batch(), model.tokenizer().ids(CLEAN).unwrap());
     let (run, all) = (batch.prompt(&ids).unwrap(), (0..model.architecture().vocabulary as u32).collect::<Vec<_>>());
     let reads: Vec<_> =
@@ -88,10 +88,12 @@ fn every_edit_matches_transformers() {
             ("mass-matched", corrupt, Edit::cut(1..3, EDGES, CutMode::MassMatched)),
             ("adapted", clean, Edit::adapt(&adapter())),
         ];
+        let cases = cases.into_iter().filter(|(name, ..)| *name != "mass-matched" || !HYBRIDS.contains(&family));
         let reads = cases.map(|(name, base, edit)| {
             let run = batch.branch(base, [edit]).unwrap();
             (name, batch.predict(run, length - 1, &all).unwrap())
         });
+        let reads: Vec<_> = reads.collect();
         let results = model.run(&batch).unwrap();
         for (name, read) in reads {
             assert_close(
@@ -144,8 +146,9 @@ fn chosen_logits_differ_as_the_log_probabilities_do() {
 
 #[test]
 fn bf16_arithmetic_stays_near_f32() {
+    let steady = FAMILIES.iter().filter(|family| suits_bf16(family));
     for (family, mut options) in
-        FAMILIES.iter().flat_map(|family| engines().into_iter().skip(1).map(move |options| (family, options)))
+        steady.flat_map(|family| engines().into_iter().skip(1).map(move |options| (family, options)))
     {
         options.dtype = Some(Dtype::Bf16);
         assert_close(&last_logprobs(&load(&fixture(family), &options), 3), &expected(family)["logprobs"], 0.03, family);

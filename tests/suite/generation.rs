@@ -44,7 +44,7 @@ fn runs(model: &Model, batch: &mut Batch) -> Vec<Run> {
 
 #[test]
 fn under_any_edit_the_cache_gives_what_whole_passes_do() {
-    for family in ["gpt2", "olmo3", "gpt_neox", "qwen3_moe", "ouro"] {
+    for family in ["gpt2", "olmo3", "gpt_neox", "qwen3_moe", "ouro", "qwen3_next", "olmo_hybrid"] {
         let exact = model(family);
         let expected: Vec<Vec<u32>> = (0..9)
             .map(|which| {
@@ -65,10 +65,14 @@ fn under_any_edit_the_cache_gives_what_whole_passes_do() {
 
 #[test]
 fn neither_the_budget_nor_another_texts_end_changes_a_text() {
+    ["olmo3", "qwen3_5"].into_iter().for_each(check_budgets_and_ends);
+}
+
+fn check_budgets_and_ends(family: &str) {
     let write = |memory: u64, decoding: &Decoding| {
         let mut options = options(Device::Cpu, false);
         options.memory = Some(memory);
-        let model = load(&fixture("olmo3"), &options);
+        let model = load(&fixture(family), &options);
         let mut batch = model.batch();
         let prompts = (0..40).map(|i| (0..5 + i).map(|at| 1 + (at * i + i) % 89).collect::<Vec<u32>>());
         let runs: Vec<Run> = prompts.map(|prompt| batch.prompt(&prompt).unwrap()).collect();

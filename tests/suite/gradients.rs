@@ -47,7 +47,9 @@ fn both_losses_and_their_gradients_match_pytorch() {
 fn a_b_and_s_match_finite_differences() {
     const STEP: f32 = 2e-3;
     // The clipped projections of OLMo and OLMoE have kinks, which finite differences cannot follow.
-    let smooth = FAMILIES.iter().filter(|&&family| !["olmo", "olmoe"].contains(&family));
+    let smooth = FAMILIES
+        .iter()
+        .filter(|&&family| !["olmo", "olmoe"].contains(&family) && !WITH_SHARED_EXPERT.contains(&family));
     for (family, options) in smooth.flat_map(|family| engines().into_iter().map(move |options| (family, options))) {
         let model = load(&fixture(family), &options);
         let exact = gradients(&model, &adapter());
@@ -77,12 +79,14 @@ fn recomputing_blocks_under_a_small_budget_gives_the_same_gradient() {
     let examples: Vec<Example> = (0..24)
         .map(|i| Example { prompt: (0..25).map(|at| 1 + (at * i + i) % 89).collect(), answer: vec![i + 1, 7] })
         .collect();
-    let gradient = |memory: u64| {
+    let gradient = |family: &str, memory: u64| {
         let mut options = options(Device::Cpu, false);
         options.memory = Some(memory);
-        load(&fixture("olmo3"), &options).answer_gradient(&adapter(), &examples).unwrap()
+        load(&fixture(family), &options).answer_gradient(&adapter(), &examples).unwrap()
     };
-    let (tight, roomy) = (gradient(49_500_000), gradient(2_000_000_000));
-    assert_close(&tight.parameters, &roomy.parameters, 1e-5, "gradient");
-    assert!((tight.loss - roomy.loss).abs() < 1e-5 && tight.correct == roomy.correct);
+    for family in ["olmo3", "qwen3_5"] {
+        let (tight, roomy) = (gradient(family, 49_500_000), gradient(family, 2_000_000_000));
+        assert_close(&tight.parameters, &roomy.parameters, 1e-5, family);
+        assert!((tight.loss - roomy.loss).abs() < 1e-5 && tight.correct == roomy.correct);
+    }
 }

@@ -240,7 +240,7 @@ fn heads_alone_cut_no_edges_and_their_controls_are_other_heads_of_the_same_block
 
 #[test]
 fn strides_match_transformers_attention_weights() {
-    for family in ["gpt2", "olmo3", "gemma3_text"] {
+    for family in ["gpt2", "olmo3", "gemma3_text", "qwen3_5"] {
         let result = Desk::new().json(&format!("strides --model @{family} --programs @strides.jsonl"));
         // `[program][block][head][stride]`
         let each = &expected(family)["strides"];
@@ -251,7 +251,10 @@ fn strides_match_transformers_attention_weights() {
             1e-5,
             family,
         );
-        for (block, stride) in (0..4).flat_map(|block| (0..3).map(move |stride| (block, stride))) {
+        // The delta rule's heads are picked by their shares.
+        for (block, stride) in
+            (0..4).filter(|_| !HYBRIDS.contains(&family)).flat_map(|block| (0..3).map(move |stride| (block, stride)))
+        {
             let (best, at) = (&result["best"][block][stride], |head: usize| (block * 4 + head) * 3 + stride);
             let head = best["head"].as_u64().unwrap() as usize;
             assert!((0..4).all(|other| first[at(other)] <= first[at(head)] + 1e-6));

@@ -38,6 +38,36 @@ fn attention_weights_of_long_prompts_fit_the_budget_or_are_refused() {
     assert!(runs_within_budget(&desk, &format!("patch --site pattern {}", pair(1000, 3))));
 }
 
+/// A state for each token would take 260 MB in each block of this model, and its attention weights 16 MB for each head.
+#[test]
+fn the_delta_rule_keeps_no_state_for_each_token_forward_or_backward() {
+    let desk = Desk::new();
+    desk.copy("qwen3_next", "m");
+    desk.edit_json("m/config.json", |config| {
+        [config["linear_num_key_heads"], config["linear_num_value_heads"]] = [1, 2].map(|n| json!(n));
+        [config["linear_key_head_dim"], config["linear_value_head_dim"]] = [128, 128].map(|n| json!(n));
+    });
+    let mut weights = tensors(desk.path("m/model.safetensors"));
+    for (name, weight) in &mut weights {
+        let shape: &[usize] = match name.split_once("linear_attn.").map(|(_, own)| own) {
+            Some("in_proj_qkvz.weight") => &[768, 40],
+            Some("in_proj_ba.weight") => &[4, 40],
+            Some("conv1d.weight") => &[512, 1, 4],
+            Some("norm.weight") => &[128],
+            Some("out_proj.weight") => &[40, 256],
+            Some(_) => &[2],
+            None => continue,
+        };
+        let wave = (0..shape.iter().product()).map(|i: usize| 0.1 * (i as f32).powf(1.1).sin());
+        *weight = candle_core::Tensor::from_vec(wave.collect(), shape, weight.device()).unwrap();
+    }
+    candle_core::safetensors::save(&weights, desk.path("m/model.safetensors")).unwrap();
+    let long = " cat".repeat(2000);
+    let pair = format!("--clean 'K bear{long}' --corrupt 'K egg{long}' --answer bear --foil egg");
+    assert!(runs_within_budget(&desk, &format!("generate --tokens 4 --prompt '{long}'")));
+    assert!(runs_within_budget(&desk, &format!("patch --site beta --by head --method gradient --check 1 {pair}")));
+}
+
 #[test]
 fn a_long_pair_late_in_a_file_is_refused_before_any_is_patched() {
     let desk = Desk::new();

@@ -3,7 +3,7 @@
 use chainprobe::engine::{Batch, CutMode, Device, Edit, Metric, Model, Run, Site, SiteKind};
 use proptest::prelude::*;
 
-use crate::branches::{KINDS, LENGTH, edit, prompt, recipes, sites, width};
+use crate::branches::{KINDS, LENGTH, edit, prompt, recipes, site_in, sites, width};
 use crate::common::*;
 
 const VALUE: Tolerance = Tolerance { f32: 2e-5, split: 4e-5, bf16: 0.05 };
@@ -49,16 +49,19 @@ fn cases(model: &Model, batch: &mut Batch) -> Vec<(&'static str, Run, Metric)> {
         Edit::replace(Site::Resid(2), [15], clean),
         Edit::zero_heads(2, [0, 3]),
     ]);
-    vec![
+    let mut cases = vec![
         ("clean", clean, margin.clone()),
         ("corrupt", corrupt, margin.clone()),
         ("edited", edited, margin.clone()),
         ("renormalized", branch(cut(CutMode::Renormalize)), margin.clone()),
         ("dropped", branch(cut(CutMode::Drop)), margin.clone()),
-        ("mass-matched", branch(cut(CutMode::MassMatched)), margin),
         ("cross-entropy", clean, Metric::CrossEntropy { position: 9, tokens: ids(CLEAN)[10..14].to_vec() }),
         ("divergence", edited, Metric::Divergence { positions: 16..last + 1, reference: clean }),
-    ]
+    ];
+    if model.architecture().delta_layers().is_empty() {
+        cases.push(("mass-matched", branch(cut(CutMode::MassMatched)), margin));
+    }
+    cases
 }
 
 #[test]
@@ -92,8 +95,9 @@ fn every_sites_gradient_matches_autograd_in_branches_and_through_cut_edges() {
 fn every_sites_gradient_matches_finite_differences() {
     const STEP: f32 = 1e-3;
     // OLMo's clipped projections have kinks, which finite differences cannot follow.
-    for (family, options) in
-        ["gpt2", "qwen3", "olmo3", "gpt_neox"].iter().flat_map(|f| engines().into_iter().map(move |o| (f, o)))
+    for (family, options) in ["gpt2", "qwen3", "olmo3", "gpt_neox", "qwen3_5"]
+        .iter()
+        .flat_map(|f| engines().into_iter().map(move |o| (f, o)))
     {
         let model = load(&fixture(family), &options);
         let mut batch = model.batch();
@@ -121,8 +125,11 @@ fn every_sites_gradient_matches_finite_differences() {
         for &(name, site, position, gradient, up, down) in &asked {
             let mut gradient = results.get(gradient).unwrap().clone();
             if site.kind() == SiteKind::Pattern {
-                gradient =
-                    gradient.reshape((model.architecture().heads, ())).unwrap().narrow(1, 0, position + 1).unwrap();
+                gradient = gradient
+                    .reshape((site.units(model.architecture()), ()))
+                    .unwrap()
+                    .narrow(1, 0, position + 1)
+                    .unwrap();
             }
             let found = along(&numbers(&gradient), &wave_up_to(position, site, &model))[0];
             let difference = (results.get(up).unwrap().value - results.get(down).unwrap().value) as f32 / (2.0 * STEP);
@@ -135,17 +142,18 @@ fn every_sites_gradient_matches_finite_differences() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 100, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 150, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_gradient_does_not_depend_on_what_else_is_in_its_batch_or_on_the_budget(
+        family in prop::sample::select(&["olmo3", "qwen3_5"][..]),
         options in prop::sample::select(engines()),
         mode in prop::sample::select(&[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched][..]),
         (tokens, others) in (prompt(), prompt()),
         own in recipes(3),
         (kind, layer, position) in (0..KINDS.len(), 0..4usize, 0..LENGTH),
     ) {
-        let site = KINDS[kind].at(layer);
+        let site = site_in(&crate::common::model(family), kind, layer);
         let margin = Metric::Margin { position: LENGTH - 1, answer: 5, foil: 6 };
         let ask = |model: &Model, batch: &mut Batch, tokens: &[u32], positions: Vec<usize>| {
             let donor = batch.prompt(&others).unwrap();
@@ -156,15 +164,16 @@ proptest! {
         };
 
         // Alone, at every position, with every block's activations kept.
-        let model = crate::common::model("olmo3");
+        let model = crate::common::model(family);
         let mut batch = model.batch();
         let Some(read) = ask(&model, &mut batch, &tokens, (0..LENGTH).collect()) else { return Ok(()) };
         let expected = numbers(&model.run(&batch).unwrap().get(read).unwrap().get(position).unwrap());
 
         // Among its twin, its donor and a prompt that differs only in its last token, all with gradients of their own.
         let mut options = options;
-        options.memory = Some(if options.device == Device::Cpu { 50_300_000 } else { 502_000_000 });
-        let model = load(&fixture("olmo3"), &options);
+        let least = if family == "olmo3" { 50_300_000 } else { 51_000_000 };
+        options.memory = Some(if options.device == Device::Cpu { least } else { 502_000_000 });
+        let model = load(&fixture(family), &options);
         let mut batch = model.batch();
         let read = ask(&model, &mut batch, &tokens, vec![position]).unwrap();
         for neighbour in [tokens.clone(), others.clone(), [&tokens[..LENGTH - 1], &[9]].concat()] {

@@ -31,7 +31,7 @@ fn models_lists_the_aliases_and_what_is_cached() {
     let models = desk.json("models");
     let cached: Vec<&str> =
         list(&models).iter().filter(|model| model["cached"] == true).map(|model| text(&model["alias"])).collect();
-    assert_eq!((list(&models).len(), cached), (30, vec!["gpt2"]));
+    assert_eq!((list(&models).len(), cached), (40, vec!["gpt2"]));
     assert_eq!(desk.json("lens --model GPT2 --prompt K")["run"]["model"]["id"], "openai-community/gpt2");
 }
 
