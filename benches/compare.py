@@ -35,7 +35,7 @@ CASES = {
     "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
     " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
-    "hybrid-reach": "reach --model hybrid --n 8",
+    "hybrid-reach": "reach --model hybrid --n 16",
     "hybrid-trace": "trace --model hybrid --change pointer --depth 3 --level 2 --keep all --n 1",
     "hybrid-train": "train --model hybrid --layer 8 --steps 2 --kl 0 --no-eval --programs programs.jsonl --in-order",
 }

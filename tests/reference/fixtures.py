@@ -276,7 +276,7 @@ def write_multimodal_gemma():
 
 
 def write_fp8():
-    """Qwen3-Next's fixture in FP8, with the log-probabilities that transformers gives once it has widened the weights."""
+    """Qwen3-Next's fixture in FP8, with what transformers computes once it has widened the weights."""
     own = shutil.ignore_patterns("config.old.json", "adapters.*", "expected.*", "gradients.*", "mixers.*")
     folder = shutil.copytree(FIXTURES / "qwen3_next", FIXTURES / "fp8", ignore=own)
     make_fp8(folder)

@@ -1,4 +1,4 @@
-"""Write each hybrid fixture's mixers.safetensors, for tests/suite/hybrids.rs: every site inside the mixers, on long prompts.
+"""Write each hybrid fixture's mixers.safetensors, for tests/suite/hybrids.rs: the mixers' sites on long prompts.
 
     python tests/reference/mixers.py
 

@@ -5,6 +5,7 @@ mod gemm;
 mod operands;
 mod recurrence;
 mod simd;
+mod strip;
 
 use std::mem::MaybeUninit;
 

@@ -7,89 +7,14 @@
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::simd::{dot, inlined, widely_vectorised};
+use super::simd::{dot, inlined, vectorised};
+use super::strip::{Row, STRIP, ZEROS, read, write, write_and_read};
 use super::{shaped_like, with_all_numbers, zeros};
 use crate::Result;
 use crate::backend::{Qkv, Rates, Recurred};
 use crate::checkpoint::DeltaRule;
 use crate::layout::NONE;
 use crate::recurrence::{Recurrence, Step};
-
-/// The columns of a strip.
-const STRIP: usize = 32;
-
-/// One row of a strip. In a state's last strip it may be padded with zeros.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Row([f32; STRIP]);
-
-const ZEROS: Row = Row([0.0; STRIP]);
-
-impl Row {
-    /// The part of a vector that lies in the strip whose first column is `first`.
-    #[inline(always)]
-    fn of(vector: &[f32], first: usize) -> Self {
-        let part = &vector[first..];
-        part.first_chunk()
-            .map_or_else(|| Self(std::array::from_fn(|i| part.get(i).copied().unwrap_or(0.0))), |whole| Self(*whole))
-    }
-
-    #[inline(always)]
-    fn store(self, vector: &mut [f32], first: usize) {
-        let part = &mut vector[first..];
-        match part.first_chunk_mut() {
-            Some(whole) => *whole = self.0,
-            None => part.copy_from_slice(&self.0[..part.len()]),
-        }
-    }
-
-    #[inline(always)]
-    fn times(mut self, factor: f32) -> Self {
-        for x in &mut self.0 {
-            *x *= factor;
-        }
-        self
-    }
-
-    /// `self + factor · other`.
-    #[inline(always)]
-    fn plus(mut self, factor: f32, other: &Self) -> Self {
-        for i in 0..STRIP {
-            self.0[i] += factor * other.0[i];
-        }
-        self
-    }
-}
-
-/// Sᵀx.
-#[inline(always)]
-fn read(strip: &[Row], x: &[f32]) -> Row {
-    let mut sum = ZEROS;
-    for (row, &x) in strip.iter().zip(x) {
-        sum = sum.plus(x, row);
-    }
-    sum
-}
-
-/// S ← decay·S + x·yᵀ.
-#[inline(always)]
-fn write(strip: &mut [Row], decay: f32, x: &[f32], y: &Row) {
-    for (row, &x) in strip.iter_mut().zip(x) {
-        *row = row.times(decay).plus(x, y);
-    }
-}
-
-/// [`write`], and then [`read`] with `z`, in one pass over the strip.
-#[inline(always)]
-fn write_and_read(strip: &mut [Row], decay: f32, x: &[f32], y: &Row, z: &[f32]) -> Row {
-    let mut sum = ZEROS;
-    for ((row, &x), &z) in strip.iter_mut().zip(x).zip(z) {
-        let written = row.times(decay).plus(x, y);
-        sum = sum.plus(z, &written);
-        *row = written;
-    }
-    sum
-}
 
 /// A strip of a state or of its gradient, and the one that was saved at the last fork.
 struct Strips {
@@ -152,8 +77,9 @@ struct Token<'a> {
 impl Token<'_> {
     /// The error e, in the columns from `first` on, given their strip of the state before this step's decay.
     #[inline(always)]
-    fn error(&self, strip: &[Row], first: usize) -> Row {
-        self.v.map_or(ZEROS, inlined!(|v| Row::of(v, first))).plus(-self.decay, &read(strip, self.k))
+    fn error(&self, strip: &mut [Row], first: usize) -> Row {
+        let value = if let Some(v) = self.v { Row::of(v, first) } else { ZEROS };
+        value.plus(-self.decay, &read(strip, self.k))
     }
 }
 
@@ -220,7 +146,10 @@ pub(super) fn forward(qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, from: O
                 let steps = &recurrence.steps[tour.clone()];
                 let start = inputs.further().map(|from| &from[(index * heads + head) * key_dim * value_dim..]);
                 let tour = Tour { recurrence, steps, tokens: inputs.tokens(steps, head) };
-                widely_vectorised(inlined!(|| tour.forward(start, &mut outputs, &mut states)));
+                vectorised(
+                    #[inline(always)]
+                    || tour.forward(start, &mut outputs, &mut states),
+                );
             }
         });
     })?;
@@ -252,7 +181,10 @@ pub(super) fn backward(qkv: &Qkv, rates: &Rates, recurrence: &Recurrence, dy: &T
                     |step: &Step| dy.get((step.query as usize * heads + head) * value_dim..)?.get(..value_dim);
                 let dy: Vec<Option<&[f32]>> = steps.iter().map(of_query).collect();
                 let tour = Tour { recurrence, steps, tokens: inputs.tokens(steps, head) };
-                widely_vectorised(inlined!(|| tour.backward(&dy, place, &mut sums)));
+                vectorised(
+                    #[inline(always)]
+                    || tour.backward(&dy, place, &mut sums),
+                );
             }
         });
     })?;

@@ -60,23 +60,6 @@ pub(super) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// As [`vectorised`], with AVX-512 if the processor has it. That pays only in loops whose numbers stay in the cache.
-#[inline(always)]
-pub(super) fn widely_vectorised<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f,avx2,fma")]
-        fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        if Isa::best() == Isa::Avx512 {
-            // SAFETY: the features were detected.
-            return unsafe { with_avx512(work) };
-        }
-    }
-    vectorised(work)
-}
-
 /// Marks a closure `#[inline(always)]`, which it must be to be compiled for the processor's vector instructions.
 macro_rules! inlined {
     ($closure:expr) => {
