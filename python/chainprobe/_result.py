@@ -26,6 +26,14 @@ def _path(name: str, value: PathLike) -> Path:
     return Path(value).expanduser()
 
 
+def _padded(grid: Any, layers: int) -> Any:
+    """A hybrid model's grid by block and head, with NaN for the heads that a block lacks. Anything else is unchanged."""
+    if not isinstance(grid, list) or len(grid) != layers or not all(isinstance(row, list) and row for row in grid):
+        return grid
+    heads = max(map(len, grid))
+    return [row + [np.full(np.shape(row[0]), np.nan).tolist()] * (heads - len(row)) for row in grid]
+
+
 class Figure:
     """One of a result's figures. A notebook shows it."""
 
@@ -146,6 +154,8 @@ class Result(Mapping[str, Any]):
         A name in place of an index takes that field of every item: `array("pairs", "effect")`.
         """
         found = _picked(self._json, keys)
+        if self["kind"] in ("logits", "attention", "strides") and "delta_rule" in self["run"]["model"]:
+            found = _padded(found, self["run"]["model"]["layers"])
         try:
             grid = np.array(found, dtype=object)
             if not any(isinstance(cell, str) for cell in grid.flat):

@@ -213,3 +213,22 @@ def test_a_batch_differs_from_an_adapters_training_only_where_that_is_stated(mod
         adapt(model.batch(loop=range(1, 3)))
     with pytest.warns(chainprobe.ChainprobeWarning, match="in another form"):
         adapt(chainprobe.load(fixtures / "llama", bos="never").batch(loop=range(1, 3), loops=3))
+
+
+def test_a_hybrids_grids_are_padded_and_its_sites_have_each_blocks_own_width(fixtures):
+    hybrid = chainprobe.load(fixtures / "qwen3_5", device="cpu", quiet=True)
+    assert (hybrid.heads_by_layer, hybrid.delta_layers) == ([6, 6, 4, 6], [0, 1, 3])
+    pairs = [dict(clean="K = bear; print(K)", corrupt="K = egg; print(K)", answer="bear", foil="egg")]
+    grids = [
+        hybrid.logits(pairs=pairs).array("heads"),
+        hybrid.patch(pairs=pairs, site="head").array("pooled"),
+        hybrid.attention(n=1, tokens=4).array("shares", "induction"),
+        hybrid.strides(n=2, depth=3).array("scores")[..., 0],
+    ]
+    assert all(np.argwhere(np.isnan(grid)).tolist() == [[2, 4], [2, 5]] for grid in grids)
+
+    batch = hybrid.batch()
+    run = batch.prompt([1, 2, 3])
+    reads = [batch.record(run, "blocks.0.attn.hook_beta"), batch.attention(run, 0), batch.attention(run, 2)]
+    results = hybrid.run(batch)
+    assert [results[read].shape for read in reads] == [(3, 6), (6, 3, 3), (4, 3, 3)]

@@ -17,3 +17,13 @@ pub(super) fn shares(row: &[f32]) -> Vec<f32> {
 pub(super) fn shares_by_query(weights: &[Vec<Vec<f32>>]) -> Vec<Vec<Vec<f32>>> {
     weights.iter().map(|heads| heads.iter().map(|row| shares(row)).collect()).collect()
 }
+
+/// For each token, the total share of the values that it is part of: its own and those of the next `span - 1` tokens,
+/// where `span` is the length of the delta rule's convolution. The weights and the result are `[query][head][key]`.
+pub(super) fn shares_by_token(weights: &[Vec<Vec<f32>>], span: usize) -> Vec<Vec<Vec<f32>>> {
+    let of_row = |row: &Vec<f32>| {
+        let shares = shares(row);
+        (0..row.len()).map(|token| shares[token..].iter().take(span).sum()).collect()
+    };
+    weights.iter().map(|heads| heads.iter().map(of_row).collect()).collect()
+}

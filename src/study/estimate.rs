@@ -30,8 +30,10 @@ fn size(model: &str, progress: &Arc<dyn Progress>) -> Option<Size> {
     let shape = checkpoint.architecture();
     let is_at_hand = checkpoint.revision().is_none() || hub::is_cached(checkpoint.id());
     let with_embedding = |of_blocks: usize| 2.0 * (of_blocks + shape.vocabulary * shape.width) as f64;
+    let stored: usize = (0..shape.stored_blocks()).map(|block| shape.block_weights(block)).sum();
     Some(Size {
-        bytes: with_embedding((0..shape.stored_blocks()).map(|block| shape.block_weights(block)).sum()),
+        // FP8 halves the blocks' bytes in the file, but not the work of a pass.
+        bytes: with_embedding(if shape.fp8_tile.is_some() { stored / 2 } else { stored }),
         active_bytes: with_embedding(shape.schedule.iter().map(|&block| shape.active_weights(block)).sum()),
         blocks: shape.layers as f64,
         is_at_hand,

@@ -162,9 +162,8 @@ def stride_programs():
         yield dict(prompt=prompt, answer="bear", candidates=roots, depth=4, query="c", lines=lines)
 
 
-def strides(oracle, program):
-    """[block and head, stride - 1]"""
-    weights = torch.cat(oracle.record(program["prompt"], "pattern"))
+def strides(oracle, program, weights):
+    """[block and head, stride - 1], from weights [block and head, query, key]."""
     at = {line: pointer for line, (_, pointer) in line_tokens(oracle, program).items()}
 
     def score(j):
@@ -192,7 +191,9 @@ def expectations(folder):
         **cuts(oracle),
     }
     found |= {name: oracle.logprobs(corrupt, edit) for name, edit in edits.items()}
-    found["strides"] = torch.stack([strides(oracle, program) for program in stride_programs()])
+    found["strides"] = torch.stack(
+        [strides(oracle, own, torch.cat(oracle.record(own["prompt"], "pattern"))) for own in stride_programs()]
+    )
 
     adapter = oracle.adapter = Adapter.load(str(FIXTURES / "adapter.safetensors"))
     weights = [weight.requires_grad_() for weight in adapter.tensors.values()]

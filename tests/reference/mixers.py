@@ -9,7 +9,7 @@ decay slowly carry to the end. A position's activation or gradient is stored as 
 import torch
 from safetensors.torch import save_file
 
-from fixtures import CHOSEN, FIXTURES
+from fixtures import CHOSEN, FIXTURES, stride_programs, strides
 from gradients import wave
 from oracle import Oracle, copy_rows
 
@@ -43,6 +43,16 @@ def gradients(oracle, points, edits):
     return torch.stack([projected(gradient[0]) for gradient in found])
 
 
+def stride_shares(oracle, program):
+    """Under the delta rule, a token's share is that of the four values which the convolution mixes it into."""
+    shares = []
+    for layer, weights in enumerate(oracle.record(program["prompt"], "pattern")):
+        own = weights.abs() / weights.abs().sum(-1, keepdim=True)
+        spread = torch.nn.functional.pad(own, (0, 3)).unfold(-1, 4, 1).sum(-1)
+        shares.append(spread if oracle.has_delta_rule(layer) else own)
+    return strides(oracle, program, torch.cat(shares))
+
+
 def expectations(oracle):
     points = [(site, layer) for site in SITES for layer in range(oracle.layers) if oracle.has((site, layer))]
     values = {site: oracle.record(CLEAN, site) for site in SITES}
@@ -61,6 +71,7 @@ def expectations(oracle):
         "gradients": gradients(oracle, points, {}),
         "cut gradients": gradients(oracle, [point for point in points if point[0] != "pattern"], cut)[:, ::5],
         "patched": torch.stack([patched(point) for point in points]),
+        "stride shares": torch.stack([stride_shares(oracle, program) for program in stride_programs()]).mean(0),
         "text": torch.tensor(oracle.generate(CLEAN, 12, {}, stop=False)),
     }
 

@@ -11,7 +11,7 @@ const SMALL: &str = "--max-depth 2 --batch 2 --steps 3 --lr 0.02 --kl 0 --n 3";
 const WITH_PEFT: [&str; 5] = ["llama", "gpt2", "gpt_neox", "qwen3_5", "qwen3_next"];
 
 fn families() -> impl Iterator<Item = &'static str> {
-    FAMILIES.into_iter().filter(|&family| family != "gemma3")
+    FAMILIES.into_iter().filter(|family| !["gemma3", "qwen3_5_moe_text"].contains(family))
 }
 
 fn from_pytorch(family: &str, name: &str) -> Vec<f32> {

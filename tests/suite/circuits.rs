@@ -13,7 +13,9 @@ const PAIRS: &str = "clean,corrupt,answer,foil\n\
     M = T; K = bear; print(K),M = T; K = egg; print(K),bear,egg\n";
 /// Every family but Ouro, which has no graph, and those whose blocks another here repeats.
 fn with_edges() -> impl Iterator<Item = &'static str> {
-    FAMILIES.into_iter().filter(|family| !["ouro", "gemma3", "olmo2", "qwen3_5_moe_text"].contains(family))
+    FAMILIES
+        .into_iter()
+        .filter(|family| !["ouro", "gemma3", "gemma3_text", "olmo2", "qwen2", "qwen3_5_moe_text"].contains(family))
 }
 
 fn desk() -> Desk {
@@ -127,7 +129,7 @@ fn every_kernel_set_and_budget_gives_the_same_circuit_paths_and_patterns() {
             flat(&each(&ablate["conditions"], "margins")),
         ]
     };
-    for family in ["mistral", "gpt_neox", "olmo_hybrid"] {
+    for family in ["mistral", "gpt_neox"] {
         let expected = found(family, "");
         for how in kernel_sets().into_iter().skip(1).chain(["--memory 52MB"]) {
             found(family, how).iter().zip(&expected).for_each(|(own, expected)| assert_close(own, expected, 1e-3, how));

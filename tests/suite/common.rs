@@ -33,8 +33,6 @@ pub const FAMILIES: [&str; 20] = [
 ];
 /// In each of these, blocks 0, 1 and 3 have the gated delta rule.
 pub const HYBRIDS: [&str; 4] = ["qwen3_5", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"];
-/// In these, bf16 or a small step sends some token to another expert. `hybrids.rs` tries them with every expert chosen.
-pub const WITH_SHARED_EXPERT: [&str; 2] = ["qwen3_5_moe_text", "qwen3_next"];
 pub const CLEAN: &str = "K = bear\nT = egg\nM = T\nb = K\nprint(b)\nOutput:";
 pub const CORRUPT: &str = "K = bear\nT = egg\nM = T\nb = T\nprint(b)\nOutput:";
 pub const PAIR_FLAGS: &str = "--clean 'K = bear; print(K)' --corrupt 'K = egg; print(K)' --answer bear --foil egg";
@@ -83,9 +81,9 @@ fn cpu_in_bf16() -> Option<Options> {
     None
 }
 
-/// Olmo Hybrid's fixture magnifies bf16's rounding too much for a comparison to mean anything.
+/// The hybrids' narrow heads magnify bf16's rounding too much, in transformers too. `hybrids.rs` tries milder configs.
 pub fn suits_bf16(family: &str) -> bool {
-    family != "olmo_hybrid" && !WITH_SHARED_EXPERT.contains(&family)
+    !HYBRIDS.contains(&family)
 }
 
 /// Each family on each of [`engines`], in bf16 on the CPU's own kernels, and in `split` and bf16 on the CUDA kernels.

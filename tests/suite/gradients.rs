@@ -46,10 +46,10 @@ fn both_losses_and_their_gradients_match_pytorch() {
 #[test]
 fn a_b_and_s_match_finite_differences() {
     const STEP: f32 = 2e-3;
-    // The clipped projections of OLMo and OLMoE have kinks, which finite differences cannot follow.
-    let smooth = FAMILIES
-        .iter()
-        .filter(|&&family| !["olmo", "olmoe"].contains(&family) && !WITH_SHARED_EXPERT.contains(&family));
+    // The clipped projections of OLMo and OLMoE have kinks, which finite differences cannot follow. In the two
+    // hybrids with experts, a step sends some token to another expert.
+    let smooth =
+        FAMILIES.iter().filter(|&&family| !["olmo", "olmoe", "qwen3_5_moe_text", "qwen3_next"].contains(&family));
     for (family, options) in smooth.flat_map(|family| engines().into_iter().map(move |options| (family, options))) {
         let model = load(&fixture(family), &options);
         let exact = gradients(&model, &adapter());

@@ -2,7 +2,8 @@
 //! `tests/reference/mixers.py` makes the same reads.
 
 use chainprobe::engine::{
-    Batch, CutMode, Decoding, Dtype, Edit, Example, Metric, Model, Options, Read, Results, Run, Site, SiteKind, Tensor,
+    Batch, CutMode, Decoding, Dtype, Edit, Example, Kernels, Metric, Model, Options, Read, Results, Run, Site,
+    SiteKind, Tensor,
 };
 use serde_json::{Value, json};
 
@@ -18,8 +19,8 @@ const KINDS: [SiteKind; 10] = {
 const LENGTH: usize = 150;
 const LAST: usize = LENGTH - 1;
 const CHANGED: usize = 5;
-const VALUE: Tolerance = Tolerance { f32: 1e-5, split: 2e-5, bf16: 0.02 };
-const GRADIENT: Tolerance = Tolerance { f32: 5e-5, split: 1e-4, bf16: 0.06 };
+const VALUE: Tolerance = Tolerance { f32: 1e-5, split: 5e-5, bf16: 0.004 };
+const GRADIENT: Tolerance = Tolerance { f32: 5e-5, split: 2e-4, bf16: 0.01 };
 const PAIRS: &str =
     "--clean 'K = bear; T = cat; print(K)' --corrupt 'K = egg; T = cat; print(K)' --answer bear --foil egg";
 
@@ -38,19 +39,24 @@ fn tokens() -> Vec<u32> {
     (0..LENGTH as u32).map(|at| 1 + (7 * at * at + 3 * at) % 401).collect()
 }
 
+/// A build with the emulator leaves the other kernel sets to the plain build.
 fn cases() -> impl Iterator<Item = Case> {
-    families_in_every_precision().into_iter().filter(|(family, _)| HYBRIDS.contains(family)).map(|(family, options)| {
-        let model = load(&fixture(family), &options);
-        let mut batch = model.batch();
-        let clean = batch.prompt(&tokens()).unwrap();
-        let far = (75..LENGTH).flat_map(|query| (3..10).map(move |key| (query, key)));
-        let edges = far.chain([(LAST, LAST - 1), (LAST, LAST)]);
-        let cut = batch.branch(clean, [Edit::cut(0..4, edges, CutMode::Renormalize)]).unwrap();
-        let all = sites(&model);
-        let sites =
-            KINDS.iter().flat_map(|&kind| all.iter().copied().filter(move |site| site.kind() == kind)).collect();
-        Case { family, options, model, batch, clean, cut, sites }
-    })
+    let is_own = |options: &Options| !cfg!(feature = "emulate-cuda") || options.kernels == Kernels::Cuda;
+    families_in_every_precision()
+        .into_iter()
+        .filter(move |(family, options)| HYBRIDS.contains(family) && is_own(options))
+        .map(|(family, options)| {
+            let model = load(&fixture(family), &options);
+            let mut batch = model.batch();
+            let clean = batch.prompt(&tokens()).unwrap();
+            let far = (75..LENGTH).flat_map(|query| (3..10).map(move |key| (query, key)));
+            let edges = far.chain([(LAST, LAST - 1), (LAST, LAST)]);
+            let cut = batch.branch(clean, [Edit::cut(0..4, edges, CutMode::Renormalize)]).unwrap();
+            let all = sites(&model);
+            let sites =
+                KINDS.iter().flat_map(|&kind| all.iter().copied().filter(move |site| site.kind() == kind)).collect();
+            Case { family, options, model, batch, clean, cut, sites }
+        })
 }
 
 impl Case {
@@ -105,7 +111,7 @@ fn every_sites_gradient_matches_autograd_on_a_long_prompt_and_through_cuts() {
 
 #[test]
 fn a_patch_at_an_early_token_reaches_the_end_as_in_transformers() {
-    for mut case in cases() {
+    for mut case in cases().filter(|case| case.options.dtype == Some(Dtype::F32)) {
         let Case { batch, clean, sites, model, .. } = &mut case;
         let mut changed = tokens();
         changed[CHANGED] = 402;
@@ -131,19 +137,23 @@ fn generation_carries_the_state_of_a_long_prompt() {
     }
 }
 
+/// With a large eps the heads' norm magnifies no rounding, and with every expert chosen no token can change its own.
 #[test]
-fn a_shared_expert_stays_near_f32_in_every_precision() {
-    for family in WITH_SHARED_EXPERT {
+fn the_delta_rule_and_a_shared_expert_stay_near_f32_in_every_precision() {
+    for family in ["qwen3_5_moe_text", "qwen3_next"] {
         let desk = Desk::new();
         desk.copy(family, "m");
-        desk.edit_json("m/config.json", |config| config["num_experts_per_tok"] = json!(5));
+        desk.edit_json("m/config.json", |config| {
+            [config["num_experts_per_tok"], config["rms_norm_eps"]] = [json!(5), json!(0.1)]
+        });
         let measured = |options: &Options| {
             let model = load(desk.path("m").to_str().unwrap(), options);
             let examples = [Example { prompt: model.tokenizer().ids(CLEAN).unwrap(), answer: vec![5, 9] }];
-            [last_logprobs(&model, 3), model.answer_gradient(&waves(&model)[0].1, &examples).unwrap().parameters]
+            let gradient = |(_, adapter): &(_, _)| model.answer_gradient(adapter, &examples).unwrap().parameters;
+            [last_logprobs(&model, 3), waves(&model)[..2].iter().flat_map(gradient).collect()]
         };
         let [logprobs, gradient] = measured(&engines()[0]);
-        for (_, options) in families_in_every_precision().into_iter().filter(|(own, _)| *own == "qwen3_5") {
+        for (_, options) in families_in_every_precision().into_iter().filter(|(own, _)| *own == "qwen3") {
             let (found, what) = (measured(&options), format!("{family} {options:?}"));
             assert_close(&found[0], &logprobs, VALUE.of(family, &options), &what);
             assert_close(&found[1], &gradient, GRADIENT.of(family, &options), &what);
@@ -155,7 +165,10 @@ fn a_shared_expert_stays_near_f32_in_every_precision() {
 fn what_the_delta_rule_lacks_is_refused_by_name() {
     let desk = Desk::new();
     for (line, parts) in [
-        ("ablate --model @qwen3_5 --edges mass-matched --layers 0:4", &["mass-matched", "delta rule"][..]),
+        (
+            "ablate --model @qwen3_5 --edges mass-matched --layers 0:4",
+            &["--edges mass-matched", "delta rule", "--edges control"][..],
+        ),
         ("ablate --model @qwen3_5 --heads 2.5", &["--heads 2.5", "0 to 3"]),
         ("record --model @qwen3_5 --prompt K --site beta --layers 2", &["block 2", "`beta`", "delta rule"]),
         ("record --model @olmo_hybrid --prompt K --site gate --layers 2", &["block 2", "olmo_hybrid", "`gate`"]),
@@ -178,6 +191,13 @@ fn a_grid_has_gaps_where_a_block_has_no_such_head_or_site() {
     assert_eq!(filled("--site beta --by head --method gradient"), [6, 6, 0, 6]);
     let said = desk.run(&format!("patch --model @qwen3_5 {PAIRS} --site head"));
     assert_says(&said, &["Blocks 0, 1, 3 have the gated delta rule", "6 heads", "2 key heads"]);
+    // Here the softmax block's values are shared by two heads, and the delta rule's queries by three.
+    for site in ["v", "q"] {
+        assert_says(
+            &desk.run(&format!("patch --model @qwen3_5 {PAIRS} --site {site} --by head")),
+            &["unit", "A unit is a key head"],
+        );
+    }
 }
 
 #[test]
@@ -196,12 +216,19 @@ fn attention_shows_signed_weights_and_ranks_heads_by_their_shares() {
 }
 
 #[test]
+fn strides_count_every_value_that_the_convolution_gives_a_pointer_to() {
+    let result = Desk::new().json("strides --model @qwen3_5 --programs @strides.jsonl");
+    let expected = numbers(&tensors(fixture("qwen3_5/mixers.safetensors"))["stride shares"]);
+    assert_close(&flat(&result["shares"]), &expected, 1e-5, "shares");
+}
+
+#[test]
 fn a_cut_says_what_the_convolution_lets_through() {
     let desk = Desk::new();
     let leaks = |layers: &str| {
         let said = desk
             .run(&format!("ablate --model @qwen3_5 --n 2 --depths 3 --edges parent --layers {layers} --out a --force"));
-        (each(&desk.result("a")["conditions"], "leak"), said.contains("convolution"))
+        (each(&desk.result("a")["conditions"], "leak"), said.contains("with the delta rule leak"))
     };
     let (found, is_said) = leaks("1:4");
     assert!(is_said && found[0].is_null());

@@ -80,10 +80,10 @@ pub enum SiteKind {
     Mid,
     /// The MLP's neurons, before the down projection
     Neuron,
-    /// The queries, before any norm or clip
+    /// The queries, before any convolution, norm or clip
     #[serde(rename = "raw_q")]
     RawQ,
-    /// The keys, before any norm or clip
+    /// The keys, before any convolution, norm or clip
     #[serde(rename = "raw_k")]
     RawK,
     /// In a hybrid model, the gate on the heads' outputs

@@ -20,7 +20,7 @@ pub struct Leak {
     pub reach: usize,
     /// The edges that are cut in each block, over all the programs.
     pub edges: usize,
-    /// How many of those edges are bypassed: the convolution carries the key's token to the query itself, or to a token
+    /// How many of those edges are bypassed: the convolution can carry the key's token to the query itself, or to a token
     /// whose edge from that query is not cut.
     pub bypassed: usize,
 }

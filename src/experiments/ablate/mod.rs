@@ -248,6 +248,17 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
         whole.len()
     );
 
+    if let Some(block) = whole.clone().find(|&layer| shape.delta_rule(layer).is_some()) {
+        require!(
+            !settings.edges_to_cut().contains(&Edges::MassMatched),
+            "{} has no meaning in block {block}, since the delta rule's weights are signed and have no mass to match; \
+             give {}, or {} that have softmax attention",
+            set_to("edges", "mass-matched"),
+            set_to("edges", "control"),
+            setting("layers")
+        );
+    }
+
     let uncut = Ablation {
         edges: Edges::None,
         band: 0..0,

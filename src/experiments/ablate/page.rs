@@ -116,12 +116,12 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
 fn leak_caution(condition: &Condition) -> Option<String> {
     let Leak { blocks, reach, edges, bypassed } = condition.leak?;
     Some(format!(
-        "This cut leaks, so a small loss does not show that the edges are unneeded. Cutting {} sets signed weights to 0, \
-         with no renormalising, in {} with the delta rule. There a convolution mixes each token into the next {reach}, which \
-         carries {bypassed} of the {edges} cut edges' tokens to their query all the same. A cut token's key and decay \
-         also still change the weights on the tokens before it.",
+        "Cuts in blocks with the delta rule leak, so a small loss there does not show that the edges are unneeded. Cutting {} \
+         sets signed weights to 0, with no renormalising, in {}. But a convolution mixes each token into the next {reach}, so \
+         the last {reach} tokens before an uncut one can still be read, and in a line those usually include its pointer. That \
+         bypasses {bypassed} of the {edges} cut edges. A cut token's key and decay also still change the weights on earlier tokens.",
         name(condition),
-        counted(blocks, "block"),
+        counted(blocks, "such block"),
     ))
 }
 

@@ -68,13 +68,15 @@ fn of_prompts(saved: &Saved, outcome: &Outcome, first: &Attended) -> Page {
         saved.subject(),
         listed(foci.iter().take(3).map(looks))
     );
+    let has_signed = foci.iter().any(|focus| focus.share.is_some());
+    let ranking = if has_signed { "share" } else { "weight" };
     let mut notes = vec![
         format!("The prompt: {}", shortened(&first.prompt.text.replace('\n', "↵"), 300)),
-        "Heads are ranked by their largest weight after the first token, where many rest when they have nothing to do. A \
+        format!(
+            "Heads are ranked by their largest {ranking} after the first token, where many rest when they have nothing to do. A \
          weight shows where a head looks, and not that the answer needs it. On the web page you can choose the prompt, the head and the token."
-            .into(),
+        ),
     ];
-    let has_signed = foci.iter().any(|focus| focus.share.is_some());
     if has_signed {
         notes.extend(hybrid::heads_note(saved).into_iter().chain(hybrid::weights_note(saved)));
     }

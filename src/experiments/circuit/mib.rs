@@ -19,6 +19,13 @@ pub(super) fn adapter_note() -> Message {
     )
 }
 
+pub(super) fn hybrid_note() -> Message {
+    message!(
+        "This circuit.json is in the MIB benchmark's form, but MIB's code has no blocks with the delta rule. Its `n_heads` is \
+         the most that any block has."
+    )
+}
+
 /// The file's bytes. `circuit` is sorted. The text is written edge by edge, since a large model has millions.
 pub(super) fn file(shape: &Architecture, graph: &Graph, scores: &[f64], circuit: &[usize]) -> Vec<u8> {
     let cfg = json!({

@@ -40,7 +40,9 @@ impl Experiment for Settings {
         let given = TokenizedPairs::in_session(&session, written, self.pairs.uneven)?;
         check_pairs(&given, session.checkpoint.tokenizer())?;
         let has_adapter_node = session.adapter().is_some_and(|adapter| adapter.kind() != AdapterKind::Lora);
+        let is_hybrid = !session.checkpoint.architecture().delta_layers().is_empty();
         let job = session.job(&self)?.noting(has_adapter_node.then(mib::adapter_note));
+        let job = job.noting(is_hybrid.then(mib::hybrid_note));
         given.job(job.writing(&[mib::FILE]), move |subject, given| {
             let (outcome, file) = run(subject, given, &self)?;
             let edges = self.edges.unwrap_or(outcome.circuit.tested.taken);

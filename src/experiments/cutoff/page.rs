@@ -155,6 +155,9 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
         }
     }
     notes.push(PANEL.into());
+    if saved.run.model.delta_rule.is_some() {
+        notes.push("None of those has the delta rule, so the prediction is untested on a model like this one.".into());
+    }
     let passes = flags(saved, &["loops"]);
     let mut next = Vec::new();
     // With a band, the layers here are not those that `train` counts.

@@ -113,10 +113,13 @@ pub(crate) fn doubt_caution(verdict: &PairVerdict, metric: MarginKind) -> Option
 }
 
 pub(crate) fn key_heads_note(saved: &Saved, queries_per_key: usize) -> String {
-    let place = if saved.run.model.delta_rule.is_some() { "this model's softmax attention" } else { "this model" };
+    let (place, there) = match saved.run.model.delta_rule {
+        Some(_) => ("this model's softmax attention", " there"),
+        None => ("this model", ""),
+    };
     format!(
         "In {place} {queries_per_key} query heads share each key head, and k and v are numbered by key head: key head 1 \
-         serves heads {queries_per_key} to {} of its block. Everything else is numbered by query head.",
+         serves heads {queries_per_key} to {} of its block. Everything else{there} is numbered by query head.",
         queries_per_key.saturating_mul(2).saturating_sub(1)
     )
 }

@@ -18,7 +18,7 @@ use super::contrast::{Alignment, Contrast};
 use super::restore::{MarginKind, Restored};
 use crate::Result;
 use crate::checkpoint::Tokenizer;
-use crate::engine::SiteKind;
+use crate::engine::{Site, SiteKind};
 use crate::error::{input, message, setting};
 use crate::experiments::pairs::TokenizedPairs;
 use crate::stats::mean;
@@ -69,6 +69,9 @@ pub struct Outcome {
     /// If the units are key heads under grouped-query attention, how many query heads share each.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) queries_per_key: Option<usize>,
+    /// Whether the units are key heads in some blocks of a hybrid model, and heads in others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_mixed_units: bool,
     /// Whether some pair is uneven. If so, in every pair a patch of a role, or of a unit at every token, covers only
     /// the last of the changed tokens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -193,14 +196,18 @@ fn outcome_of(
         pair.effect = Vec::new();
         pair.role_effect = None;
     }
+    let shape = subject.shape();
+    let queries_per_key = layout.site.queries_per_key(shape).filter(|_| layout.by != By::Token);
+    let is_otherwise = |site: Site| site.heads_per_unit(shape).is_some() != queries_per_key.is_some();
     Ok(Outcome {
         site: layout.site,
         metric,
         direction,
         method,
         by: layout.by,
-        heads: NonZeroUsize::new(layout.site.units(subject.shape())).filter(|_| layout.by == By::HeadToken),
-        queries_per_key: layout.site.queries_per_key(subject.shape()).filter(|_| layout.by != By::Token),
+        heads: NonZeroUsize::new(layout.site.units(shape)).filter(|_| layout.by == By::HeadToken),
+        queries_per_key,
+        has_mixed_units: layout.by != By::Token && layout.site.sites(shape)?.into_iter().any(is_otherwise),
         last_changed_only: contrasts.iter().any(|pair| pair.alignment.is_narrow),
         checked,
         mean,

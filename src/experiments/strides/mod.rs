@@ -3,7 +3,8 @@
 //! A head's score at stride j is its attention from a line's pointer to the pointer j levels up the same chain, less its
 //! attention to the next chain's pointer at that level, averaged over lines. At level 1 the root stands for the pointer.
 //!
-//! Under the delta rule, heads are picked by the same score of the weights' shares: see `shares.rs`.
+//! Under the delta rule, heads are picked by the same score of the weights' shares, where a pointer's share is that of
+//! all the values that the convolution mixes it into: see `shares.rs`.
 
 mod page;
 mod settings;
@@ -16,7 +17,7 @@ use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
 use super::setup::Sample;
-use super::shares::shares_by_query;
+use super::shares::shares_by_token;
 use crate::Result;
 use crate::engine::Results;
 use crate::error::{require, setting};
@@ -117,7 +118,8 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format) -> Result<O
                 let of_block = |(block, read)| {
                     let weights = results.get::<crate::engine::Tensor>(read)?.to_vec3()?;
                     let of_weights = scores(spans, &weights);
-                    let of_shares = shape.delta_rule(block).map(|_| scores(spans, &shares_by_query(&weights)));
+                    let of_shares =
+                        shape.delta_rule(block).map(|rule| scores(spans, &shares_by_token(&weights, rule.convolution)));
                     Ok((of_weights.clone(), of_shares.unwrap_or(of_weights)))
                 };
                 reads.into_iter().enumerate().map(of_block).collect::<Result<(Scores, Scores)>>()

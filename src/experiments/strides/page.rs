@@ -16,8 +16,15 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         format!("The longest stride at which a block's best head scores above {PARENT_SCORE} is {stride}.")
     }));
     notes.extend(hybrid::grid_note(saved).into_iter().chain(hybrid::weights_note(saved)));
+    notes.extend(outcome.shares.as_ref().map(|_| {
+        format!(
+            "So under the delta rule a pointer's share here is that of all the values which it is part of. The threshold of \
+             {PARENT_SCORE} was set for softmax attention, and has not been tested on shares."
+        )
+    }));
     let answer = if heads.is_empty() {
-        format!("No head of {subject} reads the parent line: none scores above {PARENT_SCORE} at stride 1.")
+        let reads = if outcome.shares.is_some() { "is seen to read" } else { "reads" };
+        format!("No head of {subject} {reads} the parent line: none scores above {PARENT_SCORE} at stride 1.")
     } else {
         let adapter = adapter_flags(saved);
         next.push(command(saved, "ablate", &format!("{adapter} --heads {heads}")));

@@ -18,9 +18,12 @@ pub(crate) const STATISTICS: [(&str, &str, Statistic); 3] = [
     ("top-share", "top share", |matrix| matrix.top_share),
 ];
 
-/// The mean of a statistic over the attention matrices, in one block or in all.
+/// The mean of a statistic over the attention matrices, in one block or in all. The delta rule's matrices for its decay
+/// and β are left out, since they have only a row for each head.
 pub(crate) fn of_attention(model: &Inspected, block: Option<usize>, statistic: Statistic) -> Option<f64> {
-    let chosen = model.matrices.iter().filter(|m| m.name.contains("attn") && (block.is_none() || m.block == block));
+    const RATES: [&str; 5] = [".in_proj_a.", ".in_proj_b.", ".in_proj_ba.", ".a_proj.", ".b_proj."];
+    let is_of_attention = |name: &str| name.contains("attn") && !RATES.iter().any(|rate| name.contains(rate));
+    let chosen = model.matrices.iter().filter(|m| is_of_attention(&m.name) && (block.is_none() || m.block == block));
     chosen.map(statistic).collect::<Option<Vec<f64>>>().filter(|all| !all.is_empty()).map(mean)
 }
 

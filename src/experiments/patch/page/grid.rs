@@ -129,6 +129,7 @@ impl<'a> Grid<'a> {
     pub fn unit(&self) -> &'static str {
         match self.outcome.site {
             SiteKind::Neuron => "neuron",
+            _ if self.outcome.has_mixed_units => "unit",
             _ if self.outcome.queries_per_key.is_some() => "key head",
             _ => "head",
         }

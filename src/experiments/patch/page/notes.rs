@@ -43,6 +43,11 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<
     let kinds = || [outcome].into_iter().chain(&outcome.others);
     notes.extend(hybrid::grid_note(saved).filter(|_| kinds().any(|own| own.site.has_heads())));
     notes.extend(kinds().find_map(|own| own.queries_per_key).map(|sharing| pairs::key_heads_note(saved, sharing)));
+    if kinds().any(|own| own.has_mixed_units) {
+        let meaning = "A unit is a key head in the blocks whose heads share this site, and a head in the others. A key \
+                       head's number is not that of a head in `ablate`.";
+        notes.push(meaning.into());
+    }
     if outcome.method == Method::Gradient {
         notes.push(
             format!("The figures show estimates. A cell with a small estimate may have a large effect, above all at a changed token in \
