@@ -66,7 +66,7 @@ class Commands(Loaded):
         answer: str | None = None, foil: str | None = None, pairs: Rows | None = None,
         uneven: Literal['refuse', 'skip', 'align'] = 'refuse', columns: Mapping[str, Any] | str | None = None,
         prompt_template: str | None = None,
-        site: Literal['resid', 'attn', 'mlp', 'head', 'q', 'k', 'v', 'pattern', 'mid', 'neuron', 'raw_q', 'raw_k'] | Iterable[Literal['resid', 'attn', 'mlp', 'head', 'q', 'k', 'v', 'pattern', 'mid', 'neuron', 'raw_q', 'raw_k']] = 'resid',
+        site: Literal['resid', 'attn', 'mlp', 'head', 'q', 'k', 'v', 'pattern', 'mid', 'neuron', 'raw_q', 'raw_k', 'gate', 'log_decay', 'beta'] | Iterable[Literal['resid', 'attn', 'mlp', 'head', 'q', 'k', 'v', 'pattern', 'mid', 'neuron', 'raw_q', 'raw_k', 'gate', 'log_decay', 'beta']] = 'resid',
         by: Literal['token', 'head', 'head-token', 'neuron'] | None = None,
         direction: Literal['restore', 'corrupt'] = 'restore', method: Literal['exact', 'gradient'] = 'exact',
         check: int = 10, metric: Literal['margin', 'probability'] = 'margin',

@@ -27,7 +27,7 @@ def _path(name: str, value: PathLike) -> Path:
 
 
 def _padded(grid: Any, layers: int) -> Any:
-    """A hybrid model's grid by block and head, with NaN for the heads that a block lacks. Anything else is unchanged."""
+    """A hybrid model's grid by block and head, with NaN for the heads that a block lacks. Other values are kept."""
     if not isinstance(grid, list) or len(grid) != layers or not all(isinstance(row, list) and row for row in grid):
         return grid
     heads = max(map(len, grid))
