@@ -171,7 +171,7 @@ class Patcher:
                     self.roles[column] if by_role else column in self.partners
                 )
                 # A trace leaves out the tokens before the program.
-                if self.result["kind"] == "patch":
+                if self.result.get("kind") != "trace":
                     yield "wrong", float(bool(has_tokens and self.has(row, column)) == np.isnan(effect))
                 if not np.isnan(effect):
                     yield "effect", abs(gain(row, column, by_role) - effect * self.pair["change"])
