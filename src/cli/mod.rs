@@ -63,9 +63,7 @@ fn show(reply: Reply, progress: &dyn Progress, as_json: bool) -> Result<()> {
         Reply::Samples(mut samples) => samples.try_for_each(|sample| print(sample?)),
         Reply::Exported(folder) if as_json => print(format!("{}\n", json!({ "folder": folder }))),
         Reply::Exported(folder) => {
-            let how =
-                format!("peft.PeftModel.from_pretrained(model, {folder:?}), on a model from AutoModelForCausalLM");
-            print(plain(&format!("Saved: {folder}\nLoad it with {how}.\n")))
+            print(plain(&format!("Saved: {folder}\nLoad it with peft.PeftModel.from_pretrained(model, {folder:?}).\n")))
         }
         Reply::Models(models) if as_json => print(format!("{}\n", json!(models))),
         Reply::Models(models) => {

@@ -128,6 +128,8 @@ fn thinking_is_off_but_in_generate() {
     for command in ["reach", "answer"] {
         desk.refuses(&format!("{command} --model m --chat --programs p.jsonl"), &["opens a thought", "--thinking on"]);
     }
+    desk.refuses("reach --model m --thinking template --programs p.jsonl", &["opens a thought", "--thinking on"]);
+    desk.run("answer --model m --thinking template --programs p.jsonl");
     desk.run("reach --model m --thinking on --programs p.jsonl");
 }
 

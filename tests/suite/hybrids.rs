@@ -173,7 +173,10 @@ fn what_the_delta_rule_lacks_is_refused_by_name() {
         ("record --model @qwen3_5 --prompt K --site beta --layers 2", &["block 2", "`beta`", "delta rule"]),
         ("record --model @olmo_hybrid --prompt K --site gate --layers 2", &["block 2", "olmo_hybrid", "`gate`"]),
         (&format!("patch --model @qwen3 {PAIRS} --site log_decay"), &["qwen3", "`log_decay`", "delta rule"]),
-        (&format!("paths --model @qwen3_5 {PAIRS} --to 1.2.q"), &["key head 2", "0 to 1"]),
+        (
+            &format!("paths --model @qwen3_5 {PAIRS} --to 1.2.q"),
+            &["key head 2", "0 to 1", "write 1.2 alone, with --through"],
+        ),
     ] {
         desk.refuses(line, parts);
     }
@@ -190,7 +193,7 @@ fn a_grid_has_gaps_where_a_block_has_no_such_head_or_site() {
     assert_eq!(filled("--site q --by head"), [2, 2, 4, 2]);
     assert_eq!(filled("--site beta --by head --method gradient"), [6, 6, 0, 6]);
     let said = desk.run(&format!("patch --model @qwen3_5 {PAIRS} --site head"));
-    assert_says(&said, &["Blocks 0, 1, 3 have the gated delta rule", "6 heads", "2 key heads"]);
+    assert_says(&said, &["Blocks 0, 1, 3 have the gated delta rule", "6 heads"]);
     // Here the softmax block's values are shared by two heads, and the delta rule's queries by three.
     for site in ["v", "q"] {
         assert_says(
@@ -220,6 +223,13 @@ fn strides_count_every_value_that_the_convolution_gives_a_pointer_to() {
     let result = Desk::new().json("strides --model @qwen3_5 --programs @strides.jsonl");
     let expected = numbers(&tensors(fixture("qwen3_5/mixers.safetensors"))["stride shares"]);
     assert_close(&flat(&result["shares"]), &expected, 1e-5, "shares");
+}
+
+#[test]
+fn heads_that_only_decay_are_not_taken_for_readers_of_the_parent_line() {
+    let desk = Desk::new();
+    assert_says(&desk.run("strides --model @qwen3_5 --n 20"), &["No head", "is seen to read"]);
+    assert_says(&desk.run("strides --model @qwen3_5 --n 20 --order interleaved"), &["not in level order", "decay"]);
 }
 
 #[test]

@@ -180,10 +180,14 @@ impl Tokenizer {
     /// Tokenizes a prompt and its answers, and checks that they fit the model.
     pub fn tokenize(&self, shape: &Architecture, prompt: &Prompt, answers: &[Answer]) -> Result<Question> {
         let framed = self.framed(prompt)?;
-        if !answers.is_empty() {
+        if !answers.is_empty() && self.prompting.thinking != Thinking::On {
             self.check_no_thought(prompt, &framed)?;
         }
-        let (text, start) = (&*framed.text, self.start_of(&framed));
+        self.tokenize_framed(shape, &framed, answers)
+    }
+
+    fn tokenize_framed(&self, shape: &Architecture, framed: &Framed, answers: &[Answer]) -> Result<Question> {
+        let (text, start) = (&*framed.text, self.start_of(framed));
         let rule = match self.prompting.answer_space {
             AnswerSpace::Auto if framed.opens_bare_reply => AnswerSpace::Never,
             rule => rule,
@@ -216,13 +220,14 @@ impl Tokenizer {
         if stays { in_place() } else { moved() }
     }
 
-    /// Refuses a template that opens a thought with thinking off: an answer would be scored as the thought's start.
+    /// Refuses a template that opens a thought, where an answer would be scored as the thought's start.
     fn check_no_thought(&self, prompt: &Prompt, framed: &Framed) -> Result<()> {
         let is_authors =
             prompt.conversation.begun().is_some_and(|begun| !begun.is_empty()) || prompt.text == framed.text;
+        let even = if self.prompting.thinking == Thinking::Off { " even with thinking off" } else { "" };
         require!(
-            is_authors || self.prompting.thinking != Thinking::Off || !framed.opens_thought(),
-            "the chat template opens a thought even with thinking off, and the answer would be taken for its start. End \
+            is_authors || !framed.opens_thought(),
+            "the chat template opens a thought{even}, and the answer would be taken for its start. End \
              `messages` with a turn of the assistant's that closes the thought, or give {}",
             set_to("thinking", "on")
         );
@@ -237,9 +242,13 @@ impl Tokenizer {
 
     /// Tokenizes a prompt as if an answer followed it, so a trailing space is left for the answer to bring.
     pub fn to_answer(&self, shape: &Architecture, prompt: &Prompt) -> Result<Vec<u32>> {
-        self.check_no_thought(prompt, &self.framed(prompt)?)?;
-        let before_word = self.tokenize(shape, prompt, &[Answer::Text("a".into())]);
-        Ok(before_word.or_else(|_| self.tokenize(shape, prompt, &[]))?.ids)
+        let framed = self.framed(prompt)?;
+        // Unless thinking is off, a written answer is looked for after the thought.
+        if self.prompting.thinking == Thinking::Off {
+            self.check_no_thought(prompt, &framed)?;
+        }
+        let before_word = self.tokenize_framed(shape, &framed, &[Answer::Text("a".into())]);
+        Ok(before_word.or_else(|_| self.tokenize_framed(shape, &framed, &[]))?.ids)
     }
 
     fn score(

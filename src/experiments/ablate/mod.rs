@@ -268,8 +268,11 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     };
     let mut all = vec![uncut.clone()];
     for edges in settings.edges_to_cut() {
-        let renormalize = !settings.no_renormalize && edges != Edges::MassMatched;
-        let band = |start| Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() };
+        let band = |start: usize| {
+            let has_softmax = (start..start + width).any(|layer| shape.delta_rule(layer).is_none());
+            let renormalize = !settings.no_renormalize && edges != Edges::MassMatched && has_softmax;
+            Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() }
+        };
         all.extend((whole.start..=whole.end - width).map(band));
     }
     for (index, parts) in Parts::with_controls(settings, shape)?.into_iter().enumerate() {

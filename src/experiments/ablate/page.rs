@@ -9,6 +9,7 @@ use crate::figures::{
 use crate::saved::Saved;
 use crate::stats::{Estimate, FEW};
 use crate::tasks::Order;
+use crate::tasks::table::ranges;
 
 /// Names the ablated parts, as in `heads 9.9,10.7 and MLPs 3,4`.
 pub(super) fn named(Parts { heads, mlps, neurons }: &Parts, is_random: bool) -> String {
@@ -222,6 +223,13 @@ fn accuracy_figure(saved: &Saved, conditions: &[&Condition], chance: f64) -> Fig
 fn scans(saved: &Saved, conditions: &[Condition]) -> Vec<Figure> {
     let width = conditions.first().map_or(0, |band| band.layers[1].saturating_sub(band.layers[0]));
     let title = format!("Cutting {} at a time in {}", counted(width, "block"), saved.subject());
+    let mut caption = "The change from the uncut run over all depths, with paired 95% intervals.".to_owned();
+    if let Some(rule) = &saved.run.model.delta_rule {
+        caption += &format!(
+            " Cuts leak in blocks {}, which have the delta rule, so bands differ in more than their place.",
+            ranges(&rule.layers)
+        );
+    }
     let scan = |name: &str, y_label: &str, change: fn(&Condition) -> Estimate| {
         let mut chart = Chart::new("first block of the band", y_label);
         chart.rules.push((Rule::Horizontal(0.0), "uncut".into()));
@@ -232,7 +240,7 @@ fn scans(saved: &Saved, conditions: &[Condition]) -> Vec<Figure> {
             };
             chart.series.push(Series::new(bands[0].edges.name(), look, Style::Solid, bands.iter().map(point)));
         }
-        Figure::new(name, &title, "The change from the uncut run over all depths, with paired 95% intervals.", chart)
+        Figure::new(name, &title, &caption, chart)
     };
     vec![
         scan("scan", "change in choice accuracy", |band| band.overall.difference),

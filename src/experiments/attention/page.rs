@@ -58,7 +58,7 @@ fn of_prompts(saved: &Saved, outcome: &Outcome, first: &Attended) -> Page {
     let foci = foci(saved, outcome, first);
     let token = |position: usize| first.tokens.get(position).cloned().unwrap_or_default();
     let looks = |Focus { name, position, weight, share, .. }: &Focus| {
-        let amount = share.map_or(format!("{weight:.2}"), |share| format!("{weight:+.1e}, a share of {share:.2},"));
+        let amount = share.map_or(format!("{weight:.2}"), |share| format!("{weight:+.4}, a share of {share:.2},"));
         format!("{name} puts {amount} on \"{}\" (position {position})", visible(&token(*position)))
     };
     let count = outcome.prompts.len();

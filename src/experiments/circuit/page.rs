@@ -75,11 +75,11 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
 
 /// Notes on how the graph is defined in a family whose heads are not independent of one another, or have more inputs.
 fn conventions(saved: &Saved, outcome: &Outcome) -> impl Iterator<Item = String> {
-    let of_post_norm = "This model normalises the sum of a block's heads. To give each head a write of its own, that norm's \
+    let of_post_norm = "In softmax attention, this model normalises the sum of a block's heads. To give each head a write of its own, that norm's \
         divisor is held fixed at its value in each run, as in `logits`. A circuit's run computes its own divisor, so the \
         whole graph gives exactly the clean margin, and the empty circuit the corrupt one. A head also rescales the others in its block \
         through that divisor, which is no edge.";
-    let of_qk_norm = "This model normalises all of a block's queries together, and all its keys. Each head is projected \
+    let of_qk_norm = "In softmax attention, this model normalises all of a block's queries together, and all its keys. Each head is projected \
         from its own inputs before those norms, so a head's inputs also rescale the others in its block, which is no edge.";
     let of_norms = [outcome.held_fixed.map(|_| of_post_norm), outcome.shares_qk_norm.then_some(of_qk_norm)];
     of_norms.into_iter().flatten().map(String::from).chain(hybrid::heads_note(saved)).chain(hybrid::inputs_note(saved))

@@ -4,25 +4,26 @@ use crate::figures::counted;
 use crate::saved::{Hybrid, Saved};
 use crate::tasks::table::ranges;
 
-/// A note on which blocks have the delta rule and how their heads are numbered, if the model is a hybrid.
+/// A note on which blocks have the delta rule, if the model is a hybrid.
 pub(crate) fn heads_note(saved: &Saved) -> Option<String> {
-    let Hybrid { layers, heads, key_heads, .. } = saved.run.model.delta_rule.as_ref()?;
-    let mut note = format!(
-        "{} the gated delta rule in place of softmax attention, with {}.",
-        if layers.len() > 1 {
-            format!("Blocks {} have", ranges(layers))
-        } else {
-            format!("Block {} has", ranges(layers))
-        },
-        counted(*heads, "head")
-    );
-    if key_heads < heads {
-        note += &format!(
-            " Their queries and keys are shared, so q and k are numbered by their {}.",
-            counted(*key_heads, "key head")
-        );
-    }
-    Some(note)
+    let Hybrid { layers, heads, .. } = saved.run.model.delta_rule.as_ref()?;
+    let blocks = if layers.len() > 1 {
+        format!("Blocks {} have", ranges(layers))
+    } else {
+        format!("Block {} has", ranges(layers))
+    };
+    Some(format!("{blocks} the gated delta rule in place of softmax attention, with {}.", counted(*heads, "head")))
+}
+
+/// A note on how the delta rule's queries and keys are numbered, if its heads share them.
+pub(crate) fn key_heads_note(saved: &Saved) -> Option<String> {
+    let Hybrid { heads, key_heads, .. } = saved.run.model.delta_rule.as_ref()?;
+    let sharing = heads.checked_div(*key_heads).filter(|&sharing| sharing > 1)?;
+    Some(format!(
+        "Under the delta rule {sharing} heads share each query and key, so q and k are numbered by key head, and v by head: \
+         key head 1 serves heads {sharing} to {} of its block.",
+        sharing.saturating_mul(2) - 1
+    ))
 }
 
 /// As [`heads_note`], for a result that has a cell for each head of each block.

@@ -43,6 +43,8 @@ pub(crate) fn page(settings: &super::Settings, saved: &Saved, outcome: &Outcome,
     let mut notes: Vec<String> = [meaning.clone()].into_iter().chain(uneven_note(&outcome.evidence)).collect();
     notes.extend(hybrid::grid_note(saved));
     notes.extend(hybrid::inputs_note(saved).filter(|_| !outcome.receivers.is_empty()));
+    let has_delta_receiver = outcome.receivers.iter().any(|own| saved.run.model.has_delta_rule_at(own.block));
+    notes.extend(hybrid::key_heads_note(saved).filter(|_| has_delta_receiver));
     notes.extend(outcome.queries_per_key.map(|sharing| key_heads_note(saved, sharing)));
     let sender_row = |&(block, head, effect): &Sender| row![block, head, effect.value, effect.low, effect.high];
     let header = "block, head, effect, low, high";

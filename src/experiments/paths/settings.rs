@@ -7,7 +7,7 @@ use super::{Outcome, Receiver, page, run};
 use crate::checkpoint::Architecture;
 use crate::engine::SiteKind;
 use crate::engine::edges::Input;
-use crate::error::{require, setting};
+use crate::error::{input, require, setting};
 use crate::experiments::MarginKind;
 use crate::experiments::ablate::check_units;
 use crate::experiments::pairs::{PairSettings, PairVerdict, TokenizedPairs, Yardstick};
@@ -19,7 +19,8 @@ settings! {
     #[help("Example:\n  chainprobe paths --model gpt2 --pairs pairs.csv --to 9.9.q,9.6.q,10.0.q")]
     pub struct Settings {
         pub pairs: PairSettings,
-        /// The receivers: logits, or heads' inputs such as 9.9.q,9.6.q. With .k and .v, the head is a key-value head
+        /// The receivers: logits, or heads' inputs such as 9.9.q,9.6.q. Where heads share the input, as
+        /// grouped queries share .k and .v, the number is the key head's. 9.9 alone is a head, whatever it shares
         pub to: Receivers,
         /// Which inputs receive the path, for a receiver that is written as block.head alone
         #[rules(commas, usually("all three"))]
@@ -76,7 +77,10 @@ impl Settings {
         );
         let mut receivers = BTreeSet::new();
         for &(block, head, input) in &self.to.0 {
-            check_units("to", input.map_or(SiteKind::Head, Input::site), &[(block, head)], shape)?;
+            check_units("to", SiteKind::Head, &[(block, head)], shape)?;
+            let by_head = format!("to name head {head}, write {block}.{head} alone, with {}", setting("through"));
+            let checked = input.map_or(Ok(()), |input| check_units("to", input.site(), &[(block, head)], shape));
+            checked.map_err(|e| input!("{e}; {by_head}"))?;
             if let Some(input) = input {
                 receivers.insert(Receiver { block, input, head });
                 continue;

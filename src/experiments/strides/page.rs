@@ -77,7 +77,8 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
             .enumerate()
             .filter(|(block, _)| !saved.run.model.has_delta_rule_at(*block))
             .for_each(|(_, heads)| heads.clear());
-        let caption = "The delta rule's heads at stride 1, by their exact signed weights and not by shares.";
+        let caption = "The delta rule's heads at stride 1, by their exact signed weights and not by shares. Blocks with \
+                       softmax attention are left grey.";
         figures.push(Figure::new(
             "weights",
             &format!("Signed weights in {subject}"),
@@ -85,5 +86,9 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
             heatmap("head", 0, &signed),
         ));
     }
-    Page { answer, notes, next, tables, figures, ..Page::default() }
+    let is_by_level = outcome.programs.iter().all(|program| program.lines.is_sorted_by_key(|line| line.level));
+    let of_order = "These programs are not in level order, so a line's parent tends to be nearer than the other chain's line. \
+                    The delta rule's weights decay with distance, so a head may score without reading any chain.";
+    let cautions = (outcome.shares.is_some() && !is_by_level).then(|| of_order.into()).into_iter().collect();
+    Page { answer, cautions, notes, next, tables, figures, ..Page::default() }
 }

@@ -3,14 +3,15 @@
 use super::{Outcome, PARENT_SCORE, Select, USUAL, Verdict, page, run};
 use crate::experiments::pages::cells;
 use crate::experiments::prelude::*;
-use crate::experiments::setup::ProgramSettings;
+use crate::experiments::setup::{ProgramSettings, Sample};
 use crate::settings::choices;
+use crate::tasks::Order;
 
 choices!(Select);
 
 settings! {
     /// Attention head scores on chains: which heads attend how many lines (strides) up a chain?
-    #[help(format!("By default: {USUAL}.\n\nExample:\n  chainprobe strides --model smollm2-135m --depth 6"))]
+    #[help(format!("By default: {USUAL}. On a hybrid model they are in level order.\n\nExample:\n  chainprobe strides --model smollm2-135m --depth 6"))]
     pub struct Settings {
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(USUAL.depths()))]
@@ -30,8 +31,11 @@ impl Experiment for Settings {
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let session = Session::measuring(caller, &mut self.measuring)?;
-        self.source.keep_in_order(&USUAL);
-        let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, &USUAL)?;
+        // In any other order a parent is nearer than the other chain's line, so a head that only decays would score.
+        let is_hybrid = !session.checkpoint.architecture().delta_layers().is_empty();
+        let usual = if is_hybrid { Sample { order: Order::Level, ..USUAL } } else { USUAL };
+        self.source.keep_in_order(&usual);
+        let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, &usual)?;
         session.job(&self)?.measuring(&sampled)?.on_subject(move |subject| {
             let outcome = run(subject, &sampled.programs.values, sampled.format())?;
             Product::of(&match self.select {

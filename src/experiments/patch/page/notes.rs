@@ -1,6 +1,7 @@
 //! What a reader must know about the pairs before trusting their effects.
 
 use super::grid::Grid;
+use crate::engine::SiteKind;
 use crate::error::{set_to, setting};
 use crate::experiments::pages::hybrid;
 use crate::experiments::pages::pairs::{
@@ -43,6 +44,8 @@ pub(super) fn notes(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Vec<
     let kinds = || [outcome].into_iter().chain(&outcome.others);
     notes.extend(hybrid::grid_note(saved).filter(|_| kinds().any(|own| own.site.has_heads())));
     notes.extend(kinds().find_map(|own| own.queries_per_key).map(|sharing| pairs::key_heads_note(saved, sharing)));
+    let is_of_keys = |own: &Outcome| matches!(own.site, SiteKind::RawQ | SiteKind::RawK | SiteKind::Q | SiteKind::K);
+    notes.extend(hybrid::key_heads_note(saved).filter(|_| kinds().any(is_of_keys)));
     if kinds().any(|own| own.has_mixed_units) {
         let meaning = "A unit is a key head in the blocks whose heads share this site, and a head in the others. A key \
                        head's number is not that of a head in `ablate`.";
