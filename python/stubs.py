@@ -25,6 +25,8 @@ TYPES = {
     "label": "str | int",
     "size": "int | str",
     "numbers": "Numbers",
+    "spans": "int | str | Iterable[int | str]",
+    "reals": "float | str | Iterable[float]",
     "units": "Units | Result",
     "columns": "Mapping[str, Any] | str",
     "table": "Rows",

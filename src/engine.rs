@@ -20,7 +20,7 @@
 pub(crate) use chainprobe_engine::*;
 pub use chainprobe_engine::{
     Adapter, AdapterKind, Batch, CutMode, Decoding, Device, Dtype, Edit, Example, Gradient, Kernels, Metric, Model,
-    Options, Prediction, Read, Results, Run, Score, Site, SiteKind, Tensor,
+    Options, Prediction, Read, Results, Run, Score, Site, SiteKind, Subspace, Tensor,
 };
 
 /// Engine options for every kernel set and device that this build can run, in f32.

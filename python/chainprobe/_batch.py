@@ -134,10 +134,10 @@ class Desk:
         finally:
             self._lock.release()
 
-    def relayed(self, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        def from_worker(activation: Array) -> Array:
+    def relayed(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        def from_worker(*arrays: Array) -> Array:
             assert self._work is not None
-            return self._work.ask_caller(lambda: function(activation))
+            return self._work.ask_caller(lambda: function(*arrays))
 
         return from_worker
 
@@ -251,6 +251,13 @@ class Batch:
         index = self._native.record(own, f"resid.{self.layers}", listed)
         self._unembedded += len(listed)
         return self._read(index, self._model.unembed)
+
+    def token_logprobs(self, run: Run) -> Read[Array]:
+        """The log-probability of each of a run's tokens after the first, `[len(run) - 1]`. Entry i is of token i + 1."""
+        own = self._own(run)
+        if len(run) < 2:
+            raise InputError("`run` has one token, so none is predicted")
+        return self._read(self._native.token_logprobs(own, list(run.ids[1:])))
 
     def margin(
         self, run: Run, answer: Token | Iterable[Token], foil: Token | Iterable[Token], *, position: SupportsIndex = -1

@@ -33,6 +33,36 @@ def _some(length: int, positions: Positions) -> list[int] | None:
     return None if positions is None else positions_in(length, positions)
 
 
+def _by_shift(run: "Run", donor: "Run", given: Any) -> dict[int, list[int]]:
+    """The positions of `run`, by how much further on each one's counterpart is in `donor`."""
+    length, is_listed = len(run), isinstance(given, list)
+    if not is_listed and len(donor) != length:
+        raise InputError(f"the run has {length} tokens and its donor {len(donor)}, so list the `positions`")
+    by_shift: dict[int, list[int]] = {}
+    for index, position in enumerate(positions_in(length, given)):
+        shift = position_in(len(donor), given[index]) - position if is_listed else 0
+        by_shift.setdefault(shift, []).append(position)
+    return by_shift
+
+
+def _subspace(directions: ArrayLike) -> _native.Subspace:
+    numbers = float32("`directions`", directions)
+    if numbers.ndim not in (1, 2):
+        raise InputError(f"`directions` must have the shape [width] or [count, width], not {list(numbers.shape)}")
+    return _native.Subspace(numbers.ravel(), numbers.shape[-1])
+
+
+def _keeping_shape(name: str, function: Callable[..., ArrayLike]) -> Callable[..., Array]:
+    def checked(*arrays: Array) -> Array:
+        shape = list(arrays[0].shape)
+        returned = float32(f"what {name} returns", function(*arrays))
+        if list(returned.shape) != shape:
+            raise InputError(f"{name} returned the shape {list(returned.shape)} for {shape}")
+        return returned
+
+    return checked
+
+
 class Edit:
     """A change to a run, for `Batch.branch`. Make one with the methods below.
 
@@ -63,18 +93,50 @@ class Edit:
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
             batch._site(site)
-            length = len(run)
             source = batch._own(donor, "donor")
-            is_listed = isinstance(given, list)
-            if not is_listed and len(donor) != length:
-                raise InputError(f"the run has {length} tokens and its donor {len(donor)}, so list the `positions`")
-            by_shift: dict[int, list[int]] = {}
-            for index, position in enumerate(positions_in(length, given)):
-                shift = position_in(len(donor), given[index]) - position if is_listed else 0
-                by_shift.setdefault(shift, []).append(position)
+            by_shift = _by_shift(run, donor, given)
             return [_native.Edit.replace(site, listed, own, source, shift) for shift, own in by_shift.items()]
 
         return Edit(f"replace at {site}", fit)
+
+    @staticmethod
+    def interchange(site: str, positions: Positions, donor: "Run", directions: ArrayLike) -> "Edit":
+        """Takes the donor's coordinates in the span of `directions`, and keeps the rest. Positions are as in `replace`.
+
+        `directions` is `[width]` or `[count, width]`. They need not be orthogonal or of unit length.
+        """
+        checked_site(site)
+        given, along = _fixed(positions), _subspace(directions)
+
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            batch._site(site)
+            source = batch._own(donor, "donor")
+            by_shift = _by_shift(run, donor, given)
+            return [_native.Edit.interchange(site, own, source, shift, along) for shift, own in by_shift.items()]
+
+        return Edit(f"interchange at {site}", fit)
+
+    @staticmethod
+    def project(site: str, positions: Positions, directions: ArrayLike) -> "Edit":
+        """Removes the span of `directions`, `[width]` or `[count, width]`. With `positions` None, in generated tokens too."""
+        checked_site(site)
+        given, removed = _fixed(positions), _subspace(directions)
+
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            return [_native.Edit.project(batch._site(site), _some(len(run), given), removed)]
+
+        return Edit(f"project at {site}", fit)
+
+    @staticmethod
+    def zero(site: str, positions: Positions, units: SupportsIndex | Iterable[SupportsIndex]) -> "Edit":
+        """Zeroes some heads or neurons. A site that has neither is one unit, 0."""
+        checked_site(site)
+        given, listed = _fixed(positions), [whole("units", unit) for unit in several(units)]
+
+        def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
+            return [_native.Edit.zero(batch._site(site), _some(len(run), given), listed)]
+
+        return Edit(f"zero at {site}", fit)
 
     @staticmethod
     def add(site: str, positions: Positions, vector: ArrayLike) -> "Edit":
@@ -91,27 +153,27 @@ class Edit:
         return Edit(f"add at {site}", fit)
 
     @staticmethod
-    def map(site: str, positions: Positions, function: Callable[[Array], ArrayLike]) -> "Edit":
+    def map(site: str, positions: Positions, function: Callable[[Array], ArrayLike], *, backward: Callable[[Array, Array], ArrayLike] | None = None) -> "Edit":
         """Passes the activation through your function, from an array `[position, width]` to one of the same shape.
 
         The rows are in rising order of position. With `positions` None the function gets any number of a run's rows at
-        a time, generated ones too, so it must treat each on its own. It may be called again for the same rows, and no
-        gradient goes through it. It runs in the thread that runs the batch, where any exception of its own is raised.
+        a time, generated ones too, so it must treat each on its own. It may be called again for the same rows. It
+        runs in the thread that runs the batch, where any exception of its own is raised.
+
+        A gradient passes only if `backward` is given. That takes the function's input and the gradient of its output,
+        and returns the gradient of its input.
         """
         checked_site(site)
         given = _fixed(positions)
         if not callable(function):
             raise wrong_type("function", "callable", function)
-
-        def checked(activation: Array) -> Array:
-            shape = list(activation.shape)
-            returned = float32(f"what the edit at {site} returns", function(activation))
-            if list(returned.shape) != shape:
-                raise InputError(f"the edit at {site} returned the shape {list(returned.shape)} for {shape}")
-            return returned
+        if backward is not None and not callable(backward):
+            raise wrong_type("backward", "callable", backward)
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
-            return [_native.Edit.map(batch._site(site), _some(len(run), given), batch._desk.relayed(checked))]
+            forward = batch._desk.relayed(_keeping_shape(f"the edit at {site}", function))
+            back = batch._desk.relayed(_keeping_shape(f"`backward` at {site}", backward)) if backward else None
+            return [_native.Edit.map(batch._site(site), _some(len(run), given), forward, back)]
 
         return Edit(f"map at {site}", fit)
 

@@ -82,6 +82,12 @@ def load(
     return Model(native, json.loads(settings), model._scratch if isinstance(model, Result) else None)
 
 
+def _as_json(prompt: Any) -> str:
+    if not is_prompt(prompt):
+        raise wrong_type("prompt", "text, or a list of turns", prompt)
+    return json.dumps(prompt, ensure_ascii=False) if isinstance(prompt, str) else conversation(prompt)
+
+
 class Model(Commands):
     """A frozen model, from `load`. Each command that runs a model is a method, with its flags as keywords.
 
@@ -135,11 +141,20 @@ class Model(Commands):
 
     def _encoded(self, prompt: Any) -> tuple[list[int], bool]:
         """A prompt's token ids, and whether they are in the chat template."""
-        if not is_prompt(prompt):
-            raise wrong_type("prompt", "text, or a list of turns", prompt)
-        return self._native.prompt_ids(
-            json.dumps(prompt, ensure_ascii=False) if isinstance(prompt, str) else conversation(prompt)
-        )
+        return self._native.prompt_ids(_as_json(prompt))
+
+    def span(self, prompt: str | Conversation, text: str) -> list[int]:
+        """The positions of the tokens of `text`, which must occur once in the prompt, or in the user's last turn."""
+        if not isinstance(text, str):
+            raise wrong_type("text", "text", text)
+        return self._native.span(_as_json(prompt), text)
+
+    def weight(self, name: str) -> Array:
+        """A copy of a weight, by TransformerLens's name and in its shape: "blocks.5.attn.W_Q". Nothing is folded."""
+        if not isinstance(name, str):
+            raise wrong_type("name", 'text such as "blocks.5.attn.W_Q"', name)
+        shape, numbers = self._native.weight(name)
+        return numbers.reshape(shape)
 
     def decode(self, ids: SupportsIndex | Iterable[SupportsIndex]) -> str:
         """The text of some tokens."""

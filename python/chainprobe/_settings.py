@@ -48,6 +48,8 @@ class Setting:
 
     def converted(self, value: Any) -> Any:
         """Converts a Python value to this setting's JSON form."""
+        if self.form in ("spans", "reals"):
+            return _listed(self.keyword, value)
         if self.form == "numbers":
             return _numbers(self.keyword, value)
         if self.form == "units":
@@ -122,6 +124,17 @@ def _numbers(name: str, value: Any) -> str:
     for item in items:
         if not is_whole(item):
             raise wrong_type(name, 'whole numbers, a range, or text such as "1-6"', item)
+    return ",".join(map(str, items))
+
+
+def _listed(name: str, value: Any) -> str:
+    """Spans or real numbers, with commas between them."""
+    if isinstance(value, range) and value.start >= 0:
+        return _numbers(name, value)
+    items = _not_empty(name, several(value))
+    for item in items:
+        if not (isinstance(item, str) or is_real(item)):
+            raise wrong_type(name, "a number, text, or a list of them", item)
     return ",".join(map(str, items))
 
 

@@ -22,11 +22,13 @@ pub struct Batch {
 #[pyclass(frozen, module = "chainprobe._native")]
 pub struct Run(pub engine::Run);
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum AnyRead {
     Array(Read<Tensor>),
     Logits(Read<Vec<f32>>),
     Prediction(Read<Prediction>),
+    /// One log-probability from each prediction.
+    Logprobs(Vec<Read<Prediction>>),
     Score(Read<Score>),
 }
 
@@ -48,6 +50,11 @@ impl AnyRead {
                 Value::Array { shape: vec![numbers.len()], numbers }
             }
             Self::Prediction(read) => Value::Prediction(results.get(read)?.clone()),
+            Self::Logprobs(reads) => {
+                let numbers = reads.into_iter().map(|read| Ok(results.get(read)?.logprobs[0]));
+                let numbers = numbers.collect::<Result<Vec<f32>>>()?;
+                Value::Array { shape: vec![numbers.len()], numbers }
+            }
             Self::Score(read) => Value::Number(results.get(read)?.value),
         })
     }
@@ -107,6 +114,14 @@ impl Batch {
         self.ask(|batch| batch.predict(run.0, position, &tokens).map(AnyRead::Prediction))
     }
 
+    /// `following` has the token after each position, from the first on.
+    fn token_logprobs(&mut self, run: &Run, following: Vec<u32>) -> PyResult<usize> {
+        self.ask(|batch| {
+            let reads = following.iter().enumerate().map(|(position, &token)| batch.predict(run.0, position, &[token]));
+            reads.collect::<Result<_>>().map(AnyRead::Logprobs)
+        })
+    }
+
     fn logits(&mut self, run: &Run, position: usize, tokens: Vec<u32>) -> PyResult<usize> {
         self.ask(|batch| batch.logits(run.0, position, &tokens).map(AnyRead::Logits))
     }
@@ -128,7 +143,7 @@ impl Batch {
     }
 
     fn gradient(&mut self, metric: usize, site: &str, positions: Vec<usize>) -> PyResult<usize> {
-        let metric = self.reads.get(metric).copied();
+        let metric = self.reads.get(metric).cloned();
         self.ask(|batch| match metric {
             Some(AnyRead::Score(metric)) => batch.gradient(metric, site.parse()?, positions).map(AnyRead::Array),
             _ => Err(Error::Input("that read is no metric".into())),
@@ -140,7 +155,7 @@ impl Batch {
     fn run(&self, py: Python, unembedded: usize, monitor: &Monitor) -> PyResult<Vec<Py<PyAny>>> {
         let values = detached(py, || {
             let mut results = self.compute(unembedded, &*monitor.progress())?;
-            self.reads.iter().map(|read| read.take(&mut results)).collect::<Result<Vec<_>>>()
+            self.reads.iter().map(|read| read.clone().take(&mut results)).collect::<Result<Vec<_>>>()
         })?;
         values.into_iter().map(|value| value.into_python(py)).collect()
     }

@@ -59,7 +59,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, Run},
-        edit::{Adapter, Edit},
+        edit::{Adapter, Edit, Subspace},
         model::Model,
         monitor::Monitor,
         result::Result,

@@ -166,13 +166,24 @@ impl Model {
     /// The prompt is JSON: text, or a list of turns.
     fn prompt_ids(&self, prompt: &str) -> PyResult<(Vec<u32>, bool)> {
         checked(|| {
-            let prompt = match parsed(prompt)? {
-                Value::Array(turns) => Prompt::of_turns(&turns)?,
-                text => text.as_str().unwrap_or_default().into(),
-            };
+            let prompt = prompt_of(prompt)?;
             let tokenizer = self.checkpoint.tokenizer();
             Ok((tokenizer.to_continue(self.checkpoint.architecture(), &prompt, 0)?, tokenizer.is_conversation(&prompt)))
         })
+    }
+
+    /// The positions of the tokens of a text that occurs once in a prompt, which is given as in `prompt_ids`.
+    fn span(&self, prompt: &str, text: &str) -> PyResult<Vec<usize>> {
+        checked(|| chainprobe::tasks::positions_of(text, &prompt_of(prompt)?, self.checkpoint.tokenizer()))
+    }
+
+    /// A weight's shape, and its numbers as a flat array.
+    fn weight<'py>(&self, py: Python<'py>, name: &str) -> PyResult<(Vec<usize>, Bound<'py, PyArray1<f32>>)> {
+        let (shape, numbers) = detached(py, || {
+            let weight = self.engine()?.weight(name)?;
+            Ok((weight.dims().to_vec(), weight.flatten_all()?.to_vec1()?))
+        })?;
+        Ok((shape, PyArray1::from_vec(py, numbers)))
     }
 
     /// Refuses a TransformerLens hook name that means another activation in this model.
@@ -206,5 +217,13 @@ impl Model {
     ) -> PyResult<Bound<'py, PyArray1<f32>>> {
         let stream = stream.to_vec()?;
         Ok(PyArray1::from_vec(py, detached(py, || self.logprobs(&stream, &*monitor.progress()))?))
+    }
+}
+
+/// Reads a prompt from JSON: text, or a list of turns.
+fn prompt_of(json: &str) -> chainprobe::Result<Prompt> {
+    match parsed(json)? {
+        Value::Array(turns) => Prompt::of_turns(&turns),
+        text => Ok(text.as_str().unwrap_or_default().into()),
     }
 }

@@ -1,5 +1,7 @@
 """Batches against what transformers computed, as tests/reference/fixtures.py and its neighbours stored it."""
 
+import runpy
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -150,3 +152,46 @@ def test_a_loop_equals_the_commands(model):
     read = batch.record(batch.prompt(CLEAN), "blocks.5.hook_resid_pre")
     assert batch.layers == 6
     assert_close(model.run(batch)[read], recorded.reshape(-1, 40))
+
+
+def test_directions_spans_and_weights(model):
+    assert model.tokens("K = big cat; T")[model.span("K = big cat; T", "cat")[0]] == " cat"
+    batch = model.batch()
+    clean, corrupt = batch.prompt("K = bear; T"), batch.prompt("K = big cat; T")
+    directions = np.cos(np.arange(80, dtype=np.float32) ** 1.5).reshape(2, 40)
+    edits = [
+        Edit.project("resid.2", -1, directions),
+        Edit.interchange("resid.2", -1, clean, directions),
+        Edit.zero("neuron.1", -1, [3, 5]),
+    ]
+    runs = [clean, corrupt, *(batch.branch(corrupt, edit) for edit in edits)]
+    streams = [batch.record(run, "resid.2", -1) for run in runs]
+    neurons = batch.record(corrupt, "neuron.1", -1)
+    following, everything = batch.token_logprobs(corrupt), batch.logprobs(corrupt)
+    results = model.run(batch)
+
+    donor, own, projected, interchanged, zeroed = (results[read][0] for read in streams)
+    onto = np.linalg.pinv(directions) @ directions
+    np.testing.assert_allclose(projected, own - own @ onto, atol=1e-4)
+    np.testing.assert_allclose(interchanged, own + (donor - own) @ onto, atol=1e-4)
+    written = results[neurons][0, [3, 5]] @ model.weight("blocks.1.mlp.W_out")[[3, 5]]
+    np.testing.assert_allclose(zeroed, own - written, atol=1e-4)
+    np.testing.assert_allclose(results[following], results[everything][range(len(corrupt) - 1), corrupt.ids[1:]], atol=1e-5)
+    assert [model.weight(name).shape for name in ("blocks.0.attn.W_K", "unembed.W_U")] == [(4, 40, 10), (40, model.vocabulary)]
+
+
+def test_a_gradient_passes_a_function_that_has_a_backward(model):
+    batch = model.batch()
+    run, kept = batch.prompt("K = bear; T"), np.arange(56) >= 20
+    own = Edit.map("neuron.2", -1, lambda x: x * kept, backward=lambda _, dy: dy * kept)
+    metrics = [batch.margin(batch.branch(run, edit), 5, 6) for edit in (own, Edit.zero("neuron.2", -1, range(20)), [])]
+    reads = [batch.gradient(metric, "resid.1") for metric in metrics]
+    results = model.run(batch)
+    np.testing.assert_allclose(results[reads[0]], results[reads[1]], atol=1e-5)
+    assert np.abs(results[reads[0]] - results[reads[2]]).max() > 1e-3
+
+
+def test_the_example_optimises_a_vector(model, fixtures):
+    example = runpy.run_path(fixtures.parents[1] / "examples" / "optimise_vector.py")
+    before, after = example["optimise"](model, (" bear", " egg"))
+    assert abs(after - 3) < 0.5 * abs(before - 3)

@@ -59,7 +59,7 @@ fn flag(field: &Field) -> Arg {
         .num_args(if field.takes_many && field.is_positional { 1..=usize::MAX } else { 1..=1 })
         .value_name(placeholder(field))
         .value_parser(AnyText(choices.collect()))
-        .allow_hyphen_values(is_free_text)
+        .allow_hyphen_values(is_free_text || matches!(field.form, Form::Spans | Form::Reals))
         .allow_negative_numbers(true)
 }
 

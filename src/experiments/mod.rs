@@ -22,6 +22,7 @@ pub mod answer;
 pub mod attention;
 pub mod circuit;
 pub mod cutoff;
+pub mod edited;
 pub mod generate;
 pub mod lab;
 pub mod lens;
@@ -33,6 +34,7 @@ pub mod reach;
 pub mod record;
 pub mod relay;
 pub mod strides;
+pub mod subspace;
 pub mod sweep;
 pub mod trace;
 pub mod train;
@@ -41,6 +43,7 @@ pub mod train;
 mod contrast;
 mod cost;
 mod counterfactuals;
+mod directions;
 mod experiment;
 pub(crate) mod listing;
 pub(crate) mod pages;
@@ -52,7 +55,9 @@ mod scoring;
 #[doc(hidden)]
 pub mod setup;
 mod shares;
+mod span_pairs;
 mod spelling;
+mod steering;
 mod subject;
 mod thought;
 
@@ -87,6 +92,7 @@ pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         Entry::of::<relay::Settings>(),
         Entry::of::<strides::Settings>(),
         Entry::of::<probe::Settings>(),
+        Entry::of::<subspace::Settings>(),
         Entry::of::<lens::Settings>(),
         Entry::of::<generate::Settings>(),
         Entry::of::<answer::Settings>(),

@@ -33,6 +33,8 @@ pub struct Subject<'a> {
     pub(crate) model: &'a Model,
     /// The adapter, with the edit that applies it.
     adapter: Option<(Arc<Adapter>, Edit)>,
+    /// Further edits, which act on every prompt after the adapter.
+    edits: Vec<Edit>,
     pub(crate) progress: &'a dyn Progress,
     journal: &'a dyn Journal,
     /// Whether a command built this subject from its settings, rather than a user of the library.
@@ -42,12 +44,16 @@ pub struct Subject<'a> {
 impl<'a> Subject<'a> {
     /// A subject with no adapter: the frozen model.
     pub fn new(model: &'a Model) -> Self {
-        Self { model, adapter: None, progress: &Silent, journal: &Silent, is_of_command: false }
+        Self { model, adapter: None, edits: Vec::new(), progress: &Silent, journal: &Silent, is_of_command: false }
     }
 
     /// Measures the model with an adapter in place.
     pub fn with_adapter(self, adapter: &Adapter) -> Self {
         Self { adapter: Some((Arc::new(adapter.clone()), Edit::adapt(adapter))), ..self }
+    }
+
+    pub(crate) fn with_edits(self, edits: Vec<Edit>) -> Self {
+        Self { edits, ..self }
     }
 
     /// Reports progress as experiments run.
@@ -91,9 +97,9 @@ impl<'a> Subject<'a> {
         Self { adapter: None, ..self.clone() }
     }
 
-    /// This subject without its adapter, and with no band of blocks run again.
+    /// This subject without its adapter or edits, and with no band of blocks run again.
     pub(crate) fn frozen(&self) -> Self {
-        self.without_adapter().on(self.model.unlooped())
+        self.without_adapter().with_edits(Vec::new()).on(self.model.unlooped())
     }
 
     pub(crate) fn is_frozen(&self) -> bool {
@@ -124,10 +130,11 @@ impl<'a> Subject<'a> {
         self.model.architecture()
     }
 
-    /// A run on some tokens, with the adapter if there is one.
+    /// A run on some tokens, with the adapter and the edits if there are any.
     pub(crate) fn prompt(&self, batch: &mut Batch, tokens: &[u32]) -> Result<Run> {
         let frozen = batch.prompt(tokens)?;
-        self.adapter.as_ref().map_or(Ok(frozen), |(_, edit)| batch.branch(frozen, [edit.clone()]))
+        let adapted = self.adapter.as_ref().map_or(Ok(frozen), |(_, edit)| batch.branch(frozen, [edit.clone()]))?;
+        if self.edits.is_empty() { Ok(adapted) } else { batch.branch(adapted, self.edits.iter().cloned()) }
     }
 
     /// Runs a batch, and reports its progress as that of the whole current task.

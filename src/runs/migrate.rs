@@ -62,7 +62,7 @@ fn add_fields(saved: &mut Saved) -> Result<()> {
             let outcome = saved.outcome::<ablate::Outcome>()?.with_margins();
             saved.fields.extend(object(&outcome)?);
         }
-        "patch" => add_pooling(saved)?,
+        "patch" if !fields.contains_key("spans") => add_pooling(saved)?,
         _ => {}
     }
     let answers = if saved.kind == "answer" {

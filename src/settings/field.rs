@@ -28,6 +28,10 @@ pub enum Form {
     Size,
     /// A list or a range of whole numbers, or a keyword that stands for one.
     Numbers,
+    /// Names for tokens, among which numbers may be negative.
+    Spans,
+    /// A list of real numbers.
+    Reals,
     #[serde(rename = "units")]
     Heads,
     #[serde(rename = "units")]
@@ -118,7 +122,7 @@ pub struct Field {
     limit: Option<Limit>,
     needs: &'static [&'static str],
     excludes: &'static [&'static str],
-    required_unless: Option<&'static str>,
+    required_unless: &'static [&'static str],
     is_stored_as_text: bool,
     is_stored_only_if_given: bool,
     /// For a group: the settings that are left out. `reworded` has those whose help is replaced.
@@ -152,8 +156,9 @@ impl Field {
         Self { is_required: true, ..self }
     }
 
-    pub(crate) fn required_unless(self, other: &'static str) -> Self {
-        Self { required_unless: Some(other), ..self }
+    /// Requires the setting unless one of `others` is given. An error names the first of them.
+    pub(crate) fn required_unless(self, others: &'static [&'static str]) -> Self {
+        Self { required_unless: others, ..self }
     }
 
     /// Makes the setting a required positional argument.
@@ -255,8 +260,12 @@ impl Field {
 
     /// Checks `required_unless`. `changed` names all the settings that differ from their defaults.
     pub(super) fn check_present(&self, changed: &[&'static str]) -> Result<()> {
-        let lacking = self.required_unless.filter(|other| !changed.contains(other) && !changed.contains(&self.name));
-        let refusal = |other| self.refusal(format_args!("is required, unless {} is given", setting(other)));
+        let lacking = self
+            .required_unless
+            .first()
+            .filter(|_| !self.required_unless.iter().chain([&self.name]).any(|name| changed.contains(name)));
+        let refusal =
+            |other: &&'static str| self.refusal(format_args!("is required, unless {} is given", setting(other)));
         lacking.map(refusal).map_or(Ok(()), Err)
     }
 

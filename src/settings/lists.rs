@@ -17,6 +17,10 @@ const LONGEST: usize = 100_000;
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct List(pub(crate) Vec<usize>);
 
+/// A non-empty list of real numbers, in the order given: `-0.2,0.1,0.2`.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Reals(pub(crate) Vec<f64>);
+
 /// A contiguous range of numbers, such as blocks. It is saved as `from:to`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Band(pub(crate) Range<usize>);
@@ -37,7 +41,7 @@ pub struct Receivers(pub(crate) Vec<(usize, usize, Option<Input>)>);
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Bytes(pub u64);
 
-parsed!(List: Numbers, Band: Numbers, Heads: Heads, Neurons: Neurons, Receivers: Heads, Bytes: Size);
+parsed!(Reals: Reals, List: Numbers, Band: Numbers, Heads: Heads, Neurons: Neurons, Receivers: Heads, Bytes: Size);
 
 impl From<usize> for List {
     fn from(number: usize) -> Self {
@@ -81,6 +85,18 @@ impl fmt::Display for List {
             [first, _, .., last] if last - first + 1 == self.0.len() => write!(f, "{first}-{last}"),
             _ => f.write_str(&self.0.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
         }
+    }
+}
+
+impl FromStr for Reals {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let real = |part: &str| {
+            let parsed = part.trim().parse::<f64>().ok().filter(|number| number.is_finite());
+            parsed.ok_or_else(|| format!("{part:?} is not a number; write a list as -0.2,0.1,0.2"))
+        };
+        text.split(',').map(real).collect::<Result<Vec<_>, _>>().map(|all| Self(distinct(all)))
     }
 }
 

@@ -18,7 +18,7 @@ pub use field::{Field, Form, Part, Slot};
 pub use fields::Fields;
 pub(crate) use fields::{items, words};
 pub(crate) use lists::distinct;
-pub use lists::{Band, Bytes, Heads, List, Neurons, Receivers};
+pub use lists::{Band, Bytes, Heads, List, Neurons, Reals, Receivers};
 pub use names::{
     AdapterFile, CheckpointName, DirectionFile, FormatName, InputFile, ModelName, PromptText, TableFile, TextFile,
 };

@@ -32,7 +32,8 @@ pub trait Setting: Serialize + Sized {
 
     /// Reads a JSON value. A number or a list is converted to text and parsed, where that keeps its meaning.
     fn read(value: &Value, form: Form) -> Result<Self, String> {
-        let is_list = matches!(form, Form::Numbers | Form::Heads | Form::Neurons | Form::Columns);
+        let is_list =
+            matches!(form, Form::Numbers | Form::Spans | Form::Reals | Form::Heads | Form::Neurons | Form::Columns);
         let takes_numbers = !form.is_file() && !matches!(form, Form::Model | Form::Prompt | Form::Format);
         match value {
             // As numbers, the heads 10.1 and 10.10 would be the same.

@@ -2,6 +2,7 @@
 
 pub(crate) mod clusters;
 mod intervals;
+pub(crate) mod means;
 pub(crate) mod overlap;
 mod reach;
 pub(crate) mod ridge;

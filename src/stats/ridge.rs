@@ -51,7 +51,7 @@ fn one_hot(classes: &[usize], train: usize) -> Array2<f64> {
 }
 
 /// Whether each row's largest output is its class.
-fn are_right(outputs: &Array2<f64>, classes: &[usize]) -> Vec<bool> {
+pub(crate) fn are_right(outputs: &Array2<f64>, classes: &[usize]) -> Vec<bool> {
     outputs.rows().into_iter().zip(classes).map(|(row, &class)| argmax(row) == class).collect()
 }
 
@@ -100,10 +100,16 @@ impl Ridge {
     pub fn regress(&self, values: &[f64]) -> Result<(Fit, f64)> {
         let (train, test) = values.split_at(self.train);
         let fit = self.fit(ndarray::aview1(train).insert_axis(Axis(1)))?;
-        let centre = super::mean(test.iter().copied());
-        let residual: f64 = fit.held_out.iter().zip(test).map(|(predicted, value)| (predicted - value).powi(2)).sum();
-        Ok((fit, 1.0 - residual / test.iter().map(|value| (value - centre).powi(2)).sum::<f64>()))
+        let score = r_squared(test, &fit.held_out.column(0).to_vec());
+        Ok((fit, score))
     }
+}
+
+/// The share of the values' variance that some predictions of them explain.
+pub(crate) fn r_squared(values: &[f64], predicted: &[f64]) -> f64 {
+    let centre = super::mean(values.iter().copied());
+    let residual: f64 = predicted.iter().zip(values).map(|(predicted, value)| (predicted - value).powi(2)).sum();
+    1.0 - residual / values.iter().map(|value| (value - centre).powi(2)).sum::<f64>()
 }
 
 /// The dual form from dot products alone. It predicts what [`Ridge`] does, and has no weights to give.

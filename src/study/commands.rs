@@ -44,6 +44,14 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
         // Other commands have these settings too. Inheriting them must not switch `ablate` from programs to pairs.
         ("ablate", "pairs" | "metric" | "uneven") => is_on_pairs,
         ("ablate", _) if ablate::ABOUT_PROGRAMS.contains(&name) => !is_on_pairs,
+        // Nor may inheriting these switch `patch` from its grid of tokens to spans.
+        ("patch", "programs" | "n" | "draws") => own("noise").is_some(),
+        ("patch", "pairs" | "uneven" | "metric") => own("noise").is_none(),
+        ("patch" | "probe", "positions" | "layers") => own(name).is_some(),
+        ("probe", "site" | "method") => own(name).is_some(),
+        // These are `generate`'s or `train`'s where a recipe gives them to all its steps.
+        ("reach" | "answer", "steer" | "layer" | "strength" | "toward") => own("steer").or(own("remove")).is_some(),
+        ("generate", "n") => own(name).is_some(),
         // A study-wide `positions` refers to the prompts of `record`.
         ("lens", "positions") => own(name).is_some(),
         // For `lab train` these are a width and a mode, but for `lab graft` they name donor checkpoints.
@@ -70,7 +78,7 @@ pub struct Link {
 pub fn link(fields: &Fields, setting: &str) -> Option<Link> {
     match fields.form(setting) {
         Form::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
-        Form::Direction => Some(Link { kinds: &["probe", "train"], stand_in: "a" }),
+        Form::Direction => Some(Link { kinds: &["probe", "subspace", "train"], stand_in: "a" }),
         Form::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
         Form::Passages => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
         Form::Model | Form::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
@@ -102,7 +110,7 @@ pub fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> 
             require!(!heads.is_empty(), "that found no head after block 0 that helps");
             heads.into()
         }
-        "probe" => named(&folder.join("directions.safetensors")),
+        "probe" | "subspace" => named(&folder.join("directions.safetensors")),
         "lab-corpus" => named(&folder.join(corpus::FILE)),
         "lab-train" if setting == "models" => {
             let steps = saved.outcome::<train::Outcome>()?.steps();

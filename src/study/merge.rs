@@ -26,8 +26,15 @@ pub(super) fn names<'a>((axis, Entry { value, place }): (&String, &'a Entry)) ->
     [axis].into_iter().chain(tables.flat_map(Map::keys)).map(|name| (name.replace('-', "_"), place)).collect()
 }
 
-/// A step's settings and its matrix. The recipe's paths become relative to where the command runs.
-pub(super) fn merged(recipe: &Recipe, step: &Step, fields: &Fields, forced: Entries) -> Result<(Entries, Entries)> {
+/// A step's settings and its matrix. The recipe's paths become relative to where the command runs. `forced` has the
+/// command line's settings for this step, and `shared` all those that it gives to the whole study.
+pub(super) fn merged(
+    recipe: &Recipe,
+    step: &Step,
+    fields: &Fields,
+    mut forced: Entries,
+    shared: &Entries,
+) -> Result<(Entries, Entries)> {
     let own = step.settings.iter().map(|(name, entry)| (name.clone(), &entry.place));
     for (name, place) in own.chain(step.matrix.iter().flat_map(names)) {
         require!(
@@ -52,6 +59,14 @@ pub(super) fn merged(recipe: &Recipe, step: &Step, fields: &Fields, forced: Entr
     let mut matrix = accepted(&recipe.matrix);
     matrix.retain(|name, _| !step.settings.contains_key(name));
     entries.extend(step.settings.clone());
+    for (name, Entry { value, place }) in &step.settings {
+        let Some(other) = value["same_as"].as_str() else { continue };
+        let default = recipe.defaults.get(other).ok_or_else(|| input!("{place}: `[defaults]` has no `{other}`"))?;
+        entries.insert(name.clone(), default.clone());
+        if let Some(given) = shared.get(other) {
+            forced.entry(name.clone()).or_insert(given.clone());
+        }
+    }
     matrix.extend(step.matrix.clone());
     entries
         .iter_mut()

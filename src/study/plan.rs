@@ -98,6 +98,7 @@ impl Plan {
     pub fn new(recipe: &Recipe, models: &[String], overrides: &[String]) -> Result<Self> {
         let fields = recipe.steps.iter().map(fields_of).collect::<Result<Vec<_>>>()?;
         let mut forced = vec![Entries::new(); fields.len()];
+        let mut shared = Entries::new();
         let mut altered = false;
         for text in overrides {
             let place = message!("{}", set_to("set", text));
@@ -118,6 +119,7 @@ impl Plan {
                 step.map_or(String::new(), |step| format!(" named `{step}`"))
             );
             altered |= !["device", "dtype", "memory", "seed", "model"].contains(&name.as_str());
+            shared.extend(step.is_none().then(|| (name.clone(), Entry { value: value.clone(), place: place.clone() })));
             for index in steps {
                 forced[index].insert(name.clone(), Entry { value: value.clone(), place: place.clone() });
             }
@@ -155,7 +157,7 @@ impl Plan {
                 "{place}: two steps are called `{}`; give one a `name`",
                 step.name
             );
-            let (entries, mut matrix) = merged(recipe, step, fields, forced)?;
+            let (entries, mut matrix) = merged(recipe, step, fields, forced, &shared)?;
             if !models.is_empty() && takes_model(step, fields) {
                 matrix.insert("model".into(), Entry { value: json!(models), place: message!("{}", setting("model")) });
             }

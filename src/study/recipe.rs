@@ -22,6 +22,8 @@ const BUILT_IN: &[(&str, &str)] = built_in!(
     "loops",
     "ioi",
     "circuit",
+    "causal-tracing",
+    "direction",
     "paper-panel",
     "paper-adapter",
     "paper-placement",

@@ -57,7 +57,7 @@ impl Passages {
         let places: HashSet<usize> = places.iter().copied().collect();
         let used = self.iter().enumerate().filter(|(row, _)| places.contains(row));
         let (places, values) = used.map(|(row, text)| (table::Place { row, line: None }, text.to_owned())).unzip();
-        let rows = Rows { file: file.into(), places, values, notes: Vec::new() };
+        let rows = Rows { texts: Default::default(), file: file.into(), places, values, notes: Vec::new() };
         rows.noting(&CHARACTERS, |passage| vec![passage]).notes
     }
 

@@ -97,7 +97,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
     let needs = if asking == Asking::Prompts { &WHOLE_PROMPT[..] } else { &QUESTION };
     let all =
         table::read(path, needs, columns, |record| if is_answerable(record)? { question(record) } else { Ok(None) })?;
-    let Rows { file, places, values, mut notes } = all.filter(Option::is_some);
+    let Rows { texts, file, places, values, mut notes } = all.filter(Option::is_some);
     require!(!values.is_empty(), "{file} has no answerable question");
     if values.len() < all.values.len() {
         notes.push(message!(
@@ -106,7 +106,7 @@ pub(crate) fn read(path: &Path, columns: &Columns, asking: Asking) -> Result<Row
             all.values.len()
         ));
     }
-    let written = Rows { file, places, values: values.into_iter().flatten().collect(), notes };
+    let written = Rows { texts, file, places, values: values.into_iter().flatten().collect(), notes };
     if columns.template().is_none() {
         check_options_are_shown(&written, path)?;
     }

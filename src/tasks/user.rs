@@ -14,7 +14,8 @@ use crate::checkpoint::{Answer, Prompt, Prompting, joins_digits};
 use crate::error::{input, message, require, set_to};
 use crate::{Error, Result, files};
 
-pub(super) const ANSWER: (&str, &[&str]) = ("answer", &["target", "attribute", "clean_answer", "object", "completion"]);
+pub(super) const ANSWER: (&str, &[&str]) =
+    ("answer", &["target", "attribute", "clean_answer", "object", "completion", "target_true"]);
 pub(super) const ANSWER_INDEX: (&str, &[&str]) = ("answer_index", &["answerkey"]);
 const ANSWER_ID: (&str, &[&str]) = ("answer_id", &["correct_idx"]);
 const FOIL_ID: (&str, &[&str]) = ("foil_id", &["incorrect_idx"]);

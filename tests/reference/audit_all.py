@@ -170,6 +170,32 @@ def hybrid_commands(folder: Path, metric: str, family: str) -> list[str]:
     return lines if family in HYBRIDS else []
 
 
+def span_commands(folder: Path, *_: str) -> list[str]:
+    """Spans and directions. The first two commands make the directions that the others use."""
+    rows = [
+        dict(prompt=f"{name} = {own}; then print", corrupt=f"{name} = {other}; then print", subject=own, corrupt_subject=other)
+        | dict(answer=own.split()[-1], foil=other.split()[-1], label=own, group=name)
+        for name in "KTMBCDEF"
+        for own, other in (("bear", "big cat"), ("big cat", "bear"))
+    ]
+    rows = [row | {"candidates": [row["answer"], row["foil"]]} for row in rows]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    pairs, programs = f"--pairs {folder}/rows.jsonl", f"--programs {folder}/rows.jsonl"
+    means, learnt = (f"{folder}/{number}/directions.safetensors" for number in (0, 1))
+    return [
+        f"probe --data {folder}/rows.jsonl --method means --positions subject:last",
+        f"subspace {pairs} --positions subject:last,last --rank 2 --steps 3 --layers 1,3",
+        f"patch {programs} --n 2 --draws 2 --site resid,mlp --window 3",
+        f"patch {programs} --n 2 --draws 1 --site attn --window 2 --positions subject,last",
+        f"patch {pairs} --along {learnt} --positions subject:last,-1 --direction corrupt",
+        f"ablate {programs} --n 3 --from last,-2 --to subject --scan 2",
+        f"ablate {programs} --along {means} --layers 1:3",
+        f"reach {programs} --steer {means} --layer 1 --strength -0.5",
+        f"reach {programs} --remove {learnt} --layer 3",
+        f"generate --data {folder}/rows.jsonl --n 2 --tokens 6 --remove {means}",
+    ]
+
+
 def results(
     binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]
 ) -> list[Json]:
@@ -198,10 +224,11 @@ def results(
         for number, command in enumerate(listed(folder, metric, family))
     ]
     done = [json.loads(output) for output in map(run, lines) if output]
+    done = [result for result in done if result["kind"] != "probe"]
     return [result for result in done if result["kind"] != "train" or result["settings"]["init"]]
 
 
-PARTS = {"instruments": commands, "adapters": adapter_commands, "hybrids": hybrid_commands}
+PARTS = {"instruments": commands, "adapters": adapter_commands, "hybrids": hybrid_commands, "spans": span_commands}
 
 
 def main() -> None:

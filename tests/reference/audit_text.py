@@ -11,10 +11,14 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
+from audit_spans import projectors, removing
 from oracle import Adapter, Edit, Gaps, Json, Oracle, Point
 
 
 def steering(oracle: Oracle, result: Json) -> dict[Point, Edit]:
+    if "removed" in result:
+        onto = projectors(result["settings"]["remove"], result["removed"]["layer"] or 0, 0)[0]
+        return {("resid", layer): removing(onto) for layer in range(oracle.layers + 1)}
     if "steered" not in result:
         return {}
     steered, path = result["steered"], result["settings"]["steer"]

@@ -12,7 +12,7 @@ fn decoding(tokens: usize, temperature: f64) -> Decoding {
 }
 
 /// Greedily, and with nothing kept.
-fn the_slow_way(model: &Model, batch: &mut Batch, mut run: Run, tokens: usize) -> Vec<u32> {
+pub fn the_slow_way(model: &Model, batch: &mut Batch, mut run: Run, tokens: usize) -> Vec<u32> {
     let next = |_| {
         let read = batch.predict(run, batch.length(run).unwrap() - 1, &[]).unwrap();
         let top = model.run(batch).unwrap().get(read).unwrap().top;

@@ -11,6 +11,7 @@ mod conversations;
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
 mod cuda;
 mod devices;
+mod directions;
 mod families;
 mod faults;
 mod figures;
@@ -39,6 +40,7 @@ mod real_models;
 mod reuse;
 mod second_oracle;
 mod site_gradients;
+mod spans;
 mod statistics;
 mod stored;
 mod study;

@@ -38,6 +38,8 @@ fn every_recipe_runs_on_a_small_checkpoint() {
         ("placement", format!("{TRAINING} --set n=2")),
         ("ioi", "--set stream.clean=K= --set stream.corrupt=T= --set heads.pairs=pairs.csv".into()),
         ("circuit", "--pairs pairs.csv".into()),
+        ("causal-tracing", "--set n=2 --set draws=1".into()),
+        ("direction", "--pairs labelled.csv --set steps=2 --set remove.layer=2 --set steer.layer=2".into()),
         ("paper-panel", "--set n=2".into()),
         (
             "paper-adapter",
@@ -64,6 +66,10 @@ fn every_recipe_runs_on_a_small_checkpoint() {
     );
     for (recipe, flags) in recipes {
         let desk = crate::questions::with_names();
+        let labelled = "KTMBCDEF".chars().map(|name| {
+            format!("{name} = bear;,{name} = egg;,bear,egg,a,{name}\n{name} = egg;,{name} = bear;,egg,bear,b,{name}\n")
+        });
+        desk.write("labelled.csv", format!("prompt,corrupt,answer,foil,label,group\n{}", labelled.collect::<String>()));
         desk.write("pairs.csv", "clean,corrupt,answer,foil\nK =,T =,bear,egg\n");
         desk.write("train.jsonl", crate::questions::musique(3).replace("Who", "What"));
         desk.write("test.jsonl", crate::questions::musique(3));

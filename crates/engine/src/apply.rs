@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Device, Tensor};
 
 use super::backend::{Backend, is_identity};
-use super::edit::{Action, Closure};
+use super::edit::Action;
 use super::plan::Plan;
 use super::{Batch, Gradients, Site};
 use crate::Result;
@@ -32,7 +32,7 @@ struct Turn {
     whole_copies: Vec<Copy>,
     /// The copies of part of a row, each with the units (heads or neurons) that it copies.
     unit_copies: Vec<(Copy, Vec<usize>)>,
-    /// The edits that read only the rows that they change, by placement.
+    /// The edits that compute new values, by placement.
     functions: BTreeMap<u32, Function>,
 }
 
@@ -44,7 +44,9 @@ struct Copy {
 #[derive(Default)]
 struct Function {
     targets: Vec<u32>,
-    /// The target rows before the edit. Kept only for an adapter or a gate, whose gradients need them.
+    /// For an interchange, each target's donor row.
+    donors: Vec<u32>,
+    /// The target rows before the edit. Kept only where the backward pass needs them.
     input: Option<Tensor>,
 }
 
@@ -68,9 +70,16 @@ impl Editor<'_> {
             for (&placement, function) in &mut turn.functions {
                 let change = self.batch.change(placement);
                 let input = self.backend.select(&x, &function.targets)?;
-                let values = self.function(&change.action, &input.to_dtype(DType::F32)?)?.to_dtype(x.dtype())?;
-                rewrites.push(Rewrite { targets: function.targets.clone(), values });
-                if matches!(change.action, Action::Adapt { .. } | Action::Gate { .. }) {
+                let own = input.to_dtype(DType::F32)?;
+                let values = match &change.action {
+                    Action::Interchange { along, .. } => {
+                        let donors = self.backend.select(&x, &function.donors)?.to_dtype(DType::F32)?;
+                        (along.component(&(donors - &own)?)? + own)?
+                    }
+                    action => self.function(action, &own)?,
+                };
+                rewrites.push(Rewrite { targets: function.targets.clone(), values: values.to_dtype(x.dtype())? });
+                if matches!(change.action, Action::Adapt { .. } | Action::Gate { .. } | Action::Map(_, Some(_))) {
                     function.input = Some(input);
                 }
             }
@@ -119,7 +128,11 @@ impl Editor<'_> {
                     Action::Replace { units: None, .. } => turn.whole_copies.push(copy()),
                     Action::Replace { units: Some(units), .. } if units.is_empty() => {}
                     Action::Replace { units: Some(units), .. } => turn.unit_copies.push((copy(), units.clone())),
-                    _ => turn.functions.entry(placement).or_default().targets.push(target),
+                    action => {
+                        let function = turn.functions.entry(placement).or_default();
+                        function.targets.push(target);
+                        function.donors.extend(action.donor().map(|_| copy().donor));
+                    }
                 }
             }
         }
@@ -181,18 +194,27 @@ impl Editor<'_> {
     fn function(&self, action: &Action, x: &Tensor) -> Result<Tensor> {
         Ok(match action {
             Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
-            Action::Zero(units) => x.broadcast_mul(&self.all_units_but(units)?)?,
+            Action::Zero(units) => self.on_true_values(x, |x| Ok(x.broadcast_mul(&self.all_units_but(units)?)?))?,
+            Action::Project(removed) => self.on_true_values(x, |x| Ok((x - removed.component(x)?)?))?,
             Action::Adapt { map, .. } => map.on(x.device())?.forward(x)?,
             Action::Gate { openings, means } => {
                 let gated = x.broadcast_sub(means)?.broadcast_mul(&self.by_column(openings.value())?)?;
                 self.backend.add(&gated, means)?
             }
-            Action::Map(closure) => match self.offset {
-                Some(offset) => mapped(closure, &x.broadcast_add(offset)?, self.site)?.broadcast_sub(offset)?,
-                None => mapped(closure, x, self.site)?,
-            },
-            Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => x.clone(),
+            Action::Map(closure, _) => self.on_true_values(x, |x| mapped(&**closure, x, self.site))?,
+            Action::Replace { .. } | Action::Interchange { .. } | Action::Cut(..) | Action::Update(_) => x.clone(),
         })
+    }
+
+    /// The true activation of the rows `x`, which differs from them only by the site's offset, if it has one.
+    fn true_values(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.offset.map_or_else(|| Ok(x.clone()), |offset| x.broadcast_add(offset))?)
+    }
+
+    /// Applies a function to the true activation, and takes the offset off again.
+    fn on_true_values(&self, x: &Tensor, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        let y = function(&self.true_values(x)?)?;
+        Ok(self.offset.map_or_else(|| Ok(y.clone()), |offset| y.broadcast_sub(offset))?)
     }
 
     fn function_back(&self, action: &Action, x: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
@@ -204,8 +226,14 @@ impl Editor<'_> {
                 map.on(dy.device())?.backward(x, dy)?
             }
             Action::Gate { openings, .. } => dy.broadcast_mul(&self.by_column(openings.value())?)?,
-            // Nothing reads this: `Batch::gradient` refuses every site under a closure of the metric's run.
-            Action::Map(_) => dy.zeros_like()?,
+            Action::Project(along) | Action::Interchange { along, .. } => (dy - along.component(dy)?)?,
+            Action::Map(_, Some(backward)) => {
+                let x = x.ok_or_else(|| failure!("a function's input was not kept"))?;
+                let x = self.true_values(x)?.to_device(&Device::Cpu)?;
+                mapped(&|dy: &Tensor| backward(&x, dy), dy, self.site)?
+            }
+            // Nothing reads this: `Batch::gradient` refuses every site under such a closure of the metric's run.
+            Action::Map(_, None) => dy.zeros_like()?,
             Action::Replace { .. } | Action::Cut(..) | Action::Update(_) => dy.clone(),
         })
     }
@@ -235,7 +263,11 @@ impl Editor<'_> {
 }
 
 /// Calls a user's closure on the rows `x`, on the CPU, and checks the shape of its result.
-pub(super) fn mapped(closure: &Closure, x: &Tensor, site: Site) -> Result<Tensor> {
+pub(super) fn mapped(
+    closure: &dyn Fn(&Tensor) -> candle_core::Result<Tensor>,
+    x: &Tensor,
+    site: Site,
+) -> Result<Tensor> {
     let failed = |error| input!("the edit at {site} failed: {}", without_backtrace(&error));
     let y = closure(&x.to_device(&Device::Cpu)?).map_err(failed)?;
     require!(y.dims() == x.dims(), "the edit at {site} returned shape {:?} for {:?}", y.dims(), x.dims());

@@ -16,7 +16,7 @@ use super::footprint::Footprint;
 use super::layout::NONE;
 use super::metric::Objective;
 use super::read::Request;
-use super::site::{Site, Stage};
+use super::site::Stage;
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::error::require;
@@ -139,7 +139,7 @@ impl Batch {
         let changes = edits.into_iter().map(|edit| self.changes_of(edit)).collect::<Result<Vec<_>>>()?;
         for change in changes.into_iter().flatten() {
             change.check(&self.architecture, length)?;
-            if let Action::Replace { donor, shift, .. } = change.action {
+            if let Some((donor, shift)) = change.action.donor() {
                 let donor = self.path(donor)?;
                 let sources = change.positions.iter().flatten().map(|position| position.wrapping_add_signed(shift));
                 check_positions(&sources.collect::<Vec<_>>(), donor.rows.len())?;
@@ -221,10 +221,10 @@ impl Batch {
         Ok(self.rows.len() as u32 - 1)
     }
 
-    /// The last site of a run at which a closure acts.
-    pub(super) fn last_closure(&self, run: Run) -> Result<Option<Site>> {
+    /// The changes of a run that are closures.
+    pub(super) fn closures(&self, run: Run) -> Result<Vec<&Change>> {
         let changes = self.path(run)?.placements.iter().map(|&id| self.change(id));
-        Ok(changes.filter(|change| change.is_closure()).map(Change::site).max_by_key(|site| site.order()))
+        Ok(changes.filter(|change| change.is_closure()).collect())
     }
 
     /// How many tokens a run has.
@@ -266,12 +266,12 @@ impl Batch {
     /// The other rows that a placement reads when it acts on this row.
     pub(super) fn sources(&self, placement: u32, id: u32) -> &[u32] {
         let Placement { change, group, .. } = &self.placements[placement as usize];
-        match change.action {
-            Action::Replace { donor, shift, .. } => {
+        match change.action.donor() {
+            Some((donor, shift)) => {
                 let position = (self.row(id).position as usize).wrapping_add_signed(shift);
                 std::slice::from_ref(&self.runs[donor.index as usize].rows[position])
             }
-            _ => group,
+            None => group,
         }
     }
 
@@ -289,7 +289,7 @@ impl Batch {
     fn place(&mut self, change: Arc<Change>, turn: u32) -> u32 {
         let next = self.placements.len() as u32;
         let id = match change.action {
-            Action::Map(_) => next,
+            Action::Map(..) => next,
             _ => *self.known_placements.entry((Arc::as_ptr(&change).addr(), turn)).or_insert(next),
         };
         if id == next {

@@ -9,7 +9,7 @@ use candle_core::{Device, Tensor};
 
 use super::adapter::StreamMap;
 use super::linear::Update;
-use super::{Adapter, LoadedAdapter, Parameter, Run, Site, SiteKind};
+use super::{Adapter, LoadedAdapter, Parameter, Run, Site, SiteKind, Subspace};
 use crate::Result;
 use crate::checkpoint::{Architecture, Projection};
 use crate::error::{input, require};
@@ -53,6 +53,8 @@ pub(super) struct Change {
 }
 
 pub(super) type Closure = dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync;
+/// A closure's backward pass: from its input and the gradient of its output to the gradient of its input.
+pub(super) type ClosureBack = dyn Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + Send + Sync;
 
 pub(super) enum Action {
     Replace {
@@ -62,6 +64,14 @@ pub(super) enum Action {
         /// The position in the donor minus the position in the edited run.
         shift: isize,
     },
+    /// h ← h + U·Uᵀ·(donor − h). `shift` is as in `Replace`.
+    Interchange {
+        donor: Run,
+        shift: isize,
+        along: Subspace,
+    },
+    /// h ← h − U·Uᵀ·h.
+    Project(Subspace),
     Add(Vec<f32>),
     /// Zeroes these units, which are sorted.
     Zero(Vec<usize>),
@@ -81,7 +91,17 @@ pub(super) enum Action {
         /// The heads' mean outputs, side by side.
         means: Tensor,
     },
-    Map(Box<Closure>),
+    Map(Box<Closure>, Option<Box<ClosureBack>>),
+}
+
+impl Action {
+    /// The run that the action reads, with the position there minus the position in the edited run.
+    pub fn donor(&self) -> Option<(Run, isize)> {
+        match *self {
+            Self::Replace { donor, shift, .. } | Self::Interchange { donor, shift, .. } => Some((donor, shift)),
+            _ => None,
+        }
+    }
 }
 
 fn sorted(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
@@ -120,6 +140,43 @@ impl Edit {
     /// Overwrites some of a site's [units](Site::units), which are heads or neurons, with the donor's.
     pub fn replace_units(site: Site, units: &[usize], positions: impl IntoIterator<Item = usize>, donor: Run) -> Self {
         Self::replace_shifted(site, Some(units), positions, donor, 0)
+    }
+
+    /// An interchange intervention: at some positions, the activation takes the donor's coordinates in a subspace, and
+    /// keeps its own outside it.
+    pub fn interchange(site: Site, positions: impl IntoIterator<Item = usize>, donor: Run, along: &Subspace) -> Self {
+        Self::interchange_shifted(site, positions, donor, 0, along)
+    }
+
+    /// As [`Edit::interchange`], with the donor's activation from `shift` positions further on.
+    #[doc(hidden)]
+    pub fn interchange_shifted(
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+        donor: Run,
+        shift: isize,
+        along: &Subspace,
+    ) -> Self {
+        Self::at(site, Some(sorted(positions)), Action::Interchange { donor, shift, along: along.clone() })
+    }
+
+    /// Removes the part of the activation that lies in a subspace, at some positions.
+    pub fn project(site: Site, positions: impl IntoIterator<Item = usize>, removed: &Subspace) -> Self {
+        Self::at(site, Some(sorted(positions)), Action::Project(removed.clone()))
+    }
+
+    /// As [`Edit::project`] at every position, those of generated tokens too.
+    pub fn project_each(site: Site, removed: &Subspace) -> Self {
+        Self::at(site, None, Action::Project(removed.clone()))
+    }
+
+    /// Zeroes some of a site's [units](Site::units) at some positions.
+    pub fn zero(
+        site: Site,
+        positions: impl IntoIterator<Item = usize>,
+        units: impl IntoIterator<Item = usize>,
+    ) -> Self {
+        Self::at(site, Some(sorted(positions)), Action::Zero(sorted(units)))
     }
 
     /// Adds a vector to the activation at some positions.
@@ -189,7 +246,7 @@ impl Edit {
         positions: impl IntoIterator<Item = usize>,
         function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self::at(site, Some(sorted(positions)), Action::Map(Box::new(function)))
+        Self::at(site, Some(sorted(positions)), Action::Map(Box::new(function), None))
     }
 
     /// As [`Edit::map`] at every position, those of generated tokens too. The function is given any number of a run's
@@ -198,7 +255,18 @@ impl Edit {
         site: Site,
         function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self::at(site, None, Action::Map(Box::new(function)))
+        Self::at(site, None, Action::Map(Box::new(function), None))
+    }
+
+    /// As [`Edit::map`], or with no `positions` as [`Edit::map_each`], but gradients pass. `backward` is given the
+    /// function's input and the gradient of its output, and returns the gradient of its input.
+    pub fn map_with_backward(
+        site: Site,
+        positions: Option<Vec<usize>>,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+        backward: impl Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self::at(site, positions.map(sorted), Action::Map(Box::new(function), Some(Box::new(backward))))
     }
 }
 
@@ -209,7 +277,12 @@ impl Change {
     }
 
     pub fn is_closure(&self) -> bool {
-        matches!(self.action, Action::Map(_))
+        matches!(self.action, Action::Map(..))
+    }
+
+    /// Whether no gradient can pass the change.
+    pub fn is_opaque(&self) -> bool {
+        matches!(self.action, Action::Map(_, None))
     }
 
     /// Whether the change needs attention weights to be stored. A cut does not, since the kernels apply it.
@@ -239,7 +312,7 @@ impl Change {
         require!(!self.layers.is_empty(), "the band {}:{} has no blocks", self.layers.start, self.layers.end);
         self.kind.at(self.layers.end - 1).check(architecture)?;
         check_positions(self.positions.as_deref().unwrap_or_default(), length)?;
-        let needs_width = matches!(self.action, Action::Add(_) | Action::Map(_));
+        let needs_width = matches!(self.action, Action::Add(_) | Action::Map(..));
         require!(
             !(needs_width && self.kind == SiteKind::Pattern && self.positions.is_none()),
             "a pattern's width grows with its position, so this edit of one must name its positions"
@@ -254,6 +327,17 @@ impl Change {
                     *shift == 0 || self.kind != SiteKind::Pattern,
                     "a pattern cannot be moved to another position"
                 );
+            }
+            Action::Interchange { along: subspace, .. } | Action::Project(subspace) => {
+                require!(
+                    self.kind != SiteKind::Pattern,
+                    "a pattern's width grows with its position, so it has no directions"
+                );
+                let own = subspace.width();
+                require!(own == width, "the directions have {own} numbers each, and {} has {width}", self.site());
+            }
+            Action::Map(_, Some(_)) => {
+                require!(self.kind != SiteKind::Pattern, "no gradient can pass a function of a pattern");
             }
             Action::Zero(units) => check_units(units)?,
             Action::Add(vector) => {
@@ -273,7 +357,7 @@ impl Change {
                     require!(keys.last() <= Some(query), "position {query} has no edge to a later position to cut");
                 }
             }
-            Action::Adapt { .. } | Action::Update(_) | Action::Gate { .. } | Action::Map(_) => {}
+            Action::Adapt { .. } | Action::Update(_) | Action::Gate { .. } | Action::Map(_, None) => {}
         }
         Ok(())
     }

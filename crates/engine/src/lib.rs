@@ -42,6 +42,7 @@ mod run;
 mod runtime;
 mod score;
 mod site;
+mod subspace;
 mod take;
 #[cfg(test)]
 mod tests;
@@ -67,3 +68,4 @@ pub use parameter::{Gradients, Parameter};
 pub use read::{Held, Prediction, Read, Results};
 pub use runtime::{KernelSet, Runtime};
 pub use site::{Site, SiteKind};
+pub use subspace::Subspace;

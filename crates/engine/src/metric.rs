@@ -158,7 +158,7 @@ impl Batch {
     /// Asks for a metric's gradient with respect to an activation of its run: f32 on the CPU, `[positions, width]`.
     ///
     /// The activation is the one that [`Batch::record`] gives, after the run's edits at that site. The gradient goes
-    /// back through every later edit but [`Edit::map`](super::Edit::map), which is refused. What an edit copies from a
+    /// back through every later edit but a function with no backward pass, which is refused. What an edit copies from a
     /// donor is a constant, so nothing goes back through a position that it overwrites.
     pub fn gradient(
         &mut self,
@@ -172,8 +172,10 @@ impl Batch {
         let run = self.objectives[index].run;
         let positions: Vec<usize> = positions.into_iter().collect();
         self.rows_to_read(run, site, &positions)?;
-        let closure = self.last_closure(run)?;
-        if let Some(closure) = closure.filter(|closure| closure.order() > site.order()) {
+        let closures = self.closures(run)?;
+        let has_closure = !closures.is_empty();
+        let opaque = closures.into_iter().filter(|change| change.is_opaque()).map(|change| change.site());
+        if let Some(closure) = opaque.filter(|own| own.order() > site.order()).max_by_key(|own| own.order()) {
             return Err(input!(
                 "the gradient at {site} would pass through the function at {closure}, whose derivative is unknown"
             ));
@@ -187,7 +189,7 @@ impl Batch {
         }
         let private_rows = self.objectives[index].private_rows.clone();
         // A closure sees all its positions together, so they must all be private or all be shared.
-        let first = if closure.is_some() { 0 } else { positions.iter().copied().min().unwrap_or(0) };
+        let first = if has_closure { 0 } else { positions.iter().copied().min().unwrap_or(0) };
         self.bear(&private_rows[first..], site.layer());
 
         let read = self.new_read();

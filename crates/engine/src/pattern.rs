@@ -122,12 +122,20 @@ impl Patterns<'_> {
                     }
                 }
             }
-            Action::Map(closure) => {
+            Action::Zero(heads) => {
+                for &query in queries {
+                    for &head in heads {
+                        let own = &mut edited.heads(query)[head];
+                        *own = HeadWeights::constant(vec![0.0; own.given.len()]);
+                    }
+                }
+            }
+            Action::Map(closure, _) => {
                 let before: Vec<Weights> = queries.iter().map(|&query| edited.totals(query)).collect();
                 let before = before.iter().flat_map(|weights| padded(weights, width / self.attention.heads));
                 let before = Tensor::from_iter(before, &Device::Cpu)?.reshape((queries.len(), width))?;
                 for (&query, after) in
-                    queries.iter().zip(to_host(&mapped(closure, &before, self.site())?)?.chunks(width))
+                    queries.iter().zip(to_host(&mapped(&**closure, &before, self.site())?)?.chunks(width))
                 {
                     *edited.heads(query) =
                         self.unpadded(query, after)?.into_iter().map(HeadWeights::constant).collect();

@@ -9,6 +9,7 @@ mod pairs_page;
 mod settings;
 mod verdict;
 
+pub mod knockout;
 pub mod on_pairs;
 mod parts;
 
@@ -20,6 +21,7 @@ use strum::{EnumMessage, VariantArray};
 use super::scoring::by_depth;
 use super::{Accuracy, Item, Subject};
 use crate::Result;
+use crate::checkpoint::Architecture;
 use crate::engine::{CutMode, Edit, Results};
 use crate::error::{require, set_to, setting};
 use crate::experiments::scoring::{ask_question, item_of, question_of};
@@ -231,8 +233,8 @@ impl Change {
     }
 }
 
-fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
-    let shape = subject.shape();
+/// The bands of blocks in which edges are cut: the setting `layers` whole, or each window of `scan` within it.
+fn bands(settings: &Settings, shape: &Architecture) -> Result<Vec<Range<usize>>> {
     let whole = settings.layers.clone().map_or(0..shape.layers, |band| band.0);
     require!(
         !whole.is_empty() && whole.end <= shape.layers,
@@ -247,8 +249,13 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
         setting("scan"),
         whole.len()
     );
+    Ok((whole.start..=whole.end - width).map(|start| start..start + width).collect())
+}
 
-    if let Some(block) = whole.clone().find(|&layer| shape.delta_rule(layer).is_some()) {
+fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
+    let shape = subject.shape();
+    let bands = bands(settings, shape)?;
+    if let Some(block) = bands.iter().cloned().flatten().find(|&layer| shape.delta_rule(layer).is_some()) {
         require!(
             !settings.edges_to_cut().contains(&Edges::MassMatched),
             "{} has no meaning in block {block}, since the delta rule's weights are signed and have no mass to match; \
@@ -268,12 +275,12 @@ fn ablations(subject: &Subject, settings: &Settings) -> Result<Vec<Ablation>> {
     };
     let mut all = vec![uncut.clone()];
     for edges in settings.edges_to_cut() {
-        let band = |start: usize| {
-            let has_softmax = (start..start + width).any(|layer| shape.delta_rule(layer).is_none());
+        let in_band = |band: &Range<usize>| {
+            let has_softmax = band.clone().any(|layer| shape.delta_rule(layer).is_none());
             let renormalize = !settings.no_renormalize && edges != Edges::MassMatched && has_softmax;
-            Ablation { edges, band: start..start + width, renormalize, ..uncut.clone() }
+            Ablation { edges, band: band.clone(), renormalize, ..uncut.clone() }
         };
-        all.extend((whole.start..=whole.end - width).map(band));
+        all.extend(bands.iter().map(in_band));
     }
     for (index, parts) in Parts::with_controls(settings, shape)?.into_iter().enumerate() {
         all.push(Ablation { parts, random: index > 0, ..uncut.clone() });

@@ -1,23 +1,24 @@
 //! The command `ablate`: its settings, its job, and the figures that sum it up.
 
 use super::on_pairs::{self, With};
-use super::{Ablated, Edges, Parts, Verdict, page, pairs_page, run};
+use super::{Ablated, Edges, Parts, Verdict, knockout, page, pairs_page, run};
 use crate::error::{message, require, set_to, setting, switch};
-use crate::experiments::MarginKind;
 use crate::experiments::cost::PROMPT_TOKENS;
+use crate::experiments::directions::Directions;
 use crate::experiments::pairs::{PairVerdict, TokenizedPairs, Uneven};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{ProgramSettings, Sample};
-use crate::settings::{Band, Heads, List, Neurons, TableFile, choices, distinct};
-use crate::tasks::{Order, user};
+use crate::experiments::{MarginKind, edited, reach};
+use crate::settings::{Band, DirectionFile, Heads, List, Neurons, TableFile, choices, distinct};
+use crate::tasks::{Order, SpanList, user};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
 
 pub(crate) const ABOUT_PROGRAMS: [&str; 12] = [
-    "edges",
     "layers",
     "scan",
     "no_renormalize",
+    "edges",
     "depths",
     "chains",
     "n",
@@ -29,6 +30,9 @@ pub(crate) const ABOUT_PROGRAMS: [&str; 12] = [
 ];
 
 const PARTS: &[&str] = &["heads", "mlps", "neurons"];
+/// The settings that a knockout between spans does not read.
+const NOT_OF_SPANS: &[&str] =
+    &["edges", "heads", "mlps", "neurons", "along", "metric", "uneven", "chains", "order", "format", "shots", "roots"];
 
 choices!(Edges where not Edges::None, With);
 
@@ -42,7 +46,16 @@ settings! {
         /// The attention edges to cut, with commas. Each kind is a condition of its own
         #[rules(commas, usually("parent,control; none if heads, MLPs or neurons are named"))]
         pub edges: Option<Vec<Edges>>,
-        /// The blocks in which to cut the attention edges: 14:23 is 14 to 22
+        /// Cut the attention from these spans of your own prompts: positions such as -1, last, or a column such as subject
+        #[rules(needs(&["to"]), excludes(NOT_OF_SPANS))]
+        pub from: Option<SpanList>,
+        /// The spans that those of `--from` no longer attend to
+        #[rules(needs(&["from"]))]
+        pub to: Option<SpanList>,
+        /// Remove these directions at one layer after another: an adapter's, a probe's or a subspace's, or a tensor
+        #[rules(excludes(&["edges", "heads", "mlps", "neurons", "pairs", "scan", "no_renormalize"]))]
+        pub along: Option<DirectionFile>,
+        /// The blocks in which to cut the attention edges, or the layers for `--along`: 14:23 is 14 to 22
         #[rules(usually("all"))]
         pub layers: Option<Band>,
         /// Slide a window of this many blocks over the layers, and cut the edges in each window in turn
@@ -62,7 +75,7 @@ settings! {
         #[rules(needs(&["heads"]))]
         pub spare: Option<Heads>,
         /// Ablate on the clean prompts of this file of pairs, instead of on synthetic programs
-        #[rules(needs(PARTS), excludes(&ABOUT_PROGRAMS))]
+        #[rules(needs(&["heads", "mlps", "neurons", "from"]), excludes(&ABOUT_PROGRAMS[3..]))]
         pub pairs: Option<TableFile>,
         /// What replaces an ablated activation: zero, mean or resample ablation
         #[rules(needs(PARTS))]
@@ -88,6 +101,12 @@ impl Experiment for Settings {
     type Verdict = Verdict;
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        if let (Some(from), Some(to)) = (self.from.clone(), self.to.clone()) {
+            return knockout::prepare(self, from, to, caller);
+        }
+        if let Some(path) = self.along.clone() {
+            return self.along_directions(&path, caller);
+        }
         if let Some(path) = self.pairs.clone() {
             return self.on_pairs(&path, caller);
         }
@@ -138,6 +157,8 @@ impl Experiment for Settings {
                 };
                 Vec::from_iter(outcome.conditions.get(verdict.tested).zip(verdict.pairs.as_ref()).map(change))
             }
+            Ablated::Knockout(outcome) => outcome.headlines(verdict),
+            Ablated::Along(outcome) => verdict.edited.iter().flat_map(|verdict| outcome.headlines(verdict)).collect(),
             Ablated::OnPrograms(outcome) => outcome.headlines(verdict),
         }
     }
@@ -145,6 +166,8 @@ impl Experiment for Settings {
     fn page(&self, saved: &Saved, outcome: &Ablated, verdict: &Verdict) -> Page {
         match outcome {
             Ablated::OnPairs(outcome) => pairs_page::page(saved, outcome, verdict),
+            Ablated::Knockout(outcome) => knockout::page::page(saved, outcome, verdict),
+            Ablated::Along(outcome) => edited::page::page(saved, outcome, &verdict.edited.clone().unwrap_or_default()),
             Ablated::OnPrograms(outcome) => page::page(self, saved, outcome, verdict),
         }
     }
@@ -158,7 +181,35 @@ impl Settings {
         distinct(self.edges.as_deref().unwrap_or(usual).iter().copied())
     }
 
+    /// By default the layers are those that have directions, or for an adapter's all from its own layer on.
+    fn along_directions(mut self, path: &DirectionFile, caller: &Caller) -> Result<Job> {
+        let session = Session::measuring(caller, &mut self.measuring)?;
+        let (shape, seed) = (session.checkpoint.architecture(), session.seed);
+        let directions = Directions::read(path, &session.checkpoint)?;
+        let first = directions.adapter.as_ref().and_then(|adapter| adapter.layers_in(shape).first().copied());
+        let usual = || directions.layers().unwrap_or((first.unwrap_or(0)..=shape.layers).collect());
+        let layers: Vec<usize> = self.layers.clone().map_or_else(usual, |Band(band)| band.collect());
+        self.source.keep_in_order(&USUAL);
+        let sampled = self.source.sample(&session.checkpoint, seed, &mut self.depths, &USUAL)?;
+        let plan = edited::Plan::at_each_layer(&directions, &layers, &sampled.programs, shape, seed)?;
+        session.job(&self)?.measuring(&sampled)?.sampling()?.noting(plan.notes()).with_work(move |workspace| {
+            let subject = &session.subject(workspace)?;
+            let has_choice = plan.programs.values.iter().all(|program| program.candidates.len() > 1);
+            let metric = if has_choice { reach::Metric::Choice } else { reach::Metric::Exact };
+            Product::of(&plan.run_choices(subject, workspace, metric)?)
+        })
+    }
+
     fn on_pairs(mut self, path: &TableFile, caller: &Caller) -> Result<Job> {
+        require!(
+            self.layers.is_none() && self.scan.is_none() && !self.no_renormalize,
+            "{}, {} and {} are about edges, which with {} only {} names",
+            setting("layers"),
+            setting("scan"),
+            switch("no_renormalize"),
+            setting("pairs"),
+            setting("from")
+        );
         let written = user::pairs(path.as_ref(), &self.source.table.columns())?;
         let session = Session::patching(caller, &mut self.measuring)?;
         let given = TokenizedPairs::in_session(&session, written, self.uneven)?;

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, Edges, Outcome, on_pairs, page};
+use super::{Condition, Edges, Outcome, knockout, on_pairs, page};
 use crate::engine::Dtype;
 use crate::experiments::Headline;
+use crate::experiments::edited::{self, Edited};
 use crate::experiments::pairs::{PairVerdict, Yardstick};
 use crate::settings::distinct;
 use crate::stats::{Estimate, FEW, mean};
@@ -13,6 +14,10 @@ use crate::stats::{Estimate, FEW, mean};
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged, expecting = "it lacks the conditions of an ablation")]
 pub enum Ablated {
+    /// The outcome when the settings `from` and `to` are given.
+    Knockout(knockout::Outcome),
+    /// The outcome when the setting `along` is given.
+    Along(Edited),
     /// The outcome when the setting `pairs` is given.
     OnPairs(on_pairs::Outcome),
     /// The outcome on programs, when `pairs` is not given.
@@ -37,6 +42,9 @@ pub struct Verdict {
     pub is_scan: bool,
     /// On pairs, whether the model clearly prefers the answer on the clean prompts.
     pub pairs: Option<PairVerdict>,
+    /// With the setting `along`, what follows from the scores under its edits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<edited::Verdict>,
 }
 
 /// What an ablation did to the answer.
@@ -82,6 +90,8 @@ impl Ablated {
                 pairs: Some(evidence.judge(Yardstick::CleanMargin, dtype)),
                 ..none
             },
+            Self::Knockout(outcome) => outcome.verdict(),
+            Self::Along(outcome) => Verdict { edited: Some(outcome.verdict()), ..Verdict::default() },
             Self::OnPrograms(outcome) => outcome.verdict().unwrap_or(none),
         }
     }
@@ -105,7 +115,16 @@ impl Outcome {
         let cuts = || self.conditions.iter().filter(|own| own.edges != Edges::None);
         let is_scan = cuts().any(|a| cuts().any(|b| a.edges == b.edges && a.layers != b.layers));
         let are_few = uncut.items.len() < FEW;
-        Some(Verdict { tested, finding, chance: Some(chance), is_at_chance, are_few, is_scan, pairs: None })
+        Some(Verdict {
+            edited: None,
+            tested,
+            finding,
+            chance: Some(chance),
+            is_at_chance,
+            are_few,
+            is_scan,
+            pairs: None,
+        })
     }
 
     /// The changes that each kind of cut makes, in its worst band. The zeroed heads, MLPs and neurons are one more kind.

@@ -50,6 +50,9 @@ pub struct Outcome {
     /// The subject's scores minus the frozen model's, with paired intervals.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gain: Option<Summary>,
+    /// With the setting `steer` or `remove`, the scores under those edits. All the other fields are of the unedited model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<super::edited::Edited>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -217,7 +220,7 @@ pub(crate) fn run(subject: &Subject, quiz: &Quiz, seed: u64) -> Result<Outcome> 
     let frozen = (!subject.is_frozen()).then(|| side(&subject.frozen(), "Answering, frozen")).transpose()?;
     let gain =
         frozen.as_ref().map(|frozen| Summary::of(&own.items, |places| gains(&frozen.items, &own.items, places, seed)));
-    Ok(Outcome { tokens: decoding.tokens, matching: *matching, subject: own, frozen, gain })
+    Ok(Outcome { tokens: decoding.tokens, matching: *matching, subject: own, frozen, gain, edited: None })
 }
 
 impl Summary {

@@ -1,6 +1,8 @@
 //! The command `answer`: its settings, its job, and the figures that sum it up.
 
 use super::{Outcome, Quiz, TOKENS, USUAL, Verdict, page, run};
+use crate::experiments::Subject;
+use crate::experiments::edited::{self, EditSettings};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{ProgramSettings, Sampled, pick};
 use crate::settings::List;
@@ -28,6 +30,7 @@ settings! {
         pub matching: Option<Matching>,
         #[rules(reword("programs", "Your own questions instead: a table with `question` or `prompt`, and `answer` or `answers`; or a benchmark's own file"))]
         pub source: ProgramSettings = ProgramSettings { task: TaskKind::Facts, ..Default::default() },
+        pub edits: EditSettings,
         pub measuring: Measuring,
     }
 }
@@ -45,9 +48,23 @@ impl Experiment for Settings {
         let quiz = Quiz::new(&session.checkpoint, &sampled.programs, self.tokens, self.matching)?;
         self.tokens = Some(quiz.decoding.tokens);
         self.matching = Some(quiz.matching);
+        let plan = self.edits.plan(&session, &sampled.programs)?;
+        let of_plan = plan
+            .as_ref()
+            .map(|plan| Quiz::new(&session.checkpoint, &plan.programs, self.tokens, self.matching))
+            .transpose()?;
         let job = session.job(&self)?.measuring(&sampled)?.corrected_by(2)?;
-        job.noting(session.checkpoint.end_tokens_note()).on_subject(move |subject| {
-            Product::of(&run(subject, &quiz, seed)?)?.with_field("rows", sampled.programs.selection())
+        let job = if let Some(plan) = &plan { job.sampling()?.noting(plan.notes()) } else { job };
+        job.noting(session.checkpoint.end_tokens_note()).with_work(move |workspace| {
+            let subject = &session.subject(workspace)?;
+            let unedited = run(subject, &quiz, seed)?;
+            let under_edits = |(plan, quiz): (edited::Plan, Quiz)| {
+                let scores = |item: &super::Item| (item.exact_match, item.f1);
+                let score = |side: &Subject| Ok(run(side, &quiz, seed)?.subject.items.iter().map(scores).collect());
+                plan.run(subject, workspace, ["exact match", "F1"], score)
+            };
+            let edited = plan.zip(of_plan).map(under_edits).transpose()?;
+            Product::of(&Outcome { edited, ..unedited })?.with_field("rows", sampled.programs.selection())
         })
     }
 
@@ -57,22 +74,26 @@ impl Experiment for Settings {
     }
 
     fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict()
+        Verdict { edited: outcome.edited.as_ref().map(edited::Edited::verdict), ..outcome.verdict() }
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
         let overall = &outcome.subject.summary.overall;
         let of_form =
             verdict.faults.iter().any(|fault| !fault.is_of_frozen).then_some("it may reflect the answers' form");
-        vec![
+        let own = [
             Headline::of("exact match", overall.exact_match).remarking(of_form),
             Headline::of("F1", overall.f1).remarking(of_form),
-        ]
+        ];
+        own.into_iter()
+            .chain(outcome.edited.iter().zip(&verdict.edited).flat_map(|(own, verdict)| own.headlines(verdict)))
+            .collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
         let rows = saved.rows(outcome.subject.items.len());
-        page::page(&saved.subject(), outcome, verdict, &rows, self.source.chains)
+        let unedited = page::page(&saved.subject(), outcome, verdict, &rows, self.source.chains);
+        edited::page::before(unedited, saved, outcome.edited.as_ref().zip(verdict.edited.as_ref()))
     }
 }
 

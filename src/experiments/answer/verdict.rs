@@ -18,6 +18,9 @@ pub struct Verdict {
     pub too_few_changes: Option<usize>,
     /// The common flaws in the answers' form.
     pub faults: Vec<Fault>,
+    /// What follows from the scores under edits, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<crate::experiments::edited::Verdict>,
 }
 
 /// A flaw that many answers have.
@@ -67,6 +70,7 @@ impl Outcome {
         let all =
             faults(&self.subject, false).into_iter().chain(self.frozen.iter().flat_map(|side| faults(side, true)));
         Verdict {
+            edited: None,
             too_few_changes: (has_interval && changed < FEW_CHANGES).then_some(changed),
             faults: all.filter(|fault| fault.share >= COMMON).collect(),
         }

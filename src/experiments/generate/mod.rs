@@ -13,9 +13,9 @@ use super::Subject;
 use crate::Result;
 use crate::checkpoint::Prompt;
 use crate::engine::{Decoding, Edit};
-use steering::Steering;
+use steering::Edits;
 
-pub use steering::{Steered, SteeringSettings};
+pub use steering::{Removed, Steered, SteeringSettings};
 
 pub use settings::Settings;
 
@@ -35,6 +35,9 @@ pub struct Outcome {
     /// How the outputs were steered, if they were.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub steered: Option<Steered>,
+    /// What was removed from the residual stream, if anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removed: Option<Removed>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,18 +112,19 @@ pub(super) fn write(
 struct Generation {
     prompts: Vec<Prompt>,
     ids: Vec<Vec<u32>>,
-    steering: Option<Steering>,
+    edits: Edits,
     decoding: Decoding,
 }
 
 impl Generation {
     fn run(&self, subject: &Subject) -> Result<Outcome> {
-        let edits = self.steering.as_ref().map_or(Ok(Vec::new()), Steering::edits)?;
-        let is_edited = self.steering.is_some() || !subject.is_frozen();
+        let Edits { all: edits, steered, removed, .. } = &self.edits;
+        let is_edited = steered.is_some() || removed.is_some() || !subject.is_frozen();
         Ok(Outcome {
-            outputs: self.outputs(subject, "Writing", &edits)?,
+            outputs: self.outputs(subject, "Writing", edits)?,
             frozen: is_edited.then(|| self.outputs(&subject.frozen(), "Writing, frozen", &[])).transpose()?,
-            steered: self.steering.as_ref().map(|steering| steering.about.clone()),
+            steered: steered.clone(),
+            removed: removed.clone(),
         })
     }
 

@@ -1,6 +1,6 @@
 //! The page of `generate`.
 
-use super::{Outcome, Output, Settings, Steered};
+use super::{Outcome, Output, Removed, Settings, Steered};
 use crate::figures::{Page, Shown, Table, brief, counted, listed, row, shortened};
 use crate::saved::Saved;
 
@@ -18,8 +18,10 @@ fn steering(Steered { layers, strength, toward }: &Steered) -> String {
 }
 
 pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Page {
-    let Outcome { outputs, frozen, steered } = outcome;
-    let subject = saved.subject() + &steered.as_ref().map_or(String::new(), steering);
+    let Outcome { outputs, frozen, steered, removed } = outcome;
+    let without = |own: &Removed| format!(", with {} removed,", counted(own.rank, "direction"));
+    let edited = steered.as_ref().map(steering).or(removed.as_ref().map(without));
+    let subject = saved.subject() + &edited.unwrap_or_default();
     let temperature = settings.temperature;
     let how = if temperature == 0.0 { "greedily".into() } else { format!("at temperature {}", brief(temperature)) };
     let tokens = counted(outputs.iter().map(|output| output.token_ids.len()).sum(), "token");

@@ -13,10 +13,13 @@ settings! {
         Example:\n  chainprobe generate --model smollm2-135m --prompt 'The capital of France is' --tokens 20")]
     pub struct Settings {
         /// The text to continue. It may be given many times. A conversation is a JSON list of turns
-        #[rules(required_unless("data"), excludes(&["data"]))]
+        #[rules(required_unless(&["data"]), excludes(&["data"]))]
         pub prompt: Vec<PromptText>,
         /// Prompts from a file: JSON Lines, JSON, CSV or TSV, with `prompt` or `messages`
         pub data: Option<TableFile>,
+        /// Continue only this many prompts of `--data`, from the first
+        #[rules(needs(&["data"]), within(1, 100_000), usually("all"))]
+        pub n: Option<usize>,
         /// The most new tokens to generate after each prompt
         #[rules(within(1, 100_000))]
         pub tokens: usize = Decoding::default().tokens,
@@ -40,12 +43,14 @@ impl Experiment for Settings {
             Some(path) => prompts::read(path.as_ref(), &self.table.columns())?,
             None => prompts::typed(self.prompt.iter().map(|text| &**text))?,
         };
+        let mut taken = 0..self.n.unwrap_or(usize::MAX);
+        let prompts = prompts.filter(|_| taken.next().is_some());
         let session = Session::generating(caller, &mut self.measuring)?;
         let checkpoint = &*session.checkpoint;
         let Self { tokens, temperature, .. } = self;
         let ids =
             prompts.try_map(|prompt| checkpoint.tokenizer().to_continue(checkpoint.architecture(), prompt, tokens))?;
-        let steering = self.steering.read(&session)?;
+        let edits = self.steering.read(&session)?;
         let in_conversation = prompts.values.iter().any(|prompt| checkpoint.tokenizer().is_conversation(prompt));
         let stop = checkpoint.stop_tokens(in_conversation)?;
         let mut decoding = Decoding::default();
@@ -58,10 +63,9 @@ impl Experiment for Settings {
         if temperature == 0.0 {
             job = job.unseeded()?;
         }
-        let of_steering = steering.as_ref().and_then(|steering| steering.note.clone());
-        let job = job.noting(prompts.notes).noting(checkpoint.end_tokens_note()).noting(of_steering);
+        let job = job.noting(prompts.notes).noting(checkpoint.end_tokens_note()).noting(edits.note.clone());
         let job = job.reading(&prompts.values)?;
-        let generation = Generation { prompts: prompts.values, ids: ids.values, steering, decoding };
+        let generation = Generation { prompts: prompts.values, ids: ids.values, edits, decoding };
         job.on_subject(move |subject| Product::of(&generation.run(subject)?))
     }
 

@@ -10,6 +10,7 @@ use crate::Result;
 use crate::checkpoint::{Conversation, Prompt};
 use crate::engine::{Site, Tensor};
 use crate::error::{require, setting};
+use crate::tasks::positions::{Texts, Within};
 
 pub use settings::Settings;
 
@@ -125,8 +126,11 @@ pub fn run(subject: &Subject, settings: &Settings) -> Result<Outcome> {
     );
     let token_ids = tokenizer.tokenize(shape, prompt, &[])?.ids;
     let length = token_ids.len();
-    let asked = match settings.parsed_positions()? {
-        Some(positions) => positions.within(length)?,
+    let asked: Vec<usize> = match settings.parsed_positions()? {
+        Some(positions) => {
+            let found = positions.within(&Within::new(tokenizer, prompt, &token_ids, &Texts::new()))?;
+            found.into_iter().map(|(position, _)| position).collect()
+        }
         None => (length.saturating_sub(USUAL_POSITIONS)..length).collect(),
     };
     let read_at: Vec<usize> = asked.iter().copied().chain([length - 1]).collect();

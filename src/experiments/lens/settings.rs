@@ -17,8 +17,9 @@ settings! {
         /// How many of the likeliest tokens to keep for each layer
         #[rules(within(1, 1000))]
         pub top: usize = 5,
-        /// The positions at which each layer's likeliest token is shown too: all, last, or a list from 0
-        #[rules(form(Form::Numbers), usually(format_args!("all, or the last {USUAL_POSITIONS} of a longer prompt")))]
+        /// The positions at which each layer's likeliest token is shown too: all, last, positions such as 3 or -1, or a
+        /// text in double quotes, such as "Eiffel Tower":last
+        #[rules(form(Form::Spans), usually(format_args!("all, or the last {USUAL_POSITIONS} of a longer prompt")))]
         pub positions: Option<String>,
         /// A token whose probability and rank to report at `--positions`. It gets a leading space as an answer does
         pub track: Option<String>,

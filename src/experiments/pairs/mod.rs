@@ -17,8 +17,9 @@ use crate::engine::{Choice, Model, Results};
 use crate::error::{require, set_to, setting};
 use crate::experiments::setup::{Job, JobBuilder, Product, Session, TableSettings};
 use crate::settings::{PromptText, TableFile, choices, settings};
+use crate::tasks::positions::Texts;
 use crate::tasks::table::{Columns, Rows};
-use crate::tasks::{Pair, WrittenPair, user};
+use crate::tasks::{Pair, SpanList, WrittenPair, user};
 
 pub(crate) use verdict::{BF16_NOISE, near_rounding};
 pub use verdict::{Doubt, PairVerdict, Yardstick};
@@ -27,16 +28,16 @@ settings! {
     /// Which pairs of prompts an experiment runs on.
     pub struct PairSettings {
         /// The clean prompt, on which the model should give the answer. A conversation is a JSON list of turns
-        #[rules(required_unless("pairs"))]
+        #[rules(required_unless(&["pairs", "programs"]))]
         pub clean: Option<PromptText>,
         /// The corrupt prompt: a changed copy that should not get the answer. See `--uneven` if its token count differs
-        #[rules(required_unless("pairs"))]
+        #[rules(required_unless(&["pairs", "programs"]))]
         pub corrupt: Option<PromptText>,
         /// The clean prompt's answer
-        #[rules(required_unless("pairs"))]
+        #[rules(required_unless(&["pairs", "programs"]))]
         pub answer: Option<String>,
         /// The wrong answer, which the right one is compared with in the logit difference
-        #[rules(required_unless("pairs"))]
+        #[rules(required_unless(&["pairs", "programs"]))]
         pub foil: Option<String>,
         /// Many pairs instead: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`
         #[rules(excludes(&["clean", "corrupt", "answer", "foil"]))]
@@ -102,8 +103,13 @@ pub struct Measured {
 
 impl PairSettings {
     pub(crate) fn read(&self) -> Result<Rows<WrittenPair>> {
+        self.read_spanned(&SpanList(Vec::new()))
+    }
+
+    /// Reads the pairs, with the texts of the columns that `spans` name.
+    pub(crate) fn read_spanned(&self, spans: &SpanList) -> Result<Rows<WrittenPair>> {
         if let Some(path) = &self.pairs {
-            return user::pairs(path.as_ref(), &self.table.columns());
+            return user::pairs(path.as_ref(), &self.table.columns().with_spans(spans.columns()));
         }
         let [clean, corrupt] = [&self.clean, &self.corrupt].map(|text| text.as_deref().unwrap_or_default());
         let [answer, foil] = [&self.answer, &self.foil].map(|text| text.as_deref().unwrap_or_default());
@@ -183,6 +189,18 @@ impl TokenizedPairs {
         self.contrasts.values.iter().flatten().collect()
     }
 
+    /// Converts each pair that is kept. An error names every row that fails.
+    pub(super) fn each_kept<T>(
+        &self,
+        convert: impl Fn(&WrittenPair, &Contrast, &Texts) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let kept =
+            self.written.iter().zip(&self.contrasts.values).filter_map(|(written, own)| Some((written, own.as_ref()?)));
+        let converted =
+            kept.map(|((place, written), contrast)| (place, convert(written, contrast, self.written.texts_at(place))));
+        Ok(Rows::gather(&self.written.file, converted)?.values)
+    }
+
     fn require_of_each(&self, check: impl Fn(&Contrast) -> Result<()> + Send + Sync) -> Result<()> {
         self.contrasts.try_map(|pair| pair.as_ref().map_or(Ok(()), &check)).map(drop)
     }
@@ -260,7 +278,11 @@ impl TokenizedPairs {
     ) -> Result<Job> {
         let pairs = &self.written.values;
         let prompts: Vec<Prompt> = pairs.iter().flat_map(|pair| [pair.clean.clone(), pair.corrupt.clone()]).collect();
-        let job = job.depends("pairs", pairs)?.noting(self.written.notes.clone()).reading(&prompts)?;
+        let job = job
+            .depends("pairs", pairs)?
+            .with_spans(&self.written)?
+            .noting(self.written.notes.clone())
+            .reading(&prompts)?;
         job.on_subject(move |subject| {
             let pairs = self.written.values.iter();
             let cases: Vec<_> = pairs.map(|pair| (pair.clean.clone(), pair.answers[0].clone())).collect();

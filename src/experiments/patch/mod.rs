@@ -1,5 +1,6 @@
 //! Where is the difference between two prompts carried? Activation patching on any pairs.
 
+pub mod by_span;
 mod estimate;
 mod layout;
 mod page;
@@ -32,7 +33,7 @@ pub use estimate::Checked;
 pub use layout::By;
 pub(crate) use pooling::{Pooling, pooled_by_token};
 
-pub use settings::Settings;
+pub use settings::{Either, Settings};
 pub use verdict::{Accuracy, Verdict, Weak};
 
 /// A grid by neuron, or by head and token, drops each pair's own effects if all pairs together have more than this.

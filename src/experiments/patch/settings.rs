@@ -1,6 +1,8 @@
 //! The command `patch`: its settings, its job, and the figures that sum it up.
 
-use super::{By, Direction, Layout, Method, Outcome, Verdict, page, run};
+use serde::{Deserialize, Serialize};
+
+use super::{By, Direction, Layout, Method, Outcome, Verdict, by_span, page, run};
 use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::SiteKind;
 use crate::error::{require, set_to, setting};
@@ -8,16 +10,43 @@ use crate::experiments::MarginKind;
 use crate::experiments::pairs::{PairSettings, TokenizedPairs};
 use crate::experiments::prelude::*;
 use crate::experiments::restore::Patching;
-use crate::settings::{choices, distinct};
+use crate::settings::{DirectionFile, List, TableFile, choices, distinct};
+use crate::tasks::SpanList;
 
 const USUAL_CHECKS: usize = 10;
 
+/// The settings that are for a grid by token, head or neuron alone.
+const OF_TOKENS: &[&str] = &["by", "method", "check"];
+/// Those, and the settings that are for pairs.
+const OF_PAIRS: &[&str] =
+    &["by", "method", "check", "pairs", "clean", "corrupt", "answer", "foil", "uneven", "direction", "metric"];
+
 choices!(By, Method);
 
+/// What the command `patch` saves, as an outcome or as a verdict.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "it lacks the effects of patching")]
+pub enum Either<S, T> {
+    /// With any of the settings `positions`, `layers`, `window`, `along` and `programs`.
+    BySpan(S),
+    /// Otherwise: by token, head or neuron.
+    ByToken(T),
+}
+
+impl Either<by_span::Outcome, Outcome> {
+    /// The pooled effects of the first kind of site: see [`Outcome::pooled`] and [`by_span::Grid::pooled`].
+    pub fn pooled(&self) -> &[Vec<Option<f64>>] {
+        match self {
+            Self::BySpan(outcome) => &outcome.first.pooled,
+            Self::ByToken(outcome) => outcome.pooled(),
+        }
+    }
+}
+
 settings! {
-    /// Activation patching and attribution patching: which activations carry the answer?
+    /// Activation patching, attribution patching and causal tracing: which activations carry the answer?
     #[help("Example:\n  chainprobe patch --model gpt2 --clean 'The capital of France is' --corrupt 'The capital of Italy is' \
-        --answer Paris --foil Rome")]
+        --answer Paris --foil Rome\n  chainprobe patch --model gpt2 --programs facts.csv --noise 3 --site resid,mlp,attn")]
     pub struct Settings {
         pub pairs: PairSettings,
         /// The kind of activation (hook point) to patch, or several with commas
@@ -35,6 +64,30 @@ settings! {
         pub check: usize = USUAL_CHECKS,
         /// How the answer is compared with the foil (the wrong answer)
         pub metric: MarginKind,
+        /// Patch only these spans, each on its own: positions such as 3 or -1, last, changed, or a column such as subject:last
+        #[rules(excludes(OF_TOKENS), usually("every token; with --layers, --window or --along, changed:last,last"))]
+        pub positions: Option<SpanList>,
+        /// Patch spans only at these layers: 1,2,4 or 1-6 or 14:23
+        #[rules(excludes(OF_TOKENS), usually("all"))]
+        pub layers: Option<List>,
+        /// Patch this many blocks around each layer together, at a site that is not the residual stream
+        #[rules(excludes(OF_TOKENS), within(1, 1000), usually("1; in causal tracing, a fifth of the blocks"))]
+        pub window: Option<usize>,
+        /// Patch only along these directions, beside as many random ones: a probe's or a subspace's, an adapter, or a tensor
+        #[rules(excludes(&["by", "method", "check", "window"]))]
+        pub along: Option<DirectionFile>,
+        /// Causal tracing, in place of pairs: a table with `prompt`, `subject` and `answer`, or CounterFact's file
+        #[rules(excludes(OF_PAIRS))]
+        pub programs: Option<TableFile>,
+        /// The deviation of the noise on the subject's embeddings, in deviations of the embedding matrix's entries
+        #[rules(needs(&["programs"]), positive, usually("3"))]
+        pub noise: Option<f64>,
+        /// How many times the noise is drawn for each prompt
+        #[rules(needs(&["programs"]), within(1, 1000), usually("10"))]
+        pub draws: Option<usize>,
+        /// Trace only this many prompts, from the first
+        #[rules(needs(&["programs"]), within(1, 100_000), usually("all"))]
+        pub n: Option<usize>,
         pub measuring: Measuring,
     }
 }
@@ -42,10 +95,14 @@ settings! {
 impl Experiment for Settings {
     const KIND: &'static str = "patch";
     const TITLE: &'static str = "Patching";
-    type Outcome = Outcome;
-    type Verdict = Verdict;
+    type Outcome = Either<by_span::Outcome, Outcome>;
+    type Verdict = Either<by_span::Verdict, Verdict>;
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        let Self { positions, layers, window, along, programs, .. } = &self;
+        if positions.is_some() || layers.is_some() || window.is_some() || along.is_some() || programs.is_some() {
+            return by_span::prepare(self, caller);
+        }
         let written = self.pairs.read()?;
         let session = Session::patching(caller, &mut self.measuring)?;
         let given = TokenizedPairs::in_session(&session, written, self.pairs.uneven)?;
@@ -57,18 +114,31 @@ impl Experiment for Settings {
         Cost::Tokens(50.0 * workload.blocks * workload.pairs)
     }
 
-    fn judge(&self, saved: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict(saved.run.dtype)
+    fn judge(&self, saved: &Saved, outcome: &Self::Outcome) -> Self::Verdict {
+        match outcome {
+            Either::BySpan(outcome) => Either::BySpan(outcome.verdict(saved.run.dtype)),
+            Either::ByToken(outcome) => Either::ByToken(outcome.verdict(saved.run.dtype)),
+        }
     }
 
-    fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
-        let change = Headline::of(outcome.metric.change(), verdict.pairs.size);
-        let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::headline);
-        [change].into_iter().chain(effects).map(|own| verdict.pairs.qualify(own)).collect()
+    fn headlines(outcome: &Self::Outcome, verdict: &Self::Verdict) -> Vec<Headline> {
+        match (outcome, verdict) {
+            (Either::BySpan(outcome), Either::BySpan(verdict)) => outcome.headlines(verdict),
+            (Either::ByToken(outcome), Either::ByToken(verdict)) => {
+                let change = Headline::of(outcome.metric.change(), verdict.pairs.size);
+                let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::headline);
+                [change].into_iter().chain(effects).map(|own| verdict.pairs.qualify(own)).collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
-    fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
-        page::page(saved, outcome, verdict)
+    fn page(&self, saved: &Saved, outcome: &Self::Outcome, verdict: &Self::Verdict) -> Page {
+        match (outcome, verdict) {
+            (Either::BySpan(outcome), Either::BySpan(verdict)) => by_span::page::page(saved, outcome, verdict),
+            (Either::ByToken(outcome), Either::ByToken(verdict)) => page::page(saved, outcome, verdict),
+            _ => Page::default(),
+        }
     }
 }
 

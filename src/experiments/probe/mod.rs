@@ -1,6 +1,7 @@
-//! Which layer encodes a label? A linear (ridge) probe on the residual stream at the last token of the user's prompts.
+//! Which layer encodes a label? A linear probe on an activation at some tokens of the user's prompts.
 
 pub(crate) mod page;
+mod reading;
 mod settings;
 mod split;
 
@@ -9,22 +10,36 @@ use std::collections::BTreeSet;
 use candle_core::Device;
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
-use crate::checkpoint::{Architecture, Conversation, Tokenizer};
-use crate::engine::{Results, Site, Tensor};
+use crate::checkpoint::Conversation;
+use crate::engine::{Results, SiteKind, Tensor};
 use crate::error::{message, require, set_to};
 use crate::random::Random;
-use crate::stats::ridge::{Fit, Ridge, is_dual};
+use crate::stats::means::nearest_mean;
+use crate::stats::ridge::{Fit, Ridge, are_right, is_dual, r_squared};
 use crate::stats::{FEW, argmax, mean, r2_interval, wilson_in_groups};
 use crate::tasks::labels::{Labelled, Labels};
 use crate::tasks::table::Rows;
 use crate::{Error, Result};
+use reading::{Reading, Test, readings};
 
 pub use settings::Settings;
 
 const FEWEST: usize = 8;
 const MOST_CLASSES: usize = 1000;
+
+/// How a probe is fitted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    /// Ridge regression
+    #[default]
+    Ridge,
+    /// The difference of the classes' means, with the threshold halfway
+    Means,
+}
 
 /// The result of [`run`].
 #[derive(Debug, Clone)]
@@ -52,7 +67,7 @@ pub struct Outcome {
     pub(crate) held_out_units: Option<usize>,
     /// The held-out accuracy of always guessing the commonest training class.
     pub majority: Option<f64>,
-    /// The probe's scores at layers 0 to N.
+    /// The probe's scores at each layer.
     pub layers: Vec<Layer>,
     /// The training examples, and then the held-out ones.
     pub examples: Vec<Example>,
@@ -70,6 +85,19 @@ pub struct Layer {
     pub interval: Option<[f64; 2]>,
     /// The score with shuffled labels.
     pub control: f64,
+    /// The score on a second test set, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test: Option<Score>,
+}
+
+/// A probe's accuracy or R² on some examples.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Score {
+    /// The accuracy or R².
+    pub score: f64,
+    /// Its 95% interval, if there are enough examples for one.
+    pub interval: Option<[f64; 2]>,
 }
 
 /// An example as it was used.
@@ -125,11 +153,13 @@ impl Outcome {
     }
 }
 
-/// A fitted probe, with its held-out score.
-struct Fitted {
-    fit: Fit,
-    score: f64,
-    interval: Option<[f64; 2]>,
+/// What the probes read, and how they are fitted.
+struct Protocol {
+    site: SiteKind,
+    method: Method,
+    /// The readings of the examples, in the order of their file.
+    readings: Vec<Reading>,
+    test: Option<Test>,
 }
 
 enum Targets {
@@ -231,19 +261,27 @@ impl Data {
 }
 
 impl Targets {
-    /// Fits and scores a probe on these targets. `units` has the size of each held-out unit.
-    fn fit(&self, ridge: &Ridge, units: &[usize]) -> Result<Fitted> {
+    /// Fits a probe on the first `train` rows: by `ridge`, or without one by the classes' means.
+    fn fit(&self, features: &Array2<f64>, train: usize, ridge: Option<&Ridge>) -> Result<Fit> {
+        match (self, ridge) {
+            (Self::Numbers(values), Some(ridge)) => Ok(ridge.regress(values)?.0),
+            (Self::Classes(classes), Some(ridge)) => Ok(ridge.classify(classes)?.0),
+            (Self::Classes(classes), None) => Ok(nearest_mean(features, classes, train)),
+            (Self::Numbers(_), None) => Err(Error::failure("numbers have no classes to take the means of")),
+        }
+    }
+
+    /// Scores a probe's outputs on the last of these targets. `units` has the size of each unit among them.
+    fn score(&self, outputs: &Array2<f64>, units: &[usize]) -> Score {
         match self {
             Self::Numbers(values) => {
-                let (fit, score) = ridge.regress(values)?;
-                let predicted: Vec<f64> = fit.held_out.iter().copied().collect();
-                let interval = r2_interval(&values[values.len() - predicted.len()..], &predicted, units);
-                Ok(Fitted { fit, score, interval })
+                let (values, predicted) = (&values[values.len() - outputs.nrows()..], outputs.column(0).to_vec());
+                Score { score: r_squared(values, &predicted), interval: r2_interval(values, &predicted, units) }
             }
             Self::Classes(classes) => {
-                let (fit, right) = ridge.classify(classes)?;
-                let accuracy = wilson_in_groups(&right, units);
-                Ok(Fitted { fit, score: accuracy.value, interval: Some([accuracy.low, accuracy.high]) })
+                let accuracy =
+                    wilson_in_groups(&are_right(outputs, &classes[classes.len() - outputs.nrows()..]), units);
+                Score { score: accuracy.value, interval: Some([accuracy.low, accuracy.high]) }
             }
         }
     }
@@ -251,25 +289,25 @@ impl Targets {
 
 /// Fits a ridge probe at every layer on about three quarters of the examples, which `seed` picks, and scores it on the rest.
 pub fn run(subject: &Subject, examples: &[Labelled], seed: u64) -> Result<Probed> {
-    check_prompts(subject.tokenizer(), subject.shape(), &Rows::of(examples.to_vec()))?;
-    fit(subject, &Data::new(examples, seed)?)
+    let readings = readings(subject.tokenizer(), subject.shape(), &Rows::of(examples.to_vec()), None)?;
+    fit(
+        subject,
+        &Data::new(examples, seed)?,
+        &Protocol { site: SiteKind::Resid, method: Method::Ridge, readings, test: None },
+    )
 }
 
-/// An error names each row whose prompt the model cannot read.
-fn check_prompts(tokenizer: &Tokenizer, shape: &Architecture, examples: &Rows<Labelled>) -> Result<()> {
-    examples.try_map(|example| tokenizer.tokenize(shape, &example.prompt, &[]).map(drop)).map(drop)
-}
-
-fn fit(subject: &Subject, data: &Data) -> Result<Probed> {
+fn fit(subject: &Subject, data: &Data, Protocol { site, method, readings, test }: &Protocol) -> Result<Probed> {
     let model = subject.model;
-    let shape = subject.shape();
+    let (count, width) = (site.layers(subject.shape()), site.width(subject.shape()));
+    let all: Vec<&Reading> =
+        data.rows.iter().map(|&row| &readings[row]).chain(test.iter().flat_map(|own| &own.readings)).collect();
     let mut batch = model.batch();
-    let mut reads = vec![Vec::new(); shape.layers + 1];
-    for example in &data.examples {
-        let ids = subject.tokenizer().tokenize(shape, &example.prompt, &[])?.ids;
-        let run = subject.prompt(&mut batch, &ids)?;
+    let mut reads = vec![Vec::new(); count];
+    for Reading { ids, positions } in &all {
+        let run = subject.prompt(&mut batch, ids)?;
         for (layer, reads) in reads.iter_mut().enumerate() {
-            reads.push(batch.record(run, Site::Resid(layer), [ids.len() - 1])?);
+            reads.push(batch.record(run, site.at(layer), positions.iter().copied())?);
         }
     }
 
@@ -277,35 +315,45 @@ fn fit(subject: &Subject, data: &Data) -> Result<Probed> {
     let mut weights = Vec::new();
     let mut biases = Vec::new();
     let mut fit_layer = |layer: usize, results: &Results| {
-        let streams = reads[layer].iter().map(|&read| results.get(read)).collect::<Result<Vec<_>>>()?;
+        let averaged =
+            reads[layer].iter().map(|&read| Ok(results.get(read)?.mean_keepdim(0)?)).collect::<Result<Vec<_>>>()?;
+        let averaged: Vec<&Tensor> = averaged.iter().collect();
+        let (streams, of_test) = averaged.split_at(data.examples.len());
         let mut gram = None;
-        if model.is_on_gpu() && is_dual(data.train, shape.width) {
+        if model.is_on_gpu() && *method == Method::Ridge && is_dual(data.train, width) {
             let training = Tensor::cat(&streams[..data.train], 0)?;
             gram = model.grams(&training, &[(0..data.train as u32).collect()], data.train)?.pop();
         }
-        let ridge = Ridge::with_gram(features(&streams, 0)?, data.train, gram)?;
-        let Fitted { fit, score, interval } = data.targets.fit(&ridge, &data.held_out)?;
-        let control = data.shuffled.fit(&ridge, &data.held_out)?.score;
+        let own = features(streams, 0)?;
+        let ridge = (*method == Method::Ridge).then(|| Ridge::with_gram(own.clone(), data.train, gram)).transpose()?;
+        let fit = data.targets.fit(&own, data.train, ridge.as_ref())?;
+        let Score { score, interval } = data.targets.score(&fit.held_out, &data.held_out);
+        let shuffled = data.shuffled.fit(&own, data.train, ridge.as_ref())?;
+        let control = data.shuffled.score(&shuffled.held_out, &data.held_out).score;
+        let tested = |own: &Test| {
+            Ok::<_, Error>(own.targets.score(&(features(of_test, 0)?.dot(&fit.weights) + &fit.bias), &own.units))
+        };
+        let test = test.as_ref().map(tested).transpose()?;
         weights.extend(fit.weights.t().iter().map(|&weight| weight as f32));
         biases.extend(fit.bias.iter().map(|&bias| bias as f32));
-        layers.push(Layer { layer, score, interval, control });
-        subject.progress.proceed((layer + 1) as f64 / (shape.layers + 1) as f64)?;
+        layers.push(Layer { layer, score, interval, control, test });
+        subject.progress.proceed((layer + 1) as f64 / count as f64)?;
         Ok(())
     };
     // Memory must hold either every token's residual stream at one layer, or the last tokens' at every layer.
-    if model.rows_by_layer(&batch).is_ok() {
+    if *site == SiteKind::Resid && model.rows_by_layer(&batch).is_ok() {
         subject.progress.begin("Probing each layer");
         model.run_by_layer(&batch, fit_layer)?;
     } else {
-        model.check_reads(data.examples.len() * (shape.layers + 1) * shape.width)?;
+        model.check_reads(all.iter().map(|own| own.positions.len()).sum::<usize>() * count * width)?;
         subject.progress.begin("Reading the prompts");
         let results = subject.run(&batch)?;
         subject.progress.begin("Probing each layer");
-        (0..=shape.layers).try_for_each(|layer| fit_layer(layer, &results))?;
+        (0..count).try_for_each(|layer| fit_layer(layer, &results))?;
     }
 
     let outputs = data.classes.len().max(1);
-    let weight = Tensor::from_vec(weights, (layers.len(), outputs, shape.width), &Device::Cpu)?;
+    let weight = Tensor::from_vec(weights, (layers.len(), outputs, width), &Device::Cpu)?;
     let bias = Tensor::from_vec(biases, (layers.len(), outputs), &Device::Cpu)?;
     let example = |(Labelled { prompt, label, group, .. }, &row): (Labelled, &usize)| Example {
         prompt: prompt.text,

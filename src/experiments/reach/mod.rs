@@ -53,6 +53,9 @@ pub struct Outcome {
     pub frozen: Option<Curve>,
     /// The published result, if there is one for this model and these settings.
     pub(crate) published: Option<Published>,
+    /// With the setting `steer` or `remove`, the scores under those edits. All the other fields are of the unedited model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<super::edited::Edited>,
 }
 
 /// Accuracy against depth.
@@ -114,7 +117,14 @@ pub fn run(subject: &Subject, programs: &[Program], metric: Metric, seed: u64) -
         Curve::new(subject, items.collect(), &questions, metric, seed)
     };
     let chance = has_choice.then(|| mean(programs.iter().map(|program| 1.0 / program.candidates.len() as f64)));
-    Ok(Outcome { metric, chance, curve: curve(0), frozen: subject.adapter().map(|_| curve(1)), published: None })
+    Ok(Outcome {
+        metric,
+        chance,
+        curve: curve(0),
+        frozen: subject.adapter().map(|_| curve(1)),
+        published: None,
+        edited: None,
+    })
 }
 
 impl Curve {

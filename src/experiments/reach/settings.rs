@@ -2,6 +2,7 @@
 
 use super::{ADAPTED, FROZEN, Metric, Outcome, Published, Verdict, page, published, run};
 use crate::checkpoint::{Checkpoint, Prompting};
+use crate::experiments::edited::{self, EditSettings};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{ProgramSettings, Sample};
 use crate::settings::List;
@@ -22,6 +23,7 @@ settings! {
         #[rules(usually("choice; exact with an adapter or without candidates"))]
         pub metric: Option<Metric>,
         pub source: ProgramSettings,
+        pub edits: EditSettings,
         pub measuring: Measuring,
     }
 }
@@ -41,9 +43,16 @@ impl Experiment for Settings {
         let usual_metric = if has_choice && self.measuring.adapter.is_none() { Metric::Choice } else { Metric::Exact };
         let metric = *self.metric.get_or_insert(usual_metric);
         let published = self.published(&session.checkpoint, &sampled.supply.programs.design);
-        session.job(&self)?.measuring(&sampled)?.corrected_by(1)?.on_subject(move |subject| {
-            sampled
-                .scored(subject, || Ok(Outcome { published, ..run(subject, &sampled.programs.values, metric, seed)? }))
+        let plan = self.edits.plan(&session, &sampled.programs)?;
+        let job = session.job(&self)?.measuring(&sampled)?.corrected_by(1)?;
+        let job = if let Some(plan) = &plan { job.sampling()?.noting(plan.notes()) } else { job };
+        job.with_work(move |workspace| {
+            let subject = &session.subject(workspace)?;
+            sampled.scored(subject, || {
+                let unedited = run(subject, &sampled.programs.values, metric, seed)?;
+                let edited = plan.as_ref().map(|plan| plan.run_choices(subject, workspace, metric)).transpose()?;
+                Ok(Outcome { published, edited, ..unedited })
+            })
         })
     }
 
@@ -52,7 +61,7 @@ impl Experiment for Settings {
     }
 
     fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
-        outcome.verdict()
+        Verdict { edited: outcome.edited.as_ref().map(edited::Edited::verdict), ..outcome.verdict() }
     }
 
     fn headlines(outcome: &Outcome, verdict: &Verdict) -> Vec<Headline> {
@@ -65,11 +74,15 @@ impl Experiment for Settings {
         });
         let both =
             reach.into_iter().chain([Headline::of(&format!("{metric} accuracy over all prompts"), verdict.overall)]);
-        both.map(|own| own.noting(verdict.unbeaten_baseline.is_some(), "no better than one constant answer")).collect()
+        let both =
+            both.map(|own| own.noting(verdict.unbeaten_baseline.is_some(), "no better than one constant answer"));
+        both.chain(outcome.edited.iter().zip(&verdict.edited).flat_map(|(own, verdict)| own.headlines(verdict)))
+            .collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
-        page::page(self, saved, outcome, verdict)
+        let edited = outcome.edited.as_ref().zip(verdict.edited.as_ref());
+        edited::page::before(page::page(self, saved, outcome, verdict), saved, edited)
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Verdict {
     pub unbeaten_baseline: Option<Baseline>,
     /// Whether there is a reach, and some depth has too few programs for its interval to hold.
     pub are_few: bool,
+    /// What follows from the scores under edits, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<crate::experiments::edited::Verdict>,
 }
 
 /// The baseline of always giving the commonest answer.
@@ -47,7 +50,13 @@ impl Outcome {
         let are_own_prompts = self.curve.items.iter().all(|item| item.program.lines.is_empty());
         let unbeaten_baseline = self.baseline().filter(|baseline| are_own_prompts && overall.low <= baseline.share);
         let are_few = self.curve.reach.is_some() && self.curve.depths.iter().any(|row| row.n < FEW);
-        Verdict { overall, frozen_overall: self.frozen.as_ref().map(accuracy), unbeaten_baseline, are_few }
+        Verdict {
+            edited: None,
+            overall,
+            frozen_overall: self.frozen.as_ref().map(accuracy),
+            unbeaten_baseline,
+            are_few,
+        }
     }
 
     fn baseline(&self) -> Option<Baseline> {

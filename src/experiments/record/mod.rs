@@ -12,6 +12,7 @@ use crate::checkpoint::{Conversation, Prompt};
 use crate::engine::{Read, Site, SiteKind, Tensor};
 use crate::error::{input, require, set_to, setting};
 use crate::settings::List;
+use crate::tasks::positions::{SpanList, Within};
 use crate::tasks::table::Rows;
 
 pub use settings::Settings;
@@ -26,6 +27,8 @@ pub enum Positions {
     Last,
     /// These positions, counted from 0. Every prompt must have them.
     These(Vec<usize>),
+    /// The tokens of each span in turn.
+    Spans(SpanList),
 }
 
 /// The result of [`run`].
@@ -72,6 +75,9 @@ pub struct Row {
     pub id: u32,
     /// The token's text.
     pub token: String,
+    /// The span that names the token, if the positions were given as spans.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub span: Option<String>,
 }
 
 impl Positions {
@@ -80,25 +86,39 @@ impl Positions {
         match text {
             "all" => Ok(Self::All),
             "last" => Ok(Self::Last),
-            list => match list.parse() {
-                Ok(List(positions)) => Ok(Self::These(positions)),
-                Err(cause) => Err(input!("{} is all, last or a list: {cause}", setting("positions"))),
+            list => match (list.parse(), list.parse()) {
+                (Ok(List(positions)), _) => Ok(Self::These(positions)),
+                (_, Ok(spans)) => Ok(Self::Spans(spans)),
+                (_, Err(cause)) => Err(input!("{} is all, last or a list: {cause}", setting("positions"))),
             },
         }
     }
 
-    /// The positions in a prompt that has this many tokens.
-    pub(super) fn within(&self, length: usize) -> Result<Vec<usize>> {
-        match self {
-            Self::All => Ok((0..length).collect()),
-            Self::Last => Ok(vec![length - 1]),
-            Self::These(positions) => match positions.iter().find(|&&position| position >= length) {
-                Some(beyond) => {
-                    Err(input!("{} is out of range: the prompt has {length} tokens", set_to("positions", beyond)))
+    /// The columns that the positions' spans name.
+    pub(super) fn columns(&self) -> Vec<String> {
+        if let Self::Spans(spans) = self { spans.columns() } else { Vec::new() }
+    }
+
+    /// The positions in a prompt, each with its span's name if it has one.
+    pub(super) fn within(&self, within: &Within) -> Result<Vec<(usize, Option<String>)>> {
+        let length = within.ids.len();
+        let numbered = match self {
+            Self::All => (0..length).collect(),
+            Self::Last => vec![length - 1],
+            Self::These(positions) => positions.clone(),
+            Self::Spans(spans) => {
+                let mut named = Vec::new();
+                for span in &spans.0 {
+                    named
+                        .extend(span.positions(within)?.into_iter().map(|position| (position, Some(span.to_string()))));
                 }
-                None => Ok(positions.clone()),
-            },
+                return Ok(named);
+            }
+        };
+        if let Some(beyond) = numbered.iter().find(|&&position| position >= length) {
+            return Err(input!("{} is out of range: the prompt has {length} tokens", set_to("positions", beyond)));
         }
+        Ok(numbered.into_iter().map(|position| (position, None)).collect())
     }
 }
 
@@ -123,9 +143,9 @@ fn read(
 ) -> Result<(Outcome, Vec<Vec<f32>>)> {
     let model = subject.model;
     let shape = subject.shape();
-    let tokenized = prompts.try_map(|prompt| {
+    let tokenized = prompts.try_map_with_texts(|prompt, texts| {
         let ids = model.tokenizer().tokenize(shape, prompt, &[])?.ids;
-        Ok((which.within(ids.len())?, ids))
+        Ok((which.within(&Within::new(model.tokenizer(), prompt, &ids, texts))?, ids))
     })?;
     let rows: usize = tokenized.values.iter().map(|(positions, _)| positions.len()).sum();
     let longest = tokenized.values.iter().map(|(_, ids)| ids.len()).max().unwrap_or(0);
@@ -136,13 +156,13 @@ fn read(
     let mut reads: Vec<Vec<Read<Tensor>>> = vec![Vec::new(); sites.len()];
     let mut tokens = Vec::new();
     for (prompt, (positions, ids)) in tokenized.values.into_iter().enumerate() {
-        for &position in &positions {
+        for (position, span) in positions.iter().cloned() {
             let id = ids[position];
-            tokens.push(Row { prompt, position, id, token: subject.tokenizer().token(id) });
+            tokens.push(Row { prompt, position, id, token: subject.tokenizer().token(id), span });
         }
         let run = subject.prompt(&mut batch, &ids)?;
         for (&site, reads) in sites.iter().zip(&mut reads) {
-            reads.push(batch.record(run, site, positions.iter().copied())?);
+            reads.push(batch.record(run, site, positions.iter().map(|(position, _)| *position))?);
         }
     }
 

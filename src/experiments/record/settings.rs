@@ -36,8 +36,8 @@ settings! {
         /// The layers to record: 1,2,4 or 1-6 or 14:23
         #[rules(usually("all"))]
         pub layers: Option<List>,
-        /// The tokens to record: all, last, or a list of positions from 0
-        #[rules(form(Form::Numbers))]
+        /// The tokens to record: all, last, positions such as 3 or -1, or a column of `--data` such as subject:last
+        #[rules(form(Form::Spans))]
         pub positions: String = "all".into(),
         /// The chain lengths of drawn programs
         #[rules(alias("depth"), usually(USUAL.depths()))]
@@ -57,9 +57,9 @@ impl Experiment for Settings {
         let positions = Positions::parse(&self.positions)?;
         let session = Session::measuring(caller, &mut self.measuring)?;
         let sites = self.sites(session.checkpoint.architecture())?;
-        let prompts = self.prompts(&session)?;
+        let prompts = self.prompts(&session, &positions)?;
         let job = session.job(&self)?.depends("data", &prompts.values)?.depends("programs", &())?;
-        let job = job.unseeded()?.noting(prompts.notes.clone());
+        let job = job.unseeded()?.with_spans(&prompts)?.noting(prompts.notes.clone());
         job.reading(&prompts.values)?.on_subject(move |subject| {
             let (outcome, by_site) = read(subject, &prompts, &sites, &positions)?;
             let stored = outcome.tensors.iter().zip(by_site);
@@ -113,9 +113,9 @@ impl Settings {
         Ok(distinct(sites.iter().map(|site| site.merged(shape))))
     }
 
-    fn prompts(&mut self, session: &Session) -> Result<Rows<Prompt>> {
+    fn prompts(&mut self, session: &Session, positions: &Positions) -> Result<Rows<Prompt>> {
         if let Some(path) = &self.data {
-            return prompts::read(path.as_ref(), &self.source.table.columns());
+            return prompts::read(path.as_ref(), &self.source.table.columns().with_spans(positions.columns()));
         }
         if !self.prompt.is_empty() {
             return prompts::typed(self.prompt.iter().map(|text| &**text));

@@ -13,6 +13,7 @@ use crate::error::{Message, failure};
 use crate::experiments::{Experiment, Journal};
 use crate::saved::{AdapterUsed, File, ModelUsed, Saved, VERSION};
 use crate::settings::{Fields, Form, items};
+use crate::tasks::table::Rows;
 use crate::{Error, Result, files};
 
 /// The shared settings that cannot change a result.
@@ -252,6 +253,12 @@ impl<H: JobModel + 'static> JobBuilder<H> {
     pub fn marked(mut self, name: &'static str, content: &impl Serialize) -> Result<Self> {
         self.marks.insert(name, digest_of(content)?);
         Ok(self)
+    }
+
+    /// Digests the texts of the columns that spans name, which the rows' values do not hold.
+    pub fn with_spans<T>(self, rows: &Rows<T>) -> Result<Self> {
+        let texts: Vec<_> = rows.places.iter().map(|&place| rows.texts_at(place)).collect();
+        if rows.texts.is_empty() { Ok(self) } else { self.marked("spans", &texts) }
     }
 
     /// Leaves the seed out of the digest, for an experiment that draws nothing at random.

@@ -137,7 +137,7 @@ impl Training {
             seen.add(given.values.iter().take(settings.steps * settings.batch));
             adapter.notes.insert("programs".into(), given.file.to_string());
         }
-        seen.record_in(adapter);
+        seen.record_in(&mut adapter.notes);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Prompt;
-use crate::engine::Adapter;
+use crate::engine::{Adapter, Notes};
 use crate::files;
 use crate::random::Random;
 use crate::tasks::Program;
@@ -62,7 +62,7 @@ pub(super) fn sample(held_out: &Rows<Program>, n: usize) -> Rows<Program> {
     held_out.filter(|_| place.next().is_some_and(|place| drawn.contains(&place)))
 }
 
-/// The prompts that an adapter has been trained on, as short hashes. Drawn programs are not among them.
+/// The prompts that an adapter or some directions were fitted on, as short hashes. Drawn programs are not among them.
 #[derive(Default)]
 pub(crate) struct Seen(BTreeSet<String>);
 
@@ -72,7 +72,16 @@ fn short_hash(prompt: &Prompt) -> String {
 
 impl Seen {
     pub fn by(adapter: &Adapter) -> Self {
-        Self(adapter.notes.get(SEEN).into_iter().flat_map(|list| list.split_whitespace()).map(String::from).collect())
+        Self::in_notes(&adapter.notes)
+    }
+
+    /// Those that a file of an adapter or of directions records.
+    pub fn in_notes(notes: &Notes) -> Self {
+        Self(notes.get(SEEN).into_iter().flat_map(|list| list.split_whitespace()).map(String::from).collect())
+    }
+
+    pub fn of<'a>(prompts: impl IntoIterator<Item = &'a Prompt>) -> Self {
+        Self(prompts.into_iter().map(short_hash).collect())
     }
 
     pub fn add<'a>(&mut self, programs: impl IntoIterator<Item = &'a Program>) {
@@ -83,9 +92,9 @@ impl Seen {
         !self.0.is_empty() && self.0.contains(&short_hash(prompt))
     }
 
-    pub fn record_in(&self, adapter: &mut Adapter) {
+    pub fn record_in(&self, notes: &mut Notes) {
         if !self.0.is_empty() {
-            adapter.notes.insert(SEEN.into(), self.0.iter().map(String::as_str).collect::<Vec<_>>().join(" "));
+            notes.insert(SEEN.into(), self.0.iter().map(String::as_str).collect::<Vec<_>>().join(" "));
         }
     }
 }

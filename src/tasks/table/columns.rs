@@ -36,6 +36,8 @@ pub struct Columns {
     /// The file's column for each of ours, from `--columns`. An empty value leaves an optional column unread.
     named: BTreeMap<String, String>,
     template: Option<PromptTemplate>,
+    /// The columns that spans name.
+    spans: Vec<String>,
 }
 
 /// A column of the file, and the name under which it is read.
@@ -83,7 +85,7 @@ impl FromStr for Columns {
                 return Err(format!("`{name}` is given twice"));
             }
         }
-        Ok(Self { named: columns, template: None })
+        Ok(Self { named: columns, ..Self::default() })
     }
 }
 
@@ -124,11 +126,37 @@ impl Columns {
     /// Splits the settings, for a command that reads two kinds of file: the mapping of `name`, and all the rest.
     pub(crate) fn part(&self, name: &str) -> [Self; 2] {
         let (about, others) = self.named.clone().into_iter().partition(|(own, _)| own == name);
-        [Self { named: about, template: None }, Self { named: others, template: self.template.clone() }]
+        [Self { named: about, ..Self::default() }, Self { named: others, ..self.clone() }]
     }
 
     pub(crate) fn with_template(self, template: Option<PromptTemplate>) -> Self {
         Self { template, ..self }
+    }
+
+    /// Has the texts of these columns kept with the rows, for the spans that name them.
+    pub(crate) fn with_spans(self, spans: Vec<String>) -> Self {
+        Self { spans, ..self }
+    }
+
+    /// The columns that spans name, and their counterparts for a corrupt prompt.
+    pub(super) fn of_spans(&self) -> impl Iterator<Item = String> {
+        self.spans.iter().flat_map(|name| [name.clone(), format!("corrupt_{name}")])
+    }
+
+    /// The file's column for each of [`Columns::of_spans`] that it has. A span's own column must be there.
+    pub(super) fn span_sources(&self, roles: &[Mapping], columns: &[String]) -> Result<Vec<[String; 2]>> {
+        let mut sources = Vec::new();
+        for name in self.of_spans() {
+            let source = roles.iter().find(|role| role.name == name).map_or(&name, |role| &role.column).clone();
+            let is_there = columns.contains(&source);
+            require!(
+                is_there || !self.spans.contains(&name),
+                "the span `{name}` needs a column of that name, and the file has {}",
+                listed(columns)
+            );
+            sources.extend(is_there.then_some([name, source]));
+        }
+        Ok(sources)
     }
 
     pub(crate) fn template(&self) -> Option<&PromptTemplate> {
@@ -222,7 +250,7 @@ impl Columns {
             let is_it = |name: &String| {
                 name.split('.').next() == Some(column) || name == column || corrupt_names(name).contains(column)
             };
-            self.mentioned().any(is_it) || self.leaves_out(column)
+            self.mentioned().any(is_it) || self.spans.iter().any(is_it) || self.leaves_out(column)
         };
         let could_matter = |column: &&String| {
             let is_bookkeeping = BOOKKEEPING.contains(&column.as_str())

@@ -49,14 +49,30 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
         let Value::Object(object) = value else { return Err(input!("it is not a JSON object")) };
         let names: Vec<String> = object.keys().map(|key| column_name(key)).collect();
         let mut cells: Cells = names.iter().cloned().zip(object.into_iter().map(|(_, value)| value)).collect();
-        for path in given.mentioned() {
-            cells.extend(nested(&cells, path).map(|value| (path.clone(), value)));
+        for path in given.mentioned().cloned().chain(given.of_spans()) {
+            cells.extend(nested(&cells, &path).map(|value| (path, value)));
+        }
+        if given.mentioned().all(|name| !name.starts_with(REWRITE)) && lift_counterfact(&mut cells) {
+            note =
+                Some(message!("These are CounterFact's rows: the answer is `target_true`, and the foil `target_new`."));
         }
         columns.extend(cells.keys().filter(|name| seen.insert((*name).clone())).cloned());
         given.check_names(needs, &names).map(|()| cells)
     };
     let rows = values.into_iter().map(|(place, value)| (place, value.and_then(&mut cells_of))).collect();
     Ok(Parsed { columns, delimiter: None, is_padded: false, rows, note })
+}
+
+/// The object in which a row of CounterFact (Meng et al., arXiv:2202.05262) has its fact.
+const REWRITE: &str = "requested_rewrite";
+
+/// Replaces a row of CounterFact by its fact, under our names. Returns whether the row was one.
+fn lift_counterfact(cells: &mut Cells) -> bool {
+    let paths =
+        [("prompt", "prompt"), ("subject", "subject"), ("answer", "target_true.str"), ("foil", "target_new.str")];
+    let lifted =
+        paths.iter().map(|(name, path)| Some((name.to_string(), nested(cells, &format!("{REWRITE}.{path}"))?)));
+    lifted.collect::<Option<Cells>>().map(|fact| *cells = fact).is_some()
 }
 
 /// Whether an item is a chat turn. A list of turns is one row's conversation, not a table.

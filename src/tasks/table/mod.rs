@@ -150,6 +150,14 @@ pub(super) fn read_text<T>(
     // If no row could be parsed, their faults say more than the lack of columns does.
     let is_unreadable = rows.iter().all(|(_, cells)| cells.is_err());
     let roles = if is_unreadable { Vec::new() } else { given.assign(needs, &columns).map_err(|e| e.at_file(path))? };
+    let sources =
+        if is_unreadable { Vec::new() } else { given.span_sources(&roles, &columns).map_err(|e| e.at_file(path))? };
+    let texts_of = |cells: &Cells| {
+        let text = |[name, source]: &[String; 2]| Some((name.clone(), scalar(cells.get(source)?, source).ok()?));
+        sources.iter().filter_map(text).collect()
+    };
+    let with_spans = rows.iter().filter(|_| !sources.is_empty());
+    let texts = with_spans.map(|(_, cells)| cells.as_ref().map(texts_of).unwrap_or_default()).collect();
     let mut converted = |cells: Cells| {
         let cell = |role: &Mapping| match given.template().filter(|_| role.column == columns::TEMPLATE) {
             Some(template) => template.fill(&cells, role.name == "corrupt", delimiter.is_some()).map(Value::from),
@@ -159,7 +167,7 @@ pub(super) fn read_text<T>(
         convert(&Record { delimiter, is_padded, cells })
     };
     let outcomes = rows.into_iter().map(|(place, cells)| (place, cells.and_then(&mut converted)));
-    let mut rows = Rows::gather(path.display(), outcomes)?;
+    let mut rows = Rows { texts, ..Rows::gather(path.display(), outcomes)? };
     rows.notes.extend(note);
     rows.notes.extend(columns::note(&rows.file, &roles));
     rows.notes.extend(given.unread(&rows.file, needs, &roles, &columns));

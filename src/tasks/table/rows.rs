@@ -1,10 +1,12 @@
 //! Values that came from a file's rows, and errors that name those rows.
 
 use std::fmt;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use crate::error::{Message, input};
+use crate::tasks::positions::Texts;
 use crate::{Error, Result};
 use std::fmt::Display;
 
@@ -27,6 +29,8 @@ pub(crate) struct Rows<T> {
     pub values: Vec<T>,
     /// Notes on how the file was interpreted, where that is not obvious.
     pub notes: Vec<Message>,
+    /// The texts of the columns that spans name, by each row's number in the file. Empty if no span names a column.
+    pub texts: Arc<[Texts]>,
 }
 
 impl fmt::Display for Place {
@@ -49,13 +53,19 @@ impl<T> Rows<T> {
     /// Values that came from no file, numbered in their order.
     pub fn of(values: Vec<T>) -> Self {
         let places = (0..values.len()).map(|row| Place { row, line: None }).collect();
-        Self { file: "".into(), places, values, notes: Vec::new() }
+        Self { file: "".into(), places, values, notes: Vec::new(), texts: Arc::default() }
     }
 
     /// Collects the rows' values, or returns one error that names every row that failed.
     pub fn gather(file: impl Display, outcomes: impl IntoIterator<Item = (Place, Result<T>)>) -> Result<Self> {
         let file = Message::new(file);
-        let mut rows = Self { file: file.clone(), places: Vec::new(), values: Vec::new(), notes: Vec::new() };
+        let mut rows = Self {
+            file: file.clone(),
+            places: Vec::new(),
+            values: Vec::new(),
+            notes: Vec::new(),
+            texts: Arc::default(),
+        };
         let mut faults = Vec::new();
         for (place, outcome) in outcomes {
             match outcome {
@@ -109,8 +119,30 @@ impl<T> Rows<T> {
     where
         T: Sync,
     {
-        let outcomes: Vec<Result<U>> = self.values.par_iter().map(convert).collect();
-        Ok(Rows { notes: self.notes.clone(), ..Rows::gather(&self.file, self.places.iter().copied().zip(outcomes))? })
+        self.try_map_with_texts(|value, _| convert(value))
+    }
+
+    /// As [`Rows::try_map`], with the texts of each row's spans.
+    pub fn try_map_with_texts<U: Send>(
+        &self,
+        convert: impl Fn(&T, &Texts) -> Result<U> + Send + Sync,
+    ) -> Result<Rows<U>>
+    where
+        T: Sync,
+    {
+        let outcomes: Vec<Result<U>> = self
+            .values
+            .par_iter()
+            .zip(&self.places)
+            .map(|(value, place)| convert(value, self.texts_at(*place)))
+            .collect();
+        let rows = Rows::gather(&self.file, self.places.iter().copied().zip(outcomes))?;
+        Ok(Rows { notes: self.notes.clone(), texts: self.texts.clone(), ..rows })
+    }
+
+    pub fn texts_at(&self, place: Place) -> &Texts {
+        static NONE: Texts = Texts::new();
+        self.texts.get(place.row).unwrap_or(&NONE)
     }
 
     /// The rows that `keep` accepts. `keep` is called in row order.
@@ -120,6 +152,6 @@ impl<T> Rows<T> {
     {
         let (places, values) =
             self.iter().filter(|(_, value)| keep(value)).map(|(place, value)| (place, value.clone())).unzip();
-        Self { file: self.file.clone(), places, values, notes: self.notes.clone() }
+        Self { file: self.file.clone(), places, values, notes: self.notes.clone(), texts: self.texts.clone() }
     }
 }

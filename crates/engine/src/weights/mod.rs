@@ -1,5 +1,6 @@
 //! The decoder's weights: each is found among a checkpoint's tensors by its family's name for it, and its shape checked.
 
+mod named;
 mod tensors;
 
 use std::collections::BTreeMap;

@@ -1,0 +1,153 @@
+//! The sentence, table and figures of a task that is scored under edits.
+
+use super::{Condition, Edited, Kind, Verdict};
+use crate::figures::{Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, percent, row};
+use crate::saved::Saved;
+use crate::settings::distinct;
+use crate::stats::FEW;
+
+/// What a condition does, to follow "the most, by".
+pub(super) fn place(kind: Kind, own: &Condition) -> String {
+    match (kind, own.layer) {
+        (Kind::Steer, layer) => {
+            format!("steering at layer {} with strength {}", layer.unwrap_or(0), brief(own.strength.unwrap_or(0.0)))
+        }
+        (Kind::Along, layer) => format!("removing the directions at layer {}", layer.unwrap_or(0)),
+        (Kind::Remove, Some(layer)) => format!("removing layer {layer}'s directions at every layer"),
+        (Kind::Remove, None) => "removing the directions at every layer".into(),
+    }
+}
+
+fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
+    let Edited { kind, accuracy_name, score_name, unedited, conditions, .. } = edited;
+    let condition @ Condition { own, random, change, .. } = conditions.get(verdict.strongest)?;
+    let doubt = if verdict.is_clear { "" } else { "This is not clearly more than random directions do. " };
+    let interval = if own.items.len() > 1 {
+        format!(" (95% interval {:+.2} to {:+.2})", change.low, change.high)
+    } else {
+        String::new()
+    };
+    Some(format!(
+        "{doubt}In {}, over {}, {} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along random directions. It takes {accuracy_name} \
+         from {} to {}, and perplexity from {:.1} to {:.1}.",
+        saved.subject(),
+        counted(own.items.len(), "prompt"),
+        place(*kind, condition),
+        change.value,
+        random.score - unedited.score,
+        percent(unedited.accuracy),
+        percent(own.accuracy),
+        unedited.perplexity,
+        own.perplexity
+    ))
+}
+
+/// A figure by layer, with a line for each strength and a dashed one for its control.
+fn chart(
+    edited: &Edited,
+    y_label: &str,
+    rule: f64,
+    point: impl Fn(&Condition, bool) -> (f64, Option<[f64; 2]>),
+) -> Chart {
+    let mut chart = Chart::new("layer", y_label);
+    chart.rules.push((Rule::Horizontal(rule), "unedited".into()));
+    for (look, strength) in distinct(edited.conditions.iter().map(|own| own.strength)).into_iter().enumerate() {
+        let name = strength.map_or("removed".into(), |strength| format!("strength {}", brief(strength)));
+        for (is_random, name, style) in
+            [(false, name.clone(), Style::Solid), (true, format!("{name}, random"), Style::Dashed)]
+        {
+            let at = |own: &Condition| {
+                let (value, interval) = point(own, is_random);
+                Point::new(own.layer.unwrap_or(0) as f64, value).within(interval)
+            };
+            chart.series.push(Series::new(
+                name,
+                look,
+                style,
+                edited.conditions.iter().filter(|own| own.strength == strength).map(at),
+            ));
+        }
+    }
+    chart
+}
+
+pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
+    let Edited { kind, score_name, unedited, conditions, .. } = edited;
+    let mut cautions = Vec::new();
+    if !verdict.damaging.is_empty() {
+        let others = if verdict.damaging.len() < conditions.len() { " The sentence is about the others." } else { "" };
+        cautions.push(format!(
+            "{} of the {} raise perplexity by over a half, so their scores may show only a damaged model.{others}",
+            verdict.damaging.len(),
+            counted(conditions.len(), "edit")
+        ));
+    }
+    cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} prompts, an interval says little.")));
+    let mut notes = vec!["Perplexity is on passages sampled from the frozen model.".into()];
+    notes.extend(
+        (conditions.len() > 1)
+            .then(|| "That is the strongest of several edits, and its interval does not allow for the choice.".into()),
+    );
+
+    let rows = conditions.iter().map(|Condition { layer, strength, own, random, change, .. }| {
+        row![
+            *layer,
+            *strength,
+            own.accuracy,
+            change.value,
+            change.low,
+            change.high,
+            random.score - unedited.score,
+            own.perplexity,
+            random.perplexity
+        ]
+    });
+    let header = "layer, strength, accuracy, change, low, high, random_change, perplexity, random_perplexity";
+    let tables =
+        vec![Table::new("edits", if conditions.len() > 30 { Shown::OnPage } else { Shown::Everywhere }, header, rows)];
+
+    let of_score = |own: &Condition, is_random: bool| match is_random {
+        true => (own.random.score - unedited.score, None),
+        false => (own.change.value, Some([own.change.low, own.change.high])),
+    };
+    let of_text = |own: &Condition, is_random: bool| {
+        ((if is_random { &own.random } else { &own.own }.perplexity / unedited.perplexity).ln(), None)
+    };
+    let name = if *kind == Kind::Steer { "Steering" } else { "Removing directions" };
+    let title = format!("{name} in {}", saved.subject());
+    let figures = vec![
+        Figure::new(
+            "edits",
+            &title,
+            "Bars are paired 95% intervals. Controls are dashed.",
+            chart(edited, &format!("change in {score_name}"), 0.0, of_score),
+        ),
+        Figure::new(
+            "perplexity",
+            &title,
+            "What each edit costs on plain text.",
+            chart(edited, "change in log perplexity", 0.0, of_text),
+        ),
+    ];
+    Page {
+        title: name.into(),
+        answer: answer(saved, edited, verdict).unwrap_or_default(),
+        cautions,
+        notes,
+        tables,
+        figures,
+        ..Page::default()
+    }
+}
+
+/// The page of a task's edits, followed by the task's own page, which is of the unedited model.
+pub(crate) fn before(mut task: Page, saved: &Saved, edited: Option<(&Edited, &Verdict)>) -> Page {
+    let Some((edited, verdict)) = edited else { return task };
+    let mut own = page(saved, edited, verdict);
+    own.notes.push(format!("With no edit: {}", task.answer));
+    own.cautions.append(&mut task.cautions);
+    own.notes.append(&mut task.notes);
+    own.tables.append(&mut task.tables);
+    own.figures.append(&mut task.figures);
+    own
+}

@@ -1,0 +1,141 @@
+//! From the settings that name directions to the edits that are scored.
+
+use super::{Kind, Plan, Step};
+use crate::Result;
+use crate::checkpoint::Architecture;
+use crate::engine::{Edit, Site, SiteKind, Subspace};
+use crate::error::{Message, require, setting};
+use crate::experiments::directions::{Directions, random_subspace};
+use crate::experiments::setup::Session;
+use crate::experiments::steering::{Steering, removal};
+use crate::settings::{DirectionFile, Form, List, Reals, settings};
+use crate::tasks::Program;
+use crate::tasks::table::Rows;
+
+/// The most pairs of a layer and a strength.
+const MOST: usize = 1000;
+
+settings! {
+    /// Which directions the task is also scored with, or without.
+    pub struct EditSettings in "Steering and removal" {
+        /// Also score with this direction added to the residual stream: a probe's or a subspace's, a vector adapter, or a tensor
+        #[rules(excludes(&["remove"]))]
+        pub steer: Option<DirectionFile>,
+        /// Also score with these directions removed from the residual stream at every layer. It takes a stream adapter too
+        pub remove: Option<DirectionFile>,
+        /// The layers to steer at, or whose directions to remove, each in turn: 1,2,4 or 1-6 or 14:23
+        #[rules(needs(&["steer", "remove"]), usually("all that the file has directions for; an adapter's own"))]
+        pub layer: Option<List>,
+        /// The strengths to steer with, each in turn: -0.2,0.1,0.2. See `generate`
+        #[rules(needs(&["steer"]), usually("0.2; for an adapter or a tensor, 1"))]
+        pub strength: Option<Reals>,
+        /// The probe's class to steer toward
+        #[rules(form(Form::Label), needs(&["steer"]), usually("the second of two"))]
+        pub toward: Option<String>,
+    }
+}
+
+impl EditSettings {
+    /// Reads the directions, if any are named, and fills in the defaults.
+    pub(crate) fn plan(&mut self, session: &Session, programs: &Rows<Program>) -> Result<Option<Plan>> {
+        let Some(path) = self.steer.clone().or(self.remove.clone()) else { return Ok(None) };
+        let shape = session.checkpoint.architecture();
+        let directions = Directions::read(&path, &session.checkpoint)?;
+        directions.check_site(SiteKind::Resid, shape)?;
+        let (kind, steps) = match self.steer {
+            Some(_) => (Kind::Steer, self.steering(&directions, shape, session.seed)?),
+            None => (Kind::Remove, self.removing(&directions, shape, session.seed)?),
+        };
+        Plan::new(kind, steps, &directions, programs).map(Some)
+    }
+
+    fn layers(&mut self, usual: Vec<usize>, shape: &Architecture) -> Result<Vec<usize>> {
+        require!(
+            self.layer.is_some() || !usual.is_empty(),
+            "these directions name no layer; give {}",
+            setting("layer")
+        );
+        let List(layers) = self.layer.get_or_insert(List(usual)).clone();
+        layers.iter().try_for_each(|&layer| Site::Resid(layer).check(shape)).map(|()| layers)
+    }
+
+    fn steering(&mut self, directions: &Directions, shape: &Architecture, seed: u64) -> Result<Vec<Step>> {
+        let of_adapter = directions.adapter.as_ref().map(|adapter| adapter.layers_in(shape));
+        let layers = self.layers(directions.layers().or(of_adapter).unwrap_or_default(), shape)?;
+        let Reals(strengths) = self.strength.get_or_insert(Reals(vec![Steering::usual_strength(directions)])).clone();
+        require!(
+            layers.len() * strengths.len() <= MOST,
+            "{} and {} make more than {MOST} edits",
+            setting("layer"),
+            setting("strength")
+        );
+        let mut steps = Vec::new();
+        for layer in layers {
+            let steering = Steering::along(directions, &mut self.toward, layer)?;
+            let control = steering.along_random(&random_subspace(1, shape.width, seed, layer)?)?;
+            for &strength in &strengths {
+                let [own, random] =
+                    [steering.edit(layer, strength)?, control.edit(layer, strength)?].map(|edit| vec![edit]);
+                steps.push(Step { layer: Some(layer), strength: Some(strength), own, random });
+            }
+        }
+        Ok(steps)
+    }
+
+    fn removing(&mut self, directions: &Directions, shape: &Architecture, seed: u64) -> Result<Vec<Step>> {
+        let layers: Vec<Option<usize>> = match directions.layers() {
+            Some(usual) => self.layers(usual, shape)?.into_iter().map(Some).collect(),
+            None => {
+                require!(
+                    self.layer.is_none(),
+                    "{} picks one layer's directions, and this file has the same for all",
+                    setting("layer")
+                );
+                vec![None]
+            }
+        };
+        let step = |layer: Option<usize>| {
+            let (own, random) = with_control(directions, layer.unwrap_or(0), seed)?;
+            Ok(Step { layer, strength: None, own: removal(&own, shape), random: removal(&random, shape) })
+        };
+        layers.into_iter().map(step).collect()
+    }
+}
+
+/// The span of the directions at a layer, and a random subspace of the same rank.
+fn with_control(directions: &Directions, layer: usize, seed: u64) -> Result<(Subspace, Subspace)> {
+    let own = directions.span_at(layer)?;
+    let random = random_subspace(own.rank(), own.width(), seed, layer)?;
+    Ok((own, random))
+}
+
+impl Plan {
+    fn new(kind: Kind, steps: Vec<Step>, directions: &Directions, programs: &Rows<Program>) -> Result<Self> {
+        let mut programs = directions.held_out(programs, |program| vec![program.asked()])?;
+        programs.notes.extend(directions.note.clone());
+        Ok(Self { kind, steps, programs })
+    }
+
+    /// What a job should note about the directions and the programs.
+    pub(crate) fn notes(&self) -> Vec<Message> {
+        self.programs.notes.clone()
+    }
+
+    /// Removes the directions at one of `layers` after another, at every position.
+    pub(crate) fn at_each_layer(
+        directions: &Directions,
+        layers: &[usize],
+        programs: &Rows<Program>,
+        shape: &Architecture,
+        seed: u64,
+    ) -> Result<Self> {
+        directions.check_site(SiteKind::Resid, shape)?;
+        let step = |&layer: &usize| {
+            Site::Resid(layer).check(shape)?;
+            let [own, random] = <[Subspace; 2]>::from(with_control(directions, layer, seed)?)
+                .map(|span| vec![Edit::project_each(Site::Resid(layer), &span)]);
+            Ok(Step { layer: Some(layer), strength: None, own, random })
+        };
+        Self::new(Kind::Along, layers.iter().map(step).collect::<Result<_>>()?, directions, programs)
+    }
+}
