@@ -117,6 +117,6 @@ fn a_probe_names_the_layers_that_tie_and_its_directions_know_their_model() {
     desk.write("d.csv", "prompt,label\n".to_owned() + &rows.collect::<String>());
     assert_says(&desk.run("probe --model @qwen3 --data d.csv --out r"), &["best at layers 0 to 4, which tie"]);
     let steer = "generate --prompt K --tokens 1 --steer r/directions.safetensors --model";
-    assert_says(&desk.run(&format!("{steer} other")), &["was trained on", "not on this model"]);
-    assert!(!desk.run(&format!("{steer} @qwen3")).contains("was trained on"));
+    assert_says(&desk.run(&format!("{steer} other")), &["were found in", "not in this model"]);
+    assert!(!desk.run(&format!("{steer} @qwen3")).contains("were found in"));
 }

@@ -14,6 +14,8 @@ pub(super) struct Labels {
     pub level: usize,
     /// Each program's class.
     pub classes: Vec<usize>,
+    /// The class of the same line in each program's [`other_chain`]. `None` if it is no queried chain's.
+    pub others: Vec<Option<usize>>,
     /// The same classes in a random order, for the control.
     pub shuffled: Vec<usize>,
 }
@@ -21,14 +23,18 @@ pub(super) struct Labels {
 impl Labels {
     /// Labels each program. `None` if the target is an ancestor that this level does not have.
     pub fn new(target: Target, level: usize, programs: &[Program], spans: &[Spans], seed: u64) -> Option<Self> {
-        let labels = programs.iter().zip(spans).map(|(program, spans)| label(target, level, program, spans));
-        let labels = labels.collect::<Option<Vec<String>>>()?;
+        let of_chains = |chain: fn(&Program) -> usize| {
+            let labels = programs.iter().zip(spans).map(|(own, spans)| label(target, chain(own), level, own, spans));
+            labels.collect::<Option<Vec<String>>>()
+        };
+        let labels = of_chains(Program::queried_chain)?;
         let distinct: BTreeSet<&String> = labels.iter().collect();
         let class_of: BTreeMap<&String, usize> = distinct.into_iter().zip(0..).collect();
         let classes: Vec<usize> = labels.iter().map(|label| class_of[label]).collect();
+        let others = of_chains(other_chain)?.iter().map(|label| class_of.get(label).copied()).collect();
         let mut shuffled = classes.clone();
         Random::new(seed, "shuffled labels", &[level]).shuffle(&mut shuffled);
-        Some(Self { target, level, classes, shuffled })
+        Some(Self { target, level, classes, others, shuffled })
     }
 
     /// How many held-out programs have a class that none of the first `train` has.
@@ -56,8 +62,12 @@ impl Labels {
     }
 }
 
-fn label(target: Target, level: usize, program: &Program, spans: &Spans) -> Option<String> {
-    let chain = program.queried_chain();
+/// The chain that the queried one is set against: the next in the program's numbering.
+pub(super) fn other_chain(program: &Program) -> usize {
+    (program.queried_chain() + 1) % program.candidates.len()
+}
+
+fn label(target: Target, chain: usize, level: usize, program: &Program, spans: &Spans) -> Option<String> {
     let name_at = |level: usize| program.lines[spans.line(chain, level).index].name.clone();
     let root_line = |chain: usize| spans.line(chain, 1).index;
     match target {
@@ -66,6 +76,7 @@ fn label(target: Target, level: usize, program: &Program, spans: &Spans) -> Opti
             Some(earlier_roots.count().to_string())
         }
         Target::Root => Some(name_at(1)),
+        Target::Value => Some(program.candidates[chain].clone()),
         Target::Ancestor(up) if up < level => Some(name_at(level - up)),
         Target::Ancestor(_) => None,
     }

@@ -2,9 +2,12 @@
 //!
 //! For each level of the queried chain and each layer, a ridge probe reads the residual stream at that line. All
 //! programs go through the model together, and a layer's probes are fitted before the next layer is computed, so memory
-//! does not grow with the number of layers.
+//! does not grow with the number of layers. `causal.rs` tests whether the model uses what a probe reads.
 
+mod causal;
+mod causal_page;
 mod labels;
+mod moves;
 pub(crate) mod page;
 mod probes;
 mod settings;
@@ -22,12 +25,15 @@ use crate::tasks::{Format, Order, Program};
 use crate::{Error, Result};
 use probes::{Probes, Scored, Side};
 
+pub use causal::{Causal, Cell, Use};
 pub use settings::Settings;
 
 /// The probe accuracy at which a line counts as readable.
 pub(crate) const READABLE: f64 = 0.75;
+/// How many held-out programs the causal test is run on by default.
+const TESTED: usize = 40;
 
-/// What a probe predicts. It parses from and prints as `chain`, `root` or `ancestor:J`.
+/// What a probe predicts. It parses from and prints as `chain`, `root`, `value` or `ancestor:J`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
@@ -36,6 +42,8 @@ pub enum Target {
     Chain,
     /// The name at level 1.
     Root,
+    /// The value at level 1, which is the answer.
+    Value,
     /// The name this many levels up.
     Ancestor(usize),
 }
@@ -95,6 +103,9 @@ pub struct Grid {
     pub front: Vec<usize>,
     /// How many held-out labels, over all levels, no training program has at that level. They count as wrong.
     pub unseen: usize,
+    /// Whether the model uses what each probe reads, if that was asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub causal: Option<Causal>,
 }
 
 /// What follows from an [`Outcome`].
@@ -109,6 +120,9 @@ pub struct Verdict {
     pub is_noisy: bool,
     /// For each grid, why it may read well without any relay, or badly with one.
     pub caveats: Vec<Option<String>>,
+    /// For each grid, the cells that the model uses. Empty without the causal test.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uses: Vec<Use>,
 }
 
 /// A grid's deepest front.
@@ -130,7 +144,7 @@ impl Grid {
     fn caveat(&self, order: Option<Order>) -> Option<&'static str> {
         Some(match (self.target, self.token, order) {
             (Target::Ancestor(1), Token::Pointer, _) => "the pointer's own token is the label",
-            (Target::Chain | Target::Root, Token::Last, _) => {
+            (Target::Chain | Target::Root | Target::Value, Token::Last, _) => {
                 "every level has the same probe, so the front is 1 or the whole depth"
             }
             (Target::Chain, _, Some(Order::Chain | Order::Interleaved)) => {
@@ -153,14 +167,21 @@ impl Outcome {
         let first = self.grids.iter().filter(|grid| grid.is_like(&self.grids[0]));
         let noise = first.flat_map(|grid| grid.control.iter().flatten().flatten()).copied().fold(0.0, f64::max);
         let caveats = self.grids.iter().map(|grid| grid.caveat(order).map(String::from)).collect();
-        Verdict { peaks: self.grids.iter().map(Grid::peak).collect(), noise, is_noisy: noise >= READABLE, caveats }
+        let uses = self.grids.iter().filter_map(|grid| Some(grid.causal.as_ref()?.judge(&grid.accuracy))).collect();
+        Verdict {
+            peaks: self.grids.iter().map(Grid::peak).collect(),
+            noise,
+            is_noisy: noise >= READABLE,
+            caveats,
+            uses,
+        }
     }
 }
 
 /// Fits the probes, on the frozen model and with the subject's adapter if it has one. The programs must be of one depth,
-/// and `format` must be theirs. It reads the settings `target`, `token` and `seed`.
+/// and `format` must be theirs. It reads the settings `target`, `token`, `causal`, `tested` and `seed`.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
-    subject.accept(settings, "target token seed")?;
+    subject.accept(settings, "target token causal tested seed")?;
     let probes = Probes::new(subject, programs, format, settings)?;
     let frozen = Side { subject: subject.without_adapter(), first_layer: 0 };
     let mut grids = Vec::new();
@@ -176,6 +197,14 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
             let of_adapted = [&of_frozen[..first_layer], &from_adapter].concat();
             grids.extend(grids_of(Condition::Frozen, &of_frozen, &probes));
             grids.extend(grids_of(Condition::Adapted, &of_adapted, &probes));
+        }
+    }
+    if settings.causal {
+        let tested = settings.tested.unwrap_or(TESTED);
+        let (of_frozen, of_adapted) = grids.split_at_mut(probes.targets.len() * probes.tokens.len());
+        causal::test("Moving each line", &frozen.subject, &probes, tested, of_frozen)?;
+        if !of_adapted.is_empty() {
+            causal::test("Moving each line, with the adapter", subject, &probes, tested, of_adapted)?;
         }
     }
     let example = programs[probes.train].lines.iter().map(|line| format.text_of(line)).collect();
@@ -196,7 +225,16 @@ fn grids_of(condition: Condition, by_layer: &[Vec<Scored>], probes: &Probes) -> 
                 control.push(at_each_layer().map(|probe| Some(probe?.control)).collect());
             }
             let front = (0..by_layer.len()).map(|layer| front(accuracy.iter().map(|row| row[layer]))).collect();
-            grids.push(Grid { condition, target, token, accuracy, control, front, unseen: probes.unseen(target) });
+            grids.push(Grid {
+                condition,
+                target,
+                token,
+                accuracy,
+                control,
+                front,
+                unseen: probes.unseen(target),
+                causal: None,
+            });
         }
     }
     grids
@@ -213,6 +251,7 @@ impl fmt::Display for Target {
         match self {
             Self::Chain => f.write_str("chain"),
             Self::Root => f.write_str("root"),
+            Self::Value => f.write_str("value"),
             Self::Ancestor(up) => write!(f, "ancestor:{up}"),
         }
     }
@@ -225,12 +264,13 @@ impl FromStr for Target {
         match text.trim() {
             "chain" => Ok(Self::Chain),
             "root" => Ok(Self::Root),
+            "value" => Ok(Self::Value),
             other => (other
                 .strip_prefix("ancestor:")
                 .and_then(|up| up.parse().ok())
                 .filter(|&up| up > 0)
                 .map(Self::Ancestor))
-            .ok_or_else(|| input!("{text:?} is not chain, root or ancestor:J with J from 1")),
+            .ok_or_else(|| input!("{text:?} is not chain, root, value or ancestor:J with J from 1")),
         }
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     }
     if outcome.grids.iter().any(|grid| grid.unseen > 0) {
         notes.push(format!(
-            "Some names appear only in the held-out programs, and count as wrong; a larger {} has fewer.",
+            "Some names or values appear only in the held-out programs, and count as wrong; a larger {} has fewer.",
             setting("n")
         ));
     }
@@ -78,10 +78,11 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     ];
     let figures = [false, true].into_iter().flat_map(|control| sets.iter().map(move |set| (set, control)));
     let figures = figures.map(|(set, control)| figure(saved, outcome, set, control, sets.len() > 1)).collect();
-    Page { answer, notes, tables, figures, explorer: explorer(saved, outcome, first), ..Page::default() }
+    let page = Page { answer, notes, tables, figures, explorer: explorer(saved, outcome, first), ..Page::default() };
+    super::causal_page::add_to(page, saved, outcome, verdict)
 }
 
-fn side_title(saved: &Saved, grid: &Grid) -> String {
+pub(super) fn side_title(saved: &Saved, grid: &Grid) -> String {
     match (&saved.run.adapter, grid.condition) {
         (Some(adapter), Condition::Adapted) => adapter.to_string(),
         _ if saved.run.model.loops.is_some_and(|loops| loops.band.is_some()) => "looped, with no adapter".into(),
@@ -89,27 +90,40 @@ fn side_title(saved: &Saved, grid: &Grid) -> String {
     }
 }
 
-/// How many classes a guess at a target chooses among: the chains, or all the names that the programs use.
+/// How many classes a guess at a target chooses among: the chains, or all the names or values that the programs use.
 fn choices(outcome: &Outcome, target: Target) -> usize {
     let lines = outcome.programs.iter().flat_map(|program| &program.lines);
     match target {
         Target::Chain => lines.map(|line| line.chain).collect::<BTreeSet<_>>().len(),
+        Target::Value => outcome.programs.iter().map(|program| &program.answer).collect::<BTreeSet<_>>().len(),
         Target::Root | Target::Ancestor(_) => lines.map(|line| &line.name).collect::<BTreeSet<_>>().len(),
     }
 }
 
+/// The panel of a grid's probes, with its front.
+fn accuracy_panel(saved: &Saved, grid: &Grid) -> Panel {
+    let mut panel = panel(saved, grid, grid.accuracy.clone());
+    let rows = grid.front.iter().map(|front| front.saturating_sub(1)).collect();
+    panel.marks.insert(0, (Mark::Front(rows), "front: every line above reads at 75% or more".into()));
+    panel
+}
+
+pub(super) fn panel(saved: &Saved, grid: &Grid, cells: Vec<Vec<Option<f64>>>) -> Panel {
+    let mut panel = Panel::new(&side_title(saved, grid), cells);
+    let adapter = saved.run.adapter.as_ref().filter(|_| grid.condition == Condition::Adapted);
+    panel.marks.extend(adapter.map(|adapter| (Mark::Column(adapter.layer), "the adapter's layer".into())));
+    panel
+}
+
+/// A figure's file name, which has the grid's target and token if the result has several.
+pub(super) fn figure_name(stem: &str, grid: &Grid, one_of_many: bool) -> String {
+    let target = grid.target.to_string().replace(':', "");
+    if one_of_many { format!("{stem}-{target}-{}", lower(grid.token)) } else { stem.into() }
+}
+
 fn figure(saved: &Saved, outcome: &Outcome, grids: &[&Grid], control: bool, one_of_many: bool) -> Figure {
-    let panel = |grid: &&Grid| {
-        let mut panel =
-            Panel::new(&side_title(saved, grid), if control { grid.control.clone() } else { grid.accuracy.clone() });
-        if !control {
-            let rows = grid.front.iter().map(|front| front.saturating_sub(1)).collect();
-            panel.marks.push((Mark::Front(rows), "front: every line above reads at 75% or more".into()));
-        }
-        let adapter = saved.run.adapter.as_ref().filter(|_| grid.condition == Condition::Adapted);
-        panel.marks.extend(adapter.map(|adapter| (Mark::Column(adapter.layer), "the adapter's layer".into())));
-        panel
-    };
+    let panel =
+        |grid: &&Grid| if control { panel(saved, grid, grid.control.clone()) } else { accuracy_panel(saved, grid) };
     let target = grids[0].target.to_string();
     let token = lower(grids[0].token);
     let scale = Scale::Sequential(0.0, 1.0);
@@ -132,7 +146,7 @@ fn figure(saved: &Saved, outcome: &Outcome, grids: &[&Grid], control: bool, one_
             ("control", "Shuffled labels", "The same probes with the labels shuffled: this is what noise looks like.")
         }
     };
-    let name = if one_of_many { format!("{stem}-{}-{token}", target.replace(':', "")) } else { stem.into() };
+    let name = figure_name(stem, grids[0], one_of_many);
     Figure::new(&name, &format!("{title} in {}: {target} at the {token} token", saved.model_name()), caption, heatmap)
 }
 

@@ -22,19 +22,19 @@ use crate::tasks::{Format, Program, Spans};
 pub(super) struct Probes<'a> {
     pub targets: Vec<Target>,
     pub tokens: Vec<Token>,
-    programs: &'a [Program],
+    pub programs: &'a [Program],
     spans: Vec<Spans>,
     pub depth: usize,
     /// How many of the first programs are fitted on.
     pub train: usize,
-    labels: Vec<Labels>,
+    pub labels: Vec<Labels>,
     /// The tokens that are read. Each program's read has one row for each of them.
-    places: Vec<Place>,
+    pub places: Vec<Place>,
 }
 
 /// A token of each program at which the residual stream is read.
-struct Place {
-    token: Token,
+pub(super) struct Place {
+    pub token: Token,
     /// The level of the token's line in the queried chain. `None` for the prompt's last token, probed for every level.
     level: Option<usize>,
 }
@@ -60,25 +60,14 @@ pub(super) struct Side<'a> {
 }
 
 /// The reads of the residual stream at one layer of one [`Side`].
-struct Streams<T> {
+pub(super) struct Streams<T> {
     side: usize,
     layer: usize,
-    reads: Vec<Read<T>>,
+    pub reads: Vec<Read<T>>,
 }
 
 /// How the residual stream is read: [`Batch::record`] or [`Batch::hold`].
 type Reader<T> = fn(&mut Batch, Run, Site, Vec<usize>) -> Result<Read<T>>;
-
-impl Place {
-    fn position(&self, program: &Program, spans: &Spans) -> usize {
-        let line = self.level.map(|level| spans.line(program.queried_chain(), level));
-        match (self.token, line) {
-            (Token::Pointer, Some(line)) => line.pointer,
-            (Token::Newline, Some(line)) => line.tokens.end - 1,
-            _ => spans.ids.len() - 1,
-        }
-    }
-}
 
 impl<'a> Probes<'a> {
     pub fn new(subject: &Subject, programs: &'a [Program], format: &Format, settings: &Settings) -> Result<Self> {
@@ -115,6 +104,22 @@ impl<'a> Probes<'a> {
             }
         }
         Ok(Self { targets, tokens, programs, spans, depth, train, labels, places })
+    }
+
+    /// The position in a program of one of [`Probes::places`].
+    pub fn position(&self, place: usize, program: usize) -> usize {
+        let (Place { token, level }, spans) = (&self.places[place], &self.spans[program]);
+        let line = level.map(|level| spans.line(self.programs[program].queried_chain(), level));
+        match (token, line) {
+            (Token::Pointer, Some(line)) => line.pointer,
+            (Token::Newline, Some(line)) => line.tokens.end - 1,
+            _ => spans.ids.len() - 1,
+        }
+    }
+
+    /// The labels that are probed at one of [`Probes::places`].
+    pub fn labels_at(&self, place: usize) -> impl Iterator<Item = &Labels> {
+        self.labels.iter().filter(move |labels| self.places[place].level.is_none_or(|level| level == labels.level))
     }
 
     /// How many of a target's held-out labels, over all levels, no training program has at that level.
@@ -155,8 +160,8 @@ impl<'a> Probes<'a> {
             all.extend(layers.map(|layer| Streams { side, layer, reads: Vec::new() }));
         }
         let mut batch = model.batch();
-        for (program, spans) in self.programs.iter().zip(&self.spans) {
-            let positions: Vec<usize> = self.places.iter().map(|place| place.position(program, spans)).collect();
+        for (program, spans) in self.spans.iter().enumerate() {
+            let positions: Vec<usize> = (0..self.places.len()).map(|place| self.position(place, program)).collect();
             let runs = sides.iter().map(|side| side.subject.prompt(&mut batch, &spans.ids));
             let runs = runs.collect::<Result<Vec<Run>>>()?;
             for Streams { side, layer, reads } in &mut all {
@@ -167,7 +172,7 @@ impl<'a> Probes<'a> {
     }
 
     /// Runs the model a layer at a time, and calls `visit` with each side's residual streams at that layer.
-    fn by_layer<T>(
+    pub fn by_layer<T>(
         &self,
         sides: &[&Side],
         reader: Reader<T>,
@@ -236,7 +241,7 @@ impl<'a> Probes<'a> {
     fn score_place(&self, row: usize, classify: impl Fn(&[usize]) -> Result<Vec<bool>>) -> Result<Vec<Scored>> {
         let place = &self.places[row];
         let mut scores = Vec::new();
-        for labels in self.labels.iter().filter(|labels| place.level.is_none_or(|level| level == labels.level)) {
+        for labels in self.labels_at(row) {
             scores.push(Scored {
                 target: labels.target,
                 token: place.token,

@@ -1,6 +1,6 @@
 //! The command `relay`: its settings, its job, and the figures that sum it up.
 
-use super::{Grid, Outcome, Peak, Target, Token, Verdict, page, run};
+use super::{Grid, Outcome, Peak, TESTED, Target, Token, Use, Verdict, page, run};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{ProgramSettings, Sample};
 use crate::settings::{choices, parsed};
@@ -22,13 +22,19 @@ settings! {
         /// The length of the programs' chains
         #[rules(alias("depths"), usually(format_args!("{}, or {} with an adapter", FROZEN.depths(), ADAPTED.depths())))]
         pub depth: Option<usize>,
-        /// What the probes predict, with commas: chain (which chain a line is in), root (the chain's first variable)
-        /// or ancestor:J (the variable J lines up the chain)
+        /// What the probes predict, with commas: chain (which chain a line is in), root (the chain's first variable),
+        /// value (that variable's value) or ancestor:J (the variable J lines up the chain)
         #[rules(commas)]
         pub target: Vec<Target> = vec![Target::Chain],
         /// The tokens at which the probes read the residual stream, with commas
         #[rules(commas)]
         pub token: Vec<Token> = vec![Token::Pointer],
+        /// Also test whether the model uses what each probe reads: move that line's residual stream until the probe reads
+        /// the other chain, and measure the change in the answer's margin
+        pub causal: bool,
+        /// How many of the held-out programs the causal test is run on
+        #[rules(needs(&["causal"]), within(2, 100_000), usually(TESTED))]
+        pub tested: Option<usize>,
         pub source: ProgramSettings,
         pub measuring: Measuring,
     }
@@ -49,8 +55,13 @@ impl Experiment for Settings {
         job.on_subject(move |subject| Product::of(&run(subject, &sampled.programs.values, sampled.format(), &self)?))
     }
 
-    fn cost(&self, _: &Workload) -> Cost {
-        Cost::Tokens(self.measuring.passes() * self.source.tokens(self.usual(), self.depth))
+    fn cost(&self, workload: &Workload) -> Cost {
+        let probing = self.source.tokens(self.usual(), self.depth);
+        let of_program = probing / self.source.n.unwrap_or(self.usual().n).max(1) as f64;
+        // Each of a cell's two moves runs half of the blocks on half of the tokens, on average.
+        let lines = self.depth.unwrap_or(self.usual().depths[0]) * self.target.len() * self.token.len();
+        let moving = (self.tested.unwrap_or(TESTED) * lines) as f64 * workload.blocks * of_program / 2.0;
+        Cost::Tokens(self.measuring.passes() * if self.causal { 2.0 * probing + moving } else { probing })
     }
 
     fn judge(&self, _: &Saved, outcome: &Outcome) -> Verdict {
@@ -64,7 +75,14 @@ impl Experiment for Settings {
                 Headline::new(&format!("deepest front of {} at {token}, {condition}", grid.target), peak.level as f64);
             front.remarking(caveat.as_ref()).noting(verdict.is_noisy, "shuffled labels can pass too")
         };
-        outcome.grids.iter().zip(&verdict.peaks).zip(&verdict.caveats).map(front).collect()
+        let used = |(grid, own): (&Grid, &Use)| {
+            let [token, condition] = [page::lower(grid.token), page::lower(grid.condition)];
+            let name = format!("levels used of {} at {token}, {condition}", grid.target);
+            let levels = Headline::new(&name, own.strongest.iter().flatten().count() as f64);
+            levels.noting(own.margin.low <= 0.0, "the margin is not clearly above 0").if_few(own.are_few)
+        };
+        let fronts = outcome.grids.iter().zip(&verdict.peaks).zip(&verdict.caveats).map(front);
+        fronts.chain(outcome.grids.iter().zip(&verdict.uses).map(used)).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {

@@ -46,6 +46,8 @@ pub enum Scale {
 pub enum Mark {
     /// An outline around the cell at a row and a column.
     Cell(usize, usize),
+    /// Outlines of one look around several cells, each as `[row, column]`.
+    Cells(Vec<[usize; 2]>),
     /// A line at the left edge of a column.
     Column(usize),
     /// A stepped line, given for each column as the number of rows above it.
@@ -225,17 +227,28 @@ impl Grid {
         (self.left + column.min(self.columns) as f64 * self.width, self.top + row.min(self.rows) as f64 * self.height)
     }
 
+    fn outline(&self, canvas: &mut Canvas, cells: &[[usize; 2]], color: Color) -> Key {
+        let stroke = Stroke::solid(color, 2.0);
+        for stroke in [Stroke::solid(WHITE, 3.6), stroke] {
+            for &[row, column] in cells {
+                canvas.outline(self.corner(row, column), (self.width, self.height), stroke);
+            }
+        }
+        Key::Outline(stroke)
+    }
+
     /// Each mark lies on a white line, so that it shows on any colour.
     fn draw_marks(&self, canvas: &mut Canvas, marks: &[(Mark, String)]) -> Vec<(Key, String)> {
         let (halo, mut keys) = (Stroke::solid(WHITE, 3.6), Vec::new());
         for (index, (mark, label)) in marks.iter().enumerate() {
             let (points, stroke) = match mark {
                 &Mark::Cell(row, column) => {
-                    let stroke = Stroke::solid(if index == 0 { INK } else { color::series(2) }, 2.0);
-                    for stroke in [halo, stroke] {
-                        canvas.outline(self.corner(row, column), (self.width, self.height), stroke);
-                    }
-                    keys.push((Key::Outline(stroke), label.clone()));
+                    let color = if index == 0 { INK } else { color::series(2) };
+                    keys.push((self.outline(canvas, &[[row, column]], color), label.clone()));
+                    continue;
+                }
+                Mark::Cells(cells) => {
+                    keys.push((self.outline(canvas, cells, INK), label.clone()));
                     continue;
                 }
                 &Mark::Column(column) => (
