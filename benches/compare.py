@@ -35,6 +35,9 @@ CASES = {
     "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
     " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
+    "tracing": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
+    "tracing-wide": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
+    "subspace": "subspace --model smollm2-135m --pairs pairs.jsonl --layers 8,16,24",
     "hybrid-reach": "reach --model hybrid --n 16",
     "hybrid-trace": "trace --model hybrid --change pointer --depth 3 --level 2 --keep all --n 1",
     "hybrid-train": "train --model hybrid --layer 8 --steps 2 --kl 0 --no-eval --programs programs.jsonl --in-order",
@@ -46,6 +49,15 @@ OPENINGS = [
     "What I remember best is",
 ]
 TOPICS = ["the sea", "bread", "old maps", "the winter of the great flood", "chess", "bees", "the night train", "glass"]
+FACTS = [
+    {"prompt": "The Eiffel Tower is located in the city of", "subject": "The Eiffel Tower", "answer": "Paris"},
+    {"prompt": "Michael Jordan plays the sport of", "subject": "Michael Jordan", "answer": "basketball"},
+]
+PAIRS = [
+    {"clean": f"The {noun}s beside {topic}", "corrupt": f"The {noun} beside {topic}", "answer": "are", "foil": "is"}
+    for noun in ("key", "farmer", "letter", "horse")
+    for topic in TOPICS
+]
 
 
 def output(command: list[str], folder: str, given: str = "") -> str:
@@ -61,11 +73,13 @@ def timed(command: list[str], folder: str) -> tuple[float, str]:
     return time.perf_counter() - start, result
 
 
-def time_both(command: list[str], folder: str, beside: Path | None) -> tuple[float, float]:
+def time_both(command: list[str], folder: str, beside: Path | None, is_wide: bool) -> tuple[float, float]:
     own, result = timed(command, folder)
     if beside:
         return own, timed([str(beside), *command[1:]], folder)[0]
-    baseline = json.loads(output([sys.executable, str(HERE / "baseline.py"), "-"], folder, result))
+    baseline = json.loads(
+        output([sys.executable, str(HERE / "baseline.py"), "-", *["--wide"] * is_wide], folder, result)
+    )
     return own, float(baseline["baseline_seconds"])
 
 
@@ -82,6 +96,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         prompts = [f"{opening} {topic}" for opening in OPENINGS for topic in TOPICS]
         Path(folder, "prompts.csv").write_text("\n".join(["prompt", *prompts]))
+        for name, rows in (("facts", FACTS), ("pairs", PAIRS)):
+            Path(folder, f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         for name in arguments.cases or CASES:
             words = shlex.split(CASES[name])
             words[2] = arguments.model or words[2]
@@ -91,7 +107,10 @@ def main() -> None:
             output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
             programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)
             Path(folder, "programs.jsonl").write_text(programs)
-            times = [time_both([binary, *words], folder, arguments.beside) for _ in range(arguments.runs)]
+            times = [
+                time_both([binary, *words], folder, arguments.beside, name.endswith("-wide"))
+                for _ in range(arguments.runs)
+            ]
             own, baseline = (median(side) for side in zip(*times, strict=True))
             print(f"| `{shlex.join(words)}` | {own:.1f} s | {baseline:.1f} s | {baseline / own:.2f} |", flush=True)
 

@@ -41,4 +41,8 @@ def optimise(model: chainprobe.Model, words: tuple[str, str] = (" no", " yes"), 
 
 
 if __name__ == "__main__":
-    print("The held-out margin goes from {:.2f} to {:.2f}.".format(*optimise(chainprobe.load((sys.argv[1:] or ["gpt2"])[0], quiet=True))))
+    print(
+        "The held-out margin goes from {:.2f} to {:.2f}.".format(
+            *optimise(chainprobe.load((sys.argv[1:] or ["gpt2"])[0], quiet=True))
+        )
+    )

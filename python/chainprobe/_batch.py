@@ -253,7 +253,7 @@ class Batch:
         return self._read(index, self._model.unembed)
 
     def token_logprobs(self, run: Run) -> Read[Array]:
-        """The log-probability of each of a run's tokens after the first, `[len(run) - 1]`. Entry i is of token i + 1."""
+        """The log-probability of each token after the first, `[len(run) - 1]`. Entry i is of token i + 1."""
         own = self._own(run)
         if len(run) < 2:
             raise InputError("`run` has one token, so none is predicted")

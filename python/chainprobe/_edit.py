@@ -118,7 +118,7 @@ class Edit:
 
     @staticmethod
     def project(site: str, positions: Positions, directions: ArrayLike) -> "Edit":
-        """Removes the span of `directions`, `[width]` or `[count, width]`. With `positions` None, in generated tokens too."""
+        """Removes the span of `directions`, `[width]` or `[count, width]`. `positions=None` covers new tokens too."""
         checked_site(site)
         given, removed = _fixed(positions), _subspace(directions)
 
@@ -153,7 +153,13 @@ class Edit:
         return Edit(f"add at {site}", fit)
 
     @staticmethod
-    def map(site: str, positions: Positions, function: Callable[[Array], ArrayLike], *, backward: Callable[[Array, Array], ArrayLike] | None = None) -> "Edit":
+    def map(
+        site: str,
+        positions: Positions,
+        function: Callable[[Array], ArrayLike],
+        *,
+        backward: Callable[[Array, Array], ArrayLike] | None = None,
+    ) -> "Edit":
         """Passes the activation through your function, from an array `[position, width]` to one of the same shape.
 
         The rows are in rising order of position. With `positions` None the function gets any number of a run's rows at

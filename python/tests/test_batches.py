@@ -176,8 +176,13 @@ def test_directions_spans_and_weights(model):
     np.testing.assert_allclose(interchanged, own + (donor - own) @ onto, atol=1e-4)
     written = results[neurons][0, [3, 5]] @ model.weight("blocks.1.mlp.W_out")[[3, 5]]
     np.testing.assert_allclose(zeroed, own - written, atol=1e-4)
-    np.testing.assert_allclose(results[following], results[everything][range(len(corrupt) - 1), corrupt.ids[1:]], atol=1e-5)
-    assert [model.weight(name).shape for name in ("blocks.0.attn.W_K", "unembed.W_U")] == [(4, 40, 10), (40, model.vocabulary)]
+    np.testing.assert_allclose(
+        results[following], results[everything][range(len(corrupt) - 1), corrupt.ids[1:]], atol=1e-5
+    )
+    assert [model.weight(name).shape for name in ("blocks.0.attn.W_K", "unembed.W_U")] == [
+        (4, 40, 10),
+        (40, model.vocabulary),
+    ]
 
 
 def test_a_gradient_passes_a_function_that_has_a_backward(model):

@@ -6,11 +6,13 @@
 //! | A subspace's | at each layer that was trained, its basis |
 //! | A stream adapter | the columns of B, which span all that it writes |
 //! | A vector adapter | its vector |
-//! | One tensor, `[width]` or `[count, width]` | its rows |
+//! | One tensor, from safetensors or `torch.save`, `[width]` or `[count, width]` | its rows |
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
+use chainprobe_base::pytorch;
 
 use crate::checkpoint::{Architecture, Checkpoint, Prompt};
 use crate::engine::{Adapter, AdapterKind, Notes, SiteKind, Subspace};
@@ -49,7 +51,12 @@ impl Directions {
         let bytes = files::read(path.as_ref())?;
         let header = safetensors::SafeTensors::read_metadata(&bytes).ok();
         let notes: Notes = header.and_then(|(_, header)| header.metadata().clone()).into_iter().flatten().collect();
-        let mut tensors = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu).unwrap_or_default();
+        let tensors = match pytorch::is_archive(&bytes) {
+            true => pytorch::tensors(path.as_ref()).map(HashMap::from_iter),
+            false => candle_core::safetensors::load_buffer(&bytes, &Device::Cpu),
+        };
+        // A file that cannot be read is refused below, with the adapter reader's account of it.
+        let mut tensors = tensors.unwrap_or_default();
         let classes = notes.get(CLASSES).and_then(|classes| serde_json::from_str::<Vec<String>>(classes).ok());
         let note = origin::other_model(&notes, checkpoint)?
             .map(|other| message!("The directions of {path} were found in {other}, not in this model."));
@@ -73,7 +80,7 @@ impl Directions {
             return own.check_layers(checkpoint.architecture()).map_err(|e| e.at_file(path)).map(|()| own);
         }
         if let [only] = &tensors.into_values().collect::<Vec<_>>()[..] {
-            let (&[width] | &[_, width]) = only.dims() else {
+            let (&[width] | &[_, width] | &[1, 1, width]) = only.dims() else {
                 return Err(input!(
                     "{path}: its tensor has the shape {:?}, and not [width] or [count, width]",
                     only.dims()

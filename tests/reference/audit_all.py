@@ -118,7 +118,7 @@ def commands(folder: Path, metric: str, _: str) -> list[str]:
         "cutoff --n 2 --keep all",
         "ablate --n 1 --depths 2,14 --edges parent,control,query --layers 1:3 --heads 1.0,2.3 --controls 1",
         f"ablate --n 1 --depths 3 --edges parent,query --layers 0:4 --scan 2 --no-renormalize --adapter {adapter}",
-        f"relay --n 40 --depth 3 --adapter {adapter}",
+        f"relay --n 40 --depth 3 --causal --tested 2 --adapter {adapter}",
         f"train {recipe} --kl 0",
         f"train {recipe} --text {folder}/text.txt --text-batch 2 --text-tokens 8",
     ]
@@ -173,7 +173,12 @@ def hybrid_commands(folder: Path, metric: str, family: str) -> list[str]:
 def span_commands(folder: Path, *_: str) -> list[str]:
     """Spans and directions. The first two commands make the directions that the others use."""
     rows = [
-        dict(prompt=f"{name} = {own}; then print", corrupt=f"{name} = {other}; then print", subject=own, corrupt_subject=other)
+        dict(
+            prompt=f"{name} = {own}; then print",
+            corrupt=f"{name} = {other}; then print",
+            subject=own,
+            corrupt_subject=other,
+        )
         | dict(answer=own.split()[-1], foil=other.split()[-1], label=own, group=name)
         for name in "KTMBCDEF"
         for own, other in (("bear", "big cat"), ("big cat", "bear"))
@@ -193,6 +198,7 @@ def span_commands(folder: Path, *_: str) -> list[str]:
         f"reach {programs} --steer {means} --layer 1 --strength -0.5",
         f"reach {programs} --remove {learnt} --layer 3",
         f"generate --data {folder}/rows.jsonl --n 2 --tokens 6 --remove {means}",
+        "relay --n 24 --depth 3 --causal --tested 2",
     ]
 
 

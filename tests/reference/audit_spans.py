@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from safetensors import safe_open
+from sklearn.linear_model import RidgeClassifier
 from torch import Tensor
 
 import draws
@@ -73,13 +74,17 @@ def noises(oracle: Oracle, result: Json, item: Json) -> list[Tensor]:
     return found
 
 
+def adding(added: Tensor) -> Edit:
+    """Adds a vector at each of the first positions."""
+    return lambda x: x + torch.nn.functional.pad(added, (0, 0, 0, x.shape[1] - len(added)))
+
+
 def noised(edits: Edits, added: Tensor | None) -> Edits:
     """The noise acts first, so that restoring an embedding undoes it."""
     if added is None:
         return edits
     then = edits.get(("resid", 0), lambda x: x)
-    pad = torch.nn.functional.pad
-    return edits | {("resid", 0): lambda x: then(x + pad(added, (0, 0, 0, x.shape[1] - len(added))))}
+    return edits | {("resid", 0): lambda x: then(adding(added)(x))}
 
 
 def patch(oracle: Oracle, result: Json) -> Gaps:
@@ -88,11 +93,17 @@ def patch(oracle: Oracle, result: Json) -> Gaps:
     by_role = is_tracing and not result["settings"]["positions"]
     if is_tracing:
         embeddings = oracle.model.get_input_embeddings()(torch.arange(oracle.config.vocab_size))
-        yield "summary", abs(result["settings"]["noise"] * embeddings.std(correction=0).item() - result["noise"]["deviation"])
+        yield (
+            "summary",
+            abs(result["settings"]["noise"] * embeddings.std(correction=0).item() - result["noise"]["deviation"]),
+        )
     for number, item in enumerate(result["items"]):
         metric = metric_of(oracle, item, result["metric"])
         added = noises(oracle, result, item) if is_tracing else [None]
-        clean, corrupt = metric(item["token_ids"], {}), np.mean([metric(item["corrupt_ids"], noised({}, own)) for own in added])
+        clean, corrupt = (
+            metric(item["token_ids"], {}),
+            np.mean([metric(item["corrupt_ids"], noised({}, own)) for own in added]),
+        )
         unit = clean if is_tracing else 1
         yield "score", max(abs(clean - item["clean"]), abs(corrupt - item["corrupt"])) / unit
         restores = result["direction"] == "restore"
@@ -127,11 +138,22 @@ def subspace(oracle: Oracle, result: Json) -> Gaps:
         metric = metric_of(oracle, dict(answer_ids=answers, foil_ids=foils), "margin")
         clean, corrupt = pair["token_ids"]
         donors = oracle.record(clean, "resid")
-        yield "logprob", max(abs(metric(clean, {}) - pair["clean_margin"]), abs(metric(corrupt, {}) - pair["corrupt_margin"]))
+        yield (
+            "logprob",
+            max(abs(metric(clean, {}) - pair["clean_margin"]), abs(metric(corrupt, {}) - pair["corrupt_margin"])),
+        )
         for row, margins in zip(result["layers"], pair["margins"], strict=True):
             layer = row["layer"]
-            for onto, reported in zip([*projectors(result["directions"], layer, result["run"]["seed"]), None], margins, strict=True):
-                yield "effect", abs(metric(corrupt, {("resid", layer): interchange(donors[layer], dict(pair["positions"]), onto)}) - reported)
+            for onto, reported in zip(
+                [*projectors(result["directions"], layer, result["run"]["seed"]), None], margins, strict=True
+            ):
+                yield (
+                    "effect",
+                    abs(
+                        metric(corrupt, {("resid", layer): interchange(donors[layer], dict(pair["positions"]), onto)})
+                        - reported
+                    ),
+                )
         gains.append(np.array(pair["margins"]) - pair["corrupt_margin"])
     effects = np.sum(gains, 0) / sum(pair["clean_margin"] - pair["corrupt_margin"] for pair in result["held_out"])
     reported = [[row[name]["value"] for name in ("effect", "random", "whole")] for row in result["layers"]]
@@ -155,3 +177,31 @@ def edits_of(oracle: Oracle, result: Json, edited: Json, condition: Json) -> lis
         return lambda x: x + unit * (own.norm().item() if classes is None else x.norm(dim=-1, keepdim=True))
 
     return [{("resid", layer): steering(direction)} for direction in (own, random)]
+
+
+def causal_relay(
+    oracle: Oracle, result: Json, causal: Json, x: np.ndarray, y: np.ndarray, pointers: list[list[int]]
+) -> Gaps:
+    """For the target `chain` of two. `x` has the streams, [program, layer, level, width], and `y` the classes."""
+    train = result["train"]
+    for draw, unmoved in enumerate(causal["margins"]):
+        index = train + draw
+        program = result["programs"][index]
+        ids = oracle.ids(program["prompt"])
+        other = next(own for own in program["candidates"] if own != program["answer"])
+        sides = [[oracle.answer_ids(program["prompt"], " " + own)] for own in (program["answer"], other)]
+        margin = metric_of(oracle, dict(answer_ids=sides[0], foil_ids=sides[1]), "margin")
+        yield "score", abs(margin(ids, {}) - unmoved)
+        for layer, level in np.ndindex(x.shape[1:3]):
+            streams, position = x[:train, layer, level], pointers[index][level]
+            means = [streams[y[:train] == label].mean(0) for label in (0, 1)]
+            penalty = 0.1 * ((streams - streams.mean(0)) ** 2).sum(1).mean()
+            weights = RidgeClassifier(alpha=penalty).fit(streams, y[:train]).coef_.ravel()
+            target, direction = means[1 - y[index]], means[1] - means[0]
+            move = direction * (weights @ (target - x[index, layer, level])) / (weights @ direction)
+            departure = streams[draw] - means[y[draw]]
+            control = departure * np.linalg.norm(move) / np.linalg.norm(departure)
+            for vector, reported in zip((move, control), causal["cells"][level][layer]["margins"][draw], strict=True):
+                added = torch.zeros(position + 1, len(vector), dtype=oracle.model.dtype)
+                added[position] = torch.tensor(vector)
+                yield "score", abs(margin(ids, {("resid", layer): adding(added)}) - reported)

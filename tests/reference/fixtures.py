@@ -255,6 +255,7 @@ def write_adapters():
     module.s = torch.nn.Parameter(torch.ones(1))
     module.load_state_dict(tensors)
     torch.save(module.state_dict(), FIXTURES / "adapter.pt")
+    torch.save(tensors["B.weight"][:, 2], FIXTURES / "vector.pt")
 
 
 def write_multimodal_gemma():

@@ -205,6 +205,9 @@ fn directions_are_tested_on_held_out_rows_beside_random_ones() {
     let changes = flat(&each(&each(conditions, "change"), "value"));
     assert!(changes[0].abs() > 1e-3 && changes[1].abs() < 1e-5);
     assert_near(&flat(&conditions[1]["perplexity"]), &flat(&steered["edited"]["unedited"]["perplexity"]), 1e-2);
+    assert_eq!(each(&conditions[0]["by_answer"], "answer"), json!(["bear", "egg"]));
+    let by_answer = flat(&each(&each(&conditions[0]["by_answer"], "change"), "value"));
+    assert_near(&[by_answer.iter().sum::<f32>() / 2.0], &changes[..1], 1e-4);
     let said = desk.run("answer --model @qwen3 --programs rows.csv --remove p/directions.safetensors --layer 2");
     assert_says(
         &said,
@@ -217,16 +220,16 @@ fn a_learnt_direction_carries_a_difference_that_has_one_dimension() {
     let desk = desk();
     let result =
         desk.json("subspace --model @qwen3 --pairs rows.csv --positions changed --layers 0 --steps 40 --out s");
-    let [effect, random, whole] =
-        ["effect", "random", "whole"].map(|name| flat(&result["layers"][0][name]["value"])[0]);
-    assert!(
-        (effect - 1.0).abs() < 0.3 && random.abs() < 0.5 && (whole - 1.0).abs() < 1e-3,
-        "{effect} {random} {whole}"
-    );
+    // How far the held-out margins are from the clean ones, after each interchange.
+    let [learnt, random, whole] = [0, 1, 2].map(|which| {
+        let gap = |pair: &Value| (flat(&pair["margins"][0])[which] - flat(&pair["clean_margin"])[0]).abs();
+        list(&result["held_out"]).iter().map(gap).sum::<f32>()
+    });
+    assert!(learnt < 0.6 * random && whole < 1e-3, "{learnt} {random} {whole}");
     assert!(list(&result["held_out"]).iter().all(|pair| !list(&result["fitted"]).contains(&pair["row"])));
 
     let patch = desk.json("patch --model @qwen3 --pairs rows.csv --along s/directions.safetensors --positions changed");
-    assert_near(&flat(&patch["pooled"]), &[effect], 1e-3);
+    assert_near(&flat(&patch["pooled"]), &flat(&result["layers"][0]["effect"]["value"]), 1e-3);
     desk.refuses("subspace --model @qwen3 --pairs rows.csv --test rows.csv", &["not held out"]);
     desk.refuses(
         "generate --model @qwen3 --prompt K --remove s/directions.safetensors --layer 1",
@@ -268,4 +271,35 @@ fn generation_adds_a_bare_vector_and_removes_an_adapters_span() {
     let along =
         desk.json("ablate --model @qwen3 --adapter @adapter.safetensors --along @adapter.safetensors --n 2 --depths 2");
     assert_eq!(each(&along["conditions"], "layer"), json!([1, 2, 3, 4]));
+}
+
+/// `vector.pt` is a column of a matrix, so its numbers are not together in its storage, and do not start there.
+#[test]
+fn a_vector_from_torch_save_steers_as_its_numbers_do() {
+    let desk = Desk::new();
+    let column = tensors(fixture("adapter.safetensors"))["B.weight"].narrow(1, 2, 1).unwrap().flatten_all().unwrap();
+    column.contiguous().unwrap().save_safetensors("v", desk.path("v.safetensors")).unwrap();
+    let steered = |file: &str| {
+        let flags = format!("--steer {file} --layer 1 --strength 3");
+        desk.json(&format!("reach --model @qwen3 --n 2 --depths 1 {flags}"))["edited"]["conditions"].clone()
+    };
+    assert_eq!(steered("@vector.pt"), steered("v.safetensors"));
+    desk.write("cut.pt", &std::fs::read(fixture("vector.pt")).unwrap()[..300]);
+    desk.refuses("generate --model @qwen3 --prompt K --steer cut.pt --layer 1", &["cut.pt", "one tensor"]);
+}
+
+/// This model's trace shows the root's value arriving at level l at layer l. Probes read it at later layers too.
+#[test]
+fn the_causal_relay_finds_the_known_diagonal_of_the_labs_model() {
+    let desk = Desk::new();
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/reports/examples/lab-chains/model");
+    let result = desk.json(&format!("relay --model {model} --depth 4 --n 1600 --target value --causal --tested 24 --out r"));
+    let verdict = &result["verdict"]["uses"][0];
+    assert_eq!(verdict["strongest"], json!([2, 3, 4]));
+    assert!(flat(&result["grids"][0]["accuracy"][0][6])[0] > 0.75 && !list(&verdict["used"]).contains(&json!([2, 6])));
+    assert_says(&desk.run("report r"), &["On 24 held-out programs", "level 3 at layer 3"]);
+
+    let said = desk.run("relay --model @qwen3 --adapter @adapter.safetensors --depth 2 --n 48 --causal --token pointer,last");
+    assert_says(&said, &["On 12 held-out programs", "no clear answer", "Without the adapter"]);
+    desk.refuses("relay --model @qwen3 --tested 5", &["--tested", "--causal"]);
 }

@@ -6,6 +6,7 @@ pub mod error;
 pub mod files;
 pub mod message;
 pub mod progress;
+pub mod pytorch;
 pub mod random;
 
 pub use error::{Error, Result};

@@ -6,6 +6,8 @@
 pub(crate) mod page;
 mod settings;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::reach::{self, Metric};
@@ -73,6 +75,20 @@ pub struct Condition {
     pub change: Estimate,
     /// The finer score less the control's, paired by item.
     pub beyond_random: Estimate,
+    /// If the task has just two answers, the change for each. Steering helps one and hurts the other, which a mean hides.
+    pub by_answer: Vec<OfAnswer>,
+}
+
+/// What an edit does to the items that have one answer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OfAnswer {
+    /// The answer.
+    pub answer: String,
+    /// Its items' finer score less the unedited model's.
+    pub change: Estimate,
+    /// Its items' finer score less the control's.
+    pub beyond_random: Estimate,
 }
 
 /// A task's scores under one edit.
@@ -120,6 +136,18 @@ impl Plan {
         })
     }
 
+    /// The items of each answer, if there are two answers and each has several items. Otherwise it is empty.
+    fn two_answers(&self) -> BTreeMap<&str, Vec<usize>> {
+        let mut by_answer: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
+        for (item, program) in self.programs.values.iter().enumerate() {
+            by_answer.entry(&program.answer).or_default().push(item);
+        }
+        if by_answer.len() != 2 || by_answer.values().any(|items| items.len() < 2) {
+            by_answer.clear();
+        }
+        by_answer
+    }
+
     /// Scores the unedited subject and then each edit. `score` gives each item's two scores, which `names` names.
     pub fn run(
         &self,
@@ -145,11 +173,17 @@ impl Plan {
             let own = scored(format!("edit {index}"), own)?;
             let random = scored(format!("control {index}"), random)?;
             let right = |side: &Scored| side.items.iter().map(|item| item.0).collect::<Vec<_>>();
-            let less = |other: &Scored| {
-                mean_with_interval(&own.items.iter().zip(&other.items).map(|(a, b)| a.1 - b.1).collect::<Vec<_>>())
+            let changes = |items: &[usize]| {
+                let less = |other: &Scored| items.iter().map(|&item| own.items[item].1 - other.items[item].1).collect();
+                [&unedited, &random].map(less).map(|differences: Vec<f64>| mean_with_interval(&differences))
             };
             let accuracy_change = paired_difference(&right(&unedited), &right(&own));
-            let [change, beyond_random] = [less(&unedited), less(&random)];
+            let [change, beyond_random] = changes(&Vec::from_iter(0..own.items.len()));
+            let of_answer = |(answer, items): (&str, Vec<usize>)| {
+                let [change, beyond_random] = changes(&items);
+                OfAnswer { answer: answer.into(), change, beyond_random }
+            };
+            let by_answer = self.two_answers().into_iter().map(of_answer).collect();
             conditions.push(Condition {
                 layer: *layer,
                 strength: *strength,
@@ -158,6 +192,7 @@ impl Plan {
                 accuracy_change,
                 change,
                 beyond_random,
+                by_answer,
             });
         }
         let [accuracy_name, score_name] = names.map(String::from);
@@ -171,7 +206,7 @@ impl Plan {
 pub struct Verdict {
     /// The index of the condition that moves the finer score the most, among those that leave the model whole if any do.
     pub strongest: usize,
-    /// Whether its change is clearly away from 0, and clearly beyond its control's.
+    /// Whether its change, or with two answers the larger of theirs, is clearly away from 0, and clearly beyond its control's.
     pub is_clear: bool,
     /// The indices of the conditions that raise perplexity by over a half.
     pub damaging: Vec<usize>,
@@ -179,12 +214,20 @@ pub struct Verdict {
     pub are_few: bool,
 }
 
+impl Condition {
+    /// The change and its excess over the control's: of the answer that moves more, or else of all the items.
+    fn largest(&self) -> [Estimate; 2] {
+        let of_answer = self.by_answer.get(argmax(self.by_answer.iter().map(|own| own.change.value.abs())));
+        of_answer.map_or([self.change, self.beyond_random], |own| [own.change, own.beyond_random])
+    }
+}
+
 impl Edited {
     pub(crate) fn verdict(&self) -> Verdict {
         let is_damaging = |own: &Condition| own.own.perplexity > 1.5 * self.unedited.perplexity;
-        let strongest = argmax(self.conditions.iter().map(|own| (!is_damaging(own), own.change.value.abs())));
+        let strongest = argmax(self.conditions.iter().map(|own| (!is_damaging(own), own.largest()[0].value.abs())));
         let is_clear = self.conditions.get(strongest).is_some_and(|own| {
-            let both = [own.change, own.beyond_random];
+            let both = own.largest();
             own.own.items.len() > 1 && (both.iter().all(|own| own.low > 0.0) || both.iter().all(|own| own.high < 0.0))
         });
         let damaging = (0..self.conditions.len()).filter(|&index| is_damaging(&self.conditions[index])).collect();

@@ -1,10 +1,12 @@
 //! The sentence, table and figures of a task that is scored under edits.
 
-use super::{Condition, Edited, Kind, Verdict};
-use crate::figures::{Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, percent, row};
+use super::{Condition, Edited, Kind, OfAnswer, Verdict};
+use crate::figures::{
+    Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, percent, row, visible,
+};
 use crate::saved::Saved;
 use crate::settings::distinct;
-use crate::stats::FEW;
+use crate::stats::{Estimate, FEW};
 
 /// What a condition does, to follow "the most, by".
 pub(super) fn place(kind: Kind, own: &Condition) -> String {
@@ -27,9 +29,21 @@ fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
     } else {
         String::new()
     };
+    let of_answer = |OfAnswer { answer, change, beyond_random }: &OfAnswer| {
+        let Estimate { value, low, high } = change;
+        let random = value - beyond_random.value;
+        format!(
+            "{value:+.2} ({low:+.2} to {high:+.2}; random {random:+.2}) where the answer is \"{}\"",
+            visible(answer)
+        )
+    };
+    let by_answer = match &condition.by_answer[..] {
+        [first, second] => format!(" The change is {}, and {}.", of_answer(first), of_answer(second)),
+        _ => String::new(),
+    };
     Some(format!(
         "{doubt}In {}, over {}, {} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along random directions. It takes {accuracy_name} \
-         from {} to {}, and perplexity from {:.1} to {:.1}.",
+         from {} to {}, and perplexity from {:.1} to {:.1}.{by_answer}",
         saved.subject(),
         counted(own.items.len(), "prompt"),
         place(*kind, condition),
@@ -103,8 +117,19 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
         ]
     });
     let header = "layer, strength, accuracy, change, low, high, random_change, perplexity, random_perplexity";
-    let tables =
+    let mut tables =
         vec![Table::new("edits", if conditions.len() > 30 { Shown::OnPage } else { Shown::Everywhere }, header, rows)];
+
+    let by_answer = conditions.iter().flat_map(|condition| {
+        condition.by_answer.iter().map(|OfAnswer { answer, change, beyond_random }| {
+            let random = change.value - beyond_random.value;
+            row![condition.layer, condition.strength, answer.clone(), change.value, change.low, change.high, random]
+        })
+    });
+    if conditions.iter().any(|own| !own.by_answer.is_empty()) {
+        let header = "layer, strength, answer, change, low, high, random_change";
+        tables.push(Table::new("by-answer", Shown::OnPage, header, by_answer));
+    }
 
     let of_score = |own: &Condition, is_random: bool| match is_random {
         true => (own.random.score - unedited.score, None),

@@ -133,7 +133,7 @@ fn figure(saved: &Saved, sides: &[Tested], one_of_many: bool) -> Figure {
     let Tested { grid, causal, .. } = sides[0];
     let bar_label = format!("fall in the margin, n = {}", causal.margins.len());
     let heatmap = Heatmap::by_layer("level", numbered(2, causal.cells.len()), panels, Scale::Diverging, &bar_label);
-    let title = format!("What {} uses: {} at the {} token", saved.model_name(), grid.target, lower(grid.token));
+    let title = format!("Causal test in {}: {} at the {} token", saved.model_name(), grid.target, lower(grid.token));
     let caption = "How far the answer's margin falls when one line is moved until its probe reads the other chain, and \
                    when it is moved as far in a random direction.";
     Figure::new(&figure_name("causal", grid, one_of_many), &title, caption, heatmap)

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use candle_core::{Device, Tensor};
+use chainprobe_base::pytorch;
 
 use super::lora::{A, B, Module};
 use super::{Adapter, AdapterKind, Form, Notes, Spec, peft};
@@ -56,8 +57,8 @@ impl Adapter {
     }
 
     fn parse(path: &Path, bytes: &[u8], given_layer: Option<usize>) -> Result<Self> {
-        let (tensors, mut notes): (Tensors, Notes) = if bytes.starts_with(b"PK\x03\x04") {
-            (candle_core::pickle::read_all(path).map_err(unreadable)?.into_iter().collect(), Notes::new())
+        let (tensors, mut notes): (Tensors, Notes) = if pytorch::is_archive(bytes) {
+            (pytorch::tensors(path).map_err(unreadable)?.into_iter().collect(), Notes::new())
         } else {
             let tensors = candle_core::safetensors::load_buffer(bytes, &Device::Cpu).map_err(unreadable)?;
             (tensors.into_iter().collect(), metadata(bytes))

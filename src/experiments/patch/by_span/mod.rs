@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Direction;
 use crate::Result;
-use crate::engine::{Batch, Edit, Results, Run, SiteKind, Subspace};
+use crate::engine::{Batch, Edit, Results, Run, Site, SiteKind, Subspace};
 use crate::experiments::Subject;
 use crate::experiments::restore::{EQUAL_MARGINS, MarginKind};
 use crate::stats::{Ratio, Resamples, mean, mean_with_interval};
@@ -135,15 +135,16 @@ struct Protocol {
     seed: u64,
 }
 
-/// One piece of work: all of a case's patches at one layer of one grid.
+/// One piece of work: all of a case's patches at one layer of one grid, under one draw of noise.
 struct Strip<'a> {
     case: &'a Case<'a>,
+    noise: &'a [Edit],
     plan: &'a Plan,
     layer: usize,
     along: Option<&'a Subspace>,
 }
 
-/// The metric in a strip's runs, each a mean over the case's draws of noise.
+/// The metric in a strip's runs.
 #[derive(Serialize, Deserialize)]
 struct Measured {
     own: f64,
@@ -158,6 +159,12 @@ fn window_around(layer: usize, window: usize, layers: usize) -> Range<usize> {
 
 impl Strip<'_> {
     fn edits(&self, Patch { targets, shift }: &Patch, donor: Run, layers: usize) -> Vec<Edit> {
+        // Noise leaves the other tokens' embeddings as they are, so restoring those needs no run.
+        let noised = &self.case.item.subject;
+        let is_untouched = !noised.is_empty() && !targets.iter().any(|target| noised.contains(target));
+        if is_untouched && self.plan.site.at(self.layer) == Site::Resid(0) {
+            return Vec::new();
+        }
         let edit = |layer: usize| {
             let (site, targets) = (self.plan.site.at(layer), targets.iter().copied());
             match self.along {
@@ -174,43 +181,52 @@ impl Strip<'_> {
         metric: MarginKind,
         batch: &mut Batch,
     ) -> Result<impl FnOnce(&Results) -> Result<Measured> + use<'_>> {
-        let Case { own, donor, right, draws, patches, .. } = self.case;
+        let Case { own, donor, right, patches, .. } = self.case;
         let donor_run = subject.prompt(batch, &donor.ids)?;
         let of_donor = metric.ask(batch, donor_run, donor)?;
         let plain = subject.prompt(batch, &own.ids)?;
-        let own_runs =
-            draws.iter().map(|noise| batch.branch(plain, noise.iter().cloned())).collect::<Result<Vec<_>>>()?;
-        let mut asked = Vec::new();
+        let own_run = batch.branch(plain, self.noise.iter().cloned())?;
+        let of_own = metric.ask(batch, own_run, own)?;
         let layers = self.plan.site.layers(subject.shape());
-        for edits in [Vec::new()].into_iter().chain(patches.iter().map(|patch| self.edits(patch, donor_run, layers))) {
-            let ask_draw =
-                |&run: &Run| batch.branch(run, edits.iter().cloned()).and_then(|run| metric.ask(batch, run, own));
-            asked.push(own_runs.iter().map(ask_draw).collect::<Result<Vec<_>>>()?);
+        let mut of_patched = Vec::new();
+        for patch in patches {
+            let run = batch.branch(own_run, self.edits(patch, donor_run, layers))?;
+            of_patched.push(metric.ask(batch, run, own)?);
         }
         Ok(move |results: &Results| {
-            let mut means = Vec::new();
-            for draws in &asked {
-                let values =
-                    draws.iter().map(|draw| metric.margin(draw, *right, results)).collect::<Result<Vec<_>>>()?;
-                means.push(mean(values));
-            }
-            let own = means.remove(0);
-            Ok(Measured { own, donor: metric.margin(&of_donor, *right, results)?.into(), patched: means })
+            let value = |asked| metric.margin(asked, *right, results).map(f64::from);
+            let patched = of_patched.iter().map(value).collect::<Result<_>>()?;
+            Ok(Measured { own: value(&of_own)?, donor: value(&of_donor)?, patched })
         })
     }
 }
 
+impl Measured {
+    /// The means over the draws of noise, for each of a draw's `strips` strips.
+    fn over_draws(all: &[Self], strips: usize) -> Vec<Self> {
+        let of_strip = |strip: usize| {
+            let draws = || all[strip..].iter().step_by(strips);
+            let patched = (0..all[strip].patched.len()).map(|patch| mean(draws().map(|draw| draw.patched[patch])));
+            Self { own: mean(draws().map(|draw| draw.own)), donor: all[strip].donor, patched: patched.collect() }
+        };
+        (0..strips).map(of_strip).collect()
+    }
+}
+
 impl Protocol {
-    fn run(&self, subject: &Subject, cases: &[Case]) -> Result<Outcome> {
+    fn run<'a>(&'a self, subject: &Subject, cases: &'a [Case]) -> Result<Outcome> {
+        // A draw's strips are neighbours, so that they share its noised run within a batch.
         let mut strips = Vec::new();
-        for case in cases {
+        for (case, noise) in cases.iter().flat_map(|case| case.draws.iter().map(move |noise| (case, noise))) {
             for plan in &self.plans {
-                strips.extend(plan.layers.iter().map(|(layer, along)| Strip {
+                let strip = |(layer, along): &'a (usize, Option<Subspace>)| Strip {
                     case,
+                    noise,
                     plan,
                     layer: *layer,
                     along: along.as_ref(),
-                }));
+                };
+                strips.extend(plan.layers.iter().map(strip));
             }
         }
         let cost = |strip: &Strip| {
@@ -222,6 +238,7 @@ impl Protocol {
         let mut items = Vec::new();
         let mut gains: Vec<Vec<Cells>> = vec![Vec::new(); self.plans.len()];
         for (case, of_case) in cases.iter().zip(measured.chunks(strips.len() / cases.len())) {
+            let of_case = Measured::over_draws(of_case, of_case.len() / case.draws.len());
             // `own_and_donor` only swaps its arguments or leaves them, so it also undoes itself.
             let [clean, corrupt] = self.direction.own_and_donor(of_case[0].own, of_case[0].donor);
             items.push(Item { clean, corrupt, ..case.item.clone() });
