@@ -4,7 +4,7 @@
 //! |---|---|
 //! | A probe's | at each layer, each class's weights less their mean over the classes, or a regression's weights |
 //! | A subspace's | at each layer that was trained, its basis |
-//! | A stream adapter | the columns of B, which span all that it writes |
+//! | A stream adapter | the columns of B, which span its term B·A·h |
 //! | A vector adapter | its vector |
 //! | One tensor, from safetensors or `torch.save`, `[width]` or `[count, width]` | its rows |
 
@@ -26,6 +26,8 @@ use crate::{Result, files};
 /// The metadata that marks a file with directions for each layer, and that which names their site if it is not `resid`.
 pub(crate) const CLASSES: &str = "classes";
 pub(crate) const SITE: &str = "site";
+/// The metadata that names the tokens at which the directions were found, if not at the last.
+pub(crate) const POSITIONS: &str = "positions";
 
 pub(crate) struct Directions {
     path: String,
@@ -40,6 +42,8 @@ pub(crate) struct Directions {
     pub adapter: Option<Adapter>,
     /// A warning, if the directions were found in another model.
     pub note: Option<Message>,
+    /// The tokens at which a probe or a subspace was fitted.
+    positions: String,
     /// The prompts that the directions were fitted on.
     seen: Seen,
 }
@@ -70,6 +74,7 @@ impl Directions {
                 site: None,
                 adapter: None,
                 note: note.clone(),
+                positions: notes.get(POSITIONS).cloned().unwrap_or("last".into()),
                 seen: Seen::in_notes(&notes),
             })
         };
@@ -140,6 +145,13 @@ impl Directions {
         Ok(kept)
     }
 
+    /// A warning, if the directions were fitted at none of the spans at which they are to be used.
+    pub fn note_on_spans(&self, spans: &[String]) -> Option<Message> {
+        let Self { path, positions, .. } = self;
+        let is_elsewhere = self.is_by_layer && !positions.split(',').any(|own| spans.iter().any(|span| span == own));
+        is_elsewhere.then(|| message!("The directions of {path} were fitted at {positions}, and other tokens may hold the same thing otherwise."))
+    }
+
     /// Whether the file has other directions for each layer.
     pub fn is_by_layer(&self) -> bool {
         self.is_by_layer
@@ -205,6 +217,11 @@ fn written_by(adapter: &Adapter, width: usize) -> Result<Tensor> {
 
 /// A subspace drawn uniformly at random, as the control for one of the same size at a layer.
 pub(crate) fn random_subspace(rank: usize, width: usize, seed: u64, layer: usize) -> Result<Subspace> {
-    let mut random = Random::new(seed, "random directions", &[layer]);
+    drawn_subspace(rank, width, seed, layer, 0)
+}
+
+/// One of a layer's series of random subspaces. The first is [`random_subspace`].
+pub(crate) fn drawn_subspace(rank: usize, width: usize, seed: u64, layer: usize, draw: usize) -> Result<Subspace> {
+    let mut random = Random::new(seed, "random directions", &[layer, draw]);
     Subspace::spanned_by(&(0..rank * width).map(|_| random.normal() as f32).collect::<Vec<_>>(), width)
 }

@@ -20,19 +20,22 @@ pub(crate) struct SpannedPair<'a> {
     pub row: usize,
     pub contrast: &'a Contrast,
     pub spans: Vec<Matched>,
+    /// The row's `group`, if that column was kept.
+    pub group: Option<String>,
 }
 
 impl TokenizedPairs {
     /// Finds the spans in every pair that is kept. An error names each row where one is missing or does not match.
     pub(crate) fn spanned(&self, list: &SpanList, tokenizer: &Tokenizer) -> Result<Vec<SpannedPair<'_>>> {
         let found = self.each_kept(|written, contrast, texts| {
-            list.0.iter().map(|span| matched(span, tokenizer, written, contrast, texts)).collect::<Result<Vec<_>>>()
+            let spans = list.0.iter().map(|span| matched(span, tokenizer, written, contrast, texts));
+            Ok((spans.collect::<Result<Vec<_>>>()?, texts.get("group").filter(|own| !own.is_empty()).cloned()))
         })?;
         Ok(self
             .kept()
             .into_iter()
             .zip(found)
-            .map(|((row, contrast), spans)| SpannedPair { row, contrast, spans })
+            .map(|((row, contrast), (spans, group))| SpannedPair { row, contrast, spans, group })
             .collect())
     }
 }
@@ -45,6 +48,11 @@ fn matched(
     texts: &Texts,
 ) -> Result<Matched> {
     let (clean_ids, corrupt_ids) = (&*pair.clean.ids, &*pair.corrupt.ids);
+    let shared = clean_ids.iter().zip(corrupt_ids).take_while(|(a, b)| a == b).count();
+    require!(
+        clean_ids.len() == corrupt_ids.len() || span.counted_from_start().is_none_or(|position| position <= shared),
+        "the prompts differ in length, so position {span} is not the same place in both; count from the end, or name a column"
+    );
     let in_clean = Within { other: Some(corrupt_ids), ..Within::new(tokenizer, &written.clean, clean_ids, texts) };
     let in_corrupt =
         Within { prompt: &written.corrupt, ids: corrupt_ids, other: Some(clean_ids), is_corrupt: true, ..in_clean };

@@ -18,6 +18,9 @@ use crate::saved::{Saved, Study};
 use crate::settings::{Settings, as_stored};
 use crate::stats::mean;
 
+/// A study of at most this many results repeats each one's sentence.
+const FEW_RESULTS: usize = 6;
+
 pub(crate) fn page(study: Option<&Study>, results: &[Saved], pages: &[Page], findings: &Findings) -> Result<Page> {
     let models: BTreeSet<&str> = results.iter().map(Saved::model_name).collect();
     let on = if (1..=3).contains(&models.len()) {
@@ -38,6 +41,13 @@ pub(crate) fn page(study: Option<&Study>, results: &[Saved], pages: &[Page], fin
     });
     if let Some(own) = headline {
         page.notes.push(std::mem::replace(&mut page.answer, own.answer.clone()));
+    } else if study.is_some() && results.len() <= FEW_RESULTS {
+        let task = |saved: &Saved| {
+            Some(std::path::Path::new(saved.settings.get("out")?.as_str()?).file_name()?.display().to_string())
+        };
+        let answer =
+            |(saved, own): (&Saved, &Page)| format!("`{}`: {}", task(saved).unwrap_or(saved.kind.clone()), own.answer);
+        page.notes.extend(results.iter().zip(pages).map(answer));
     }
     page.cautions = cautions(results, pages);
     let curves = of_kind(results, "reach")?;

@@ -129,7 +129,10 @@ fn only_occurrence(text: &str, prompt: &str) -> Result<usize> {
     match (&starts[..], &whole[..]) {
         (&[only], _) | (_, &[only]) => Ok(only),
         ([], _) => Err(input!("{text:?} does not occur in the prompt {prompt:?}")),
-        _ => Err(input!("{text:?} occurs {} times in the prompt {prompt:?}", starts.len())),
+        _ => Err(input!(
+            "{text:?} occurs {} times in the prompt {prompt:?}; give a longer text that occurs once",
+            starts.len()
+        )),
     }
 }
 
@@ -137,6 +140,11 @@ impl NamedSpan {
     /// The span of the text in a column.
     pub fn column(name: &str) -> Self {
         Self { extent: Extent::Column(name.into()), part: Part::Whole }
+    }
+
+    /// The position that the span names, if it is counted from the prompt's start.
+    pub fn counted_from_start(&self) -> Option<usize> {
+        if let Extent::At(position) = self.extent { position.try_into().ok() } else { None }
     }
 
     /// The span's positions in a prompt, in rising order. There is at least one.
@@ -155,6 +163,12 @@ impl NamedSpan {
             Extent::Quoted(text) => within.positions_of(text),
         };
         let side = if within.is_corrupt { " of the corrupt prompt" } else { "" };
+        let side = match &self.extent {
+            Extent::Column(name) if within.is_corrupt && !within.texts.contains_key(&format!("corrupt_{name}")) => {
+                format!("{side}, which has no `corrupt_{name}`")
+            }
+            _ => side.into(),
+        };
         let found = found.map_err(|e| e.at(format_args!("the span `{self}`{side}")))?;
         let (Some(&first), Some(&last)) = (found.first(), found.last()) else {
             return Err(input!("the span `{self}`{side} has no token"));

@@ -36,7 +36,7 @@ def projector(rows: Tensor) -> Tensor:
 def projectors(path: str, layer: int, seed: int) -> list[Tensor]:
     """Onto a file's directions at a layer, and onto their random control."""
     own = projector(rows_of(path, layer))
-    return [own, projector(draws.normal(seed, "random directions", [layer], round(own.trace().item()), len(own)))]
+    return [own, projector(draws.normal(seed, "random directions", [layer, 0], round(own.trace().item()), len(own)))]
 
 
 def interchange(donor: Tensor, places: dict[int, int], onto: Tensor | None) -> Edit:
@@ -170,7 +170,7 @@ def edits_of(oracle: Oracle, result: Json, edited: Json, condition: Json) -> lis
     with safe_open(settings["steer"], "pt") as file:
         classes = json.loads((file.metadata() or {}).get("classes", "null"))
     own = rows_of(settings["steer"], layer)[classes.index(settings["toward"]) if classes else 0]
-    random = draws.normal(seed, "random directions", [layer], 1, len(own))[0]
+    random = draws.normal(seed, "random directions", [layer, 0], 1, len(own))[0]
 
     def steering(direction: Tensor) -> Edit:
         unit = (condition["strength"] * direction / direction.norm()).to(oracle.model.dtype)

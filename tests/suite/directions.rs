@@ -193,6 +193,8 @@ fn directions_are_tested_on_held_out_rows_beside_random_ones() {
     assert_near(&flat(&patch["pooled"][0]), &[1.0], 1e-3);
     assert!(patch["others"][0]["along"] == "random" && flat(&patch["others"][0]["pooled"][0])[0].abs() < 0.5);
 
+    assert_says(&patch["run"]["notes"].to_string(), &["were fitted at word"]);
+
     let steered = desk.json(
         "reach --model @qwen3 --programs rows.csv --steer p/directions.safetensors --layer 1,3 --strength -0.5,0",
     );
@@ -227,6 +229,20 @@ fn a_learnt_direction_carries_a_difference_that_has_one_dimension() {
     });
     assert!(learnt < 0.6 * random && whole < 1e-3, "{learnt} {random} {whole}");
     assert!(list(&result["held_out"]).iter().all(|pair| !list(&result["fitted"]).contains(&pair["row"])));
+
+    let groups = |rows: &Value| flat(rows).iter().map(|row| *row as usize / 2).collect::<Vec<_>>();
+    assert!(groups(&each(&result["held_out"], "row")).iter().all(|own| !groups(&result["fitted"]).contains(own)));
+
+    // Whatever its start, the direction points from the embedding of one word toward that of the other.
+    let embeddings = model("qwen3").weight("embed.W_E").unwrap();
+    let [bear, egg] = [" bear", " egg"].map(|word| model("qwen3").tokenizer().ids(word).unwrap()[0] as usize);
+    let difference = numbers(&(embeddings.get(bear).unwrap() - embeddings.get(egg).unwrap()).unwrap());
+    for seed in 0..4 {
+        let flags = format!("--positions changed --layers 0 --steps 1 --seed {seed} --out s{seed}");
+        assert_eq!(desk.json(&format!("subspace --model @qwen3 --pairs rows.csv {flags}"))["toward"], " bear");
+        let weight = numbers(&tensors(desk.path(&format!("s{seed}/directions.safetensors")))["weight"]);
+        assert!(weight.iter().zip(&difference).map(|(a, b)| a * b).sum::<f32>() > 0.0);
+    }
 
     let patch = desk.json("patch --model @qwen3 --pairs rows.csv --along s/directions.safetensors --positions changed");
     assert_near(&flat(&patch["pooled"]), &flat(&result["layers"][0]["effect"]["value"]), 1e-3);
@@ -271,6 +287,10 @@ fn generation_adds_a_bare_vector_and_removes_an_adapters_span() {
     let along =
         desk.json("ablate --model @qwen3 --adapter @adapter.safetensors --along @adapter.safetensors --n 2 --depths 2");
     assert_eq!(each(&along["conditions"], "layer"), json!([1, 2, 3, 4]));
+    assert_eq!(
+        desk.json("ablate --model @qwen3 --along @adapter.safetensors --n 2 --depths 2")["conditions"],
+        along["conditions"]
+    );
 }
 
 /// `vector.pt` is a column of a matrix, so its numbers are not together in its storage, and do not start there.
@@ -293,13 +313,29 @@ fn a_vector_from_torch_save_steers_as_its_numbers_do() {
 fn the_causal_relay_finds_the_known_diagonal_of_the_labs_model() {
     let desk = Desk::new();
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/reports/examples/lab-chains/model");
-    let result = desk.json(&format!("relay --model {model} --depth 4 --n 1600 --target value --causal --tested 24 --out r"));
+    let result =
+        desk.json(&format!("relay --model {model} --depth 4 --n 1600 --target value --causal --tested 24 --out r"));
     let verdict = &result["verdict"]["uses"][0];
     assert_eq!(verdict["strongest"], json!([2, 3, 4]));
     assert!(flat(&result["grids"][0]["accuracy"][0][6])[0] > 0.75 && !list(&verdict["used"]).contains(&json!([2, 6])));
     assert_says(&desk.run("report r"), &["On 24 held-out programs", "level 3 at layer 3"]);
 
-    let said = desk.run("relay --model @qwen3 --adapter @adapter.safetensors --depth 2 --n 48 --causal --token pointer,last");
+    let said =
+        desk.run("relay --model @qwen3 --adapter @adapter.safetensors --depth 2 --n 48 --causal --token pointer,last");
     assert_says(&said, &["On 12 held-out programs", "no clear answer", "Without the adapter"]);
     desk.refuses("relay --model @qwen3 --tested 5", &["--tested", "--causal"]);
+}
+
+#[test]
+fn a_vector_of_noise_is_seldom_clearly_beyond_its_controls() {
+    let desk = desk();
+    let is_clear = |&draw: &usize| {
+        let noise: Vec<f32> = (0..40).map(|i| (((draw * 40 + i) * (draw + i + 7)) as f32).sin()).collect();
+        let noise = Tensor::new(noise, &candle_core::Device::Cpu).unwrap();
+        noise.save_safetensors("v", desk.path("v.safetensors")).unwrap();
+        let result = desk.json("reach --model @qwen3 --programs rows.csv --steer v.safetensors --layer 2");
+        assert_eq!(list(&result["edited"]["random_sizes"]).len(), 10);
+        result["verdict"]["edited"]["is_clear"].as_bool().unwrap()
+    };
+    assert!((0..8).filter(is_clear).count() <= 2);
 }

@@ -37,6 +37,13 @@ fn a_span_is_the_tokens_of_its_text_with_a_bos_and_in_a_chat_template() {
         assert_eq!(tokens("subject:last,subject:first"), [" catb", "ge"], "{model}");
         assert_eq!(tokens("-1"), tokens("last"), "{model}");
     }
+    desk.write("chat/chat_template.jinja", "{% for turn in messages %}[{{ turn.role }}] {{ turn.content }}\n{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}");
+    let turns = json!([{"role": "user", "content": "K = cat"}, {"role": "assistant", "content": "K = cat so"}]);
+    let first = |turns: &[Value]| {
+        desk.write("turns.jsonl", json!({"messages": turns, "subject": "cat"}).to_string());
+        desk.json("record --model chat --data turns.jsonl --layers 0 --positions subject")["tokens"].clone()
+    };
+    assert_eq!(first(list(&turns)), first(&list(&turns)[..1]));
     let lens = desk.json("lens --model @gpt2 --prompt 'K = bear; T' --positions '\"bear\",-1'");
     assert_eq!(each(&lens["positions"], "token"), json!([" bear", " T"]));
 }
@@ -59,6 +66,8 @@ fn a_span_that_is_missing_or_occurs_twice_names_its_row() {
         ("patch --pairs pairs.csv --positions word", &["row 1", "word:last"]),
         ("patch --pairs pairs.csv --positions last --window 3", &["--window", "--site mlp,attn"]),
         ("patch --pairs pairs.csv --positions last --method gradient", &["--positions", "--method"]),
+        ("patch --pairs pairs.csv --positions 5", &["row 1", "differ in length"]),
+        ("patch --pairs pairs.csv --positions last --window 3 --site mid", &["--window"]),
         ("patch --pairs pairs.csv --noise 3", &["--noise", "--programs"]),
         ("ablate --programs facts.csv --from 0 --to last", &["no edge"]),
         ("ablate --from last --to 0", &["--programs", "--pairs"]),
@@ -113,6 +122,8 @@ fn counterfacts_rows_open_as_they_are() {
     desk.write("flat.csv", "prompt,subject,answer\negg is in T,egg,dog\n");
     let traced = |file: &str| desk.json(&format!("patch --model @qwen3 --programs {file} --draws 1"))["pooled"].clone();
     assert_eq!(traced("cf.json"), traced("flat.csv"));
+    let paraphrased = desk.json("reach --model @qwen3 --programs cf.json --columns prompt=paraphrase_prompts.0");
+    assert_eq!(paraphrased["items"][0]["prompt"], "x");
     assert_eq!(desk.json("reach --model @qwen3 --programs cf.json")["items"][0]["candidates"], json!(["dog", "cat"]));
 }
 
@@ -131,5 +142,7 @@ fn a_knockouts_control_cuts_as_many_edges_to_other_tokens() {
         items.iter().map(|item| flat(&item["logprobs"])[0].exp()).sum::<f32>()
     };
     assert_near(&flat(&result["conditions"][3]["change"]["value"]), &[total(3) / total(0) - 1.0], 1e-4);
+    let with_first = desk.json("ablate --model @qwen3 --programs facts.csv --from last --to subject");
+    assert_eq!([0, 1].map(|row| with_first["edges"][row]["control"][0][1] == 0), [false, true]);
     assert_says(&desk.run("report k"), &["cutting attention from last to word"]);
 }

@@ -170,7 +170,9 @@ impl Tokenizer {
     /// A prompt's tokens, with spans counted from the start of `prompt.text`. Earlier tokens have empty spans.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Encoding> {
         let framed = self.framed(prompt)?;
-        let offset = framed.text.rfind(&prompt.text);
+        // An answer that is begun may repeat the user's words.
+        let begun = prompt.conversation.begun().and_then(|begun| framed.text.rfind(begun.trim()));
+        let offset = framed.text[..begun.unwrap_or(framed.text.len())].rfind(&prompt.text);
         let offset = offset.ok_or_else(|| input!("the chat template changes the text of a program"))?;
         let Encoding { ids, spans } = self.encode_after(self.start_of(&framed), &framed.text)?;
         let spans = spans.into_iter().map(|span| span.start.saturating_sub(offset)..span.end.saturating_sub(offset));

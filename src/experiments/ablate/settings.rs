@@ -183,6 +183,12 @@ impl Settings {
 
     /// By default the layers are those that have directions, or for an adapter's all from its own layer on.
     fn along_directions(mut self, path: &DirectionFile, caller: &Caller) -> Result<Job> {
+        // An adapter's directions hold nothing of its own unless it is applied.
+        if self.measuring.adapter.is_none()
+            && crate::engine::Adapter::load(path.as_ref(), self.measuring.adapter_layer).is_ok()
+        {
+            self.measuring.adapter = Some((&**path).into());
+        }
         let session = Session::measuring(caller, &mut self.measuring)?;
         let (shape, seed) = (session.checkpoint.architecture(), session.seed);
         let directions = Directions::read(path, &session.checkpoint)?;

@@ -1,6 +1,6 @@
 //! Scores a task under edits along some directions, at several layers and strengths: for `reach`, `answer` and `ablate`.
 //!
-//! Each edit has a control along random directions. An edit can also hurt a score by wrecking the model, so each has its
+//! Each edit has a control along random directions, and the strongest has several, since one draw may do little by luck. An edit can also hurt a score by wrecking the model, so each has its
 //! perplexity on plain text too.
 
 pub(crate) mod page;
@@ -24,6 +24,8 @@ pub use settings::EditSettings;
 /// The length and number of the passages that perplexity is measured on. Every edit runs them all.
 const PASSAGE_TOKENS: usize = 64;
 const PASSAGES: usize = 8;
+/// How many draws of random directions the strongest edit is set against.
+const CONTROLS: usize = 10;
 
 /// A task's scores under each of some edits.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -42,6 +44,9 @@ pub struct Edited {
     pub unedited: Scored,
     /// The edits.
     pub conditions: Vec<Condition>,
+    /// For the strongest edit, the size of the change along each of several draws of random directions. With two
+    /// answers it is the larger of theirs.
+    pub random_sizes: Vec<f64>,
 }
 
 /// What an edit does with its directions.
@@ -117,7 +122,8 @@ struct Step {
     layer: Option<usize>,
     strength: Option<f64>,
     own: Vec<Edit>,
-    random: Vec<Edit>,
+    /// The edits of each control.
+    random: Vec<Vec<Edit>>,
 }
 
 impl Plan {
@@ -171,7 +177,7 @@ impl Plan {
         let mut conditions = Vec::new();
         for (index, Step { layer, strength, own, random }) in self.steps.iter().enumerate() {
             let own = scored(format!("edit {index}"), own)?;
-            let random = scored(format!("control {index}"), random)?;
+            let random = scored(format!("control {index}"), &random[0])?;
             let right = |side: &Scored| side.items.iter().map(|item| item.0).collect::<Vec<_>>();
             let changes = |items: &[usize]| {
                 let less = |other: &Scored| items.iter().map(|&item| own.items[item].1 - other.items[item].1).collect();
@@ -196,7 +202,25 @@ impl Plan {
             });
         }
         let [accuracy_name, score_name] = names.map(String::from);
-        Ok(Edited { kind: self.kind, accuracy_name, score_name, rows: self.programs.numbers(), unedited, conditions })
+        let strongest = strongest(&conditions, &unedited);
+        let mut random_sizes = Vec::new();
+        for (draw, edits) in self.steps[strongest].random.iter().enumerate() {
+            let items = match draw {
+                0 => conditions[strongest].random.items.clone(),
+                _ => subject.once(&format!("further control {draw}"), || {
+                    score(&subject.without_journal().with_edits(edits.clone()))
+                })?,
+            };
+            random_sizes.push(self.size_of_change(&items, &unedited));
+        }
+        let rows = self.programs.numbers();
+        Ok(Edited { kind: self.kind, accuracy_name, score_name, rows, unedited, conditions, random_sizes })
+    }
+
+    /// The size of the mean change in the finer score, or with two answers the larger of theirs.
+    fn size_of_change(&self, items: &[(bool, f64)], unedited: &Scored) -> f64 {
+        let size = |own: Vec<usize>| mean(own.iter().map(|&item| items[item].1 - unedited.items[item].1)).abs();
+        self.two_answers().into_values().map(size).reduce(f64::max).unwrap_or_else(|| size((0..items.len()).collect()))
     }
 }
 
@@ -206,7 +230,7 @@ impl Plan {
 pub struct Verdict {
     /// The index of the condition that moves the finer score the most, among those that leave the model whole if any do.
     pub strongest: usize,
-    /// Whether its change, or with two answers the larger of theirs, is clearly away from 0, and clearly beyond its control's.
+    /// Whether its change, or with two answers the larger of theirs, is clearly larger in size than every control's.
     pub is_clear: bool,
     /// The indices of the conditions that raise perplexity by over a half.
     pub damaging: Vec<usize>,
@@ -215,31 +239,54 @@ pub struct Verdict {
 }
 
 impl Condition {
-    /// The change and its excess over the control's: of the answer that moves more, or else of all the items.
-    fn largest(&self) -> [Estimate; 2] {
-        let of_answer = self.by_answer.get(argmax(self.by_answer.iter().map(|own| own.change.value.abs())));
-        of_answer.map_or([self.change, self.beyond_random], |own| [own.change, own.beyond_random])
+    /// The answer whose items change more, if the task has two.
+    fn most_moved(&self) -> Option<&OfAnswer> {
+        self.by_answer.get(argmax(self.by_answer.iter().map(|own| own.change.value.abs())))
+    }
+
+    /// The change by which the edit is judged: that of the answer that moves more, or else of all the items.
+    fn largest(&self) -> Estimate {
+        self.most_moved().map_or(self.change, |own| own.change)
+    }
+
+    /// Whether the edit clearly helps one of two answers, and clearly hurts the other.
+    fn favours_one_answer(&self) -> bool {
+        self.by_answer.iter().any(|own| own.change.low > 0.0) && self.by_answer.iter().any(|own| own.change.high < 0.0)
+    }
+
+    fn is_damaging(&self, unedited: &Scored) -> bool {
+        self.own.perplexity > 1.5 * unedited.perplexity
     }
 }
 
+fn strongest(conditions: &[Condition], unedited: &Scored) -> usize {
+    argmax(conditions.iter().map(|own| (!own.is_damaging(unedited), own.largest().value.abs())))
+}
+
 impl Edited {
+    /// The largest change that any of the strongest edit's controls makes.
+    fn largest_random(&self) -> f64 {
+        self.random_sizes.iter().copied().fold(0.0, f64::max)
+    }
+
     pub(crate) fn verdict(&self) -> Verdict {
-        let is_damaging = |own: &Condition| own.own.perplexity > 1.5 * self.unedited.perplexity;
-        let strongest = argmax(self.conditions.iter().map(|own| (!is_damaging(own), own.largest()[0].value.abs())));
+        let strongest = strongest(&self.conditions, &self.unedited);
         let is_clear = self.conditions.get(strongest).is_some_and(|own| {
-            let both = own.largest();
-            own.own.items.len() > 1 && (both.iter().all(|own| own.low > 0.0) || both.iter().all(|own| own.high < 0.0))
+            let Estimate { low, high, .. } = own.largest();
+            own.own.items.len() > 1 && low.max(-high) > self.largest_random()
         });
-        let damaging = (0..self.conditions.len()).filter(|&index| is_damaging(&self.conditions[index])).collect();
+        let is_damaging = |&index: &usize| self.conditions[index].is_damaging(&self.unedited);
+        let damaging = (0..self.conditions.len()).filter(is_damaging).collect();
         Verdict { strongest, is_clear, damaging, are_few: self.unedited.items.len() < FEW }
     }
 
     pub(crate) fn headlines(&self, verdict: &Verdict) -> Vec<Headline> {
         let Some(own) = self.conditions.get(verdict.strongest) else { return Vec::new() };
-        let change = Headline::of(&format!("largest change in {}", self.score_name), own.change);
+        let change = Headline::of(&format!("largest change in {}", self.score_name), own.largest());
+        let answer = own.most_moved().map_or(String::new(), |own| format!(", where the answer is {:?}", own.answer));
         let change = change
-            .remarking(Some(page::place(self.kind, own)))
-            .noting(!verdict.is_clear, "not clearly beyond its control");
+            .remarking(Some(page::place(self.kind, own) + &answer))
+            .noting(!verdict.is_clear, "not clearly beyond its controls");
         vec![
             change.if_few(verdict.are_few),
             Headline::new("perplexity, edited over unedited", own.own.perplexity / self.unedited.perplexity),

@@ -37,12 +37,14 @@ fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
             visible(answer)
         )
     };
+    let toward = saved.settings.get("toward").and_then(|class| class.as_str());
+    let toward = toward.map_or(String::new(), |class| format!(" toward {class:?}"));
     let by_answer = match &condition.by_answer[..] {
         [first, second] => format!(" The change is {}, and {}.", of_answer(first), of_answer(second)),
         _ => String::new(),
     };
     Some(format!(
-        "{doubt}In {}, over {}, {} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along random directions. It takes {accuracy_name} \
+        "{doubt}In {}, over {}, {}{toward} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along random directions. It takes {accuracy_name} \
          from {} to {}, and perplexity from {:.1} to {:.1}.{by_answer}",
         saved.subject(),
         counted(own.items.len(), "prompt"),
@@ -96,12 +98,25 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
             counted(conditions.len(), "edit")
         ));
     }
+    if *kind != Kind::Steer && conditions.get(verdict.strongest).is_some_and(Condition::favours_one_answer) {
+        cautions.push(
+            "The edit helps one answer and hurts the other. Removal sets a coordinate to 0, and where that is far from its \
+             usual value it acts as steering does."
+                .into(),
+        );
+    }
     cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} prompts, an interval says little.")));
-    let mut notes = vec!["Perplexity is on passages sampled from the frozen model.".into()];
-    notes.extend(
-        (conditions.len() > 1)
-            .then(|| "That is the strongest of several edits, and its interval does not allow for the choice.".into()),
+    let has_two_answers = conditions.iter().any(|own| !own.by_answer.is_empty());
+    let ranked = if has_two_answers { ", by the answer that moves more" } else { "" };
+    let controls = format!(
+        "Of {} of random directions for that edit, the strongest moves the {score_name} by {:.2}.",
+        counted(edited.random_sizes.len(), "draw"),
+        edited.largest_random()
     );
+    let mut notes = vec![controls, "Perplexity is on passages sampled from the frozen model.".into()];
+    notes.extend((conditions.len() > 1).then(|| {
+        format!("That is the strongest of several edits{ranked}, and its interval does not allow for the choice.")
+    }));
 
     let rows = conditions.iter().map(|Condition { layer, strength, own, random, change, .. }| {
         row![
@@ -126,9 +141,14 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
             row![condition.layer, condition.strength, answer.clone(), change.value, change.low, change.high, random]
         })
     });
-    if conditions.iter().any(|own| !own.by_answer.is_empty()) {
+    if has_two_answers {
         let header = "layer, strength, answer, change, low, high, random_change";
-        tables.push(Table::new("by-answer", Shown::OnPage, header, by_answer));
+        tables.push(Table::new(
+            "by-answer",
+            if conditions.len() > 15 { Shown::OnPage } else { Shown::Everywhere },
+            header,
+            by_answer,
+        ));
     }
 
     let of_score = |own: &Condition, is_random: bool| match is_random {

@@ -1,11 +1,11 @@
 //! From the settings that name directions to the edits that are scored.
 
-use super::{Kind, Plan, Step};
+use super::{CONTROLS, Kind, Plan, Step};
 use crate::Result;
 use crate::checkpoint::Architecture;
 use crate::engine::{Edit, Site, SiteKind, Subspace};
 use crate::error::{Message, require, setting};
-use crate::experiments::directions::{Directions, random_subspace};
+use crate::experiments::directions::{Directions, drawn_subspace};
 use crate::experiments::setup::Session;
 use crate::experiments::steering::{Steering, removal};
 use crate::settings::{DirectionFile, Form, List, Reals, settings};
@@ -72,11 +72,12 @@ impl EditSettings {
         let mut steps = Vec::new();
         for layer in layers {
             let steering = Steering::along(directions, &mut self.toward, layer)?;
-            let control = steering.along_random(&random_subspace(1, shape.width, seed, layer)?)?;
+            let random = |draw| steering.along_random(&drawn_subspace(1, shape.width, seed, layer, draw)?);
+            let controls = (0..CONTROLS).map(random).collect::<Result<Vec<_>>>()?;
             for &strength in &strengths {
-                let [own, random] =
-                    [steering.edit(layer, strength)?, control.edit(layer, strength)?].map(|edit| vec![edit]);
-                steps.push(Step { layer: Some(layer), strength: Some(strength), own, random });
+                let edits = |steering: &Steering| Ok(vec![steering.edit(layer, strength)?]);
+                let random = controls.iter().map(edits).collect::<Result<_>>()?;
+                steps.push(Step { layer: Some(layer), strength: Some(strength), own: edits(&steering)?, random });
             }
         }
         Ok(steps)
@@ -96,16 +97,22 @@ impl EditSettings {
         };
         let step = |layer: Option<usize>| {
             let (own, random) = with_control(directions, layer.unwrap_or(0), seed)?;
-            Ok(Step { layer, strength: None, own: removal(&own, shape), random: removal(&random, shape) })
+            Ok(Step {
+                layer,
+                strength: None,
+                own: removal(&own, shape),
+                random: random.iter().map(|span| removal(span, shape)).collect(),
+            })
         };
         layers.into_iter().map(step).collect()
     }
 }
 
-/// The span of the directions at a layer, and a random subspace of the same rank.
-fn with_control(directions: &Directions, layer: usize, seed: u64) -> Result<(Subspace, Subspace)> {
+/// The span of the directions at a layer, and some random subspaces of the same rank.
+fn with_control(directions: &Directions, layer: usize, seed: u64) -> Result<(Subspace, Vec<Subspace>)> {
     let own = directions.span_at(layer)?;
-    let random = random_subspace(own.rank(), own.width(), seed, layer)?;
+    let random =
+        (0..CONTROLS).map(|draw| drawn_subspace(own.rank(), own.width(), seed, layer, draw)).collect::<Result<_>>()?;
     Ok((own, random))
 }
 
@@ -132,9 +139,14 @@ impl Plan {
         directions.check_site(SiteKind::Resid, shape)?;
         let step = |&layer: &usize| {
             Site::Resid(layer).check(shape)?;
-            let [own, random] = <[Subspace; 2]>::from(with_control(directions, layer, seed)?)
-                .map(|span| vec![Edit::project_each(Site::Resid(layer), &span)]);
-            Ok(Step { layer: Some(layer), strength: None, own, random })
+            let (own, random) = with_control(directions, layer, seed)?;
+            let edits = |span: &Subspace| vec![Edit::project_each(Site::Resid(layer), span)];
+            Ok(Step {
+                layer: Some(layer),
+                strength: None,
+                own: edits(&own),
+                random: random.iter().map(edits).collect(),
+            })
         };
         Self::new(Kind::Along, layers.iter().map(step).collect::<Result<_>>()?, directions, programs)
     }

@@ -19,7 +19,10 @@ fn steering(Steered { layers, strength, toward }: &Steered) -> String {
 
 pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Page {
     let Outcome { outputs, frozen, steered, removed } = outcome;
-    let without = |own: &Removed| format!(", with {} removed,", counted(own.rank, "direction"));
+    let without = |own: &Removed| {
+        let of_layer = own.layer.map_or(String::new(), |layer| format!(" of layer {layer}"));
+        format!(", with {}{of_layer} removed at every layer,", counted(own.rank, "direction"))
+    };
     let edited = steered.as_ref().map(steering).or(removed.as_ref().map(without));
     let subject = saved.subject() + &edited.unwrap_or_default();
     let temperature = settings.temperature;

@@ -3,7 +3,7 @@
 pub(crate) mod page;
 mod reading;
 mod settings;
-mod split;
+pub(crate) mod split;
 
 use std::collections::BTreeSet;
 

@@ -4,7 +4,7 @@ use super::reading::{Test, readings};
 use super::{Data, Method, Outcome, Probed, Protocol, Verdict, fit, page};
 use crate::engine::{Notes, SiteKind};
 use crate::error::{require, set_to};
-use crate::experiments::directions::{CLASSES, SITE};
+use crate::experiments::directions::{CLASSES, POSITIONS, SITE};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{TableSettings, origin};
 use crate::experiments::train::held_out::Seen;
@@ -83,6 +83,7 @@ impl Experiment for Settings {
         let prompts: Vec<_> = examples.values.iter().map(|example| example.prompt.clone()).collect();
         let mut provenance = origin::provenance(&session.checkpoint)?;
         provenance.extend((site != SiteKind::Resid).then(|| (SITE.into(), site.to_string())));
+        provenance.extend(self.positions.iter().map(|spans| (POSITIONS.into(), spans.to_string())));
         Seen::of(data.examples[..data.train].iter().map(|example| &example.prompt)).record_in(&mut provenance);
         job.reading(&prompts)?.on_subject(move |subject| {
             let probed = fit(subject, &data, &protocol)?;

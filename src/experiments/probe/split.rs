@@ -5,6 +5,7 @@
 //! having a quarter of its examples held out.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 
 use crate::random::Random;
 use crate::tasks::labels::Labelled;
@@ -17,8 +18,27 @@ pub(super) struct Split {
 
 /// Groups the examples into units, in the order of each unit's first example.
 pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
-    // Each example points to an earlier one of its unit, or to itself.
-    let mut earlier: Vec<usize> = (0..examples.len()).collect();
+    connected(examples.iter().map(|own| Shared::of([own.prompt.key()], own.group.as_deref())).collect())
+}
+
+/// What puts two rows in one unit.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum Shared<'a, P> {
+    Prompt(P),
+    Group(&'a str),
+}
+
+impl<'a, P> Shared<'a, P> {
+    pub fn of(prompts: impl IntoIterator<Item = P>, group: Option<&'a str>) -> Vec<Self> {
+        prompts.into_iter().map(Self::Prompt).chain(group.map(Self::Group)).collect()
+    }
+}
+
+/// Groups items that share a key, directly or through others, in the order of each group's first item.
+pub(crate) fn connected<K: Hash + Eq>(keys: Vec<Vec<K>>) -> Vec<Vec<usize>> {
+    // Each item points to an earlier one of its group, or to itself.
+    let count = keys.len();
+    let mut earlier: Vec<usize> = (0..count).collect();
     let first_of = |earlier: &mut [usize], mut index: usize| {
         while earlier[index] != index {
             earlier[index] = earlier[earlier[index]];
@@ -26,17 +46,15 @@ pub(super) fn units(examples: &[Labelled]) -> Vec<Vec<usize>> {
         }
         index
     };
-    let mut by_prompt = HashMap::new();
-    let mut by_group = HashMap::new();
-    for (index, Labelled { prompt, group, .. }) in examples.iter().enumerate() {
-        let same_prompt = *by_prompt.entry(prompt.key()).or_insert(index);
-        let same_group = group.as_ref().map_or(index, |group| *by_group.entry(group).or_insert(index));
-        let firsts = [index, same_prompt, same_group].map(|member| first_of(&mut earlier, member));
-        let least = firsts.into_iter().fold(index, usize::min);
+    let mut first_with = HashMap::new();
+    for (index, keys) in keys.into_iter().enumerate() {
+        let sharers = keys.into_iter().map(|key| *first_with.entry(key).or_insert(index)).chain([index]);
+        let firsts: Vec<usize> = sharers.map(|member| first_of(&mut earlier, member)).collect();
+        let least = firsts.iter().copied().fold(index, usize::min);
         firsts.into_iter().for_each(|first| earlier[first] = least);
     }
     let mut units = BTreeMap::<usize, Vec<usize>>::new();
-    (0..examples.len()).for_each(|index| units.entry(first_of(&mut earlier, index)).or_default().push(index));
+    (0..count).for_each(|index| units.entry(first_of(&mut earlier, index)).or_default().push(index));
     units.into_values().collect()
 }
 

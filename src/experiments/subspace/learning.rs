@@ -124,11 +124,12 @@ impl Training<'_> {
             }
             subject.progress.proceed((step + 1) as f64 / self.steps as f64)?;
         }
-        self.layers
-            .iter()
-            .zip(&learners)
-            .map(|(&layer, own)| Ok((layer, Subspace::spanned_by(&own.basis, width)?)))
-            .collect()
+        let mut learnt = Vec::new();
+        for (index, (&layer, learner)) in self.layers.iter().zip(&mut learners).enumerate() {
+            learner.basis.chunks_mut(width).for_each(|direction| orient(direction, &lessons, index));
+            learnt.push((layer, Subspace::spanned_by(&learner.basis, width)?));
+        }
+        Ok(learnt)
     }
 
     /// Δ does not change as U is learnt, so the clean prompts are run only here.
@@ -198,6 +199,15 @@ impl Training<'_> {
         }
         Ok(sums)
     }
+}
+
+/// The loss does not depend on a direction's sign, but steering does. This makes a direction of the layer `index` point
+/// toward the prompts that have the first pair's answer.
+fn orient(direction: &mut [f32], lessons: &[Lesson], index: usize) {
+    let answers = |lesson: &Lesson| lesson.pair.contrast.choice(MarginKind::Margin).answers;
+    let alike = lessons.iter().filter(|lesson| answers(lesson) == answers(&lessons[0]));
+    let along: f32 = alike.map(|lesson| lesson.differences[index].dot(&ndarray::aview1(direction)).sum()).sum();
+    direction.iter_mut().for_each(|number| *number *= along.signum());
 }
 
 /// ∂margin/∂Uᵀ, from Δ and g, which have a row for each token.

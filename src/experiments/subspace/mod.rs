@@ -17,17 +17,19 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::directions::random_subspace;
+use super::probe::split::{Shared, connected};
 use super::restore::{EQUAL_MARGINS, MarginKind};
 use super::span_pairs::{Matched, SpannedPair};
 use super::{Headline, Subject};
 use crate::Result;
 use crate::engine::{Edit, Results, Site, Subspace};
-use crate::error::require;
+use crate::error::{require, setting};
 use crate::random::Random;
 use crate::stats::{Estimate, FEW, Ratio, Resamples, argmax, mean, mean_with_interval};
 
 pub use settings::Settings;
 
+/// The fewest units that can be split: groups of pairs that share a prompt or a `group`.
 const FEWEST: usize = 8;
 
 /// What the command `subspace` saves.
@@ -40,6 +42,10 @@ pub struct Outcome {
     pub fitted: Vec<usize>,
     /// The held-out pairs.
     pub held_out: Vec<HeldOut>,
+    /// How many independent sets the held-out pairs make, when those that share a prompt or a `group` are joined.
+    pub held_out_units: usize,
+    /// Each direction points toward the prompts that have this answer.
+    pub toward: String,
     /// Each layer's effects on the held-out pairs.
     pub layers: Vec<Layer>,
 }
@@ -64,7 +70,7 @@ pub struct HeldOut {
     pub margins: Vec<[f64; 3]>,
 }
 
-/// One layer's effects, each with its 95% bootstrap interval over the held-out pairs.
+/// One layer's effects, each with its 95% bootstrap interval over the held-out units.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Layer {
@@ -105,22 +111,28 @@ fn positions(pair: &SpannedPair) -> Vec<[usize; 2]> {
     pair.spans.iter().flat_map(of_span).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// A pair's two prompts, in no order. A pair and its reverse would teach the same thing.
-fn prompts<'a>(pair: &SpannedPair<'a>) -> BTreeSet<&'a [u32]> {
-    [&*pair.contrast.clean.ids, &*pair.contrast.corrupt.ids].into()
+fn prompts<'a>(pair: &SpannedPair<'a>) -> [&'a [u32]; 2] {
+    [&pair.contrast.clean.ids, &pair.contrast.corrupt.ids]
 }
 
-/// The pairs to fit on, and about a quarter to hold out. Pairs of the same two prompts stay on one side.
+/// The indices of the pairs, in *units*: those that share a prompt or a `group` are not independent.
+fn units(pairs: &[SpannedPair]) -> Vec<Vec<usize>> {
+    connected(pairs.iter().map(|pair| Shared::of(prompts(pair), pair.group.as_deref())).collect())
+}
+
+/// The pairs to fit on, and those of a quarter of the units to hold out.
 fn split(pairs: Vec<SpannedPair<'_>>, seed: u64) -> Result<[Vec<SpannedPair<'_>>; 2]> {
-    let mut units: Vec<_> = pairs.iter().map(prompts).collect::<BTreeSet<_>>().into_iter().collect();
+    let mut units = units(&pairs);
     require!(
         units.len() >= FEWEST,
-        "{} different pairs are too few to fit and test a subspace; it needs at least {FEWEST}",
-        units.len()
+        "pairs that share a prompt or a `group` stay on one side of the split, and these make {} of the {FEWEST} sets \
+         that it needs; give more, or others as {}",
+        units.len(),
+        setting("test")
     );
     Random::new(seed, "split", &[]).shuffle(&mut units);
-    let held_out: BTreeSet<_> = units[..units.len().div_ceil(4)].iter().collect();
-    let (tested, fitted) = pairs.into_iter().partition(|pair| held_out.contains(&prompts(pair)));
+    let held_out: BTreeSet<_> = units[..units.len().div_ceil(4)].iter().flatten().map(|&own| pairs[own].row).collect();
+    let (tested, fitted) = pairs.into_iter().partition(|pair| held_out.contains(&pair.row));
     Ok([fitted, tested])
 }
 
@@ -182,12 +194,16 @@ fn test(
         changes.iter().sum::<f64>().abs() >= f64::from(EQUAL_MARGINS),
         "the held-out pairs' clean and corrupt margins are equal, so no effect is defined"
     );
-    let resamples = Resamples::new(held_out.len(), seed);
+    let units = units(pairs);
+    let by_unit =
+        |terms: &[f64]| units.iter().map(|unit| unit.iter().map(|&own| terms[own]).sum()).collect::<Vec<f64>>();
+    let resamples = Resamples::new(units.len(), seed);
     let layer = |(index, &(layer, _)): (usize, &(usize, Subspace))| {
         let gains = |which: usize| {
             held_out.iter().map(|pair| pair.margins[index][which] - pair.corrupt_margin).collect::<Vec<_>>()
         };
-        let [effect, random, whole] = [0, 1, 2].map(|which| resamples.ratio(&gains(which), &changes));
+        let [effect, random, whole] =
+            [0, 1, 2].map(|which| resamples.ratio(&by_unit(&gains(which)), &by_unit(&changes)));
         Layer { layer, effect, random, whole, accuracy: mean(held_out.iter().map(|pair| pair.margins[index][0] > 0.0)) }
     };
     let layers = learnt.iter().enumerate().map(layer).collect();
@@ -216,7 +232,7 @@ impl Outcome {
                 .filter(|own| is_over(own.effect, top(own.whole).max(0.0) + 0.05))
                 .map(|own| own.layer)
                 .collect(),
-            are_few: self.held_out.len() < FEW,
+            are_few: self.held_out_units < FEW,
         }
     }
 

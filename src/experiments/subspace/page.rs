@@ -3,7 +3,7 @@
 use super::{Layer, Outcome, Settings, Verdict};
 use crate::experiments::pages::EFFECT;
 use crate::experiments::pages::pairs::in_words;
-use crate::figures::{Chart, Figure, Page, Point, Series, Shown, Style, Table, counted, row};
+use crate::figures::{Chart, Figure, Page, Point, Series, Shown, Style, Table, counted, row, visible};
 use crate::saved::Saved;
 use crate::stats::{FEW, Ratio};
 use crate::tasks::table::ranges;
@@ -40,11 +40,11 @@ pub(super) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome, verdic
             ranges(&verdict.beyond_whole)
         ));
     }
-    cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} held-out pairs, an interval says little.")));
+    cautions.extend(verdict.are_few.then(|| format!("With pairs that share a prompt or a group taken as one, {} are held out. Under {FEW}, an interval says little.", outcome.held_out_units)));
     let notes = vec![
-        format!("{EFFECT} The subspaces were fitted on {}.", counted(outcome.fitted.len(), "other pair")),
-        "At the last layers of the last token, the answer's own output direction is enough. An effect shows what the directions can do, \
-         and not that they are the only ones."
+        format!("{EFFECT} The subspaces were fitted on {}, and their directions point toward the answer \"{}\".", counted(outcome.fitted.len(), "other pair"), visible(&outcome.toward)),
+        "An effect shows what the directions can do, and not that they are the only ones, nor that more steps would find no better. \
+         At the last layers of the last token, the answer's own output direction is enough."
             .into(),
     ];
     let rows = outcome.layers.iter().map(|own| {

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::learning::Training;
-use super::{Outcome, Verdict, page, positions, prompts, split, test};
+use super::{Outcome, Verdict, page, positions, prompts, split, test, units};
 use crate::checkpoint::Tokenizer;
 use crate::engine::{Notes, Site, Subspace};
 use crate::error::{require, setting};
+use crate::experiments::MarginKind;
 use crate::experiments::cost::PROMPT_TOKENS;
-use crate::experiments::directions::CLASSES;
+use crate::experiments::directions::{CLASSES, POSITIONS};
 use crate::experiments::pairs::{TokenizedPairs, Uneven};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{TableSettings, origin};
@@ -22,7 +23,7 @@ settings! {
     /// Distributed alignment search: which few directions carry the difference between a pair's prompts?
     #[help("Example:\n  chainprobe subspace --model gpt2 --pairs pairs.csv --positions last --layers 2,6,10")]
     pub struct Settings {
-        /// The pairs: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`
+        /// The pairs: JSON Lines, JSON, CSV or TSV, with `clean`, `corrupt`, `answer` and `foil`, and optionally `group`
         #[rules(required)]
         pub pairs: TableFile,
         /// Other pairs, on which the subspaces are tested
@@ -71,11 +72,15 @@ fn sides<'a>(
         );
     }
     let Some(others) = others else { return split(pairs, seed) };
-    let fitted: BTreeSet<_> = pairs.iter().map(prompts).collect();
-    let seen: Vec<usize> = others.iter().filter(|pair| fitted.contains(&prompts(pair))).map(|pair| pair.row).collect();
+    let fitted: BTreeSet<_> = pairs.iter().flat_map(prompts).collect();
+    let seen: Vec<usize> = others
+        .iter()
+        .filter(|pair| prompts(pair).iter().any(|own| fitted.contains(own)))
+        .map(|pair| pair.row)
+        .collect();
     require!(
         seen.is_empty(),
-        "rows {} of {} are also in {}, so they are not held out",
+        "rows {} of {} have a prompt that is also in {}, so they are not held out",
         crate::tasks::table::ranges(&seen),
         setting("test"),
         setting("pairs")
@@ -102,7 +107,7 @@ impl Experiment for Settings {
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let spans = self.positions.get_or_insert("last".parse().map_err(Error::failure)?).clone();
-        let columns = self.table.columns().with_spans(spans.columns());
+        let columns = self.table.columns().with_spans(spans.columns()).with_group();
         let written = user::pairs(self.pairs.as_ref(), &columns)?;
         let of_test = self.test.as_ref().map(|path| user::pairs(path.as_ref(), &columns)).transpose()?;
         let session = Session::patching(caller, &mut self.measuring)?;
@@ -123,14 +128,24 @@ impl Experiment for Settings {
         [&given].into_iter().chain(&tested).try_for_each(|own| own.require_one_token("`subspace`", tokenizer))?;
         let [fitted, _] = sides(&given, tested.as_ref(), &spans, tokenizer, seed)?;
         let mut provenance = origin::provenance(&session.checkpoint)?;
+        provenance.insert(POSITIONS.into(), spans.to_string());
         let seen = fitted.iter().flat_map(|pair| [&written_pairs[pair.row].clean, &written_pairs[pair.row].corrupt]);
         Seen::of(seen).record_in(&mut provenance);
         given.job(job, move |subject, given| {
             let Self { rank, steps, batch, lr, .. } = self;
             let [fitted, held_out] = sides(given, tested.as_ref(), &spans, subject.tokenizer(), seed)?;
             let learnt = Training { layers: &layers, rank, steps, batch, lr, seed }.run(subject, &fitted)?;
+            let held_out_units = units(&held_out).len();
+            let toward = subject.tokenizer().tokens(&fitted[0].contrast.choice(MarginKind::Margin).answers).join("|");
             let (held_out, layers) = test(subject, &held_out, &learnt, seed)?;
-            let outcome = Outcome { rank, fitted: fitted.iter().map(|pair| pair.row).collect(), held_out, layers };
+            let outcome = Outcome {
+                rank,
+                fitted: fitted.iter().map(|pair| pair.row).collect(),
+                held_out,
+                held_out_units,
+                toward,
+                layers,
+            };
             let file = directions_file(&learnt, [subject.shape().layers + 1, rank, subject.shape().width], provenance)?;
             Ok(Product::of(&outcome)?.with_data("directions", file))
         })

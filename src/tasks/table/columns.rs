@@ -38,6 +38,8 @@ pub struct Columns {
     template: Option<PromptTemplate>,
     /// The columns that spans name.
     spans: Vec<String>,
+    /// Whether the column `group` is kept as those are, if the file has it.
+    keeps_group: bool,
 }
 
 /// A column of the file, and the name under which it is read.
@@ -138,9 +140,16 @@ impl Columns {
         Self { spans, ..self }
     }
 
+    pub(crate) fn with_group(self) -> Self {
+        Self { keeps_group: !self.leaves_out("group"), ..self }
+    }
+
     /// The columns that spans name, and their counterparts for a corrupt prompt.
     pub(super) fn of_spans(&self) -> impl Iterator<Item = String> {
-        self.spans.iter().flat_map(|name| [name.clone(), format!("corrupt_{name}")])
+        self.spans
+            .iter()
+            .flat_map(|name| [name.clone(), format!("corrupt_{name}")])
+            .chain(self.keeps_group.then(|| "group".into()))
     }
 
     /// The file's column for each of [`Columns::of_spans`] that it has. A span's own column must be there.
@@ -250,7 +259,10 @@ impl Columns {
             let is_it = |name: &String| {
                 name.split('.').next() == Some(column) || name == column || corrupt_names(name).contains(column)
             };
-            self.mentioned().any(is_it) || self.spans.iter().any(is_it) || self.leaves_out(column)
+            self.mentioned().any(is_it)
+                || self.spans.iter().any(is_it)
+                || (self.keeps_group && column == "group")
+                || self.leaves_out(column)
         };
         let could_matter = |column: &&String| {
             let is_bookkeeping = BOOKKEEPING.contains(&column.as_str())

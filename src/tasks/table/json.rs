@@ -52,7 +52,7 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
         for path in given.mentioned().cloned().chain(given.of_spans()) {
             cells.extend(nested(&cells, &path).map(|value| (path, value)));
         }
-        if given.mentioned().all(|name| !name.starts_with(REWRITE)) && lift_counterfact(&mut cells) {
+        if given.mentioned().all(|name| !name.starts_with(REWRITE)) && lift_counterfact(&mut cells, given) {
             note =
                 Some(message!("These are CounterFact's rows: the answer is `target_true`, and the foil `target_new`."));
         }
@@ -66,13 +66,19 @@ pub(super) fn parse(text: &str, needs: &[Need], given: &Columns, most_rows: usiz
 /// The object in which a row of CounterFact (Meng et al., arXiv:2202.05262) has its fact.
 const REWRITE: &str = "requested_rewrite";
 
-/// Replaces a row of CounterFact by its fact, under our names. Returns whether the row was one.
-fn lift_counterfact(cells: &mut Cells) -> bool {
+/// Replaces a row of CounterFact by its fact, under our names, and the columns that the user names. Returns whether the
+/// row was one. A row with a `prompt` of its own is not.
+fn lift_counterfact(cells: &mut Cells, given: &Columns) -> bool {
     let paths =
         [("prompt", "prompt"), ("subject", "subject"), ("answer", "target_true.str"), ("foil", "target_new.str")];
     let lifted =
         paths.iter().map(|(name, path)| Some((name.to_string(), nested(cells, &format!("{REWRITE}.{path}"))?)));
-    lifted.collect::<Option<Cells>>().map(|fact| *cells = fact).is_some()
+    let Some(mut fact) = lifted.collect::<Option<Cells>>().filter(|_| !cells.contains_key("prompt")) else {
+        return false;
+    };
+    fact.extend(given.mentioned().cloned().chain(given.of_spans()).filter_map(|name| cells.remove_entry(&name)));
+    *cells = fact;
+    true
 }
 
 /// Whether an item is a chat turn. A list of turns is one row's conversation, not a table.

@@ -86,7 +86,8 @@ pub struct Condition {
 }
 
 impl Edges {
-    /// The control never cuts a token from itself or from the first token, where many heads rest.
+    /// The control never cuts a token from itself. Many heads rest on the first token, so losing it does harm whatever
+    /// it says: the control cuts it just if the span has it.
     fn between(row: usize, from: &[usize], to: &[usize], seed: u64) -> Result<Self> {
         let mut random = Random::new(seed, "knockout control", &[row]);
         let (mut span, mut control) = (Vec::new(), Vec::new());
@@ -95,7 +96,8 @@ impl Edges {
             let keys: Vec<usize> = to.iter().copied().filter(|&key| key <= query).collect();
             let mut others: Vec<usize> = (1..query).filter(|key| !to.contains(key)).collect();
             random.shuffle(&mut others);
-            control.extend(others.iter().take(keys.len()).map(|&key| (query, key)));
+            let first = keys.contains(&0).then_some(0);
+            control.extend(first.into_iter().chain(others).take(keys.len()).map(|key| (query, key)));
             span.extend(keys.iter().map(|&key| (query, key)));
         }
         require!(

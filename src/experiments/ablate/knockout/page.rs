@@ -53,7 +53,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     }
     cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} prompts, an interval says little.")));
     let mut notes = vec![
-        "The control's tokens are drawn at random, but are never the prompt's first or the attending token itself."
+        "The control's tokens are drawn at random, but are never the attending token, and have the prompt's first just if the span does."
             .into(),
     ];
     notes.extend(

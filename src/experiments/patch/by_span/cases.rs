@@ -74,7 +74,7 @@ impl Fact {
 }
 
 impl<'a> Case<'a> {
-    pub fn of_pair(SpannedPair { row, contrast, spans }: &SpannedPair<'a>, direction: Direction) -> Self {
+    pub fn of_pair(SpannedPair { row, contrast, spans, .. }: &SpannedPair<'a>, direction: Direction) -> Self {
         let patch = |Matched { clean, corrupt }: &Matched| {
             let [own, donor] = direction.own_and_donor(clean, corrupt);
             Patch { targets: own.clone(), shift: donor[0] as isize - own[0] as isize }

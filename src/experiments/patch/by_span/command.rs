@@ -40,7 +40,8 @@ pub(in crate::experiments::patch) fn prepare(mut settings: Settings, caller: &Ca
         }
         let given = TokenizedPairs::in_session(&session, written, uneven)?;
         given.spanned(&spans, checkpoint.tokenizer())?;
-        return given.job(session.job(&settings)?.noting(of_directions), move |subject, given| {
+        let of_spans = directions.and_then(|own| own.note_on_spans(&protocol.spans));
+        return given.job(session.job(&settings)?.noting(of_directions).noting(of_spans), move |subject, given| {
             let pairs = given.spanned(&spans, subject.tokenizer())?;
             let cases: Vec<Case> = pairs.iter().map(|pair| Case::of_pair(pair, direction)).collect();
             Product::of(&protocol.run(subject, &cases)?)
@@ -82,8 +83,9 @@ pub(in crate::experiments::patch) fn prepare(mut settings: Settings, caller: &Ca
 /// A grid for each kind of site, and with directions a second one for as many random directions.
 fn plans(settings: &Settings, directions: Option<&Directions>, shape: &Architecture) -> Result<Vec<Plan>> {
     let sites = distinct(settings.site.clone());
+    let is_stream = |site: &SiteKind| matches!(site, SiteKind::Resid | SiteKind::Mid);
     require!(
-        settings.window.is_none_or(|window| window == 1 || sites != [SiteKind::Resid]),
+        settings.window.is_none_or(|window| window == 1 || !sites.iter().all(is_stream)),
         "{} is for what blocks add, as with {}. The residual stream at one layer already holds all before it",
         setting("window"),
         set_to("site", "mlp,attn")
@@ -101,8 +103,7 @@ fn plans(settings: &Settings, directions: Option<&Directions>, shape: &Architect
         };
         require!(!layers.is_empty(), "the file of {} has no direction at any layer", setting("along"));
         layers.iter().try_for_each(|&layer| site.at(layer).check(shape))?;
-        let is_stream = matches!(site, SiteKind::Resid | SiteKind::Mid);
-        let window = if is_stream { 1 } else { settings.window.unwrap_or(usual_window) };
+        let window = if is_stream(&site) { 1 } else { settings.window.unwrap_or(usual_window) };
         let Some(directions) = directions else {
             plans.push(Plan {
                 site,

@@ -281,7 +281,7 @@ impl Protocol {
                     .then(|| resamples.ratio(&own, &changes));
             }
             let estimate = mean_with_interval(&own);
-            let end = |end: f64| (own.len() > 1).then_some(end);
+            let end = |end: f64| (own.len() > 1).then_some(end.clamp(-1.0, 1.0));
             Some(Ratio { value: estimate.value, low: end(estimate.low), high: end(estimate.high) })
         };
         let cells: Vec<Vec<_>> =
@@ -292,6 +292,11 @@ impl Protocol {
 }
 
 impl Outcome {
+    /// How many items have a span. A subject of two tokens has no middle ones, say.
+    fn items_with(&self, span: usize) -> usize {
+        self.items.iter().filter(|item| item.positions.get(span).is_some_and(|own| !own.is_empty())).count()
+    }
+
     /// Every grid, in the order of the setting `site`.
     pub fn grids(&self) -> impl Iterator<Item = &Grid> {
         [&self.first].into_iter().chain(&self.others)

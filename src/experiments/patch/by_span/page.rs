@@ -23,7 +23,7 @@ fn title(grid: &Grid) -> String {
 fn in_words(peak: &Peak) -> String {
     let interval = peak.interval.map_or(String::new(), |[low, high]| format!(", 95% interval {low:.3} to {high:.3}"));
     let random = peak.random.map_or(String::new(), |value| format!("; {value:.3} along random directions"));
-    let aside = if peak.leaves_out_last { " before the prompt's last token" } else { "" };
+    let aside = if peak.leaves_out_last { ", past the embeddings and before the last token," } else { "" };
     format!("of {}{aside} at layer {}, {} ({:.3}{interval}{random})", peak.site, peak.layer, peak.span, peak.value)
 }
 
@@ -69,7 +69,7 @@ fn cautions(outcome: &Outcome, verdict: &Verdict) -> Vec<String> {
     if unknown > 0 {
         cautions.push(format!(
             "In {unknown} of the {count} prompts the answer's probability is under {UNKNOWN} even without noise. Those add little but \
-             to the divisor; the paper keeps only the facts that the model knows."
+             to the divisor; the paper keeps only the facts that the model knows. items.csv has each row's probability."
         ));
     }
     cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} prompts, an interval says little.")));
@@ -89,13 +89,27 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     }
 
     let span = |index: usize| outcome.spans.get(index).map_or("", String::as_str);
+    let rarer = (0..outcome.spans.len()).filter(|&index| outcome.items_with(index) < outcome.items.len());
+    let rarer: Vec<String> = rarer.map(|index| format!("{} have {}", outcome.items_with(index), span(index))).collect();
+    notes.extend(
+        (!rarer.is_empty())
+            .then(|| format!("Of the prompts, only {}. Each mean is over those.", listed(rarer.into_iter()))),
+    );
     let mut rows = Vec::new();
     for grid in outcome.grids() {
         for (layer, index, value) in
             cells(&grid.pooled).filter_map(|(layer, index, value)| Some((layer, index, (*value)?)))
         {
             let [low, high] = [0, 1].map(|end| grid.interval(layer, index).map(|ends| ends[end]));
-            rows.push(row![title(grid), layer, span(index), Cell::Number(value, 4), low, high]);
+            rows.push(row![
+                title(grid),
+                layer,
+                span(index),
+                outcome.items_with(index),
+                Cell::Number(value, 4),
+                low,
+                high
+            ]);
         }
     }
     let peaks = verdict.peaks.iter().map(|peak| row![peak.site.to_string(), peak.layer, &*peak.span, peak.value]);
@@ -105,7 +119,12 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         .map(|item| row![item.row, &*item.prompt, Cell::Number(item.clean, 4), Cell::Number(item.corrupt, 4)]);
     let tables = vec![
         Table::new("largest", Shown::Everywhere, "site, layer, span, effect", peaks),
-        Table::new("pooled", Shown::OnPage, "site, layer, span, effect, low, high", rows),
+        Table::new(
+            "pooled",
+            if rows.len() > 30 { Shown::OnPage } else { Shown::Everywhere },
+            "site, layer, span, n, effect, low, high",
+            rows,
+        ),
         Table::new("items", Shown::OnPage, "row, prompt, clean, corrupt", items),
     ];
 

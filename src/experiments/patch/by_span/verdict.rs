@@ -24,8 +24,8 @@ pub struct Verdict {
     pub peaks: Vec<Peak>,
 }
 
-/// A grid's largest effect. In the residual stream, the last token is left out if there are other spans: at the last
-/// layer it holds the answer itself.
+/// A grid's largest effect, among the spans that most items have. In the residual stream, two places are left out if there are others: layer 0, which is the
+/// corruption itself, and the last token, which at the last layer holds the answer itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Peak {
@@ -67,7 +67,7 @@ impl Outcome {
         }
     }
 
-    /// Whether a span holds the last token of any prompt. Such a span restores that prompt's answer at the last layer.
+    /// Whether a span holds the last token in most prompts. It then restores their answers at the last layer.
     fn reaches_the_end(&self, span: usize) -> bool {
         let ends = |item: &super::Item| {
             item.positions
@@ -75,7 +75,7 @@ impl Outcome {
                 .and_then(|own| own.last())
                 .is_some_and(|at| Some(*at) == item.token_ids.len().checked_sub(1))
         };
-        self.items.iter().any(ends)
+        2 * self.items.iter().filter(|item| ends(item)).count() > self.items.len()
     }
 
     fn peak(&self, grid: &Grid) -> Option<Peak> {
@@ -83,8 +83,11 @@ impl Outcome {
         let is_whole_stream = grid.site == SiteKind::Resid && grid.along.is_none();
         let leaves_out_last = is_whole_stream && at_end.contains(&true) && at_end.contains(&false);
         let counts = |span: usize| at_end.get(span).is_some_and(|&is_at_end| !(leaves_out_last && is_at_end));
-        let known =
-            cells(&grid.pooled).filter_map(|(layer, span, value)| counts(span).then_some((layer, span, (*value)?)));
+        let first =
+            usize::from(is_whole_stream && cells(&grid.pooled).any(|(layer, _, value)| layer > 0 && value.is_some()));
+        let known = cells(&grid.pooled)
+            .filter(|&(layer, span, _)| layer >= first && counts(span) && 2 * self.items_with(span) > self.items.len());
+        let known = known.filter_map(|(layer, span, value)| Some((layer, span, (*value)?)));
         let (layer, span, value) = known.reduce(|best, own| if own.2.abs() > best.2.abs() { own } else { best })?;
         let control = self.grids().find(|other| other.site == grid.site && other.along == Some(Along::Random));
         let random = control.and_then(|control| *control.pooled.get(layer)?.get(span)?);
