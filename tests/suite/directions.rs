@@ -314,9 +314,9 @@ fn the_causal_relay_finds_the_known_diagonal_of_the_labs_model() {
     let desk = Desk::new();
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/reports/examples/lab-chains/model");
     let result =
-        desk.json(&format!("relay --model {model} --depth 4 --n 1600 --target value --causal --tested 24 --out r"));
+        desk.json(&format!("relay --model {model} --depth 5 --n 2000 --target value --causal --tested 24 --out r"));
     let verdict = &result["verdict"]["uses"][0];
-    assert_eq!(verdict["strongest"], json!([2, 3, 4]));
+    assert_eq!(verdict["strongest"], json!([2, 3, 4, 5]));
     assert!(flat(&result["grids"][0]["accuracy"][0][6])[0] > 0.75 && !list(&verdict["used"]).contains(&json!([2, 6])));
     assert_says(&desk.run("report r"), &["On 24 held-out programs", "level 3 at layer 3"]);
 
