@@ -38,7 +38,7 @@ impl Precision {
     }
 
     /// Fills `out` with f32 values converted from the start of `stored`, which need not be aligned. FP8 numbers still
-    /// need their [`Scales`].
+    /// need their scales.
     #[inline(always)]
     pub fn widen(self, stored: &[u8], out: &mut [f32]) {
         let stored = &stored[..out.len() * self.bytes()];
