@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from random import Random
 from statistics import median
 
 HERE = Path(__file__).resolve().parent
@@ -38,6 +39,7 @@ CASES = {
     "tracing": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
     "tracing-wide": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
     "subspace": "subspace --model smollm2-135m --pairs pairs.jsonl --layers 8,16,24",
+    "contexts": "scan --model smollm2-135m --text passages.txt --neurons 15.0,15.1,15.2,15.3",
     "hybrid-reach": "reach --model hybrid --n 16",
     "hybrid-trace": "trace --model hybrid --change pointer --depth 3 --level 2 --keep all --n 1",
     "hybrid-train": "train --model hybrid --layer 8 --steps 2 --kl 0 --no-eval --programs programs.jsonl --in-order",
@@ -96,6 +98,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         prompts = [f"{opening} {topic}" for opening in OPENINGS for topic in TOPICS]
         Path(folder, "prompts.csv").write_text("\n".join(["prompt", *prompts]))
+        passages = (". ".join(Random(index).sample(prompts, 6 + index % 12)) for index in range(256))
+        Path(folder, "passages.txt").write_text("\n".join(passages))
         for name, rows in (("facts", FACTS), ("pairs", PAIRS)):
             Path(folder, f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         for name in arguments.cases or CASES:

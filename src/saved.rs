@@ -186,8 +186,11 @@ impl Run {
     /// Whether a file of the result is unchanged. A file with no checksum only has to be non-empty.
     pub fn is_intact(&self, folder: &Path, name: &str) -> bool {
         let sum = self.files.get(name).and_then(Option::as_ref).or(self.drawn.get(name));
-        let bytes = std::fs::read(folder.join(name));
-        bytes.is_ok_and(|bytes| sum.map_or(!bytes.is_empty(), |sum| files::digest(bytes) == *sum))
+        let path = folder.join(name);
+        match sum {
+            Some(sum) => files::digest_of_file(&path).is_ok_and(|found| found == *sum),
+            None => path.metadata().is_ok_and(|file| file.len() > 0),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ Each command of the command line is a method of `Model`, or a function here or i
 from . import _native, lab
 from ._batch import Batch, Generated, Metric, Prediction, Read, Results, Run
 from ._commands import export, models, report, study
+from ._dictionary import Dictionary
 from ._edit import Edit
 from ._errors import ChainprobeWarning, Error, InputError, ModelError, RunError
 from ._model import Model, load
@@ -23,6 +24,7 @@ __all__ = [
     "HAS_CUDA",
     "Batch",
     "ChainprobeWarning",
+    "Dictionary",
     "Edit",
     "Error",
     "Figure",

@@ -24,12 +24,12 @@ def checked_site(site: str) -> str:
     return site
 
 
-def _fixed(positions: Positions) -> Any:
+def fixed_positions(positions: Positions) -> Any:
     """Copies positions, so that an iterator, or a list that is changed later, means the same for every run."""
     return positions if positions is None or isinstance(positions, slice) else several(positions)
 
 
-def _some(length: int, positions: Positions) -> list[int] | None:
+def some_positions(length: int, positions: Positions) -> list[int] | None:
     return None if positions is None else positions_in(length, positions)
 
 
@@ -88,7 +88,7 @@ class Edit:
         reach generated tokens.
         """
         checked_site(site)
-        given = _fixed(positions)
+        given = fixed_positions(positions)
         listed = None if units is None else [whole("units", unit) for unit in several(units)]
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
@@ -106,7 +106,7 @@ class Edit:
         `directions` is `[width]` or `[count, width]`. They need not be orthogonal or of unit length.
         """
         checked_site(site)
-        given, along = _fixed(positions), _subspace(directions)
+        given, along = fixed_positions(positions), _subspace(directions)
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
             batch._site(site)
@@ -120,10 +120,10 @@ class Edit:
     def project(site: str, positions: Positions, directions: ArrayLike) -> "Edit":
         """Removes the span of `directions`, `[width]` or `[count, width]`. `positions=None` covers new tokens too."""
         checked_site(site)
-        given, removed = _fixed(positions), _subspace(directions)
+        given, removed = fixed_positions(positions), _subspace(directions)
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
-            return [_native.Edit.project(batch._site(site), _some(len(run), given), removed)]
+            return [_native.Edit.project(batch._site(site), some_positions(len(run), given), removed)]
 
         return Edit(f"project at {site}", fit)
 
@@ -131,10 +131,10 @@ class Edit:
     def zero(site: str, positions: Positions, units: SupportsIndex | Iterable[SupportsIndex]) -> "Edit":
         """Zeroes some heads or neurons. A site that has neither is one unit, 0."""
         checked_site(site)
-        given, listed = _fixed(positions), [whole("units", unit) for unit in several(units)]
+        given, listed = fixed_positions(positions), [whole("units", unit) for unit in several(units)]
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
-            return [_native.Edit.zero(batch._site(site), _some(len(run), given), listed)]
+            return [_native.Edit.zero(batch._site(site), some_positions(len(run), given), listed)]
 
         return Edit(f"zero at {site}", fit)
 
@@ -142,13 +142,13 @@ class Edit:
     def add(site: str, positions: Positions, vector: ArrayLike) -> "Edit":
         """Adds a vector `[width]`. With `positions` None it steers: generated tokens get it too."""
         checked_site(site)
-        given = _fixed(positions)
+        given = fixed_positions(positions)
         numbers = float32("`vector`", vector)
         if numbers.ndim != 1:
             raise InputError(f"`vector` must have the shape [width], not {list(numbers.shape)}")
 
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
-            return [_native.Edit.add(batch._site(site), _some(len(run), given), numbers)]
+            return [_native.Edit.add(batch._site(site), some_positions(len(run), given), numbers)]
 
         return Edit(f"add at {site}", fit)
 
@@ -170,7 +170,7 @@ class Edit:
         and returns the gradient of its input.
         """
         checked_site(site)
-        given = _fixed(positions)
+        given = fixed_positions(positions)
         if not callable(function):
             raise wrong_type("function", "callable", function)
         if backward is not None and not callable(backward):
@@ -179,7 +179,7 @@ class Edit:
         def fit(batch: "Batch", run: "Run") -> list[_native.Edit]:
             forward = batch._desk.relayed(_keeping_shape(f"the edit at {site}", function))
             back = batch._desk.relayed(_keeping_shape(f"`backward` at {site}", backward)) if backward else None
-            return [_native.Edit.map(batch._site(site), _some(len(run), given), forward, back)]
+            return [_native.Edit.map(batch._site(site), some_positions(len(run), given), forward, back)]
 
         return Edit(f"map at {site}", fit)
 

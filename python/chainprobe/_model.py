@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import json
+import os
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from . import _native
 from ._batch import Batch, Results
 from ._commands import Commands
+from ._dictionary import Dictionary
 from ._errors import InputError, ModelError
 from ._inputs import conversation, is_prompt
 from ._result import Result
@@ -155,6 +157,19 @@ class Model(Commands):
             raise wrong_type("name", 'text such as "blocks.5.attn.W_Q"', name)
         shape, numbers = self._native.weight(name)
         return numbers.reshape(shape)
+
+    def dictionary(self, path: PathLike, *, site: str | None = None, min_explained: float | None = None) -> Dictionary:
+        """Opens a sparse autoencoder from a folder, a file or the hub, and refuses it unless it fits this model.
+
+        `site` is for one whose files do not name it. `min_explained` is the least share of the variance to explain.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise wrong_type("path", "a path", path)
+        name = os.path.expanduser(path)
+        work = Work(self._is_quiet)
+        return Dictionary(
+            work.run(lambda monitor: _native.Dictionary(self._native, name, site, min_explained, monitor)), self
+        )
 
     def decode(self, ids: SupportsIndex | Iterable[SupportsIndex]) -> str:
         """The text of some tokens."""

@@ -7,8 +7,8 @@ from typing_extensions import Self
 from ._types import Array, PathLike
 
 __all__ = [
-    "Batch", "Run", "Adapter", "Subspace", "Edit", "Model", "Monitor", "Result", "VERSION", "HAS_CUDA", "describe",
-    "call", "main", "trim",
+    "Batch", "Run", "Adapter", "Subspace", "Edit", "Dictionary", "Model", "Monitor", "Result", "VERSION", "HAS_CUDA",
+    "describe", "call", "main", "trim",
 ]
 
 VERSION: str
@@ -75,6 +75,15 @@ class Edit:
     def adapt(adapter: Adapter) -> Edit: ...
     @staticmethod
     def check_site(site: str) -> None: ...
+
+@final
+class Dictionary:
+    def __new__(cls, model: Model, name: str, site: str | None, least: float | None, monitor: Monitor) -> Self: ...
+    def facts(self) -> str: ...
+    def encode(self, rows: Array, features: list[int] | None) -> Array: ...
+    def reconstruct(self, rows: Array) -> Array: ...
+    def directions(self, features: list[int]) -> Array: ...
+    def set(self, positions: list[int] | None, values: list[tuple[int, float]]) -> Edit: ...
 
 @final
 class Batch:

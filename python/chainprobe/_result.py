@@ -19,6 +19,9 @@ from ._scratch import Scratch
 from ._types import Array, PathLike, wrong_type
 from ._work import Work
 
+# The tensors of a file of more bytes than this are mapped, and not read.
+MOST_READ = 2**32
+
 
 def _path(name: str, value: PathLike) -> Path:
     if not isinstance(value, str | os.PathLike):
@@ -172,7 +175,10 @@ class Result(Mapping[str, Any]):
         tensors = Named()
         for path in (self._path / name for name in names):
             for name, shape, offset in _native.Result.tensors(path):
-                tensors[name] = np.fromfile(path, "<f4", math.prod(shape), offset=offset).reshape(shape)
+                if path.stat().st_size > MOST_READ:
+                    tensors[name] = np.memmap(path, "<f4", "r", offset, tuple(shape))
+                else:
+                    tensors[name] = np.fromfile(path, "<f4", math.prod(shape), offset=offset).reshape(shape)
         return tensors
 
     def save(self, folder: PathLike, *, force: bool = False) -> Path:

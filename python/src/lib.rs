@@ -2,6 +2,7 @@
 //! provides the public API. Slow calls run without the GIL.
 
 mod batch;
+mod dictionary;
 mod edit;
 mod model;
 mod monitor;
@@ -59,6 +60,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, Run},
+        dictionary::Dictionary,
         edit::{Adapter, Edit, Subspace},
         model::Model,
         monitor::Monitor,

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | A probe's | at each layer, each class's weights less their mean over the classes, or a regression's weights |
 //! | A subspace's | at each layer that was trained, its basis |
+//! | A lens's | at each layer, the direction of the token that it tracks |
 //! | A stream adapter | the columns of B, which span its term B·A·h |
 //! | A vector adapter | its vector |
 //! | One tensor, from safetensors or `torch.save`, `[width]` or `[count, width]` | its rows |
@@ -148,7 +149,8 @@ impl Directions {
     /// A warning, if the directions were fitted at none of the spans at which they are to be used.
     pub fn note_on_spans(&self, spans: &[String]) -> Option<Message> {
         let Self { path, positions, .. } = self;
-        let is_elsewhere = self.is_by_layer && !positions.split(',').any(|own| spans.iter().any(|span| span == own));
+        let is_elsewhere =
+            self.is_by_layer && !positions.split(',').any(|own| own == "all" || spans.iter().any(|span| span == own));
         is_elsewhere.then(|| message!("The directions of {path} were fitted at {positions}, and other tokens may hold the same thing otherwise."))
     }
 
@@ -164,7 +166,7 @@ impl Directions {
     }
 
     /// The directions at a layer, `[count, width]`.
-    fn at(&self, layer: usize) -> Result<Tensor> {
+    pub fn at(&self, layer: usize) -> Result<Tensor> {
         let rows = self.rows.get(if self.is_by_layer { layer } else { 0 })?;
         Ok(if self.classes.is_empty() { rows } else { rows.broadcast_sub(&rows.mean_keepdim(0)?)? })
     }

@@ -24,6 +24,7 @@ pub mod circuit;
 pub mod cutoff;
 pub mod edited;
 pub mod generate;
+pub mod jacobian;
 pub mod lab;
 pub mod lens;
 pub mod logits;
@@ -33,6 +34,8 @@ pub mod probe;
 pub mod reach;
 pub mod record;
 pub mod relay;
+pub mod scan;
+pub mod score;
 pub mod strides;
 pub mod subspace;
 pub mod sweep;
@@ -44,6 +47,7 @@ mod contrast;
 mod cost;
 mod counterfactuals;
 mod directions;
+mod excerpts;
 mod experiment;
 pub(crate) mod listing;
 pub(crate) mod pages;
@@ -58,8 +62,10 @@ mod shares;
 mod span_pairs;
 mod spelling;
 mod steering;
+mod streaming;
 mod subject;
 mod thought;
+mod units;
 
 use std::sync::LazyLock;
 
@@ -69,13 +75,16 @@ use crate::error::input;
 pub(crate) use crate::checkpoint::Question;
 pub(crate) use cost::{Cost, Workload};
 pub use counterfactuals::Keep;
+pub use excerpts::Excerpt;
 pub(crate) use experiment::{AnyExperiment, Entry};
 pub use experiment::{Experiment, Headline};
 pub use restore::MarginKind;
 pub use scoring::{Accuracy, Item};
 pub use setup::{Common, LoopSettings, Measuring, Output, ProgramSettings, PromptSettings, TableSettings};
+pub use streaming::CorpusSettings;
 pub(crate) use subject::Journal;
 pub use subject::Subject;
+pub use units::DictionarySettings;
 
 /// Every experiment. A line here makes it a command, a method in Python, and a step for recipes.
 pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
@@ -94,6 +103,9 @@ pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         Entry::of::<probe::Settings>(),
         Entry::of::<subspace::Settings>(),
         Entry::of::<lens::Settings>(),
+        Entry::of::<jacobian::Settings>(),
+        Entry::of::<score::Settings>(),
+        Entry::of::<scan::Settings>(),
         Entry::of::<generate::Settings>(),
         Entry::of::<answer::Settings>(),
         Entry::of::<record::Settings>(),

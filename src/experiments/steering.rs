@@ -4,7 +4,7 @@
 //! |---|---|
 //! | A probe's or a subspace's, d | h + c·rms(h)·d / rms(d) |
 //! | A vector adapter's v and s | (1 + c·(s − 1))·h + c·rms(h)·v |
-//! | A bare vector v | h + c·v |
+//! | A bare vector v, or a feature's decoder row at its own site | h + c·v |
 
 use super::directions::Directions;
 use crate::Result;
@@ -28,6 +28,14 @@ fn rms(vector: &[f32]) -> f64 {
 }
 
 impl Steering {
+    pub fn bare(vector: Vec<f32>) -> Self {
+        Self { vector, scale: None }
+    }
+
+    pub fn width(&self) -> usize {
+        self.vector.len()
+    }
+
     pub fn usual_strength(directions: &Directions) -> f64 {
         if directions.is_by_layer() { PROBE_STRENGTH } else { 1.0 }
     }
@@ -64,11 +72,12 @@ impl Steering {
         Ok(Self { vector: unit.iter().map(|x| factor * x).collect(), scale: self.scale })
     }
 
-    pub fn edit(&self, layer: usize, strength: f64) -> Result<Edit> {
+    /// Only a bare vector may be added at a site that is not the residual stream.
+    pub fn edit_at(&self, site: Site, strength: f64) -> Result<Edit> {
         let vector: Vec<f32> = self.vector.iter().map(|&x| (strength * f64::from(x)) as f32).collect();
         match self.scale {
-            Some(scale) => Edit::along(layer, &vector, (1.0 + strength * (f64::from(scale) - 1.0)) as f32),
-            None => Ok(Edit::steer(Site::Resid(layer), vector)),
+            Some(scale) => Edit::along(site.layer(), &vector, (1.0 + strength * (f64::from(scale) - 1.0)) as f32),
+            None => Ok(Edit::steer(site, vector)),
         }
     }
 }

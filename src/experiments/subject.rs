@@ -151,6 +151,16 @@ impl<'a> Subject<'a> {
         self.journal.put(key, &serde_json::to_vec(value).map_err(Error::failure)?)
     }
 
+    /// As [`Subject::recall`], for more numbers than JSON should hold.
+    pub(crate) fn recall_numbers(&self, key: &str) -> Option<Vec<f32>> {
+        Some(self.journal.get(key)?.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+    }
+
+    pub(crate) fn remember_numbers(&self, key: &str, numbers: impl Iterator<Item = f32>) -> Result<()> {
+        self.model.check_files()?;
+        self.journal.put(key, &numbers.flat_map(f32::to_le_bytes).collect::<Vec<u8>>())
+    }
+
     /// Does a piece of work, unless the journal has its output.
     pub(crate) fn once<T: Serialize + DeserializeOwned>(
         &self,
@@ -205,6 +215,27 @@ impl<'a> Subject<'a> {
             })?;
             done += cost_of(&rest[..piece.len()]);
             outputs.extend(piece);
+        }
+        Ok(outputs)
+    }
+
+    /// Runs items in as few batches as fit, as [`Subject::measure`] does, but keeps no journal. `done` is told, within each
+    /// batch, how many items are finished.
+    pub(crate) fn in_batches<'i, I, O, F: FnOnce(&Results) -> Result<O>>(
+        &self,
+        items: &'i [I],
+        done: &dyn Fn(f64) -> Result<()>,
+        ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
+    ) -> Result<Vec<O>> {
+        let mut outputs = Vec::new();
+        while outputs.len() < items.len() {
+            let mut batch = self.model.batch();
+            let pending = self.fill(&mut batch, &items[outputs.len()..], &ask)?;
+            let report = |fraction: f64| done(outputs.len() as f64 + fraction * pending.len() as f64);
+            let results = self.model.run_reporting(&batch, &report)?;
+            for finish in pending {
+                outputs.push(finish(&results)?);
+            }
         }
         Ok(outputs)
     }

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::folder::LargeFile;
 use super::folder::{ExpectedResult, Folder, Replaceable};
 use super::store::Store;
 use super::{Context, Done, command_line, slug};
 use crate::error::input;
-use crate::experiments::setup::{Job, Product, SubJobs, SubResult, Used, Workspace};
+use crate::experiments::setup::{Job, Product, Staged, SubJobs, SubResult, Used, Workspace};
 use crate::figures::PAGE;
 use crate::report::conclude;
 use crate::saved::{METHOD, Run, Saved, VERSION};
@@ -113,6 +114,7 @@ impl<'a> Runner<'a> {
             journal: &folder.journal,
             cache: &cache,
             parts: self.context,
+            scratch: &folder.journal.0,
         };
         let product = self.job.work(&workspace);
         // Check this before the work's own error: weights that changed mid-run spoil a result, and explain a failure.
@@ -136,13 +138,14 @@ impl<'a> Runner<'a> {
         let drawn = figures::files(&[conclude(saved)?])?;
         saved.run.record_drawn(&drawn);
         folder.keep_earlier(&self.expected(), progress)?;
-        folder.publish(saved, &drawn, self.replaceable())
+        folder.publish(saved, &drawn, &[], self.replaceable())
     }
 
-    fn save(&self, Product { fields, data, written, chosen }: Product, folder: &Folder) -> Result<Done> {
+    fn save(&self, Product { fields, data, written, staged, chosen }: Product, folder: &Folder) -> Result<Done> {
         let job = &self.job;
         let mut sums: BTreeMap<_, _> =
             data.iter().map(|(name, bytes)| (name.clone(), Some(files::digest(bytes)))).collect();
+        sums.extend(staged.iter().map(|file| (file.name.clone(), Some(file.digest.clone()))));
         for name in written {
             sums.insert(name.clone(), Some(folder.checksum_of_written(&name)?));
         }
@@ -172,7 +175,9 @@ impl<'a> Runner<'a> {
         saved.run.record_drawn(&drawn);
         let downloading = job.model.download_time() - self.downloading;
         saved.run.seconds = job.started.elapsed().saturating_sub(downloading).as_secs_f64();
-        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), self.replaceable())?;
+        let large: Vec<_> =
+            staged.into_iter().map(|Staged { name, .. }| LargeFile::Finished(folder.journal.0.join(name))).collect();
+        folder.publish(&saved, &data.into_iter().chain(drawn).collect::<Vec<_>>(), &large, self.replaceable())?;
         let page = self.context.respelt(page, || conclude(&mut saved))?;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }

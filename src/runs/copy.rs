@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::folder::LargeFile;
 use super::folder::{ExpectedResult, Folder, Replaceable};
 use super::report::pages_in;
 use crate::error::{require, switch};
@@ -48,12 +49,11 @@ impl Copier<'_> {
         self.copy_entries(from, to, &|name| name == RESULT || saved.run.files.contains_key(name))?;
 
         let is_data = |(name, sum): &(&String, &Option<String>)| sum.is_some() && !name.contains('/');
-        let read = |(name, _): (&String, _)| Ok((name.clone(), read(&from.join(name))?));
-        let mut contents = saved.run.files.iter().filter(is_data).map(read).collect::<Result<Vec<_>>>()?;
+        let data = saved.run.files.iter().filter(is_data).map(|(name, _)| LargeFile::Copied(from.join(name)));
+        let data: Vec<LargeFile> = data.collect();
         let drawn = crate::figures::files(&pages_in(&mut saved, to)?)?;
         saved.run.record_drawn(&drawn);
-        contents.extend(drawn);
-        folder.publish(&saved, &contents, replaceable)
+        folder.publish(&saved, &drawn, &data, replaceable)
     }
 
     /// Copies a folder's files and subfolders, except hidden ones, which hold unfinished work.

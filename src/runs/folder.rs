@@ -86,6 +86,28 @@ pub(crate) struct Folder {
     _lock: File,
 }
 
+/// A result's file that may not fit in memory.
+pub(crate) enum LargeFile {
+    /// A file among the unfinished work, which keeps it until the result is in place.
+    Finished(PathBuf),
+    /// A file of another result.
+    Copied(PathBuf),
+}
+
+impl LargeFile {
+    fn name(&self) -> &str {
+        let (Self::Finished(path) | Self::Copied(path)) = self;
+        path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    fn put_at(&self, target: &Path) -> std::io::Result<()> {
+        match self {
+            Self::Finished(path) if fs::hard_link(path, target).is_ok() => Ok(()),
+            Self::Finished(path) | Self::Copied(path) => fs::copy(path, target).map(drop),
+        }
+    }
+}
+
 impl Folder {
     /// Locks the folder, waiting for any other run in it, and checks that it is writable.
     pub fn claim(path: &Path, digest: &str, progress: &dyn Progress) -> Result<Self> {
@@ -177,8 +199,15 @@ impl Folder {
     }
 
     /// Replaces the folder's result.
-    pub fn publish(&self, saved: &Saved, files: &[saved::File], replaceable: Replaceable) -> Result<()> {
-        self.check_replaceable(files.iter().map(|(name, _)| name.as_str()), replaceable)?;
+    pub fn publish(
+        &self,
+        saved: &Saved,
+        files: &[saved::File],
+        large: &[LargeFile],
+        replaceable: Replaceable,
+    ) -> Result<()> {
+        let names = files.iter().map(|(name, _)| name.as_str()).chain(large.iter().map(LargeFile::name));
+        self.check_replaceable(names, replaceable)?;
         let stage = self.path.join(PROGRESS).join("stage");
         let json = saved.to_json()?;
         let _ = fs::remove_dir_all(&stage);
@@ -189,6 +218,9 @@ impl Folder {
                 let _ = fs::remove_dir_all(&stage);
                 return Err(Error::writing(&self.path.join(name), error));
             }
+        }
+        for file in large {
+            file.put_at(&stage.join(file.name())).map_err(|e| Error::writing(&self.path.join(file.name()), e))?;
         }
         self.set_aside_data(saved, replaceable)?;
         let moved = fs::rename(&stage, self.path.join(PROGRESS).join("ready")).and_then(|()| self.move_into_place());

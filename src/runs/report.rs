@@ -165,7 +165,7 @@ impl Summary<'_> {
             &ExpectedResult { kind, digest: &folder.digest, settings: &saved.settings },
             context.progress(),
         )?;
-        folder.publish(&saved, &drawn, Replaceable { force, inputs: &[] })?;
+        folder.publish(&saved, &drawn, &[], Replaceable { force, inputs: &[] })?;
         let page = context.respelt(pages.swap_remove(0), || Ok(report::sum_up(study, results)?.1.swap_remove(0)))?;
         Ok(Done { saved, page, folder: folder.path.clone(), reused: false })
     }

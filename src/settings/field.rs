@@ -48,6 +48,11 @@ pub enum Form {
     Direction,
     #[serde(rename = "artifact")]
     Checkpoint,
+    #[serde(rename = "artifact")]
+    Lens,
+    /// A sparse dictionary's folder or file, or its place on the hub.
+    #[serde(rename = "path")]
+    Dictionary,
     /// The folder of a result.
     #[serde(rename = "artifact")]
     Result,
@@ -61,7 +66,7 @@ pub enum Form {
 impl Form {
     /// Whether the value names an input file, which is hashed by its content and never overwritten.
     pub fn is_file(self) -> bool {
-        matches!(self, Self::Adapter | Self::Direction | Self::Table | Self::Passages | Self::Words)
+        matches!(self, Self::Adapter | Self::Direction | Self::Lens | Self::Table | Self::Passages | Self::Words)
     }
 
     pub fn is_checkpoint(self) -> bool {
@@ -346,7 +351,8 @@ impl Slot<'_> {
             return Err(field.invalid(&number.to_string(), &limit.in_words()));
         }
         let value = self.json();
-        let is_empty_path = value == "" && (field.form.is_file() || field.form == Form::Path);
+        let is_empty_path =
+            value == "" && (field.form.is_file() || matches!(field.form, Form::Path | Form::Dictionary));
         let is_empty_list = items(&value).is_empty() && (field.is_required || value != usual.json());
         if is_empty_path || is_empty_list { Err(field.refusal("must not be empty")) } else { Ok(()) }
     }

@@ -20,7 +20,8 @@ pub(crate) use fields::{items, words};
 pub(crate) use lists::distinct;
 pub use lists::{Band, Bytes, Heads, List, Neurons, Reals, Receivers};
 pub use names::{
-    AdapterFile, CheckpointName, DirectionFile, FormatName, InputFile, ModelName, PromptText, TableFile, TextFile,
+    AdapterFile, CheckpointName, DirectionFile, FormatName, InputFile, LensFile, ModelName, PromptText, TableFile,
+    TextFile,
 };
 pub(crate) use value::{Setting, choices, parsed};
 

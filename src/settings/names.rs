@@ -52,6 +52,8 @@ names! {
     AdapterFile is Adapter;
     /// A probe's directions, or a vector adapter.
     DirectionFile is Direction;
+    /// A Jacobian lens.
+    LensFile is Lens;
     /// A file of JSON Lines, JSON, CSV or TSV. A recipe may give the rows inline instead.
     TableFile is Table;
     /// A file of plain text.

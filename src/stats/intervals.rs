@@ -81,6 +81,31 @@ pub(crate) fn mean_in_groups(groups: &[Vec<f64>]) -> Estimate {
     Estimate { value, low: value - half, high: value + half }
 }
 
+/// The sums that give [`mean_in_groups`], for groups that are too many to keep.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct RunningMean {
+    groups: usize,
+    /// With x for a group's total and n for its size, the sums of x, n, x², x·n and n².
+    sums: [f64; 5],
+}
+
+impl RunningMean {
+    pub fn add(&mut self, total: f64, size: usize) {
+        let (x, n) = (total, size as f64);
+        self.groups += usize::from(size > 0);
+        self.sums.iter_mut().zip([x, n, x * x, x * n, n * n]).for_each(|(sum, term)| *sum += term);
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        let ([x, n, xx, xn, nn], groups) = (self.sums, self.groups as f64);
+        let value = x / n.max(1.0);
+        let squared_residuals = (xx - 2.0 * value * xn + value * value * nn).max(0.0);
+        let standard_error = || (squared_residuals * groups / (groups - 1.0)).sqrt() / n;
+        let half = if self.groups > 1 { student(self.groups - 1) * standard_error() } else { 0.0 };
+        Estimate { value, low: value - half, high: value + half }
+    }
+}
+
 /// The interval of R² for values in groups of these sizes, by the jackknife over groups. `None` under three groups.
 pub(crate) fn r2_interval(values: &[f64], predicted: &[f64], sizes: &[usize]) -> Option<[f64; 2]> {
     let centre = super::mean(values.iter().copied());
@@ -193,6 +218,19 @@ pub(crate) fn bootstrap<T>(groups: &[&[T]], seed: u64, statistic: impl Fn(&[Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_running_mean_is_the_mean_in_groups() {
+        for seed in 0..20 {
+            let mut random = Random::new(seed, "groups", &[]);
+            let mut group = |_| (0..=random.below(6)).map(|_| 3.0 + random.normal()).collect();
+            let groups: Vec<Vec<f64>> = (0..=seed).map(&mut group).collect();
+            let mut running = RunningMean::default();
+            groups.iter().for_each(|group| running.add(group.iter().sum(), group.len()));
+            let (found, expected) = (running.estimate(), mean_in_groups(&groups));
+            assert!((found.low - expected.low).abs() < 1e-9 && (found.high - expected.high).abs() < 1e-9);
+        }
+    }
 
     fn outcomes(right: usize, n: usize) -> Vec<bool> {
         (0..n).map(|i| i < right).collect()

@@ -10,8 +10,8 @@ pub(crate) mod ridge;
 pub(crate) use chainprobe_base::mean;
 pub use intervals::{Estimate, Ratio};
 pub(crate) use intervals::{
-    Resamples, binomial_tail, bootstrap, mean_in_groups, mean_with_interval, paired_difference, r2_interval, wilson,
-    wilson_in_groups,
+    Resamples, RunningMean, binomial_tail, bootstrap, mean_in_groups, mean_with_interval, paired_difference,
+    r2_interval, wilson, wilson_in_groups,
 };
 pub use overlap::Matching;
 pub(crate) use reach::gap_of;

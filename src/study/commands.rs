@@ -51,7 +51,15 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
         ("probe", "site" | "method") => own(name).is_some(),
         // These are `generate`'s or `train`'s where a recipe gives them to all its steps.
         ("reach" | "answer", "steer" | "layer" | "strength" | "toward") => own("steer").or(own("remove")).is_some(),
-        ("generate", "n") => own(name).is_some(),
+        ("generate" | "score" | "scan" | "jacobian", "n") => own(name).is_some(),
+        ("record", "text" | "tokens" | "neurons") | ("score", "pairs") => own(name).is_some(),
+        ("scan", "layers") => own("along").is_some(),
+        // A study-wide dictionary is for the steps that name some of its features, or have no other use.
+        (kind, "dictionary" | "dictionary_site" | "min_explained") if kind != "scan" => {
+            own("features").or(own("dictionary")).is_some()
+                || own("site").is_some_and(|site| site.to_string().contains("feature"))
+        }
+        (_, "features") => own(name).is_some(),
         // A study-wide `positions` refers to the prompts of `record`.
         ("lens", "positions") => own(name).is_some(),
         // For `lab train` these are a width and a mode, but for `lab graft` they name donor checkpoints.
@@ -78,7 +86,8 @@ pub struct Link {
 pub fn link(fields: &Fields, setting: &str) -> Option<Link> {
     match fields.form(setting) {
         Form::Adapter => Some(Link { kinds: &["train"], stand_in: "a" }),
-        Form::Direction => Some(Link { kinds: &["probe", "subspace", "train"], stand_in: "a" }),
+        Form::Direction => Some(Link { kinds: &["probe", "subspace", "lens", "train"], stand_in: "a" }),
+        Form::Lens => Some(Link { kinds: &["jacobian"], stand_in: "a" }),
         Form::Heads => Some(Link { kinds: &["strides", "paths"], stand_in: "0.0" }),
         Form::Passages => Some(Link { kinds: &["lab-corpus"], stand_in: "a" }),
         Form::Model | Form::Checkpoint => Some(Link { kinds: &["lab-train", "lab-graft"], stand_in: "a" }),
@@ -111,6 +120,11 @@ pub fn taken_from(saved: &Saved, folder: &Path, setting: &str) -> Result<Value> 
             heads.into()
         }
         "probe" | "subspace" => named(&folder.join("directions.safetensors")),
+        "lens" => {
+            require!(saved.fields.contains_key("directions"), "that has a direction only with `jacobian` and `track`");
+            named(&folder.join("directions.safetensors"))
+        }
+        "jacobian" => named(&folder.join("lens.safetensors")),
         "lab-corpus" => named(&folder.join(corpus::FILE)),
         "lab-train" if setting == "models" => {
             let steps = saved.outcome::<train::Outcome>()?.steps();

@@ -95,9 +95,9 @@ pub(super) fn merged(
     Ok((entries, matrix))
 }
 
-/// Resolves a path against the recipe's folder. A model or a format counts as a path only if it exists there.
+/// Resolves a path against the recipe's folder. A model, a format or a dictionary counts as a path only if it exists there.
 fn relocate(folder: &Path, form: Form, value: &mut Value) {
-    let may_be_path = form.is_checkpoint() || form == Form::Format;
+    let may_be_path = form.is_checkpoint() || matches!(form, Form::Format | Form::Dictionary);
     match value {
         Value::Array(values) => values.iter_mut().for_each(|value| relocate(folder, form, value)),
         Value::String(path) if form.is_file() || (may_be_path && folder.join(&path).exists()) => {

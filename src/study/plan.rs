@@ -63,7 +63,10 @@ fn content(form: Form, value: &str) -> Result<String> {
         Form::Model => hub_id(value),
         Form::Format => json!(Format::open(value)?).to_string(),
         Form::Adapter if Path::new(value).is_dir() => Adapter::load(Path::new(value), None)?.digest(),
-        _ if form.is_file() => files::digest(files::read(Path::new(value))?),
+        Form::Dictionary if Path::new(value).exists() => crate::dictionary::digest_of(Path::new(value))?,
+        _ if form.is_file() => {
+            files::digest_of_file(value.as_ref()).map_err(|e| crate::Error::in_file(value.as_ref(), e))?
+        }
         _ => value.into(),
     })
 }

@@ -5,6 +5,7 @@
 //! chains too, whose lines have relations.
 
 mod contexts;
+pub(crate) mod corpus;
 mod facts;
 mod format;
 mod generate;

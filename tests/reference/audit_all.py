@@ -26,6 +26,7 @@ from transformers import PretrainedConfig
 from transformers.utils import cached_file, logging
 
 from audit import audit
+from audit_features import write_dictionary
 from checkpoint import FAMILIES, TOKENIZER, make_fp8, old_spelling, write_small
 from oracle import Json
 
@@ -202,6 +203,33 @@ def span_commands(folder: Path, *_: str) -> list[str]:
     ]
 
 
+def feature_commands(folder: Path, *_: str) -> list[str]:
+    """Corpora, a dictionary and the Jacobian lens. The first three commands make files that the others use."""
+    (folder / "sentences.csv").write_text(
+        "sentence_good,sentence_bad\nThe cats are here.,The cats is here.\nK = egg,K egg\n"
+    )
+    (folder / "even.jsonl").write_text(OWN.replace("K =", "T = cat; K ="))
+    text, on = f"--text {folder}/text.txt", f"--adapter {folder}/0/adapter.safetensors"
+    lens, dictionary = f"--jacobian {folder}/1/lens.safetensors", f"--dictionary {folder}/dictionary"
+    return [
+        "train --layer 1 --max-depth 3 --steps 3 --batch 2 --lr 0.003 --kl 0 --no-eval",
+        f"jacobian {text} --n 2 --tokens 9 --skip 2 {on}",
+        f"lens --prompt 'K = egg; print' --track egg {lens} {on}",
+        f"relay --n 40 --depth 3 {lens} {on}",
+        f"score {text} --tokens 12 --heads 1.0 --mlps 2",
+        f"score --pairs {folder}/sentences.csv {dictionary} --features 1-9 {on}",
+        f"scan {text} --neurons 0.5,2.7 --top 2",
+        f"scan {text} --along {folder}/2/directions.safetensors --layers 1,3",
+        f"scan {text} {dictionary} --features 3,20 {on}",
+        f"record {text} --tokens 12 {dictionary} --features 3,20",
+        f"patch --pairs {folder}/even.csv {dictionary} --features 0-5",
+        f"patch --pairs {folder}/even.csv {dictionary} --features 0-9 --method gradient --check 2 --direction corrupt",
+        f"ablate --programs {folder}/even.jsonl {dictionary} --features 0-5",
+        f"reach --programs {folder}/even.jsonl {dictionary} --features 3,4 --strength 2",
+        f"generate --prompt 'K = egg; T =' --tokens 6 {dictionary} --features 0-30",
+    ]
+
+
 def results(
     binary: str, model: str, flags: str, folder: Path, listed: Callable[[Path, str, str], list[str]]
 ) -> list[Json]:
@@ -224,6 +252,7 @@ def results(
 
     for name, text in (("text.txt", TEXT), ("even.csv", EVEN), ("uneven.csv", UNEVEN), ("own.jsonl", OWN)):
         (folder / name).write_text(text)
+    write_dictionary(folder / "dictionary", config.get("text_config", config).get("hidden_size") or config["n_embd"], 2)
     (folder / "programs.jsonl").write_text(run("programs --max-depth 4 --n 4"))
     lines = [
         f"{command} {flags} --json --out {folder}/{number}"
@@ -235,6 +264,7 @@ def results(
 
 
 PARTS = {"instruments": commands, "adapters": adapter_commands, "hybrids": hybrid_commands, "spans": span_commands}
+PARTS["features"] = feature_commands
 
 
 def main() -> None:

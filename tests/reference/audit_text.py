@@ -11,11 +11,17 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
+from audit_features import Dictionary
 from audit_spans import projectors, removing
 from oracle import Adapter, Edit, Gaps, Json, Oracle, Point
 
 
 def steering(oracle: Oracle, result: Json) -> dict[Point, Edit]:
+    if "dictionary" in result:
+        steered = result.get("steered", {})
+        return Dictionary(oracle, result).edits(
+            steered.get("features") or result["zeroed_features"], steered.get("strength")
+        )
     if "removed" in result:
         onto = projectors(result["settings"]["remove"], result["removed"]["layer"] or 0, 0)[0]
         return {("resid", layer): removing(onto) for layer in range(oracle.layers + 1)}

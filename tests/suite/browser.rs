@@ -144,6 +144,44 @@ fn attention_can_be_browsed_by_prompt_head_and_token() {
 }
 
 #[test]
+fn a_units_top_contexts_are_shaded_by_their_activations() {
+    let desk = Desk::new();
+    desk.write("text.txt", "K = bear; print(K)\nT = <img src=x onerror=alert(1)> egg\nThe tide went out.");
+    let result = desk.json("scan --model @qwen3 --text text.txt --neurons 1.3 --out r");
+    let Some(mut browser) = Browser::open(&desk, "r/report.html") else { return };
+    let unit = &result["units"][0];
+    let excerpt = &unit["top"][0]["excerpt"];
+    let tokens = "[...document.querySelector('.shaded .text').querySelectorAll('span')]";
+    assert_eq!(browser.value(&format!("{tokens}.map(own => own.textContent)")), excerpt["tokens"]);
+
+    // Each token's opacity is its activation's size over the largest in any of the unit's contexts.
+    let largest = flat(&each(&each(&unit["top"], "excerpt"), "values")).into_iter().map(f32::abs).fold(0.0, f32::max);
+    let expected: Vec<f32> =
+        list(&excerpt["values"]).iter().map(|value| value.as_f64().unwrap_or(0.0).abs() as f32 / largest).collect();
+    let opacity = "own => Number(getComputedStyle(own).backgroundColor.match(/[\\d.]+/g)[3] ?? 1)";
+    assert_near(&flat(&browser.value(&format!("{tokens}.map({opacity})"))), &expected, 0.011);
+
+    let index = unit["top"][0]["position"].as_u64().unwrap() - excerpt["start"].as_u64().unwrap();
+    let place = browser.value(&format!(
+        "const own = {tokens}[{index}]; own.scrollIntoView({{block: 'center'}}); \
+         const box = own.getBoundingClientRect(); [box.x + box.width / 2, box.y + box.height / 2]"
+    ));
+    browser.call("Input.dispatchMouseEvent", json!({"type": "mouseMoved", "x": place[0], "y": place[1]}));
+    assert_eq!(
+        browser.value("document.getElementById('tip').textContent"),
+        format!("{:.3}", unit["top"][0]["activation"].as_f64().unwrap())
+    );
+    assert_eq!(
+        browser.value(
+            "document.querySelector('.bars').offsetHeight > 0 && document.querySelectorAll('.bars i').length > 5"
+        ),
+        true
+    );
+    assert_eq!(browser.value("document.querySelectorAll('.shaded img').length"), 0);
+    browser.assert_quiet();
+}
+
+#[test]
 fn markup_in_a_prompt_or_a_name_shows_as_text() {
     let (desk, markup) = (Desk::new(), "</script><img src=x onerror=alert(1)>");
     desk.copy("qwen3", "<b>m");

@@ -108,7 +108,7 @@ fn typed_settings_give_the_command_lines_result_in_a_folder_and_in_memory() {
     let typed = |line: &str| desk.json(&format!("{line} --model @qwen3 --pairs p.csv"));
 
     let mut settings = patch::Settings::default();
-    settings.site = vec![SiteKind::Head];
+    settings.site = vec![SiteKind::Head.into()];
     let in_memory = patch::run(&subject, &pairs, &settings).unwrap();
     assert_eq!(json!(in_memory.pooled()), typed("patch --site head --out patch")["pooled"]);
     let written = TokenizedPairs::new(&model, &[["K = bear", "K = egg", "bear", "egg"]], Uneven::Refuse).unwrap();

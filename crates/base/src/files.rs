@@ -1,7 +1,7 @@
 //! Reading users' files and writing ours.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -68,10 +68,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(&read(path)?).map_err(|e| e.at_file(path))
 }
 
+fn check_is_text(bytes: &[u8]) -> Result<()> {
+    NOT_TEXT.iter().find(|(start, _)| bytes.starts_with(start)).map_or(Ok(()), |(_, kind)| Err(input!("it is {kind}")))
+}
+
 fn decode(bytes: &[u8]) -> Result<String> {
-    if let Some((_, kind)) = NOT_TEXT.iter().find(|(start, _)| bytes.starts_with(start)) {
-        return Err(input!("it is {kind}"));
-    }
+    check_is_text(bytes)?;
     let zeros = |first: usize| bytes.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
     let (encoding, mark) = encoding_rs::Encoding::for_bom(bytes).unwrap_or_else(|| {
         let holds_utf8 = || bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
@@ -108,6 +110,31 @@ pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     hex(&Sha256::digest(bytes))
 }
 
+/// The [`digest`] of a file of any size.
+pub fn digest_of_file(path: &Path) -> std::io::Result<String> {
+    Ok(hex(&hash_of(std::fs::File::open(path)?)?.finalize()))
+}
+
+pub(crate) fn hash_of(mut bytes: impl Read) -> std::io::Result<Sha256> {
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
+    while let count @ 1.. = bytes.read(&mut buffer)? {
+        hasher.update(&buffer[..count]);
+    }
+    Ok(hasher)
+}
+
+/// Opens a text file of any size, in UTF-8 or with a byte order mark. Bytes that are not UTF-8 are passed on as they are.
+/// The reader's first buffer has the first 64 KB, so a caller can look at the header before reading it.
+pub fn open_text(path: &Path) -> Result<impl BufRead + use<>> {
+    let unreadable = |cause| Error::in_file(path, cause);
+    let mut file = BufReader::new(std::fs::File::open(path).map_err(unreadable)?);
+    check_is_text(file.fill_buf().map_err(unreadable)?).map_err(|e| e.at_file(path))?;
+    let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let mut start = Vec::new();
+    (&mut text).take(1 << 16).read_to_end(&mut start).map_err(unreadable)?;
+    Ok(std::io::Cursor::new(start).chain(BufReader::new(text)))
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -118,20 +145,27 @@ pub fn safetensors(
     tensors: Vec<(impl AsRef<str>, Vec<usize>, impl AsRef<[f32]>)>,
     metadata: &BTreeMap<String, String>,
 ) -> Vec<u8> {
-    let mut header = json!({ "__metadata__": metadata });
-    let mut end = 0;
-    for (name, shape, numbers) in &tensors {
-        let numbers = numbers.as_ref();
-        header[name.as_ref()] =
-            json!({ "dtype": "F32", "shape": shape, "data_offsets": [end, end + 4 * numbers.len()] });
-        end += 4 * numbers.len();
-    }
-    let mut header = header.to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let mut bytes = Vec::with_capacity(8 + header.len() + end);
-    bytes.extend((header.len() as u64).to_le_bytes().into_iter().chain(header));
+    let mut bytes = safetensors_header(tensors.iter().map(|(name, shape, _)| (name.as_ref(), &shape[..])), metadata);
+    bytes.reserve_exact(tensors.iter().map(|(_, _, numbers)| 4 * numbers.as_ref().len()).sum());
     for (_, _, numbers) in tensors {
         bytes.extend(numbers.as_ref().iter().flat_map(|x| x.to_le_bytes()));
     }
     bytes
+}
+
+/// All that comes before the numbers in a safetensors file of f32 tensors with these names and shapes, in this order.
+pub fn safetensors_header<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
+    metadata: &BTreeMap<String, String>,
+) -> Vec<u8> {
+    let mut header = json!({ "__metadata__": metadata });
+    let mut end = 0;
+    for (name, shape) in tensors {
+        let start = end;
+        end += 4 * shape.iter().product::<usize>();
+        header[name] = json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, end] });
+    }
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    (header.len() as u64).to_le_bytes().into_iter().chain(header).collect()
 }

@@ -4,6 +4,7 @@
 
 pub mod error;
 pub mod files;
+pub mod growing;
 pub mod message;
 pub mod progress;
 pub mod pytorch;

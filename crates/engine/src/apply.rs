@@ -24,10 +24,11 @@ pub(super) struct Editor<'a> {
 }
 
 /// The turns that were taken at a site, in order.
+#[derive(Clone)]
 pub(super) struct Applied(Vec<Turn>);
 
 /// Edits that are applied together, at most one to a row. Rows are numbered as in the site's tensor.
-#[derive(Default)]
+#[derive(Default, Clone)]
 struct Turn {
     whole_copies: Vec<Copy>,
     /// The copies of part of a row, each with the units (heads or neurons) that it copies.
@@ -36,12 +37,13 @@ struct Turn {
     functions: BTreeMap<u32, Function>,
 }
 
+#[derive(Clone)]
 struct Copy {
     target: u32,
     donor: u32,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 struct Function {
     targets: Vec<u32>,
     /// For an interchange, each target's donor row.

@@ -44,12 +44,14 @@ pub(super) enum FeedForward {
 }
 
 /// What a [`FeedForward`] needs for its backward pass.
+#[derive(Clone)]
 pub(super) enum FedForward {
     Dense(Preactivations),
     Sparse(Routed),
 }
 
 /// What the second half of a block needs for its backward pass.
+#[derive(Clone)]
 pub(super) struct Finished {
     heads: Tensor,
     /// The sublayers' outputs, if a norm followed.

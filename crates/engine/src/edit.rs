@@ -49,6 +49,8 @@ pub(super) struct Change {
     pub layers: Range<usize>,
     /// The edited positions, sorted. `None` means every position, including any that are added later.
     pub positions: Option<Vec<usize>>,
+    /// Whether a change at every position leaves out position 0.
+    pub spares_first: bool,
     pub action: Action,
 }
 
@@ -111,7 +113,7 @@ fn sorted(numbers: impl IntoIterator<Item = usize>) -> Vec<usize> {
 impl Edit {
     fn at(site: Site, positions: Option<Vec<usize>>, action: Action) -> Self {
         let layers = site.layer()..site.layer().saturating_add(1);
-        Self(Edited::Once(Arc::new(Change { kind: site.kind(), layers, positions, action })))
+        Self(Edited::Once(Arc::new(Change { kind: site.kind(), layers, positions, spares_first: false, action })))
     }
 
     /// Activation patching: overwrites the activation at some positions with the `donor` run's at the same positions.
@@ -215,7 +217,13 @@ impl Edit {
             keys.entry(query).or_default().insert(key);
         }
         let positions = Some(sorted(keys.keys().copied()));
-        let change = Change { kind: SiteKind::Pattern, layers: blocks, positions, action: Action::Cut(keys, mode) };
+        let change = Change {
+            kind: SiteKind::Pattern,
+            layers: blocks,
+            positions,
+            spares_first: false,
+            action: Action::Cut(keys, mode),
+        };
         Self(Edited::Once(Arc::new(change)))
     }
 
@@ -256,6 +264,17 @@ impl Edit {
         function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
         Self::at(site, None, Action::Map(Box::new(function), None))
+    }
+
+    /// As [`Edit::map_each`], but for position 0, whose activations are like no others.
+    #[doc(hidden)]
+    pub fn map_after_first(
+        site: Site,
+        function: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let (kind, layers, action) =
+            (site.kind(), site.layer()..site.layer() + 1, Action::Map(Box::new(function), None));
+        Self(Edited::Once(Arc::new(Change { kind, layers, positions: None, spares_first: true, action })))
     }
 
     /// As [`Edit::map`], or with no `positions` as [`Edit::map_each`], but gradients pass. `backward` is given the
@@ -299,7 +318,8 @@ impl Change {
     }
 
     pub fn touches(&self, position: usize) -> bool {
-        self.positions.as_ref().is_none_or(|positions| positions.binary_search(&position).is_ok())
+        let at_every_position = position > 0 || !self.spares_first;
+        self.positions.as_ref().map_or(at_every_position, |positions| positions.binary_search(&position).is_ok())
     }
 
     /// The width of the rows that the change acts on. A pattern's rows reach to the last edited position.

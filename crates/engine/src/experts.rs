@@ -37,6 +37,7 @@ pub(super) struct SharedExpert {
 }
 
 /// What a [`SharedExpert`] needs for its backward pass.
+#[derive(Clone)]
 struct Shared {
     kept: Preactivations,
     /// The expert's output before it is weighted.
@@ -46,6 +47,7 @@ struct Shared {
 }
 
 /// How the rows were routed to the experts, and all else that the backward pass needs.
+#[derive(Clone)]
 pub(super) struct Routed {
     /// `[rows, experts]`: the softmax that the weights are read from. If the family renormalises, it is over the chosen
     /// experts alone, and 0 elsewhere.
@@ -57,6 +59,7 @@ pub(super) struct Routed {
 }
 
 /// The rows that chose one expert, in rising order, and the weight that each gives it.
+#[derive(Clone)]
 struct Assignment {
     expert: usize,
     rows: Vec<u32>,

@@ -27,6 +27,13 @@ impl Model {
         Ok(Tensor::from_vec(self.finite(to_host(&logprobs)?)?, logprobs.shape(), &Device::Cpu)?)
     }
 
+    /// As [`Model::unembed`], but it gives only the logits of some tokens, which are the same for every row.
+    #[doc(hidden)]
+    pub fn logits_of(&self, stream: &Tensor, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+        let asked: Vec<Asked> = (0..stream.dim(0)? as u32).map(|row| Asked { slot: 0, row, tokens }).collect();
+        self.chosen_logits(&stream.contiguous()?.to_device(self.backend().device())?, &asked)
+    }
+
     /// The logits of a residual stream, in f32. The final norm's output stays in the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
         let backend = self.backend();
@@ -64,7 +71,13 @@ impl Model {
     /// How many rows' logits may exist at once, with a few temporaries of their size.
     #[doc(hidden)]
     pub fn head_rows(&self) -> usize {
-        (self.budget.scratch / (4 * 6 * self.architecture().vocabulary)).max(1)
+        self.rows_of_width(self.architecture().vocabulary)
+    }
+
+    /// How many rows of `width` numbers may exist at once, with a few temporaries of their size.
+    #[doc(hidden)]
+    pub fn rows_of_width(&self, width: usize) -> usize {
+        (self.budget.scratch / (4 * 6 * width)).max(1)
     }
 
     /// The requested rows of `stream`, in f32.
@@ -108,7 +121,9 @@ impl Model {
         Ok(found)
     }
 
-    pub(super) fn head_row(&self, token: u32) -> Result<Vec<f32>> {
+    /// A token's row of the output head.
+    #[doc(hidden)]
+    pub fn head_row(&self, token: u32) -> Result<Vec<f32>> {
         match &self.weights.head {
             Weight::Loaded(head) => to_host(&head.get(token as usize)?),
             Weight::Mapped(head) => {

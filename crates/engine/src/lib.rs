@@ -23,6 +23,7 @@ mod generate;
 mod gradient;
 mod gram;
 mod head;
+mod jacobian;
 mod layout;
 mod linear;
 mod loss;

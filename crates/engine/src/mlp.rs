@@ -23,6 +23,7 @@ pub(super) struct Mlp {
 }
 
 /// The outputs `[rows, neurons]` of the first two projections, which is all that the backward pass needs.
+#[derive(Clone)]
 pub(super) struct Preactivations {
     gate: Tensor,
     up: Option<Tensor>,

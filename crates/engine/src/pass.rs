@@ -45,12 +45,14 @@ struct Stream<'a> {
 }
 
 /// What a backward pass needs of the forward one.
+#[derive(Clone)]
 pub(super) struct Tape {
     /// The lowest block that keeps its activations. Lower blocks keep only their input, and are recomputed.
     first_kept: usize,
     pub layers: Vec<LayerTape>,
 }
 
+#[derive(Clone)]
 pub(super) struct LayerTape {
     pub layer: usize,
     /// How the layer's rows were picked from those below, unless they are the same.
@@ -61,12 +63,14 @@ pub(super) struct LayerTape {
     pub block: Option<BlockTape>,
 }
 
+#[derive(Clone)]
 pub(super) struct Picked {
     pub rows: Vec<u32>,
     /// How many rows there were to pick from.
     pub of: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct BlockTape {
     pub input: Tensor,
     pub attention: Arc<Attention>,
@@ -74,6 +78,7 @@ pub(super) struct BlockTape {
 }
 
 /// All that a block's backward pass needs besides its input.
+#[derive(Clone)]
 pub(super) struct Activations {
     pub prepared: Prepared,
     /// The weighted sums of the values, before any output gate.

@@ -35,9 +35,11 @@ pub(super) struct Patterns<'a> {
 }
 
 /// The attention weights of the edited queries and their donors, by the query's row in the block's output.
+#[derive(Clone)]
 pub(super) struct EditedWeights(BTreeMap<u32, Vec<HeadWeights>>);
 
 /// One head's attention weights from one query, on positions 0 to the query's.
+#[derive(Clone)]
 struct HeadWeights {
     /// The weights that the kernel computes, or `None` once an edit has overwritten them.
     own: Option<Vec<f32>>,

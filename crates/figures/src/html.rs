@@ -56,6 +56,54 @@ pub struct BrowsedHead {
     pub is_signed: bool,
 }
 
+/// Some texts whose tokens are shaded by a value each.
+#[derive(Serialize)]
+pub struct Shaded {
+    pub title: String,
+    pub notes: Vec<String>,
+    /// A histogram of the values, if there is one.
+    pub bars: Vec<Bar>,
+    pub texts: Vec<ShadedText>,
+}
+
+#[derive(Serialize)]
+pub struct Bar {
+    pub label: String,
+    /// The bar's height, from 0 to 1.
+    pub height: f64,
+    pub is_negative: bool,
+}
+
+#[derive(Serialize)]
+pub struct ShadedText {
+    label: String,
+    tokens: Vec<ShadedToken>,
+}
+
+#[derive(Serialize)]
+struct ShadedToken {
+    text: String,
+    value: String,
+    /// The value's size as a share of the strongest shade's, from 0 to 1.
+    shade: f64,
+    is_negative: bool,
+}
+
+impl ShadedText {
+    /// A value of size `full` or more gets the strongest shade.
+    pub fn new<'a>(label: &str, tokens: impl IntoIterator<Item = (&'a String, Option<f32>)>, full: f32) -> Self {
+        let shade =
+            |value: f32| f64::from((100.0 * value.abs() / full.max(f32::MIN_POSITIVE)).min(100.0).round()) / 100.0;
+        let token = |(text, value): (&String, Option<f32>)| ShadedToken {
+            text: plain(&text.replace('\n', "↵")),
+            value: value.map_or("not measured".into(), |value| format!("{value:.3}")),
+            shade: value.map_or(0.0, shade),
+            is_negative: value.is_some_and(|value| value < 0.0),
+        };
+        Self { label: label.into(), tokens: tokens.into_iter().map(token).collect() }
+    }
+}
+
 fn table(table: &Table) -> Value {
     let columns = table.columns();
     let cells = |text: &dyn Fn(usize) -> String| {
@@ -84,6 +132,7 @@ pub fn render(pages: &[Page]) -> Result<String> {
             tables => page.tables.iter().filter(|table| !table.rows.is_empty()).map(table).collect::<Vec<_>>(),
             explorer => page.explorer,
             browsed => page.browsed,
+            shaded => page.shaded,
             next => page.next,
             origin => page.origin,
         }

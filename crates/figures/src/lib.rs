@@ -10,7 +10,7 @@ mod text;
 use chainprobe_base::{Error, Result, error, mean};
 
 pub use figure::{Chart, Figure, Heatmap, Link, Mark, Network, Node, Panel, Point, Rule, Scale, Series, Style, Ticks};
-pub use html::{BrowsedHead, BrowsedPrompt, Explorer, Line, Side};
+pub use html::{Bar, BrowsedHead, BrowsedPrompt, Explorer, Line, Shaded, ShadedText, Side};
 pub use table::{Cell, Shown, Table};
 pub use text::{brief, counted, listed, of_value, percent, plain, shell_word, shortened, visible};
 
@@ -35,6 +35,7 @@ pub struct Page {
     pub tables: Vec<Table>,
     pub explorer: Option<Explorer>,
     pub browsed: Vec<BrowsedPrompt>,
+    pub shaded: Vec<Shaded>,
     /// The command that made the result, and where it ran.
     pub origin: Option<(String, String)>,
 }

@@ -8,13 +8,13 @@ use crate::checkpoint::Architecture;
 use crate::engine::{Edit, Site, SiteKind};
 use crate::error::{require, set_to, setting};
 use crate::random::Random;
-use crate::settings::Heads;
+use crate::settings::{Heads, List, Neurons};
 
 /// A block, and a head or a neuron of it.
 type Unit = (usize, usize);
 
 /// Heads, MLPs and neurons that are ablated together. Each list is sorted.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parts {
     pub heads: Vec<Unit>,
@@ -27,19 +27,29 @@ impl Parts {
         self.heads.is_empty() && self.mlps.is_empty() && self.neurons.is_empty()
     }
 
+    /// The parts that the settings of these names give.
+    pub(crate) fn named(
+        heads: &Option<Heads>,
+        mlps: &Option<List>,
+        neurons: &Option<Neurons>,
+        shape: &Architecture,
+    ) -> Result<Self> {
+        let named = Self {
+            heads: heads.clone().map_or(Vec::new(), |heads| heads.0),
+            mlps: mlps.clone().map_or(Vec::new(), |mlps| mlps.0),
+            neurons: neurons.clone().map_or(Vec::new(), |neurons| neurons.0),
+        };
+        check_units("heads", SiteKind::Head, &named.heads, shape)?;
+        check_units("neurons", SiteKind::Neuron, &named.neurons, shape)?;
+        named.mlps.iter().try_for_each(|&block| Site::Mlp(block).check(shape).map_err(|e| e.at(setting("mlps"))))?;
+        Ok(named)
+    }
+
     /// The parts that the settings name, if any, and then the random controls.
     pub(super) fn with_controls(settings: &Settings, shape: &Architecture) -> Result<Vec<Self>> {
-        let heads = |heads: &Option<Heads>| heads.clone().map_or(Vec::new(), |heads| heads.0);
-        let spare = heads(&settings.spare);
-        let chosen = Self {
-            heads: heads(&settings.heads),
-            mlps: settings.mlps.clone().map_or(Vec::new(), |mlps| mlps.0),
-            neurons: settings.neurons.clone().map_or(Vec::new(), |neurons| neurons.0),
-        };
-        check_units("heads", SiteKind::Head, &chosen.heads, shape)?;
+        let chosen = Self::named(&settings.heads, &settings.mlps, &settings.neurons, shape)?;
+        let spare = settings.spare.clone().map_or(Vec::new(), |heads| heads.0);
         check_units("spare", SiteKind::Head, &spare, shape)?;
-        check_units("neurons", SiteKind::Neuron, &chosen.neurons, shape)?;
-        chosen.mlps.iter().try_for_each(|&block| Site::Mlp(block).check(shape).map_err(|e| e.at(setting("mlps"))))?;
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
@@ -72,7 +82,7 @@ impl Parts {
         sites
     }
 
-    pub(super) fn zeroing(&self) -> Vec<Edit> {
+    pub(crate) fn zeroing(&self) -> Vec<Edit> {
         self.by_site().into_iter().map(|(site, units)| Edit::zero_units(site, units)).collect()
     }
 }

@@ -2,15 +2,15 @@
 
 use super::on_pairs::{self, With};
 use super::{Ablated, Edges, Parts, Verdict, knockout, page, pairs_page, run};
-use crate::error::{message, require, set_to, setting, switch};
+use crate::error::{input, message, require, set_to, setting, switch};
 use crate::experiments::cost::PROMPT_TOKENS;
 use crate::experiments::directions::Directions;
 use crate::experiments::pairs::{PairVerdict, TokenizedPairs, Uneven};
 use crate::experiments::prelude::*;
-use crate::experiments::setup::{ProgramSettings, Sample};
-use crate::experiments::{MarginKind, edited, reach};
-use crate::settings::{Band, DirectionFile, Heads, List, Neurons, TableFile, choices, distinct};
-use crate::tasks::{Order, SpanList, user};
+use crate::experiments::setup::{JobBuilder, ProgramSettings, Sample};
+use crate::experiments::{DictionarySettings, MarginKind, edited, reach};
+use crate::settings::{Band, DirectionFile, Heads, List, Neurons, TableFile, changed, choices, distinct};
+use crate::tasks::{Order, Program, SpanList, user};
 
 pub(crate) const USUAL: Sample = Sample { chains: 2, order: Order::Level, depths: &[2, 3, 4], n: 100 };
 
@@ -34,10 +34,14 @@ const PARTS: &[&str] = &["heads", "mlps", "neurons"];
 const NOT_OF_SPANS: &[&str] =
     &["edges", "heads", "mlps", "neurons", "along", "metric", "uneven", "chains", "order", "format", "shots", "roots"];
 
+/// The settings that the zeroing of features does not read.
+const NOT_OF_FEATURES: &[&str] =
+    &["edges", "heads", "mlps", "neurons", "along", "from", "layers", "scan", "no_renormalize", "metric", "uneven"];
+
 choices!(Edges where not Edges::None, With);
 
 settings! {
-    /// Ablation and attention knockout: does the answer need these attention edges, heads, MLPs or neurons?
+    /// Ablation and attention knockout: does the answer need these attention edges, heads, MLPs, neurons or features?
     #[help(format!(
         "By default: {USUAL}.\n\n\
          Example:\n  chainprobe ablate --model smollm2-135m --edges parent,query --layers 10:21 --depths 2 --n 50"
@@ -68,6 +72,8 @@ settings! {
         pub mlps: Option<List>,
         /// Ablate these neurons, together with any heads and MLPs, each as block.neuron: 3.100,5.7
         pub neurons: Option<Neurons>,
+        #[rules(reword("features", "Zero these features of the dictionary, beside others that are as active: 5,17"))]
+        pub dictionary: DictionarySettings,
         /// How many random sets of other parts to ablate, as controls
         #[rules(within(0, 100), needs(PARTS))]
         pub controls: usize = 3,
@@ -75,7 +81,7 @@ settings! {
         #[rules(needs(&["heads"]))]
         pub spare: Option<Heads>,
         /// Ablate on the clean prompts of this file of pairs, instead of on synthetic programs
-        #[rules(needs(&["heads", "mlps", "neurons", "from"]), excludes(&ABOUT_PROGRAMS[3..]))]
+        #[rules(needs(&["heads", "mlps", "neurons", "from", "features"]), excludes(&ABOUT_PROGRAMS[3..]))]
         pub pairs: Option<TableFile>,
         /// What replaces an ablated activation: zero, mean or resample ablation
         #[rules(needs(PARTS))]
@@ -101,6 +107,9 @@ impl Experiment for Settings {
     type Verdict = Verdict;
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        if self.dictionary.dictionary.is_some() {
+            return self.of_features(caller);
+        }
         if let (Some(from), Some(to)) = (self.from.clone(), self.to.clone()) {
             return knockout::prepare(self, from, to, caller);
         }
@@ -198,12 +207,26 @@ impl Settings {
         self.source.keep_in_order(&USUAL);
         let sampled = self.source.sample(&session.checkpoint, seed, &mut self.depths, &USUAL)?;
         let plan = edited::Plan::at_each_layer(&directions, &layers, &sampled.programs, shape, seed)?;
-        session.job(&self)?.measuring(&sampled)?.sampling()?.noting(plan.notes()).with_work(move |workspace| {
-            let subject = &session.subject(workspace)?;
-            let has_choice = plan.programs.values.iter().all(|program| program.candidates.len() > 1);
-            let metric = if has_choice { reach::Metric::Choice } else { reach::Metric::Exact };
-            Product::of(&plan.run_choices(subject, workspace, metric)?)
-        })
+        scoring(plan, session.job(&self)?.measuring(&sampled)?)
+    }
+
+    fn of_features(mut self, caller: &Caller) -> Result<Job> {
+        if let Some(other) = changed(&self).iter().find(|name| NOT_OF_FEATURES.contains(name)) {
+            return Err(input!("{} cannot be given with {}", setting(other), setting("dictionary")));
+        }
+        let session = Session::measuring(caller, &mut self.measuring)?;
+        let features = self.dictionary.read(&session)?.ok_or_else(|| input!("no dictionary is named"))?;
+        let (programs, job) = if let Some(path) = &self.pairs {
+            let programs = user::pairs(path.as_ref(), &self.source.table.columns())?.try_map(knockout::clean_side)?;
+            let prompts: Vec<_> = programs.values.iter().map(Program::asked).collect();
+            let job = session.job(&self)?.depends("pairs", &programs.values)?.reading(&prompts)?;
+            (programs, job)
+        } else {
+            self.source.keep_in_order(&USUAL);
+            let sampled = self.source.sample(&session.checkpoint, session.seed, &mut self.depths, &USUAL)?;
+            (sampled.programs.clone(), session.job(&self)?.measuring(&sampled)?)
+        };
+        scoring(edited::Plan::of_features(features, None, &programs, session.seed)?, job)
     }
 
     fn on_pairs(mut self, path: &TableFile, caller: &Caller) -> Result<Job> {
@@ -230,4 +253,14 @@ impl Settings {
             Product::of(&on_pairs::run(subject, given, &sets, self.with, self.metric)?)
         })
     }
+}
+
+/// A job that scores a plan's programs under its edits.
+fn scoring(plan: edited::Plan, job: JobBuilder<Session>) -> Result<Job> {
+    let session = job.model.clone();
+    plan.in_job(job)?.with_work(move |workspace| {
+        let has_choice = plan.programs.values.iter().all(|program| program.candidates.len() > 1);
+        let metric = if has_choice { reach::Metric::Choice } else { reach::Metric::Exact };
+        Product::of(&plan.run_choices(&session.subject(workspace)?, workspace, metric)?)
+    })
 }

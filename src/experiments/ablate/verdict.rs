@@ -16,7 +16,7 @@ use crate::stats::{Estimate, FEW, mean};
 pub enum Ablated {
     /// The outcome when the settings `from` and `to` are given.
     Knockout(knockout::Outcome),
-    /// The outcome when the setting `along` is given.
+    /// The outcome when the setting `along` or `features` is given.
     Along(Edited),
     /// The outcome when the setting `pairs` is given.
     OnPairs(on_pairs::Outcome),

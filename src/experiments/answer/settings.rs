@@ -54,7 +54,7 @@ impl Experiment for Settings {
             .map(|plan| Quiz::new(&session.checkpoint, &plan.programs, self.tokens, self.matching))
             .transpose()?;
         let job = session.job(&self)?.measuring(&sampled)?.corrected_by(2)?;
-        let job = if let Some(plan) = &plan { job.sampling()?.noting(plan.notes()) } else { job };
+        let job = if let Some(plan) = &plan { plan.in_job(job)? } else { job };
         job.noting(session.checkpoint.end_tokens_note()).with_work(move |workspace| {
             let subject = &session.subject(workspace)?;
             let unedited = run(subject, &quiz, seed)?;

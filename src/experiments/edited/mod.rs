@@ -3,6 +3,7 @@
 //! Each edit has a control along random directions, and the strongest has several, since one draw may do little by luck. An edit can also hurt a score by wrecking the model, so each has its
 //! perplexity on plain text too.
 
+mod features;
 pub(crate) mod page;
 mod settings;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::reach::{self, Metric};
 use super::setup::Workspace;
+use super::units::Features;
 use super::{Headline, Item, Subject, passages};
 use crate::Result;
 use crate::engine::Edit;
@@ -19,6 +21,7 @@ use crate::stats::{Estimate, FEW, argmax, mean, mean_with_interval, paired_diffe
 use crate::tasks::Program;
 use crate::tasks::table::Rows;
 
+pub use features::Zeroed;
 pub use settings::EditSettings;
 
 /// The length and number of the passages that perplexity is measured on. Every edit runs them all.
@@ -47,6 +50,12 @@ pub struct Edited {
     /// For the strongest edit, the size of the change along each of several draws of random directions. With two
     /// answers it is the larger of theirs.
     pub random_sizes: Vec<f64>,
+    /// The dictionary's features that the edits are of, if any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<usize>,
+    /// If features are zeroed, how active they and their controls are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zeroed: Option<Zeroed>,
 }
 
 /// What an edit does with its directions.
@@ -59,6 +68,8 @@ pub enum Kind {
     Remove,
     /// It removes them at its layer alone.
     Along,
+    /// It zeroes features of a dictionary. Its controls are other features.
+    Zero,
 }
 
 /// One edit, beside its control.
@@ -116,8 +127,11 @@ pub(crate) struct Plan {
     steps: Vec<Step>,
     /// The programs that are scored.
     pub programs: Rows<Program>,
+    features: Option<Features>,
+    seed: u64,
 }
 
+#[derive(Clone)]
 struct Step {
     layer: Option<usize>,
     strength: Option<f64>,
@@ -173,9 +187,14 @@ impl Plan {
                 Ok(Scored { accuracy, score, perplexity, items })
             })
         };
+        let (steps, zeroed) = match self.features.as_ref().filter(|_| self.kind == Kind::Zero) {
+            Some(features) => features::zeroing(subject, features, &self.programs.values, self.seed)
+                .map(|(step, zeroed)| (vec![step], Some(zeroed)))?,
+            None => (self.steps.clone(), None),
+        };
         let unedited = scored("unedited".into(), &[])?;
         let mut conditions = Vec::new();
-        for (index, Step { layer, strength, own, random }) in self.steps.iter().enumerate() {
+        for (index, Step { layer, strength, own, random }) in steps.iter().enumerate() {
             let own = scored(format!("edit {index}"), own)?;
             let random = scored(format!("control {index}"), &random[0])?;
             let right = |side: &Scored| side.items.iter().map(|item| item.0).collect::<Vec<_>>();
@@ -204,7 +223,7 @@ impl Plan {
         let [accuracy_name, score_name] = names.map(String::from);
         let strongest = strongest(&conditions, &unedited);
         let mut random_sizes = Vec::new();
-        for (draw, edits) in self.steps[strongest].random.iter().enumerate() {
+        for (draw, edits) in steps[strongest].random.iter().enumerate() {
             let items = match draw {
                 0 => conditions[strongest].random.items.clone(),
                 _ => subject.once(&format!("further control {draw}"), || {
@@ -214,7 +233,18 @@ impl Plan {
             random_sizes.push(self.size_of_change(&items, &unedited));
         }
         let rows = self.programs.numbers();
-        Ok(Edited { kind: self.kind, accuracy_name, score_name, rows, unedited, conditions, random_sizes })
+        let features = self.features.as_ref().and_then(|features| features.chosen.clone()).unwrap_or_default();
+        Ok(Edited {
+            kind: self.kind,
+            accuracy_name,
+            score_name,
+            rows,
+            unedited,
+            conditions,
+            random_sizes,
+            features,
+            zeroed,
+        })
     }
 
     /// The size of the mean change in the finer score, or with two answers the larger of theirs.
@@ -285,7 +315,7 @@ impl Edited {
         let change = Headline::of(&format!("largest change in {}", self.score_name), own.largest());
         let answer = own.most_moved().map_or(String::new(), |own| format!(", where the answer is {:?}", own.answer));
         let change = change
-            .remarking(Some(page::place(self.kind, own) + &answer))
+            .remarking(Some(page::place(self, own) + &answer))
             .noting(!verdict.is_clear, "not clearly beyond its controls");
         vec![
             change.if_few(verdict.are_few),

@@ -1,29 +1,45 @@
 //! The sentence, table and figures of a task that is scored under edits.
 
 use super::{Condition, Edited, Kind, OfAnswer, Verdict};
+use crate::experiments::units::named_features;
 use crate::figures::{
     Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, brief, counted, percent, row, visible,
 };
 use crate::saved::Saved;
 use crate::settings::distinct;
-use crate::stats::{Estimate, FEW};
+use crate::stats::{Estimate, FEW, mean};
 
 /// What a condition does, to follow "the most, by".
-pub(super) fn place(kind: Kind, own: &Condition) -> String {
+pub(super) fn place(Edited { kind, features, .. }: &Edited, own: &Condition) -> String {
     match (kind, own.layer) {
         (Kind::Steer, layer) => {
-            format!("steering at layer {} with strength {}", layer.unwrap_or(0), brief(own.strength.unwrap_or(0.0)))
+            let along =
+                if features.is_empty() { String::new() } else { format!(" along {}", named_features(features)) };
+            format!(
+                "steering{along} at layer {} with strength {}",
+                layer.unwrap_or(0),
+                brief(own.strength.unwrap_or(0.0))
+            )
         }
+        (Kind::Zero, _) => format!("zeroing {}", named_features(features)),
         (Kind::Along, layer) => format!("removing the directions at layer {}", layer.unwrap_or(0)),
         (Kind::Remove, Some(layer)) => format!("removing layer {layer}'s directions at every layer"),
         (Kind::Remove, None) => "removing the directions at every layer".into(),
     }
 }
 
+impl Kind {
+    /// What the controls are.
+    fn controls(self) -> &'static str {
+        if self == Self::Zero { "other features" } else { "random directions" }
+    }
+}
+
 fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
     let Edited { kind, accuracy_name, score_name, unedited, conditions, .. } = edited;
     let condition @ Condition { own, random, change, .. } = conditions.get(verdict.strongest)?;
-    let doubt = if verdict.is_clear { "" } else { "This is not clearly more than random directions do. " };
+    let controls = kind.controls();
+    let doubt = if verdict.is_clear { String::new() } else { format!("This is not clearly more than {controls} do. ") };
     let interval = if own.items.len() > 1 {
         format!(" (95% interval {:+.2} to {:+.2})", change.low, change.high)
     } else {
@@ -44,11 +60,11 @@ fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
         _ => String::new(),
     };
     Some(format!(
-        "{doubt}In {}, over {}, {}{toward} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along random directions. It takes {accuracy_name} \
+        "{doubt}In {}, over {}, {}{toward} changes the mean {score_name} by {:+.2}{interval}, against {:+.2} along {controls}. It takes {accuracy_name} \
          from {} to {}, and perplexity from {:.1} to {:.1}.{by_answer}",
         saved.subject(),
         counted(own.items.len(), "prompt"),
-        place(*kind, condition),
+        place(edited, condition),
         change.value,
         random.score - unedited.score,
         percent(unedited.accuracy),
@@ -98,7 +114,9 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
             counted(conditions.len(), "edit")
         ));
     }
-    if *kind != Kind::Steer && conditions.get(verdict.strongest).is_some_and(Condition::favours_one_answer) {
+    if matches!(kind, Kind::Remove | Kind::Along)
+        && conditions.get(verdict.strongest).is_some_and(Condition::favours_one_answer)
+    {
         cautions.push(
             "The edit helps one answer and hurts the other. Removal sets a coordinate to 0, and where that is far from its \
              usual value it acts as steering does."
@@ -109,11 +127,19 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
     let has_two_answers = conditions.iter().any(|own| !own.by_answer.is_empty());
     let ranked = if has_two_answers { ", by the answer that moves more" } else { "" };
     let controls = format!(
-        "Of {} of random directions for that edit, the strongest moves the {score_name} by {:.2}.",
+        "Of {} of {} for that edit, the strongest moves the {score_name} by {:.2}.",
         counted(edited.random_sizes.len(), "draw"),
+        kind.controls(),
         edited.largest_random()
     );
     let mut notes = vec![controls, "Perplexity is on passages sampled from the frozen model.".into()];
+    notes.extend(edited.zeroed.as_ref().map(|zeroed| {
+        format!(
+            "The controls are about as active on these prompts as can be found: their mean activation is {}, against {}.",
+            brief(mean(zeroed.control_activations.iter().copied())),
+            brief(zeroed.mean_activations.iter().sum())
+        )
+    }));
     notes.extend((conditions.len() > 1).then(|| {
         format!("That is the strongest of several edits{ranked}, and its interval does not allow for the choice.")
     }));
@@ -158,7 +184,11 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
     let of_text = |own: &Condition, is_random: bool| {
         ((if is_random { &own.random } else { &own.own }.perplexity / unedited.perplexity).ln(), None)
     };
-    let name = if *kind == Kind::Steer { "Steering" } else { "Removing directions" };
+    let name = match kind {
+        Kind::Steer => "Steering",
+        Kind::Remove | Kind::Along => "Removing directions",
+        Kind::Zero => "Zeroing features",
+    };
     let title = format!("{name} in {}", saved.subject());
     let figures = vec![
         Figure::new(

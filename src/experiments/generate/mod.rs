@@ -13,8 +13,8 @@ use super::Subject;
 use crate::Result;
 use crate::checkpoint::Prompt;
 use crate::engine::{Decoding, Edit};
-use steering::Edits;
 
+pub(crate) use steering::{Edits, in_words};
 pub use steering::{Removed, Steered, SteeringSettings};
 
 pub use settings::Settings;
@@ -38,6 +38,9 @@ pub struct Outcome {
     /// What was removed from the residual stream, if anything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub removed: Option<Removed>,
+    /// The dictionary's features that were zeroed, if any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub zeroed_features: Vec<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -118,13 +121,14 @@ struct Generation {
 
 impl Generation {
     fn run(&self, subject: &Subject) -> Result<Outcome> {
-        let Edits { all: edits, steered, removed, .. } = &self.edits;
-        let is_edited = steered.is_some() || removed.is_some() || !subject.is_frozen();
+        let Edits { all: edits, steered, removed, zeroed, .. } = &self.edits;
+        let is_edited = steered.is_some() || !edits.is_empty() || !subject.is_frozen();
         Ok(Outcome {
             outputs: self.outputs(subject, "Writing", edits)?,
             frozen: is_edited.then(|| self.outputs(&subject.frozen(), "Writing, frozen", &[])).transpose()?,
             steered: steered.clone(),
             removed: removed.clone(),
+            zeroed_features: zeroed.clone(),
         })
     }
 

@@ -1,30 +1,16 @@
 //! The page of `generate`.
 
-use super::{Outcome, Output, Removed, Settings, Steered};
-use crate::figures::{Page, Shown, Table, brief, counted, listed, row, shortened};
+use super::{Outcome, Output, Settings, in_words};
+use crate::figures::{Page, Shown, Table, brief, counted, row, shortened};
 use crate::saved::Saved;
 
 /// How many prompts the terminal shows.
 const SHOWN: usize = 4;
 
-fn steering(Steered { layers, strength, toward }: &Steered) -> String {
-    let toward = toward.as_ref().map_or(String::new(), |class| format!(" toward {class:?}"));
-    let layers = if layers.is_empty() {
-        "no layer".into()
-    } else {
-        format!("layer {}", listed(layers.iter().map(usize::to_string)))
-    };
-    format!(", steered{toward} at {layers} with strength {strength},")
-}
-
 pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Page {
-    let Outcome { outputs, frozen, steered, removed } = outcome;
-    let without = |own: &Removed| {
-        let of_layer = own.layer.map_or(String::new(), |layer| format!(" of layer {layer}"));
-        format!(", with {}{of_layer} removed at every layer,", counted(own.rank, "direction"))
-    };
-    let edited = steered.as_ref().map(steering).or(removed.as_ref().map(without));
-    let subject = saved.subject() + &edited.unwrap_or_default();
+    let Outcome { outputs, frozen, steered, removed, zeroed_features } = outcome;
+    let edited = in_words(steered.as_ref(), removed.as_ref(), zeroed_features);
+    let subject = saved.subject() + &edited.map_or(String::new(), |edited| format!(", {edited},"));
     let temperature = settings.temperature;
     let how = if temperature == 0.0 { "greedily".into() } else { format!("at temperature {}", brief(temperature)) };
     let tokens = counted(outputs.iter().map(|output| output.token_ids.len()).sum(), "token");

@@ -64,7 +64,7 @@ impl Experiment for Settings {
             job = job.unseeded()?;
         }
         let job = job.noting(prompts.notes).noting(checkpoint.end_tokens_note()).noting(edits.note.clone());
-        let job = job.reading(&prompts.values)?;
+        let job = job.with_dictionary(edits.dictionary.as_ref())?.reading(&prompts.values)?;
         let generation = Generation { prompts: prompts.values, ids: ids.values, edits, decoding };
         job.on_subject(move |subject| Product::of(&generation.run(subject)?))
     }

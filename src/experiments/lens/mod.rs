@@ -1,4 +1,5 @@
-//! The logit lens: the final norm and the unembedding, applied to the residual stream at every layer.
+//! The logit lens: the final norm and the unembedding, applied to the residual stream at every layer. The Jacobian
+//! lens first multiplies the stream by that layer's J.
 
 mod page;
 mod settings;
@@ -6,6 +7,7 @@ mod settings;
 use serde::{Deserialize, Serialize};
 
 use super::Subject;
+use super::jacobian::JacobianLens;
 use crate::Result;
 use crate::checkpoint::{Conversation, Prompt};
 use crate::engine::{Site, Tensor};
@@ -27,7 +29,8 @@ pub struct Outcome {
     pub(crate) conversation: Conversation,
     /// The prompt's token ids.
     pub token_ids: Vec<u32>,
-    /// The likeliest next tokens at layers 0 to N, after the prompt's last token.
+    /// The likeliest next tokens at layers 0 to N, after the prompt's last token. A Jacobian lens may lack some layers, and
+    /// the other lists by layer then lack the same ones.
     pub layers: Vec<Layer>,
     /// The lens at each position that was asked for.
     #[serde(default)]
@@ -97,6 +100,11 @@ pub struct Verdict {
 }
 
 impl Outcome {
+    /// The layer at an index of the lists by layer.
+    fn layer_at(&self, index: usize) -> usize {
+        self.layers.get(index).map_or(index, |own| own.layer)
+    }
+
     /// The likeliest token at the output.
     fn answer(&self) -> Option<&Guess> {
         self.layers.last()?.top.first()
@@ -105,13 +113,17 @@ impl Outcome {
     fn settled_layer(&self) -> Option<usize> {
         let answer = self.answer()?;
         let differs = |layer: &Layer| layer.top.first().is_none_or(|guess| guess.id != answer.id);
-        Some(self.layers.iter().rposition(differs).map_or(0, |layer| layer + 1))
+        Some(self.layers.get(self.layers.iter().rposition(differs).map_or(0, |index| index + 1))?.layer)
     }
 }
 
-/// The likeliest next tokens at each layer, by the settings `prompt`, `top`, `positions` and `track`.
+/// The likeliest next tokens at each layer, by the settings `prompt`, `top`, `positions`, `track` and `jacobian`.
 pub fn run(subject: &Subject, settings: &Settings) -> Result<Outcome> {
-    subject.accept(settings, "prompt top positions track")?;
+    subject.accept(settings, "prompt top positions track jacobian")?;
+    read_through(settings.jacobian_lens(subject.shape())?.as_ref(), subject, settings)
+}
+
+fn read_through(lens: Option<&JacobianLens>, subject: &Subject, settings: &Settings) -> Result<Outcome> {
     let model = subject.model;
     let shape = subject.shape();
     let tokenizer = subject.tokenizer();
@@ -138,17 +150,22 @@ pub fn run(subject: &Subject, settings: &Settings) -> Result<Outcome> {
 
     let mut batch = model.batch();
     let run = subject.prompt(&mut batch, &token_ids)?;
-    let reads = (0..=shape.layers).map(|layer| batch.record(run, Site::Resid(layer), read_at.iter().copied()));
+    let numbers = lens.map_or((0..=shape.layers).collect(), JacobianLens::layers);
+    let reads = numbers.iter().map(|&layer| batch.record(run, Site::Resid(layer), read_at.iter().copied()));
     let reads = reads.collect::<Result<Vec<_>>>()?;
     subject.progress.begin("Reading each layer");
     let results = subject.run(&batch)?;
-    let streams = reads.into_iter().map(|read| results.get(read)).collect::<Result<Vec<_>>>()?;
+    let carried = |(&layer, read): (&usize, _)| {
+        let stream: &Tensor = results.get(read)?;
+        Ok(lens.map_or(Ok(None), |lens| lens.carry(layer, stream))?.unwrap_or(stream.clone()))
+    };
+    let streams = numbers.iter().zip(reads).map(carried).collect::<Result<Vec<_>>>()?;
     let streams = Tensor::stack(&streams, 1)?; // [position, layer, width]
 
     let last = readings(subject, &streams.get(asked.len())?, top, None)?;
-    let layers = last.into_iter().enumerate().map(|(layer, reading)| Layer { layer, top: reading.top }).collect();
+    let layers = numbers.iter().zip(last).map(|(&layer, reading)| Layer { layer, top: reading.top }).collect();
     let all = readings(subject, &streams.narrow(0, 0, asked.len())?.flatten_to(1)?, 1, track)?;
-    let by_position = || all.chunks(shape.layers + 1);
+    let by_position = || all.chunks(numbers.len());
     let position = |(&position, readings): (&usize, &[Reading])| Position {
         position,
         token: tokenizer.token(token_ids[position]),

@@ -2,7 +2,8 @@
 
 use super::{Guess, Outcome, Tracked, Verdict};
 use crate::checkpoint::Prompt;
-use crate::experiments::pages::{cells, numbered};
+use crate::error::setting;
+use crate::experiments::pages::cells;
 use crate::figures::{Cell, Figure, Heatmap, Page, Panel, Scale, Shown, Table, percent, row, shortened, visible};
 use crate::saved::Saved;
 
@@ -13,7 +14,8 @@ const POSITIONS: usize = 24;
 /// The lowest log-probability on the colour scale of a figure by position.
 const LEAST_LOGPROB: f64 = -12.0;
 
-pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
+pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict, is_jacobian: bool) -> Page {
+    let name = if is_jacobian { "Jacobian lens" } else { "Logit lens" };
     let tops: Vec<Vec<&Guess>> = outcome.layers.iter().map(|layer| layer.top.iter().collect()).collect();
     let probability = |guess: &Guess| f64::from(guess.logprob).exp();
     let answer = outcome.answer().zip(verdict.settled_layer).map_or(String::new(), |(last, settled)| {
@@ -27,14 +29,31 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         notes.push("It ends with a space, which is then a token of its own; most words bring their own space.".into());
     }
 
+    if is_jacobian {
+        notes.push("The Jacobian lens shows what a layer's stream tends to make the model say, now or later, on average over its corpus.".into());
+        notes.extend(outcome.tracked.as_ref().map(|tracked| {
+            let token = visible(&tracked.token);
+            format!(
+                "directions.safetensors has the direction of \"{token}\" at each layer, for {} and {}.",
+                setting("steer"),
+                setting("remove")
+            )
+        }));
+    }
+
     let short = tops.iter().enumerate().map(|(layer, top)| {
         let others: Vec<String> = top.iter().skip(1).take(4).map(|guess| visible(&guess.token)).collect();
         let first = top.first();
         let others = (!others.is_empty()).then(|| others.join("  "));
-        row![layer, first.map(|guess| Cell::Token(guess.token.clone())), first.map(|guess| probability(guess)), others]
+        row![
+            outcome.layer_at(layer),
+            first.map(|guess| Cell::Token(guess.token.clone())),
+            first.map(|guess| probability(guess)),
+            others
+        ]
     });
     let all = cells(&tops).map(|(layer, rank, guess)| {
-        row![layer, rank + 1, guess.id as usize, Cell::Token(guess.token.clone()), guess.logprob]
+        row![outcome.layer_at(layer), rank + 1, guess.id as usize, Cell::Token(guess.token.clone()), guess.logprob]
     });
     let tables = vec![
         Table::new("top", Shown::Everywhere, "layer, top, probability, then", short),
@@ -50,24 +69,31 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         ..Panel::default()
     };
     let heatmap =
-        Heatmap::by_layer("layer", numbered(0, tops.len()), vec![panel], Scale::Sequential(0.0, 1.0), "probability");
+        Heatmap::by_layer("layer", layer_names(outcome), vec![panel], Scale::Sequential(0.0, 1.0), "probability");
     let heatmap = Heatmap { x_label: "rank".into(), first_column: 1, ..heatmap };
-    let caption =
-        "The likeliest next tokens when the final norm and the output head are applied to each layer's stream.";
-    let figure = Figure::new("lens", &format!("Logit lens of {}", saved.subject()), caption, heatmap);
-    let mut page = Page { answer, notes, tables, figures: vec![figure], ..Page::default() };
-    add_positions(&mut page, saved, outcome);
+    let stream = if is_jacobian { "stream, times its Jacobian" } else { "stream" };
+    let caption = format!(
+        "The likeliest next tokens when the final norm and the output head are applied to each layer's {stream}."
+    );
+    let title = format!("{name} of {}", saved.subject());
+    let figure = Figure::new("lens", &title, &caption, heatmap);
+    let mut page = Page { title: name.into(), answer, notes, tables, figures: vec![figure], ..Page::default() };
+    add_positions(&mut page, &title, outcome);
     if let Some(tracked) = &outcome.tracked {
         add_tracked(&mut page, saved, outcome, tracked);
     }
     page
 }
 
-fn add_positions(page: &mut Page, saved: &Saved, outcome: &Outcome) {
+fn layer_names(outcome: &Outcome) -> Vec<String> {
+    outcome.layers.iter().map(|own| own.layer.to_string()).collect()
+}
+
+fn add_positions(page: &mut Page, title: &str, outcome: &Outcome) {
     let rows = outcome.positions.iter().flat_map(|at| {
         at.top.iter().enumerate().map(|(layer, guess)| {
             let [token, top] = [&at.token, &guess.token].map(|token| Cell::Token(token.clone()));
-            row![at.position, token, layer, guess.id as usize, top, guess.logprob]
+            row![at.position, token, outcome.layer_at(layer), guess.id as usize, top, guess.logprob]
         })
     });
     page.tables.push(Table::new("positions", Shown::OnPage, "position, token, layer, id, top, logprob", rows));
@@ -76,7 +102,7 @@ fn add_positions(page: &mut Page, saved: &Saved, outcome: &Outcome) {
             let guess = outcome.positions[place].top.get(layer)?;
             Some((guess.logprob, shortened(&visible(&guess.token), 10)))
         };
-        let title = format!("Logit lens of {} at each position", saved.subject());
+        let title = format!("{title} at each position");
         page.figures.push(by_position(outcome, "positions", &title, "The likeliest token to come next.", cell));
     }
 }
@@ -87,16 +113,17 @@ fn add_tracked(page: &mut Page, saved: &Saved, outcome: &Outcome, tracked: &Trac
         Some((*tracked.logprob.get(place)?.get(layer)?, *tracked.rank.get(place)?.get(layer)?))
     };
     let rows = cells(&tracked.rank).filter_map(|(place, layer, &rank)| {
-        Some(row![outcome.positions.get(place)?.position, layer, cell(place, layer)?.0, rank])
+        Some(row![outcome.positions.get(place)?.position, outcome.layer_at(layer), cell(place, layer)?.0, rank])
     });
     page.tables.push(Table::new("tracked", Shown::OnPage, "position, layer, logprob, rank", rows));
     if let Some((at, ranks)) = outcome.positions.last().zip(tracked.rank.last())
         && let Some((layer, best)) = ranks.iter().enumerate().min_by_key(|&(_, rank)| rank)
     {
         page.notes.push(format!(
-            "After position {}, \"{token}\" has rank {} at the output. Its best rank is {best}, first at layer {layer}.",
+            "After position {}, \"{token}\" has rank {} at the output. Its best rank is {best}, first at layer {}.",
             at.position,
-            ranks[ranks.len() - 1]
+            ranks[ranks.len() - 1],
+            outcome.layer_at(layer)
         ));
     }
     let with_text = |place, layer| cell(place, layer).map(|(logprob, rank)| (logprob, rank.to_string()));
@@ -127,7 +154,7 @@ fn by_position(
     let panels = vec![Panel { cells, texts, ..Panel::default() }];
     let heatmap = Heatmap::by_layer(
         "layer",
-        numbered(0, outcome.layers.len()),
+        layer_names(outcome),
         panels,
         Scale::Sequential(LEAST_LOGPROB, 0.0),
         "log-probability",

@@ -1,14 +1,17 @@
 //! The command `lens`: its settings, its job, and the figures that sum it up.
 
-use super::{Outcome, USUAL_POSITIONS, Verdict, page, run};
+use super::{Outcome, USUAL_POSITIONS, Verdict, page, read_through};
 use crate::checkpoint::{Answer, Architecture, Prompt, Tokenizer};
 use crate::error::{require, setting};
+use crate::experiments::directions::{CLASSES, POSITIONS};
+use crate::experiments::jacobian::JacobianLens;
 use crate::experiments::prelude::*;
 use crate::experiments::record::Positions;
-use crate::settings::{Form, PromptText};
+use crate::files;
+use crate::settings::{Form, LensFile, PromptText};
 
 settings! {
-    /// The logit lens: which next token would each layer predict?
+    /// The logit lens and the Jacobian lens: which next token would each layer predict?
     #[help("Example:\n  chainprobe lens --model smollm2-135m --prompt 'The capital of France is'")]
     pub struct Settings {
         /// The text whose next token is read at each layer. A conversation is a JSON list of turns
@@ -23,6 +26,9 @@ settings! {
         pub positions: Option<String>,
         /// A token whose probability and rank to report at `--positions`. It gets a leading space as an answer does
         pub track: Option<String>,
+        /// Read through this Jacobian lens: the file of `jacobian`, or a published .pt file. With `--track`, that token's
+        /// directions are saved for `--steer` and `--remove`
+        pub jacobian: Option<LensFile>,
         pub measuring: Measuring,
     }
 }
@@ -38,11 +44,19 @@ impl Experiment for Settings {
         let session = Session::measuring(caller, &mut self.measuring)?;
         let prompt = Prompt::parse(&self.prompt)?;
         self.tracked_token(&prompt, session.checkpoint.tokenizer(), session.checkpoint.architecture())?;
-        session
-            .job(&self)?
-            .unseeded()?
-            .reading(&[prompt])?
-            .on_subject(move |subject| Product::of(&run(subject, &self)?))
+        let lens = self.jacobian_lens(session.checkpoint.architecture())?;
+        let job = session.job(&self)?.unseeded()?.reading(&[prompt])?;
+        let job = if let Some(lens) = &lens { lens.in_job(job)? } else { job };
+        job.on_subject(move |subject| {
+            let outcome = read_through(lens.as_ref(), subject, &self)?;
+            let product = Product::of(&outcome)?;
+            let Some((lens, tracked)) = lens.zip(outcome.tracked) else { return Ok(product) };
+            let mut notes = session.provenance()?;
+            notes.extend([(CLASSES, "[]"), (POSITIONS, "all")].map(|(name, value)| (name.into(), value.into())));
+            let shape = vec![subject.shape().layers + 1, 1, subject.shape().width];
+            let directions = vec![("weight", shape, lens.directions(tracked.id, subject.model)?)];
+            Ok(product.with_data("directions", files::safetensors(directions, &notes)))
+        })
     }
 
     fn cost(&self, _: &Workload) -> Cost {
@@ -63,11 +77,15 @@ impl Experiment for Settings {
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page {
-        page::page(saved, outcome, verdict)
+        page::page(saved, outcome, verdict, self.jacobian.is_some())
     }
 }
 
 impl Settings {
+    pub(super) fn jacobian_lens(&self, shape: &Architecture) -> Result<Option<JacobianLens>> {
+        self.jacobian.as_ref().map(|path| JacobianLens::read(path.as_ref(), shape)).transpose()
+    }
+
     pub(super) fn parsed_positions(&self) -> Result<Option<Positions>> {
         self.positions.as_deref().map(Positions::parse).transpose()
     }

@@ -25,6 +25,8 @@ pub(super) fn framed(mut page: Page, name: &str, saved: &Saved) -> Page {
     if let Some(other) = saved.run.adapter.as_ref().and_then(|adapter| adapter.other_model.as_ref()) {
         page.notes.push(format!("The adapter was trained on {other}, not on this model."));
     }
+    let fit = saved.fields.get("dictionary").and_then(|fit| crate::dictionary::Fit::deserialize(fit).ok());
+    page.cautions.extend(fit.map(|fit| fit.to_string()));
     let other_spelling = saved.fields.get("other_spelling").and_then(|found| OtherSpelling::deserialize(found).ok());
     page.cautions.splice(0..0, other_spelling.map(spelling_note));
     page.cautions.extend(saved.run.notes.iter().map(Message::to_string));

@@ -54,7 +54,11 @@ impl SiteReads {
     }
 }
 
-fn ask_margin(batch: &mut Batch, run: Run, Choice { answers, foils, in_logs }: Choice) -> Result<Read<Score>> {
+pub(super) fn ask_margin(
+    batch: &mut Batch,
+    run: Run,
+    Choice { answers, foils, in_logs }: Choice,
+) -> Result<Read<Score>> {
     let position = batch.length(run)? - 1;
     let metric = if in_logs {
         Metric::LogRatio { position, answers, foils }

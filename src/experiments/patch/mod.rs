@@ -1,11 +1,13 @@
 //! Where is the difference between two prompts carried? Activation patching on any pairs.
 
+pub mod by_feature;
 pub mod by_span;
 mod estimate;
 mod layout;
 mod page;
 mod pooling;
 mod settings;
+mod site;
 mod verdict;
 
 use std::collections::HashSet;
@@ -33,7 +35,8 @@ pub use estimate::Checked;
 pub use layout::By;
 pub(crate) use pooling::{Pooling, pooled_by_token};
 
-pub use settings::{Either, Settings};
+pub use settings::{Settings, Variant};
+pub use site::PatchSite;
 pub use verdict::{Accuracy, Verdict, Weak};
 
 /// A grid by neuron, or by head and token, drops each pair's own effects if all pairs together have more than this.

@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{By, Direction, Layout, Method, Outcome, Verdict, by_span, page, run};
+use super::{By, Direction, Layout, Method, Outcome, PatchSite, Verdict, by_feature, by_span, page, run};
 use crate::checkpoint::{Architecture, Tokenizer};
 use crate::engine::SiteKind;
-use crate::error::{require, set_to, setting};
-use crate::experiments::MarginKind;
+use crate::error::{input, require, set_to, setting};
 use crate::experiments::pairs::{PairSettings, TokenizedPairs};
 use crate::experiments::prelude::*;
 use crate::experiments::restore::Patching;
-use crate::settings::{DirectionFile, List, TableFile, choices, distinct};
+use crate::experiments::{DictionarySettings, MarginKind};
+use crate::settings::{DirectionFile, List, TableFile, changed, choices, distinct};
 use crate::tasks::SpanList;
 
 const USUAL_CHECKS: usize = 10;
@@ -21,22 +21,29 @@ const OF_TOKENS: &[&str] = &["by", "method", "check"];
 const OF_PAIRS: &[&str] =
     &["by", "method", "check", "pairs", "clean", "corrupt", "answer", "foil", "uneven", "direction", "metric"];
 
+/// The settings that the patching of features does not read.
+const NOT_OF_FEATURES: &[&str] = &["by", "positions", "layers", "window", "along", "programs"];
+
 choices!(By, Method);
 
 /// What the command `patch` saves, as an outcome or as a verdict.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged, expecting = "it lacks the effects of patching")]
-pub enum Either<S, T> {
+pub enum Variant<F, S, T> {
+    /// With the setting `dictionary`.
+    ByFeature(F),
     /// With any of the settings `positions`, `layers`, `window`, `along` and `programs`.
     BySpan(S),
     /// Otherwise: by token, head or neuron.
     ByToken(T),
 }
 
-impl Either<by_span::Outcome, Outcome> {
+impl Variant<by_feature::Outcome, by_span::Outcome, Outcome> {
     /// The pooled effects of the first kind of site: see [`Outcome::pooled`] and [`by_span::Grid::pooled`].
+    /// Features have no grid, so for them it is empty.
     pub fn pooled(&self) -> &[Vec<Option<f64>>] {
         match self {
+            Self::ByFeature(_) => &[],
             Self::BySpan(outcome) => &outcome.first.pooled,
             Self::ByToken(outcome) => outcome.pooled(),
         }
@@ -51,7 +58,7 @@ settings! {
         pub pairs: PairSettings,
         /// The kind of activation (hook point) to patch, or several with commas
         #[rules(commas, stored_as_text)]
-        pub site: Vec<SiteKind> = vec![SiteKind::Resid],
+        pub site: Vec<PatchSite> = vec![SiteKind::Resid.into()],
         /// How much of the activation each run patches
         #[rules(usually("head for a site that has heads, and otherwise token"))]
         pub by: Option<By>,
@@ -88,6 +95,8 @@ settings! {
         /// Trace only this many prompts, from the first
         #[rules(needs(&["programs"]), within(1, 100_000), usually("all"))]
         pub n: Option<usize>,
+        #[rules(reword("features", "The dictionary's features to patch, or else all that differ: 5,17"))]
+        pub dictionary: DictionarySettings,
         pub measuring: Measuring,
     }
 }
@@ -95,10 +104,13 @@ settings! {
 impl Experiment for Settings {
     const KIND: &'static str = "patch";
     const TITLE: &'static str = "Patching";
-    type Outcome = Either<by_span::Outcome, Outcome>;
-    type Verdict = Either<by_span::Verdict, Verdict>;
+    type Outcome = Variant<by_feature::Outcome, by_span::Outcome, Outcome>;
+    type Verdict = Variant<by_feature::Verdict, by_span::Verdict, Verdict>;
 
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
+        if self.dictionary.dictionary.is_some() || self.site.contains(&PatchSite::Feature) {
+            return self.of_features(caller);
+        }
         let Self { positions, layers, window, along, programs, .. } = &self;
         if positions.is_some() || layers.is_some() || window.is_some() || along.is_some() || programs.is_some() {
             return by_span::prepare(self, caller);
@@ -116,15 +128,17 @@ impl Experiment for Settings {
 
     fn judge(&self, saved: &Saved, outcome: &Self::Outcome) -> Self::Verdict {
         match outcome {
-            Either::BySpan(outcome) => Either::BySpan(outcome.verdict(saved.run.dtype)),
-            Either::ByToken(outcome) => Either::ByToken(outcome.verdict(saved.run.dtype)),
+            Variant::ByFeature(outcome) => Variant::ByFeature(outcome.verdict(saved.run.dtype)),
+            Variant::BySpan(outcome) => Variant::BySpan(outcome.verdict(saved.run.dtype)),
+            Variant::ByToken(outcome) => Variant::ByToken(outcome.verdict(saved.run.dtype)),
         }
     }
 
     fn headlines(outcome: &Self::Outcome, verdict: &Self::Verdict) -> Vec<Headline> {
         match (outcome, verdict) {
-            (Either::BySpan(outcome), Either::BySpan(verdict)) => outcome.headlines(verdict),
-            (Either::ByToken(outcome), Either::ByToken(verdict)) => {
+            (Variant::ByFeature(outcome), Variant::ByFeature(verdict)) => outcome.headlines(verdict),
+            (Variant::BySpan(outcome), Variant::BySpan(verdict)) => outcome.headlines(verdict),
+            (Variant::ByToken(outcome), Variant::ByToken(verdict)) => {
                 let change = Headline::of(outcome.metric.change(), verdict.pairs.size);
                 let effects = [outcome].into_iter().chain(&outcome.others).filter_map(Outcome::headline);
                 [change].into_iter().chain(effects).map(|own| verdict.pairs.qualify(own)).collect()
@@ -135,14 +149,52 @@ impl Experiment for Settings {
 
     fn page(&self, saved: &Saved, outcome: &Self::Outcome, verdict: &Self::Verdict) -> Page {
         match (outcome, verdict) {
-            (Either::BySpan(outcome), Either::BySpan(verdict)) => by_span::page::page(saved, outcome, verdict),
-            (Either::ByToken(outcome), Either::ByToken(verdict)) => page::page(saved, outcome, verdict),
+            (Variant::ByFeature(outcome), Variant::ByFeature(verdict)) => {
+                by_feature::page::page(saved, outcome, verdict)
+            }
+            (Variant::BySpan(outcome), Variant::BySpan(verdict)) => by_span::page::page(saved, outcome, verdict),
+            (Variant::ByToken(outcome), Variant::ByToken(verdict)) => page::page(saved, outcome, verdict),
             _ => Page::default(),
         }
     }
 }
 
 impl Settings {
+    fn of_features(mut self, caller: &Caller) -> Result<Job> {
+        if let Some(other) = changed(&self).iter().find(|name| NOT_OF_FEATURES.contains(name)) {
+            return Err(input!("{} cannot be given with features", setting(other)));
+        }
+        let is_alone = self.site == [PatchSite::Feature] || self.site == Self::default().site;
+        require!(is_alone, "features are patched by themselves; give only {}", set_to("site", "feature"));
+        self.site = vec![PatchSite::Feature];
+        let written = self.pairs.read()?;
+        let session = Session::patching(caller, &mut self.measuring)?;
+        let features = self.dictionary.read(&session)?;
+        let features =
+            features.ok_or_else(|| input!("{} needs {}", set_to("site", "feature"), setting("dictionary")))?;
+        let given = TokenizedPairs::in_session(&session, written, self.pairs.uneven)?;
+        self.check_method(&given, session.checkpoint.tokenizer())?;
+        let job = session.job(&self)?.with_dictionary(Some(&features))?;
+        given.job(job, move |subject, given| Product::of(&by_feature::run(subject, given, &features, &self)?))
+    }
+
+    fn check_method(&self, pairs: &TokenizedPairs, tokenizer: &Tokenizer) -> Result<()> {
+        if self.method == Method::Gradient {
+            return pairs.require_one_token(set_to("method", "gradient"), tokenizer);
+        }
+        require!(self.check == USUAL_CHECKS, "{} is for {}", setting("check"), set_to("method", "gradient"));
+        Ok(())
+    }
+
+    /// The kinds of activation that are patched, each once.
+    pub(super) fn kinds(&self) -> Result<Vec<SiteKind>> {
+        let kind = |site: PatchSite| match site {
+            PatchSite::Activation(kind) => Ok(kind),
+            PatchSite::Feature => Err(input!("features are patched by running the settings with `Experiment::run`")),
+        };
+        distinct(self.site.clone()).into_iter().map(kind).collect()
+    }
+
     /// The grid of each kind of site. It also checks that the method suits the pairs.
     pub(super) fn layouts(
         &self,
@@ -150,16 +202,8 @@ impl Settings {
         tokenizer: &Tokenizer,
         shape: &Architecture,
     ) -> Result<Vec<Layout>> {
-        require!(
-            self.method == Method::Gradient || self.check == USUAL_CHECKS,
-            "{} is for {}",
-            setting("check"),
-            set_to("method", "gradient")
-        );
-        if self.method == Method::Gradient {
-            pairs.require_one_token(set_to("method", "gradient"), tokenizer)?;
-        }
-        distinct(self.site.clone()).into_iter().map(|site| Layout::new(site, self.by, shape, pairs)).collect()
+        self.check_method(pairs, tokenizer)?;
+        self.kinds()?.into_iter().map(|site| Layout::new(site, self.by, shape, pairs)).collect()
     }
 
     pub(super) fn patching(&self) -> Patching {

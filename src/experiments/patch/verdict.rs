@@ -16,6 +16,11 @@ const CLOSE: f64 = 0.25;
 /// Estimates are also close if none is off by more than this.
 const NEGLIGIBLE: f64 = 0.01;
 
+/// Whether estimates that are off by up to `error` are close, where the largest exact effect has this size.
+pub(super) fn is_close(error: f64, largest: f64) -> bool {
+    error <= NEGLIGIBLE.max(CLOSE * largest)
+}
+
 /// What follows from an [`Outcome`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -105,10 +110,6 @@ impl Outcome {
         let error = |cell: &Checked| (cell.estimate - cell.exact.value).abs();
         let worst = self.checked.iter().max_by(|a, b| error(a).total_cmp(&error(b)))?;
         let largest = self.checked.iter().map(|cell| cell.exact.value.abs()).fold(0.0, f64::max);
-        Some(Accuracy {
-            worst: worst.clone(),
-            error: error(worst),
-            is_close: error(worst) <= NEGLIGIBLE.max(CLOSE * largest),
-        })
+        Some(Accuracy { worst: worst.clone(), error: error(worst), is_close: is_close(error(worst), largest) })
     }
 }

@@ -45,7 +45,7 @@ impl Experiment for Settings {
         let published = self.published(&session.checkpoint, &sampled.supply.programs.design);
         let plan = self.edits.plan(&session, &sampled.programs)?;
         let job = session.job(&self)?.measuring(&sampled)?.corrected_by(1)?;
-        let job = if let Some(plan) = &plan { job.sampling()?.noting(plan.notes()) } else { job };
+        let job = if let Some(plan) = &plan { plan.in_job(job)? } else { job };
         job.with_work(move |workspace| {
             let subject = &session.subject(workspace)?;
             sampled.scored(subject, || {

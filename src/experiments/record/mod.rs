@@ -1,35 +1,25 @@
-//! Activations of some prompts, for other tools. Each site is a tensor with one row for each recorded token.
+//! Activations of some prompts or of a corpus, for other tools. Each site is a tensor with one row for each recorded token.
 
+mod file;
 mod page;
+mod positions;
 mod settings;
+mod stream;
 
 use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
 use super::Subject;
+use super::units::{Source, Units};
 use crate::Result;
-use crate::checkpoint::{Conversation, Prompt};
-use crate::engine::{Read, Site, SiteKind, Tensor};
-use crate::error::{input, require, set_to, setting};
-use crate::settings::List;
-use crate::tasks::positions::{SpanList, Within};
+use crate::checkpoint::{Architecture, Conversation, Prompt, Tokenizer};
+use crate::engine::{Results, Site, SiteKind, Tensor};
+use crate::error::require;
+use crate::tasks::positions::Within;
 use crate::tasks::table::Rows;
 
+pub use positions::Positions;
 pub use settings::Settings;
-
-/// The tokens of each prompt to record.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub enum Positions {
-    /// Every token.
-    All,
-    /// The prompt's last token.
-    Last,
-    /// These positions, counted from 0. Every prompt must have them.
-    These(Vec<usize>),
-    /// The tokens of each span in turn.
-    Spans(SpanList),
-}
 
 /// The result of [`run`].
 #[derive(Debug, Clone)]
@@ -47,13 +37,26 @@ pub struct Recorded {
 pub struct Outcome {
     /// The name, layer and shape of each site's tensor.
     pub(crate) tensors: Vec<Stored>,
-    /// The prompts, or for conversations the user's last turns.
+    /// The prompts, or for conversations the user's last turns. For a corpus it is empty.
     pub prompts: Vec<String>,
     /// Each prompt's conversation, or empty if no prompt is one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     conversations: Vec<Conversation>,
-    /// The recorded tokens, one for each row of every tensor.
+    /// The recorded tokens, one for each row of every tensor. For a corpus they are only in `tokens.csv`.
     pub tokens: Vec<Row>,
+    /// How much of a corpus was read, if one was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub corpus: Option<Extent>,
+}
+
+/// How much of a corpus was read.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Extent {
+    /// How many passages were read.
+    pub passages: usize,
+    /// How many of them had more tokens than were read.
+    pub cut: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -61,6 +64,9 @@ pub(crate) struct Stored {
     pub name: String,
     pub layer: usize,
     pub shape: [usize; 2],
+    /// The neuron or the feature in each column, unless the tensor has all of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub units: Option<Vec<usize>>,
 }
 
 /// A recorded token.
@@ -80,45 +86,108 @@ pub struct Row {
     pub span: Option<String>,
 }
 
-impl Positions {
-    /// Reads the setting `positions`.
-    pub(super) fn parse(text: &str) -> Result<Self> {
-        match text {
-            "all" => Ok(Self::All),
-            "last" => Ok(Self::Last),
-            list => match (list.parse(), list.parse()) {
-                (Ok(List(positions)), _) => Ok(Self::These(positions)),
-                (_, Ok(spans)) => Ok(Self::Spans(spans)),
-                (_, Err(cause)) => Err(input!("{} is all, last or a list: {cause}", setting("positions"))),
-            },
-        }
+/// A prompt or a passage, with the positions that are recorded and their spans' names.
+#[derive(Clone)]
+struct Item {
+    index: usize,
+    ids: Vec<u32>,
+    positions: Vec<(usize, Option<String>)>,
+}
+
+impl Item {
+    fn of_prompts(subject: &Subject, prompts: &Rows<Prompt>, which: &Positions) -> Result<Vec<Self>> {
+        let (tokenizer, shape) = (subject.tokenizer(), subject.shape());
+        let tokenized = prompts.try_map_with_texts(|prompt, texts| {
+            let ids = tokenizer.tokenize(shape, prompt, &[])?.ids;
+            Ok((which.within(&Within::new(tokenizer, prompt, &ids, texts))?, ids))
+        })?;
+        Ok(tokenized
+            .values
+            .into_iter()
+            .enumerate()
+            .map(|(index, (positions, ids))| Self { index, ids, positions })
+            .collect())
     }
 
-    /// The columns that the positions' spans name.
-    pub(super) fn columns(&self) -> Vec<String> {
-        if let Self::Spans(spans) = self { spans.columns() } else { Vec::new() }
+    fn rows<'a>(&'a self, tokenizer: &'a Tokenizer) -> impl Iterator<Item = Row> + 'a {
+        self.positions.iter().cloned().map(|(position, span)| {
+            let id = self.ids[position];
+            Row { prompt: self.index, position, id, token: tokenizer.token(id), span }
+        })
+    }
+}
+
+/// What is recorded of each token.
+struct Columns<'a> {
+    groups: &'a [Units],
+    /// The length of the longest item, to which attention patterns are padded.
+    longest: usize,
+}
+
+impl Columns<'_> {
+    fn width(&self, units: &Units, shape: &Architecture) -> usize {
+        units.count(shape) * if units.site.kind() == SiteKind::Pattern { self.longest } else { 1 }
     }
 
-    /// The positions in a prompt, each with its span's name if it has one.
-    pub(super) fn within(&self, within: &Within) -> Result<Vec<(usize, Option<String>)>> {
-        let length = within.ids.len();
-        let numbered = match self {
-            Self::All => (0..length).collect(),
-            Self::Last => vec![length - 1],
-            Self::These(positions) => positions.clone(),
-            Self::Spans(spans) => {
-                let mut named = Vec::new();
-                for span in &spans.0 {
-                    named
-                        .extend(span.positions(within)?.into_iter().map(|position| (position, Some(span.to_string()))));
-                }
-                return Ok(named);
-            }
+    fn total_width(&self, shape: &Architecture) -> usize {
+        self.groups.iter().map(|units| self.width(units, shape)).sum()
+    }
+
+    fn tensors(&self, rows: usize, shape: &Architecture) -> Vec<Stored> {
+        let stored = |units: &Units| Stored {
+            name: units.site.name_in(shape)
+                + if matches!(units.source, Source::Dictionary(_)) { ".hook_sae_acts_post" } else { "" },
+            layer: units.site.layer(),
+            shape: [rows, self.width(units, shape)],
+            units: units.chosen.clone(),
         };
-        if let Some(beyond) = numbered.iter().find(|&&position| position >= length) {
-            return Err(input!("{} is out of range: the prompt has {length} tokens", set_to("positions", beyond)));
+        self.groups.iter().map(stored).collect()
+    }
+
+    /// Each tensor's rows for some items, flattened.
+    fn read(&self, subject: &Subject, items: &[Item], done: &dyn Fn(f64) -> Result<()>) -> Result<Vec<Vec<f32>>> {
+        let shape = subject.shape();
+        let rows: usize = items.iter().map(|item| item.positions.len()).sum();
+        subject.model.check_reads(rows * self.total_width(shape))?;
+        let by_item = subject.in_batches(items, done, |batch, item| {
+            let run = subject.prompt(batch, &item.ids)?;
+            let positions = || item.positions.iter().map(|(position, _)| *position);
+            let reads = self
+                .groups
+                .iter()
+                .map(|units| batch.record(run, units.site, positions()))
+                .collect::<Result<Vec<_>>>()?;
+            Ok(move |results: &Results| {
+                let values = |(units, read): (&Units, _)| {
+                    let own = units.values(results.get(read)?)?;
+                    if units.site.kind() != SiteKind::Pattern {
+                        return Ok(own);
+                    }
+                    // A shorter prompt's pattern gets zeros after each head's weights.
+                    Ok(own.reshape(((), item.ids.len()))?.pad_with_zeros(1, 0, self.longest - item.ids.len())?)
+                };
+                self.groups.iter().zip(reads).map(values).collect::<Result<Vec<Tensor>>>()
+            })
+        })?;
+        let mut by_tensor = vec![Vec::new(); self.groups.len()];
+        for tensors in by_item {
+            for (numbers, own) in by_tensor.iter_mut().zip(tensors) {
+                numbers.extend(own.flatten_all()?.to_vec1::<f32>()?);
+            }
         }
-        Ok(numbered.into_iter().map(|position| (position, None)).collect())
+        Ok(by_tensor)
+    }
+}
+
+impl Outcome {
+    fn of_prompts(tensors: Vec<Stored>, prompts: &[Prompt], items: &[Item], tokenizer: &Tokenizer) -> Self {
+        let (texts, mut conversations): (_, Vec<Conversation>) =
+            prompts.iter().cloned().map(|prompt| (prompt.text, prompt.conversation)).unzip();
+        if conversations.iter().all(Conversation::is_empty) {
+            conversations.clear();
+        }
+        let tokens = items.iter().flat_map(|item| item.rows(tokenizer)).collect();
+        Self { tensors, prompts: texts, conversations, tokens, corpus: None }
     }
 }
 
@@ -126,69 +195,14 @@ impl Positions {
 pub fn run(subject: &Subject, prompts: &[&str], sites: &[Site], positions: &Positions) -> Result<Recorded> {
     require!(!prompts.is_empty(), "there are no prompts to record");
     let prompts = Rows::of(prompts.iter().map(|&prompt| prompt.into()).collect());
-    let (outcome, by_site) = read(subject, &prompts, sites, positions)?;
-    let mut activations = Vec::new();
-    for (stored, numbers) in outcome.tensors.iter().zip(by_site) {
-        activations.push(Tensor::from_vec(numbers, &stored.shape, &Device::Cpu)?);
-    }
-    Ok(Recorded { outcome, activations })
-}
-
-/// Records the sites, and returns the outcome with each site's activations, flattened.
-fn read(
-    subject: &Subject,
-    prompts: &Rows<Prompt>,
-    sites: &[Site],
-    which: &Positions,
-) -> Result<(Outcome, Vec<Vec<f32>>)> {
-    let model = subject.model;
-    let shape = subject.shape();
-    let tokenized = prompts.try_map_with_texts(|prompt, texts| {
-        let ids = model.tokenizer().tokenize(shape, prompt, &[])?.ids;
-        Ok((which.within(&Within::new(model.tokenizer(), prompt, &ids, texts))?, ids))
-    })?;
-    let rows: usize = tokenized.values.iter().map(|(positions, _)| positions.len()).sum();
-    let longest = tokenized.values.iter().map(|(_, ids)| ids.len()).max().unwrap_or(0);
-    let width_of = |site: &Site| site.width(shape) * if site.kind() == SiteKind::Pattern { longest } else { 1 };
-    model.check_reads(rows * sites.iter().map(width_of).sum::<usize>())?;
-
-    let mut batch = model.batch();
-    let mut reads: Vec<Vec<Read<Tensor>>> = vec![Vec::new(); sites.len()];
-    let mut tokens = Vec::new();
-    for (prompt, (positions, ids)) in tokenized.values.into_iter().enumerate() {
-        for (position, span) in positions.iter().cloned() {
-            let id = ids[position];
-            tokens.push(Row { prompt, position, id, token: subject.tokenizer().token(id), span });
-        }
-        let run = subject.prompt(&mut batch, &ids)?;
-        for (&site, reads) in sites.iter().zip(&mut reads) {
-            reads.push(batch.record(run, site, positions.iter().map(|(position, _)| *position))?);
-        }
-    }
-
+    let items = Item::of_prompts(subject, &prompts, positions)?;
+    let groups: Vec<Units> = sites.iter().copied().map(Units::whole).collect();
+    let columns = Columns { groups: &groups, longest: items.iter().map(|item| item.ids.len()).max().unwrap_or(0) };
     subject.progress.begin("Recording");
-    let mut results = subject.run(&batch)?;
-    let mut tensors = Vec::new();
-    let mut by_site = Vec::new();
-    for (&site, reads) in sites.iter().zip(reads) {
-        let width = width_of(&site);
-        let mut numbers = Vec::with_capacity(rows * width);
-        for read in reads {
-            let mut own = results.take(read)?;
-            // A shorter prompt's pattern gets zeros after each head's weights.
-            if own.dim(1)? < width {
-                let keys = own.dim(1)? / site.width(shape);
-                own = own.reshape(((), keys))?.pad_with_zeros(1, 0, longest - keys)?;
-            }
-            numbers.extend(own.flatten_all()?.to_vec1::<f32>()?);
-        }
-        by_site.push(numbers);
-        tensors.push(Stored { name: site.name_in(shape), layer: site.layer(), shape: [rows, width] });
-    }
-    let (texts, mut conversations): (_, Vec<Conversation>) =
-        prompts.values.iter().cloned().map(|prompt| (prompt.text, prompt.conversation)).unzip();
-    if conversations.iter().all(Conversation::is_empty) {
-        conversations.clear();
-    }
-    Ok((Outcome { tensors, prompts: texts, conversations, tokens }, by_site))
+    let by_tensor = columns.read(subject, &items, &|done| subject.progress.proceed(done / items.len() as f64))?;
+
+    let tensors = columns.tensors(items.iter().map(|item| item.positions.len()).sum(), subject.shape());
+    let shaped = |(stored, numbers): (&Stored, Vec<f32>)| Ok(Tensor::from_vec(numbers, &stored.shape, &Device::Cpu)?);
+    let activations = tensors.iter().zip(by_tensor).map(shaped).collect::<Result<_>>()?;
+    Ok(Recorded { outcome: Outcome::of_prompts(tensors, &prompts.values, &items, subject.tokenizer()), activations })
 }

@@ -2,11 +2,14 @@
 //!
 //! For each level of the queried chain and each layer, a ridge probe reads the residual stream at that line. All
 //! programs go through the model together, and a layer's probes are fitted before the next layer is computed, so memory
-//! does not grow with the number of layers. `causal.rs` tests whether the model uses what a probe reads.
+//! does not grow with the number of layers. `causal.rs` tests whether the model uses what a probe reads, and
+//! `lens.rs` reads the same tokens with no probe.
 
 mod causal;
 mod causal_page;
 mod labels;
+mod lens;
+mod lens_page;
 mod moves;
 pub(crate) mod page;
 mod probes;
@@ -19,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, VariantArray};
 
 use super::Subject;
+use super::jacobian::JacobianLens;
 use crate::error::input;
 use crate::stats::argmax;
 use crate::tasks::{Format, Order, Program};
@@ -26,6 +30,7 @@ use crate::{Error, Result};
 use probes::{Probes, Scored, Side};
 
 pub use causal::{Causal, Cell, Use};
+pub use lens::{FirstRead, LensLine, Lenses};
 pub use settings::Settings;
 
 /// The probe accuracy at which a line counts as readable.
@@ -83,6 +88,9 @@ pub struct Outcome {
     pub example: Vec<String>,
     /// The programs that the probes were fitted and scored on.
     pub programs: Vec<Program>,
+    /// What a Jacobian lens and the logit lens read, if the first was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lenses: Option<Lenses>,
 }
 
 /// The probes for one target at one token.
@@ -123,6 +131,9 @@ pub struct Verdict {
     /// For each grid, the cells that the model uses. Empty without the causal test.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub uses: Vec<Use>,
+    /// For each line of [`Outcome::lenses`], the first layer at which each lens reads it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_reads: Vec<FirstRead>,
 }
 
 /// A grid's deepest front.
@@ -174,14 +185,25 @@ impl Outcome {
             is_noisy: noise >= READABLE,
             caveats,
             uses,
+            first_reads: self.lenses.iter().flat_map(Lenses::first_reads).collect(),
         }
     }
 }
 
 /// Fits the probes, on the frozen model and with the subject's adapter if it has one. The programs must be of one depth,
-/// and `format` must be theirs. It reads the settings `target`, `token`, `causal`, `tested` and `seed`.
+/// and `format` must be theirs. It reads the settings `target`, `token`, `causal`, `tested`, `jacobian` and `seed`.
 pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &Settings) -> Result<Outcome> {
-    subject.accept(settings, "target token causal tested seed")?;
+    subject.accept(settings, "target token causal tested jacobian seed")?;
+    run_beside(settings.jacobian_lens(subject.shape())?.as_ref(), subject, programs, format, settings)
+}
+
+fn run_beside(
+    lens: Option<&JacobianLens>,
+    subject: &Subject,
+    programs: &[Program],
+    format: &Format,
+    settings: &Settings,
+) -> Result<Outcome> {
     let probes = Probes::new(subject, programs, format, settings)?;
     let frozen = Side { subject: subject.without_adapter(), first_layer: 0 };
     let mut grids = Vec::new();
@@ -208,7 +230,8 @@ pub fn run(subject: &Subject, programs: &[Program], format: &Format, settings: &
         }
     }
     let example = programs[probes.train].lines.iter().map(|line| format.text_of(line)).collect();
-    Ok(Outcome { train: probes.train, grids, example, programs: programs.to_vec() })
+    let lenses = lens.map(|lens| lens::read(subject, &probes, lens)).transpose()?;
+    Ok(Outcome { train: probes.train, grids, example, programs: programs.to_vec(), lenses })
 }
 
 /// One grid for each target and token. `by_layer` has every probe's score at layers 0 to N.

@@ -79,7 +79,11 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     let figures = [false, true].into_iter().flat_map(|control| sets.iter().map(move |set| (set, control)));
     let figures = figures.map(|(set, control)| figure(saved, outcome, set, control, sets.len() > 1)).collect();
     let page = Page { answer, notes, tables, figures, explorer: explorer(saved, outcome, first), ..Page::default() };
-    super::causal_page::add_to(page, saved, outcome, verdict)
+    let mut page = super::causal_page::add_to(page, saved, outcome, verdict);
+    if let Some(lenses) = &outcome.lenses {
+        super::lens_page::add_to(&mut page, saved, lenses, &verdict.first_reads);
+    }
+    page
 }
 
 pub(super) fn side_title(saved: &Saved, grid: &Grid) -> String {

@@ -36,7 +36,7 @@ pub(super) struct Probes<'a> {
 pub(super) struct Place {
     pub token: Token,
     /// The level of the token's line in the queried chain. `None` for the prompt's last token, probed for every level.
-    level: Option<usize>,
+    pub level: Option<usize>,
 }
 
 /// One probe's held-out score at one layer.

@@ -1,9 +1,11 @@
 //! The command `relay`: its settings, its job, and the figures that sum it up.
 
-use super::{Grid, Outcome, Peak, TESTED, Target, Token, Use, Verdict, page, run};
+use super::{Grid, Outcome, Peak, TESTED, Target, Token, Use, Verdict, page, run_beside};
+use crate::checkpoint::Architecture;
+use crate::experiments::jacobian::JacobianLens;
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{ProgramSettings, Sample};
-use crate::settings::{choices, parsed};
+use crate::settings::{LensFile, choices, parsed};
 use crate::tasks::Order;
 
 /// The paper's programs for a frozen model, and for one with an adapter.
@@ -35,6 +37,8 @@ settings! {
         /// How many of the held-out programs the causal test is run on
         #[rules(needs(&["causal"]), within(2, 100_000), usually(TESTED))]
         pub tested: Option<usize>,
+        /// Also read the chain's value at each line with no probe, through this Jacobian lens and through the logit lens
+        pub jacobian: Option<LensFile>,
         pub source: ProgramSettings,
         pub measuring: Measuring,
     }
@@ -52,7 +56,11 @@ impl Experiment for Settings {
         self.source.keep_in_order(usual);
         let sampled = self.source.sample_at(&session.checkpoint, session.seed, &mut self.depth, usual)?;
         let job = session.job(&self)?.measuring(&sampled)?;
-        job.on_subject(move |subject| Product::of(&run(subject, &sampled.programs.values, sampled.format(), &self)?))
+        let lens = self.jacobian_lens(session.checkpoint.architecture())?;
+        let job = if let Some(lens) = &lens { lens.in_job(job)? } else { job };
+        job.on_subject(move |subject| {
+            Product::of(&run_beside(lens.as_ref(), subject, &sampled.programs.values, sampled.format(), &self)?)
+        })
     }
 
     fn cost(&self, workload: &Workload) -> Cost {
@@ -91,6 +99,10 @@ impl Experiment for Settings {
 }
 
 impl Settings {
+    pub(super) fn jacobian_lens(&self, shape: &Architecture) -> Result<Option<JacobianLens>> {
+        self.jacobian.as_ref().map(|path| JacobianLens::read(path.as_ref(), shape)).transpose()
+    }
+
     pub(crate) fn usual(&self) -> &'static Sample {
         if self.measuring.adapter.is_some() { &ADAPTED } else { &FROZEN }
     }

@@ -10,8 +10,10 @@ use crate::checkpoint::{Prompt, Prompting};
 use crate::engine::{Adapter, AdapterKind, Dtype};
 use crate::error::{Message, message, require, set_to, setting, switch};
 use crate::experiments::train::held_out::Seen;
+use crate::experiments::units::Features;
 use crate::experiments::{Experiment, Subject};
 use crate::tasks::Program;
+use crate::tasks::corpus::Corpus;
 
 /// How many of the user's prompts are checked for tokenizing differently under AutoTokenizer.
 const COMPARED_PROMPTS: usize = 1000;
@@ -88,6 +90,28 @@ impl JobBuilder<Session> {
     pub fn measuring(self, Sampled { supply, programs }: &Sampled) -> Result<Self> {
         let given = programs.values.iter().filter(|_| supply.given.is_some());
         self.using(supply)?.reading(&given.map(Program::asked).collect::<Vec<_>>())
+    }
+
+    /// Makes the job depend on a corpus. Its passages are plain text, even to a model that has a chat template.
+    pub fn on_corpus(self, corpus: &Corpus) -> Result<Self> {
+        Ok(self.depends("text", &corpus.digest)?.on_plain_text())
+    }
+
+    pub fn on_plain_text(self) -> Self {
+        let is_chat = self.model.checkpoint.tokenizer().prompting().chat;
+        let note = is_chat.then(|| message!("Passages are read as plain text, and not in the chat template."));
+        self.without_notes(&[unused_template()]).noting(note)
+    }
+
+    /// Makes the job depend on a dictionary, if there is one, and check it before the work.
+    pub fn with_dictionary(self, features: Option<&Features>) -> Result<Self> {
+        let Some(Features { dictionary, least_explained, .. }) = features.cloned() else { return Ok(self) };
+        let session = self.model.clone();
+        let note = dictionary.bos_note(session.checkpoint.tokenizer())?;
+        Ok(self.depends("dictionary", &dictionary.digest())?.sampling()?.noting(note).after(move |workspace| {
+            let fit = dictionary.check(&session.subject(workspace)?, workspace.cache, least_explained)?;
+            Product::of(&json!({ "dictionary": fit }))
+        }))
     }
 
     /// Marks a job that samples passages from the model. They begin differently if the model has a chat template.

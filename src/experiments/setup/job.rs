@@ -91,6 +91,14 @@ pub(crate) struct Workspace<'a> {
     /// Keeps work that other jobs on the same model can use too.
     pub cache: &'a dyn Journal,
     pub parts: &'a dyn SubJobs,
+    /// The folder for files that are too large to hold in memory, until the result is whole. It outlives an interruption.
+    pub scratch: &'a Path,
+}
+
+/// A file in [`Workspace::scratch`] that will be part of the result.
+pub(crate) struct Staged {
+    pub name: String,
+    pub digest: String,
 }
 
 /// Runs the jobs that a job is made of. Each has a folder, a command and a time of its own.
@@ -154,6 +162,8 @@ pub(crate) struct JobBuilder<H> {
     notes: Vec<Message>,
     started: Instant,
     is_whole: IsWhole,
+    /// A check that comes before the work. Its fields join the result's.
+    check: Option<Work>,
 }
 
 /// What a job's work returns: the result's fields and files.
@@ -163,6 +173,7 @@ pub(crate) struct Product {
     pub data: Vec<File>,
     /// The names of data files that the work has already written to the result's folder.
     pub written: Vec<String>,
+    pub staged: Vec<Staged>,
     /// Settings that were chosen by measuring.
     pub chosen: Map<String, Value>,
 }
@@ -174,7 +185,13 @@ pub(crate) fn object(value: &impl Serialize) -> Result<Map<String, Value>> {
 
 impl Product {
     pub fn of(outcome: &impl Serialize) -> Result<Self> {
-        Ok(Self { fields: object(outcome)?, data: Vec::new(), written: Vec::new(), chosen: Map::new() })
+        Ok(Self {
+            fields: object(outcome)?,
+            data: Vec::new(),
+            written: Vec::new(),
+            staged: Vec::new(),
+            chosen: Map::new(),
+        })
     }
 
     /// Adds the file `{field}.safetensors`. The result gives its path in `field`.
@@ -189,6 +206,10 @@ impl Product {
 
     pub fn with_written(self, written: Vec<String>) -> Self {
         Self { written, ..self }
+    }
+
+    pub fn with_staged(self, staged: Vec<Staged>) -> Self {
+        Self { staged, ..self }
     }
 
     /// Adds a field, if there is a value for it.
@@ -222,6 +243,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
             notes: Vec::new(),
             started: Instant::now(),
             is_whole: Box::new(|_, _, _| true),
+            check: None,
         };
         job.marked("version", &(VERSION, kind))
     }
@@ -308,6 +330,11 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         Self { is_whole: Box::new(is_whole), ..self }
     }
 
+    /// Runs a check before the work, and adds its fields to the result.
+    pub fn after(self, check: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Self {
+        Self { check: Some(Box::new(check)), ..self }
+    }
+
     /// The settings needed to repeat the run: those that differ from their defaults, and those always digested.
     pub fn stated(&self) -> Map<String, Value> {
         let mut stated = self.settings.clone();
@@ -315,7 +342,14 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         stated
     }
 
-    pub fn with_work(self, work: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Result<Job> {
+    pub fn with_work(mut self, work: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Result<Job> {
+        let check = self.check.take();
+        let work = move |workspace: &Workspace| {
+            let checked = check.map(|check| check(workspace)).transpose()?;
+            let mut product = work(workspace)?;
+            product.fields.extend(checked.into_iter().flat_map(|checked| checked.fields));
+            Ok(product)
+        };
         Ok(Job {
             kind: self.kind,
             stated: self.stated(),
@@ -356,7 +390,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
         let mut inputs = Vec::new();
         for (name, value) in &self.settings {
             let form = self.fields.form(name);
-            let is_read = form.is_file() || matches!(form, Form::Format | Form::Checkpoint);
+            let is_read = form.is_file() || matches!(form, Form::Format | Form::Checkpoint | Form::Dictionary);
             if is_read && !self.replaceable.contains(name.as_str()) {
                 inputs.extend(items(value).iter().filter_map(Value::as_str).map(PathBuf::from));
             }

@@ -12,7 +12,9 @@ mod session;
 mod settings;
 
 pub(crate) use dependencies::seen_note;
-pub(crate) use job::{INCIDENTAL, Job, JobBuilder, JobModel, Product, SubJobs, SubResult, Used, Workspace, object};
+pub(crate) use job::{
+    INCIDENTAL, Job, JobBuilder, JobModel, Product, Staged, SubJobs, SubResult, Used, Workspace, object,
+};
 pub use loaded::{Caller, Loaded};
 pub(crate) use programs::{ProgramSource, Sample, Sampled, pick, read_programs, select};
 pub use prompting::PromptSettings;

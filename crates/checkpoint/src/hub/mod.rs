@@ -53,6 +53,27 @@ pub fn is_cached(id: &str) -> bool {
     cached.commit("main").is_some_and(|commit| has_weights(&cached.snapshot(&commit)))
 }
 
+/// The file by which a model's repository is known.
+const OF_MODEL: &[&str] = &["config.json"];
+
+/// Fetches something that is no model from a repository, `owner/name[@revision]`, and gives the repository's folder in the
+/// cache. Each of `layouts` lists the files that it might consist of, and the first layout whose first file exists is taken.
+pub fn fetch_any(name: &str, layouts: &[Vec<String>], progress: Arc<dyn Progress>) -> Result<PathBuf> {
+    layouts.iter().flatten().try_for_each(|file| super::check_relative(file))?;
+    let (id, revision) = super::aliases::resolve(name)?;
+    let markers: Vec<&str> = layouts.iter().filter_map(|files| Some(files.first()?.as_str())).collect();
+    let repository = Repository::with_any(&id, &revision, &markers, progress)?;
+    for (marker, files) in markers.iter().zip(layouts) {
+        if repository.has(marker)? {
+            repository.announce(files)?;
+            files.iter().try_for_each(|file| repository.read(file, |_| Ok(())))?;
+            repository.mark_whole();
+            return Ok(repository.snapshot().to_owned());
+        }
+    }
+    Err(repository.missing(&markers.join(" or ")))
+}
+
 fn has_weights(snapshot: &Path) -> bool {
     let shards = super::weights::read_index(&snapshot.join(super::SHARD_INDEX));
     shards.unwrap_or(vec![super::SINGLE_FILE.into()]).iter().all(|name| snapshot.join(name).exists())
@@ -62,9 +83,10 @@ fn is_whole(snapshot: &Path) -> bool {
     has_weights(snapshot) && snapshot.join("tokenizer.json").exists()
 }
 
-/// The commit that a revision has on the hub, or `None` if no model has that name.
-fn current_commit(remote: &Remote, revision: &str) -> Result<Option<String>> {
-    let Some(listing) = remote.list(revision, "config.json")? else { return Ok(None) };
+/// The commit that a revision has on the hub, or `None` if it has none of the files `markers`.
+fn current_commit(remote: &Remote, revision: &str, markers: &[&str]) -> Result<Option<String>> {
+    let listing = markers.iter().find_map(|name| remote.list(revision, name).transpose()).transpose()?;
+    let Some(listing) = listing else { return Ok(None) };
     let commit = listing.commit.filter(|commit| is_commit(commit));
     require!(commit.is_some(), "{} does not answer as the hub does; a proxy may want you to log in", remote.endpoint());
     Ok(commit)
@@ -81,7 +103,12 @@ fn no_such_model(remote: &Remote, id: &str, revision: &str) -> Error {
 }
 
 /// The commit to use, with the connection or why only the cache is used.
-fn connect(id: &str, revision: &str, progress: &Arc<dyn Progress>) -> Result<(String, Result<Remote, String>)> {
+fn connect(
+    id: &str,
+    revision: &str,
+    markers: &[&str],
+    progress: &Arc<dyn Progress>,
+) -> Result<(String, Result<Remote, String>)> {
     let cached = Cached::new(id);
     let cached_commit = cached.commit(revision);
     if let Some(variable) = environment::offline_by() {
@@ -93,7 +120,7 @@ fn connect(id: &str, revision: &str, progress: &Arc<dyn Progress>) -> Result<(St
     if !has_whole_copy {
         remote.be_patient();
     }
-    let failure = match current_commit(&remote, revision) {
+    let failure = match current_commit(&remote, revision, markers) {
         Ok(Some(commit)) => {
             if !is_whole(&cached.snapshot(&commit)) {
                 remote.be_patient();
@@ -101,7 +128,8 @@ fn connect(id: &str, revision: &str, progress: &Arc<dyn Progress>) -> Result<(St
             return Ok((commit, Ok(remote)));
         }
         Ok(None) if has_whole_copy => input!("{} answered HTTP 404 for it", remote.endpoint()),
-        Ok(None) => return Err(no_such_model(&remote, id, revision)),
+        Ok(None) if markers == OF_MODEL => return Err(no_such_model(&remote, id, revision)),
+        Ok(None) => return Err(input!("{id}@{revision} is not on the hub, or has none of {}", markers.join(", "))),
         Err(failure) => failure,
     };
     let Some(commit) = cached_commit else { return Err(failure) };
@@ -111,11 +139,16 @@ fn connect(id: &str, revision: &str, progress: &Arc<dyn Progress>) -> Result<(St
 
 impl Repository {
     pub fn open(id: &str, revision: &str, progress: Arc<dyn Progress>) -> Result<Self> {
+        Self::with_any(id, revision, OF_MODEL, progress)
+    }
+
+    /// Opens a repository that has at least one of the files `markers`.
+    fn with_any(id: &str, revision: &str, markers: &[&str], progress: Arc<dyn Progress>) -> Result<Self> {
         let cached = Cached::new(id);
         let (commit, remote) = if is_commit(revision) && is_whole(&cached.snapshot(revision)) {
             (revision.to_owned(), OnceLock::new())
         } else {
-            connect(id, revision, &progress).map(|(commit, remote)| (commit, remote.into()))?
+            connect(id, revision, markers, &progress).map(|(commit, remote)| (commit, remote.into()))?
         };
         let snapshot = cached.snapshot(&commit);
         Ok(Self {
@@ -132,7 +165,8 @@ impl Repository {
     }
 
     fn remote(&self) -> &Result<Remote, String> {
-        self.remote.get_or_init(|| connect(&self.id, &self.revision, &self.progress).map_err(|e| e.to_string())?.1)
+        self.remote
+            .get_or_init(|| connect(&self.id, &self.revision, OF_MODEL, &self.progress).map_err(|e| e.to_string())?.1)
     }
 
     /// The revision as it was asked for.

@@ -70,7 +70,7 @@ impl LoadedAdapter {
                 // Later positions see a LoRA's effect in this same block, as they see an edit of the keys.
                 None => (SiteKind::K, Action::Update(self.updates(shape, layer, is_trained)?)),
             };
-            Ok(Change { kind, layers: layer..layer + 1, positions: None, action })
+            Ok(Change { kind, layers: layer..layer + 1, positions: None, spares_first: false, action })
         };
         self.spec.layers_in(shape).into_iter().map(change).collect()
     }

@@ -54,6 +54,7 @@ pub(super) struct Inputs {
 }
 
 /// The output of [`Mixer::prepare`].
+#[derive(Clone)]
 pub(super) struct Prepared {
     pub inputs: Inputs,
     /// What the backward pass needs of the steps between the projections and `inputs`.

@@ -17,9 +17,9 @@ use crate::tasks::table::Rows;
 use crate::tasks::{Program, SpanList, WrittenPair, user};
 
 /// A pair's clean prompt, with its answer and foil as the candidates.
-fn clean_side(pair: &WrittenPair) -> Result<Program> {
+pub(in crate::experiments::ablate) fn clean_side(pair: &WrittenPair) -> Result<Program> {
     let ([Answer::Text(answer)], [Answer::Text(foil)]) = (&pair.answers[..], &pair.foils[..]) else {
-        return Err(input!("a knockout needs one answer and one foil, as text"));
+        return Err(input!("here a pair needs one answer and one foil, as text"));
     };
     let mut program = Program::new(&pair.clean.text, answer, &[answer, foil]);
     program.conversation = pair.clean.conversation.clone();

@@ -24,7 +24,7 @@ use crate::random::Random;
 use crate::stats::{FEW, Ratio, Resamples, argmax};
 use crate::tasks::Program;
 
-pub(super) use command::prepare;
+pub(super) use command::{clean_side, prepare};
 
 /// The result of `ablate` with the settings `from` and `to`.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use crate::experiments::patch::{Direction, Settings};
 use crate::experiments::prelude::*;
 use crate::experiments::setup::{pick, read_programs};
 use crate::experiments::{MarginKind, spelling};
-use crate::settings::{List, distinct};
+use crate::settings::List;
 use crate::tasks::Program;
 use crate::tasks::positions::{SpanList, Within};
 
@@ -82,7 +82,7 @@ pub(in crate::experiments::patch) fn prepare(mut settings: Settings, caller: &Ca
 
 /// A grid for each kind of site, and with directions a second one for as many random directions.
 fn plans(settings: &Settings, directions: Option<&Directions>, shape: &Architecture) -> Result<Vec<Plan>> {
-    let sites = distinct(settings.site.clone());
+    let sites = settings.kinds()?;
     let is_stream = |site: &SiteKind| matches!(site, SiteKind::Resid | SiteKind::Mid);
     require!(
         settings.window.is_none_or(|window| window == 1 || !sites.iter().all(is_stream)),
