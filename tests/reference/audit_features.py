@@ -91,7 +91,8 @@ def score(oracle: Oracle, result: Json) -> Gaps:
     if edit["features"]:
         edits |= Dictionary(oracle, result).edits(edit["features"], None)
     pairs = result.get("pairs", [])
-    passages = [oracle.ids(text) for pair in pairs for text in pair["texts"]] or corpus(oracle, result)
+    start = [] if oracle.start() or not pairs else result["passages"][0]["token_ids"][:1]
+    passages = [start + oracle.ids(text) for pair in pairs for text in pair["texts"]] or corpus(oracle, result)
     for side, own_edits, scores in ((oracle, edits, result), (oracle.frozen(), {}, result.get("frozen")))[
         : 1 + ("frozen" in result)
     ]:
@@ -224,7 +225,7 @@ def directions(oracle: Oracle, result: Json) -> Gaps:
 
 
 def relay_lenses(oracle: Oracle, result: Json, pointers: list[list[int]]) -> Gaps:
-    """`pointers` has each program's positions at levels 2 and up. A near tie may go either way, so one program may differ."""
+    """`pointers` has each program's positions at levels 2 and up. One near tie may go the other way."""
     rights = []
     for program, positions in list(zip(result["programs"], pointers, strict=True))[result["train"] :]:
         other = next(own for own in program["candidates"] if own != program["answer"])

@@ -2,7 +2,7 @@
 
     pip install sae-lens eai-sparsify
     python tests/reference/peers.py fixtures            a small dictionary of each kind and format, in tests/fixtures
-    python tests/reference/peers.py real CORPUS FOLDER  train one with each library on GPT-2, and compare `record` with it
+    python tests/reference/peers.py real CORPUS FOLDER  train one with each library on GPT-2, and check `record`
 
 The four hub formats are written in their published layouts, and read back by SAELens's own loaders.
 `benches/jacobian.py` checks the Jacobian lens against TransformerLens.
@@ -242,7 +242,7 @@ def real(corpus: str, folder: Path, binary: str = "chainprobe") -> None:
         sae.b_dec.data = seen.mean(0)
         if is_centred:
             sae.W_dec.data = torch.nn.functional.normalize(sae.W_dec.data)
-            sae.W_enc.data = sae.W_dec.data.T.clone()
+            sae.W_enc.data = sae.W_dec.data.T.contiguous()
         train(sae.parameters(), peer, seen)
         save(folder / name)
         command = f"record --model gpt2 --text {corpus} --n 8 --tokens 64 --bos always --dictionary {folder / name}"

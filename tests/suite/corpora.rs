@@ -76,10 +76,10 @@ fn an_edit_is_scored_beside_the_frozen_model_token_by_token() {
 }
 
 #[test]
-fn a_pair_of_sentences_is_the_difference_of_their_sums() {
+fn a_pair_of_sentences_is_the_difference_of_their_sums_after_a_bos() {
     let desk = desk();
     desk.write("blimp.jsonl", json!({"sentence_good": PASSAGES[0], "sentence_bad": PASSAGES[2]}).to_string());
-    let alone = desk.json("score --model @qwen3 --text text.txt");
+    let alone = desk.json("score --model @qwen3 --text text.txt --bos always");
     let sum = |index: usize| flat(&alone["passages"][index]["logprobs"]).iter().sum::<f32>();
     let pair = &desk.json("score --model @qwen3 --pairs blimp.jsonl")["pairs"][0];
     assert_near(
@@ -87,7 +87,7 @@ fn a_pair_of_sentences_is_the_difference_of_their_sums() {
         &[sum(0), sum(2), sum(0) - sum(2)],
         1e-3,
     );
-    assert_says(&desk.run("score --model @qwen3 --pairs blimp.jsonl"), &["differ in their first token"]);
+    assert_says(&desk.run("score --model @qwen3 --pairs blimp.jsonl --bos never"), &["differ in their first token"]);
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The page of `score`.
 
 use super::{Compared, Edited, FILE, Hurt, Outcome, Preference, Scored, Verdict};
-use crate::error::set_to;
 use crate::experiments::generate::in_words;
 use crate::experiments::streaming::cut_note;
 use crate::figures::{
@@ -69,7 +68,7 @@ fn of_corpus(subject: &str, outcome: &Outcome) -> Page {
 fn of_pairs(subject: &str, outcome: &Outcome, Preference { accuracy, change }: &Preference, verdict: &Verdict) -> Page {
     let pairs = &outcome.scores.pairs;
     let mut answer = format!(
-        "{subject} prefers the clean sentence in {} of {} (95% interval {} to {}). Its log-probability is higher by {} on average.",
+        "{subject} prefers the clean sentence in {} of {} (95% interval {} to {}). In log-probability, clean less corrupt is {} on average.",
         percent(accuracy.value),
         counted(pairs.len(), "pair"),
         percent(accuracy.low),
@@ -86,11 +85,7 @@ fn of_pairs(subject: &str, outcome: &Outcome, Preference { accuracy, change }: &
     }
     let apart = pairs.iter().filter(|pair| pair.start_apart).count();
     let of_starts = (apart > 0).then(|| {
-        format!(
-            "In {} the sentences differ in their first token, which has no score. With {} it counts too.",
-            counted(apart, "pair"),
-            set_to("bos", "always")
-        )
+        format!("In {} the sentences differ in their first token, which has no score without a BOS.", counted(apart, "pair"))
     });
     let rows = pairs.iter().enumerate().map(|(index, Compared { texts, clean, corrupt, change, .. })| {
         let frozen = outcome.frozen.as_ref().and_then(|frozen| Some(frozen.pairs.get(index)?.change));

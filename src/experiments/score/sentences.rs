@@ -1,12 +1,14 @@
 //! Pairs of whole sentences, as in BLiMP: does the model find the clean one likelier?
+//!
+//! Two sentences may differ in their first word, so each follows a BOS, even in a model that usually has none.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::error::{require, set_to};
+use crate::checkpoint::{Bos, Checkpoint};
+use crate::error::require;
 use crate::experiments::streaming::Passage;
 use crate::stats::{Estimate, mean_with_interval, wilson};
 use crate::tasks::table::{self, Columns, Need, Rows};
@@ -63,14 +65,13 @@ impl Sentences {
         let mut taken = 0..most.unwrap_or(usize::MAX);
         let texts = texts.filter(|_| taken.next().is_some());
         let context = checkpoint.architecture().context;
+        let tokenizer = checkpoint.tokenizer();
+        let lacks_start = tokenizer.prompting().bos == Bos::Auto && tokenizer.leading_ids("", 1)?.0.is_empty();
+        let start = tokenizer.bos().filter(|_| lacks_start);
         let tokenize = |text: &String| {
-            let (ids, _) = checkpoint.tokenizer().leading_ids(text, context)?;
+            let ids: Vec<u32> = start.into_iter().chain(tokenizer.leading_ids(text, context)?.0).collect();
             require!(ids.len() <= context, "a sentence is longer than the model's context of {context} tokens");
-            require!(
-                ids.len() > 1,
-                "{text:?} has no second token to score; {} gives it a first one",
-                set_to("bos", "always")
-            );
+            require!(ids.len() > 1, "{text:?} has no token to score");
             Ok(ids)
         };
         let ids = texts.try_map(|[clean, corrupt]| {
