@@ -1,7 +1,7 @@
 """Fit a Jacobian lens on GPT-2 with chainprobe and with TransformerLens, and compare the times and the lenses.
 
     pip install transformer-lens
-    python benches/jacobian.py CORPUS --n 2 --dim-batch 4 8 16
+    python benches/jacobian.py CORPUS --runs 3 --dim-batch 4 8
 
 chainprobe's time is its whole process. TransformerLens's leaves out the model's loading, and is given for each
 `dim_batch`. Its lens is then saved in the published format, and `lens --jacobian` must read the same from both files.
@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a passage on each line")
     parser.add_argument("--n", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=1, help="the two take turns, and the medians count")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--dim-batch", type=int, nargs="+", default=[8])
     parser.add_argument("--binary", default=str(Path(__file__).resolve().parents[1] / "target/release/chainprobe"))
@@ -44,20 +46,24 @@ def main() -> None:
             return json.loads(subprocess.check_output(command, cwd=folder))
 
         Path(folder, "text.txt").write_text("\n".join(passages))
-        start = time.perf_counter()
-        fitted = run("jacobian", "--text", "text.txt", "--n", arguments.n, "--tokens", arguments.tokens)
-        own = time.perf_counter() - start
-        print(f"chainprobe: {own:.1f} s", flush=True)
-        for size in arguments.dim_batch:
+        own: list[float] = []
+        theirs: dict[int, list[float]] = {size: [] for size in arguments.dim_batch}
+        for _ in range(arguments.runs):
             start = time.perf_counter()
-            lens = JacobianLens.fit(
-                model, passages, corpus="benchmark", dim_batch=size, max_seq_len=arguments.tokens, show_progress=False
-            )
-            seconds = time.perf_counter() - start
-            print(f"TransformerLens, dim_batch {size}: {seconds:.1f} s, a ratio of {seconds / own:.2f}", flush=True)
+            fitted = run("jacobian", "--text", "text.txt", "--n", arguments.n, "--tokens", arguments.tokens, "--force")
+            own.append(time.perf_counter() - start)
+            for size, times in theirs.items():
+                options = dict(dim_batch=size, max_seq_len=arguments.tokens, show_progress=False)
+                start = time.perf_counter()
+                lens = JacobianLens.fit(model, passages, corpus="benchmark", **options)
+                times.append(time.perf_counter() - start)
+        print(f"chainprobe: {median(own):.1f} s, of {[round(seconds, 1) for seconds in own]}")
+        for size, times in theirs.items():
+            each, ratio = [round(seconds, 1) for seconds in times], median(times) / median(own)
+            print(f"TransformerLens, dim_batch {size}: {median(times):.1f} s, of {each}; a ratio of {ratio:.2f}")
 
         ours = load_file(Path(folder, fitted["lens"]))["J"]
-        gap = max((ours[block + 1] - theirs).norm() / theirs.norm() for block, theirs in lens.jacobians.items())
+        gap = max((ours[block + 1] - matrix).norm() / matrix.norm() for block, matrix in lens.jacobians.items())
         print(f"The largest gap between a layer's two Jacobians is {gap:.1e} of their norm.")
 
         lens.save(f"{folder}/published.pt", dtype=torch.float32)

@@ -54,6 +54,8 @@ struct Trial {
     input: Input,
     explained: f64,
     l0: f64,
+    /// The slope of the reconstructions' means over their coordinates, on the activations'.
+    share_of_mean: f64,
 }
 
 impl Fit {
@@ -74,7 +76,7 @@ impl fmt::Display for Fit {
             write!(f, " Spliced in, it recovers {} of the loss.", percent(recovered))?;
         }
         if self.is_centred {
-            write!(f, " It fits centred activations better, so they are centred for it.")?;
+            write!(f, " It seems to have been trained on centred activations, so they are centred for it.")?;
         }
         if self.scale != 1.0 {
             write!(f, " Its files lack their scale factor, which is estimated as {:.4}.", self.scale)?;
@@ -110,7 +112,6 @@ impl Dictionary {
     pub(crate) fn check(&self, subject: &Subject, cache: &dyn Journal, least: f64) -> Result<&Fit> {
         let (subject, shape) = (&subject.without_journal(), subject.shape());
         let (name, site, stored) = (&self.0.name, self.site(), &self.0.stored);
-        subject.model.check_room(2 * stored.decoder.elem_count())?;
         let text =
             passages::sampled(&subject.frozen(), cache, "held-out", PASSAGES, PASSAGE_TOKENS.min(shape.context))?;
 
@@ -126,11 +127,13 @@ impl Dictionary {
             .map(|x| self.best_trial(x, may_be_centred))
             .collect::<Result<Vec<_>>>()?;
 
-        let Trial { input, explained, l0 } = trials[0];
+        let Trial { input, explained, l0, .. } = trials[0];
         let at = |site: &Site| site.name_in(shape);
         let is_far_better =
-            |(_, other): &(&Site, &Trial)| other.explained >= least && 1.0 - other.explained < 0.5 * (1.0 - explained);
-        if let Some((other, trial)) = sites.iter().zip(&trials).skip(1).find(is_far_better) {
+            |(_, other): &(&Site, &Trial)| other.explained >= least.max(explained + 0.05) && 1.0 - other.explained < 0.5 * (1.0 - explained);
+        if let Some((other, trial)) =
+            sites.iter().zip(&trials).skip(1).find(is_far_better).filter(|_| !self.0.is_site_given)
+        {
             return Err(input!(
                 "{name} explains {} of the variance at {}, but {} at {}, so its layer is likely off by one; give {}",
                 percent(explained),
@@ -174,12 +177,19 @@ impl Dictionary {
         }))
     }
 
-    /// The trial on activations as they are, or on centred ones if those may be meant and fit better.
+    /// The trial on activations as they are, or on centred ones if those may be meant and seem to be.
+    ///
+    /// An activation's mean over its coordinates is often too small to move the variance explained, and yet changes which
+    /// features fire. A dictionary that never saw that mean reconstructs almost none of it, which tells it from one that did.
     fn best_trial(&self, x: &Tensor, may_be_centred: bool) -> Result<Trial> {
-        let plain = self.trial(x, false)?;
-        let centred = may_be_centred.then(|| self.trial(x, true)).transpose()?;
-        // Where the two nearly tie, rounding must not decide.
-        Ok(centred.filter(|centred| centred.explained > plain.explained + 1e-3).unwrap_or(plain))
+        let stated = self.0.stored.is_centred;
+        if !may_be_centred || stated.is_some() || self.0.stored.normalisation == Normalisation::LayerNorm {
+            return self.trial(x, may_be_centred && stated == Some(true));
+        }
+        let (plain, centred) = (self.trial(x, false)?, self.trial(x, true)?);
+        let is_blind_to_mean = plain.share_of_mean.abs() < 0.15 * plain.explained;
+        let gain = centred.explained - plain.explained;
+        Ok(if gain > 0.05 || (is_blind_to_mean && gain > -0.01) { centred } else { plain })
     }
 
     fn trial(&self, x: &Tensor, is_centred: bool) -> Result<Trial> {
@@ -191,6 +201,14 @@ impl Dictionary {
         }
         let (y, active) = stored.reconstruct(x, input)?;
         let variance = sum_of_squares(&x.broadcast_sub(&x.mean_keepdim(0)?)?)?;
-        Ok(Trial { input, explained: 1.0 - sum_of_squares(&(x - y)?)? / variance, l0: active / rows as f64 })
+        let (means, reconstructed) = (x.mean(1)?, y.mean(1)?);
+        let share_of_mean =
+            f64::from((reconstructed * &means)?.sum_all()?.to_scalar::<f32>()?) / sum_of_squares(&means)?;
+        Ok(Trial {
+            input,
+            explained: 1.0 - sum_of_squares(&(x - y)?)? / variance,
+            l0: active / rows as f64,
+            share_of_mean,
+        })
     }
 }

@@ -22,9 +22,10 @@ const FOLDERS: [(&str, Option<&str>, Reader); 5] = [
     ("sae_weights.safetensors", Some("cfg.json"), sae_lens),
     ("sae.safetensors", Some("cfg.json"), sparsify),
     ("params.npz", None, gemma_scope),
-    ("params.safetensors", Some("config.json"), gemma_scope_2),
+    (OF_GEMMA_SCOPE_2, Some("config.json"), gemma_scope_2),
     ("checkpoints/final.safetensors", Some("hyperparams.json"), llama_scope),
 ];
+const OF_GEMMA_SCOPE_2: &str = "params.safetensors";
 const OF_QWEN_SCOPE: &str = ".sae.pt";
 const TRANSCODER: &str =
     "it is a transcoder, which predicts another site from its input. Only autoencoders are supported";
@@ -58,7 +59,9 @@ impl Located {
         };
         for (weights, config, reader) in FOLDERS {
             if let Some(folder) = path.ancestors().find(|folder| is_at(folder, weights)) {
-                let config = config.map(|name| folder.join(name));
+                // Some folders of Gemma Scope 2 have no config.
+                let config =
+                    config.map(|name| folder.join(name)).filter(|own| own.exists() || weights != OF_GEMMA_SCOPE_2);
                 return Ok(Self { path: folder.into(), weights: folder.join(weights), config, reader });
             }
         }
@@ -148,6 +151,7 @@ fn plain(
         activation,
         normalisation,
         expects_bos: false,
+        is_centred: None,
     }
 }
 
@@ -206,6 +210,7 @@ fn sae_lens(files: &mut Files, shape: &Architecture) -> Result<(Stored, Result<S
     let stored = Stored {
         subtracts_bias: *files.get(&["apply_b_dec_to_input"]) != false,
         expects_bos: *files.get(&["prepend_bos"]) != false,
+        is_centred: files.get(&["model_from_pretrained_kwargs"])["center_writing_weights"].as_bool(),
         normalisation,
         ..plain("SAELens", [encoder, decoder, files.take("b_dec")?], encoder_bias?, activation)
     };
@@ -347,10 +352,11 @@ impl Dictionary {
                 ));
             }
             let own_site = || own_site.map_err(|e| input!("{e}; name the site with {}", setting("dictionary_site")));
+            let is_site_given = site.is_some();
             let site = site.map_or_else(own_site, Ok)?.merged(shape);
             stored.check_shapes(site, shape)?;
             let digest = files::digest(format!("{} {site}", files.digest));
-            Ok(Self(Arc::new(Inner { name: name.into(), site, digest, stored, fit: OnceLock::new() })))
+            Ok(Self(Arc::new(Inner { name: name.into(), site, is_site_given, digest, stored, fit: OnceLock::new() })))
         };
         read().map_err(|e| e.at(format_args!("the dictionary {name}")))
     }

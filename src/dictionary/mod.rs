@@ -49,6 +49,8 @@ pub struct Dictionary(Arc<Inner>);
 struct Inner {
     name: String,
     site: Site,
+    /// Whether the user named the site.
+    is_site_given: bool,
     digest: String,
     stored: Stored,
     /// What the check found. Nothing is encoded before it.
@@ -68,6 +70,8 @@ struct Stored {
     normalisation: Normalisation,
     /// Whether the dictionary was trained with a BOS before each passage.
     expects_bos: bool,
+    /// Whether it was trained on TransformerLens's centred stream, if its files say.
+    is_centred: Option<bool>,
 }
 
 /// How the features follow from e = (z − s·b_dec)·W_encᵀ and p = e + b_enc.
@@ -223,6 +227,11 @@ impl Dictionary {
         self.0.fit.get().ok_or_else(|| failure!("a dictionary is used before its check"))
     }
 
+    /// How many numbers its weights and its largest temporaries have.
+    pub(crate) fn numbers(&self) -> usize {
+        2 * self.0.stored.decoder.elem_count() + 3 * AT_ONCE.min(self.size() << 10)
+    }
+
     pub(crate) fn digest(&self) -> &str {
         &self.0.digest
     }
@@ -274,6 +283,17 @@ impl Dictionary {
     /// For each row of `x`, the factor by which undoing the normalisation multiplies the decoder's rows.
     pub(crate) fn stretches(&self, x: &Tensor) -> Result<Vec<f32>> {
         Ok(self.normalise(x)?.stretch.flatten_all()?.to_vec1()?)
+    }
+
+    /// An edit that adds a vector of the decoder's at every position, in the units of the features' values.
+    pub(crate) fn adding(&self, vector: Vec<f32>) -> Result<Edit> {
+        if self.0.stored.normalisation == Normalisation::None {
+            return Ok(Edit::steer(self.site(), vector));
+        }
+        let (dictionary, vector) = (self.clone(), Tensor::new(vector, &Device::Cpu)?);
+        let edited =
+            move |x: &Tensor| -> Result<Tensor> { Ok((x + dictionary.normalise(x)?.stretch.broadcast_mul(&vector)?)?) };
+        Ok(Edit::map_each(self.site(), move |x| edited(x).map_err(candle_core::Error::msg)))
     }
 
     /// An edit that gives some features these values, as x + (f′ − f)·W_dec, which keeps the reconstruction's error.

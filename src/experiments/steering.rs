@@ -7,8 +7,10 @@
 //! | A bare vector v, or a feature's decoder row at its own site | h + c·v |
 
 use super::directions::Directions;
+use super::units::Features;
 use crate::Result;
 use crate::checkpoint::Architecture;
+use crate::dictionary::Dictionary;
 use crate::engine::{AdapterKind, Edit, Site, Subspace};
 use crate::error::{input, require, setting};
 use crate::stats::mean;
@@ -21,6 +23,8 @@ pub(super) struct Steering {
     vector: Vec<f32>,
     /// The s of a vector that is added in proportion to the stream's size. `None` for a bare vector.
     scale: Option<f32>,
+    /// The dictionary at whose site, and in whose units, the vector is added.
+    dictionary: Option<Dictionary>,
 }
 
 fn rms(vector: &[f32]) -> f64 {
@@ -28,8 +32,8 @@ fn rms(vector: &[f32]) -> f64 {
 }
 
 impl Steering {
-    pub fn bare(vector: Vec<f32>) -> Self {
-        Self { vector, scale: None }
+    pub fn of_features(features: &Features) -> Result<Self> {
+        Ok(Self { vector: features.direction()?, scale: None, dictionary: Some(features.dictionary.clone()) })
     }
 
     pub fn width(&self) -> usize {
@@ -53,7 +57,7 @@ impl Steering {
         let vector = directions.toward(toward, layer)?;
         if !directions.is_by_layer() {
             let scale = directions.adapter.as_ref().and_then(|adapter| adapter.parameters().last().copied());
-            return Ok(Self { vector, scale });
+            return Ok(Self { vector, scale, dictionary: None });
         }
         let size = rms(&vector);
         require!(
@@ -62,22 +66,30 @@ impl Steering {
             setting("steer"),
             setting("layer")
         );
-        Ok(Self { vector: vector.iter().map(|&x| (f64::from(x) / size) as f32).collect(), scale: Some(1.0) })
+        Ok(Self {
+            vector: vector.iter().map(|&x| (f64::from(x) / size) as f32).collect(),
+            scale: Some(1.0),
+            dictionary: None,
+        })
     }
 
     /// The same steering, with a vector of the same length along the one direction of `random`.
     pub fn along_random(&self, random: &Subspace) -> Result<Self> {
         let unit: Vec<f32> = random.basis().flatten_all()?.to_vec1()?;
         let factor = (rms(&self.vector) / rms(&unit)) as f32;
-        Ok(Self { vector: unit.iter().map(|x| factor * x).collect(), scale: self.scale })
+        Ok(Self {
+            vector: unit.iter().map(|x| factor * x).collect(),
+            scale: self.scale,
+            dictionary: self.dictionary.clone(),
+        })
     }
 
-    /// Only a bare vector may be added at a site that is not the residual stream.
-    pub fn edit_at(&self, site: Site, strength: f64) -> Result<Edit> {
+    pub fn edit(&self, layer: usize, strength: f64) -> Result<Edit> {
         let vector: Vec<f32> = self.vector.iter().map(|&x| (strength * f64::from(x)) as f32).collect();
-        match self.scale {
-            Some(scale) => Edit::along(site.layer(), &vector, (1.0 + strength * (f64::from(scale) - 1.0)) as f32),
-            None => Ok(Edit::steer(site, vector)),
+        match (self.scale, &self.dictionary) {
+            (Some(scale), _) => Edit::along(layer, &vector, (1.0 + strength * (f64::from(scale) - 1.0)) as f32),
+            (None, Some(dictionary)) => dictionary.adding(vector),
+            (None, None) => Ok(Edit::steer(Site::Resid(layer), vector)),
         }
     }
 }

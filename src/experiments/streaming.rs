@@ -16,6 +16,7 @@ use crate::tasks::corpus::Corpus;
 use crate::tasks::table::Columns;
 use crate::{Error, Result};
 
+pub(crate) const CHANGED: &str = "the corpus changed while it was read; run the command again";
 const USUAL_TOKENS: usize = 1024;
 /// The least time between two saves of unfinished work. A save that takes long is followed by a longer wait.
 const SAVE_TIME: Duration = Duration::from_secs(5);
@@ -146,7 +147,7 @@ impl Walk<'_> {
                 next_save = now + SAVE_TIME.max(20 * now.elapsed());
             }
         }
-        require!(finished == self.total, "the corpus changed while it was read; run the command again");
+        require!(finished == self.total, "{CHANGED}");
         Ok(state)
     }
 }

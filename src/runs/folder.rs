@@ -184,12 +184,14 @@ impl Folder {
         } else {
             own.filter(|name| !old.run.is_intact(&self.path, name)).collect()
         };
-        let content = |name| Some((name, fs::read(self.path.join(name)).ok().filter(|bytes| !bytes.is_empty())?));
-        let kept: Vec<(&str, Vec<u8>)> = names.into_iter().filter_map(content).collect();
-        let sums: String = kept.iter().map(|(_, bytes)| files::digest(bytes)).collect();
+        let has_content = |name: &&str| self.path.join(name).metadata().is_ok_and(|file| file.len() > 0);
+        let with_sum = |name| Some((name, files::digest_of_file(&self.path.join(name)).ok()?));
+        let (kept, sums): (Vec<&str>, String) = names.into_iter().filter(has_content).filter_map(with_sum).unzip();
         let aside = self.path.join(EARLIER).join(&files::digest(sums)[..10]);
-        for (name, bytes) in &kept {
-            files::write_whole(&aside.join(name), bytes).map_err(|e| Error::writing(&aside, e))?;
+        for name in &kept {
+            let target = aside.join(name);
+            let made = fs::create_dir_all(target.parent().unwrap_or(&aside));
+            made.and_then(|()| fs::copy(self.path.join(name), &target)).map_err(|e| Error::writing(&aside, e))?;
         }
         if !kept.is_empty() {
             let what = if is_corrected { "The result of an earlier release is" } else { "Files that were changed are" };

@@ -50,16 +50,19 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
         ("patch" | "probe", "positions" | "layers") => own(name).is_some(),
         ("probe", "site" | "method") => own(name).is_some(),
         // These are `generate`'s or `train`'s where a recipe gives them to all its steps.
-        ("reach" | "answer", "steer" | "layer" | "strength" | "toward") => own("steer").or(own("remove")).is_some(),
+        ("reach" | "answer", "steer" | "layer" | "strength" | "toward") => {
+            own("steer").or(own("remove")).or(own("features")).is_some()
+        }
         ("generate" | "score" | "scan" | "jacobian", "n") => own(name).is_some(),
-        ("record", "text" | "tokens" | "neurons") | ("score", "pairs") => own(name).is_some(),
+        ("record" | "score" | "scan" | "jacobian", "tokens") | ("record", "text" | "neurons") | ("score", "pairs") => {
+            own(name).is_some()
+        }
         ("scan", "layers") => own("along").is_some(),
         // A study-wide dictionary is for the steps that name some of its features, or have no other use.
-        (kind, "dictionary" | "dictionary_site" | "min_explained") if kind != "scan" => {
+        (kind, "dictionary" | "dictionary_site" | "min_explained" | "features") if kind != "scan" => {
             own("features").or(own("dictionary")).is_some()
                 || own("site").is_some_and(|site| site.to_string().contains("feature"))
         }
-        (_, "features") => own(name).is_some(),
         // A study-wide `positions` refers to the prompts of `record`.
         ("lens", "positions") => own(name).is_some(),
         // For `lab train` these are a width and a mode, but for `lab graft` they name donor checkpoints.

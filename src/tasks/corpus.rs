@@ -1,11 +1,11 @@
 //! A file of passages that may be larger than memory. It is read from its start each time, a passage at a time.
 
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::table::Columns;
+use super::table::{Columns, check_quotes};
 use crate::error::{input, require, set_to, setting};
 use crate::{Error, Result, files};
 
@@ -28,6 +28,8 @@ type Texts<'a> = Box<dyn Iterator<Item = Result<String>> + 'a>;
 impl Corpus {
     /// Reads the first `most` passages once, so that a fault in the file is found before the model runs.
     pub fn open(path: &Path, columns: &Columns, most: Option<usize>) -> Result<Self> {
+        let is_stream = path.metadata().is_ok_and(|own| !own.is_file() && !own.is_dir());
+        require!(!is_stream, "{} is a pipe, and a corpus is read more than once; save it as a file", path.display());
         let mut corpus = Self { count: most.unwrap_or(usize::MAX), ..Self::unread(path, columns)? };
         let (mut count, mut digest) = (0, String::new());
         for text in corpus.texts()? {
@@ -51,18 +53,18 @@ impl Corpus {
         let second = start.get(1..).unwrap_or_default().trim_ascii_start().first();
         let is_json = matches!((start.first(), second), (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'"' | b'{')));
         let ending = self.path.extension().unwrap_or_default().to_ascii_lowercase();
-        let all: Texts = if is_json || ending == "json" || ending == "jsonl" {
+        let all: Texts = if (is_json && ending != "txt") || ending == "json" || ending == "jsonl" {
             self.in_json(reader)
         } else if self.column.is_some() || ending == "csv" || ending == "tsv" {
             self.in_cells(reader).map_err(|e| e.at_file(&self.path))?
         } else {
-            let fault = |number| input!("line {number} is not UTF-8 text; save the file as UTF-8");
-            let is_text = |line: &String| !line.contains(['\0', '\r']);
-            Box::new(
-                (1..)
-                    .zip(reader.lines())
-                    .map(move |(number, line)| line.ok().filter(is_text).ok_or_else(|| fault(number))),
-            )
+            Box::new((1..).zip(reader.lines()).map(|(number, line)| match line {
+                Ok(line) if line.contains('\r') => {
+                    Err(input!("line {number} has a carriage return in it; end lines with a newline"))
+                }
+                Ok(line) if !line.contains('\0') => Ok(line),
+                _ => Err(input!("line {number} is not UTF-8 text; save the file as UTF-8")),
+            }))
         };
         let passages = all.filter(|text| !text.as_ref().is_ok_and(|text| text.trim().is_empty()));
         Ok(Box::new(passages.take(self.count).map(|text| text.map_err(|e| e.at_file(&self.path)))))
@@ -105,9 +107,38 @@ impl Corpus {
         let count = |separator: &u8| header.iter().filter(|&byte| byte == separator).count();
         // With one column, a comma is part of its text.
         let separator = [b';', b',', b'\t'].into_iter().max_by_key(count).unwrap_or(b'\t');
-        let mut table = csv::ReaderBuilder::new().delimiter(separator).from_reader(reader);
+        let mut table = csv::ReaderBuilder::new().delimiter(separator).from_reader(Kept { reader, bytes: Vec::new() });
         let fault = |cause: csv::Error| input!("{cause}");
         let column = self.column_among(&table.headers().map_err(fault)?.iter().collect::<Vec<_>>())?;
-        Ok(Box::new(table.into_records().map(move |row| Ok(row.map_err(fault)?[column].replace("\r\n", "\n")))))
+        let mut start = table.position().byte() as usize;
+        table.get_mut().bytes.drain(..start);
+
+        let mut next = move || {
+            let (line, mut row) = (table.position().line(), csv::StringRecord::new());
+            if !table.read_record(&mut row).map_err(fault)? {
+                return Ok(None);
+            }
+            let length = table.position().byte() as usize - start;
+            start += length;
+            let written: Vec<u8> = table.get_mut().bytes.drain(..length).collect();
+            check_quotes(String::from_utf8_lossy(&written).trim_matches(['\r', '\n']), row.iter(), separator.into())
+                .map_err(|e| e.at(format_args!("line {line}")))?;
+            Ok(Some(row[column].replace("\r\n", "\n")))
+        };
+        Ok(Box::new(std::iter::from_fn(move || next().transpose())))
+    }
+}
+
+/// A reader that keeps the bytes that have passed, so that a row can be compared with how it was written.
+struct Kept<R> {
+    reader: R,
+    bytes: Vec<u8>,
+}
+
+impl<R: Read> Read for Kept<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        self.bytes.extend(&buffer[..count]);
+        Ok(count)
     }
 }

@@ -45,6 +45,12 @@ fn a_corpus_gives_one_result_however_it_is_saved() {
     desk.write("two.csv", "title,body\na,b c\n");
     desk.refuses("score --model @qwen3 --text two.csv", &["body", "--columns text=NAME"]);
     desk.run("score --model @qwen3 --text two.csv --columns text=body");
+    desk.write("stray.tsv", "text\nfine\n\"Hi,\" he said\n");
+    desk.refuses("score --model @qwen3 --text stray.tsv", &["line 3", "quotes"]);
+    desk.write("unclosed.csv", "text\n\"Hello there\nand more\n");
+    desk.refuses("score --model @qwen3 --text unclosed.csv", &["line 2", "quotes"]);
+    #[cfg(unix)]
+    desk.refuses("score --model @qwen3 --text /dev/null", &["read more than once"]);
     desk.write("blank.txt", "\n \n");
     desk.refuses("scan --model @qwen3 --neurons 0.0 --text blank.txt", &["no passages"]);
     desk.write("short.txt", "K\nT\n");

@@ -89,7 +89,8 @@ fn an_edit_of_features_keeps_the_error_and_spares_the_first_token() {
 #[test]
 fn a_dictionary_that_does_not_fit_is_refused_with_the_likely_cause() {
     let record = "record --model @qwen3 --prompt 'K = bear' --dictionary d";
-    let configs: [(fn(&mut Value), &[&str]); 5] = [
+    type Change = fn(&mut Value);
+    let configs: [(Change, &[&str]); 5] = [
         (|config| config["metadata"]["hook_name"] = json!("blocks.9.hook_resid_post"), &["likely of another model"]),
         (|config| config["metadata"]["hook_name"] = json!("blocks.1.mlp.hook_post"), &["40 numbers", "has 56"]),
         (|config| config["metadata"]["hook_name"] = Value::Null, &["--dictionary-site"]),
@@ -174,4 +175,47 @@ fn a_recipe_finds_its_dictionary_beside_it_and_gives_it_to_the_steps_that_use_it
          [[step]]\ncommand = 'scan'\nfeatures = '1,2'\n[[step]]\ncommand = 'score'\n",
     );
     assert_says(&desk.run("study r/recipe.toml --model @qwen3 --out s"), &["2 features", "has a loss of"]);
+}
+
+#[test]
+fn steering_raises_a_feature_by_its_strength_in_the_dictionarys_own_units() {
+    // Under `constant-norm`, an activation is its normalised form times its norm over √40.
+    let (desk, model) = (Desk::new(), model("qwen3"));
+    desk.write("text.txt", PROMPT);
+    let found = desk.json(
+        "score --model @qwen3 --dictionary @dictionaries/constant-norm --features 3 --strength 2 --text text.txt",
+    );
+    let row = numbers(&open("constant-norm", &model).directions(&[3]).unwrap());
+    let edit = chainprobe::engine::Edit::along(2, &row.iter().map(|x| 2.0 * x).collect::<Vec<_>>(), 1.0).unwrap();
+    let (ids, mut batch) = (model.tokenizer().ids(PROMPT).unwrap(), model.batch());
+    let plain = batch.prompt(&ids).unwrap();
+    let steered = batch.branch(plain, [edit]).unwrap();
+    let read = batch.predict(steered, 3, &ids[4..5]).unwrap();
+    assert_near(
+        &flat(&found["passages"][0]["logprobs"][4]),
+        &model.run(&batch).unwrap().get(read).unwrap().logprobs,
+        1e-4,
+    );
+}
+
+#[test]
+fn a_dictionary_that_is_blind_to_the_mean_is_given_centred_activations() {
+    // Each coordinate and its opposite is a feature. In the second dictionary the decoder's rows have lost their means.
+    let (desk, width) = (Desk::new(), model("gpt2").architecture().width);
+    let identity = Tensor::eye(width, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap();
+    let both = Tensor::cat(&[&identity, &identity.neg().unwrap()], 0).unwrap();
+    let is_centred = |decoder: Tensor, stated: Value| {
+        changed(&desk, |config| {
+            config["metadata"]["model_from_pretrained_kwargs"] = json!({ "center_writing_weights": stated })
+        });
+        let zeros = |count: usize| Tensor::zeros(count, both.dtype(), both.device()).unwrap();
+        let own =
+            [("W_enc", both.t().unwrap()), ("W_dec", decoder), ("b_enc", zeros(2 * width)), ("b_dec", zeros(width))];
+        change_weights(&desk, |weights| weights.extend(own.map(|(name, tensor)| (name.into(), tensor))));
+        desk.json("record --model @gpt2 --prompt K --dictionary d")["dictionary"]["is_centred"].clone()
+    };
+    let blind = both.broadcast_sub(&both.mean_keepdim(1).unwrap()).unwrap();
+    assert_eq!(is_centred(both.clone(), Value::Null), false);
+    assert_eq!(is_centred(blind.clone(), Value::Null), true);
+    assert_eq!(is_centred(blind, json!(false)), false);
 }

@@ -17,7 +17,7 @@ const FIT: &str = "jacobian --model @qwen3 --text text.txt --skip 2 --tokens 9";
 #[test]
 fn each_row_matches_finite_differences_in_every_kernel_set() {
     const STEP: f32 = 2e-3;
-    for (family, options) in ["qwen3", "gemma2", "qwen3_5"]
+    for (family, options) in ["qwen3", "gemma2", "gpt_neox", "qwen3_5", "ouro"]
         .into_iter()
         .flat_map(|family| engines().into_iter().map(move |own| (family, own)))
     {
@@ -87,6 +87,10 @@ fn a_published_lens_counts_blocks_and_may_lack_some() {
     assert_near(&flat(&through["layers"][2]), &flat(&plain["layers"][4]), 1e-4);
     let rank = |result: &serde_json::Value, index: usize| result["tracked"]["rank"][2][index].as_u64().unwrap();
     assert_eq!(rank(&through, 1) + rank(&plain, 3), 443);
+    assert_says(&through["run"]["notes"].to_string(), &["fitted on other"]);
+    desk.refuses(&format!("{lens} --jacobian @lens.pt --loop 1:3 --loops 1"), &["run again"]);
+    desk.refuses("relay --model @qwen3 --depth 2 --n 40 --order chain --jacobian @lens.pt", &["--order level"]);
+    assert_says(&desk.run("relay --model @qwen3 --depth 2 --n 24 --jacobian @lens.pt"), &["too few"]);
     desk.refuses("lens --model @qwen3 --prompt K --jacobian @vector.pt", &["no Jacobian lens"]);
     desk.refuses("lens --model @qwen3 --prompt K --jacobian @adapter.safetensors", &["no tensor `J`"]);
 }

@@ -146,8 +146,8 @@ fn a_result_of_an_earlier_method_is_kept_and_not_reused() {
 #[test]
 fn the_memory_that_an_error_asks_for_is_enough() {
     let desk = Desk::new();
-    desk.write("p.csv", (0..20_000).fold("prompt\n".to_owned(), |text, row| text + &format!("K = {row}\n")));
-    let record = "record --model @qwen3 --data p.csv --layers 0-3 --memory";
+    desk.write("p.csv", format!("prompt\n{}", "K = 7;".repeat(150)));
+    let record = "record --model @qwen3 --data p.csv --site pattern --memory";
     let (_, error) = desk.expect(2, &format!("{record} 100MB"));
     let enough = error.split_once("give it about ").expect(&error).1.trim();
     desk.run(&format!("{record} '{enough}'"));

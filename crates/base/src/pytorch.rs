@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::pickle::{Object, Stack, TensorInfo};
 use candle_core::{Context, Device, Result, Tensor, bail};
@@ -19,27 +19,44 @@ pub fn is_archive(bytes: &[u8]) -> bool {
 /// itself has an empty name.
 pub fn tensors(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))?;
+    let (folder, values) = values_in(&mut archive)?;
+    let mut found = Vec::new();
+    for (name, value) in values {
+        if let Some(info) = value.into_tensor_info(Object::Unicode(name), &folder)? {
+            found.push((info.name.clone(), read(&mut archive, &info)?));
+        }
+    }
+    Ok(found)
+}
+
+/// The texts and the whole numbers of a saved dict, which are named as its [`tensors`] are.
+pub fn texts(path: &Path) -> Result<Vec<(String, String)>> {
+    let (_, values) = values_in(&mut ZipArchive::new(BufReader::new(File::open(path)?))?)?;
+    Ok(values.into_iter().filter_map(|(name, value)| Some((name, as_text(value)?))).collect())
+}
+
+fn as_text(value: Object) -> Option<String> {
+    value.unicode().or_else(|other| other.int_or_long().map(|number| number.to_string())).ok()
+}
+
+/// The archive's folder of storages, and each value that is no dict, by its name.
+fn values_in(archive: &mut Archive) -> Result<(PathBuf, Vec<(String, Object)>)> {
     let pickled = archive.file_names().flatten().find(|name| name.ends_with("data.pkl"));
     let pickled = pickled.context("it has no data.pkl")?.into_owned();
     let mut stack = Stack::empty();
     stack.read_loop(&mut BufReader::new(archive.by_name(&pickled)?))?;
 
-    let folder = Path::new(&pickled).with_extension("");
-    let mut found = Vec::new();
+    let mut values = Vec::new();
     let mut unseen = vec![(Vec::new(), stack.finalize()?)];
     while let Some((keys, object)) = unseen.pop() {
         let Object::Dict(entries) = object else {
-            if let Some(info) = object.into_tensor_info(Object::Unicode(keys.join(".")), &folder)? {
-                found.push((info.name.clone(), read(&mut archive, &info)?));
-            }
+            values.push((keys.join("."), object));
             continue;
         };
-        for (key, value) in entries {
-            let key = key.clone().unicode().or_else(|_| key.int_or_long().map(|number| number.to_string()));
-            unseen.extend(key.ok().map(|key| ([keys.clone(), vec![key]].concat(), value)));
-        }
+        let named = |(key, value)| Some(([keys.clone(), vec![as_text(key)?]].concat(), value));
+        unseen.extend(entries.into_iter().filter_map(named));
     }
-    Ok(found)
+    Ok((Path::new(&pickled).with_extension(""), values))
 }
 
 /// A view, such as one column of a matrix, is saved with the whole of that matrix's storage.

@@ -24,20 +24,28 @@ impl Backward<'_> {
     /// Backpropagates `dx`, the residual stream's gradient at layer N. `after_layer` is told each layer's row count.
     pub fn run(mut self, mut dx: Tensor, after_layer: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
         let mut tape = self.pass.tape.take().map(|tape| tape.layers).unwrap_or_default();
-        while let Some(LayerTape { layer, picked, edits, block }) = tape.pop() {
-            if let Some(block) = block {
-                dx = self.block(layer, block, &dx)?;
-            }
-            dx = self.visit(Site::Resid(layer), &edits, dx)?;
-            if let Some(Picked { rows, of }) = picked.filter(|_| !tape.is_empty()) {
-                dx = self.pass.backend().select_back(&dx, &rows, of)?;
-            }
-            after_layer(self.pass.plan.layers[layer].entering.len())?;
+        while let Some(own) = tape.pop() {
+            let rows = self.pass.plan.layers[own.layer].entering.len();
+            dx = self.layer(own, dx, tape.is_empty())?;
+            after_layer(rows)?;
         }
         if self.gradients.are_of_weights() {
             self.pass.model.embed_back(&self.pass.plan.tokens(self.pass.batch), &dx, self.gradients)?;
         }
         Ok(())
+    }
+
+    /// Backpropagates through one layer, from the residual stream leaving it to the stream that left the one below.
+    pub fn layer(&mut self, tape: LayerTape, mut dx: Tensor, is_lowest: bool) -> Result<Tensor> {
+        let LayerTape { layer, picked, edits, block } = tape;
+        if let Some(block) = block {
+            dx = self.block(layer, block, &dx)?;
+        }
+        dx = self.visit(Site::Resid(layer), &edits, dx)?;
+        match picked.filter(|_| !is_lowest) {
+            Some(Picked { rows, of }) => self.pass.backend().select_back(&dx, &rows, of),
+            None => Ok(dx),
+        }
     }
 
     /// Backpropagates through one block, from the residual stream leaving it to the stream entering it.

@@ -48,6 +48,8 @@ pub(super) enum FeedForward {
 pub(super) enum FedForward {
     Dense(Preactivations),
     Sparse(Routed),
+    /// The gradient of its input, if that has been found in another way.
+    Solved(Tensor),
 }
 
 /// What the second half of a block needs for its backward pass.
@@ -56,12 +58,12 @@ pub(super) struct Finished {
     heads: Tensor,
     /// The sublayers' outputs, if a norm followed.
     raw_attn: Option<Tensor>,
-    raw_mlp: Option<Tensor>,
+    pub raw_mlp: Option<Tensor>,
     /// The block's output before `after_block`, if it has that norm.
     raw_y: Option<Tensor>,
     /// The residual stream that the MLP read.
     mlp_stream: Tensor,
-    fed_forward: FedForward,
+    pub fed_forward: FedForward,
 }
 
 /// The gradients with respect to the inputs of [`Block::finish`].
@@ -211,6 +213,7 @@ impl Block {
                 let input = input_for(projections, gradients, || normed(backend, &self.before_mlp, mlp_stream))?;
                 experts.backward(backend, input.as_ref(), kept, &draw_mlp, gradients)?
             }
+            (_, FedForward::Solved(dinput)) => dinput.clone(),
             _ => return Err(failure!("a block was given another block's activations")),
         };
         normed_back(backend, &self.before_mlp, Some(mlp_stream), &dinput, gradients)

@@ -240,7 +240,14 @@ impl Budget {
         Self { reserved: held.saturating_sub(self.for_results), ..self.clone() }
     }
 
-    fn room(&self) -> usize {
+    /// The budget that is left while `what` takes some bytes for the whole of a run.
+    pub fn less(&self, held: usize, what: &str) -> Result<Self> {
+        self.check(held.saturating_add(LEAST_ROWS * self.row.peak), || what.into())?;
+        let less = |&Larger { total, working }: &Larger| Larger { total, working: working.saturating_sub(held) };
+        Ok(Self { working: self.working - held, larger: self.larger.iter().map(less).collect(), ..self.clone() })
+    }
+
+    pub fn room(&self) -> usize {
         self.working.saturating_sub(self.reserved)
     }
 

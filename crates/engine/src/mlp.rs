@@ -29,6 +29,13 @@ pub(super) struct Preactivations {
     up: Option<Tensor>,
 }
 
+impl Preactivations {
+    pub fn select(&self, backend: &dyn Backend, rows: &[u32]) -> Result<Self> {
+        let up = self.up.as_ref().map(|up| backend.select(up, rows)).transpose()?;
+        Ok(Self { gate: backend.select(&self.gate, rows)?, up })
+    }
+}
+
 impl Mlp {
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
         [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)

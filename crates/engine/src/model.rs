@@ -107,6 +107,16 @@ impl Model {
         self.scheduled(checkpoint.architecture.clone(), &checkpoint.tokenizer)
     }
 
+    /// This model with less memory for its passes, since `what` takes some bytes of the host's. A GPU's budget is its own.
+    #[doc(hidden)]
+    pub fn beside(self, held: usize, what: &str) -> Result<Self> {
+        if held == 0 || self.device() != Device::Cpu {
+            return Ok(self);
+        }
+        let smaller = Self { budget: self.budget.less(held, what)?, ..self };
+        Ok(smaller.scheduled(smaller.architecture.clone(), &smaller.tokenizer))
+    }
+
     #[doc(hidden)]
     pub fn runs_as(&self, runtime: &Runtime) -> bool {
         self.runtime.is_like(runtime)

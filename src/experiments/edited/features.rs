@@ -84,8 +84,11 @@ fn mean_activations(
         let run = subject.prompt(batch, ids)?;
         let read = batch.record(run, dictionary.site(), 1..ids.len())?;
         Ok(move |results: &Results| {
-            let sums: Vec<f32> = dictionary.encode(results.get(read)?, None)?.sum(0)?.to_vec1()?;
-            means.borrow_mut().iter_mut().zip(sums).for_each(|(mean, sum)| *mean += f64::from(sum) / tokens as f64);
+            let parts = (ids.len() - 1).div_ceil(subject.model.rows_of_width(dictionary.size()));
+            for rows in results.get(read)?.chunk(parts, 0)? {
+                let sums: Vec<f32> = dictionary.encode(&rows, None)?.sum(0)?.to_vec1()?;
+                means.borrow_mut().iter_mut().zip(sums).for_each(|(mean, sum)| *mean += f64::from(sum) / tokens as f64);
+            }
             Ok(())
         })
     })?;

@@ -79,7 +79,7 @@ impl EditSettings {
         let mut steps = Vec::new();
         for layer in layers {
             let steering = Steering::along(directions, &mut self.toward, layer)?;
-            steps.extend(steering_steps(&steering, Site::Resid(layer), &strengths, seed)?);
+            steps.extend(steering_steps(&steering, layer, &strengths, seed)?);
         }
         Ok(steps)
     }
@@ -110,13 +110,13 @@ impl EditSettings {
 }
 
 /// A step for each strength, with controls along random directions of the same length.
-fn steering_steps(steering: &Steering, site: Site, strengths: &[f64], seed: u64) -> Result<Vec<Step>> {
-    let random = |draw| steering.along_random(&drawn_subspace(1, steering.width(), seed, site.layer(), draw)?);
+fn steering_steps(steering: &Steering, layer: usize, strengths: &[f64], seed: u64) -> Result<Vec<Step>> {
+    let random = |draw| steering.along_random(&drawn_subspace(1, steering.width(), seed, layer, draw)?);
     let controls = (0..CONTROLS).map(random).collect::<Result<Vec<_>>>()?;
     let step = |&strength: &f64| {
-        let edits = |steering: &Steering| Ok(vec![steering.edit_at(site, strength)?]);
+        let edits = |steering: &Steering| Ok(vec![steering.edit(layer, strength)?]);
         let random = controls.iter().map(edits).collect::<Result<_>>()?;
-        Ok(Step { layer: Some(site.layer()), strength: Some(strength), own: edits(steering)?, random })
+        Ok(Step { layer: Some(layer), strength: Some(strength), own: edits(steering)?, random })
     };
     strengths.iter().map(step).collect()
 }
@@ -143,11 +143,11 @@ impl Plan {
         programs: &Rows<Program>,
         seed: u64,
     ) -> Result<Self> {
-        let steering = Steering::bare(features.direction()?);
+        let steering = Steering::of_features(&features)?;
         let (kind, steps) = match strengths {
             Some(Reals(strengths)) => {
                 require!(strengths.len() <= MOST, "{} has more than {MOST} values", setting("strength"));
-                (Kind::Steer, steering_steps(&steering, features.dictionary.site(), strengths, seed)?)
+                (Kind::Steer, steering_steps(&steering, features.dictionary.site().layer(), strengths, seed)?)
             }
             // The controls depend on how active each feature is, so the step is made once the model is loaded.
             None => (Kind::Zero, Vec::new()),

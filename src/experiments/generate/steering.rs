@@ -95,7 +95,7 @@ impl SteeringSettings {
         let Some(strength) = self.strength else {
             return Ok(Edits { all: vec![features.zeroing(&named)?], zeroed: named, ..Edits::default() });
         };
-        let edit = Steering::bare(features.direction()?).edit_at(site, strength)?;
+        let edit = Steering::of_features(features)?.edit(site.layer(), strength)?;
         let steered = Steered { layers: vec![site.layer()], strength, toward: None, features: named };
         Ok(Edits { all: vec![edit], steered: Some(steered), ..Edits::default() })
     }
@@ -115,7 +115,7 @@ impl SteeringSettings {
         };
         let steering = Steering::along(directions, &mut self.toward, layers.first().copied().unwrap_or(0))?;
         let strength = *self.strength.get_or_insert(Steering::usual_strength(directions));
-        let all = layers.iter().map(|&layer| steering.edit_at(Site::Resid(layer), strength)).collect::<Result<_>>()?;
+        let all = layers.iter().map(|&layer| steering.edit(layer, strength)).collect::<Result<_>>()?;
         Ok(Edits {
             all,
             steered: Some(Steered { layers, strength, toward: self.toward.clone(), features: Vec::new() }),

@@ -20,6 +20,8 @@ use crate::{Error, Result, files};
 /// The name of the tensor, and of the metadata that has the digest of the adapter that was in place.
 pub(super) const JACOBIANS: &str = "J";
 pub(super) const ADAPTER: &str = "adapter_digest";
+/// The note that has the model's name in a published lens.
+const PUBLISHED_FOR: &str = "published for";
 
 pub(crate) struct JacobianLens {
     /// The J of each layer that has one. Layer N always does.
@@ -32,7 +34,13 @@ fn unreadable(cause: candle_core::Error) -> Error {
     input!("it cannot be read as a Jacobian lens: {}", without_backtrace(&cause))
 }
 
-fn published(path: &Path) -> Result<BTreeMap<usize, Tensor>> {
+fn published(path: &Path, notes: &mut Notes, shape: &Architecture) -> Result<BTreeMap<usize, Tensor>> {
+    require!(shape.band().is_none(), "its blocks are not this model's layers when some are run again");
+    for (name, value) in pytorch::texts(path).map_err(unreadable)? {
+        let is_other_target = name == "metadata.target_layer" && value != (shape.layers - 1).to_string();
+        require!(!is_other_target, "it leads to block {value}, and this model's last is {}", shape.layers - 1);
+        notes.extend((name == "metadata.model_name").then_some((PUBLISHED_FOR.into(), value)));
+    }
     let by_block = |(name, jacobian): (String, Tensor)| {
         Some((name.strip_prefix("J.")?.parse::<usize>().ok()?.checked_add(1)?, jacobian))
     };
@@ -58,7 +66,10 @@ impl JacobianLens {
         require!(!path.is_dir(), "{} is a folder; name the lens's file in it", path.display());
         let bytes = std::fs::read(path).map_err(|cause| Error::in_file(path, cause))?;
         let read = || {
-            let mut by_layer = if pytorch::is_archive(&bytes) { published(path)? } else { ours(&bytes, shape)? };
+            let header = safetensors::SafeTensors::read_metadata(&bytes).ok();
+            let mut notes = header.and_then(|(_, header)| header.metadata().clone()).into_iter().flatten().collect();
+            let mut by_layer =
+                if pytorch::is_archive(&bytes) { published(path, &mut notes, shape)? } else { ours(&bytes, shape)? };
             for (layer, jacobian) in &mut by_layer {
                 let is_of_model = *layer <= shape.layers && jacobian.dims() == [shape.width; 2];
                 require!(
@@ -75,8 +86,6 @@ impl JacobianLens {
                 );
             }
             by_layer.entry(shape.layers).or_insert(Tensor::eye(shape.width, DType::F32, &Device::Cpu)?);
-            let header = safetensors::SafeTensors::read_metadata(&bytes).ok();
-            let notes = header.and_then(|(_, header)| header.metadata().clone()).into_iter().flatten().collect();
             Ok(Self { by_layer, notes, digest: files::digest(&bytes) })
         };
         read().map_err(|e: Error| e.at_file(path))
@@ -86,7 +95,16 @@ impl JacobianLens {
     pub fn in_job(&self, job: JobBuilder<Session>) -> Result<JobBuilder<Session>> {
         let session = job.model.clone();
         let other_model = origin::other_model(&self.notes, &session.checkpoint)?;
-        let of_model = other_model.map(|other| message!("The lens was fitted on {other}, not on this model."));
+        let short = |name: &str| name.rsplit('/').next().unwrap_or_default().to_lowercase();
+        let published_for = self.notes.get(PUBLISHED_FOR).filter(|name| short(name) != short(session.checkpoint.id()));
+        let shape = session.checkpoint.architecture();
+        let of_depth = (!self.by_layer.contains_key(&(shape.layers - 1))).then(|| {
+            message!("The lens has no J for layer {}, so check that it is not of a shallower model.", shape.layers - 1)
+        });
+        session.hold(2 * self.by_layer.len() * shape.width * shape.width, "the lens and its file");
+        let of_model = other_model
+            .or(published_for.cloned())
+            .map(|other| message!("The lens was fitted on {other}, not on this model."));
         let fitted_with = self.notes.get(ADAPTER).filter(|digest| !digest.is_empty());
         let of_adapter: Option<Message> = match (fitted_with, session.adapter().map(|adapter| adapter.digest())) {
             (None, Some(_)) => Some(
@@ -98,7 +116,7 @@ impl JacobianLens {
             }
             _ => None,
         };
-        Ok(job.depends("jacobian", &self.digest)?.noting(of_model).noting(of_adapter))
+        Ok(job.depends("jacobian", &self.digest)?.noting(of_model).noting(of_depth).noting(of_adapter))
     }
 
     pub fn layers(&self) -> Vec<usize> {

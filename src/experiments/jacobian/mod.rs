@@ -107,9 +107,7 @@ impl Mean {
 
 /// Fits the lens on passages of more than `skip + 1` tokens.
 fn fit(subject: &Subject, passages: &[Vec<u32>], skip: usize) -> Result<Mean> {
-    let (model, shape) = (subject.model, subject.shape());
-    // There are the mean, a passage's own Jacobians, and the two copies that saving makes.
-    model.check_room(4 * (shape.layers + 1) * shape.width * shape.width)?;
+    let model = subject.model;
     let mut mean = Mean::resumed(subject);
     subject.progress.begin(TASK);
     for (index, passage) in passages.iter().enumerate().skip(mean.count) {

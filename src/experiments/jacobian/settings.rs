@@ -37,7 +37,7 @@ settings! {
 }
 
 /// The passages of the user's corpus that are used.
-struct Given {
+struct Usable {
     passages: Vec<Vec<u32>>,
     too_short: usize,
 }
@@ -61,9 +61,13 @@ impl Experiment for Settings {
         );
         let given = self.text.as_ref().map(|path| self.read(path, tokens, &session)).transpose()?;
 
+        // There are the mean, a passage's own Jacobians, and the two copies that saving makes.
+        let shape = session.checkpoint.architecture();
+        session.hold(4 * (shape.layers + 1) * shape.width * shape.width, "four copies of the lens");
+
         let job = session.job(&self)?.unseeded()?.on_plain_text();
         let job = match &given {
-            Some(Given { passages, too_short }) => {
+            Some(Usable { passages, too_short }) => {
                 let few = (passages.len() < n)
                     .then(|| message!("The corpus has only {} passages that are long enough.", passages.len()));
                 job.depends("text", &(passages, too_short))?.noting(few)
@@ -73,9 +77,9 @@ impl Experiment for Settings {
         job.with_work(move |workspace| {
             let subject = &session.subject(workspace)?;
             let (sampled, shape) = (given.is_none(), subject.shape());
-            let Given { passages, too_short } = match given {
+            let Usable { passages, too_short } = match given {
                 Some(given) => given,
-                None => Given {
+                None => Usable {
                     passages: passages::sampled(&subject.frozen(), workspace.cache, "training", n, tokens)?,
                     too_short: 0,
                 },
@@ -112,8 +116,8 @@ impl Experiment for Settings {
 }
 
 impl Settings {
-    fn read(&self, path: &TextFile, tokens: usize, session: &Session) -> Result<Given> {
-        let mut given = Given { passages: Vec::new(), too_short: 0 };
+    fn read(&self, path: &TextFile, tokens: usize, session: &Session) -> Result<Usable> {
+        let mut given = Usable { passages: Vec::new(), too_short: 0 };
         let corpus = Corpus::unread(path.as_ref(), &self.table.columns())?;
         let mut texts = corpus.texts()?;
         while given.passages.len() < self.n

@@ -42,7 +42,7 @@ settings! {
         /// Record only these neurons, each as block.neuron: 3.100,5.7
         #[rules(excludes(&["site", "layers", "dictionary"]))]
         pub neurons: Option<Neurons>,
-        #[rules(reword("features", "The dictionary's features to record, or else all: 5,17 or 0-99"))]
+        #[rules(reword("features", "The dictionary's features to record, or else all: 5,17 or 0-99. For the stream too, give `--site resid,feature`"))]
         pub dictionary: DictionarySettings,
         /// The tokens to record: all, last, positions such as 3 or -1, or a column of `--data` such as subject:last
         #[rules(form(Form::Spans))]

@@ -11,7 +11,7 @@ use crate::checkpoint::Prompt;
 use crate::error::require;
 use crate::experiments::Subject;
 use crate::experiments::setup::{Product, Staged, Workspace};
-use crate::experiments::streaming::{Log, Passage, Passages, Walk};
+use crate::experiments::streaming::{CHANGED, Log, Passage, Passages, Walk};
 use crate::experiments::units::Units;
 use crate::tasks::positions::{Texts, Within};
 use crate::tasks::table::Rows;
@@ -75,6 +75,7 @@ impl Recording {
                     size.add(&self.item(subject, passage)?);
                     subject.progress.proceed(size.items as f64 / passages.corpus.count as f64)?;
                 }
+                require!(size.items == passages.corpus.count, "{CHANGED}");
                 let items = |first| Ok(passages.from(first, subject)?.map(|passage| self.item(subject, passage?)));
                 let (tensors, files) = self.write(subject, workspace, &size, items)?;
                 let corpus = Some(Extent { passages: size.items, cut });
@@ -124,7 +125,7 @@ impl Recording {
             let first = written.activations.rows;
             let is_as_counted =
                 first + rows.len() <= size.rows && chunk.items.iter().all(|item| item.ids.len() <= size.longest);
-            require!(is_as_counted, "the corpus changed while it was read; run the command again");
+            require!(is_as_counted, "{CHANGED}");
             let by_tensor = columns.read(subject, chunk.items, chunk.done)?;
             file.append(&mut written.activations, rows.len(), by_tensor).map_err(unwritable)?;
             let csv = if is_corpus { page::tokens_table(first, &rows).csv()? } else { Vec::new() };

@@ -10,11 +10,12 @@ use super::probes::Probes;
 use super::{READABLE, Token};
 use crate::Result;
 use crate::engine::{Results, Site, Tensor};
-use crate::error::require;
+use crate::error::{require, set_to, setting};
 use crate::experiments::Subject;
 use crate::experiments::jacobian::JacobianLens;
 use crate::experiments::scoring::question_of;
 use crate::stats::{binomial_tail, mean};
+use crate::tasks::Program;
 
 /// What the two lenses read in the subject, with its adapter if it has one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -52,6 +53,18 @@ pub struct FirstRead {
 struct Rights {
     jacobian: Option<Vec<bool>>,
     logit: Vec<bool>,
+}
+
+/// In another order a line's place tells which value it follows, and a model that only copies would seem to read it.
+pub(super) fn check_order(programs: &[Program]) -> Result<()> {
+    let are_in_order = programs.iter().all(|program| program.lines.is_sorted_by_key(|line| line.level));
+    require!(
+        are_in_order,
+        "{} needs {}, in which every value comes before every pointer",
+        setting("jacobian"),
+        set_to("order", "level")
+    );
+    Ok(())
 }
 
 pub(super) fn read(subject: &Subject, probes: &Probes, lens: &JacobianLens) -> Result<Lenses> {
@@ -110,12 +123,19 @@ pub(super) fn read(subject: &Subject, probes: &Probes, lens: &JacobianLens) -> R
 }
 
 impl Lenses {
-    pub(super) fn first_reads(&self) -> Vec<FirstRead> {
+    fn is_beyond_chance(&self, accuracy: f64) -> bool {
         let cells: usize = self.lines.iter().map(|line| line.logit.len()).sum();
-        let is_read = |accuracy: f64| {
-            let right = (accuracy.min(1.0) * self.programs as f64).round() as usize;
-            accuracy >= READABLE && binomial_tail(right, self.programs, 0.5) * (cells as f64) < 0.05
-        };
+        let right = (accuracy.min(1.0) * self.programs as f64).round() as usize;
+        binomial_tail(right, self.programs, 0.5) * (cells as f64) < 0.05
+    }
+
+    /// Whether the programs are too few for a lens that is right in 75% of them to count.
+    pub(super) fn are_few(&self) -> bool {
+        !self.is_beyond_chance(READABLE)
+    }
+
+    pub(super) fn first_reads(&self) -> Vec<FirstRead> {
+        let is_read = |accuracy: f64| accuracy >= READABLE && self.is_beyond_chance(accuracy);
         let first = |accuracies: &[Option<f64>]| accuracies.iter().position(|accuracy| accuracy.is_some_and(is_read));
         self.lines.iter().map(|line| FirstRead { jacobian: first(&line.jacobian), logit: first(&line.logit) }).collect()
     }

@@ -1,7 +1,8 @@
 //! What `relay --jacobian` adds to the page of `relay`.
 
 use super::page::lower;
-use super::{FirstRead, LensLine, Lenses};
+use super::{FirstRead, LensLine, Lenses, Verdict};
+use crate::error::setting;
 use crate::figures::{Figure, Heatmap, Page, Panel, Scale, Shown, Table, counted, listed, row};
 use crate::saved::Saved;
 
@@ -14,10 +15,14 @@ fn where_read(lenses: &Lenses, first_reads: &[FirstRead], first: fn(&FirstRead) 
         Some(format!("at {name} from layer {}", first(read)?))
     };
     let places = listed(lines.filter_map(place));
-    if places.is_empty() { "nowhere".into() } else { places }
+    if places.is_empty() { "nowhere clearly".into() } else { places }
 }
 
-pub(super) fn add_to(page: &mut Page, saved: &Saved, lenses: &Lenses, first_reads: &[FirstRead]) {
+pub(super) fn add_to(page: &mut Page, saved: &Saved, lenses: &Lenses, verdict: &Verdict) {
+    let first_reads = &verdict.first_reads;
+    page.cautions.extend(verdict.are_few_for_lenses.then(|| {
+        format!("The held-out programs are too few to show all that a lens reads at 75%; raise {}.", setting("n"))
+    }));
     page.answer += &format!(
         " With no probe, the Jacobian lens reads the chain's value {}; the logit lens does {}.",
         where_read(lenses, first_reads, |read| read.jacobian),

@@ -134,6 +134,9 @@ pub struct Verdict {
     /// For each line of [`Outcome::lenses`], the first layer at which each lens reads it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub first_reads: Vec<FirstRead>,
+    /// Whether the lenses were read on too few programs for 75% to be clearly beyond chance.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub are_few_for_lenses: bool,
 }
 
 /// A grid's deepest front.
@@ -185,6 +188,7 @@ impl Outcome {
             is_noisy: noise >= READABLE,
             caveats,
             uses,
+            are_few_for_lenses: self.lenses.as_ref().is_some_and(Lenses::are_few),
             first_reads: self.lenses.iter().flat_map(Lenses::first_reads).collect(),
         }
     }
@@ -204,6 +208,7 @@ fn run_beside(
     format: &Format,
     settings: &Settings,
 ) -> Result<Outcome> {
+    lens.map_or(Ok(()), |_| lens::check_order(programs))?;
     let probes = Probes::new(subject, programs, format, settings)?;
     let frozen = Side { subject: subject.without_adapter(), first_layer: 0 };
     let mut grids = Vec::new();

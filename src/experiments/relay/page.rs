@@ -81,7 +81,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     let page = Page { answer, notes, tables, figures, explorer: explorer(saved, outcome, first), ..Page::default() };
     let mut page = super::causal_page::add_to(page, saved, outcome, verdict);
     if let Some(lenses) = &outcome.lenses {
-        super::lens_page::add_to(&mut page, saved, lenses, &verdict.first_reads);
+        super::lens_page::add_to(&mut page, saved, lenses, verdict);
     }
     page
 }

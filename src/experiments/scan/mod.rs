@@ -31,7 +31,7 @@ const DETAILED: usize = 256;
 pub struct Outcome {
     /// What the units are.
     pub unit_kind: Kind,
-    /// Each unit, in the order in which they were named.
+    /// Each unit, by layer and then by number.
     pub units: Vec<Unit>,
     /// How many passages were read.
     pub passage_count: usize,

@@ -34,6 +34,8 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     page.cautions.extend(cut_note(outcome.cut, outcome.passage_count).map(|note| note.to_string()));
     let samples = if verdict.preference.is_some() { "pairs" } else { "passages" };
     page.cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} {samples}, an interval says little.")));
+    let has_both = outcome.edit != Edited::default() && saved.run.adapter.is_some();
+    page.cautions.extend(has_both.then(|| "The frozen model lacks the adapter too, so every change from it is that of the adapter and the edit together.".into()));
     let kept = outcome.scores.passages.len();
     page.notes.push(match kept < outcome.passage_count {
         true => format!("{FILE} has every token's log-probability; result.json, the table and the figure have only the first {kept} passages."),
@@ -85,7 +87,10 @@ fn of_pairs(subject: &str, outcome: &Outcome, Preference { accuracy, change }: &
     }
     let apart = pairs.iter().filter(|pair| pair.start_apart).count();
     let of_starts = (apart > 0).then(|| {
-        format!("In {} the sentences differ in their first token, which has no score without a BOS.", counted(apart, "pair"))
+        format!(
+            "In {} the sentences differ in their first token, which has no score without a BOS.",
+            counted(apart, "pair")
+        )
     });
     let rows = pairs.iter().enumerate().map(|(index, Compared { texts, clean, corrupt, change, .. })| {
         let frozen = outcome.frozen.as_ref().and_then(|frozen| Some(frozen.pairs.get(index)?.change));
@@ -136,7 +141,7 @@ fn most_hurt(hurt: &[Hurt]) -> Option<Shaded> {
         ShadedText::new(&label, own.excerpt.shaded(), full)
     };
     Some(Shaded {
-        title: "Where the edit hurts the most".into(),
+        title: "Where the loss rises the most".into(),
         notes: vec!["Orange tokens become less likely than in the frozen model, and blue ones likelier.".into()],
         bars: Vec::new(),
         texts: hurt.iter().map(text).collect(),

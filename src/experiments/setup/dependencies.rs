@@ -107,11 +107,14 @@ impl JobBuilder<Session> {
     pub fn with_dictionary(self, features: Option<&Features>) -> Result<Self> {
         let Some(Features { dictionary, least_explained, .. }) = features.cloned() else { return Ok(self) };
         let session = self.model.clone();
+        session.hold(dictionary.numbers(), "the dictionary's weights");
         let note = dictionary.bos_note(session.checkpoint.tokenizer())?;
-        Ok(self.depends("dictionary", &dictionary.digest())?.sampling()?.noting(note).after(move |workspace| {
-            let fit = dictionary.check(&session.subject(workspace)?, workspace.cache, least_explained)?;
-            Product::of(&json!({ "dictionary": fit }))
-        }))
+        Ok(self.depends("dictionary", &dictionary.digest())?.sampling()?.noting(note).checking_first(
+            move |workspace| {
+                let fit = dictionary.check(&session.subject(workspace)?, workspace.cache, least_explained)?;
+                Product::of(&json!({ "dictionary": fit }))
+            },
+        ))
     }
 
     /// Marks a job that samples passages from the model. They begin differently if the model has a chat template.

@@ -331,7 +331,7 @@ impl<H: JobModel + 'static> JobBuilder<H> {
     }
 
     /// Runs a check before the work, and adds its fields to the result.
-    pub fn after(self, check: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Self {
+    pub fn checking_first(self, check: impl FnOnce(&Workspace) -> Result<Product> + 'static) -> Self {
         Self { check: Some(Box::new(check)), ..self }
     }
 

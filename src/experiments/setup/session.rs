@@ -1,6 +1,6 @@
 //! The model that an experiment runs: its checkpoint and adapter, and its weights once a result needs them.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,6 +30,8 @@ pub(crate) struct Session {
     /// The caller's loaded model, if it is the model of this session.
     loaded: Option<Arc<Loaded>>,
     model: OnceCell<Model>,
+    /// How many bytes the command holds beside the model, and for what.
+    held: Cell<(usize, &'static str)>,
     adapter: Option<(Adapter, AdapterUsed)>,
     pub(super) started: Instant,
     /// The time that the checkpoint had spent on downloads when the session started.
@@ -113,6 +115,7 @@ impl Session {
             runtime,
             kernels: common.kernels,
             model: OnceCell::new(),
+            held: Cell::default(),
             adapter: None,
             started,
         })
@@ -145,6 +148,7 @@ impl Session {
             runtime,
             loaded: self.loaded.clone(),
             model: OnceCell::new(),
+            held: Cell::default(),
             adapter: self.adapter.clone(),
             ..**self
         })
@@ -206,7 +210,14 @@ impl Session {
             Some(loaded) => loaded.model(&self.checkpoint, &self.runtime)?,
             None => self.load()?,
         };
+        let (held, what) = self.held.get();
+        let model = model.beside(held, what)?;
         Ok(self.model.get_or_init(|| model))
+    }
+
+    /// Takes the room for some numbers out of the memory budget. It must come before the model is loaded.
+    pub fn hold(&self, numbers: usize, what: &'static str) {
+        self.held.set((numbers.saturating_mul(size_of::<f32>()), what));
     }
 
     fn load(&self) -> Result<Model> {

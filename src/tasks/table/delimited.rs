@@ -119,7 +119,7 @@ impl<'a> Header<'a> {
     /// A row's cells, by column name. `are_single_lines` is whether most of the file's rows take one line each.
     fn cells(&self, raw: &Raw, are_single_lines: bool) -> Result<Cells> {
         let separator = char::from(self.delimiter);
-        check_quotes(raw, separator)?;
+        check_quotes(raw.text, raw.cells.iter(), separator)?;
         // Two stray quotes make one well-formed cell of all the rows between them. Prose has spaces after its commas.
         let is_row = |line: &str| {
             line.split(separator).count() == self.columns.len() && !line.contains(&format!("{separator} "))
@@ -142,9 +142,8 @@ impl<'a> Header<'a> {
 
 /// The CSV reader forgives a stray quote by dropping it or by swallowing the rows after it. Either would change a
 /// prompt, so each cell must be in the file just as it would be written.
-fn check_quotes(raw: &Raw, separator: char) -> Result<()> {
-    let mut text = raw.text;
-    for cell in &raw.cells {
+pub(crate) fn check_quotes<'a>(mut text: &str, cells: impl Iterator<Item = &'a str>, separator: char) -> Result<()> {
+    for cell in cells {
         let written =
             if text.starts_with('"') { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell.to_owned() };
         let rest = text.strip_prefix(&written).filter(|_| !(written == cell && cell.starts_with(" \"")));

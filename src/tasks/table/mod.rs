@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 
 pub use columns::Columns;
 pub(crate) use columns::Need;
+pub(crate) use delimited::check_quotes;
 pub(crate) use rows::{Place, Rows, ranges};
 pub use template::PromptTemplate;
 

@@ -48,6 +48,27 @@ fn a_single_file_is_fetched_once_and_then_works_offline() {
 }
 
 #[test]
+fn one_dictionary_of_a_repository_is_fetched_and_then_works_offline() {
+    let (mut desk, hub) = hub();
+    let record = |desk: &Desk, name: &str| {
+        desk.json(&format!("record --model @qwen3 --prompt K --force --dictionary {name}"))["dictionary"].clone()
+    };
+    for name in ["layers.1", "llama-scope/L1R"] {
+        assert_eq!(
+            record(&desk, &format!("test/dictionaries/{name}")),
+            record(&desk, &format!("@dictionaries/{name}"))
+        );
+    }
+    assert_eq!(hub.state().fetched.len(), 4);
+    desk.refuses(
+        "record --model @qwen3 --prompt K --dictionary test/dictionaries/none",
+        &["none/sae_weights.safetensors"],
+    );
+    desk.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    assert_eq!(record(&desk, "test/dictionaries/layers.1")["features"], 56);
+}
+
+#[test]
 fn shards_are_fetched_by_their_index() {
     let (desk, hub) = hub();
     assert_loads(&desk, "test/qwen2", "qwen2");

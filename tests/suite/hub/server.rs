@@ -91,9 +91,10 @@ impl Hub {
         let header =
             |start: &str| head.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(start)?.to_owned()));
         let request: Vec<&str> = head.first().map_or(Vec::new(), |line| line.split([' ', '/']).collect());
-        let [method, "", owner, family, "resolve", revision, name, ..] = request[..] else {
+        let [method, "", owner, family, "resolve", revision, ref parts @ .., "HTTP", _] = request[..] else {
             return reply(stream, "404 Not Found", 0, "");
         };
+        let name = &*parts.join("/");
         let token = header("authorization: bearer ");
         let mut state = self.state();
         state.tokens.push(token.clone());

@@ -48,9 +48,14 @@ impl Cached {
 
     /// The cached commit of a revision, if at least its config is cached.
     pub fn commit(&self, revision: &str) -> Option<String> {
+        self.commit_with_any(revision, super::OF_MODEL)
+    }
+
+    /// A revision's commit, if the cache has one of the files `markers` for it.
+    pub fn commit_with_any(&self, revision: &str, markers: &[&str]) -> Option<String> {
         let named = || fs::read_to_string(self.folder().join("refs").join(revision)).unwrap_or_default();
         let commit = if is_commit(revision) { revision.to_owned() } else { named().trim().to_owned() };
-        (is_commit(&commit) && self.snapshot(&commit).join("config.json").exists()).then_some(commit)
+        (is_commit(&commit) && markers.iter().any(|name| self.snapshot(&commit).join(name).exists())).then_some(commit)
     }
 
     /// Records a revision's commit. Errors are ignored, since a read-only cache still serves this run.

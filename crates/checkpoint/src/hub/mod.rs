@@ -58,6 +58,7 @@ const OF_MODEL: &[&str] = &["config.json"];
 
 /// Fetches something that is no model from a repository, `owner/name[@revision]`, and gives the repository's folder in the
 /// cache. Each of `layouts` lists the files that it might consist of, and the first layout whose first file exists is taken.
+/// Its other files may be missing.
 pub fn fetch_any(name: &str, layouts: &[Vec<String>], progress: Arc<dyn Progress>) -> Result<PathBuf> {
     layouts.iter().flatten().try_for_each(|file| super::check_relative(file))?;
     let (id, revision) = super::aliases::resolve(name)?;
@@ -65,7 +66,9 @@ pub fn fetch_any(name: &str, layouts: &[Vec<String>], progress: Arc<dyn Progress
     let repository = Repository::with_any(&id, &revision, &markers, progress)?;
     for (marker, files) in markers.iter().zip(layouts) {
         if repository.has(marker)? {
-            repository.announce(files)?;
+            let mut files = files.clone();
+            files.retain(|file| repository.has(file).unwrap_or(true));
+            repository.announce(&files)?;
             files.iter().try_for_each(|file| repository.read(file, |_| Ok(())))?;
             repository.mark_whole();
             return Ok(repository.snapshot().to_owned());
@@ -110,7 +113,7 @@ fn connect(
     progress: &Arc<dyn Progress>,
 ) -> Result<(String, Result<Remote, String>)> {
     let cached = Cached::new(id);
-    let cached_commit = cached.commit(revision);
+    let cached_commit = cached.commit_with_any(revision, markers);
     if let Some(variable) = environment::offline_by() {
         let absent = || input!("{id}@{revision} is not in the cache, and {variable} is set; unset it to download");
         return Ok((cached_commit.ok_or_else(absent)?, Err(format!("{variable} is set"))));

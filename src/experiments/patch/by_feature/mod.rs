@@ -29,6 +29,8 @@ use crate::stats::{Ratio, Resamples};
 
 /// How many patches of one pair are asked for together.
 const STRIP: usize = 64;
+/// How many positions' features are held at once.
+const ROWS: usize = 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -157,10 +159,17 @@ impl Protocol<'_> {
         gradient: Option<&Tensor>,
     ) -> Result<Differences> {
         let Self { dictionary, chosen, .. } = *self;
-        let changes: Vec<Vec<f32>> =
-            (dictionary.encode(donor, chosen)? - dictionary.encode(own, chosen)?)?.to_vec2()?;
-        let mut differences = Differences::new();
-        for (row, (changes, stretch)) in changes.iter().zip(dictionary.stretches(own)?).enumerate() {
+        let changes_from = |start: usize| -> Result<Vec<Vec<f32>>> {
+            let encoded =
+                |x: &Tensor| dictionary.encode(&x.narrow(0, start, ROWS.min(positions.len() - start))?, chosen);
+            Ok((encoded(donor)? - encoded(own)?)?.to_vec2()?)
+        };
+        let (mut differences, mut block) = (Differences::new(), Vec::new());
+        for (row, stretch) in dictionary.stretches(own)?.into_iter().enumerate() {
+            if row % ROWS == 0 {
+                block = changes_from(row)?;
+            }
+            let changes = &block[row % ROWS];
             let columns: Vec<usize> = (0..changes.len()).filter(|&column| changes[column] != 0.0).collect();
             let features: Vec<usize> =
                 columns.iter().map(|&column| chosen.map_or(column, |chosen| chosen[column])).collect();

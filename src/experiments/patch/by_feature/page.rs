@@ -3,7 +3,7 @@
 use super::{Feature, Outcome, Verdict};
 use crate::error::{set_to, setting};
 use crate::experiments::pages::pairs::{in_words, uneven_note, with_pairs};
-use crate::experiments::pages::{EFFECT, flags};
+use crate::experiments::pages::{EFFECT, adapter_flags, flags};
 use crate::experiments::patch::{Direction, Method};
 use crate::figures::{Chart, Figure, Page, Point, Rule, Series, Shown, Style, Table, Ticks, counted, row};
 use crate::saved::Saved;
@@ -83,7 +83,8 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
         Table::new("features", Shown::OnPage, header, features.iter().map(of_feature)),
     ];
     let strongest: Vec<String> = features.iter().take(5).map(|own| own.feature.to_string()).collect();
-    let given = flags(saved, &["model", "dictionary", "dictionary_site"]);
+    let given =
+        flags(saved, &["model", "bos", "dictionary", "dictionary_site", "min_explained"]) + &adapter_flags(saved);
     let next = (!strongest.is_empty())
         .then(|| format!("chainprobe scan{given} --features {} --text CORPUS", strongest.join(",")));
     let page = Page {
