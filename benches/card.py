@@ -7,6 +7,7 @@
   tests             the Rust tests, on the card
   sanitizer         compute-sanitizer's search for bad accesses and races
   real              every command on SmolLM2-135M's weights in split, against transformers
+  noise             how far split moves a change in margin, at the shape of Qwen3-8B
   speed             benches/gpu.py
 
 A check that lacks its tool is skipped. Exits 1 if any fails.
@@ -23,7 +24,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CHECKS = ["bf16", "split", "f32", "tests", "sanitizer", "real", "speed"]
+CHECKS = ["bf16", "split", "f32", "tests", "sanitizer", "real", "noise", "speed"]
 CARGO = ["--release", "--locked", "--features", "cuda"]
 # Cut edges, attention weights, Gram matrices, and both losses with their backward pass.
 SANITIZED = [
@@ -52,8 +53,8 @@ def commands(check: str, binary: str, tokenizer: list[str], device: str, scratch
         ]
     if check == "real":
         return [audit("split", "smollm2-135m")]
-    if check == "speed":
-        return [[sys.executable, "benches/gpu.py", "--binary", binary, "--device", device, *tokenizer]]
+    if script := {"noise": "benches/split_noise.py", "speed": "benches/gpu.py"}.get(check):
+        return [[sys.executable, script, "--binary", binary, "--device", device, *tokenizer]]
     return [audit(check, "--jobs", str(min(8, os.cpu_count() or 1)), *tokenizer)]
 
 

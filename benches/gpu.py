@@ -25,6 +25,7 @@ import torch
 from baseline import Baseline, Json
 
 ROOT = Path(__file__).resolve().parents[1]
+RANDOM_WEIGHTS = Path(tempfile.gettempdir(), "qwen3-8b-shape")
 STEPS = 20
 TRAIN = f"train --layer 14 --steps {STEPS} --no-eval"
 
@@ -71,6 +72,13 @@ def baseline_seconds(baseline: Baseline, result: Json) -> float:
     return seconds
 
 
+def write_random_weights(folder: Path, tokenizer: Path | None) -> None:
+    """Writes a checkpoint of Qwen3-8B's shape, unless the folder has one."""
+    if not (folder / "tokenizer.json").exists():
+        given = ["--tokenizer", str(tokenizer)] if tokenizer else []
+        subprocess.run([sys.executable, ROOT / "tests/reference/checkpoint.py", "qwen3-8b", folder, *given], check=True)
+
+
 def write_inputs(binary: str, model: str) -> None:
     programs = subprocess.check_output([binary, "programs", "--model", model, "--max-depth", "20", "--n", "320"])
     Path("programs.jsonl").write_bytes(programs)
@@ -112,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--binary", type=path, default=ROOT / "target" / "release" / "chainprobe")
-    parser.add_argument("--model", type=path, default=Path(tempfile.gettempdir(), "qwen3-8b-shape"))
+    parser.add_argument("--model", type=path, default=RANDOM_WEIGHTS)
     parser.add_argument("--tokenizer", type=path, help="a tokenizer.json for the random weights (default: SmolLM2's)")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--profile", type=path, help="kernel_times.cpp as a library; no baseline is run")
@@ -120,10 +128,7 @@ def main() -> None:
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"there is no case {', '.join(unknown)}")
     binary, model = str(arguments.binary), str(arguments.model)
-    if not (arguments.model / "tokenizer.json").exists():
-        tokenizer = ["--tokenizer", str(arguments.tokenizer)] if arguments.tokenizer else []
-        writer = ROOT / "tests" / "reference" / "checkpoint.py"
-        subprocess.run([sys.executable, writer, "qwen3-8b", model, *tokenizer], check=True)
+    write_random_weights(arguments.model, arguments.tokenizer)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_inputs(binary, model)

@@ -12,7 +12,10 @@ fn main() {
 #[cfg(feature = "cuda")]
 fn compile_for_gpus() {
     const KERNELS: &str = "src/backend/cuda/kernels";
-    println!("cargo::rerun-if-changed={KERNELS}");
+    // The kernels are checked on a card again after any change to them, to their launches or to the toolkit.
+    println!("cargo::rerun-if-changed=src/backend/cuda");
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    println!("cargo::rustc-env=BUILT_AT={}", now.as_nanos());
     let nvcc = cudaforge::CudaToolkit::detect().expect("the feature `cuda` needs the CUDA toolkit").nvcc_path;
     let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     // Without a target, nvcc takes about the oldest that it supports.

@@ -15,6 +15,9 @@ use crate::progress::bytes;
 const CPU_ROWS: usize = 4096;
 const GPU_ROWS: usize = 32768;
 
+/// A pass of this many rows keeps a GPU's tensor cores busy.
+const USEFUL_ROWS: usize = 1024;
+
 /// Fewer rows than this do not repay reading the weights.
 const FEW_ROWS: usize = 384;
 
@@ -205,7 +208,12 @@ impl Budget {
             let for_ideal_passes = 2 * ideal_rows * row.peak;
             let for_a_modest_pass = free / 8 + CPU_ROWS * row.peak;
             let for_activations = for_ideal_passes.min(free / 2).min(for_a_modest_pass);
-            let for_weights = free - for_activations;
+            // Uploading even one block for every pass and every generated token costs more than smaller passes do. With
+            // none to upload, the room for weights in transit is free too.
+            let all = weights.head + shape.stored_blocks() * weights.block;
+            let keeps_all = on_gpu && all + 2 * USEFUL_ROWS * row.peak <= free;
+            free += if keeps_all { weights.in_transit() } else { 0 };
+            let for_weights = if keeps_all { all } else { free - for_activations };
 
             resident_head = weights.head <= for_weights;
             let of_head = if resident_head { weights.head } else { 0 };
@@ -351,6 +359,24 @@ mod tests {
 
     use super::*;
     use crate::{Kernels, Options};
+
+    #[test]
+    fn qwen3_32b_stays_whole_on_a_card_of_80_gb() {
+        let config = json!({
+            "model_type": "qwen3", "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600,
+            "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936,
+        });
+        let shape = Architecture::from_config(&config).unwrap();
+        let mut runtime = Runtime::new(&Options { device: Device::Cpu, ..Options::default() }).unwrap();
+        (runtime.device, runtime.kernels, runtime.dtype) = (Device::Cuda(0), KernelSet::Cuda, Dtype::Bf16);
+        let of = |gigabytes: u64| {
+            Budget::new(&shape, gigabytes * 1_000_000_000, &runtime, Precision::Bf16, Use::Frozen).unwrap()
+        };
+        for budget in [of(71), of(76)] {
+            assert!(budget.resident_blocks == 64 && budget.resident_head && budget.rows() >= 2 * USEFUL_ROWS);
+        }
+        assert!(of(64).resident_blocks < 64 && of(64).rows() >= USEFUL_ROWS);
+    }
 
     #[test]
     fn a_row_pays_for_its_chosen_experts_and_the_device_for_all() {

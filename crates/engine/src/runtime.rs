@@ -8,7 +8,7 @@ use super::backend::{Backend, Cpu, Portable};
 use super::{Device, Dtype, Kernels, Options};
 use crate::Result;
 use crate::checkpoint::Architecture;
-use crate::error::{input, require, set_to, without_backtrace};
+use crate::error::{failure, input, require, set_to, without_backtrace};
 
 /// Tensor cores take bf16 from this compute capability on.
 pub(super) const BF16_CAPABILITY: (i32, i32) = (8, 0);
@@ -17,6 +17,11 @@ pub(super) const BF16_CAPABILITY: (i32, i32) = (8, 0);
 pub(super) struct Gpu {
     pub device: candle_core::Device,
     pub capability: (i32, i32),
+    /// The most shared memory that a block may ask for, in bytes.
+    #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(dead_code))]
+    pub shared_memory: usize,
+    /// Says what is wrong with the CUDA kernels on this card, if anything is.
+    pub fault: fn(&Gpu) -> Option<String>,
 }
 
 /// Opens a GPU by its number.
@@ -39,6 +44,8 @@ pub struct Runtime {
     /// A message that tells the user why a default is not the usual one.
     pub note: Option<String>,
     pub kernels: KernelSet,
+    /// Why the portable kernels run in place of the CUDA ones, if those failed their check.
+    fault: Option<String>,
     /// Whether the portable kernels were chosen only because the CPU has no instructions for bf16.
     lacks_bf16: bool,
     memory: Option<u64>,
@@ -89,7 +96,12 @@ impl Runtime {
 
         let is_default_on_cpu = options.kernels == Kernels::Auto && gpu.is_none();
         let lacks_bf16 = is_default_on_cpu && dtype == Dtype::Bf16 && !Cpu::has_bf16();
+        let fault = gpu.as_ref().filter(|_| options.kernels != Kernels::Portable).and_then(|gpu| (gpu.fault)(gpu));
+        if let Some(fault) = fault.as_ref().filter(|_| options.kernels == Kernels::Cuda) {
+            return Err(failure!("the CUDA kernels fail their check on {device}: {fault}"));
+        }
         let kernels = match options.kernels {
+            _ if fault.is_some() => KernelSet::Portable,
             Kernels::Portable => KernelSet::Portable,
             Kernels::Cuda => KernelSet::Cuda,
             Kernels::Auto if gpu.is_some() => KernelSet::Cuda,
@@ -108,10 +120,24 @@ impl Runtime {
             is_dtype_chosen: options.dtype.is_some(),
             note,
             kernels,
+            fault,
             lacks_bf16,
             memory: options.memory,
             gpu,
         })
+    }
+
+    /// A sentence for each reason that the CUDA kernels leave some or all of a model to the portable ones.
+    #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(unused_variables))]
+    pub fn fallbacks(&self, shape: &Architecture) -> Vec<String> {
+        #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| self.kernels == KernelSet::Cuda) {
+            return cuda::fallbacks(shape, self.activations(), gpu.shared_memory);
+        }
+        let sentence = |fault| {
+            format!("The CUDA kernels fail their check on {}, so the slower portable ones run: {fault}.", self.device)
+        };
+        self.fault.iter().map(sentence).collect()
     }
 
     /// Whether the CUDA kernels run on the CPU.
@@ -223,7 +249,7 @@ mod tests {
     use crate::Error;
 
     fn card<const MAJOR: i32>(_: usize) -> candle_core::Result<Gpu> {
-        Ok(Gpu { device: candle_core::Device::Cpu, capability: (MAJOR, 5) })
+        Ok(Gpu { device: candle_core::Device::Cpu, capability: (MAJOR, 5), shared_memory: 99 << 10, fault: |_| None })
     }
 
     fn broken(_: usize) -> candle_core::Result<Gpu> {
@@ -257,6 +283,18 @@ mod tests {
         assert_eq!((runtime.device, runtime.kernels, runtime.note), (Device::Cuda(0), KernelSet::Cuda, None));
         let portable = Options { kernels: Kernels::Portable, ..Options::default() };
         assert_eq!(Runtime::choose(&portable, Some(card::<8>)).unwrap().kernels, KernelSet::Portable);
+    }
+
+    #[test]
+    fn a_card_whose_kernels_fail_their_check_gets_the_portable_ones_and_a_note() {
+        let faulty: Open = |_| Ok(Gpu { fault: |_| Some("rope in bf16 disagrees".into()), ..card::<8>(0)? });
+        let shape = Architecture::from_config(&serde_json::json!({ "model_type": "llama" })).unwrap();
+        let with = |kernels| Runtime::choose(&Options { kernels, ..Options::default() }, Some(faulty));
+        let runtime = with(Kernels::Auto).unwrap().for_command(&shape).for_patching();
+        assert_eq!(runtime.kernels, KernelSet::Portable);
+        assert!(runtime.fallbacks(&shape).concat().ends_with("portable ones run: rope in bf16 disagrees."));
+        assert!(with(Kernels::Cuda).is_err_and(|error| error.to_string().contains("rope in bf16")));
+        assert!(with(Kernels::Portable).unwrap().fallbacks(&shape).is_empty());
     }
 
     #[test]

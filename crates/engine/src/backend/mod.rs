@@ -3,6 +3,8 @@
 //! Every tensor here is `[rows, width]`, one row for each token. Backward kernels give inputs' gradients. candle's
 //! autograd is not used: its fused operations drop gradients, and its matmul keeps one for frozen weights too.
 
+#[cfg(any(feature = "cuda", test))]
+mod comparison;
 mod cpu;
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
 pub(super) mod cuda;
@@ -17,6 +19,8 @@ use candle_core::{DType, Device, Tensor};
 use candle_nn::ops::sigmoid;
 use rayon::prelude::*;
 
+#[cfg(any(feature = "cuda", test))]
+use comparison::{gap, noise};
 pub(crate) use cpu::Cpu;
 pub(crate) use portable::Portable;
 pub(crate) use recurred::{Rates, Recurred};

@@ -1,7 +1,6 @@
 //! Launches `kernels/attention.cuh` and `kernels/rope.cuh`.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 
@@ -20,13 +19,13 @@ const THREADS: usize = 128;
 const SQUARE: usize = 16;
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub(super) enum Direction {
     Forward,
     Backward,
 }
 
 /// The bytes of shared memory that the tiles of `Sweep` in attention.cuh take.
-fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) -> usize {
+pub(super) fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) -> usize {
     let tile = |columns: usize, dtype: DType| TILE * (columns * dtype.size_in_bytes() + 16);
     let padded = head_dim.next_multiple_of(SQUARE);
     // The scores and the weights, or their gradients. In f32 the two are one tile.
@@ -131,38 +130,44 @@ impl Cuda {
         Ok(out)
     }
 
+    /// Each segment has gradients of its own for its keys, which for all segments would grow with the square of a
+    /// prompt's length. So a launch takes a wave of as many segments as the scratch memory holds, and at least one.
     pub(super) fn launch_attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
-        // Each segment has gradients of its own for its keys, so their size grows with the square of a prompt's length.
-        // A launch takes as many key-value heads as the scratch memory holds.
-        let places = self.tables(attention)?.keys.elem_count();
-        let bytes_of_head = 2 * places * attention.head_dim.next_multiple_of(SQUARE) * size_of::<f32>();
-        let at_once = attention.scratch / bytes_of_head;
-        let Some(inputs) = self.inputs(qkv, attention, Direction::Backward)?.filter(|_| at_once > 0) else {
+        let Some(inputs) = self.inputs(qkv, attention, Direction::Backward)? else {
             return self.portable.attend_back(qkv, attention, dy);
         };
         let dy = alike(dy, &qkv.q)?;
-        let mut parts = Vec::new();
-        for first in (0..attention.kv_heads).step_by(at_once) {
-            parts.push(self.attend_back_in(&inputs, &dy, first..attention.kv_heads.min(first + at_once))?);
+        let Attention { kv_heads, head_dim, .. } = *attention;
+        let padded = head_dim.next_multiple_of(SQUARE);
+        let waves = inputs.tables.waves(
+            self,
+            &attention.layout,
+            attention.scratch / (2 * kv_heads * padded * size_of::<f32>()),
+        )?;
+        // Several waves are added up in f32, and rounded once.
+        let sums = if waves.len() > 1 { DType::F32 } else { dy.dtype() };
+
+        let (mut dqs, mut dk, mut dv) = (Vec::new(), None, None);
+        for wave in waves {
+            let dq = self.empty(&[wave.queries, dy.dim(1)?], dy.dtype())?;
+            let dk_by_place = self.empty(&[wave.places, kv_heads, padded], DType::F32)?;
+            let dv_by_place = self.empty_like(&dk_by_place)?;
+            let own = [In(&dy), Out(&dq), Out(&dk_by_place), Out(&dv_by_place), Size(wave.segments.start)];
+            self.launch(
+                "attend_back",
+                dy.dtype(),
+                inputs.grid(wave.segments.len() * kv_heads),
+                &inputs.arguments(&own),
+            )?;
+            dqs.push(dq);
+            for (total, by_place) in [(&mut dk, dk_by_place), (&mut dv, dv_by_place)] {
+                let by_row = self.sum_rows(&by_place, &wave.sources, head_dim, sums)?;
+                *total = Some(total.as_ref().map_or(Ok(by_row.clone()), |total| self.add(total, &by_row))?);
+            }
         }
-        let joined = |of: fn(&Qkv) -> &Tensor| Tensor::cat(&parts.iter().map(of).collect::<Vec<_>>(), 1);
-        Ok(Qkv { q: joined(|part| &part.q)?, k: joined(|part| &part.k)?, v: joined(|part| &part.v)? })
-    }
-
-    /// The columns of the gradients that belong to `kv_heads`, and to the query heads that share them.
-    fn attend_back_in(&self, inputs: &Inputs, dy: &Tensor, kv_heads: Range<usize>) -> Result<Qkv> {
-        let Inputs { attention, tables, .. } = *inputs;
-        let dq = self.empty(&[dy.dim(0)?, dy.dim(1)? / attention.kv_heads * kv_heads.len()], dy.dtype())?;
-        let by_place = [tables.keys.elem_count(), kv_heads.len(), attention.head_dim.next_multiple_of(SQUARE)];
-        let dk = self.empty(&by_place, DType::F32)?;
-        let dv = self.empty(&by_place, DType::F32)?;
-        let own = [In(dy), Out(&dq), Out(&dk), Out(&dv), Size(kv_heads.start), Size(kv_heads.len())];
-        let grid = inputs.grid(attention.layout.segments.len() * kv_heads.len());
-        self.launch("attend_back", dy.dtype(), grid, &inputs.arguments(&own))?;
-
-        let sources = tables.key_sources(self)?;
-        let by_row = |by_place: &Tensor| self.sum_rows(by_place, sources, attention.head_dim, dy.dtype());
-        Ok(Qkv { q: dq, k: by_row(&dk)?, v: by_row(&dv)? })
+        let rounded =
+            |total: Option<Tensor>| self.convert(&total.ok_or_else(|| failure!("attention has no query"))?, dy.dtype());
+        Ok(Qkv { k: rounded(dk)?, v: rounded(dv)?, q: Tensor::cat(&dqs, 0)? })
     }
 
     pub(super) fn launch_read_weights(

@@ -10,7 +10,9 @@ use candle_core::cuda::cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode, cudaDataType,
 };
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
-use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute};
+use candle_core::cuda::cudarc::driver::sys::{
+    CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, cuDriverGetVersion,
+};
 use candle_core::cuda::cudarc::driver::{
     CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, LaunchConfig, PinnedHostSlice, PushKernelArg, result,
 };
@@ -18,9 +20,11 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Storage, Tensor};
 
 use super::driver::{Argument, Driver, Gemm, Grid, Operand};
-use crate::Result;
-use crate::error::failure;
+use super::versions::{Version, toolkit_version, why_no_kernel_runs};
+use super::{Cuda, check};
+use crate::error::{failure, without_backtrace};
 use crate::runtime::{BF16_CAPABILITY, Gpu};
+use crate::{Result, files};
 
 /// `kernels.cu` as build.rs compiled it: with the bf16 kernels, and for older cards without.
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
@@ -56,8 +60,44 @@ pub(crate) fn open(number: usize) -> candle_core::Result<Gpu> {
     let cuda = device.as_cuda_device()?;
     // SAFETY: with one stream, there is no order between streams for events to keep.
     unsafe { cuda.disable_event_tracking() };
-    let capability = cuda.cuda_stream().context().compute_capability().w()?;
-    Ok(Gpu { device, capability })
+    let stream = cuda.cuda_stream();
+    let capability = stream.context().compute_capability().w()?;
+    let most_shared = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+    let shared_memory = stream.context().attribute(most_shared).w()? as usize;
+
+    // candle compiles its kernels when they are first used, so one is tried now, and not in the middle of a run.
+    if let Err(error) = Tensor::new(&[4f32], &device)?.sqrt().and_then(|root| root.to_vec1::<f32>()) {
+        let cause = without_backtrace(&error).to_string();
+        candle_core::bail!("{}", why_no_kernel_runs(&cause, capability, driver_version()?, toolkit_version(PTX)));
+    }
+    Ok(Gpu { device, capability, shared_memory, fault })
+}
+
+/// The newest version of CUDA that the driver supports.
+fn driver_version() -> candle_core::Result<Version> {
+    let mut version = 0;
+    // SAFETY: the driver only writes the number.
+    unsafe { cuDriverGetVersion(&raw mut version) }.result().w()?;
+    Ok((version / 1000, version % 1000 / 10))
+}
+
+/// What is wrong with the CUDA kernels on a card, if anything. They are checked once for each build, card and driver.
+fn fault(gpu: &Gpu) -> Option<String> {
+    let setup = || -> candle_core::Result<String> {
+        let stream = gpu.device.as_cuda_device()?.cuda_stream();
+        // A driver's releases share a version of CUDA. On Linux this file tells them apart.
+        let release = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+        Ok(format!("{} {:?} {:?} {release}", env!("BUILT_AT"), stream.context().uuid().w()?.bytes, driver_version()?))
+    };
+    let dtypes = if gpu.capability >= BF16_CAPABILITY { &[DType::F32, DType::BF16][..] } else { &[DType::F32] };
+    let check = || match Card::new(gpu) {
+        Ok(card) => check::first_fault(&Cuda::new(card), dtypes),
+        Err(error) => Some(format!("they cannot be loaded: {error}")),
+    };
+    match setup() {
+        Ok(setup) => check::remembered(&files::own_cache().join("cards"), &setup, check),
+        Err(_) => check(),
+    }
 }
 
 /// What the card has free, in bytes, once the memory pool has given back all that no tensor uses.
@@ -103,9 +143,7 @@ impl Card {
             Ok(Stage { memory, filled: 0, sent: context.new_event(None).w()? })
         };
         let stages = Mutex::new([stage()?, stage()?]);
-        let most_shared = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
-        let shared_memory = context.attribute(most_shared).w()? as usize;
-        let functions = Mutex::default();
+        let (functions, shared_memory) = (Mutex::default(), gpu.shared_memory);
         Ok(Self { device: gpu.device.clone(), stream, blas, module, functions, shared_memory, stages })
     }
 

@@ -5,6 +5,8 @@
 mod attention;
 #[cfg(feature = "cuda")]
 pub(crate) mod card;
+#[cfg(any(feature = "cuda", test))]
+pub(crate) mod check;
 mod driver;
 #[cfg(feature = "emulate-cuda")]
 pub(crate) mod emulator;
@@ -12,16 +14,23 @@ mod launch;
 mod linear;
 mod recurrence;
 mod tables;
+#[cfg(any(feature = "cuda", test))]
+mod trials;
+#[cfg(any(feature = "cuda", test))]
+mod versions;
 mod vocabulary;
+
+use std::collections::BTreeSet;
 
 use candle_core::{DType, Device, Tensor};
 
 use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Rates, Recurred, Weight, is_identity};
-use crate::checkpoint::Activation;
+use crate::checkpoint::{Activation, Architecture};
 use crate::dropout::Mask;
 use crate::layout::Attention;
 use crate::recurrence::{Recurrence, Taps};
 use crate::{Prediction, Result};
+use attention::Direction;
 use driver::Argument::{self, In, Null, Out, Real, Size};
 use driver::{Driver, Grid};
 use launch::{Sources, WARP, aligned, alike, check_rows};
@@ -68,6 +77,24 @@ impl Cuda {
         self.launch("clip", x.dtype(), Grid::of_numbers(&out), &arguments)?;
         Ok(out)
     }
+}
+
+/// A sentence for each part of a model that the kernels leave to the portable ones, on a card with this much shared memory.
+pub(crate) fn fallbacks(shape: &Architecture, dtype: DType, shared_memory: usize) -> Vec<String> {
+    let of_layer = |layer: usize| {
+        let head_dim = shape.heads_of(shape.mixer(layer)).value_dim;
+        let is_too_wide = |direction| attention::shared_bytes(head_dim, dtype, direction) > shared_memory;
+        let part = match shape.delta_rule(layer) {
+            Some(rule) => (!recurrence::fits(rule)).then_some("the delta rule"),
+            None if is_too_wide(Direction::Forward) => Some("attention"),
+            None => is_too_wide(Direction::Backward).then_some("any backward pass of attention"),
+        };
+        Some(format!(
+            "Heads of width {head_dim} are too wide for the CUDA kernels on this card, so {} runs on the slower portable ones.",
+            part?
+        ))
+    };
+    (0..shape.layers).filter_map(of_layer).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 /// The fields of `Activation` in elementwise.cuh.

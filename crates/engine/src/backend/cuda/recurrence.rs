@@ -38,7 +38,7 @@ struct Inputs<'a> {
 }
 
 /// Whether one warp can hold a column and a row of a state.
-fn fits(rule: DeltaRule) -> bool {
+pub(super) fn fits(rule: DeltaRule) -> bool {
     rule.key_dim.max(rule.value_dim) <= WARP * PER_LANE
 }
 

@@ -1,6 +1,7 @@
 //! A layout as the kernels read it: lists of numbers on the device, sent once however many kernels and blocks use them.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use candle_core::Tensor;
@@ -8,7 +9,7 @@ use candle_core::Tensor;
 use super::Cuda;
 use super::launch::Sources;
 use crate::error::failure;
-use crate::layout::{Attention, NONE, SEGMENT, Segment};
+use crate::layout::{Attention, Layout, NONE, SEGMENT, Segment};
 use crate::{CutMode, Result};
 
 /// `TILE` in tile.cuh: the most queries in a segment, and the keys that are scored at once.
@@ -29,9 +30,19 @@ pub(super) struct Tables {
     pub frequencies: Tensor,
     /// Each query's hash key, if there is dropout.
     pub dropout_keys: Option<Tensor>,
-    /// A copy of `keys` on the host, from which a backward pass builds the inverse, `key_sources`.
+    /// A copy of `keys` on the host, from which a backward pass builds its `waves`.
     key_rows: Vec<u32>,
-    key_sources: OnceLock<Sources>,
+    waves: OnceLock<Vec<Wave>>,
+}
+
+/// Consecutive segments whose backward pass is one launch.
+pub(super) struct Wave {
+    pub segments: Range<usize>,
+    /// How many queries they have, and how many places in [`Tables::keys`].
+    pub queries: usize,
+    pub places: usize,
+    /// For each row, its places among those.
+    pub sources: Sources,
 }
 
 /// What `prepared` holds, which `send` puts on the device the first time that it is needed.
@@ -85,7 +96,6 @@ impl Tables {
                 bytemuck::cast_slice(frequencies),
             ])?;
         let dropout_keys = attention.dropout.as_ref().map(|mask| cuda.upload_list(&mask.keys)).transpose()?;
-        let key_sources = OnceLock::new();
         Ok(Self {
             segments,
             keys,
@@ -97,17 +107,28 @@ impl Tables {
             frequencies,
             dropout_keys,
             key_rows,
-            key_sources,
+            waves: OnceLock::new(),
         })
     }
 
-    /// For each row, its places in `keys`.
-    pub fn key_sources(&self, cuda: &Cuda) -> Result<&Sources> {
-        if let Some(sources) = self.key_sources.get() {
-            return Ok(sources);
+    /// The layout's segments, in waves of at most `most` places, or else of one segment.
+    pub fn waves(&self, cuda: &Cuda, layout: &Layout, most: usize) -> Result<&[Wave]> {
+        if let Some(waves) = self.waves.get() {
+            return Ok(waves);
         }
-        let sources = Sources::of(cuda, &self.key_rows, self.positions.elem_count())?;
-        Ok(self.key_sources.get_or_init(|| sources))
+        let places_of = |segment: usize| layout.segments[segment].keys.len().next_multiple_of(TILE);
+        let (mut waves, mut start, mut first_place) = (Vec::new(), 0, 0);
+        while start < layout.segments.len() {
+            let (mut end, mut places) = (start + 1, places_of(start));
+            while end < layout.segments.len() && places + places_of(end) <= most {
+                (end, places) = (end + 1, places + places_of(end));
+            }
+            let queries = layout.segments[end - 1].queries.end - layout.segments[start].queries.start;
+            let sources = Sources::of(cuda, &self.key_rows[first_place..][..places], layout.positions.len())?;
+            waves.push(Wave { segments: start..end, queries, places, sources });
+            (start, first_place) = (end, first_place + places);
+        }
+        Ok(self.waves.get_or_init(|| waves))
     }
 }
 

@@ -8,9 +8,9 @@ pub mod vocabulary;
 
 use candle_core::{DType, Tensor};
 
+use super::comparison::largest;
 use super::{Backend, Cpu, Norm, Share, Weight, to_host};
 use crate::checkpoint::Activation;
-use crate::random::Random;
 use crate::runtime::{KernelSet, Runtime};
 use crate::{Device, Dtype, Kernels, Options};
 
@@ -75,23 +75,14 @@ impl Tested {
     }
 }
 
-/// Normally distributed numbers that are exact in bf16.
 pub fn noise(shape: &[usize], seed: u64) -> Tensor {
-    let mut random = Random::new(seed, "parity", shape);
-    let numbers = (0..shape.iter().product()).map(|_| half::bf16::from_f64(random.normal()).to_f32()).collect();
-    Tensor::from_vec(numbers, shape, &candle_core::Device::Cpu).unwrap()
+    super::noise(shape, seed).unwrap()
 }
 
-fn largest(numbers: &[f32]) -> f32 {
-    numbers.iter().fold(0.0, |largest, x| x.abs().max(largest))
-}
-
-/// The largest gap, as a share of the largest expected number. It is infinite if a number is NaN.
+#[track_caller]
 pub fn gap(found: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(found.len(), expected.len());
-    let gaps: Vec<f32> =
-        found.iter().zip(expected).map(|(a, b)| if a.is_nan() { f32::INFINITY } else { a - b }).collect();
-    largest(&gaps) / largest(expected).max(f32::MIN_POSITIVE)
+    super::gap(found, expected)
 }
 
 /// Shapes whose widths do and do not divide into packs of four, within one warp's reach and beyond it.

@@ -172,4 +172,8 @@ extern "C" const char *chainprobe_emulate_block(const Call *call) {
 
 extern "C" int chainprobe_emulated_barriers() { return BARRIERS; }
 
+extern "C" const char *chainprobe_emulated_kernel(size_t number) {
+    return number < kernels().size() ? std::next(kernels().begin(), number)->first.c_str() : nullptr;
+}
+
 }  // namespace emulator

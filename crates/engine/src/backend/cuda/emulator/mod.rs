@@ -19,7 +19,7 @@ use crate::Result;
 use crate::error::failure;
 
 /// The most shared memory that a block may have on an H100, in bytes.
-const SHARED_MEMORY: usize = 227 << 10;
+pub(crate) const SHARED_MEMORY: usize = 227 << 10;
 /// The size of a guard page: a multiple of every system's page size.
 const PAGE: usize = 1 << 16;
 /// The byte that fills fresh memory. Any float made of it is NaN.
@@ -29,6 +29,8 @@ pub(crate) struct Emulator {
     pub shared_memory: usize,
     /// A barrier in the kernels' source to skip, to show that the tests fail without it.
     pub skipped_barrier: Option<usize>,
+    /// A kernel, or `cuBLAS`, whose outputs are spoilt, to show that the check of a card finds it.
+    pub broken: Option<String>,
     pub counts: Arc<Counts>,
 }
 
@@ -58,6 +60,9 @@ unsafe extern "C" {
     /// How many barriers the kernels' source has.
     #[cfg(test)]
     safe fn chainprobe_emulated_barriers() -> c_int;
+    /// The name of a kernel by its number, or null after the last.
+    #[cfg(test)]
+    safe fn chainprobe_emulated_kernel(number: usize) -> *const c_char;
 }
 
 /// A buffer filled with [`POISON`], between two pages that cannot be touched, and flush against the second.
@@ -90,11 +95,21 @@ impl Guarded {
 
 impl Default for Emulator {
     fn default() -> Self {
-        Self { shared_memory: SHARED_MEMORY, skipped_barrier: None, counts: Arc::default() }
+        Self { shared_memory: SHARED_MEMORY, skipped_barrier: None, broken: None, counts: Arc::default() }
     }
 }
 
 impl Emulator {
+    /// The output of a kernel. The broken one's is 5% too large, or in f32 and f64 only 0.1%.
+    fn as_given_by(&self, kernel: &str, output: Tensor) -> Result<Tensor> {
+        if self.broken.as_deref() != Some(kernel) {
+            return Ok(output);
+        }
+        let factor =
+            if matches!(output.dtype(), DType::F32 | DType::F64) && !kernel.ends_with("bf16") { 1.001 } else { 1.05 };
+        Ok((output.to_dtype(DType::F64)? * factor)?.to_dtype(output.dtype())?)
+    }
+
     fn run_blocks(&self, kernel: &str, grid: Grid, words: &[u64]) -> Result<()> {
         let fault = |cause: &str| failure!("the emulated kernel {kernel} failed: {cause}");
         if grid.blocks == 0 || grid.shared_bytes > self.shared_memory {
@@ -159,7 +174,8 @@ impl Driver for Emulator {
         self.run_blocks(kernel, grid, &words)?;
         for (argument, mut buffer) in buffers {
             if let Argument::Out(out) = argument {
-                out.slice_set(&Tensor::from_raw_buffer(buffer.bytes(), out.dtype(), out.dims(), &Device::Cpu)?, 0, 0)?;
+                let written = Tensor::from_raw_buffer(buffer.bytes(), out.dtype(), out.dims(), &Device::Cpu)?;
+                out.slice_set(&self.as_given_by(kernel, written)?, 0, 0)?;
             }
         }
         Ok(())
@@ -185,7 +201,7 @@ impl Driver for Emulator {
         if accumulate {
             product = (product + c.to_dtype(sums)?)?;
         }
-        Ok(c.slice_set(&product.to_dtype(c.dtype())?, 0, 0)?)
+        Ok(c.slice_set(&self.as_given_by("cuBLAS", product.to_dtype(c.dtype())?)?, 0, 0)?)
     }
 }
 

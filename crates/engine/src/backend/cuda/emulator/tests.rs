@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering;
 
 use candle_core::DType;
 
-use super::{Counts, Emulator, chainprobe_emulated_barriers};
-use crate::backend::cuda::Cuda;
+use super::{Counts, Emulator, chainprobe_emulated_barriers, chainprobe_emulated_kernel};
+use crate::backend::cuda::check::{first_fault, remembered};
+use crate::backend::cuda::{Cuda, fallbacks};
 use crate::backend::parity::attention::{Case, LONG};
 use crate::backend::parity::{Tested, fixture, vocabulary};
 use crate::checkpoint::Checkpoint;
@@ -32,6 +33,52 @@ fn without_any_one_barrier_the_parity_tests_fail() {
     }
 }
 
+fn fault_of(emulator: Emulator) -> Option<String> {
+    first_fault(&Cuda::new(emulator), &[DType::F32, DType::BF16])
+}
+
+#[test]
+fn the_check_of_a_card_names_each_kernel_that_is_broken_and_misses_no_barrier() {
+    assert_eq!(fault_of(Emulator::default()), None);
+    let names = (0..).map(|number| chainprobe_emulated_kernel(number)).take_while(|name| !name.is_null());
+    // SAFETY: a name is a C string that lives as long as the program.
+    let names: Vec<String> =
+        names.map(|name| unsafe { std::ffi::CStr::from_ptr(name) }.to_string_lossy().into()).collect();
+    assert!(names.len() > 40);
+    for name in names.into_iter().chain(["cuBLAS".into()]) {
+        let fault = fault_of(Emulator { broken: Some(name.clone()), ..Emulator::default() }).unwrap_or_default();
+        let blamed = fault.split_once(" in ").map_or("nothing", |(kernels, _)| kernels);
+        assert!(blamed.split(" or ").any(|start| name.starts_with(start)), "with {name} broken: {fault}");
+    }
+    for barrier in 0..chainprobe_emulated_barriers() as usize {
+        assert!(
+            fault_of(Emulator { skipped_barrier: Some(barrier), ..Emulator::default() }).is_some(),
+            "barrier {barrier}"
+        );
+    }
+}
+
+#[test]
+fn the_check_runs_once_for_each_setup_unless_the_card_was_full() {
+    let folder = std::env::temp_dir().join(format!("chainprobe-checks-{}", std::process::id()));
+    let checked = |setup: &str, finding: Option<&str>| remembered(&folder, setup, || finding.map(String::from));
+    assert!(checked("first", Some("CUDA_ERROR_OUT_OF_MEMORY")).is_some());
+    assert_eq!([checked("first", None), checked("first", Some("rope disagrees"))], [None, None]);
+    let fault = checked("second", Some("rope disagrees"));
+    assert!(fault.is_some() && checked("second", None) == fault);
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn each_fallback_for_wide_heads_has_a_note() {
+    let config = serde_json::json!({ "model_type": "llama", "head_dim": 256 });
+    let shape = crate::checkpoint::Architecture::from_config(&config).unwrap();
+    let notes = |kilobytes: usize| fallbacks(&shape, DType::F32, kilobytes << 10).concat();
+    assert!(
+        notes(227).is_empty() && notes(163).contains("so any backward pass") && notes(99).contains("so attention runs")
+    );
+}
+
 #[test]
 fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_ones() {
     // The launches if nothing falls back: forward, backward with its two sums, and reading the weights.
@@ -51,12 +98,15 @@ fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_one
 }
 
 #[test]
-fn a_backward_pass_takes_as_many_heads_at_once_as_its_scratch_memory_holds() {
-    let case = Case { heads: 6, kv_heads: 3, ..LONG };
-    let places: usize = case.attention().layout.segments.iter().map(|s| s.keys.len().next_multiple_of(32)).sum();
-    for (heads_held, rounds) in [(3, 1), (2, 2), (1, 3), (0, 0)] {
-        let scratch = heads_held * 2 * 4 * places * case.head_dim;
-        assert_eq!(launches_of(Case { scratch, ..case }, Emulator::default(), DType::F32), 2 + 3 * rounds);
+fn a_backward_pass_takes_as_many_segments_at_once_as_its_scratch_memory_holds() {
+    let places: Vec<usize> =
+        LONG.attention().layout.segments.iter().map(|own| own.keys.len().next_multiple_of(32)).collect();
+    let total: usize = places.iter().sum();
+    for (places_held, waves) in [(total, 1), (total - 1, 2), (0, places.len())] {
+        let case = Case { scratch: places_held * 2 * 4 * LONG.kv_heads * LONG.head_dim, ..LONG };
+        // A wave is a launch and two sums, and each after the first is added to those before.
+        assert_eq!(launches_of(case, Emulator::default(), DType::F32), 2 + 3 * waves + 2 * (waves - 1));
+        launches_of(case, Emulator::default(), DType::BF16);
     }
 }
 

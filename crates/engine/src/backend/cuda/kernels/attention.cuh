@@ -124,13 +124,12 @@ template <Purpose For, class T> struct Sweep {
         else return carve<T>(memory, TILE);
     }
 
-    // Where one head of the segment's i-th query starts, in a tensor [queries, heads, head_dim].
-    DEVICE u64 query_at(int i, int head, u64 heads) const {
-        return ((segment.first_query + i) * heads + head) * head_dim;
-    }
+    // Where one head of a query starts, in a tensor [queries, heads, head_dim].
+    DEVICE u64 query_at(u32 row, int head) const { return (row * a.heads + head) * head_dim; }
 
     DEVICE void load_queries(Tile<T> tile, const T *x, int head) const {
-        load_tile(tile, segment.query_count, head_dim, padded, [&](int i) { return x + query_at(i, head, a.heads); });
+        auto row_at = [&](int i) { return x + query_at(segment.first_query + i, head); };
+        load_tile(tile, segment.query_count, head_dim, padded, row_at);
     }
 
     DEVICE void begin_head(int head) {
@@ -153,8 +152,10 @@ template <Purpose For, class T> struct Sweep {
     // The gradient of an edge's weight before dropout.
     DEVICE float dweight(int tile, const Edge &edge) const { return dropped(tile, edge, dweights(query, edge.key)); }
 
-    DEVICE void store_queries(T *x, int head, int heads) const {
-        store_tile(out, segment.query_count, head_dim, [&](int i) { return x + query_at(i, head, heads); });
+    // `x` begins at the query `first`.
+    DEVICE void store_queries(T *x, int head, u32 first) const {
+        auto row_at = [&](int i) { return x + query_at(segment.first_query - first + i, head); };
+        store_tile(out, segment.query_count, head_dim, row_at);
     }
 
     DEVICE void load_keys(Tile<T> into, const T *x, int tile) const {
@@ -262,7 +263,7 @@ template <class T> DEVICE void attend(const Attend<T> &a) {
             s.weights(s.query, edges[j].key) = round_to<T>(s.dropped(tile, edges[j], weighting.weight(edges[j])));
         s.with_weights([&] { multiply<PLAIN, PLAIN>(s.out, s.weights, s.v, s.padded, TILE, tile != s.last_tile); });
     });
-    s.store_queries(a.out, head, heads);
+    s.store_queries(a.out, head, 0);
 }
 
 // Reads attention weights. A block takes one head of the segment chosen[i]. Unless places[i · TILE + query] is NONE,
@@ -288,20 +289,22 @@ template <class T> DEVICE void read_weights(const ReadWeights<T> &a) {
     });
 }
 
-// Attention's backward pass for `count` key-value heads from `first_kv_head`. A block takes one of them in one segment,
-// and each query head that shares it in turn. `dq` has those query heads alone. Segments share keys, so `dk` and `dv`
-// have a row of [count, padded] for each place in `keys`, and `sum_rows` adds them up.
+// Attention's backward pass for a wave of segments from `first_segment`. A block takes one key-value head in one segment,
+// and each query head that shares it in turn. The outputs begin at the wave's first query and first key. Segments share
+// keys, so `dk` and `dv` have a row of [kv_heads, padded] for each place in `keys`, and `sum_rows` adds them up.
 template <class T> struct AttendBack {
     Attention<T> attention;
     const T *dy;
     T *dq;
     float *dk, *dv;
-    u64 first_kv_head, count;
+    u64 first_segment;
 };
 template <class T> DEVICE void attend_back(const AttendBack<T> &a) {
-    u32 count = a.count;
-    u32 sharing = u32(a.attention.heads) / u32(a.attention.kv_heads);
-    Sweep<BACKWARD, T> s(a.attention, blockIdx.x / count, a.first_kv_head + blockIdx.x % count);
+    u32 kv_heads = a.attention.kv_heads;
+    u32 sharing = u32(a.attention.heads) / kv_heads;
+    Sweep<BACKWARD, T> s(a.attention, a.first_segment + blockIdx.x / kv_heads, blockIdx.x % kv_heads);
+    const Segment &first = a.attention.segments[a.first_segment];
+    u32 first_place = s.segment.first_key - first.first_key;
     u32 first_head = s.kv_head * sharing;
     for (u32 head = first_head; head < first_head + sharing; head++) {
         s.begin_head(head);
@@ -313,15 +316,15 @@ template <class T> DEVICE void attend_back(const AttendBack<T> &a) {
                 s.weights(s.query, edges[j].key) = round_to<T>(s.dropped(tile, edges[j], weighting.weight(edges[j])));
                 s.dscores(s.query, edges[j].key) = round_to<T>(dscore * a.attention.slope(edges[j].score));
             }
-            u64 start = (u64(s.segment.first_key + tile * TILE) * count + blockIdx.x % count) * s.padded;
-            Tile<float> dk{a.dk + start, int(count) * s.padded};
-            Tile<float> dv{a.dv + start, int(count) * s.padded};
+            u64 start = (u64(first_place + tile * TILE) * kv_heads + s.kv_head) * s.padded;
+            Tile<float> dk{a.dk + start, int(kv_heads) * s.padded};
+            Tile<float> dv{a.dv + start, int(kv_heads) * s.padded};
             s.with_weights([&] {
                 multiply<PLAIN, PLAIN>(s.out, s.dscores, s.k, s.padded, TILE, tile != s.last_tile);
                 multiply<TRANSPOSED, PLAIN>(dk, s.dscores, s.q, s.padded, TILE, head != first_head);
                 multiply<TRANSPOSED, PLAIN>(dv, s.weights, s.dy, s.padded, TILE, head != first_head);
             });
         });
-        s.store_queries(a.dq, head - a.first_kv_head * sharing, count * sharing);
+        s.store_queries(a.dq, head, first.first_query);
     }
 }
