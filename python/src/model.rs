@@ -50,6 +50,7 @@ impl Model {
         common.check_weights_are_meant(&checkpoint)?;
         checkpoint.clone().with_prompting(prompting.clone())?;
         let runtime = runtime.for_model(checkpoint.architecture());
+        runtime.fallbacks(checkpoint.architecture()).iter().for_each(|note| progress.warn(note));
         let loaded = Arc::new(Loaded::new(name, checkpoint, runtime)?);
         let checkpoint = loaded.checkpoint().clone().with_prompting(prompting)?;
         Ok(Self { loaded, checkpoint, threads, has_stated_loops: false, has_stated_chat, has_stated_bos })

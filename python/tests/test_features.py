@@ -1,4 +1,4 @@
-"""Corpora, dictionaries and the Jacobian lens. tests/reference/peers.py stored what SAELens makes of the dictionaries."""
+"""Corpora, dictionaries and the Jacobian lens. tests/reference/peers.py stored what SAELens gives."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,9 @@ def test_a_dictionary_encodes_as_saelens_does_and_its_edit_moves_along_the_decod
     expected = load_file(fixtures / "dictionaries" / "expected.safetensors")
     batch = model.batch()
     run = batch.prompt(PROMPT)
-    plain, edited = (batch.record(own, sae.site, slice(-3, None)) for own in (run, batch.branch(run, [sae.set(-1, {5: 2.0})])))
+    plain, edited = (
+        batch.record(own, sae.site, slice(-3, None)) for own in (run, batch.branch(run, [sae.set(-1, {5: 2.0})]))
+    )
     results = model.run(batch)
 
     features = sae.encode(results[plain])

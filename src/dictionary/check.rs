@@ -129,8 +129,9 @@ impl Dictionary {
 
         let Trial { input, explained, l0, .. } = trials[0];
         let at = |site: &Site| site.name_in(shape);
-        let is_far_better =
-            |(_, other): &(&Site, &Trial)| other.explained >= least.max(explained + 0.05) && 1.0 - other.explained < 0.5 * (1.0 - explained);
+        let is_far_better = |(_, other): &(&Site, &Trial)| {
+            other.explained >= least.max(explained + 0.05) && 1.0 - other.explained < 0.5 * (1.0 - explained)
+        };
         if let Some((other, trial)) =
             sites.iter().zip(&trials).skip(1).find(is_far_better).filter(|_| !self.0.is_site_given)
         {

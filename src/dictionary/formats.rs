@@ -351,12 +351,21 @@ impl Dictionary {
                     stored.format
                 ));
             }
+            let named = own_site.as_ref().ok().filter(|own| own.check(shape).is_ok()).map(|own| own.merged(shape));
             let own_site = || own_site.map_err(|e| input!("{e}; name the site with {}", setting("dictionary_site")));
             let is_site_given = site.is_some();
             let site = site.map_or_else(own_site, Ok)?.merged(shape);
             stored.check_shapes(site, shape)?;
             let digest = files::digest(format!("{} {site}", files.digest));
-            Ok(Self(Arc::new(Inner { name: name.into(), site, is_site_given, digest, stored, fit: OnceLock::new() })))
+            Ok(Self(Arc::new(Inner {
+                name: name.into(),
+                site,
+                is_site_given,
+                overridden: named.filter(|&named| named != site),
+                digest,
+                stored,
+                fit: OnceLock::new(),
+            })))
         };
         read().map_err(|e| e.at(format_args!("the dictionary {name}")))
     }

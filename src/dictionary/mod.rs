@@ -30,7 +30,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::Device;
 use rayon::prelude::*;
 
-use crate::checkpoint::Tokenizer;
+use crate::checkpoint::Checkpoint;
 use crate::engine::{Edit, Site, Tensor};
 use crate::error::{Message, failure, message, require, set_to};
 use crate::experiments::Subject;
@@ -51,6 +51,8 @@ struct Inner {
     site: Site,
     /// Whether the user named the site.
     is_site_given: bool,
+    /// The site that the files name, if the user named another.
+    overridden: Option<Site>,
     digest: String,
     stored: Stored,
     /// What the check found. Nothing is encoded before it.
@@ -245,14 +247,22 @@ impl Dictionary {
         Ok(())
     }
 
-    pub(crate) fn bos_note(&self, tokenizer: &Tokenizer) -> Result<Option<Message>> {
-        let is_missing = self.0.stored.expects_bos && tokenizer.leading_ids("", 1)?.0.is_empty();
-        Ok(is_missing.then(|| {
+    /// Warnings of how the dictionary's use differs from its training.
+    pub(crate) fn notes(&self, checkpoint: &Checkpoint) -> Result<Vec<Message>> {
+        let lacks_bos = self.0.stored.expects_bos && checkpoint.tokenizer().leading_ids("", 1)?.0.is_empty();
+        let of_bos = || {
             message!(
                 "The dictionary was trained with a BOS, and these texts have none; {} adds one.",
                 set_to("bos", "always")
             )
-        }))
+        };
+        let of_site = |site: Site| {
+            message!(
+                "The dictionary's files name {}, and it is used at another site.",
+                site.name_in(checkpoint.architecture())
+            )
+        };
+        Ok(lacks_bos.then(of_bos).into_iter().chain(self.0.overridden.map(of_site)).collect())
     }
 
     fn normalise(&self, x: &Tensor) -> Result<Normalised> {

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use super::Subject;
 use super::setup::{Session, Staged, Workspace};
 use crate::error::{Message, message, require, setting};
+use crate::figures::counted;
 use crate::settings::{TextFile, settings};
 use crate::tasks::corpus::Corpus;
 use crate::tasks::table::Columns;
@@ -87,9 +88,10 @@ impl Passages {
 
 /// Says how many passages were cut short, if any were.
 pub(crate) fn cut_note(cut: usize, passages: usize) -> Option<Message> {
+    let of_all = counted(passages, "passage");
     (cut > 0).then(|| {
         message!(
-            "{cut} of the {passages} passages are longer than {}, and their ends were not read.",
+            "The end was not read in {cut} of {of_all}. To read it all, raise {} or split long lines.",
             setting("tokens")
         )
     })

@@ -53,9 +53,14 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
         ("reach" | "answer", "steer" | "layer" | "strength" | "toward") => {
             own("steer").or(own("remove")).or(own("features")).is_some()
         }
-        ("generate" | "score" | "scan" | "jacobian", "n") => own(name).is_some(),
-        ("record" | "score" | "scan" | "jacobian", "tokens") | ("record", "text" | "neurons") | ("score", "pairs") => {
+        ("generate", "n") | ("record", "text" | "neurons") | ("score", "pairs") => own(name).is_some(),
+        // Beside other commands, these are for programs or for generated text, and not for a corpus.
+        ("score" | "scan" | "jacobian", "n") | ("record" | "score" | "scan" | "jacobian", "tokens") => {
             own(name).is_some()
+                || recipe
+                    .steps
+                    .iter()
+                    .all(|step| ["score", "scan", "jacobian", "record", "lens"].contains(&step.kind().as_str()))
         }
         ("scan", "layers") => own("along").is_some(),
         // A study-wide dictionary is for the steps that name some of its features, or have no other use.

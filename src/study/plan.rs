@@ -270,7 +270,8 @@ impl Plan {
         let varies = |axis: &String| cells.iter().any(|(axes, _)| axes.get(axis) != cells[0].0.get(axis));
         for (axes, links) in &cells {
             let part = |(axis, value): (&String, &Value)| {
-                let value = slug(&value.as_str().map_or(value.to_string(), String::from));
+                let value = value.as_str().map_or(value.to_string(), String::from);
+                let value = slug(&value.strip_prefix('-').map_or(value.clone(), |size| format!("minus{size}")));
                 if axis == "model" { format!("-{value}") } else { format!("-{axis}-{value}") }
             };
             let name = step.name.clone() + &axes.iter().filter(|(axis, _)| varies(axis)).map(part).collect::<String>();

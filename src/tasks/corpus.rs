@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::table::{Columns, check_quotes};
 use crate::error::{input, require, set_to, setting};
+use crate::figures::shortened;
 use crate::{Error, Result, files};
 
 /// The usual names of the column that has the passages.
@@ -50,12 +51,15 @@ impl Corpus {
     pub fn texts(&self) -> Result<Texts<'_>> {
         let mut reader = files::open_text(&self.path)?;
         let start = reader.fill_buf().map_err(|e| Error::in_file(&self.path, e))?.trim_ascii_start();
-        let second = start.get(1..).unwrap_or_default().trim_ascii_start().first();
-        let is_json = matches!((start.first(), second), (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'"' | b'{')));
+        let first_line = String::from_utf8_lossy(start.split(|&byte| byte == b'\n').next().unwrap_or_default());
+        let is_json = serde_json::from_str::<Value>(&first_line).is_ok_and(|row| row.is_object());
+        // Excel saves a table as "Unicode Text" with tabs, in a file that ends in .txt.
+        let is_name = |cell: &str| TEXT.iter().any(|name| cell.trim().eq_ignore_ascii_case(name));
+        let has_header = first_line.contains('\t') && first_line.split('\t').any(is_name);
         let ending = self.path.extension().unwrap_or_default().to_ascii_lowercase();
-        let all: Texts = if (is_json && ending != "txt") || ending == "json" || ending == "jsonl" {
+        let all: Texts = if is_json || ending == "json" || ending == "jsonl" {
             self.in_json(reader)
-        } else if self.column.is_some() || ending == "csv" || ending == "tsv" {
+        } else if has_header || self.column.is_some() || ending == "csv" || ending == "tsv" {
             self.in_cells(reader).map_err(|e| e.at_file(&self.path))?
         } else {
             Box::new((1..).zip(reader.lines()).map(|(number, line)| match line {
@@ -77,7 +81,12 @@ impl Corpus {
         let found: Vec<usize> = (0..names.len()).filter(|index| wanted.iter().any(|own| is(index, own))).collect();
         match (found.iter().find(|index| is(index, wanted[0])), &found[..]) {
             (Some(&index), _) | (None, &[index]) => Ok(index),
-            _ => Err(input!("which of {names:?} has the passages? Name it, as in {}", set_to("columns", "text=NAME"))),
+            _ => Err(match &self.column {
+                Some(column) => input!("it has no column `{column}`, but {}", shortened(&format!("{names:?}"), 200)),
+                None => {
+                    input!("which of {names:?} has the passages? Name it, as in {}", set_to("columns", "text=NAME"))
+                }
+            }),
         }
     }
 
@@ -96,7 +105,7 @@ impl Corpus {
             match cell {
                 Value::String(text) => Ok(text),
                 Value::Null => Ok(String::new()),
-                _ => Err(input!("row {number}: its passage is not text")),
+                _ => Err(input!("row {number}: its passage is not text; save the corpus with one passage in each row")),
             }
         }))
     }
@@ -108,7 +117,18 @@ impl Corpus {
         // With one column, a comma is part of its text.
         let separator = [b';', b',', b'\t'].into_iter().max_by_key(count).unwrap_or(b'\t');
         let mut table = csv::ReaderBuilder::new().delimiter(separator).from_reader(Kept { reader, bytes: Vec::new() });
-        let fault = |cause: csv::Error| input!("{cause}");
+        let fault = |cause: csv::Error| {
+            let line = cause.position().map_or(1, csv::Position::line);
+            match cause.kind() {
+                csv::ErrorKind::Utf8 { .. } => input!("line {line} is not UTF-8 text; save the file as CSV UTF-8"),
+                csv::ErrorKind::UnequalLengths { len, expected_len, .. } => {
+                    input!(
+                        "line {line} has {len} cells, and the header {expected_len}; quote a cell that holds the separator"
+                    )
+                }
+                _ => input!("{cause}"),
+            }
+        };
         let column = self.column_among(&table.headers().map_err(fault)?.iter().collect::<Vec<_>>())?;
         let mut start = table.position().byte() as usize;
         table.get_mut().bytes.drain(..start);

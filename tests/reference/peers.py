@@ -199,7 +199,14 @@ def fixtures() -> None:
     # A Jacobian lens in the published format.
     identity = torch.eye(WIDTH, dtype=torch.float16)
     torch.save(
-        dict(J={0: identity, 2: -identity}, n_prompts=1, source_layers=[0, 2], d_model=WIDTH, metadata=dict(model_name="other", target_layer=3)), FIXTURES / "lens.pt"
+        dict(
+            J={0: identity, 2: -identity},
+            n_prompts=1,
+            source_layers=[0, 2],
+            d_model=WIDTH,
+            metadata=dict(model_name="other", target_layer=3),
+        ),
+        FIXTURES / "lens.pt",
     )
 
 

@@ -55,7 +55,7 @@ fn a_jobs_cluster_is_kept_and_its_log_has_its_number() {
 fn the_default_memory_is_half_of_the_jobs_limit() {
     let mut desk = Desk::new();
     desk.variables.push(("SLURM_MEM_PER_NODE", "1000".into()));
-    desk.refuses("record --model @qwen3 --depths 20 --n 3000", &["--memory 524 MB"]);
+    desk.refuses("relay --model @qwen3 --depth 20 --n 20000", &["--memory 524 MB"]);
 }
 
 #[test]

@@ -22,7 +22,8 @@ fn a_corpus_gives_one_result_however_it_is_saved() {
     let desk = desk();
     let quoted: Vec<String> = PASSAGES.iter().map(|text| format!("7;\"{}\"\r\n", text.replace('"', "\"\""))).collect();
     let utf16 = format!("\u{feff}{}\r\n", PASSAGES.join("\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files: [(&str, Vec<u8>); 5] = [
+    let files: [(&str, Vec<u8>); 6] = [
+        ("excel.txt", format!("id\ttext\r\n{}", quoted.concat().replace("7;", "7\t")).into()),
         ("windows.txt", format!("\u{feff}{}\r\n\r\n", PASSAGES.join("\r\n\r\n")).into()),
         ("utf16.txt", utf16),
         ("rows.jsonl", PASSAGES.map(|text| json!({"id": 1, "text": text}).to_string()).join("\n").into()),
@@ -45,6 +46,7 @@ fn a_corpus_gives_one_result_however_it_is_saved() {
     desk.write("two.csv", "title,body\na,b c\n");
     desk.refuses("score --model @qwen3 --text two.csv", &["body", "--columns text=NAME"]);
     desk.run("score --model @qwen3 --text two.csv --columns text=body");
+    desk.refuses("score --model @qwen3 --text two.csv --columns text=bdy", &["no column `bdy`"]);
     desk.write("stray.tsv", "text\nfine\n\"Hi,\" he said\n");
     desk.refuses("score --model @qwen3 --text stray.tsv", &["line 3", "quotes"]);
     desk.write("unclosed.csv", "text\n\"Hello there\nand more\n");
@@ -73,7 +75,7 @@ fn an_edit_is_scored_beside_the_frozen_model_token_by_token() {
     assert_eq!(each(&lines, "logprobs"), each(&edited["passages"], "logprobs"));
     assert_says(
         &desk.run("score --model @qwen3 --text text.txt --tokens 4"),
-        &["9 tokens", "3 of the 3 passages are longer"],
+        &["9 tokens", "not read in 3 of 3 passages"],
     );
 
     let looped = desk.json("score --model @qwen3 --text text.txt --loop 1:3 --loops 1");

@@ -130,6 +130,10 @@ fn each_use_reports_the_fit_and_a_changed_dictionary_is_not_reused() {
     for figure in ["l0", "variance_explained"] {
         assert!(first["dictionary"][figure].as_f64().unwrap() > 0.5);
     }
+    assert_says(
+        &desk.run(&format!("{record} --dictionary-site resid.3 --min-explained 0.01")),
+        &["files name blocks.2.hook_resid_pre"],
+    );
     assert_says(&desk.run(record), &["of 56 features active", "of the variance"]);
     change_weights(&desk, |weights| drop(weights.insert("b_enc".into(), (&weights["b_enc"] * 1.1).unwrap())));
     assert_ne!(desk.json(record)["run"]["digest"], first["run"]["digest"]);
@@ -171,10 +175,15 @@ fn a_recipe_finds_its_dictionary_beside_it_and_gives_it_to_the_steps_that_use_it
     desk.write("r/text.txt", "K = bear\nT = egg; print(T)\n");
     desk.write(
         "r/recipe.toml",
-        "[defaults]\ndictionary = 'd'\ntext = 'text.txt'\n\
-         [[step]]\ncommand = 'scan'\nfeatures = '1,2'\n[[step]]\ncommand = 'score'\n",
+        "[defaults]\ndictionary = 'd'\ntext = 'text.txt'\ntokens = 3\n\
+         [[step]]\ncommand = 'scan'\nfeatures = '1,2'\n[[step]]\ncommand = 'score'\n\
+         [[step]]\nname = 'steered'\ncommand = 'score'\nfeatures = '1'\nmatrix = { strength = [-2, 2] }\n",
     );
-    assert_says(&desk.run("study r/recipe.toml --model @qwen3 --out s"), &["2 features", "has a loss of"]);
+    assert_says(
+        &desk.run("study r/recipe.toml --model @qwen3 --out s"),
+        &["2 features", "has a loss of", "On 4 tokens"],
+    );
+    assert!(desk.path("s/steered-strength-minus2").exists());
 }
 
 #[test]
@@ -212,7 +221,8 @@ fn a_dictionary_that_is_blind_to_the_mean_is_given_centred_activations() {
         let own =
             [("W_enc", both.t().unwrap()), ("W_dec", decoder), ("b_enc", zeros(2 * width)), ("b_dec", zeros(width))];
         change_weights(&desk, |weights| weights.extend(own.map(|(name, tensor)| (name.into(), tensor))));
-        desk.json("record --model @gpt2 --prompt K --dictionary d")["dictionary"]["is_centred"].clone()
+        let result = desk.json("record --model @gpt2 --prompt K --dictionary d --dictionary-site resid.2");
+        result["dictionary"]["is_centred"].clone()
     };
     let blind = both.broadcast_sub(&both.mean_keepdim(1).unwrap()).unwrap();
     assert_eq!(is_centred(both.clone(), Value::Null), false);

@@ -62,7 +62,7 @@ fn what_is_past_a_limit_is_refused() {
         ("reach --programs long.csv", "context"),
         ("lens --prompt ''", "no tokens"),
         ("relay --depth 20 --n 5000 --memory 100MB", "--memory"),
-        ("record --depths 20 --n 5000 --memory 100MB", "--memory"),
+        ("record --depths 20 --n 1 --site pattern --memory 1MB", "--memory"),
         ("record --prompt K --positions 5", "--positions 5"),
         ("record --prompt K --layers 5", "layer 5"),
         ("train --layer 5", "layer 5"),

@@ -28,6 +28,13 @@ pub struct Zeroed {
     pub control_activations: Vec<f64>,
 }
 
+impl Zeroed {
+    /// The summed mean activation of the features, and on average that of a control.
+    pub(super) fn activities(&self) -> (f64, f64) {
+        (self.mean_activations.iter().sum(), crate::stats::mean(self.control_activations.iter().copied()))
+    }
+}
+
 pub(super) fn zeroing(
     subject: &Subject,
     features: &Features,

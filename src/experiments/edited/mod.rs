@@ -266,6 +266,9 @@ pub struct Verdict {
     pub damaging: Vec<usize>,
     /// Whether the items are too few for the intervals to hold.
     pub are_few: bool,
+    /// Whether the features that are zeroed as controls are under half as active as those that are tested.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_weak_controls: bool,
 }
 
 impl Condition {
@@ -307,7 +310,9 @@ impl Edited {
         });
         let is_damaging = |&index: &usize| self.conditions[index].is_damaging(&self.unedited);
         let damaging = (0..self.conditions.len()).filter(is_damaging).collect();
-        Verdict { strongest, is_clear, damaging, are_few: self.unedited.items.len() < FEW }
+        let has_weak_controls =
+            self.zeroed.as_ref().map(Zeroed::activities).is_some_and(|(own, controls)| controls < own / 2.0);
+        Verdict { strongest, is_clear, damaging, has_weak_controls, are_few: self.unedited.items.len() < FEW }
     }
 
     pub(crate) fn headlines(&self, verdict: &Verdict) -> Vec<Headline> {
@@ -316,7 +321,8 @@ impl Edited {
         let answer = own.most_moved().map_or(String::new(), |own| format!(", where the answer is {:?}", own.answer));
         let change = change
             .remarking(Some(page::place(self, own) + &answer))
-            .noting(!verdict.is_clear, "not clearly beyond its controls");
+            .noting(!verdict.is_clear, "not clearly beyond its controls")
+            .noting(verdict.has_weak_controls, "its controls are far less active");
         vec![
             change.if_few(verdict.are_few),
             Headline::new("perplexity, edited over unedited", own.own.perplexity / self.unedited.perplexity),

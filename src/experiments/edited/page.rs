@@ -7,7 +7,7 @@ use crate::figures::{
 };
 use crate::saved::Saved;
 use crate::settings::distinct;
-use crate::stats::{Estimate, FEW, mean};
+use crate::stats::{Estimate, FEW};
 
 /// What a condition does, to follow "the most, by".
 pub(super) fn place(Edited { kind, features, .. }: &Edited, own: &Condition) -> String {
@@ -39,7 +39,13 @@ fn answer(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Option<String> {
     let Edited { kind, accuracy_name, score_name, unedited, conditions, .. } = edited;
     let condition @ Condition { own, random, change, .. } = conditions.get(verdict.strongest)?;
     let controls = kind.controls();
-    let doubt = if verdict.is_clear { String::new() } else { format!("This is not clearly more than {controls} do. ") };
+    let doubt = match verdict {
+        Verdict { is_clear: false, .. } => format!("This is not clearly more than {controls} do. "),
+        Verdict { has_weak_controls: true, .. } => {
+            "The controls are under half as active, and so are a weak test. ".into()
+        }
+        _ => String::new(),
+    };
     let interval = if own.items.len() > 1 {
         format!(" (95% interval {:+.2} to {:+.2})", change.low, change.high)
     } else {
@@ -133,13 +139,14 @@ pub(crate) fn page(saved: &Saved, edited: &Edited, verdict: &Verdict) -> Page {
         edited.largest_random()
     );
     let mut notes = vec![controls, "Perplexity is on passages sampled from the frozen model.".into()];
-    notes.extend(edited.zeroed.as_ref().map(|zeroed| {
-        format!(
-            "The controls are about as active on these prompts as can be found: their mean activation is {}, against {}.",
-            brief(mean(zeroed.control_activations.iter().copied())),
-            brief(zeroed.mean_activations.iter().sum())
-        )
-    }));
+    if let Some(zeroed) = &edited.zeroed {
+        let (own, of_controls) = zeroed.activities();
+        notes.push(format!(
+            "On these prompts the mean activation is {}, and the controls' is {}.",
+            brief(own),
+            brief(of_controls)
+        ));
+    }
     notes.extend((conditions.len() > 1).then(|| {
         format!("That is the strongest of several edits{ranked}, and its interval does not allow for the choice.")
     }));

@@ -18,7 +18,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     }
     let noisy = (!verdict.noisy_layers.is_empty()).then(|| {
         format!(
-            "At layers {}, other passages may give quite another J; raise {}.",
+            "Other passages may give quite another J (at layer {}); raise {}.",
             ranges(&verdict.noisy_layers),
             setting("n")
         )

@@ -1,9 +1,10 @@
 //! The page of `record`.
 
-use super::{Outcome, Row};
+use super::{Outcome, Row, Stored};
 use crate::experiments::streaming::cut_note;
-use crate::figures::{Cell, Page, Shown, Table, counted, row};
+use crate::figures::{Cell, Page, Shown, Table, counted, row, shortened};
 use crate::saved::Saved;
+use crate::tasks::table::ranges;
 
 /// The tokens of the rows from `first` on.
 pub(super) fn tokens_table(first: usize, tokens: &[Row]) -> Table {
@@ -25,10 +26,20 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome) -> Page {
     let shown = if tensors.len() <= 12 { Shown::Everywhere } else { Shown::OnPage };
     let mut tables = vec![Table::new("tensors", shown, "name, layer, rows, width", shapes)];
     tables.extend(corpus.is_none().then(|| tokens_table(0, tokens)));
+    let mut notes =
+        vec!["They are in activations.safetensors, and tokens.csv says which token each row is.".to_owned()];
+    let of_units = |tensor: &Stored| {
+        Some(format!(
+            "The columns of {} are {}, in that order.",
+            tensor.name,
+            shortened(&ranges(tensor.units.as_ref()?), 200)
+        ))
+    };
+    notes.extend(tensors.iter().filter_map(of_units));
     Page {
         answer: format!("Recorded {count} of {}, on {rows} of {texts}.", saved.subject()),
         cautions: corpus.iter().filter_map(|corpus| Some(cut_note(corpus.cut, corpus.passages)?.to_string())).collect(),
-        notes: vec!["They are in activations.safetensors, and tokens.csv says which token each row is.".into()],
+        notes,
         tables,
         ..Page::default()
     }

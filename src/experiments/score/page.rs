@@ -36,6 +36,10 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
     page.cautions.extend(verdict.are_few.then(|| format!("With fewer than {FEW} {samples}, an interval says little.")));
     let has_both = outcome.edit != Edited::default() && saved.run.adapter.is_some();
     page.cautions.extend(has_both.then(|| "The frozen model lacks the adapter too, so every change from it is that of the adapter and the edit together.".into()));
+    let is_idle = outcome.hurt.is_empty() && outcome.loss_change.is_some_and(|change| change.value.abs() < 1e-6);
+    page.cautions.extend((is_idle && !outcome.edit.features.is_empty()).then(|| {
+        "No token's log-probability changed, so these features likely never fire in this text; `scan` shows where they do.".into()
+    }));
     let kept = outcome.scores.passages.len();
     page.notes.push(match kept < outcome.passage_count {
         true => format!("{FILE} has every token's log-probability; result.json, the table and the figure have only the first {kept} passages."),
@@ -79,7 +83,7 @@ fn of_pairs(subject: &str, outcome: &Outcome, Preference { accuracy, change }: &
     );
     if let Some((frozen, difference)) = verdict.frozen_preference.as_ref().zip(verdict.change_from_frozen) {
         answer += &format!(
-            " The frozen model's figures are {} and {:+.3}, so the second changes by {}.",
+            " The frozen model prefers it in {}, by {:+.3}, so that difference changes by {}.",
             percent(frozen.accuracy.value),
             frozen.change.value,
             with_interval(difference)
@@ -97,8 +101,12 @@ fn of_pairs(subject: &str, outcome: &Outcome, Preference { accuracy, change }: &
         row![index, &*texts[0], &*texts[1], *clean, *corrupt, *change, frozen]
     });
     let shown = if pairs.len() <= FEW { Shown::Everywhere } else { Shown::OnPage };
-    let table =
-        Table::new("pairs", shown, "pair, clean, corrupt, clean_logprob, corrupt_logprob, change, frozen_change", rows);
+    let table = Table::new(
+        "pairs",
+        shown,
+        "pair, clean, corrupt, clean_logprob, corrupt_logprob, clean_less_corrupt, the_same_frozen",
+        rows,
+    );
     Page { answer, cautions: of_starts.into_iter().collect(), tables: vec![table], ..Page::default() }
 }
 

@@ -48,7 +48,11 @@ impl Session {
             job = job.noting([unused_template()]);
         }
         let of_adapter = job.adapter_notes(tokenizer.prompting());
-        Ok(job.noting(self.checkpoint.notes.clone()).noting(of_adapter).noting(self.precision_note()))
+        Ok(job
+            .noting(self.checkpoint.notes.clone())
+            .noting(of_adapter)
+            .noting(self.precision_note())
+            .noting(self.fallbacks()))
     }
 
     fn precision_note(&self) -> Option<Message> {
@@ -108,7 +112,7 @@ impl JobBuilder<Session> {
         let Some(Features { dictionary, least_explained, .. }) = features.cloned() else { return Ok(self) };
         let session = self.model.clone();
         session.hold(dictionary.numbers(), "the dictionary's weights");
-        let note = dictionary.bos_note(session.checkpoint.tokenizer())?;
+        let note = dictionary.notes(&session.checkpoint)?;
         Ok(self.depends("dictionary", &dictionary.digest())?.sampling()?.noting(note).checking_first(
             move |workspace| {
                 let fit = dictionary.check(&session.subject(workspace)?, workspace.cache, least_explained)?;

@@ -184,6 +184,10 @@ impl Session {
         Ok(notes)
     }
 
+    pub(super) fn fallbacks(&self) -> Vec<String> {
+        self.runtime.fallbacks(self.checkpoint.architecture())
+    }
+
     pub fn adapter(&self) -> Option<&Adapter> {
         self.adapter.as_ref().map(|(adapter, _)| adapter)
     }

@@ -23,6 +23,13 @@ fn answer(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> String {
             "{start}, none of these features differs between the prompts, and so none has an effect; {whole}."
         );
     };
+    if let Some(exact) = strongest.exact.filter(|_| differing == 1) {
+        return format!(
+            "{start}, only feature {} is patched, with an effect of {}; {whole}.",
+            strongest.feature,
+            shown(exact)
+        );
+    }
     let effect = match strongest.exact {
         Some(exact) if outcome.method == Method::Exact => format!("has the largest effect ({})", shown(exact)),
         Some(exact) => format!("has the largest effect of those that were checked ({})", shown(exact)),
@@ -56,7 +63,7 @@ pub(crate) fn page(saved: &Saved, outcome: &Outcome, verdict: &Verdict) -> Page 
             set_to("bos", "always")
         )
     }));
-    match verdict.estimate_error {
+    match verdict.estimate_error.map(|error| (100.0 * error).ceil() / 100.0) {
         Some(error) if verdict.are_estimates_off => cautions.push(format!(
             "The checked estimates are off by up to {error:.2}, so those that were not checked may mislead."
         )),
