@@ -14,8 +14,8 @@ use crate::backend::{Backend, Qkv};
 use crate::error::failure;
 use crate::layout::{Attention, NONE};
 
-/// The block size and the side of a tensor-core square. They mirror `TILE_THREADS` and `SQUARE` in tile.cuh.
-const THREADS: usize = 128;
+/// The block size and the side of a tensor-core square. They mirror `TILE_THREADS` and `SQUARE` in the kernels.
+pub(super) const THREADS: usize = 128;
 const SQUARE: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -38,16 +38,16 @@ pub(super) fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) 
 }
 
 /// What all the attention kernels read.
-struct Inputs<'a> {
+pub(super) struct Inputs<'a> {
     qkv: Qkv,
-    attention: &'a Attention,
+    pub attention: &'a Attention,
     tables: &'a Tables,
     shared_bytes: usize,
 }
 
 impl Inputs<'_> {
     /// A kernel's arguments: the fields of `Attention` in attention.cuh, and then the kernel's `own`.
-    fn arguments<'a>(&'a self, own: &[Argument<'a>]) -> Vec<Argument<'a>> {
+    pub fn arguments<'a>(&'a self, own: &[Argument<'a>]) -> Vec<Argument<'a>> {
         let Self { qkv, attention, tables, .. } = self;
         let common = [
             In(&qkv.q),
@@ -126,7 +126,10 @@ impl Cuda {
         };
         let out = self.empty_like(&qkv.q)?;
         let grid = inputs.grid(attention.layout.segments.len() * attention.heads);
-        self.launch("attend", out.dtype(), grid, &inputs.arguments(&[Out(&out)]))?;
+        match self.one_pass_for(attention, out.dtype()) {
+            Some(variant) => self.launch_one_pass(&variant, &inputs, &out)?,
+            None => self.launch("attend", out.dtype(), grid, &inputs.arguments(&[Out(&out)]))?,
+        }
         Ok(out)
     }
 

@@ -43,6 +43,7 @@ pub(crate) struct Card {
     module: Arc<CudaModule>,
     functions: Mutex<HashMap<String, CudaFunction>>,
     shared_memory: usize,
+    takes_bf16: bool,
     /// The two staging buffers for uploads. The one that is being filled comes first.
     stages: Mutex<[Stage; 2]>,
 }
@@ -117,7 +118,8 @@ impl Card {
         let cuda = gpu.device.as_cuda_device()?;
         let stream = cuda.cuda_stream();
         let context = stream.context();
-        let ptx = if gpu.capability >= BF16_CAPABILITY { PTX } else { PTX_WITHOUT_BF16 };
+        let takes_bf16 = gpu.capability >= BF16_CAPABILITY;
+        let ptx = if takes_bf16 { PTX } else { PTX_WITHOUT_BF16 };
         let module = context.load_module(ptx.into()).w()?;
 
         // By default the pool gives its free memory back at each synchronisation, and must then map it again.
@@ -144,7 +146,7 @@ impl Card {
         };
         let stages = Mutex::new([stage()?, stage()?]);
         let (functions, shared_memory) = (Mutex::default(), gpu.shared_memory);
-        Ok(Self { device: gpu.device.clone(), stream, blas, module, functions, shared_memory, stages })
+        Ok(Self { device: gpu.device.clone(), stream, blas, module, functions, shared_memory, takes_bf16, stages })
     }
 
     fn function(&self, name: &str) -> Result<CudaFunction> {
@@ -183,6 +185,10 @@ impl Driver for Card {
 
     fn shared_memory(&self) -> usize {
         self.shared_memory
+    }
+
+    fn takes_bf16(&self) -> bool {
+        self.takes_bf16
     }
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -11,6 +11,9 @@ pub(crate) trait Driver: Send + Sync {
     /// The most shared memory that a block may ask for, in bytes.
     fn shared_memory(&self) -> usize;
 
+    /// Whether the card's tensor cores take bf16.
+    fn takes_bf16(&self) -> bool;
+
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor>;
 
     /// # Safety

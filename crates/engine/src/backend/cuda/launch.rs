@@ -12,8 +12,9 @@ use crate::layout::NONE;
 pub(super) const WARP: usize = 32;
 /// The threads of a block. It mirrors `THREADS` in kernels.cu.
 const THREADS: usize = 128;
-/// The most numbers that a thread loads at once.
+/// The numbers that a thread of an elementwise kernel takes at once, and the most that any thread loads at once.
 const PACK: usize = 4;
+const LARGEST_PACK: usize = 8;
 
 impl Grid {
     pub(super) fn of_threads(count: usize) -> Self {
@@ -33,7 +34,7 @@ impl Grid {
 
 /// `x`, contiguous and starting at a whole pack.
 pub(super) fn aligned(x: &Tensor) -> Result<Tensor> {
-    if x.is_contiguous() && x.layout().start_offset().is_multiple_of(PACK) {
+    if x.is_contiguous() && x.layout().start_offset().is_multiple_of(LARGEST_PACK) {
         return Ok(x.clone());
     }
     Ok(x.force_contiguous()?)

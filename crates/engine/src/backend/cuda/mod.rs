@@ -12,6 +12,7 @@ mod driver;
 pub(crate) mod emulator;
 mod launch;
 mod linear;
+mod one_pass;
 mod recurrence;
 mod tables;
 #[cfg(any(feature = "cuda", test))]

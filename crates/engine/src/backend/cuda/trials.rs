@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use candle_core::{DType, Tensor};
 
+use super::one_pass;
 use crate::backend::{Backend, Norm, Qkv, Rates, Weight, noise};
 use crate::checkpoint::{Activation, DeltaRule, Rope};
 use crate::dropout::Mask;
@@ -46,6 +47,8 @@ pub(super) const TRIALS: &[Trial] = &[
     Trial { kernels: &["split"], outputs: split_product },
     Trial { kernels: &["centre"], outputs: gram },
     Trial { kernels: &["rope"], outputs: rotation },
+    Trial { kernels: &["one_pass"], outputs: attention_in_one_pass },
+    Trial { kernels: &["join_spans"], outputs: decoding },
     Trial { kernels: &["attend"], outputs: attention },
     Trial { kernels: &["attend_back", "sum_rows"], outputs: attention_back },
     Trial { kernels: &["read_weights"], outputs: attention_weights },
@@ -167,29 +170,39 @@ fn tree(modes: &[CutMode]) -> Layout {
     layout
 }
 
-/// The usual attention with wide heads, and one with every option and heads of an odd size.
-fn attentions() -> [Attention; 2] {
-    let of = |head_dim: usize, window: usize, modes: &[CutMode]| Attention {
-        layout: tree(modes).in_segments(window),
+/// Attention with two heads that share their keys, and no option.
+fn plain_attention(layout: Layout, head_dim: usize) -> Attention {
+    let frequencies = (0..head_dim as i32 / 2).map(|pair| 0.7f32.powi(pair)).collect();
+    Attention {
+        layout,
         recurrence: None,
         heads: 2,
         kv_heads: 1,
         head_dim,
-        window,
+        window: usize::MAX,
         scale: 1.5 / (head_dim as f32).sqrt(),
         score_cap: None,
-        rope: Some(Rope {
-            frequencies: (0..head_dim as i32 / 2).map(|pair| 0.7f32.powi(pair)).collect(),
-            amplitude: 1.2,
-        }),
+        rope: Some(Rope { frequencies, amplitude: 1.2 }),
         dropout: None,
         scratch: 1 << 28,
         prepared: OnceLock::new(),
-    };
-    let with_cuts = of(10, 60, &[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched]);
-    let dropout = Some(Mask::new(0.25, (0..ROWS as u32).collect()));
+    }
+}
+
+/// Attention with cuts, a window, a cap and dropout.
+fn attention_with_options(head_dim: usize, modes: &[CutMode]) -> Attention {
+    let (window, dropout) = (60, Some(Mask::new(0.25, (0..ROWS as u32).collect())));
+    let plain = plain_attention(tree(modes).in_segments(window), head_dim);
     // With no scratch memory, each segment's key gradients are summed by themselves.
-    [of(64, usize::MAX, &[]), Attention { score_cap: Some(3.0), dropout, scratch: 0, ..with_cuts }]
+    Attention { window, score_cap: Some(3.0), dropout, scratch: 0, ..plain }
+}
+
+/// Attention with wide heads, and with every option and heads of an odd size. Mass-matched cuts keep both from `one_pass`.
+fn attentions() -> [Attention; 2] {
+    [
+        plain_attention(tree(&[CutMode::MassMatched]).in_segments(usize::MAX), 64),
+        attention_with_options(10, &[CutMode::Renormalize, CutMode::Drop, CutMode::MassMatched]),
+    ]
 }
 
 fn in_each_attention(side: &Side, work: impl Fn(Qkv, &Attention) -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
@@ -201,6 +214,25 @@ fn rotation(side: &Side) -> Result<Vec<Tensor>> {
     in_each_attention(side, |qkv, attention| {
         Ok(vec![side.backend.rope(qkv.clone(), attention, false)?.q, side.backend.rope(qkv, attention, true)?.k])
     })
+}
+
+fn attention_in_one_pass(side: &Side) -> Result<Vec<Tensor>> {
+    let plain = |head_dim: usize| plain_attention(tree(&[]).in_segments(usize::MAX), head_dim);
+    let with_options = attention_with_options(8, &[CutMode::Renormalize, CutMode::Drop]);
+    let attend = |attention: Attention| {
+        side.backend.attend(&side.qkv([2 * attention.head_dim, attention.head_dim])?, &attention)
+    };
+    one_pass::WIDTHS.map(plain).into_iter().chain([with_options]).map(attend).collect()
+}
+
+/// One query on enough keys to be divided among blocks.
+fn decoding(side: &Side) -> Result<Vec<Tensor>> {
+    const KEYS: u32 = 600;
+    let parents = (0..KEYS).map(|row| row.checked_sub(1).unwrap_or(NONE)).collect();
+    let layout = Layout::new((0..KEYS).collect(), parents, vec![KEYS - 1]).in_segments(usize::MAX);
+    let [k, v] = [2, 3].map(|seed| side.activations(&[KEYS as usize, 16], seed));
+    let qkv = Qkv { q: side.activations(&[1, 32], 1)?, k: k?, v: v? };
+    Ok(vec![side.backend.attend(&qkv, &plain_attention(layout, 16))?])
 }
 
 fn attention(side: &Side) -> Result<Vec<Tensor>> {

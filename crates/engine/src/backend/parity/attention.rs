@@ -25,6 +25,8 @@ pub struct Case {
     pub window: usize,
     pub score_cap: Option<f32>,
     pub dropout: Option<f64>,
+    /// The modes that the cuts are drawn from.
+    pub modes: &'static [CutMode],
     pub scratch: usize,
     pub seed: u64,
 }
@@ -38,9 +40,13 @@ pub const LONG: Case = Case {
     window: usize::MAX,
     score_cap: None,
     dropout: None,
+    modes: &MODES,
     scratch: 1 << 28,
     seed: 0,
 };
+
+/// A case that the CUDA kernels take in one pass, since no cut is mass-matched.
+pub const UNMATCHED: Case = Case { modes: &[CutMode::Renormalize, CutMode::Drop], ..LONG };
 
 impl Case {
     fn parents(&self) -> Vec<u32> {
@@ -68,7 +74,7 @@ impl Case {
         let mut layout = Layout::new(positions, self.parents(), queries).in_segments(window);
         // The last branch is left without cuts.
         for (query, position) in layout.query_positions().into_iter().enumerate().take(self.trunk) {
-            let Some(&mode) = MODES.get(random.below(4)) else { continue };
+            let Some(&mode) = self.modes.get(random.below(4)) else { continue };
             let share = random.unit();
             // A renormalised query keeps its own key, so that it has one.
             let last = position as usize + usize::from(mode != CutMode::Renormalize);
@@ -203,7 +209,7 @@ fn the_cpus_attention_matches_the_definition_and_its_finite_differences() {
 #[test]
 fn dropout_has_the_same_masks_in_every_kernel_set() {
     for tested in tested() {
-        for case in [LONG, Case { head_dim: 4, window: 9, ..LONG }] {
+        for case in [LONG, UNMATCHED, Case { head_dim: 4, window: 9, ..LONG }] {
             let gap = Case { dropout: Some(0.25), ..case }.worst_gap(&tested).unwrap();
             assert!(gap < 1.0, "{case:?}, {}: {gap}", tested.name);
         }
@@ -219,8 +225,9 @@ fn dropout_has_the_same_masks_in_every_kernel_set() {
 #[test]
 fn heads_of_every_width_match() {
     for tested in tested() {
-        for head_dim in [1, 10, 64, 80, 128, 256, 768] {
-            let case = Case { trunk: 40, heads: 2, kv_heads: 1, head_dim, ..LONG };
+        let widths = [1, 8, 10, 64, 80, 128, 256, 768];
+        for (head_dim, cuts) in widths.into_iter().flat_map(|width| [(width, LONG), (width, UNMATCHED)]) {
+            let case = Case { trunk: 40, heads: 2, kv_heads: 1, head_dim, ..cuts };
             // Heads that overflow the shared memory go to the portable kernels, whose bf16 is coarser. The emulator has
             // room for 256, and some cards do not.
             let widest = if tested.backend.device().is_cpu() { 256 } else { 128 };
@@ -230,6 +237,32 @@ fn heads_of_every_width_match() {
             let gap = case.worst_gap(&tested).unwrap();
             assert!(gap < 1.0, "{case:?}, {}: {gap}", tested.name);
         }
+    }
+}
+
+#[test]
+fn long_prompts_match_whether_or_not_their_keys_are_divided_among_blocks() {
+    let long = Case { trunk: 290, heads: 3, kv_heads: 1, head_dim: 8, modes: &[], ..LONG };
+    for tested in tested() {
+        for case in [long, Case { scratch: 0, ..long }, Case { window: 270, modes: UNMATCHED.modes, ..long }] {
+            let gap = case.worst_gap(&tested).unwrap();
+            assert!(gap < 1.0, "{case:?}, {}: {gap}", tested.name);
+        }
+    }
+}
+
+/// Qwen2.5's keys have biases in the hundreds, so that its scores are small differences of large products.
+#[test]
+fn f32_keeps_all_its_bits_in_the_scores() {
+    let case = Case { head_dim: 16, ..UNMATCHED };
+    let (qkv, _) = case.inputs();
+    let qkv = Qkv { q: (qkv.q / 3.0).unwrap(), k: qkv.k.affine(1.0 / 3.0, 100.0).unwrap(), v: (qkv.v / 3.0).unwrap() };
+    let expected: Vec<f32> =
+        case.by_definition(&[&qkv.q, &qkv.k, &qkv.v].map(in_f64)).iter().map(|&x| x as f32).collect();
+    for tested in tested().iter().filter(|tested| tested.dtype == DType::F32) {
+        let own = Qkv { q: tested.given(&qkv.q), k: tested.given(&qkv.k), v: tested.given(&qkv.v) };
+        let gap = gap(&to_host(&tested.backend.attend(&own, &case.attention()).unwrap()).unwrap(), &expected);
+        assert!(gap < 2e-5, "{}: {gap}", tested.name);
     }
 }
 
@@ -278,7 +311,7 @@ fn rotary_positions_on_part_of_a_head_match_their_definition() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn any_tree_with_any_cuts_matches(
@@ -287,9 +320,10 @@ proptest! {
         head_dim in prop::sample::select(&[8, 18, 48][..]),
         window in prop::sample::select(&[2, 31, 32, 33, 70, usize::MAX][..]),
         score_cap in prop::sample::select(&[None, None, Some(2f32)][..]),
+        modes in prop::sample::select(vec![LONG.modes, UNMATCHED.modes, &[]]),
         seed in 0..1000u64,
     ) {
-        let case = Case { trunk, heads: kv_heads * sharing, kv_heads, head_dim, window, score_cap, seed, ..LONG };
+        let case = Case { trunk, heads: kv_heads * sharing, kv_heads, head_dim, window, score_cap, modes, seed, ..LONG };
         for tested in tested() {
             let gap = case.worst_gap(&tested).unwrap();
             prop_assert!(gap < 1.0, "{}: {gap}", tested.name);

@@ -33,7 +33,12 @@ std::map<std::string, Listing, std::less<>> &kernels() {
     return all;
 }
 
-enum State { AT_EXCHANGE, AT_BARRIER, DONE };
+enum State { AT_EXCHANGE, AT_INSTRUCTION, AT_BARRIER, DONE };
+
+struct Copy {
+    void *to;
+    const void *from;
+};
 
 struct Thread {
     std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
@@ -43,6 +48,9 @@ struct Thread {
     // The values offered in a warp shuffle. The two slots alternate, since a lane may be one exchange ahead.
     uint32_t offers[2];
     unsigned exchanges;
+    Instruction instruction;
+    void *operands;
+    std::vector<Copy> unfinished;
 };
 
 struct Block {
@@ -73,6 +81,7 @@ void serve() {
     for (;;) {
         pause(DONE);
         block.body(block.arguments);
+        require(current().unfinished.empty(), "a thread ends before its copies do");
     }
 }
 
@@ -97,16 +106,23 @@ bool agree(unsigned first, unsigned count) {
         const Thread &thread = *block.threads[i];
         if (thread.state != leader.state) return false;
         if (thread.state == AT_BARRIER && thread.barrier != leader.barrier) return false;
+        if (thread.state == AT_INSTRUCTION && thread.instruction != leader.instruction) return false;
     }
     return true;
 }
 
 // Runs a warp to the block's next barrier, or to its end.
 void run_warp(unsigned first) {
+    const Thread &leader = *block.threads[first];
     do {
         for (unsigned lane = 0; lane < WARP; lane++) resume(first + in_turn(lane, WARP));
         require(agree(first, WARP), "the lanes of a warp wait at different places");
-    } while (!block.fault && block.threads[first]->state == AT_EXCHANGE);
+        if (!block.fault && leader.state == AT_INSTRUCTION) {
+            void *operands[WARP];
+            for (unsigned lane = 0; lane < WARP; lane++) operands[lane] = block.threads[first + lane]->operands;
+            leader.instruction(operands);
+        }
+    } while (!block.fault && (leader.state == AT_EXCHANGE || leader.state == AT_INSTRUCTION));
 }
 
 void run_block() {
@@ -143,6 +159,12 @@ uint32_t exchange(uint32_t bits, int distance) {
     return block.threads[threadIdx.x ^ distance]->offers[slot];
 }
 
+void as_a_warp(void *operands, Instruction instruction) {
+    current().operands = operands;
+    current().instruction = instruction;
+    pause(AT_INSTRUCTION);
+}
+
 // `Call` in mod.rs has the same fields.
 struct Call {
     const char *kernel;
@@ -177,3 +199,14 @@ extern "C" const char *chainprobe_emulated_kernel(size_t number) {
 }
 
 }  // namespace emulator
+
+void start_copy(void *to, const void *from) {
+    emulator::require((uintptr_t(to) | uintptr_t(from)) % 16 == 0, "a copy is not aligned to 16 bytes");
+    std::memset(to, 0xff, 16);
+    emulator::current().unfinished.push_back({to, from});
+}
+
+void finish_copies() {
+    for (auto [to, from] : emulator::current().unfinished) std::memcpy(to, from, 16);
+    emulator::current().unfinished.clear();
+}

@@ -29,6 +29,9 @@ struct Kernel {
 void wait_for_block(int barrier);
 // A warp shuffle: offers `bits`, and returns the bits of the lane whose index is this one's XOR `distance`.
 uint32_t exchange(uint32_t bits, int distance);
+// An instruction of a whole warp. Once all its lanes have come here, it is run once, on the operands of each.
+using Instruction = void (*)(void *const *operands);
+void as_a_warp(void *operands, Instruction instruction);
 // Makes the launch fail, unless the condition holds.
 void require(bool holds, const char *fault);
 
@@ -70,57 +73,54 @@ inline __nv_bfloat16 __float2bfloat16_rn(float x) {
     return {uint16_t(std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
-// Tensor cores, for squares of 16. A lane holds half a row of the result, and the parts of the operands that it needs.
-namespace nvcuda::wmma {
-
-struct accumulator;
-struct matrix_a;
-struct matrix_b;
-struct row_major;
-struct col_major;
-enum layout_t { mem_row_major };
-
-template <class Use, int M, int N, int K, class T, class Order = row_major> struct fragment {
-    static_assert(M == 16 && N == 16 && K == 16);
-    static constexpr int rows = std::is_same_v<Use, matrix_b> ? 16 : 1;
-    static constexpr int columns = std::is_same_v<Use, matrix_a> ? 16 : 8;
-    float x[rows][columns];
-
-    // Calls `visit` with each of this lane's numbers, and the same number of a square in memory.
-    template <class Number, class Visit> void for_each(Number *square, int stride, Visit visit) {
-        emulator::require(uintptr_t(square) % 32 == 0, "a tensor-core operand is not aligned to 32 bytes");
-        emulator::require(stride * sizeof(T) % 16 == 0, "a tensor-core stride is not a multiple of 16 bytes");
-        int lane = threadIdx.x % 32;
-        int first_row = rows == 1 ? lane / 2 : 0;
-        int first_column = columns == 8 ? lane % 2 * 8 : 0;
-        int down = std::is_same_v<Order, row_major> ? stride : 1;
-        int across = std::is_same_v<Order, row_major> ? 1 : stride;
-        for (int row = 0; row < rows; row++)
-            for (int column = 0; column < columns; column++)
-                visit(x[row][column], square[(first_row + row) * down + (first_column + column) * across]);
-    }
+struct alignas(4) __nv_bfloat162 {
+    __nv_bfloat16 x, y;
 };
 
-template <class Sum> void fill_fragment(Sum &sum, float value) {
-    for (float &own : sum.x[0]) own = value;
+inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) { return {__float2bfloat16_rn(x), __float2bfloat16_rn(y)}; }
+
+// ldmatrix.m8n8.x4: lanes 8j to 8j + 7 point at the rows of matrix j. Of that matrix, or of its transpose, lane 4r + c
+// gets numbers 2c and 2c + 1 of row r.
+template <bool Transposed> void ldmatrix(unsigned (&x)[4], const __nv_bfloat16 *row) {
+    struct Lane {
+        unsigned *x;
+        const __nv_bfloat16 *row;
+    } own{x, row};
+    emulator::require(uintptr_t(row) % 16 == 0, "ldmatrix was given a row that is not aligned to 16 bytes");
+    emulator::as_a_warp(&own, [](void *const *operands) {
+        auto lane = [&](int i) { return static_cast<const Lane *>(operands[i]); };
+        for (int j = 0; j < 4; j++) {
+            auto at = [&](int r, int c) { return unsigned(lane(8 * j + (Transposed ? c : r))->row[Transposed ? r : c].bits); };
+            for (int i = 0; i < 32; i++) lane(i)->x[j] = at(i / 4, i % 4 * 2) | at(i / 4, i % 4 * 2 + 1) << 16;
+        }
+    });
 }
 
-template <class Operand> void load_matrix_sync(Operand &operand, const __nv_bfloat16 *square, int stride) {
-    operand.for_each(square, stride, [](float &own, __nv_bfloat16 stored) { own = __bfloat162float(stored); });
+// mma.m16n8k16: c[16, 8] += a[16, 16] · b[16, 8]. The manual places a lane's numbers by its group of four, and its
+// place in that group.
+inline void mma(float *c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Lane {
+        float *c;
+        unsigned a[4], b[2];
+    } own{c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+    emulator::as_a_warp(&own, [](void *const *operands) {
+        auto number = [](const unsigned *words, int i) { return __bfloat162float({uint16_t(words[i / 2] >> i % 2 * 16)}); };
+        float left[16][16], right[16][8], product[16][8] = {};
+        for (int lane = 0; lane < 32; lane++) {
+            const Lane &held = *static_cast<const Lane *>(operands[lane]);
+            int group = lane / 4, place = lane % 4;
+            for (int i = 0; i < 8; i++) left[group + (i & 2 ? 8 : 0)][2 * place + (i & 1) + (i < 4 ? 0 : 8)] = number(held.a, i);
+            for (int i = 0; i < 4; i++) right[2 * place + (i & 1) + (i < 2 ? 0 : 8)][group] = number(held.b, i);
+        }
+        for (int k = 0; k < 16; k++)
+            for (int row = 0; row < 16; row++)
+                for (int column = 0; column < 8; column++) product[row][column] += left[row][k] * right[k][column];
+        for (int lane = 0; lane < 32; lane++)
+            for (int i = 0; i < 4; i++)
+                static_cast<Lane *>(operands[lane])->c[i] += product[lane / 4 + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
+    });
 }
 
-template <class Sum> void load_matrix_sync(Sum &sum, const float *square, int stride, layout_t) {
-    sum.for_each(square, stride, [](float &own, float stored) { own = stored; });
-}
-
-template <class Sum> void store_matrix_sync(float *square, Sum sum, int stride, layout_t) {
-    sum.for_each(square, stride, [](float own, float &stored) { stored = own; });
-}
-
-template <class Sum, class Left, class Right> void mma_sync(Sum &out, const Left &left, const Right &right, Sum sum) {
-    for (int i = 0; i < 16; i++)
-        for (int column = 0; column < 8; column++) sum.x[0][column] += left.x[0][i] * right.x[i][column];
-    out = sum;
-}
-
-}  // namespace nvcuda::wmma
+// cp.async. Until the copy is finished, its target holds NaN.
+void start_copy(void *to, const void *from);
+void finish_copies();

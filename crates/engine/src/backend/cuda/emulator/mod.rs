@@ -27,6 +27,7 @@ const POISON: u8 = 0xff;
 
 pub(crate) struct Emulator {
     pub shared_memory: usize,
+    pub takes_bf16: bool,
     /// A barrier in the kernels' source to skip, to show that the tests fail without it.
     pub skipped_barrier: Option<usize>,
     /// A kernel, or `cuBLAS`, whose outputs are spoilt, to show that the check of a card finds it.
@@ -95,7 +96,13 @@ impl Guarded {
 
 impl Default for Emulator {
     fn default() -> Self {
-        Self { shared_memory: SHARED_MEMORY, skipped_barrier: None, broken: None, counts: Arc::default() }
+        Self {
+            shared_memory: SHARED_MEMORY,
+            takes_bf16: true,
+            skipped_barrier: None,
+            broken: None,
+            counts: Arc::default(),
+        }
     }
 }
 
@@ -148,6 +155,10 @@ impl Driver for Emulator {
 
     fn shared_memory(&self) -> usize {
         self.shared_memory
+    }
+
+    fn takes_bf16(&self) -> bool {
+        self.takes_bf16
     }
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -7,7 +7,7 @@ use candle_core::DType;
 use super::{Counts, Emulator, chainprobe_emulated_barriers, chainprobe_emulated_kernel};
 use crate::backend::cuda::check::{first_fault, remembered};
 use crate::backend::cuda::{Cuda, fallbacks};
-use crate::backend::parity::attention::{Case, LONG};
+use crate::backend::parity::attention::{Case, LONG, UNMATCHED};
 use crate::backend::parity::{Tested, fixture, vocabulary};
 use crate::checkpoint::Checkpoint;
 use crate::{Adapter, AdapterLoss, CutMode, Device, Dtype, Edit, Example, Kernels, Model, Options};
@@ -20,7 +20,7 @@ fn on(emulator: Emulator, dtype: DType) -> Tested {
 fn without_any_one_barrier_the_parity_tests_fail() {
     let passes = |skipped_barrier: Option<usize>, dtype: DType| {
         let tested = on(Emulator { skipped_barrier, ..Emulator::default() }, dtype);
-        LONG.worst_gap(&tested).is_ok_and(|gap| gap < 1.0)
+        [LONG, UNMATCHED].iter().all(|case| case.worst_gap(&tested).is_ok_and(|gap| gap < 1.0))
             && vocabulary::worst_gap(&tested, 4100).is_ok_and(|gap| gap < vocabulary::TOLERANCE)
     };
     let barriers = chainprobe_emulated_barriers() as usize;
@@ -107,6 +107,16 @@ fn a_backward_pass_takes_as_many_segments_at_once_as_its_scratch_memory_holds() 
         // A wave is a launch and two sums, and each after the first is added to those before.
         assert_eq!(launches_of(case, Emulator::default(), DType::F32), 2 + 3 * waves + 2 * (waves - 1));
         launches_of(case, Emulator::default(), DType::BF16);
+    }
+}
+
+#[test]
+fn a_card_with_no_bf16_or_little_shared_memory_attends_in_two_sweeps() {
+    let case = Case { trunk: 20, heads: 1, kv_heads: 1, head_dim: 128, ..UNMATCHED };
+    for (takes_bf16, kilobytes, is_one_pass) in [(true, 99, true), (false, 99, false), (true, 75, false)] {
+        let broken = Some("one_pass_128_f32".into());
+        let emulator = Emulator { takes_bf16, shared_memory: kilobytes << 10, broken, ..Emulator::default() };
+        assert_eq!(case.worst_gap(&on(emulator, DType::F32)).unwrap() > 1.0, is_one_pass);
     }
 }
 

@@ -1,7 +1,7 @@
 // Attention over the tree of rows. A block takes one segment's queries, against a tile of its keys at a time.
 //
 // A first sweep over the keys finds the sums that each query's softmax needs, and a second applies the weights. That
-// costs more products than an online softmax, but the backward pass and the mass-matched cut need the sums beforehand.
+// costs more products than one_pass.cuh, but the backward pass and the mass-matched cut need the sums beforehand.
 // The second sweep starts from the last tile, whose scores are still there.
 #pragma once
 #include "tile.cuh"

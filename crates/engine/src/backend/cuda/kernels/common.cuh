@@ -6,7 +6,6 @@
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
-#include <mma.h>
 #include <type_traits>
 #define DEVICE __device__ __forceinline__
 #define UNROLL(times) _Pragma(STRING(unroll times))

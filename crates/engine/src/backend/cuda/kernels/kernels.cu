@@ -4,6 +4,7 @@
 #include "attention.cuh"
 #include "elementwise.cuh"
 #include "norm.cuh"
+#include "one_pass.cuh"
 #include "recurrence.cuh"
 #include "rope.cuh"
 #include "rows.cuh"
@@ -41,8 +42,17 @@ KERNEL(draw_f32, ROW_THREADS, draw, Draw)
 KERNEL(cross_entropy_f32, ROW_THREADS, cross_entropy, CrossEntropy)
 KERNEL(divergence_f32, ROW_THREADS, divergence, Divergence)
 
+#define ONE_PASS_KERNELS_IN(T, type)                                     \
+    KERNEL(one_pass_16_##type, TILE_THREADS, one_pass<16>, OnePass<T>)   \
+    KERNEL(one_pass_64_##type, TILE_THREADS, one_pass<64>, OnePass<T>)   \
+    KERNEL(one_pass_128_##type, TILE_THREADS, one_pass<128>, OnePass<T>) \
+    KERNEL(one_pass_256_##type, TILE_THREADS, one_pass<256>, OnePass<T>) \
+    KERNEL(join_spans_##type, THREADS, join_spans, JoinSpans<T>)
+
 #if HAS_BF16
 KERNELS_IN(bf16, bf16)
+ONE_PASS_KERNELS_IN(float, f32)
+ONE_PASS_KERNELS_IN(bf16, bf16)
 KERNEL(round_f32, THREADS, convert, Convert<float, bf16>)
 KERNEL(split_f32, THREADS, split, Split)
 KERNEL(sum_rows_and_round_f32, THREADS, sum_rows, SumRows<float, bf16>)

@@ -1,20 +1,11 @@
 // Small matrices in shared memory, and their products, for a block of four warps.
 #pragma once
-#include "common.cuh"
+#include "tensor_cores.cuh"
 
 // A tile's rows, and how many of them each warp loads and stores.
 constexpr int TILE = 32;
 constexpr int TILE_THREADS = 128;
 constexpr int WARP_ROWS = TILE / (TILE_THREADS / WARP);
-// Tensor cores multiply squares of this side.
-constexpr int SQUARE = 16;
-
-template <class T> struct Tile {
-    T *numbers;
-    int stride;
-
-    DEVICE T &operator()(int row, int column) const { return numbers[row * stride + column]; }
-};
 
 // Takes a tile from the start of `memory`. The 16 bytes after each row put neighbouring rows in different banks.
 template <class T> DEVICE Tile<T> carve(char *&memory, int columns) {
@@ -48,9 +39,6 @@ template <class RowAt> DEVICE void store_tile(Tile<float> tile, int count, int w
                 store(row_at(row) + column, load(size, &tile(row, column)));
     });
 }
-
-// How an operand of a product is stored.
-enum Order { PLAIN, TRANSPOSED };
 
 // Numbers i to i + 3 of a tile's row, or of its column.
 template <bool OfRow> DEVICE Pack<float, 4> four_numbers(Tile<float> tile, int line, int i) {
@@ -86,22 +74,17 @@ DEVICE void multiply(Tile<float> c, Tile<float> a, Tile<float> b, int columns, i
 // The product c = a · b, or with `accumulate` c += a · b, on tensor cores. A warp takes a square of c at a time.
 template <Order A, Order B>
 DEVICE void multiply(Tile<float> c, Tile<bf16> a, Tile<bf16> b, int columns, int depth, bool accumulate) {
-    using namespace nvcuda::wmma;
+    constexpr Order B_TRANSPOSED = B == PLAIN ? TRANSPOSED : PLAIN;
     constexpr int SQUARES_DOWN = TILE / SQUARE;
     for (int square = threadIdx.x / WARP; square < SQUARES_DOWN * columns / SQUARE; square += TILE_THREADS / WARP) {
         int row = square % SQUARES_DOWN * SQUARE;
         int column = square / SQUARES_DOWN * SQUARE;
-        fragment<accumulator, SQUARE, SQUARE, SQUARE, float> sum;
-        fragment<matrix_a, SQUARE, SQUARE, SQUARE, bf16, std::conditional_t<A == PLAIN, row_major, col_major>> left;
-        fragment<matrix_b, SQUARE, SQUARE, SQUARE, bf16, std::conditional_t<B == PLAIN, row_major, col_major>> right;
-        if (accumulate) load_matrix_sync(sum, &c(row, column), c.stride, mem_row_major);
-        else fill_fragment(sum, 0.f);
-        for (int i = 0; i < depth; i += SQUARE) {
-            load_matrix_sync(left, A == PLAIN ? &a(row, i) : &a(i, row), a.stride);
-            load_matrix_sync(right, B == PLAIN ? &b(i, column) : &b(column, i), b.stride);
-            mma_sync(sum, left, right, sum);
-        }
-        store_matrix_sync(&c(row, column), sum, c.stride, mem_row_major);
+        auto pair_at = [&](int i) { return reinterpret_cast<Pack<float, 2> *>(&c(row + Sums::row(i), column + Sums::column(i))); };
+        Sums sums{};
+        if (accumulate) EACH(j, 4) EACH(i, 2) sums.x[2 * j + i] = pair_at(2 * j)->x[i];
+        for (int i = 0; i < depth; i += SQUARE)
+            add_product(sums, load_square<A>(a, row, i), load_square<B_TRANSPOSED>(b, column, i));
+        EACH(j, 4) *pair_at(2 * j) = {{sums.x[2 * j], sums.x[2 * j + 1]}};
     }
 }
 #endif
