@@ -1,6 +1,7 @@
 """Time chainprobe beside the same work in transformers, and print the table of docs/performance.md.
 
-    python benches/compare.py                 every case, once
+    python benches/compare.py                 every case in f32, once
+    python benches/compare.py reach-bf16      both sides in bf16, which is for a processor with AVX512-BF16
     python benches/compare.py reach --runs 3  the median of three
     python benches/compare.py --beside OTHER  in turns with another build of chainprobe, in place of transformers
 
@@ -26,6 +27,7 @@ CHECKPOINT = HERE.parent / "tests" / "reference" / "checkpoint.py"
 RANDOM_WEIGHTS = ("experts", "hybrid")
 CASES = {
     "reach": "reach --model smollm2-360m --n 16",
+    "reach-bf16": "reach --model smollm2-360m --n 16 --dtype bf16",
     "pythia": "reach --model pythia-160m --n 50",
     "experts": "reach --model experts --n 50",
     "trace": "trace --model smollm2-135m --change pointer --depth 3 --level 2 --keep all --n 2",
@@ -33,6 +35,8 @@ CASES = {
     "scan": "ablate --model smollm2-135m --edges parent --scan 4 --depths 3 --n 16",
     "relay": "relay --model smollm2-135m --n 200",
     "train": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl --in-order",
+    "train-bf16": "train --model smollm2-135m --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
+    " --in-order --dtype bf16",
     "lora": "train --model smollm2-135m --kind lora --layer 10 --steps 4 --kl 0 --no-eval --programs programs.jsonl"
     " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
@@ -75,14 +79,16 @@ def timed(command: list[str], folder: str) -> tuple[float, str]:
     return time.perf_counter() - start, result
 
 
-def time_both(command: list[str], folder: str, beside: Path | None, is_wide: bool) -> tuple[float, float]:
+def time_both(command: list[str], folder: str, beside: Path | None, is_wide: bool) -> tuple[float, float, float, int]:
+    """Our time, the baseline's at its usual batch size and at its best, and that size."""
     own, result = timed(command, folder)
     if beside:
-        return own, timed([str(beside), *command[1:]], folder)[0]
+        other = timed([str(beside), *command[1:]], folder)[0]
+        return own, other, other, 0
     baseline = json.loads(
         output([sys.executable, str(HERE / "baseline.py"), "-", *["--wide"] * is_wide], folder, result)
     )
-    return own, float(baseline["baseline_seconds"])
+    return own, baseline["usual"], baseline["best"], baseline["best_size"]
 
 
 def main() -> None:
@@ -94,7 +100,7 @@ def main() -> None:
     parser.add_argument("--model", help="in place of each case's own")
     arguments = parser.parse_args()
     binary = str(arguments.binary.resolve())
-    print("| Command | chainprobe | Baseline | Ratio |\n|---|---|---|---|")
+    print("| Command | chainprobe | Usual batches | Ratio | Best batches | Size | Ratio |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         prompts = [f"{opening} {topic}" for opening in OPENINGS for topic in TOPICS]
         Path(folder, "prompts.csv").write_text("\n".join(["prompt", *prompts]))
@@ -102,7 +108,7 @@ def main() -> None:
         Path(folder, "passages.txt").write_text("\n".join(passages))
         for name, rows in (("facts", FACTS), ("pairs", PAIRS)):
             Path(folder, f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        for name in arguments.cases or CASES:
+        for name in arguments.cases or [name for name in CASES if not name.endswith("-bf16")]:
             words = shlex.split(CASES[name])
             words[2] = arguments.model or words[2]
             if words[2] in RANDOM_WEIGHTS and not Path(folder, words[2]).exists():
@@ -115,8 +121,9 @@ def main() -> None:
                 time_both([binary, *words], folder, arguments.beside, name.endswith("-wide"))
                 for _ in range(arguments.runs)
             ]
-            own, baseline = (median(side) for side in zip(*times, strict=True))
-            print(f"| `{shlex.join(words)}` | {own:.1f} s | {baseline:.1f} s | {baseline / own:.2f} |", flush=True)
+            own, usual, best, size = (median(side) for side in zip(*times, strict=True))
+            baselines = f"{usual:.1f} s | {usual / own:.2f} | {best:.1f} s | {size:.0f} | {best / own:.2f}"
+            print(f"| `{shlex.join(words)}` | {own:.1f} s | {baselines} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
     python benches/gpu.py recipe --profile kernel_times.so  one case, with its time by kernel
 
 It writes random weights (16 GB) unless --model has a checkpoint. chainprobe's time is its whole process less that of a
-one-token run, which is the cost of loading. The baseline's is its computation alone, the better of two runs.
+one-token run, which is the cost of loading. The baseline's is its computation alone, at the best batch size that fits,
+and the better of two runs.
 Exits 1 if a case misses its target.
 """
 
@@ -17,10 +18,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from transformers import AutoTokenizer
 
 from baseline import Baseline, Json
 
@@ -33,7 +36,7 @@ TRAIN = f"train --layer 14 --steps {STEPS} --no-eval"
 @dataclass(frozen=True)
 class Case:
     command: str
-    # The baseline has no KL penalty, and its cutoff runs one prompt at a time, which no one would do on a GPU.
+    # The baseline has no KL penalty.
     has_baseline: bool = True
     least_ratio: float = 0.0
     most_seconds: float = float("inf")
@@ -41,13 +44,16 @@ class Case:
 
 # The targets are for an H100.
 CASES = {
-    "reach": Case("reach", least_ratio=1.8),
+    "reach": Case("reach", least_ratio=1.5),
     "deep": Case("reach --chains 2 --depths 16,24 --n 150"),
-    "trace": Case("trace --change pointer --depth 3 --level 2 --keep all --n 4"),
-    "cutoff": Case("cutoff --keep all --n 24", has_baseline=False),
+    "trace": Case("trace --change pointer --depth 3 --level 2 --keep all --n 4", least_ratio=5),
+    "cutoff": Case("cutoff --keep all --n 24"),
     "relay": Case("relay --depth 16", least_ratio=1.5),
-    "train": Case(f"{TRAIN} --kl 0 --programs programs.jsonl --in-order", least_ratio=2.2),
+    "train": Case(f"{TRAIN} --kl 0 --programs programs.jsonl --in-order", least_ratio=1.8),
     "recipe": Case(f"{TRAIN} --text text.txt", has_baseline=False, most_seconds=0.17 * STEPS),
+    "2000-tokens": Case("reach --programs 2000.jsonl", least_ratio=1),
+    "8000-tokens": Case("reach --programs 8000.jsonl", least_ratio=1),
+    "generate": Case("generate --data prompts.jsonl --tokens 64", least_ratio=1.5),
 }
 
 
@@ -59,17 +65,6 @@ def run(command: list[str], profile: Path | None = None) -> tuple[float, Json]:
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed")
     return seconds, json.loads(done.stdout)
-
-
-@torch.no_grad()
-def baseline_seconds(baseline: Baseline, result: Json) -> float:
-    start = time.perf_counter()
-    getattr(baseline, result["kind"])(result)
-    if baseline.device.type == "cuda":
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    torch.cuda.empty_cache()
-    return seconds
 
 
 def write_random_weights(folder: Path, tokenizer: Path | None) -> None:
@@ -85,13 +80,24 @@ def write_inputs(binary: str, model: str) -> None:
     passages = (f"In {1700 + i} the river rose, and the mill moved. " * 16 + "\n" for i in range(200))
     Path("text.txt").write_text("".join(passages))
 
+    def write(name: str, rows: Iterable[Json]) -> None:
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    # Each long prompt begins with its own number, so that next to nothing is shared.
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    filler = tokenizer.encode(" the river rose, and the mill moved." * 2000, add_special_tokens=False)
+    for tokens in (2000, 8000):
+        prompts = (f"{index}{tokenizer.decode(filler[:tokens])} Then the" for index in range(64_000 // tokens))
+        write(f"{tokens}.jsonl", ({"prompt": prompt, "answer": "river", "foil": "mill"} for prompt in prompts))
+    write("prompts.jsonl", ({"prompt": f"{index}. In {1700 + index} the river rose, and"} for index in range(256)))
+
 
 def misses(binary: str, model: str, device: str, names: list[str], profile: Path | None) -> list[str]:
     """Prints the table, and returns the cases that miss their targets."""
     flags = ["--model", model, "--device", device]
     baseline = None if profile else Baseline(model, device)
     if baseline:
-        baseline.forward(["Warm the kernels up before the clock starts."] * 4).logits.cpu()
+        baseline.warm_up()
     loading = min(run([binary, "lens", *flags, "--prompt", "a"])[0] for _ in range(2))
     print(
         f"Loading takes {loading:.2f} s.\n\n| Case | Precision | chainprobe | Baseline | Ratio |\n|---|---|---|---|---|"
@@ -104,9 +110,10 @@ def misses(binary: str, model: str, device: str, names: list[str], profile: Path
         holds = own <= case.most_seconds
         comparison = "|"
         if baseline and case.has_baseline:
-            theirs = min(baseline_seconds(baseline, result) for _ in range(2))
+            _, theirs, size = baseline.timed(result, runs=2)
+            torch.cuda.empty_cache()
             holds &= theirs >= case.least_ratio * own
-            comparison = f"{theirs:.2f} s | {theirs / own:.2f}"
+            comparison = f"{theirs:.2f} s, in batches of {size} | {theirs / own:.2f}"
         print(f"| `{name}` | {result['run']['dtype']} | {own:.2f} s | {comparison} |", flush=True)
         if not holds:
             missed.append(name)
