@@ -54,16 +54,18 @@ def year_pairs(count: int) -> list[Json]:
 def circuit(result: Json) -> Baseline:
     graph = Graph(MODEL)
 
+    is_of_years = result["settings"]["metric"] == "probability"
+
     def metric(signs: Tensor, logits: Tensor) -> Tensor:
-        return (logits.softmax(-1) * signs).sum(-1)
+        return ((logits.softmax(-1) if is_of_years else logits) * signs).sum(-1)
 
     cases = []
-    for pairs in batches(result["pairs"], 10):
+    for pairs in batches(result["pairs"], 10 if is_of_years else 12):
         signs = torch.zeros(len(pairs), graph.model.config.vocab_size)
         for row, pair in zip(signs, pairs, strict=True):
             for field, sign in (("answer", 1), ("foil", -1)):
-                row[graph.tokenizer.convert_tokens_to_ids(pair[field].split("|"))] = sign
-        clean, corrupt = (graph.embed([pair[side] for pair in pairs], bos=True) for side in ("clean", "corrupt"))
+                row[[graph.tokenizer.encode(answer)[0] for answer in pair[field].split("|")]] = sign
+        clean, corrupt = (graph.embed([pair[side] for pair in pairs], bos=is_of_years) for side in ("clean", "corrupt"))
         cases.append((clean, corrupt, partial(metric, signs)))
 
     def work() -> float:
@@ -72,9 +74,10 @@ def circuit(result: Json) -> Baseline:
                 for side in sides:
                     of_logits(graph.model(inputs_embeds=side, logits_to_keep=1).logits[:, -1])
         scores = torch.stack([graph.scores(*case, result["steps"]) for case in cases]).sum(0)
-        kept = graph.top(scores, result["circuit"]["taken"])
-        value = torch.cat([graph.evaluate(*case, kept) for case in cases]).mean()
-        gaps = [value - result["circuit"]["value"]]
+        gaps = []
+        for tested in result["curve"] or [result["circuit"]]:
+            kept = graph.top(scores, tested["taken"])
+            gaps.append(torch.cat([graph.evaluate(*case, kept) for case in cases]).mean() - tested["value"])
         for edge in result["circuit"]["edges"]:
             score = scores[graph.sources.index(edge["source"]), graph.destinations.index(edge["destination"])]
             gaps.append(score / len(result["pairs"]) - edge["score"])
@@ -162,6 +165,9 @@ YEARS = "--pairs years.jsonl --bos always --answer-space never --metric probabil
 CASES: dict[str, tuple[str, Callable[[Json], Baseline]]] = {
     "circuit": (f"circuit {YEARS}", circuit),
     "eap": (f"circuit {YEARS} --steps 0", circuit),
+    "names": ("circuit --pairs twelve.jsonl --no-curve --edges 1000", circuit),
+    "names-least": ("circuit --pairs twelve.jsonl --no-curve", circuit),
+    "names-curve": ("circuit --pairs twelve.jsonl", circuit),
     "to-logits": ("paths --pairs names.jsonl", paths),
     "to-heads": ("paths --pairs names.jsonl --to 9.9.q,9.6.q,10.0.q", paths),
     "heads": ("patch --pairs swaps.jsonl --site head", heads),
@@ -176,11 +182,11 @@ def main() -> None:
     arguments = parser.parse_args()
     binary = str(arguments.binary.resolve())
     logging.disable_progress_bar()
+    names = (HERE.parent / "tests/fixtures/inputs/indirect-objects.jsonl").read_text().splitlines()
     files = {
         "years": year_pairs(200),
-        "names": map(
-            json.loads, (HERE.parent / "tests/fixtures/inputs/indirect-objects.jsonl").read_text().splitlines()
-        ),
+        "names": map(json.loads, names),
+        "twelve": map(json.loads, names[:12]),
         "swaps": tomllib.loads((HERE.parent / "probes/ioi.toml").read_text())["step"][0]["pairs"],
         "fact": [FACT],
     }

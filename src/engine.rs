@@ -19,15 +19,15 @@
 
 pub(crate) use chainprobe_engine::*;
 pub use chainprobe_engine::{
-    Adapter, AdapterKind, Batch, CutMode, Decoding, Device, Dtype, Edit, Example, Gradient, Kernels, Metric, Model,
-    Options, Prediction, Read, Results, Run, Score, Site, SiteKind, Subspace, Tensor,
+    Adapter, AdapterKind, Batch, Cards, CutMode, Decoding, Device, Dtype, Edit, Example, Gradient, Kernels, Metric,
+    Model, Options, Prediction, Read, Results, Run, Score, Site, SiteKind, Subspace, Tensor,
 };
 
 /// Engine options for every kernel set and device that this build can run, in f32.
 #[cfg(test)]
 pub(crate) fn engines() -> Vec<Options> {
     let mut engines = vec![(Device::Cpu, Kernels::Auto), (Device::Cpu, Kernels::Portable)];
-    engines.extend(cfg!(feature = "emulate-cuda").then_some((Device::Cpu, Kernels::Cuda)));
+    engines.extend(cfg!(feature = "emulate-cuda").then(|| ("cpu:0,1".parse().unwrap(), Kernels::Cuda)));
     engines.extend(
         cfg!(feature = "cuda")
             .then_some([(Device::Cuda(0), Kernels::Cuda), (Device::Cuda(0), Kernels::Portable)])

@@ -1,5 +1,6 @@
 //! The model under study, and how an experiment's work is fed to it in resumable pieces.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -203,13 +204,20 @@ impl<'a> Subject<'a> {
         let total = cost_of(items);
         let mut done = 0.0;
         let mut outputs = Vec::new();
+        let mut next = OnceCell::new();
         while outputs.len() < items.len() {
-            let rest = &items[outputs.len()..];
+            let (rest, filled_ahead) = (&items[outputs.len()..], next.take());
             let piece: Vec<O> = self.once(&format!("{task} from {}", outputs.len()), || {
-                let mut batch = self.model.batch();
-                let pending = self.fill(&mut batch, rest, &ask)?;
-                let size = cost_of(&rest[..pending.len()]);
-                let report = |fraction: f64| self.progress.proceed((done + fraction * size) / total);
+                let (batch, pending) = filled_ahead.unwrap_or_else(|| self.fill(rest, &ask))?;
+                let (own, later) = rest.split_at(pending.len());
+                let size = cost_of(own);
+                let report = |fraction: f64| {
+                    // The host runs ahead of a GPU. With half of a batch queued, it has time to fill the next.
+                    if self.model.is_on_gpu() && fraction >= 0.5 && !later.is_empty() {
+                        next.get_or_init(|| self.fill(later, &ask));
+                    }
+                    self.progress.proceed((done + fraction * size) / total)
+                };
                 let results = self.model.run_reporting(&batch, &report)?;
                 pending.into_iter().map(|finish| finish(&results)).collect()
             })?;
@@ -229,8 +237,7 @@ impl<'a> Subject<'a> {
     ) -> Result<Vec<O>> {
         let mut outputs = Vec::new();
         while outputs.len() < items.len() {
-            let mut batch = self.model.batch();
-            let pending = self.fill(&mut batch, &items[outputs.len()..], &ask)?;
+            let (batch, pending) = self.fill(&items[outputs.len()..], &ask)?;
             let report = |fraction: f64| done(outputs.len() as f64 + fraction * pending.len() as f64);
             let results = self.model.run_reporting(&batch, &report)?;
             for finish in pending {
@@ -272,22 +279,17 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// Adds items to a batch, until one more of 1.5 times the last one's size would not fit in a forward pass.
-    fn fill<'i, I, F>(
-        &self,
-        batch: &mut Batch,
-        items: &'i [I],
-        ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
-    ) -> Result<Vec<F>> {
-        let mut pending = Vec::new();
+    /// Adds items to a new batch, until one more of 1.5 times the last one's size would not fit in a forward pass.
+    fn fill<'i, I, F>(&self, items: &'i [I], ask: impl Fn(&mut Batch, &'i I) -> Result<F>) -> Result<(Batch, Vec<F>)> {
+        let (mut batch, mut pending) = (self.model.batch(), Vec::new());
         for item in items {
-            let before = self.model.fill(batch);
-            pending.push(ask(batch, item)?);
-            let after = self.model.fill(batch);
+            let before = self.model.fill(&batch);
+            pending.push(ask(&mut batch, item)?);
+            let after = self.model.fill(&batch);
             if after + 1.5 * (after - before) > 1.0 {
                 break;
             }
         }
-        Ok(pending)
+        Ok((batch, pending))
     }
 }

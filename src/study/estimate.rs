@@ -57,7 +57,7 @@ pub(super) fn describe(plan: &Plan, out: &Path, as_json: bool, progress: &Arc<dy
             .and_then(Value::as_str)
             .and_then(|text| text.parse().ok())
             .unwrap_or(if task.fields.is_default("device", &json!("cpu")) { Device::Cpu } else { Device::Auto });
-        let is_wanted = matches!(device, Device::Cuda(_)) || (device == Device::Auto && has_gpu);
+        let is_wanted = if device == Device::Auto { has_gpu } else { !device.is_cpu() };
         let on_gpu = is_wanted && task.fields.has("device");
         let download = size.filter(|size| is_first && !size.is_at_hand).map(|size| size.bytes);
         let needs =

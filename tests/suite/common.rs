@@ -52,9 +52,9 @@ pub fn options(device: Device, portable: bool) -> Options {
     options
 }
 
-/// The CUDA kernels in f32, wherever this build can run them: under emulation, and on the GPU.
+/// The CUDA kernels in f32, wherever this build can run them: on two emulated cards, and on the GPU.
 pub fn cuda_engines() -> Vec<Options> {
-    let emulated = cfg!(feature = "emulate-cuda").then_some(Device::Cpu);
+    let emulated = cfg!(feature = "emulate-cuda").then(|| "cpu:0,1".parse().unwrap());
     let gpu = cfg!(feature = "cuda").then_some(Device::Cuda(0));
     let with_cuda_kernels = |device: Device| {
         let mut options = options(device, false);

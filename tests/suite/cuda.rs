@@ -1,6 +1,5 @@
 //! Whole commands on the CUDA kernels, under emulation and on a GPU, beside the same commands on the CPU's kernels.
 
-use chainprobe::engine::Device;
 use serde_json::Value;
 
 use crate::common::*;
@@ -9,7 +8,7 @@ use crate::common::*;
 fn desks() -> impl Iterator<Item = (Desk, String)> {
     cuda_engines().into_iter().map(|options| {
         let mut desk = Desk::new();
-        if options.device != Device::Cpu {
+        if !options.device.is_cpu() {
             desk.variables.push(("CUDA_VISIBLE_DEVICES", std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0".into())));
         }
         (desk, format!("--device {} --kernels cuda", options.device))
@@ -53,6 +52,44 @@ fn commands_give_the_cpus_results() {
         ] {
             let expected = figures(desk.json(&format!("{command} --device cpu")));
             assert_agree(&figures(desk.json(&format!("{command} {cuda} --dtype f32"))), &expected, 2e-4, command);
+        }
+    }
+}
+
+#[test]
+fn a_command_of_several_batches_finds_the_same_when_each_is_filled_during_the_one_before() {
+    for (desk, cuda) in desks() {
+        let command = "reach --model @qwen3 --n 40 --depths 2,5";
+        let memory = if cuda.contains("cpu") { "50MB" } else { "502MB" };
+        let found = desk.json(&format!("{command} {cuda} --dtype f32 --memory {memory}"));
+        assert_agree(&found["items"], &desk.json(&format!("{command} --device cpu"))["items"], 2e-4, command);
+    }
+}
+
+/// Which card computes a layer changes no number, so a mistake in dividing the model cannot hide in the rounding.
+#[test]
+#[cfg(feature = "emulate-cuda")]
+fn two_and_three_emulated_cards_give_exactly_what_one_gives() {
+    let desk = Desk::new();
+    desk.write("text.txt", "The tide went out before dawn.\nNobody had told the miller.\n");
+    let train = "train --steps 2 --batch 2 --max-depth 1 --text-batch 1 --text-tokens 6 --no-eval";
+    for command in [
+        format!("{train} --model @qwen3 --layer 1"),
+        format!("{train} --model @llama --layer 3 --kind lora"),
+        format!("{train} --model @llama --loop 1:3"),
+        format!("{train} --model @ouro --layer 1"),
+        format!("circuit --model @olmo3 {PAIR_FLAGS} --steps 2 --edges 40 --no-curve"),
+        format!("paths --model @gpt2 {PAIR_FLAGS}"),
+        format!("logits --model @gemma3_text {PAIR_FLAGS}"),
+        format!("patch --model @gpt_neox {PAIR_FLAGS} --site k --method gradient"),
+        "lens --model @qwen3 --prompt K=".into(),
+        "generate --model @qwen3_next --prompt K= --prompt T --tokens 4".into(),
+        "jacobian --model @gpt2 --text text.txt --n 1 --tokens 4 --skip 1".into(),
+    ] {
+        let on = |device: &str| figures(desk.json(&format!("{command} --device {device} --kernels cuda")));
+        let expected = on("cpu");
+        for device in ["cpu:0,1", "cpu:0,1,2"] {
+            assert_agree(&on(device), &expected, 1e-12, &command);
         }
     }
 }

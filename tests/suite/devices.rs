@@ -27,6 +27,13 @@ fn the_cuda_kernels_need_a_gpu_or_the_emulator() {
 }
 
 #[test]
+fn a_faulty_list_of_cards_is_refused() {
+    for (device, cause) in [("cuda:0,0", "card 0 twice"), ("cuda:0,x", "cuda:0,1"), ("cpu:0,1", "--kernels cuda")] {
+        Desk::new().refuses(&format!("lens --model @qwen3 --prompt K --device {device}"), &[cause]);
+    }
+}
+
+#[test]
 fn running_out_of_gpu_memory_names_the_way_out() {
     let driver = candle_core::Error::Msg("DriverError(CUDA_ERROR_OUT_OF_MEMORY, \"out of memory\")".into());
     let chainprobe::Error::Failure(message) = driver.into() else { panic!("it is not a failure") };

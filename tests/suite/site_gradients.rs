@@ -172,7 +172,7 @@ proptest! {
         // Among its twin, its donor and a prompt that differs only in its last token, all with gradients of their own.
         let mut options = options;
         let least = if family == "olmo3" { 50_300_000 } else { 51_000_000 };
-        options.memory = Some(if options.device == Device::Cpu { least } else { 502_000_000 });
+        options.memory = Some(if options.device.is_cpu() { least } else { 502_000_000 });
         let model = load(&fixture(family), &options);
         let mut batch = model.batch();
         let read = ask(&model, &mut batch, &tokens, vec![position]).unwrap();

@@ -198,7 +198,7 @@ impl Editor<'_> {
             Action::Add(vector) => x.broadcast_add(&Tensor::new(vector.as_slice(), x.device())?)?,
             Action::Zero(units) => self.on_true_values(x, |x| Ok(x.broadcast_mul(&self.all_units_but(units)?)?))?,
             Action::Project(removed) => self.on_true_values(x, |x| Ok((x - removed.component(x)?)?))?,
-            Action::Adapt { map, .. } => map.on(x.device())?.forward(x)?,
+            Action::Adapt { map, .. } => map.on(self.backend)?.forward(x)?,
             Action::Gate { openings, means } => {
                 let gated = x.broadcast_sub(means)?.broadcast_mul(&self.by_column(openings.value())?)?;
                 self.backend.add(&gated, means)?
@@ -225,7 +225,7 @@ impl Editor<'_> {
             Action::Zero(units) => dy.broadcast_mul(&self.all_units_but(units)?)?,
             Action::Adapt { map, .. } => {
                 let x = x.ok_or_else(|| failure!("an adapter's input was not kept"))?;
-                map.on(dy.device())?.backward(x, dy)?
+                map.on(self.backend)?.backward(x, dy)?
             }
             Action::Gate { openings, .. } => dy.broadcast_mul(&self.by_column(openings.value())?)?,
             Action::Project(along) | Action::Interchange { along, .. } => (dy - along.component(dy)?)?,

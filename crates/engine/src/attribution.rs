@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::backend::{Norm, to_host};
+use super::backend::{Backend, Norm, to_host};
 use super::{Batch, Choice, Gradients, LoadedAdapter, Model, Read, Results, Run, Site};
 use crate::checkpoint::Projection;
 use crate::{Result, mean};
@@ -97,6 +97,10 @@ fn through_norm(direction: &[f32], norm: &Norm, whole: &[f32]) -> Result<Vec<f32
     Ok(scaled.iter().map(|&x| ((f64::from(x) - scaled_centre) / divisor) as f32).collect())
 }
 
+fn as_row(backend: &dyn Backend, numbers: &[f32]) -> Result<Tensor> {
+    backend.upload(bytemuck::cast_slice(numbers), DType::F32, &[1, numbers.len()])
+}
+
 fn along(direction: &[f32], bias: &Option<Tensor>) -> Result<f64> {
     bias.as_ref().map_or(Ok(0.0), |bias| Ok(dot(direction, &to_host(bias)?)))
 }
@@ -123,7 +127,10 @@ impl Model {
             embeddings: 0.0,
             biases: along(&unembedding, &final_norm.bias)?,
             adapter: 0.0,
-            total: dot(&unembedding, &to_host(&self.backend().norm(&self.as_row(&top)?, final_norm)?)?),
+            total: dot(
+                &unembedding,
+                &to_host(&self.top_backend().norm(&as_row(self.top_backend(), &top)?, final_norm)?)?,
+            ),
         };
         for layer in (0..=shape.layers).rev() {
             if layer < shape.layers {
@@ -156,7 +163,7 @@ impl Model {
         direction: &[f32],
         adapter: Option<&LoadedAdapter>,
     ) -> Result<(Vec<f64>, f64)> {
-        let backend = self.backend();
+        let backend = self.backend_at(layer);
         let shape = self.architecture();
         let mut o_proj = self.o_proj(layer)?;
         let updates = adapter.map_or(Ok(Vec::new()), |adapter| adapter.updates(shape, layer, false))?;
@@ -164,18 +171,14 @@ impl Model {
 
         let mut of_write = direction.to_vec();
         if let Some(post_norm) = &self.weights.blocks[shape.schedule[layer]].after_attn {
-            let sublayer = to_host(&o_proj.forward(backend, &self.as_row(outputs)?)?)?;
+            let sublayer = to_host(&o_proj.forward(backend, &as_row(backend, outputs)?)?)?;
             of_write = through_norm(direction, post_norm, &sublayer)?;
         }
         let of_outputs =
-            to_host(&o_proj.backward(backend, None, &self.as_row(&of_write)?, &mut Gradients::default())?)?;
+            to_host(&o_proj.backward(backend, None, &as_row(backend, &of_write)?, &mut Gradients::default())?)?;
         let head_dim = outputs.len() / shape.heads_at(layer);
         let by_head = outputs.chunks(head_dim).zip(of_outputs.chunks(head_dim));
         Ok((by_head.map(|(z, along)| dot(z, along)).collect(), along(&of_write, &o_proj.bias)?))
-    }
-
-    fn as_row(&self, numbers: &[f32]) -> Result<Tensor> {
-        self.backend().upload(bytemuck::cast_slice(numbers), DType::F32, &[1, numbers.len()])
     }
 
     /// The direction u: the mean of the answers' rows of the output head, minus the mean of the foils' rows.

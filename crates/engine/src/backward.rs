@@ -26,7 +26,7 @@ impl Backward<'_> {
         let mut tape = self.pass.tape.take().map(|tape| tape.layers).unwrap_or_default();
         while let Some(own) = tape.pop() {
             let rows = self.pass.plan.layers[own.layer].entering.len();
-            dx = self.layer(own, dx, tape.is_empty())?;
+            dx = self.layer(own, &dx, tape.is_empty())?;
             after_layer(rows)?;
         }
         if self.gradients.are_of_weights() {
@@ -36,21 +36,23 @@ impl Backward<'_> {
     }
 
     /// Backpropagates through one layer, from the residual stream leaving it to the stream that left the one below.
-    pub fn layer(&mut self, tape: LayerTape, mut dx: Tensor, is_lowest: bool) -> Result<Tensor> {
+    pub fn layer(&mut self, tape: LayerTape, dy: &Tensor, is_lowest: bool) -> Result<Tensor> {
         let LayerTape { layer, picked, edits, block } = tape;
+        let backend = self.pass.model.backend_at(layer);
+        let mut dx = backend.receive(dy)?;
         if let Some(block) = block {
             dx = self.block(layer, block, &dx)?;
         }
         dx = self.visit(Site::Resid(layer), &edits, dx)?;
         match picked.filter(|_| !is_lowest) {
-            Some(Picked { rows, of }) => self.pass.backend().select_back(&dx, &rows, of),
+            Some(Picked { rows, of }) => backend.select_back(&dx, &rows, of),
             None => Ok(dx),
         }
     }
 
     /// Backpropagates through one block, from the residual stream leaving it to the stream entering it.
     fn block(&mut self, layer: usize, tape: BlockTape, dy: &Tensor) -> Result<Tensor> {
-        let backend = self.pass.backend();
+        let backend = self.pass.model.backend_at(layer);
         let BlockTape { input, attention, mut activations } = tape;
         if activations.is_none() {
             activations = self.pass.block(layer, &input, &attention, true, self.results)?.1;

@@ -8,8 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use candle_core::Device;
-
+use super::division::Division;
 use super::dropout::Dropout;
 use super::edit::{Action, Change, Edit, Edited, check_positions};
 use super::footprint::Footprint;
@@ -41,8 +40,8 @@ pub struct Batch {
     known_rows: HashMap<Row, u32>,
     /// The index of each placement, by its change's address and its turn.
     known_placements: HashMap<(usize, u32), u32>,
-    /// The device to which adapters are copied.
-    device: Device,
+    /// The devices to which adapters are copied.
+    division: Arc<Division>,
     /// Each adapter's changes, by its edit's address. The edit is kept alive so that the address cannot be reused.
     known_adapters: HashMap<usize, (Edit, Vec<Arc<Change>>)>,
 }
@@ -95,7 +94,7 @@ impl Row {
 }
 
 impl Batch {
-    pub(super) fn new(architecture: Arc<Architecture>, device: Device) -> Self {
+    pub(super) fn new(architecture: Arc<Architecture>, division: Arc<Division>) -> Self {
         static BATCHES: AtomicU32 = AtomicU32::new(0);
         Self {
             id: BATCHES.fetch_add(1, Ordering::Relaxed),
@@ -111,7 +110,7 @@ impl Batch {
             runs: Vec::new(),
             known_rows: HashMap::new(),
             known_placements: HashMap::new(),
-            device,
+            division,
             known_adapters: HashMap::new(),
         }
     }
@@ -159,9 +158,9 @@ impl Batch {
     fn changes_of(&mut self, edit: Edit) -> Result<Vec<Arc<Change>>> {
         let (address, load): (usize, &dyn Fn() -> Result<Vec<Change>>) = match &edit.0 {
             Edited::Once(change) => return Ok(vec![change.clone()]),
-            Edited::ByAdapter(own) => {
-                (Arc::as_ptr(own).addr(), &|| own.on(&self.device)?.changes(&self.architecture, false))
-            }
+            Edited::ByAdapter(own) => (Arc::as_ptr(own).addr(), &|| {
+                own.on(&self.division, &self.architecture)?.changes(&self.architecture, false)
+            }),
             Edited::InTraining(own) => (Arc::as_ptr(own).addr(), &|| own.changes(&self.architecture, true)),
         };
         if let Some((_, changes)) = self.known_adapters.get(&address) {

@@ -2,13 +2,18 @@
 //!
 //! The total pays for the process itself, then for the weights that stay on the device, then for scratch memory, and
 //! what is left holds activations. The sizes here are upper bounds on what `block.rs` and `pass.rs` hold.
+//!
+//! With several cards the total is each one's. A pass must then fit the card with least room, as if it ran there alone.
 
+use std::ops::Range;
+
+use super::division::shares;
 use super::runtime::{KernelSet, Runtime};
 use super::weights::Use;
-use super::{Device, Dtype, Site};
+use super::{Dtype, Site};
 use crate::Result;
 use crate::checkpoint::{Architecture, Mixture, Precision};
-use crate::error::{InputKind, input, set_to};
+use crate::error::{InputKind, failure, input, set_to};
 use crate::progress::bytes;
 
 /// More rows than this in a pass gain nothing: on the CPU they only overflow its caches.
@@ -50,8 +55,8 @@ pub(super) struct Budget {
     for_results: usize,
     /// Bytes for logits, or for the temporaries of an attention kernel.
     pub scratch: usize,
-    /// How many stored blocks stay on the device.
-    pub resident_blocks: usize,
+    /// For each stored block, whether it stays on the device.
+    pub resident_blocks: Vec<bool>,
     pub resident_head: bool,
     ideal_rows: usize,
     row: RowBytes,
@@ -180,7 +185,24 @@ impl Budget {
     }
 
     fn divide(shape: &Architecture, total: u64, runtime: &Runtime, stored: Precision, purpose: Use) -> Result<Self> {
-        let on_gpu = runtime.device != Device::Cpu;
+        let of_card = |blocks| Self::of_card(shape, blocks, total, runtime, stored, purpose);
+        let cards = shares(shape, runtime.card_count()).into_iter().map(of_card).collect::<Result<Vec<_>>>()?;
+        let resident_blocks = cards.iter().flat_map(|card| &card.resident_blocks).copied().collect();
+        let resident_head = cards.iter().any(|card| card.resident_head);
+        let tightest = cards.into_iter().min_by_key(|card| card.for_results);
+        Ok(Self { resident_blocks, resident_head, ..tightest.ok_or_else(|| failure!("a model has no card"))? })
+    }
+
+    /// The budget of the card that has some of the stored blocks. The one with the last block has the head too.
+    fn of_card(
+        shape: &Architecture,
+        blocks: Range<usize>,
+        total: u64,
+        runtime: &Runtime,
+        stored: Precision,
+        purpose: Use,
+    ) -> Result<Self> {
+        let on_gpu = !runtime.device.is_cpu();
         let ideal_rows = if on_gpu { GPU_ROWS } else { CPU_ROWS };
         let row = RowBytes::new(shape, runtime);
         let weights = WeightBytes::new(shape, runtime, stored);
@@ -210,14 +232,15 @@ impl Budget {
             let for_activations = for_ideal_passes.min(free / 2).min(for_a_modest_pass);
             // Uploading even one block for every pass and every generated token costs more than smaller passes do. With
             // none to upload, the room for weights in transit is free too.
-            let all = weights.head + shape.stored_blocks() * weights.block;
+            let head = (blocks.end == shape.stored_blocks()).then_some(weights.head);
+            let all = head.unwrap_or(0) + blocks.len() * weights.block;
             let keeps_all = on_gpu && all + 2 * USEFUL_ROWS * row.peak <= free;
             free += if keeps_all { weights.in_transit() } else { 0 };
             let for_weights = if keeps_all { all } else { free - for_activations };
 
-            resident_head = weights.head <= for_weights;
+            resident_head = head.is_some_and(|head| head <= for_weights);
             let of_head = if resident_head { weights.head } else { 0 };
-            resident_blocks = ((for_weights - of_head) / weights.block).min(shape.stored_blocks());
+            resident_blocks = ((for_weights - of_head) / weights.block).min(blocks.len());
             free -= of_head + resident_blocks * weights.block;
         }
         let scratch = (free / 8).min(if on_gpu { MOST_GPU_SCRATCH } else { MOST_CPU_SCRATCH });
@@ -231,7 +254,7 @@ impl Budget {
             reserved: 0,
             for_results,
             scratch,
-            resident_blocks,
+            resident_blocks: (0..blocks.len()).map(|block| block < resident_blocks).collect(),
             resident_head,
             ideal_rows,
             row,
@@ -358,24 +381,34 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{Kernels, Options};
+    use crate::{Device, Kernels, Options};
 
-    #[test]
-    fn qwen3_32b_stays_whole_on_a_card_of_80_gb() {
+    /// Whether a model in bf16 stays whole on some cards of this many gigabytes each, with room for useful passes.
+    fn stays_whole([layers, width, neurons, heads, vocabulary]: [usize; 5], device: &str, gigabytes: u64) -> bool {
         let config = json!({
-            "model_type": "qwen3", "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600,
-            "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936,
+            "model_type": "qwen3", "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": neurons,
+            "num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": vocabulary,
         });
         let shape = Architecture::from_config(&config).unwrap();
         let mut runtime = Runtime::new(&Options { device: Device::Cpu, ..Options::default() }).unwrap();
-        (runtime.device, runtime.kernels, runtime.dtype) = (Device::Cuda(0), KernelSet::Cuda, Dtype::Bf16);
-        let of = |gigabytes: u64| {
-            Budget::new(&shape, gigabytes * 1_000_000_000, &runtime, Precision::Bf16, Use::Frozen).unwrap()
-        };
-        for budget in [of(71), of(76)] {
-            assert!(budget.resident_blocks == 64 && budget.resident_head && budget.rows() >= 2 * USEFUL_ROWS);
-        }
-        assert!(of(64).resident_blocks < 64 && of(64).rows() >= USEFUL_ROWS);
+        (runtime.device, runtime.kernels, runtime.dtype) = (device.parse().unwrap(), KernelSet::Cuda, Dtype::Bf16);
+        let budget = Budget::new(&shape, gigabytes * 1_000_000_000, &runtime, Precision::Bf16, Use::Frozen).unwrap();
+        assert!(budget.rows() >= USEFUL_ROWS && budget.resident_blocks.len() == layers);
+        budget.resident_head && budget.resident_blocks.iter().all(|&stays| stays)
+    }
+
+    #[test]
+    fn qwen3_32b_stays_whole_on_a_card_of_80_gb() {
+        let on_one = |gigabytes| stays_whole([64, 5120, 25600, 64, 151_936], "cuda", gigabytes);
+        assert_eq!([64, 71, 76].map(on_one), [false, true, true]);
+    }
+
+    #[test]
+    fn a_model_of_70b_needs_three_cards_of_80_gb_and_one_of_8b_two_of_12() {
+        let of_70b = |device| stays_whole([80, 8192, 28672, 64, 128_256], device, 71);
+        assert_eq!(["cuda:0,1", "cuda:0,1,2"].map(of_70b), [false, true]);
+        let of_8b = |device| stays_whole([36, 4096, 12288, 32, 151_936], device, 11);
+        assert_eq!(["cuda", "cuda:0,1"].map(of_8b), [false, true]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use candle_core::{DType, Tensor};
 
-use super::backend::{Backend, Qkv};
+use super::backend::Qkv;
 use super::layout::{Attention, NONE};
 use super::mixer::Inputs;
 use super::pass::Pass;
@@ -77,9 +77,9 @@ impl Cache {
 
     pub fn new(model: &Model, sequences: usize, slots: usize) -> Result<Self> {
         let shape = model.architecture();
-        let device = model.backend().device();
-        let zeros = |rows: usize, site: Site| Tensor::zeros((rows, site.width(shape)), model.activations(), device);
         let of_layer = |layer: usize| -> Result<Remembered> {
+            let backend = model.backend_at(layer);
+            let zeros = |rows: usize, site: Site| backend.zeros(&[rows, site.width(shape)], model.activations());
             let Some(rule) = shape.delta_rule(layer) else {
                 return Ok(Remembered::Keys {
                     keys: zeros(slots, Site::K(layer))?,
@@ -91,20 +91,20 @@ impl Cache {
                 let [q, k, v] = [Site::Q(layer), Site::K(layer), Site::V(layer)].map(|site| zeros(sequences, site));
                 history.push(Qkv { q: q?, k: k?, v: v? });
             }
-            let states = Tensor::zeros((sequences, rule.state_size()), DType::F32, device)?;
+            let states = backend.zeros(&[sequences, rule.state_size()], DType::F32)?;
             Ok(Remembered::State(RefCell::new(State { states, history })))
         };
         Ok(Self { layers: (0..shape.layers).map(of_layer).collect::<Result<_>>()?, used: 0 })
     }
 
     /// Drops the states of all but the `unfinished` sequences, which are given by their places among those so far.
-    pub fn retain(&mut self, backend: &dyn Backend, unfinished: &[u32]) -> Result<()> {
-        for layer in &mut self.layers {
-            let Remembered::State(state) = layer else { continue };
+    pub fn retain(&mut self, model: &Model, unfinished: &[u32]) -> Result<()> {
+        for (layer, remembered) in self.layers.iter_mut().enumerate() {
+            let Remembered::State(state) = remembered else { continue };
             let State { states, history } = state.get_mut();
             let earlier = history.iter_mut().flat_map(|Qkv { q, k, v }| [q, k, v]);
             for tensor in earlier.chain([states]) {
-                *tensor = backend.select(tensor, unfinished)?;
+                *tensor = model.backend_at(layer).select(tensor, unfinished)?;
             }
         }
         Ok(())
@@ -116,8 +116,8 @@ impl Caching<'_> {
     pub fn keep_keys(self, pass: &Pass, layer: usize, qkv: Qkv) -> Result<Qkv> {
         let Remembered::Keys { keys, values } = &self.cache.layers[layer] else { return Ok(qkv) };
         let rows = pass.plan.locate(pass.batch, Site::K(layer), self.rows);
-        keys.slice_set(&pass.backend().select(&qkv.k, &rows)?, 0, self.cache.used)?;
-        values.slice_set(&pass.backend().select(&qkv.v, &rows)?, 0, self.cache.used)?;
+        keys.slice_set(&pass.model.backend_at(layer).select(&qkv.k, &rows)?, 0, self.cache.used)?;
+        values.slice_set(&pass.model.backend_at(layer).select(&qkv.v, &rows)?, 0, self.cache.used)?;
         Ok(if self.prompts.is_some() { qkv } else { Qkv { q: qkv.q, k: keys.clone(), v: values.clone() } })
     }
 
@@ -137,7 +137,7 @@ impl Caching<'_> {
             let earlier = |&row: &u32| attention.layout.ancestors(row).nth(back).unwrap_or(NONE);
             let rows: Vec<u32> = last_rows.iter().map(earlier).collect();
             for (stored, raw) in [(q, &raw.q), (k, &raw.k), (v, &raw.v)] {
-                stored.slice_set(&pass.backend().select_or_zeros(raw, &rows)?, 0, first)?;
+                stored.slice_set(&pass.model.backend_at(layer).select_or_zeros(raw, &rows)?, 0, first)?;
             }
         }
         Ok(raw)
@@ -145,7 +145,7 @@ impl Caching<'_> {
 
     /// As [`Inputs::mix`], and the delta rule goes on from its states and stores them again.
     pub fn mix(self, pass: &Pass, layer: usize, attention: &Attention, inputs: &Inputs) -> Result<Tensor> {
-        let backend = pass.backend();
+        let backend = pass.model.backend_at(layer);
         let (Remembered::State(state), Some(recurrence)) = (&self.cache.layers[layer], &attention.recurrence) else {
             return inputs.mix(backend, attention);
         };

@@ -49,7 +49,7 @@ impl Model {
         let tokens: Vec<Vec<u32>> = choices.iter().map(|choice| choice.tokens()).collect();
         let mut values = Vec::new();
         let mut slopes = Vec::new();
-        for (choice, prediction) in choices.iter().zip(self.backend().predict(&logits, &tokens)?) {
+        for (choice, prediction) in choices.iter().zip(self.top_backend().predict(&logits, &tokens)?) {
             let (of_answers, of_foils) = prediction.logprobs.split_at(choice.answers.len());
             let (gain, gain_slopes) = choice.term(of_answers);
             let (loss, loss_slopes) = choice.term(of_foils);
@@ -73,7 +73,7 @@ impl Model {
         let by_softmax = if *are_all_in_logs {
             logits.zeros_like()?
         } else {
-            self.backend().log_softmax(logits)?.exp()?.broadcast_mul(&amounts.sum_keepdim(1)?.neg()?)?
+            self.top_backend().log_softmax(logits)?.exp()?.broadcast_mul(&amounts.sum_keepdim(1)?.neg()?)?
         };
         self.cap_back(logits, by_softmax.scatter_add(&tokens, &amounts, 1)?)
     }

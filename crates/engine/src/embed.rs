@@ -37,20 +37,23 @@ impl Model {
         if let Some(embedded) = self.look_up(tokens) {
             return self.send_embedded(&embedded);
         }
-        let backend = self.backend();
+        let backend = self.top_backend();
         let scale = f64::from(self.architecture().embedding_scale);
         let x = (backend.select(self.weights.embedding.parameter()?, &ids(tokens))? * scale)?;
-        match &self.weights.positions {
-            Some(table) => backend.add(&x, &backend.select(table.parameter()?, &positions(tokens))?),
-            None => Ok(x),
-        }
+        let x = match &self.weights.positions {
+            Some(table) => backend.add(&x, &backend.select(table.parameter()?, &positions(tokens))?)?,
+            None => x,
+        };
+        self.backend_at(0).receive(&x)
     }
 
     /// Adds to the gradients of the embeddings, which must be trained.
     pub(super) fn embed_back(&self, tokens: &[TokenAt], dx: &Tensor, gradients: &mut Gradients) -> Result<()> {
+        let backend = self.top_backend();
+        let dx = &backend.receive(dx)?;
         let mut add_to = |table: &Weight, rows: &[u32], dx: &Tensor| {
             let table = table.parameter()?;
-            gradients.add(table, self.backend().select_back(dx, rows, table.dim(0)?)?)
+            gradients.add(table, backend.select_back(dx, rows, table.dim(0)?)?)
         };
         let scale = f64::from(self.architecture().embedding_scale);
         add_to(&self.weights.embedding, &ids(tokens), &(dx * scale)?)?;
@@ -95,7 +98,7 @@ impl Model {
     }
 
     pub(super) fn send_embedded(&self, Embedded { table, rows }: &Embedded) -> Result<Tensor> {
-        let backend = self.backend();
+        let backend = self.backend_at(0);
         let width = self.architecture().width;
         let table = backend.upload(bytemuck::cast_slice(table), DType::F32, &[table.len() / width, width])?;
         backend.select(&backend.convert(&table, self.activations())?, rows)

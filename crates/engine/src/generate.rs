@@ -187,7 +187,7 @@ impl Writer<'_> {
                 break;
             }
             unfinished.retain(|sequence| goes_on(sequence));
-            self.cache.retain(self.model.backend(), &places)?;
+            self.cache.retain(self.model, &places)?;
             self.step(&mut unfinished)?;
             done += count;
             report(done as f64 / total)?;
@@ -213,7 +213,7 @@ impl Writer<'_> {
         let mut plan = Plan::new(self.batch, [(top, last_rows.as_slice())]);
         plan.kept_states.clone_from(&last_rows);
         let stream = self.pass(self.batch, &plan, &rows, Some(Prompts { first, last_rows: &last_rows }), report)?;
-        let stream = self.model.backend().select(&stream, &plan.locate(self.batch, top, &last_rows))?;
+        let stream = self.model.top_backend().select(&stream, &plan.locate(self.batch, top, &last_rows))?;
         self.choose(&stream, &mut sequences.iter_mut().collect::<Vec<_>>())
     }
 
@@ -230,7 +230,9 @@ impl Writer<'_> {
         let mut plan = Plan::new(&batch, [(Site::Resid(shape.layers), rows.as_slice())]);
         let scratch = self.model.budget.scratch;
         for layer in 0..shape.layers {
-            plan.attentions[layer] = match (0..layer).find(|&below| shape.mixer(below) == shape.mixer(layer)) {
+            let is_alike =
+                |&below: &usize| shape.mixer(below) == shape.mixer(layer) && self.model.are_on_one_card(below, layer);
+            plan.attentions[layer] = match (0..layer).find(is_alike) {
                 Some(alike) => plan.attentions[alike].clone(),
                 None => {
                     let recurrence =
@@ -263,7 +265,7 @@ impl Writer<'_> {
     /// Chooses each sequence's next token from its row of the final residual `stream`.
     fn choose(&self, stream: &Tensor, sequences: &mut [&mut Sequence]) -> Result<()> {
         let model = self.model;
-        let backend = model.backend();
+        let backend = model.top_backend();
         let step = model.head_rows();
         for (sequences, first) in sequences.chunks_mut(step).zip((0..).step_by(step)) {
             let rows: Vec<u32> = (first..first + sequences.len() as u32).collect();
@@ -288,7 +290,7 @@ impl Writer<'_> {
 
     /// Each row's likeliest token, or `None` if the logits are not finite.
     fn likeliest(&self, logits: &Tensor) -> Result<Option<Vec<u32>>> {
-        let predictions = self.model.backend().predict(logits, &vec![vec![0]; logits.dim(0)?])?;
+        let predictions = self.model.top_backend().predict(logits, &vec![vec![0]; logits.dim(0)?])?;
         Ok(predictions.into_iter().map(|found| found.logprobs[0].is_finite().then_some(found.top)).collect())
     }
 }

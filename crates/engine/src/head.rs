@@ -23,7 +23,7 @@ impl Model {
         let width = self.architecture().width;
         let fits = matches!(*stream.dims(), [rows, columns] if rows > 0 && columns == width);
         require!(fits, "a stream has shape [rows, {width}], not {:?}", stream.dims());
-        let logprobs = self.logprobs(&stream.contiguous()?.to_device(self.backend().device())?)?;
+        let logprobs = self.logprobs(&self.top_backend().receive(&stream.contiguous()?)?)?;
         Ok(Tensor::from_vec(self.finite(to_host(&logprobs)?)?, logprobs.shape(), &Device::Cpu)?)
     }
 
@@ -31,12 +31,12 @@ impl Model {
     #[doc(hidden)]
     pub fn logits_of(&self, stream: &Tensor, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
         let asked: Vec<Asked> = (0..stream.dim(0)? as u32).map(|row| Asked { slot: 0, row, tokens }).collect();
-        self.chosen_logits(&stream.contiguous()?.to_device(self.backend().device())?, &asked)
+        self.chosen_logits(&self.top_backend().receive(&stream.contiguous()?)?, &asked)
     }
 
     /// The logits of a residual stream, in f32. The final norm's output stays in the stream's type.
     pub(super) fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        let backend = self.backend();
+        let backend = self.top_backend();
         let logits = backend.linear_in_f32(&backend.norm(stream, &self.weights.final_norm)?, self.head()?)?;
         match self.architecture().logit_cap {
             Some(cap) => backend.soft_cap(&logits, cap),
@@ -47,14 +47,14 @@ impl Model {
     /// Backpropagates through the soft cap of [`Model::logits`], if the model has one.
     pub(super) fn cap_back(&self, logits: &Tensor, dlogits: Tensor) -> Result<Tensor> {
         match self.architecture().logit_cap {
-            Some(cap) => self.backend().soft_cap_back(logits, cap, &dlogits),
+            Some(cap) => self.top_backend().soft_cap_back(logits, cap, &dlogits),
             None => Ok(dlogits),
         }
     }
 
     /// The rest of the backward pass of [`Model::logits`], after [`Model::cap_back`], in the stream's type.
     pub(super) fn logits_back(&self, stream: &Tensor, dlogits: &Tensor, gradients: &mut Gradients) -> Result<Tensor> {
-        let backend = self.backend();
+        let backend = self.top_backend();
         let norm = &self.weights.final_norm;
         if let Some(normed) = gradients.if_of_weights(|| backend.norm(stream, norm))? {
             gradients.add_for_linear(backend, self.head()?, None, &normed, dlogits)?;
@@ -65,7 +65,7 @@ impl Model {
     }
 
     fn logprobs(&self, stream: &Tensor) -> Result<Tensor> {
-        self.backend().log_softmax(&self.logits(&self.backend().convert(stream, DType::F32)?)?)
+        self.top_backend().log_softmax(&self.logits(&self.top_backend().convert(stream, DType::F32)?)?)
     }
 
     /// How many rows' logits may exist at once, with a few temporaries of their size.
@@ -80,10 +80,11 @@ impl Model {
         (self.budget.scratch / (4 * 6 * width)).max(1)
     }
 
-    /// The requested rows of `stream`, in f32.
+    /// The requested rows of `stream`, which may be any layer's, in f32 beside the output head.
     fn asked_rows(&self, stream: &Tensor, asked: &[Asked]) -> Result<Tensor> {
         let rows: Vec<u32> = asked.iter().map(|asked| asked.row).collect();
-        self.backend().convert(&self.backend().select(stream, &rows)?, DType::F32)
+        let selected = self.division.holding(stream).select(stream, &rows)?;
+        self.top_backend().convert(&self.top_backend().receive(&selected)?, DType::F32)
     }
 
     pub(super) fn predictions(&self, stream: &Tensor, asked: &[Asked]) -> Result<Vec<Prediction>> {
@@ -92,7 +93,7 @@ impl Model {
             let logits = self.logits(&self.asked_rows(stream, asked)?)?;
             // Token 0 is asked about too, so that a NaN cannot go unseen.
             let tokens: Vec<Vec<u32>> = asked.iter().map(|asked| [asked.tokens, &[0]].concat()).collect();
-            for Prediction { logprobs, top } in self.backend().predict(&logits, &tokens)? {
+            for Prediction { logprobs, top } in self.top_backend().predict(&logits, &tokens)? {
                 let mut logprobs = self.finite(logprobs)?;
                 logprobs.pop();
                 predictions.push(Prediction { logprobs, top });
@@ -106,7 +107,7 @@ impl Model {
             return Ok(Vec::new());
         }
         let rows = self.asked_rows(stream, asked)?;
-        let normed = to_host(&self.backend().norm(&rows, &self.weights.final_norm)?)?;
+        let normed = to_host(&self.top_backend().norm(&rows, &self.weights.final_norm)?)?;
         let cap = self.architecture().logit_cap.map(f64::from);
         let mut found = Vec::new();
         for (asked, normed) in asked.iter().zip(normed.chunks(self.architecture().width)) {

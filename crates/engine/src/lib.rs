@@ -13,6 +13,7 @@ mod budget;
 mod cache;
 mod choice;
 mod device;
+mod division;
 mod dropout;
 pub mod edges;
 mod edit;
@@ -58,7 +59,7 @@ pub use batch::{Batch, Run};
 /// The tensor type of recorded activations and of edits, from `candle-core`.
 pub use candle_core::Tensor;
 pub use choice::Choice;
-pub use device::{Device, Dtype, Kernels, Options};
+pub use device::{Cards, Device, Dtype, Kernels, Options};
 pub use dropout::Dropout;
 pub use edit::{CutMode, Edit};
 pub use generate::Decoding;

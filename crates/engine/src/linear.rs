@@ -34,7 +34,17 @@ impl Linear {
     }
 
     pub fn forward(&self, backend: &dyn Backend, x: &Tensor) -> Result<Tensor> {
-        let mut y = backend.linear(x, &self.weight)?;
+        self.finish(backend, x, backend.linear(x, &self.weight)?)
+    }
+
+    /// The outputs of some projections that all read `x`.
+    pub fn forward_all(linears: &[&Self], backend: &dyn Backend, x: &Tensor) -> Result<Vec<Tensor>> {
+        let products = backend.linears(x, &linears.iter().map(|linear| &linear.weight).collect::<Vec<_>>())?;
+        linears.iter().zip(products).map(|(linear, y)| linear.finish(backend, x, y)).collect()
+    }
+
+    /// Adds the bias and the updates to `y`, which is the weight's product with `x`.
+    fn finish(&self, backend: &dyn Backend, x: &Tensor, mut y: Tensor) -> Result<Tensor> {
         if let Some(bias) = &self.bias {
             y = backend.add(&y, bias)?;
         }

@@ -163,7 +163,8 @@ impl Model {
             }
             let mut below = None;
             for layer in blocks {
-                below = Some(plan.attention(batch, layer, below.as_ref(), self.budget.scratch)?);
+                let reusable = below.as_ref().filter(|_| self.are_on_one_card(layer - 1, layer));
+                below = Some(plan.attention(batch, layer, reusable, self.budget.scratch)?);
                 plan.attentions[layer] = below.clone();
             }
             Ok(())

@@ -53,10 +53,9 @@ impl Mlp {
         x: Tensor,
         visit: impl FnOnce(Tensor) -> Result<Tensor>,
     ) -> Result<(Tensor, Preactivations)> {
-        let gate = self.gate_proj.forward(backend, &x)?;
-        let up = self.up_proj.as_ref().map(|up_proj| up_proj.forward(backend, &x)).transpose()?;
+        let mut outputs = Linear::forward_all(&self.readers().collect::<Vec<_>>(), backend, &x)?;
         drop(x);
-        let kept = Preactivations { gate, up };
+        let kept = Preactivations { gate: outputs.remove(0), up: outputs.pop() };
         let y = self.down_proj.forward(backend, &visit(self.neurons(backend, &kept)?)?)?;
         Ok((y, kept))
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::backend::{Backend, Weight};
 use super::block::Block;
 use super::budget::Budget;
+use super::division::Division;
 use super::linear::Linear;
 use super::mixer::Rule;
 use super::runtime::{KernelSet, Runtime};
@@ -30,8 +31,8 @@ pub struct Model {
     head: Arc<OnceLock<Weight>>,
     pub(super) weights: Arc<Weights>,
     pub(super) budget: Budget,
-    /// The kernels. This field is last, so that it is dropped after the tensors, and can give their memory back.
-    backend: Arc<dyn Backend>,
+    /// Each card's kernels. This field is last, so that it is dropped after the tensors, and can give their memory back.
+    pub(super) division: Arc<Division>,
 }
 
 impl Model {
@@ -71,12 +72,13 @@ impl Model {
         purpose: Use,
         files: impl FnOnce() -> Result<WeightFiles>,
     ) -> Result<Self> {
-        let backend = runtime.backend()?;
+        let backends = (0..runtime.card_count()).map(|card| runtime.backend(card)).collect::<Result<_>>()?;
+        let division = Division::new(architecture, backends);
         let memory = runtime.memory()?;
         Budget::new(architecture, memory, &runtime, Precision::Bf16, purpose)?;
         let files = files()?;
         let budget = Budget::new(architecture, memory, &runtime, files.finest_precision(), purpose)?;
-        let weights = Weights::load(&files, architecture, backend.device(), purpose).map_err(|e| e.at(id))?;
+        let weights = Weights::load(&files, architecture, &division, purpose).map_err(|e| e.at(id))?;
         let model = Self {
             id: id.to_owned(),
             architecture: architecture.clone(),
@@ -84,11 +86,11 @@ impl Model {
             unlooped: None,
             files: Arc::new(files),
             runtime,
-            resident: vec![OnceLock::new(); budget.resident_blocks].into(),
+            resident: vec![OnceLock::new(); budget.resident_blocks.len()].into(),
             head: Arc::default(),
             weights: Arc::new(weights),
             budget,
-            backend: backend.into(),
+            division: Arc::new(division),
         };
         Ok(model.scheduled(architecture.clone(), tokenizer))
     }
@@ -110,7 +112,7 @@ impl Model {
     /// This model with less memory for its passes, since `what` takes some bytes of the host's. A GPU's budget is its own.
     #[doc(hidden)]
     pub fn beside(self, held: usize, what: &str) -> Result<Self> {
-        if held == 0 || self.device() != Device::Cpu {
+        if held == 0 || !self.device().is_cpu() {
             return Ok(self);
         }
         let smaller = Self { budget: self.budget.less(held, what)?, ..self };
@@ -135,7 +137,7 @@ impl Model {
             head: self.head.clone(),
             weights: self.weights.clone(),
             budget: self.budget.clone(),
-            backend: self.backend.clone(),
+            division: self.division.clone(),
         }
     }
 
@@ -156,10 +158,10 @@ impl Model {
         found.ok_or_else(|| failure!("{name} is not a parameter of the model"))
     }
 
-    /// Creates a parameter on the model's device from some numbers.
+    /// Creates a parameter from some numbers, on the device of a layer.
     #[doc(hidden)]
-    pub fn new_parameter(&self, numbers: &[f32]) -> Result<Parameter> {
-        Parameter::new(numbers, &[numbers.len()], self.backend.device())
+    pub fn new_parameter(&self, layer: usize, numbers: &[f32]) -> Result<Parameter> {
+        Parameter::new(numbers, &[numbers.len()], self.backend_at(layer))
     }
 
     /// The hub id, or the folder as it was given.
@@ -211,7 +213,7 @@ impl Model {
 
     /// An empty batch for this model.
     pub fn batch(&self) -> Batch {
-        Batch::new(self.architecture.clone(), self.backend.device().clone())
+        Batch::new(self.architecture.clone(), self.division.clone())
     }
 
     /// Refuses to go on if the weights' files have been written to since they were mapped.
@@ -222,22 +224,32 @@ impl Model {
 
     #[cfg(all(test, feature = "emulate-cuda"))]
     pub(super) fn with_backend(self, backend: Box<dyn Backend>) -> Self {
-        Self { backend: backend.into(), ..self }
+        Self { division: Arc::new(Division::new(&self.architecture, vec![backend])), ..self }
     }
 
-    pub(super) fn backend(&self) -> &dyn Backend {
-        &*self.backend
+    /// The kernels that compute a layer, and on whose device its sites are.
+    pub(super) fn backend_at(&self, layer: usize) -> &dyn Backend {
+        self.division.at(&self.architecture, layer)
+    }
+
+    /// The kernels at layer N, which compute the logits.
+    pub(super) fn top_backend(&self) -> &dyn Backend {
+        self.division.top()
+    }
+
+    pub(super) fn are_on_one_card(&self, layer: usize, other: usize) -> bool {
+        self.division.card_at(&self.architecture, layer) == self.division.card_at(&self.architecture, other)
     }
 
     /// The block at `layer`. The CPU kernels read mapped weights; the others upload a non-resident block for one use.
     pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
         let stored = self.architecture.schedule[layer];
         let mapped = &self.weights.blocks[stored];
-        let load = || mapped.load(self.backend(), self.dtype());
-        let mut block = match self.resident.get(stored) {
+        let load = || mapped.load(self.backend_at(layer), self.dtype());
+        let mut block = match self.budget.resident_blocks[stored] {
             _ if self.runtime.kernels == KernelSet::Cpu => Cow::Borrowed(mapped),
-            None => Cow::Owned(load()?),
-            Some(slot) => Cow::Borrowed(loaded_once(slot, load)?),
+            false => Cow::Owned(load()?),
+            true => Cow::Borrowed(loaded_once(&self.resident[stored], load)?),
         };
         if self.architecture.ends_a_pass(layer) {
             block.to_mut().after_block = Some(self.weights.final_norm.clone());
@@ -248,7 +260,7 @@ impl Model {
     /// A block's output projection, without uploading the rest of a block that is not resident.
     pub(super) fn o_proj(&self, layer: usize) -> Result<Linear> {
         let stored = self.architecture.schedule[layer];
-        let is_resident = stored < self.resident.len();
+        let is_resident = self.budget.resident_blocks[stored];
         Ok(if is_resident { self.block(layer)?.o_proj.clone() } else { self.weights.blocks[stored].o_proj.clone() })
     }
 
@@ -265,7 +277,7 @@ impl Model {
     pub(super) fn head(&self) -> Result<&Weight> {
         loaded_once(&self.head, || {
             let mapped = &self.weights.head;
-            if self.budget.resident_head { mapped.load(self.backend(), self.dtype()) } else { Ok(mapped.clone()) }
+            if self.budget.resident_head { mapped.load(self.top_backend(), self.dtype()) } else { Ok(mapped.clone()) }
         })
     }
 

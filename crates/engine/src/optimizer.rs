@@ -54,7 +54,7 @@ pub struct Saved {
 }
 
 impl<'a> AdamW<'a> {
-    /// The parameters must be on the model's device.
+    /// The parameters must be on the model's devices.
     pub fn new(model: &'a Model, parameters: Vec<Parameter>) -> Result<Self> {
         let zeros = |parameter: &Parameter| {
             let first = parameter.value().zeros_like()?;
@@ -66,8 +66,8 @@ impl<'a> AdamW<'a> {
 
     /// Takes one step. `gradients` has one for each parameter, or `None` for a frozen one, which does not decay either.
     pub fn step(&mut self, gradients: &[Option<Tensor>], rate: f64, decay: f64) -> Result<Stepped> {
-        let backend = self.model.backend();
-        let norm = backend.sum_of_squares(&gradients.iter().flatten().collect::<Vec<_>>())?.sqrt();
+        let division = &self.model.division;
+        let norm = division.sum_of_squares(gradients.iter().flatten())?.sqrt();
         self.steps += 1;
         let step = AdamStep {
             betas: BETAS,
@@ -79,11 +79,12 @@ impl<'a> AdamW<'a> {
         };
         for ((parameter, moments), gradient) in self.parameters.iter().zip(&mut self.moments).zip(gradients) {
             if let Some(gradient) = gradient {
+                let backend = division.holding(parameter.value());
                 parameter.set(&backend.adam(&step, parameter.value(), gradient, moments)?)?;
             }
         }
-        let values: Vec<&Tensor> = self.parameters.iter().map(Parameter::value).collect();
-        Ok(Stepped { norm, is_finite: backend.sum_of_squares(&values)?.is_finite() })
+        let values = self.parameters.iter().map(Parameter::value);
+        Ok(Stepped { norm, is_finite: division.sum_of_squares(values)?.is_finite() })
     }
 
     pub fn save(&self) -> Result<Saved> {

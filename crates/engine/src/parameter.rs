@@ -22,8 +22,8 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    pub fn new(numbers: &[f32], shape: &[usize], device: &Device) -> Result<Self> {
-        let value = Tensor::from_slice(numbers, shape, device)?;
+    pub(crate) fn new(numbers: &[f32], shape: &[usize], backend: &dyn Backend) -> Result<Self> {
+        let value = backend.receive(&Tensor::from_slice(numbers, shape, &Device::Cpu)?)?;
         Ok(Self { views: vec![value.clone()], transposed: false, value })
     }
 

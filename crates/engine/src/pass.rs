@@ -132,12 +132,9 @@ impl<'a> Pass<'a> {
         self.stream.take().map(|stream| stream.values).ok_or_else(|| failure!("the pass has no stream"))
     }
 
-    pub fn backend(&self) -> &'a dyn Backend {
-        self.model.backend()
-    }
-
     pub fn editor(&self, site: Site) -> Editor<'a> {
-        Editor { backend: self.backend(), batch: self.batch, plan: self.plan, site, offset: self.model.offset(site) }
+        let backend = self.model.backend_at(site.layer());
+        Editor { backend, batch: self.batch, plan: self.plan, site, offset: self.model.offset(site) }
     }
 
     pub fn patterns<'b>(&self, layer: usize, inputs: &'b Inputs, attention: &'b Attention) -> Patterns<'b>
@@ -165,8 +162,8 @@ impl<'a> Pass<'a> {
             self.stream =
                 (layer == self.batch.architecture.layers).then_some(Stream { rows: &rows.entering, values: x });
         } else {
-            let attention =
-                self.plan.attention(self.batch, layer, self.attention.as_ref(), self.model.budget.scratch)?;
+            let below = self.attention.as_ref().filter(|_| self.model.are_on_one_card(layer - 1, layer));
+            let attention = self.plan.attention(self.batch, layer, below, self.model.budget.scratch)?;
             let keeps = self.tape.as_ref().is_some_and(|tape| layer >= tape.first_kept);
             let (y, activations) = self.block(layer, &x, &attention, keeps, results)?;
             self.stream = y.map(|values| Stream { rows: &rows.passing, values });
@@ -189,12 +186,14 @@ impl<'a> Pass<'a> {
             };
             return Ok((embedded, None));
         };
+        let backend = self.model.backend_at(layer);
+        let values = backend.receive(&below.values)?;
         if below.rows == entering {
-            return Ok((below.values, None));
+            return Ok((values, None));
         }
         let rows: Vec<u32> =
             entering.iter().map(|&id| index_of(below.rows, self.batch.stand_in(id, layer - 1))).collect();
-        let x = self.backend().select(&below.values, &rows)?;
+        let x = backend.select(&values, &rows)?;
         Ok((x, Some(Picked { rows, of: below.rows.len() })))
     }
 
@@ -207,7 +206,7 @@ impl<'a> Pass<'a> {
         keeps: bool,
         results: &mut Results,
     ) -> Result<(Option<Tensor>, Option<Activations>)> {
-        let backend = self.backend();
+        let backend = self.model.backend_at(layer);
         let rows = &self.plan.layers[layer];
         let block = self.block_at(layer)?;
 
@@ -217,7 +216,7 @@ impl<'a> Pass<'a> {
             edits.push((kind, applied));
             Ok(value)
         };
-        let keyed = self.pick(x, &rows.entering, &rows.keyed)?;
+        let keyed = pick(backend, x, &rows.entering, &rows.keyed)?;
         let mut raw = block.project(backend, &keyed, attention, &mut |kind, value| visit(kind, value, results))?;
         drop(keyed);
         if let Some(cache) = self.cache {
@@ -242,14 +241,14 @@ impl<'a> Pass<'a> {
         };
         let mixed = patterns.mix(&edited_weights, mixed)?;
         let heads =
-            self.pick(&block.mixer.gate(backend, &mixed, inputs.gate.as_ref())?, &rows.attending, &rows.passing)?;
+            pick(backend, &block.mixer.gate(backend, &mixed, inputs.gate.as_ref())?, &rows.attending, &rows.passing)?;
         // Unless they are kept, the mixer's activations are freed before the MLP needs the room.
         let kept = keeps.then_some((prepared, mixed));
 
         let passing = if rows.are_plain() {
             backend.queries(x, attention)?
         } else {
-            self.pick(x, &rows.entering, &rows.passing)?
+            pick(backend, x, &rows.entering, &rows.passing)?
         };
         let (y, finished) = block.finish(backend, &passing, heads, &mut |kind, value| visit(kind, value, results))?;
         Ok((Some(y), kept.map(|(prepared, mixed)| Activations { prepared, mixed, finished, edits, edited_weights })))
@@ -257,7 +256,7 @@ impl<'a> Pass<'a> {
 
     /// A layer's block, with the updates of any LoRA that acts on the plan's rows.
     pub fn block_at(&self, layer: usize) -> Result<Cow<'a, Block>> {
-        let backend = self.backend();
+        let backend = self.model.backend_at(layer);
         let rows = &self.plan.layers[layer];
         let mut block = self.model.block(layer)?;
         for (placement, id) in self.batch.placements.iter().zip(0..) {
@@ -275,27 +274,18 @@ impl<'a> Pass<'a> {
                 }
                 let upload = || backend.upload(bytemuck::cast_slice(&acts), DType::F32, &[acts.len(), 1]);
                 let mask = acts.contains(&0.0).then(upload).transpose()?;
-                let a = update.a.to_device(backend.device())?;
-                let b = update.b.to_device(backend.device())?;
+                let a = backend.receive(&update.a)?;
+                let b = backend.receive(&update.b)?;
                 block.to_mut().update(*projection, Update { a, b, mask, ..update.clone() })?;
             }
         }
         Ok(block)
     }
 
-    /// The `wanted` rows of `x`, which holds `rows`. A missing row is a copy of the first, for an edit to overwrite.
-    fn pick(&self, x: &Tensor, rows: &[u32], wanted: &[u32]) -> Result<Tensor> {
-        if rows == wanted {
-            return Ok(x.clone());
-        }
-        let places = wanted.iter().map(|&id| index_of(rows, id)).map(|place| if place == NONE { 0 } else { place });
-        self.backend().select(x, &places.collect::<Vec<_>>())
-    }
-
     /// Applies the site's dropout, if it has any, to its activation or to the activation's gradient.
     pub fn drop_out(&self, site: Site, x: Tensor) -> Result<Tensor> {
         match self.plan.mask(self.batch, site) {
-            Some(mask) => self.backend().drop_out(&x, &mask),
+            Some(mask) => self.model.backend_at(site.layer()).drop_out(&x, &mask),
             None => Ok(x),
         }
     }
@@ -306,4 +296,13 @@ impl<'a> Pass<'a> {
         self.reader(site).take(self.requests, &value, results)?;
         Ok((value, applied))
     }
+}
+
+/// The `wanted` rows of `x`, which holds `rows`. A missing row is a copy of the first, for an edit to overwrite.
+fn pick(backend: &dyn Backend, x: &Tensor, rows: &[u32], wanted: &[u32]) -> Result<Tensor> {
+    if rows == wanted {
+        return Ok(x.clone());
+    }
+    let places = wanted.iter().map(|&id| index_of(rows, id)).map(|place| if place == NONE { 0 } else { place });
+    backend.select(x, &places.collect::<Vec<_>>())
 }

@@ -169,7 +169,7 @@ impl Patterns<'_> {
             return Ok(Vec::new());
         }
         let queries: Vec<usize> = queries.iter().map(|&query| query as usize).collect();
-        let by_query = self.inputs.weights(self.model.backend(), self.attention, &queries)?;
+        let by_query = self.inputs.weights(self.model.backend_at(self.layer), self.attention, &queries)?;
         let by_head = |all: &Vec<f32>| all.chunks(all.len() / self.attention.heads).map(<[f32]>::to_vec).collect();
         Ok(by_query.iter().map(by_head).collect())
     }
@@ -209,7 +209,7 @@ impl Patterns<'_> {
 
     /// The backward pass of the kernel and of [`Patterns::mix`].
     pub fn mix_back(&self, edited: &EditedWeights, dheads: &Tensor) -> Result<Inputs> {
-        let backend = self.model.backend();
+        let backend = self.model.backend_at(self.layer);
         if edited.0.is_empty() {
             return self.inputs.mix_back(backend, self.attention, dheads);
         }
@@ -238,7 +238,7 @@ impl Patterns<'_> {
     }
 
     fn like(&self, other: &Tensor, numbers: &[f32]) -> Result<Tensor> {
-        let backend = self.model.backend();
+        let backend = self.model.backend_at(self.layer);
         backend.convert(&backend.upload(bytemuck::cast_slice(numbers), DType::F32, other.dims())?, other.dtype())
     }
 

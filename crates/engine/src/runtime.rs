@@ -49,7 +49,8 @@ pub struct Runtime {
     /// Whether the portable kernels were chosen only because the CPU has no instructions for bf16.
     lacks_bf16: bool,
     memory: Option<u64>,
-    gpu: Option<Gpu>,
+    /// The real cards that are used.
+    gpus: Vec<Gpu>,
 }
 
 impl Runtime {
@@ -60,23 +61,25 @@ impl Runtime {
     /// Chooses the device, the precision and the kernels. `open` is `None` in a build without CUDA.
     fn choose(options: &Options, open: Option<Open>) -> Result<Self> {
         let mut note = None;
-        let (device, gpu) = match (options.device, open) {
-            (Device::Cpu, _) | (Device::Auto, None) => (Device::Cpu, None),
+        let (device, gpus) = match (options.device, open) {
+            (Device::Auto, None) => (Device::Cpu, Vec::new()),
             (Device::Auto, Some(open)) => match open(0) {
-                Ok(gpu) => (Device::Cuda(0), Some(gpu)),
+                Ok(gpu) => (Device::Cuda(0), vec![gpu]),
                 Err(error) => {
                     note =
                         Some(format!("No GPU can be opened, so this runs on the CPU: {}", without_backtrace(&error)));
-                    (Device::Cpu, None)
+                    (Device::Cpu, Vec::new())
                 }
             },
-            (device @ Device::Cuda(number), Some(open)) => {
-                let gpu = open(number).map_err(|error| {
-                    input!("{} cannot be opened: {}", set_to("device", device), without_backtrace(&error))
-                })?;
-                (device, Some(gpu))
+            (device, _) if device.is_cpu() => (device, Vec::new()),
+            (device, Some(open)) => {
+                let open = |number: usize| {
+                    let card = set_to("device", Device::Cuda(number));
+                    open(number).map_err(|error| input!("{card} cannot be opened: {}", without_backtrace(&error)))
+                };
+                (device, device.cards().into_iter().map(open).collect::<Result<_>>()?)
             }
-            (device @ Device::Cuda(_), None) => {
+            (device, None) => {
                 return Err(input!(
                     "{}: this build has no CUDA; install the CUDA toolkit and build with \
                      `cargo build --release --features cuda`",
@@ -84,19 +87,25 @@ impl Runtime {
                 ));
             }
         };
+        require!(
+            !matches!(device, Device::Emulated(_)) || options.kernels == Kernels::Cuda,
+            "{} emulates cards for tests, and needs {}; real ones are written as cuda:0,1",
+            set_to("device", device),
+            set_to("kernels", "cuda")
+        );
+        let has_gpu = !gpus.is_empty();
 
-        let old_card = gpu.as_ref().map(|gpu| gpu.capability).filter(|&capability| capability < BF16_CAPABILITY);
-        let dtype =
-            options.dtype.unwrap_or(if gpu.is_some() && old_card.is_none() { Dtype::Split } else { Dtype::F32 });
+        let old_card = gpus.iter().map(|gpu| gpu.capability).min().filter(|&capability| capability < BF16_CAPABILITY);
+        let dtype = options.dtype.unwrap_or(if has_gpu && old_card.is_none() { Dtype::Split } else { Dtype::F32 });
         if let Some((major, minor)) = old_card {
             let lack = format!("{device} has compute capability {major}.{minor}, and bf16 needs 8.0");
             require!(dtype == Dtype::F32, "{}: {lack}; use {}", set_to("dtype", dtype), set_to("dtype", "f32"));
             note = options.dtype.is_none().then(|| format!("{lack}, so this runs in f32."));
         }
 
-        let is_default_on_cpu = options.kernels == Kernels::Auto && gpu.is_none();
+        let is_default_on_cpu = options.kernels == Kernels::Auto && !has_gpu;
         let lacks_bf16 = is_default_on_cpu && dtype == Dtype::Bf16 && !Cpu::has_bf16();
-        let fault = gpu.as_ref().filter(|_| options.kernels != Kernels::Portable).and_then(|gpu| (gpu.fault)(gpu));
+        let fault = gpus.iter().filter(|_| options.kernels != Kernels::Portable).find_map(|gpu| (gpu.fault)(gpu));
         if let Some(fault) = fault.as_ref().filter(|_| options.kernels == Kernels::Cuda) {
             return Err(failure!("the CUDA kernels fail their check on {device}: {fault}"));
         }
@@ -104,12 +113,12 @@ impl Runtime {
             _ if fault.is_some() => KernelSet::Portable,
             Kernels::Portable => KernelSet::Portable,
             Kernels::Cuda => KernelSet::Cuda,
-            Kernels::Auto if gpu.is_some() => KernelSet::Cuda,
+            Kernels::Auto if has_gpu => KernelSet::Cuda,
             Kernels::Auto if lacks_bf16 => KernelSet::Portable,
             Kernels::Auto => KernelSet::Cpu,
         };
         require!(
-            kernels != KernelSet::Cuda || gpu.is_some() || cfg!(feature = "emulate-cuda"),
+            kernels != KernelSet::Cuda || has_gpu || cfg!(feature = "emulate-cuda"),
             "{} needs a GPU ({}), or a build with `--features emulate-cuda` to run them on the CPU",
             set_to("kernels", "cuda"),
             set_to("device", "cuda")
@@ -123,7 +132,7 @@ impl Runtime {
             fault,
             lacks_bf16,
             memory: options.memory,
-            gpu,
+            gpus,
         })
     }
 
@@ -131,8 +140,10 @@ impl Runtime {
     #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(unused_variables))]
     pub fn fallbacks(&self, shape: &Architecture) -> Vec<String> {
         #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
-        if let Some(gpu) = self.gpu.as_ref().filter(|_| self.kernels == KernelSet::Cuda) {
-            return cuda::fallbacks(shape, self.activations(), gpu.shared_memory);
+        if let Some(least) =
+            self.gpus.iter().map(|gpu| gpu.shared_memory).min().filter(|_| self.kernels == KernelSet::Cuda)
+        {
+            return cuda::fallbacks(shape, self.activations(), least);
         }
         let sentence = |fault| {
             format!("The CUDA kernels fail their check on {}, so the slower portable ones run: {fault}.", self.device)
@@ -142,12 +153,12 @@ impl Runtime {
 
     /// Whether the CUDA kernels run on the CPU.
     pub fn is_emulated(&self) -> bool {
-        self.kernels == KernelSet::Cuda && self.gpu.is_none()
+        self.kernels == KernelSet::Cuda && self.gpus.is_empty()
     }
 
     /// Whether the work is arranged for a GPU, real or emulated.
     pub fn is_on_gpu(&self) -> bool {
-        self.gpu.is_some() || self.is_emulated()
+        !self.gpus.is_empty() || self.is_emulated()
     }
 
     /// This runtime, switched to f32 for a model that needs it, unless the user chose a precision.
@@ -182,35 +193,45 @@ impl Runtime {
         essence(self) == essence(other)
     }
 
-    /// This runtime with `other`'s GPU handle, if both are for one GPU, since tensors of two handles do not mix.
+    /// This runtime with `other`'s GPU handles, if both are for the same cards, since tensors of two handles do not mix.
     pub fn sharing_gpu_with(&self, other: &Self) -> Self {
-        let gpu = if self.device == other.device { &other.gpu } else { &self.gpu };
-        Self { gpu: gpu.clone(), ..self.clone() }
+        let gpus = if self.device == other.device { &other.gpus } else { &self.gpus };
+        Self { gpus: gpus.clone(), ..self.clone() }
     }
 
-    pub(super) fn backend(&self) -> Result<Box<dyn Backend>> {
-        Ok(match (self.kernels, &self.gpu) {
+    /// How many cards share the model. A CPU counts as one.
+    pub(super) fn card_count(&self) -> usize {
+        self.device.cards().len().max(1)
+    }
+
+    /// The kernels of the card that has this place among the runtime's.
+    pub(super) fn backend(&self, card: usize) -> Result<Box<dyn Backend>> {
+        Ok(match (self.kernels, self.gpus.get(card)) {
             (KernelSet::Cpu, _) if self.dtype == Dtype::Bf16 => Box::new(Cpu::Bf16),
             (KernelSet::Cpu, _) => Box::new(Cpu::F32),
             #[cfg(feature = "cuda")]
             (KernelSet::Cuda, Some(gpu)) => Box::new(cuda::Cuda::new(cuda::card::Card::new(gpu)?)),
             #[cfg(feature = "emulate-cuda")]
-            (KernelSet::Cuda, None) => Box::new(cuda::Cuda::new(cuda::emulator::Emulator::default())),
+            (KernelSet::Cuda, None) => {
+                let number = self.device.cards().get(card).copied();
+                Box::new(cuda::Cuda::new(cuda::emulator::Emulator { number, ..Default::default() }))
+            }
             (_, Some(gpu)) => Box::new(Portable::new(gpu.device.clone())),
             (_, None) => Box::new(Portable::new(candle_core::Device::Cpu)),
         })
     }
 
-    /// The memory budget. On the CPU the default does not depend on what else is running, so that runs repeat exactly.
+    /// The memory budget of each card. On the CPU the default does not depend on what else is running, so that runs repeat exactly.
     pub(super) fn memory(&self) -> Result<u64> {
         if let Some(memory) = self.memory {
             return Ok(memory);
         }
         #[cfg(feature = "cuda")]
-        if let Some(gpu) = &self.gpu {
+        if !self.gpus.is_empty() {
             // The budget is rounded to coarse steps, so that a resumed run divides its work as the first one did.
             const STEP: u64 = 500_000_000;
-            return Ok(cuda::card::free_memory(&gpu.device)? / 10 * 9 / STEP * STEP);
+            let free = self.gpus.iter().map(|gpu| cuda::card::free_memory(&gpu.device)).collect::<Result<Vec<_>>>()?;
+            return Ok(free.into_iter().fold(u64::MAX, u64::min) / 10 * 9 / STEP * STEP);
         }
         let limit = host_memory();
         Ok((limit / 2).max(500_000_000.min(limit / 4 * 3)))
@@ -314,6 +335,16 @@ mod tests {
         for dtype in [Dtype::Bf16, Dtype::Split] {
             assert!(refusal(&Options { dtype: Some(dtype), ..Options::default() }, card::<7>).contains("--dtype f32"));
         }
+    }
+
+    #[test]
+    fn several_cards_run_as_the_oldest_can_and_one_that_does_not_open_is_named() {
+        let options = Options { device: "cuda:0,1".parse().unwrap(), ..Options::default() };
+        let mixed =
+            Runtime::choose(&options, Some(|number| if number == 0 { card::<8>(0) } else { card::<7>(0) })).unwrap();
+        assert_eq!((mixed.card_count(), mixed.dtype), (2, Dtype::F32));
+        let refusal = refusal(&options, |number| if number == 0 { card::<8>(0) } else { broken(0) });
+        assert!(refusal.starts_with("--device cuda:1 cannot be opened"), "{refusal}");
     }
 
     #[test]

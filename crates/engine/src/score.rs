@@ -60,7 +60,7 @@ impl Scorer<'_> {
         for terms in alike.flat_map(|terms| terms.chunks(self.model.head_rows())) {
             let (kind, weight) = self.kind_and_weight(&terms[0]);
             let own_rows = self.locate(&self.top, terms.iter().map(|term| term.row));
-            let stream = self.model.backend().select(&self.top.stream, &own_rows)?;
+            let stream = self.model.top_backend().select(&self.top.stream, &own_rows)?;
             let scored = match kind {
                 Kind::Choice => self.choices(&stream, terms)?,
                 Kind::CrossEntropy => self.cross_entropies(&stream, terms)?,
@@ -83,7 +83,7 @@ impl Scorer<'_> {
         if dstreams.is_empty() {
             return Ok(None);
         }
-        self.model.backend().select_back(&Tensor::cat(&dstreams, 0)?, &rows, self.top.stream.dim(0)?).map(Some)
+        self.model.top_backend().select_back(&Tensor::cat(&dstreams, 0)?, &rows, self.top.stream.dim(0)?).map(Some)
     }
 
     /// All the terms, sorted by kind so that the terms of a kind share a product with the output head.
@@ -121,14 +121,14 @@ impl Scorer<'_> {
             Target::Choice(choice) => Some(choice),
             _ => None,
         };
-        let stream = self.model.backend().convert(stream, DType::F32)?;
+        let stream = self.model.top_backend().convert(stream, DType::F32)?;
         let weighed = self.model.weigh(&stream, &terms.iter().filter_map(choice).collect::<Vec<_>>())?;
         let dlogits = self.model.weigh_back(&weighed)?;
         Ok(Evaluated { stream, values: weighed.values, tops: Vec::new(), dlogits })
     }
 
     fn cross_entropies(&self, stream: &Tensor, terms: &[Term]) -> Result<Evaluated> {
-        let backend = self.model.backend();
+        let backend = self.model.top_backend();
         let stream = backend.convert(stream, DType::F32)?;
         let tokens: Vec<u32> = terms.iter().map(|term| term.target).collect();
         let logits = self.model.logits(&stream)?;
@@ -139,7 +139,7 @@ impl Scorer<'_> {
 
     /// Evaluates KL terms in the stream's own type: a passage has many rows, on which tensor cores are much faster.
     fn divergences(&self, stream: Tensor, terms: &[Term]) -> Result<Evaluated> {
-        let backend = self.model.backend();
+        let backend = self.model.top_backend();
         let reference = self.reference.as_ref().ok_or_else(|| failure!("a reference was not run"))?;
         let rows = self.locate(reference, terms.iter().map(|term| term.target));
         let target = self.model.logits(&backend.select(&reference.stream, &rows)?)?;
@@ -151,7 +151,7 @@ impl Scorer<'_> {
 
     /// The gradient of the weighted terms with respect to the residual stream, in the stream's type.
     fn stream_gradient(&self, scored: &Evaluated, weight: f64, gradients: &mut Gradients) -> Result<Tensor> {
-        let backend = self.model.backend();
+        let backend = self.model.top_backend();
         // The weight scales the smaller tensor, unless the head's own gradient needs it. In bf16 it would be rounded.
         let dstream = if gradients.are_of_weights() {
             self.model.logits_back(&scored.stream, &(&scored.dlogits * weight)?, gradients)?

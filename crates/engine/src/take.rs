@@ -70,7 +70,7 @@ impl Reader<'_> {
         let present: Vec<u32> = reads.iter().flat_map(|read| &read.rows).copied().filter(|&row| row != NONE).collect();
         let mut numbers = Vec::new();
         if !present.is_empty() {
-            numbers = self.model.finite(to_host(&self.model.backend().select(x, &present)?)?)?;
+            numbers = self.model.finite(to_host(&self.model.backend_at(self.site.layer()).select(x, &present)?)?)?;
         }
         let zeros = vec![0.0; width];
         let mut copied = numbers.chunks(width);
@@ -93,7 +93,7 @@ impl Reader<'_> {
             rows.extend(read.rows);
         }
         if !rows.is_empty() {
-            results.held.push(self.model.backend().select(x, &rows)?);
+            results.held.push(self.model.backend_at(self.site.layer()).select(x, &rows)?);
         }
         Ok(())
     }

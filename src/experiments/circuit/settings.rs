@@ -51,7 +51,7 @@ impl Experiment for Settings {
     }
 
     fn cost(&self, workload: &Workload) -> Cost {
-        let circuits = if self.no_curve { 1.0 } else { 11.0 };
+        let circuits = if self.no_curve && self.edges.is_some() { 1.0 } else { 11.0 };
         Cost::Tokens((4.0 + 3.0 * self.steps.max(1) as f64 + 3.0 * circuits) * PROMPT_TOKENS * workload.pairs)
     }
 

@@ -15,7 +15,7 @@ use crate::settings::{Bytes, settings};
 settings! {
     /// The device that a lab command runs on.
     pub struct DeviceSettings in "Device" {
-        /// The device: cpu, auto, cuda or cuda:N. The arithmetic is always f32
+        /// The device: cpu, auto, cuda, cuda:N, or several as cuda:0,1. The arithmetic is always f32
         #[rules(stored_only_if_given)]
         pub device: Device = Device::Cpu,
         /// How much GPU memory to use, such as 4GB. On the CPU, the limit for each thread
@@ -59,7 +59,7 @@ impl Bench {
 
     /// Starts a job whose digest tells CPU from GPU, since they round differently. Which GPU is used does not count.
     pub fn job(self, settings: &impl Experiment) -> Result<JobBuilder<Self>> {
-        let is_on_cpu = self.device == Device::Cpu;
+        let is_on_cpu = self.device.is_cpu();
         let job = JobBuilder::new(Rc::new(self), settings)?;
         if is_on_cpu { Ok(job) } else { job.depends("device", &"cuda") }
     }

@@ -341,7 +341,7 @@ impl Net {
 
     /// A trainable model that starts from these weights. The CPU has no default memory limit: the lab chunks the work.
     pub fn model_on(&self, options: &Options) -> Result<Model> {
-        let unlimited = (options.device == Device::Cpu).then_some(1 << 40);
+        let unlimited = options.device.is_cpu().then_some(1 << 40);
         let mut options = options.clone();
         options.memory = options.memory.or(unlimited);
         Model::to_train(&self.architecture, &self.tokenizer, WeightFiles::in_memory(&self.safetensors())?, &options)

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Caller, Common, JobModel, Loaded, LoopSettings, Measuring, PromptSettings, Used, Workspace, origin};
 use crate::checkpoint::{Architecture, Checkpoint, PASSES, Prompting, Thinking};
-use crate::engine::{Adapter, AdapterKind, Device, Dtype, KernelSet, Kernels, Model, Notes, Runtime};
+use crate::engine::{Adapter, AdapterKind, Dtype, KernelSet, Kernels, Model, Notes, Runtime};
 use crate::error::{require, setting, switch};
 use crate::experiments::{Subject, train};
 use crate::saved::{AdapterUsed, Hybrid, Loops, ModelUsed};
@@ -194,7 +194,7 @@ impl Session {
 
     /// Identifies the model and its arithmetic, for digests. It does not depend on which GPU is used.
     pub(super) fn identity(&self) -> Value {
-        let is_cpu = self.runtime.device == Device::Cpu;
+        let is_cpu = self.runtime.device.is_cpu();
         let is_portable = self.kernels == Kernels::Portable;
         let kernels = match self.runtime.kernels {
             KernelSet::Cuda => json!("cuda"),

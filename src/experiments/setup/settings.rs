@@ -16,7 +16,7 @@ settings! {
         pub model: ModelName = DEFAULT_MODEL.into(),
         /// Run the base weights alone, if the model's folder also holds a PEFT adapter
         pub base_weights: bool,
-        /// The device to run on: auto, cpu, cuda or cuda:N
+        /// The device to run on: auto, cpu, cuda, cuda:N, or several as cuda:0,1
         pub device: Device,
         /// The precision of the arithmetic
         #[rules(usually("f32 on the CPU. On CUDA bf16, split for commands on pairs, and f32 for Pythia"))]

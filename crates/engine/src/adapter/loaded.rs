@@ -1,9 +1,11 @@
 //! An adapter loaded on a device, and the edits by which it acts in a given model.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
 use super::{Adapter, Form, Spec};
+use crate::backend::Backend;
 use crate::checkpoint::{Architecture, Projection};
+use crate::division::Division;
 use crate::edit::{Action, Change};
 use crate::linear::Update;
 use crate::{Gradients, Model, Parameter, Result, SiteKind};
@@ -28,13 +30,19 @@ pub enum StreamMap {
 
 #[doc(hidden)]
 impl Adapter {
-    /// Copies the adapter's parameters to the model's device.
+    /// Copies the adapter's parameters to the devices on which they act.
     pub fn beside(&self, model: &Model) -> Result<LoadedAdapter> {
-        self.on(model.backend().device())
+        self.on(&model.division, model.architecture())
     }
 
-    pub fn on(&self, device: &Device) -> Result<LoadedAdapter> {
-        let parameters = self.tensors().into_iter().map(|(_, shape, numbers)| Parameter::new(numbers, &shape, device));
+    pub(crate) fn on(&self, division: &Division, shape: &Architecture) -> Result<LoadedAdapter> {
+        // A LoRA has two tensors for each module. Any other adapter acts at the same stored block wherever it acts.
+        let backend_of = |tensor: usize| match &self.spec.form {
+            Form::Lora(modules) => division.of_block(modules[tensor / 2].block),
+            _ => division.at(shape, self.layers_in(shape).first().copied().unwrap_or(0)),
+        };
+        let tensors = self.tensors().into_iter().enumerate();
+        let parameters = tensors.map(|(index, (_, dims, numbers))| Parameter::new(numbers, &dims, backend_of(index)));
         Ok(LoadedAdapter { spec: self.spec.clone(), parameters: parameters.collect::<Result<_>>()? })
     }
 }
@@ -112,13 +120,13 @@ fn rms(h: &Tensor) -> Result<Tensor> {
 }
 
 impl StreamMap {
-    /// The map with its tensors on `device`. Nothing is copied if they are there already.
-    pub fn on(&self, device: &Device) -> Result<Self> {
+    /// The map with its tensors on the backend's device. Nothing is copied if they are there already.
+    pub(crate) fn on(&self, backend: &dyn Backend) -> Result<Self> {
         Ok(match self {
             Self::LowRank { a, b, s } => {
-                Self::LowRank { a: a.to_device(device)?, b: b.to_device(device)?, s: s.to_device(device)? }
+                Self::LowRank { a: backend.receive(a)?, b: backend.receive(b)?, s: backend.receive(s)? }
             }
-            Self::Vector { v, s } => Self::Vector { v: v.to_device(device)?, s: s.to_device(device)? },
+            Self::Vector { v, s } => Self::Vector { v: backend.receive(v)?, s: backend.receive(s)? },
         })
     }
 

@@ -46,6 +46,20 @@ pub(crate) trait Backend: Send + Sync {
         Ok(Tensor::from_raw_buffer(bytes, dtype, shape, self.device())?)
     }
 
+    /// Whether a tensor is in this device's memory.
+    fn holds(&self, x: &Tensor) -> bool {
+        x.device().same_device(self.device())
+    }
+
+    /// `x` on this device, with no copy if it is there already.
+    fn receive(&self, x: &Tensor) -> Result<Tensor> {
+        if self.holds(x) { Ok(x.clone()) } else { by_way_of_the_host(x, self.device()) }
+    }
+
+    fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        Ok(Tensor::zeros(shape, dtype, self.device())?)
+    }
+
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         Ok(x.to_dtype(dtype)?)
     }
@@ -91,6 +105,11 @@ pub(crate) trait Backend: Send + Sync {
 
     /// `x · weightᵀ`, in the type of `x`.
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor>;
+
+    /// [`Backend::linear`] of one input with each of some weights.
+    fn linears(&self, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Tensor>> {
+        weights.iter().map(|weight| self.linear(x, weight)).collect()
+    }
 
     /// As [`Backend::linear`], but never rounded to bf16.
     fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
@@ -244,8 +263,8 @@ pub(crate) trait Backend: Send + Sync {
     fn adam(&self, step: &AdamStep, value: &Tensor, gradient: &Tensor, moments: &mut Moments) -> Result<Tensor> {
         let [beta_1, beta_2] = step.betas;
         let clipped = (gradient * step.clip)?;
-        moments.first = ((&moments.first * beta_1)? + (&clipped * (1.0 - beta_1))?)?;
-        moments.second = ((&moments.second * beta_2)? + (clipped.sqr()? * (1.0 - beta_2))?)?;
+        moments.first = ((&moments.first * beta_1)? + (&clipped * (1.0 - beta_1))?)?.detach();
+        moments.second = ((&moments.second * beta_2)? + (clipped.sqr()? * (1.0 - beta_2))?)?.detach();
         let first = (&moments.first * step.corrections[0])?;
         let second = (&moments.second * step.corrections[1])?;
         let direction = (first / (second.sqrt()? + step.epsilon)?)?;
@@ -328,6 +347,12 @@ impl Weight {
             loaded => loaded.clone(),
         })
     }
+}
+
+/// Copies a tensor to another device. The host waits for the first card before the second gets any work, so the two
+/// cannot race.
+fn by_way_of_the_host(x: &Tensor, device: &Device) -> Result<Tensor> {
+    Ok(x.contiguous()?.to_device(&Device::Cpu)?.to_device(device)?)
 }
 
 /// Copies a matrix to the device as it is stored, and converts it there.

@@ -9,6 +9,7 @@ use candle_core::Tensor;
 
 use super::writes::Writes;
 use super::{EdgePair, Source, Wiring};
+use crate::backend::Backend;
 use crate::block::{Block, Finished};
 use crate::embed::TokenAt;
 use crate::layout::{Attention, Layout, NONE};
@@ -38,6 +39,7 @@ struct Tree {
 
 /// How the rows of some runs attend in one block.
 pub(super) struct Sight<'a> {
+    backend: &'a dyn Backend,
     /// The layout of the runs' own rows, which serves only to project them.
     pub own: Attention,
     /// The layout that attention runs on: the common rows, followed by the runs' own.
@@ -116,12 +118,13 @@ impl<'a> Group<'a> {
     fn inputs_of_common(&self, mut x: Tensor) -> Result<Vec<Inputs>> {
         let mut inputs = Vec::new();
         for layer in 0..self.wiring.shape.layers {
+            x = self.wiring.model.backend_at(layer).receive(&x)?;
             if let Some((adapter, _)) = self.wiring.adapter_at(layer) {
                 x = self.wiring.as_activation(&adapter.forward(&self.wiring.in_f32(&x)?)?)?;
             }
             let block = self.wiring.block(layer)?;
             let sight = self.sight_of(layer, self.common.clone(), 0);
-            let raw = block.project(self.wiring.model.backend(), &x, &sight.own, &mut unedited)?;
+            let raw = block.project(sight.backend, &x, &sight.own, &mut unedited)?;
             x = self.step_from(&block, &sight, &x, raw.clone())?.output;
             inputs.push(raw);
         }
@@ -135,6 +138,7 @@ impl<'a> Group<'a> {
         let own = Layout::new(positions[first..].to_vec(), vec![NONE; rows], (0..rows as u32).collect());
         let queries = (first as u32..positions.len() as u32).collect();
         Sight {
+            backend: self.wiring.model.backend_at(layer),
             own: Attention::of(shape, layer, own, None, budget.scratch),
             whole: Attention::new(shape, layer, Layout::new(positions, parents, queries), budget.scratch),
             common_inputs: self.common_inputs.get(layer),
@@ -165,12 +169,12 @@ impl<'a> Group<'a> {
     }
 
     pub fn step(&self, block: &Block, sight: &Sight, x: &Tensor) -> Result<Step> {
-        self.step_from(block, sight, x, block.project(self.wiring.model.backend(), x, &sight.own, &mut unedited)?)
+        self.step_from(block, sight, x, block.project(sight.backend, x, &sight.own, &mut unedited)?)
     }
 
     /// As [`Group::step`], given what the mixer's projections make of `x`.
     fn step_from(&self, block: &Block, sight: &Sight, x: &Tensor, raw: Inputs) -> Result<Step> {
-        let backend = self.wiring.model.backend();
+        let backend = sight.backend;
         let mixed = self.mix(&block.mixer, sight, raw)?;
         let mut mlp = x.clone();
         let mut mlp_stream = x.clone();
@@ -188,7 +192,7 @@ impl<'a> Group<'a> {
 
     /// Runs a mixer from its projections' outputs for the runs' own rows.
     pub fn mix(&self, mixer: &Mixer, sight: &Sight, raw: Inputs) -> Result<Mixed> {
-        let backend = self.wiring.model.backend();
+        let backend = sight.backend;
         let with_common = Inputs::from_fn(mixer, |projection, _| match sight.common_inputs {
             Some(common) if !mixer.is_for_queries(projection) => {
                 Ok(Tensor::cat(&[common.of(projection)?, raw.of(projection)?], 0)?)
@@ -203,7 +207,7 @@ impl<'a> Group<'a> {
 
     /// The backward pass of [`Group::mix`], with the common rows treated as constants.
     pub fn mix_back(&self, mixer: &Mixer, sight: &Sight, kept: Mixed, dheads: &Tensor) -> Result<Inputs> {
-        let backend = self.wiring.model.backend();
+        let backend = sight.backend;
         let Mixed { prepared, mixed, .. } = kept;
         let (dmixed, dgate) = mixer.gate_back(backend, &mixed, prepared.inputs.gate.as_ref(), dheads)?;
         let dinputs = Inputs { gate: dgate, ..prepared.inputs.mix_back(backend, &sight.whole, &dmixed)? };
@@ -222,13 +226,15 @@ impl<'a> Group<'a> {
         let wiring = self.wiring;
         let runs = embedded.dim(0)? / self.rows();
         let first_run: Vec<u32> = (0..self.rows() as u32).collect();
-        let of_first = |x: &Tensor| wiring.in_f32(&wiring.model.backend().select(x, &first_run)?);
+        let of_first = |x: &Tensor| wiring.in_f32(&wiring.model.division.holding(x).select(x, &first_run)?);
 
         let mut writes = Writes::default();
         let mut adapter_inputs = HashMap::new();
         writes.insert(Source::Input, of_first(embedded)?);
         let mut x = wiring.as_activation(embedded)?;
         for layer in 0..=wiring.shape.layers {
+            let backend = wiring.model.backend_at(layer);
+            x = backend.receive(&x)?;
             if let Some((adapter, which)) = wiring.adapter_at(layer) {
                 let input = wiring.in_f32(&x)?;
                 let output = adapter.forward(&input)?;
@@ -241,7 +247,7 @@ impl<'a> Group<'a> {
             }
             let block = wiring.block(layer)?;
             let step = self.step(&block, &self.sight(layer, runs), &x)?;
-            let heads = wiring.narrow_writes(&block, &wiring.model.backend().select(&step.mixed.heads, &first_run)?)?;
+            let heads = wiring.narrow_writes(layer, &block, &backend.select(&step.mixed.heads, &first_run)?)?;
             for head in 0..wiring.shape.heads_at(layer) {
                 writes.insert(Source::Head { block: layer, head }, wiring.head_of(&heads, layer, head)?);
             }
@@ -257,7 +263,7 @@ impl<'a> Group<'a> {
         let model = self.wiring.model;
         let mut values = Vec::new();
         for (rows, choices) in self.last_rows(1).chunks(model.head_rows()).zip(self.choices.chunks(model.head_rows())) {
-            values.extend(model.weigh(&self.wiring.in_f32(&model.backend().select(top, rows)?)?, choices)?.values);
+            values.extend(model.weigh(&self.wiring.in_f32(&model.top_backend().select(top, rows)?)?, choices)?.values);
         }
         model.finite(values)
     }

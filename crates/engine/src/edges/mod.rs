@@ -57,7 +57,7 @@ impl<'a> Wiring<'a> {
                 rule.key_heads = rule.heads;
             }
         }
-        let adapter = adapter.map(|adapter| adapter.on(model.backend().device())).transpose()?;
+        let adapter = adapter.map(|adapter| adapter.beside(model)).transpose()?;
         Ok(Self { model, graph, adapter, budget: model.budget.for_shape(&shape, &model.runtime), shape })
     }
 
@@ -92,7 +92,7 @@ impl<'a> Wiring<'a> {
         let mut block = self.model.block(layer)?.into_owned();
         for (projection, update) in self.updates(layer)? {
             let linear = block.linear(projection)?;
-            *linear = Linear { updates: vec![update], ..linear.clone() }.merged(self.model.backend())?;
+            *linear = Linear { updates: vec![update], ..linear.clone() }.merged(self.model.backend_at(layer))?;
         }
         let shape = self.model.architecture();
         let heads = shape.heads_of(shape.mixer(layer));
@@ -118,7 +118,7 @@ impl<'a> Wiring<'a> {
         };
         for projection in shared {
             let linear = block.linear(projection)?;
-            *linear = self.repeated(linear, &outputs)?;
+            *linear = self.repeated(layer, linear, &outputs)?;
         }
         Ok(block)
     }
@@ -132,8 +132,8 @@ impl<'a> Wiring<'a> {
         self.adapter.as_ref().map_or(Ok(Vec::new()), |adapter| adapter.updates(self.model.architecture(), layer, false))
     }
 
-    fn repeated(&self, Linear { weight, bias, .. }: &Linear, outputs: &[u32]) -> Result<Linear> {
-        let backend = self.model.backend();
+    fn repeated(&self, layer: usize, Linear { weight, bias, .. }: &Linear, outputs: &[u32]) -> Result<Linear> {
+        let backend = self.model.backend_at(layer);
         let weight = match weight {
             Weight::Mapped(matrix) => Weight::Mapped(matrix.select(outputs.iter().map(|&output| output as usize))),
             Weight::Loaded(tensor) => Weight::Loaded(backend.select(tensor, outputs)?),
@@ -147,12 +147,12 @@ impl<'a> Wiring<'a> {
     }
 
     fn in_f32(&self, x: &Tensor) -> Result<Tensor> {
-        self.model.backend().convert(x, DType::F32)
+        self.model.division.holding(x).convert(x, DType::F32)
     }
 
     /// Converts `x` to the type of the model's activations.
     fn as_activation(&self, x: &Tensor) -> Result<Tensor> {
-        self.model.backend().convert(x, self.model.activations())
+        self.model.division.holding(x).convert(x, self.model.activations())
     }
 }
 

@@ -102,7 +102,7 @@ impl Rewired<'_> {
 
     fn heads(&mut self, layer: usize, block: &Block) -> Result<()> {
         let wiring = self.group.wiring;
-        let backend = wiring.model.backend();
+        let backend = wiring.model.backend_at(layer);
         let is_read = |&head: &usize| self.read.contains(&Source::Head { block: layer, head });
         let all = 0..wiring.shape.heads_at(layer);
         let read: Vec<usize> = all.clone().filter(is_read).collect();
@@ -134,7 +134,7 @@ impl Rewired<'_> {
         })?;
 
         let outputs = self.group.mix(&block.mixer, &self.group.sight(layer, 1), raw)?.heads;
-        let writes = wiring.narrow_writes(block, &outputs)?;
+        let writes = wiring.narrow_writes(layer, block, &outputs)?;
         read.into_iter().try_for_each(|head| {
             self.wrote(Source::Head { block: layer, head }, &wiring.head_of(&writes, layer, head)?)
         })
@@ -146,7 +146,7 @@ impl Rewired<'_> {
             return Ok(());
         }
         let input = self.input(Destination::Mlp { block: layer }, &self.corrupt.inputs[layer][1])?;
-        let backend = self.group.wiring.model.backend();
+        let backend = self.group.wiring.model.backend_at(layer);
         let (output, _) = block.feed(backend, &input, &mut unedited)?;
         self.wrote(source, &normed(backend, &block.after_mlp, &output)?)
     }
@@ -158,7 +158,7 @@ impl Rewired<'_> {
     /// The inputs of some destinations that all read the stream `corrupt` in the corrupt run, in that stream's type.
     fn inputs(&self, destinations: &[Destination], corrupt: &Tensor) -> Result<Vec<Tensor>> {
         let wiring = self.group.wiring;
-        let backend = wiring.model.backend();
+        let backend = wiring.model.division.holding(corrupt);
         let feeding: Vec<BTreeSet<usize>> =
             destinations.iter().map(|&destination| self.sources_of(destination)).collect();
         let fed: Vec<usize> = (0..destinations.len()).filter(|&place| !feeding[place].is_empty()).collect();
@@ -171,7 +171,7 @@ impl Rewired<'_> {
             };
             let mask: Vec<f32> = fed.iter().flat_map(row_of).collect();
             let mask = backend.upload(bytemuck::cast_slice(&mask), DType::F32, &[fed.len(), sources.len()])?;
-            let added = backend.linear(&mask, &Weight::Loaded(wiring.slab(&self.changes, sources)?.t()?))?;
+            let added = backend.linear(&mask, &Weight::Loaded(wiring.slab(backend, &self.changes, sources)?.t()?))?;
             sums = Some(sums.map_or(Ok(added.clone()), |sums| backend.add(&sums, &added))?);
         }
 

@@ -61,7 +61,7 @@ impl Wiring<'_> {
         let mut dx = scorer.logits(&ran.top)?;
         dx = scorer.adapter(layers, ran.adapter_inputs.get(&layers), dx)?;
         for (layer, (input, step)) in tape.into_iter().enumerate().rev() {
-            dx = scorer.block(layer, &input, step, &dx)?;
+            dx = scorer.block(layer, &input, step, &self.model.backend_at(layer).receive(&dx)?)?;
             dx = scorer.adapter(layer, ran.adapter_inputs.get(&layer), dx)?;
             report(1.0 - 0.6 * layer as f64 / layers as f64)?;
         }
@@ -78,11 +78,11 @@ impl Scorer<'_> {
         let choices = choices.repeat(self.runs);
         let mut dlast = Vec::new();
         for (rows, choices) in last_rows.chunks(model.head_rows()).zip(choices.chunks(model.head_rows())) {
-            let stream = wiring.in_f32(&model.backend().select(top, rows)?)?;
+            let stream = wiring.in_f32(&model.top_backend().select(top, rows)?)?;
             let dlogits = model.weigh_back(&model.weigh(&stream, choices)?)?;
             dlast.push(model.logits_back(&stream, &dlogits, &mut Gradients::default())?);
         }
-        let dx = model.backend().select_back(&Tensor::cat(&dlast, 0)?, &last_rows, top.dim(0)?)?;
+        let dx = model.top_backend().select_back(&Tensor::cat(&dlast, 0)?, &last_rows, top.dim(0)?)?;
         self.score(&[(Destination::Logits, self.summed_over_runs(&dx)?)])?;
         wiring.as_activation(&dx)
     }
@@ -99,7 +99,7 @@ impl Scorer<'_> {
     fn block(&mut self, layer: usize, x: &Tensor, kept: Option<Step>, dy: &Tensor) -> Result<Tensor> {
         let group = self.group;
         let wiring = group.wiring;
-        let backend = wiring.model.backend();
+        let backend = wiring.model.backend_at(layer);
         let frozen = &mut Gradients::default();
         let block = wiring.block(layer)?;
         let sight = group.sight(layer, self.runs);
@@ -137,17 +137,21 @@ impl Scorer<'_> {
         if self.runs == 1 {
             return Ok(by_run);
         }
-        wiring.model.backend().outer(&Tensor::ones((self.runs, 1), DType::F32, by_run.device())?, &by_run)
+        wiring
+            .model
+            .division
+            .holding(&by_run)
+            .outer(&Tensor::ones((self.runs, 1), DType::F32, by_run.device())?, &by_run)
     }
 
     fn score(&mut self, gradients: &[(Destination, Tensor)]) -> Result<()> {
         let wiring = self.group.wiring;
         let edges: Vec<_> = gradients.iter().map(|&(destination, _)| wiring.graph.edges_into(destination)).collect();
-        let gradients =
-            Weight::Loaded(Tensor::cat(&gradients.iter().map(|(_, gradient)| gradient).collect::<Vec<_>>(), 0)?);
+        let gradients = Tensor::cat(&gradients.iter().map(|(_, gradient)| gradient).collect::<Vec<_>>(), 0)?;
+        let (backend, gradients) = (wiring.model.division.holding(&gradients), Weight::Loaded(gradients));
         let sources: Vec<usize> = (0..edges.iter().map(|edges| edges.len()).max().unwrap_or(0)).collect();
         for sources in sources.chunks(SLAB) {
-            let products = wiring.model.backend().linear(&wiring.slab(&self.differences, sources)?, &gradients)?;
+            let products = backend.linear(&wiring.slab(backend, &self.differences, sources)?, &gradients)?;
             let products = wiring.model.finite(to_host(&products)?)?; // [sources, destinations]
             for (&source, products) in sources.iter().zip(products.chunks(edges.len())) {
                 for (edges, &product) in edges.iter().zip(products).filter(|(edges, _)| source < edges.len()) {

@@ -14,7 +14,7 @@ use candle_core::Tensor;
 
 use super::{Source, Wiring};
 use crate::Result;
-use crate::backend::{Weight, each};
+use crate::backend::{Backend, Weight, each};
 use crate::block::Block;
 use crate::checkpoint::Projection;
 use crate::error::failure;
@@ -44,9 +44,9 @@ impl Writes {
 
 impl Wiring<'_> {
     /// The heads' outputs in f32, divided by any post-norm's divisor. The rest of the way to the stream is linear.
-    pub(super) fn narrow_writes(&self, block: &Block, heads: &Tensor) -> Result<Tensor> {
+    pub(super) fn narrow_writes(&self, layer: usize, block: &Block, heads: &Tensor) -> Result<Tensor> {
         let Some(norm) = &block.after_attn else { return self.in_f32(heads) };
-        let sublayer = self.in_f32(&block.o_proj.forward(self.model.backend(), heads)?)?;
+        let sublayer = self.in_f32(&block.o_proj.forward(self.model.backend_at(layer), heads)?)?;
         let divisor = (sublayer.sqr()?.mean_keepdim(1)? + f64::from(norm.eps))?.sqrt()?;
         Ok(self.in_f32(heads)?.broadcast_div(&divisor)?)
     }
@@ -73,23 +73,23 @@ impl Wiring<'_> {
         for (_, update) in self.updates(layer)?.into_iter().filter(|(projection, _)| *projection == Projection::O) {
             own.updates.push(Update { a: self.head_of(&update.a, layer, head)?, ..update });
         }
-        let projected = own.forward(self.model.backend(), write)?;
+        let projected = own.forward(self.model.backend_at(layer), write)?;
         match &self.model.weights.blocks[self.shape.schedule[layer]].after_attn {
             Some(norm) => Ok(projected.broadcast_mul(&norm.weight)?),
             None => Ok(projected),
         }
     }
 
-    /// What some sources, given by their indices in the graph, write to the stream, as `[sources, rows · width]`.
-    pub(super) fn slab(&self, writes: &Writes, sources: &[usize]) -> Result<Tensor> {
-        let backend = self.model.backend();
+    /// What some sources, given by their indices in the graph, write to the stream, as `[sources, rows · width]` on the
+    /// backend's device.
+    pub(super) fn slab(&self, backend: &dyn Backend, writes: &Writes, sources: &[usize]) -> Result<Tensor> {
         let in_stream = each(backend, sources.len(), |index| {
             let source = self.graph.sources[sources[index]];
             let mut write = writes.of(source)?.clone();
             if let Source::Head { block, head } = source {
                 write = self.widened(&write, block, head)?;
             }
-            Ok(write.reshape((1, ()))?)
+            backend.receive(&write.reshape((1, ()))?)
         })?;
         Ok(Tensor::cat(&in_stream, 0)?)
     }

@@ -40,7 +40,7 @@ pub(super) fn solve(
     packs: &[Pack],
     proceed: &dyn Fn() -> Result<()>,
 ) -> Result<Option<Solved>> {
-    let (backend, block, shape) = (pass.backend(), pass.block_at(layer)?, &pass.batch.architecture);
+    let (backend, block, shape) = (pass.model.backend_at(layer), pass.block_at(layer)?, &pass.batch.architecture);
     let Some(finished) = tape.activations.as_ref().map(|kept| &kept.finished) else { return Ok(None) };
     let (FeedForward::Dense(mlp), FedForward::Dense(kept)) = (&block.feed_forward, &finished.fed_forward) else {
         return Ok(None);

@@ -75,8 +75,8 @@ impl Copies {
         for (coordinate, own) in coordinates.clone().zip(places.chunks(self.positions())) {
             own.iter().for_each(|&place| ones[place as usize * shape.width + coordinate] = 1.0);
         }
-        let ones = pass.backend().upload(bytemuck::cast_slice(&ones), DType::F32, top.dims())?;
-        Ok(Pack { coordinates, gradient: pass.backend().convert(&ones, top.dtype())? })
+        let ones = pass.model.top_backend().upload(bytemuck::cast_slice(&ones), DType::F32, top.dims())?;
+        Ok(Pack { coordinates, gradient: pass.model.top_backend().convert(&ones, top.dtype())? })
     }
 
     /// Takes every pack down through one layer, and fills their rows of that layer's `jacobian`.
@@ -100,11 +100,11 @@ impl Copies {
             if let Some((solved, kept)) =
                 solved.as_ref().zip(own.block.as_mut().and_then(|block| block.activations.as_mut()))
             {
-                kept.finished.fed_forward = FedForward::Solved(solved.of_pack(pass.backend(), index)?);
+                kept.finished.fed_forward = FedForward::Solved(solved.of_pack(pass.model.backend_at(layer), index)?);
             }
             let (requests, gradients) = (self.requests.iter().collect(), &mut Gradients::default());
             let mut backward = Backward { pass: pass.fork(pass.plan), requests, results: &mut results, gradients };
-            pack.gradient = backward.layer(own, pack.gradient.clone(), layer == 0)?;
+            pack.gradient = backward.layer(own, &pack.gradient, layer == 0)?;
 
             let slopes: Vec<f32> = results.take(self.reads[layer])?.flatten_all()?.to_vec1()?;
             for (coordinate, of_copy) in pack.coordinates.clone().zip(slopes.chunks(self.positions() * width)) {

@@ -130,9 +130,18 @@ impl Mixer {
     /// Projects the normed residual stream `[rows, width]`.
     pub fn project(&self, backend: &dyn Backend, x: &Tensor, attention: &Attention, visit: Visit) -> Result<Inputs> {
         let at_queries = backend.queries(x, attention)?;
-        let raw = Inputs::from_fn(self, |projection, linear| {
-            linear.forward(backend, if self.is_for_queries(projection) { &at_queries } else { x })
-        })?;
+        let are_all_queries = at_queries.id() == x.id();
+        let (of_rows, linears): (Vec<Projection>, Vec<&Linear>) = (self.projections.iter())
+            .filter(|(projection, _)| are_all_queries || !self.is_for_queries(*projection))
+            .map(|(projection, linear)| (*projection, linear))
+            .unzip();
+        let outputs = Linear::forward_all(&linears, backend, x)?;
+        let raw =
+            Inputs::from_fn(self, |projection, linear| match of_rows.iter().position(|&own| own == projection) {
+                Some(place) => Ok(outputs[place].clone()),
+                None => linear.forward(backend, &at_queries),
+            })?;
+        drop(outputs);
         visit_raw(raw, visit)
     }
 

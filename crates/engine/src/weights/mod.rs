@@ -6,11 +6,12 @@ mod tensors;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
 use super::Parameter;
-use super::backend::{Norm, Qkv, Weight};
+use super::backend::{Backend, Norm, Qkv, Weight};
 use super::block::{Block, FeedForward};
+use super::division::Division;
 use super::experts::{Experts, SharedExpert};
 use super::linear::Linear;
 use super::mixer::{Delta, Mixer, Rule, Softmax};
@@ -21,6 +22,7 @@ use crate::checkpoint::{self, Architecture, DeltaRule, Matrix, Mixture, NormKind
 use crate::error::{failure, require};
 
 /// The decoder's weights. Norm weights and biases are on the device. Matrices stay mapped, unless they are trained.
+/// Trained embeddings are on the card of the output head, to which they may be tied.
 pub(super) struct Weights {
     pub embedding: Weight,
     pub positions: Option<Weight>,
@@ -54,13 +56,14 @@ impl Linears {
 struct Loader<'a> {
     files: &'a WeightFiles,
     shape: &'a Architecture,
-    device: &'a Device,
+    /// The kernels on whose device the tensors that are now being loaded belong.
+    backend: &'a dyn Backend,
     purpose: Use,
     parameters: BTreeMap<String, Parameter>,
 }
 
 impl Weights {
-    pub fn load(files: &WeightFiles, shape: &Architecture, device: &Device, purpose: Use) -> Result<Self> {
+    pub fn load(files: &WeightFiles, shape: &Architecture, division: &Division, purpose: Use) -> Result<Self> {
         let names = shape.names;
         let is_rearranged = shape.norm == NormKind::RmsPlusOne || names.qkv.iter().any(|fused| fused.is_by_head);
         let is_plain = shape.mixtures.iter().all(Option::is_none) && shape.delta_layers().is_empty();
@@ -68,7 +71,7 @@ impl Weights {
         require!(purpose == Use::Frozen || is_trainable, "the weights of a {} model cannot be trained", shape.family);
         let has_blocks = |prefix: &&&str| files.has_prefix(&format!("{prefix}{}.0.", names.blocks));
         let prefix = names.prefixes.iter().find(has_blocks).unwrap_or(&names.prefixes[0]);
-        let mut loader = Loader { files, shape, device, purpose, parameters: BTreeMap::new() };
+        let mut loader = Loader { files, shape, backend: division.top(), purpose, parameters: BTreeMap::new() };
 
         let (embedding, head) = loader.embedding_and_head(prefix)?;
         let stored = shape.stored_blocks();
@@ -79,8 +82,10 @@ impl Weights {
         }
         let mut blocks = Vec::new();
         for block in 0..stored {
+            loader.backend = division.of_block(block);
             blocks.push(loader.block(&format!("{prefix}{}.{block}.", names.blocks), block)?);
         }
+        loader.backend = division.top();
         let final_norm = loader.norm(&format!("{prefix}{}", names.final_norm), shape.width)?;
         Ok(Self { embedding, positions, blocks, final_norm, head, parameters: loader.parameters })
     }
@@ -150,7 +155,7 @@ impl Loader<'_> {
         let DeltaRule { heads, key_dim, value_dim, largest_beta, eps, .. } = rule;
         let rms = |size: usize, eps: f32, weight: Tensor| Norm { size, centred: false, eps, weight, bias: None };
         // The root of a sum of squares is that of their mean, times the root of their number.
-        let to_unit_length = Tensor::full((key_dim as f32).sqrt().recip(), key_dim, self.device)?.contiguous()?;
+        let to_unit_length = self.constant(vec![(key_dim as f32).sqrt().recip(); key_dim])?;
         let gain = self.vector(&format!("{prefix}{}.weight", self.shape.names.delta.norm), value_dim)?;
         Ok(Delta {
             convolution: self.convolution(prefix, rule)?,
@@ -185,7 +190,7 @@ impl Loader<'_> {
         }
         let part = |channels: Range<usize>| {
             let of_tap = |tap: usize| stored[tap..].iter().step_by(tokens).skip(channels.start).take(channels.len());
-            Tensor::from_iter((0..tokens).rev().flat_map(of_tap).copied(), self.device)?.reshape((tokens, ()))
+            Result::<Tensor>::Ok(self.constant((0..tokens).rev().flat_map(of_tap).copied())?.reshape((tokens, ()))?)
         };
         let keys = rule.key_heads * rule.key_dim;
         Ok(Qkv { q: part(0..keys)?, k: part(keys..2 * keys)?, v: part(2 * keys..rule.channels())? })
@@ -260,7 +265,7 @@ impl Loader<'_> {
         let Some(bias) = bias else { return Ok(None) };
         let rotated = 2 * rope.frequencies.len();
         let is_unrotated = (0..bias.elem_count()).map(|column| f32::from(column % shape.head_dim >= rotated));
-        let unrotated = (&*bias * Tensor::from_iter(is_unrotated, self.device)?)?;
+        let unrotated = (&*bias * self.constant(is_unrotated)?)?;
         // Subtracting, unlike zeroing, keeps any NaN so that it can be reported.
         *bias = (&*bias - &unrotated)?;
         Ok(Some(unrotated))

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Tensor};
+use candle_core::{Device, Tensor};
 
 use super::{Linears, Loader, Use};
 use crate::backend::{Norm, Weight};
@@ -49,7 +49,7 @@ impl Loader<'_> {
         let bias = stored.has_bias.then(|| self.files.numbers(&format!("{module}.bias"), &[outputs])).transpose()?;
         let linear = |&(projection, _): &(Projection, usize)| {
             let rows = stored.outputs_of(projection);
-            let bias = bias.as_ref().map(|bias| Tensor::from_iter(rows.iter().map(|&row| bias[row]), self.device));
+            let bias = bias.as_ref().map(|bias| self.constant(rows.iter().map(|&row| bias[row])));
             Ok(Linear::new(Weight::Mapped(matrix.select(rows.into_iter())), bias.transpose()?))
         };
         stored.projections.iter().map(linear).collect()
@@ -67,7 +67,7 @@ impl Loader<'_> {
         let weight = match kind {
             NormKind::Rms | NormKind::Layer => self.vector(&format!("{module}.weight"), size)?,
             NormKind::RmsPlusOne => (self.vector(&format!("{module}.weight"), size)? + 1.0)?,
-            NormKind::LayerWithoutWeights => Tensor::ones(size, DType::F32, self.device)?,
+            NormKind::LayerWithoutWeights => self.constant(vec![1.0; size])?,
         };
         let bias = if kind == NormKind::Layer { Some(self.vector(&format!("{module}.bias"), size)?) } else { None };
         let centred = matches!(kind, NormKind::Layer | NormKind::LayerWithoutWeights);
@@ -83,6 +83,11 @@ impl Loader<'_> {
     pub(super) fn vector(&mut self, name: &str, length: usize) -> Result<Tensor> {
         let whole = 0..length;
         Ok(self.vectors(name, &[whole])?.remove(0))
+    }
+
+    /// A vector on the device that is never trained.
+    pub(super) fn constant(&self, numbers: impl IntoIterator<Item = f32>) -> Result<Tensor> {
+        self.backend.receive(&Tensor::from_iter(numbers, &Device::Cpu)?)
     }
 
     /// Some ranges of the outputs of a stored matrix, each as `[outputs, inputs]`.
@@ -115,7 +120,7 @@ impl Loader<'_> {
         pieces: &[Range<usize>],
     ) -> Result<Vec<Tensor>> {
         let numbers = self.files.numbers(name, stored)?;
-        let parameter = Parameter::new(&numbers, stored, self.device)?.in_pieces(transposed, pieces)?;
+        let parameter = Parameter::new(&numbers, stored, self.backend)?.in_pieces(transposed, pieces)?;
         let views = parameter.views().to_vec();
         if self.purpose == Use::Trained {
             self.parameters.insert(name.to_owned(), parameter);

@@ -31,8 +31,8 @@ impl<'a> Gates<'a> {
     pub fn new(model: &'a Model, openings: &[f32], means: &[Vec<f32>]) -> Result<Self> {
         let mut gates = Self { model, openings: Vec::new(), edits: Vec::new() };
         for (block, (openings, means)) in openings.chunks(model.architecture().heads).zip(means).enumerate() {
-            let openings = model.new_parameter(openings)?;
-            gates.edits.push(Edit::gate(block, &openings, model.new_parameter(means)?.value()));
+            let openings = model.new_parameter(block, openings)?;
+            gates.edits.push(Edit::gate(block, &openings, model.new_parameter(block, means)?.value()));
             gates.openings.push(openings);
         }
         Ok(gates)

@@ -106,13 +106,13 @@ struct Trainee<'a> {
 
 impl<'a> Trainee<'a> {
     fn new(model: &'a Model, start: &[f32]) -> Result<Self> {
-        let values = model.new_parameter(start)?;
+        let values = model.new_parameter(0, start)?;
         Ok(Self { model, optimizer: AdamW::new(model, vec![values.clone()])?, values })
     }
 
     /// Takes one optimiser step. Returns false if the values are no longer finite.
     fn descend(&mut self, gradient: &[f32]) -> Result<bool> {
-        let gradient = self.model.new_parameter(gradient)?.value().clone();
+        let gradient = self.model.new_parameter(0, gradient)?.value().clone();
         Ok(self.optimizer.step(&[Some(gradient)], RATE, 0.0)?.is_finite)
     }
 }

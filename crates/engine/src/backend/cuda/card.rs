@@ -165,7 +165,7 @@ impl Card {
     fn address(&self, tensor: &Tensor) -> Result<u64> {
         let (storage, layout) = tensor.storage_and_layout();
         let misplaced = || failure!("the CUDA kernels were given {tensor:?}");
-        let Storage::Cuda(storage) = &*storage else { return Err(misplaced()) };
+        let (Storage::Cuda(storage), true) = (&*storage, self.holds(tensor)) else { return Err(misplaced()) };
         let (start, _) = match &storage.slice {
             CudaStorageSlice::U32(slice) => slice.device_ptr(&self.stream),
             CudaStorageSlice::BF16(slice) => slice.device_ptr(&self.stream),

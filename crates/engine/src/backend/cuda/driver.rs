@@ -14,6 +14,16 @@ pub(crate) trait Driver: Send + Sync {
     /// Whether the card's tensor cores take bf16.
     fn takes_bf16(&self) -> bool;
 
+    /// Whether a tensor is in this card's memory.
+    fn holds(&self, x: &Tensor) -> bool {
+        x.device().same_device(self.device())
+    }
+
+    /// Is shown each new tensor on the card. Emulated cards share one device, and need this to tell whose a tensor is.
+    fn claim(&self, x: Tensor) -> Result<Tensor> {
+        Ok(x)
+    }
+
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor>;
 
     /// # Safety

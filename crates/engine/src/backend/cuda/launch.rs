@@ -98,7 +98,7 @@ impl Cuda {
     /// An uninitialised tensor for a kernel's output.
     pub(super) fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         // SAFETY: a kernel writes all of an output before it is read.
-        Ok(unsafe { Tensor::empty(shape, dtype, self.driver.device()) }?)
+        self.driver.claim(unsafe { Tensor::empty(shape, dtype, self.driver.device()) }?)
     }
 
     pub(super) fn empty_like(&self, x: &Tensor) -> Result<Tensor> {

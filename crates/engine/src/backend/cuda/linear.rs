@@ -21,12 +21,27 @@ impl Operand {
     }
 }
 
+/// An f32 tensor as the nearest bf16 numbers and their bf16 remainders.
+pub(super) struct Halves {
+    high: Tensor,
+    low: Tensor,
+}
+
 impl Cuda {
-    /// `x · weightᵀ`, as `dtype`.
-    pub(super) fn linear_into(&self, x: &Tensor, weight: &Weight, dtype: DType) -> Result<Tensor> {
+    /// `x · weightᵀ`, as `dtype`. If `x` has to be split, `halves` keeps that for its next product.
+    pub(super) fn linear_into(
+        &self,
+        x: &Tensor,
+        weight: &Weight,
+        dtype: DType,
+        halves: &mut Option<Halves>,
+    ) -> Result<Tensor> {
         match weight {
             Weight::Loaded(weight) if weight.dtype() == x.dtype() => self.matmul(x, &weight.t()?, dtype),
-            Weight::Loaded(weight) if weight.dtype() == DType::BF16 => self.split_matmul(x, &weight.t()?),
+            Weight::Loaded(weight) if weight.dtype() == DType::BF16 => {
+                let own = halves.take().map_or_else(|| self.split(x), Ok)?;
+                self.split_matmul(halves.insert(own), &weight.t()?)
+            }
             _ => self.portable.linear(&self.convert(x, dtype)?, weight),
         }
     }
@@ -38,15 +53,18 @@ impl Cuda {
         Ok(out)
     }
 
-    /// f32 times bf16, on tensor cores: each number of `left` is split into a bf16 and a bf16 remainder.
-    fn split_matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        let left = aligned(left)?;
-        let high = self.empty(left.dims(), DType::BF16)?;
+    fn split(&self, x: &Tensor) -> Result<Halves> {
+        let x = aligned(x)?;
+        let high = self.empty(x.dims(), DType::BF16)?;
         let low = self.empty_like(&high)?;
-        let arguments = [In(&left), Out(&high), Out(&low), Size(left.elem_count())];
-        self.launch("split", left.dtype(), Grid::of_numbers(&left), &arguments)?;
-        let out = self.matmul(&low, right, DType::F32)?;
-        self.multiply(&high, right, &out, true)?;
+        self.launch("split", x.dtype(), Grid::of_numbers(&x), &[In(&x), Out(&high), Out(&low), Size(x.elem_count())])?;
+        Ok(Halves { high, low })
+    }
+
+    /// f32 times bf16, as two products on tensor cores.
+    fn split_matmul(&self, Halves { high, low }: &Halves, right: &Tensor) -> Result<Tensor> {
+        let out = self.matmul(low, right, DType::F32)?;
+        self.multiply(high, right, &out, true)?;
         Ok(out)
     }
 

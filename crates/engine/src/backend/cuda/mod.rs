@@ -25,7 +25,9 @@ use std::collections::BTreeSet;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Rates, Recurred, Weight, is_identity};
+use super::{
+    Backend, CrossEntropy, Divergence, Norm, Portable, Qkv, Rates, Recurred, Weight, by_way_of_the_host, is_identity,
+};
 use crate::checkpoint::{Activation, Architecture};
 use crate::dropout::Mask;
 use crate::layout::Attention;
@@ -123,6 +125,18 @@ impl Backend for Cuda {
         self.driver.upload(bytes, dtype, shape)
     }
 
+    fn holds(&self, x: &Tensor) -> bool {
+        self.driver.holds(x)
+    }
+
+    fn receive(&self, x: &Tensor) -> Result<Tensor> {
+        if self.holds(x) { Ok(x.clone()) } else { self.driver.claim(by_way_of_the_host(x, self.device())?) }
+    }
+
+    fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.driver.claim(self.portable.zeros(shape, dtype)?)
+    }
+
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let kernel = match (x.dtype(), dtype) {
             (DType::BF16, DType::F32) => "widen",
@@ -166,11 +180,16 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        self.linear_into(x, weight, x.dtype())
+        self.linear_into(x, weight, x.dtype(), &mut None)
+    }
+
+    fn linears(&self, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Tensor>> {
+        let mut halves = None;
+        weights.iter().map(|weight| self.linear_into(x, weight, x.dtype(), &mut halves)).collect()
     }
 
     fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        self.linear_into(x, weight, DType::F32)
+        self.linear_into(x, weight, DType::F32, &mut None)
     }
 
     fn gram(&self, x: &Tensor, rows: &[u32], train: usize) -> Result<Tensor> {

@@ -8,7 +8,6 @@ use super::Cuda;
 use super::driver::Argument::{self, In, Null, Out, Real, Size};
 use super::driver::Grid;
 use super::launch::{WARP, aligned};
-use super::tables::sent_once;
 use crate::Result;
 use crate::backend::recurred::Sums;
 use crate::backend::{Backend, Qkv, Rates, Recurred};
@@ -55,7 +54,7 @@ impl Cuda {
             return Err(failure!("{x:?} and {weights:?} do not fit their convolution"));
         }
         let [starts, sources, numbers] =
-            sent_once(&taps.prepared, || self.upload_lists([&taps.starts, &taps.sources, &taps.taps]))?;
+            self.sent_once(&taps.prepared, || self.upload_lists([&taps.starts, &taps.sources, &taps.taps]))?;
         let (x, weights) = (aligned(x)?, aligned(weights)?);
         let out = self.empty(&[taps.outputs(), width], x.dtype())?;
         let arguments = [
@@ -149,7 +148,7 @@ impl Cuda {
             log_decay: self.checked(&rates.log_decay, rows, heads)?,
             beta: self.checked(&rates.beta, rows, heads)?,
         };
-        let lists = sent_once(&recurrence.prepared, || {
+        let lists = self.sent_once(&recurrence.prepared, || {
             let steps: Vec<u32> = recurrence.steps.iter().flat_map(packed).collect();
             let ends = recurrence.tours.iter().map(|tour| tour.end as u32);
             self.upload_lists([&steps, &[0].into_iter().chain(ends).collect::<Vec<_>>()])

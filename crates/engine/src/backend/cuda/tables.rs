@@ -45,21 +45,24 @@ pub(super) struct Wave {
     pub sources: Sources,
 }
 
-/// What `prepared` holds, which `send` puts on the device the first time that it is needed.
-pub(super) fn sent_once<T: Any + Send + Sync>(
-    prepared: &OnceLock<Box<dyn Any + Send + Sync>>,
-    send: impl FnOnce() -> Result<T>,
-) -> Result<&T> {
-    let sent = match prepared.get() {
-        Some(sent) => sent,
-        None => send().map(|sent| prepared.get_or_init(|| Box::new(sent)))?,
-    };
-    sent.downcast_ref().ok_or_else(|| failure!("this layout was prepared by another backend"))
-}
-
 impl Cuda {
+    /// What `prepared` holds, which `send` puts on this card the first time that it is needed.
+    pub(super) fn sent_once<'a, T: Any + Send + Sync>(
+        &self,
+        prepared: &'a OnceLock<Box<dyn Any + Send + Sync>>,
+        send: impl FnOnce() -> Result<T>,
+    ) -> Result<&'a T> {
+        let card = std::ptr::from_ref(self).addr();
+        let sent = match prepared.get() {
+            Some(sent) => sent,
+            None => send().map(|sent| prepared.get_or_init(|| Box::new((card, sent))))?,
+        };
+        let own = sent.downcast_ref::<(usize, T)>().filter(|(holder, _)| *holder == card);
+        own.map(|(_, sent)| sent).ok_or_else(|| failure!("this layout was prepared by another backend"))
+    }
+
     pub(super) fn tables<'a>(&self, attention: &'a Attention) -> Result<&'a Tables> {
-        sent_once(&attention.prepared, || Tables::send(self, attention))
+        self.sent_once(&attention.prepared, || Tables::send(self, attention))
     }
 }
 

@@ -46,7 +46,7 @@ pub fn tested() -> Vec<Tested> {
         let has_bf16 = runtime.kernels == KernelSet::Cuda;
         for dtype in [DType::F32].into_iter().chain(has_bf16.then_some(DType::BF16)) {
             let name = format!("{:?} on {} in {dtype:?}", runtime.kernels, runtime.device);
-            all.push(Tested { backend: runtime.backend().unwrap(), dtype, name });
+            all.push(Tested { backend: runtime.backend(0).unwrap(), dtype, name });
         }
     }
     all

@@ -3,6 +3,7 @@
 //! It is stricter than a card. Outputs and shared memory start as NaN. Every buffer ends at a page that cannot be touched,
 //! so an access past its end kills the process, as does a misaligned one. emulator.cpp has the threads' schedule.
 
+mod owners;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,8 @@ const PAGE: usize = 1 << 16;
 const POISON: u8 = 0xff;
 
 pub(crate) struct Emulator {
+    /// The card's number, if it is one of several. It then refuses to read the others' memory.
+    pub number: Option<usize>,
     pub shared_memory: usize,
     pub takes_bf16: bool,
     /// A barrier in the kernels' source to skip, to show that the tests fail without it.
@@ -97,6 +100,7 @@ impl Guarded {
 impl Default for Emulator {
     fn default() -> Self {
         Self {
+            number: None,
             shared_memory: SHARED_MEMORY,
             takes_bf16: true,
             skipped_barrier: None,
@@ -115,6 +119,14 @@ impl Emulator {
         let factor =
             if matches!(output.dtype(), DType::F32 | DType::F64) && !kernel.ends_with("bf16") { 1.001 } else { 1.05 };
         Ok((output.to_dtype(DType::F64)? * factor)?.to_dtype(output.dtype())?)
+    }
+
+    /// Fails unless a kernel could be given this tensor.
+    fn require_usable(&self, tensor: &Tensor) -> Result<()> {
+        if self.number.is_some_and(|number| owners::of(tensor).into_iter().any(|owner| owner != number)) {
+            return Err(failure!("a card was given {tensor:?}, which is in another card's memory"));
+        }
+        if tensor.is_contiguous() { Ok(()) } else { Err(failure!("{tensor:?} is not contiguous")) }
     }
 
     fn run_blocks(&self, kernel: &str, grid: Grid, words: &[u64]) -> Result<()> {
@@ -161,9 +173,17 @@ impl Driver for Emulator {
         self.takes_bf16
     }
 
+    fn holds(&self, x: &Tensor) -> bool {
+        self.number.is_none_or(|number| owners::of(x).into_iter().eq([number]))
+    }
+
+    fn claim(&self, x: Tensor) -> Result<Tensor> {
+        self.number.map_or_else(|| Ok(x.clone()), |number| owners::give(&x, number))
+    }
+
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.counts.uploads.fetch_add(1, Ordering::Relaxed);
-        Ok(Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
+        self.claim(Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
     }
 
     unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()> {
@@ -172,7 +192,7 @@ impl Driver for Emulator {
         let mut words = Vec::new();
         for &argument in arguments {
             words.push(argument.word(|tensor| {
-                require_contiguous(tensor)?;
+                self.require_usable(tensor)?;
                 let mut buffer = Guarded::new(tensor.elem_count() * tensor.dtype().size_in_bytes())?;
                 if let Argument::In(_) = argument {
                     tensor.write_bytes(&mut buffer.bytes())?;
@@ -202,7 +222,7 @@ impl Driver for Emulator {
             types => return Err(failure!("cuBLAS has no product of the types {types:?}")),
         };
         let op = |operand: &Operand, rows: usize, columns: usize| -> Result<Tensor> {
-            require_contiguous(&operand.stored)?;
+            self.require_usable(&operand.stored)?;
             let stored_columns = operand.stored.reshape(((), operand.leading))?.to_dtype(sums)?;
             let matrix = if operand.transposed { stored_columns } else { stored_columns.t()? };
             Ok(matrix.narrow(0, 0, rows)?.narrow(1, 0, columns)?)
@@ -214,8 +234,4 @@ impl Driver for Emulator {
         }
         Ok(c.slice_set(&self.as_given_by("cuBLAS", product.to_dtype(c.dtype())?)?, 0, 0)?)
     }
-}
-
-fn require_contiguous(tensor: &Tensor) -> Result<()> {
-    if tensor.is_contiguous() { Ok(()) } else { Err(failure!("{tensor:?} is not contiguous")) }
 }

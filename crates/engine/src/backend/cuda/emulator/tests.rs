@@ -8,7 +8,8 @@ use super::{Counts, Emulator, chainprobe_emulated_barriers, chainprobe_emulated_
 use crate::backend::cuda::check::{first_fault, remembered};
 use crate::backend::cuda::{Cuda, fallbacks};
 use crate::backend::parity::attention::{Case, LONG, UNMATCHED};
-use crate::backend::parity::{Tested, fixture, vocabulary};
+use crate::backend::parity::{Tested, fixture, noise, vocabulary};
+use crate::backend::{Backend, Weight};
 use crate::checkpoint::Checkpoint;
 use crate::{Adapter, AdapterLoss, CutMode, Device, Dtype, Edit, Example, Kernels, Model, Options};
 
@@ -120,6 +121,24 @@ fn a_card_with_no_bf16_or_little_shared_memory_attends_in_two_sweeps() {
     }
 }
 
+#[test]
+fn an_emulated_card_refuses_whatever_was_computed_from_anothers_memory() {
+    let [first, second] = [0, 1].map(|number| Cuda::new(Emulator { number: Some(number), ..Emulator::default() }));
+    let x = first.receive(&noise(&[3, 8], 0)).unwrap();
+    let y = second.receive(&first.add(&x, &x).unwrap()).unwrap();
+    assert!(first.holds(&x) && second.holds(&y) && !first.holds(&y) && second.add(&y, &y).is_ok());
+
+    let (derived, mixed) = (x.exp().unwrap().t().unwrap().t().unwrap(), (&x * &y).unwrap());
+    for foreign in [&x, &derived, &mixed] {
+        assert!(second.add(&y, foreign).is_err_and(|error| error.to_string().contains("another card's memory")));
+        assert!(second.linear(&y, &Weight::Loaded(foreign.clone())).is_err());
+    }
+    assert!(second.receive(&mixed).is_err());
+
+    let (attention, (qkv, _)) = (LONG.attention(), LONG.inputs());
+    assert!(first.attend(&qkv, &attention).is_ok() && second.attend(&qkv, &attention).is_err());
+}
+
 /// Checks a case, and counts its launches.
 fn launches_of(case: Case, emulator: Emulator, dtype: DType) -> usize {
     let counts = emulator.counts.clone();
@@ -171,14 +190,16 @@ fn a_block_takes_a_fixed_number_of_launches_and_sends_its_layout_only_if_it_is_n
             model.run(&batch).unwrap();
         })
     };
-    // Seven products, four norms, two rotations, attention, the activation and two sums. A split product is three launches.
-    for (dtype, launches) in [(Dtype::Bf16, 17), (Dtype::F32, 17), (Dtype::Split, 31)] {
+    // Seven products, four norms, two rotations, attention, the activation and two sums. In `split` each product is
+    // two, and four inputs are split.
+    for (dtype, launches) in [(Dtype::Bf16, 17), (Dtype::F32, 17), (Dtype::Split, 28)] {
         let two = forward(dtype, 2, 2, false);
         assert_eq!(forward(dtype, 2, 3, false), Calls { launches: two.launches + launches, uploads: two.uploads });
         assert_eq!(forward(dtype, 9, 2, false), two);
         // A cut brings a new layout, and a branch whose rows are gathered on their way into the block and out of it.
+        // Its queries are then fewer than its rows, and are split apart from them.
         let cut = forward(dtype, 9, 3, true);
-        assert!(cut.launches <= two.launches + launches + 4 && cut.uploads <= two.uploads + 3, "{cut:?}, {two:?}");
+        assert!(cut.launches <= two.launches + launches + 5 && cut.uploads <= two.uploads + 3, "{cut:?}, {two:?}");
     }
 }
 
