@@ -19,6 +19,7 @@ import tomllib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -166,7 +167,6 @@ CASES: dict[str, tuple[str, Callable[[Json], Baseline]]] = {
     "circuit": (f"circuit {YEARS}", circuit),
     "eap": (f"circuit {YEARS} --steps 0", circuit),
     "names": ("circuit --pairs twelve.jsonl --no-curve --edges 1000", circuit),
-    "names-least": ("circuit --pairs twelve.jsonl --no-curve", circuit),
     "names-curve": ("circuit --pairs twelve.jsonl", circuit),
     "to-logits": ("paths --pairs names.jsonl", paths),
     "to-heads": ("paths --pairs names.jsonl --to 9.9.q,9.6.q,10.0.q", paths),
@@ -178,6 +178,7 @@ CASES: dict[str, tuple[str, Callable[[Json], Baseline]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--runs", type=int, default=1, help="the two sides take turns, and the medians count")
     parser.add_argument("--binary", type=Path, default=HERE.parent / "target" / "release" / "chainprobe")
     arguments = parser.parse_args()
     binary = str(arguments.binary.resolve())
@@ -197,11 +198,14 @@ def main() -> None:
         output([binary, "lens", "--model", MODEL, "--prompt", "warm"], folder)
         for name in arguments.cases or CASES:
             command, prepare = CASES[name]
-            own, result = timed([binary, *shlex.split(command), "--model", MODEL], folder)
-            work = prepare(json.loads(result))
-            start = time.perf_counter()
-            gap = work()
-            baseline = time.perf_counter() - start
+            times = []
+            for _ in range(arguments.runs):
+                own, result = timed([binary, *shlex.split(command), "--model", MODEL], folder)
+                work = prepare(json.loads(result))
+                start = time.perf_counter()
+                gap = work()
+                times.append((own, time.perf_counter() - start))
+            own, baseline = (median(side) for side in zip(*times, strict=True))
             print(f"| `{command}` | {own:.1f} s | {baseline:.1f} s | {baseline / own:.1f} | {gap:.0e} |", flush=True)
 
 

@@ -40,7 +40,7 @@ def load(
     model
         An alias (see `models()`), a hub id "owner/name[@revision]", a folder, or a result of the lab's that is a model.
     device
-        "auto", "cpu", "cuda" or "cuda:N".
+        "auto", "cpu", "cuda", "cuda:N", or several cards as "cuda:0,1".
     dtype
         The precision of the arithmetic. By default f32 on the CPU. On CUDA it is split for batches and for commands
         on pairs, bf16 for other commands, and f32 for Pythia.
