@@ -87,7 +87,7 @@ def write_inputs(binary: str, model: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     filler = tokenizer.encode(" the river rose, and the mill moved." * 2000, add_special_tokens=False)
     for tokens in (2000, 8000):
-        prompts = (f"{index}{tokenizer.decode(filler[:tokens])} Then the" for index in range(64_000 // tokens))
+        prompts = (f"{index:02}{tokenizer.decode(filler[:tokens])} Then the" for index in range(64_000 // tokens))
         write(f"{tokens}.jsonl", ({"prompt": prompt, "answer": "river", "foil": "mill"} for prompt in prompts))
     write("prompts.jsonl", ({"prompt": f"{index}. In {1700 + index} the river rose, and"} for index in range(256)))
 

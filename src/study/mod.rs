@@ -48,7 +48,7 @@ settings! {
         /// Change a setting in every step that has it (n=8), or in one step (train.steps=100)
         #[rules(form(Form::Columns))]
         pub set: Vec<String>,
-        /// The device of every task: auto, cpu, cuda or cuda:N
+        /// The device of every task: auto, cpu, cuda, cuda:N, or several as cuda:0,1
         pub device: Option<String>,
         /// The dtype of every task: f32, bf16 or split
         pub dtype: Option<String>,

@@ -30,7 +30,7 @@ pub(super) struct Preactivations {
 }
 
 impl Preactivations {
-    pub fn select(&self, backend: &dyn Backend, rows: &[u32]) -> Result<Self> {
+    fn select(&self, backend: &dyn Backend, rows: &[u32]) -> Result<Self> {
         let up = self.up.as_ref().map(|up| backend.select(up, rows)).transpose()?;
         Ok(Self { gate: backend.select(&self.gate, rows)?, up })
     }
@@ -86,7 +86,33 @@ impl Mlp {
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
         let (dgate, dup) = backend.activate_back(self.activation, gate, up.as_ref(), dneurons)?;
-        let by_gate = self.gate_proj.backward(backend, x, &dgate, gradients)?;
+        self.readers_back(backend, x, &dgate, dup, gradients)
+    }
+
+    /// As [`Mlp::neurons_back`] in a frozen MLP, for many gradients that are all at the same `row` of `kept`.
+    pub fn neurons_back_at(
+        &self,
+        backend: &dyn Backend,
+        kept: &Preactivations,
+        row: u32,
+        dneurons: &Tensor,
+    ) -> Result<Tensor> {
+        let Preactivations { gate, up } = kept.select(backend, &[row])?;
+        let (gate_slopes, up_slopes) =
+            backend.activate_back(self.activation, &gate, up.as_ref(), &gate.ones_like()?)?;
+        let dup = up_slopes.map(|slopes| backend.scale(dneurons, &slopes)).transpose()?;
+        self.readers_back(backend, None, &backend.scale(dneurons, &gate_slopes)?, dup, &mut Gradients::default())
+    }
+
+    fn readers_back(
+        &self,
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        dgate: &Tensor,
+        dup: Option<Tensor>,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let by_gate = self.gate_proj.backward(backend, x, dgate, gradients)?;
         let (Some(up_proj), Some(dup)) = (&self.up_proj, dup) else { return Ok(by_gate) };
         backend.add(&by_gate, &up_proj.backward(backend, x, &dup, gradients)?)
     }

@@ -33,7 +33,7 @@ pub(super) fn framed(mut page: Page, name: &str, saved: &Saved) -> Page {
 
     let Run { command, model, device, dtype, version, .. } = &saved.run;
     let revision = model.revision.as_ref().map_or(String::new(), |commit| format!(" at revision {commit}"));
-    let is_emulated = device == "cpu" && as_stored::<Common>(&saved.settings).kernels == Kernels::Cuda;
+    let is_emulated = device.starts_with("cpu") && as_stored::<Common>(&saved.settings).kernels == Kernels::Cuda;
     let emulated = if is_emulated { ", CUDA kernels emulated" } else { "" };
     let facts = format!("{}{revision}; {device}, {dtype}{emulated}; chainprobe {version}", model.id);
     Page { origin: Some((command.clone(), facts)), ..page }

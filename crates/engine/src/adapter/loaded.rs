@@ -58,7 +58,8 @@ impl LoadedAdapter {
     }
 
     pub fn copy_from(&self, other: &Self) -> Result<()> {
-        self.parameters.iter().zip(&other.parameters).try_for_each(|(own, other)| own.set(other.value()))
+        // Making a copy turns the driver to the parameter's card, which `set` alone would not do.
+        self.parameters.iter().zip(&other.parameters).try_for_each(|(own, other)| own.set(&other.value().copy()?))
     }
 
     pub fn is_for_loop(&self) -> bool {

@@ -137,6 +137,11 @@ pub(crate) trait Backend: Send + Sync {
     /// `x + y`, where `y` has the shape of `x` or is a vector for every row.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
 
+    /// Each row of `x` times `row`, `[1, width]`, number by number.
+    fn scale(&self, x: &Tensor, row: &Tensor) -> Result<Tensor> {
+        Ok(x.broadcast_mul(row)?)
+    }
+
     /// Applies dropout: `x` times its mask. The backward pass is the same operation.
     fn drop_out(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
         let width = x.dim(1)?;

@@ -7,7 +7,7 @@
 use candle_core::Tensor;
 
 use super::{Copies, Pack};
-use crate::backend::{Backend, Weight};
+use crate::backend::{Backend, Weight, each};
 use crate::block::{FedForward, FeedForward};
 use crate::linear::normed_back;
 use crate::pass::{BlockTape, Pass};
@@ -62,15 +62,19 @@ pub(super) fn solve(
     let dneurons = mlp.down_back(backend, kept, &identity, none)?;
 
     let by_copy = pass.plan.locate(pass.batch, Site::Mlp(layer), &copies.rows);
-    let mut solved = Solved { by_position: Vec::new(), places: Vec::new(), rows: doutputs[0].dim(0)? };
-    for position in 0..copies.positions() {
-        let places: Vec<u32> = by_copy.iter().skip(position).step_by(copies.positions()).copied().collect();
-        let at_position = kept.select(backend, &vec![places[0]; shape.width])?;
-        let matrix = mlp.neurons_back(backend, None, &at_position, &dneurons, none)?;
+    let places_at = |position: usize| by_copy.iter().skip(position).step_by(copies.positions()).copied();
+    let solve_at = |position: usize| {
+        let places: Vec<u32> = places_at(position).collect();
+        let matrix = mlp.neurons_back_at(backend, kept, places[0], &dneurons)?;
         let gradients = doutputs.iter().map(|own| backend.select(own, &places)).collect::<Result<Vec<_>>>()?;
-        solved.by_position.push(backend.linear(&Tensor::cat(&gradients, 0)?, &Weight::Loaded(matrix.t()?))?);
-        solved.places.extend(places);
+        backend.linear(&Tensor::cat(&gradients, 0)?, &Weight::Loaded(matrix.t()?))
+    };
+    let mut by_position = Vec::new();
+    for first in (0..copies.positions()).step_by(copies.side_by_side) {
+        let count = copies.side_by_side.min(copies.positions() - first);
+        by_position.extend(each(backend, count, |index| solve_at(first + index))?);
         proceed()?;
     }
-    Ok(Some(solved))
+    let places = (0..copies.positions()).flat_map(places_at).collect();
+    Ok(Some(Solved { by_position, places, rows: doutputs[0].dim(0)? }))
 }

@@ -15,6 +15,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 
+use super::backend::{each, to_host};
 use super::backward::Backward;
 use super::block::FedForward;
 use super::pass::{LayerTape, Pass};
@@ -39,13 +40,15 @@ struct Pack {
 /// The copies of a run's positions, one after another, with a read of their gradients at each layer.
 struct Copies {
     count: usize,
+    /// How many packs, or positions, are worked on at once, so that one's copying hides behind another's products.
+    side_by_side: usize,
     rows: Vec<u32>,
     reads: Vec<Read<Tensor>>,
     requests: Vec<Request>,
 }
 
 impl Copies {
-    fn new(batch: &mut Batch, run: Run, first: usize, count: usize) -> Result<Self> {
+    fn new(batch: &mut Batch, run: Run, first: usize, count: usize, side_by_side: usize) -> Result<Self> {
         let mut rows = Vec::new();
         for _ in 0..count {
             rows.extend(&batch.private_rows(run)?[first..]);
@@ -59,7 +62,7 @@ impl Copies {
             reads.push(read);
             requests.push(request);
         }
-        Ok(Self { count, rows, reads, requests })
+        Ok(Self { count, side_by_side, rows, reads, requests })
     }
 
     fn positions(&self) -> usize {
@@ -88,34 +91,48 @@ impl Copies {
         jacobian: &mut [f32],
         report: &dyn Fn(f64) -> Result<()>,
     ) -> Result<()> {
-        let (layer, width, mut results) = (tape.layer, pass.batch.architecture.width, Results::new(pass.batch));
+        let (layer, &Pass { model, batch, plan, .. }) = (tape.layer, pass);
+        let backend = model.backend_at(layer);
         let mut solved = None;
         if let Some(block) = &mut tape.block {
-            block.activations = pass.block(layer, &block.input, &block.attention, true, &mut results)?.1;
+            block.activations = pass.block(layer, &block.input, &block.attention, true, &mut Results::new(batch))?.1;
             solved = mlp::solve(pass, layer, block, self, packs, &|| report(0.0))?;
         }
-        let count = packs.len();
-        for (index, pack) in packs.iter_mut().enumerate() {
+        let descend_one = |index: usize, dy: &Tensor| {
             let mut own = tape.clone();
-            if let Some((solved, kept)) =
-                solved.as_ref().zip(own.block.as_mut().and_then(|block| block.activations.as_mut()))
-            {
-                kept.finished.fed_forward = FedForward::Solved(solved.of_pack(pass.model.backend_at(layer), index)?);
+            let kept = own.block.as_mut().and_then(|block| block.activations.as_mut());
+            if let Some((solved, kept)) = solved.as_ref().zip(kept) {
+                kept.finished.fed_forward = FedForward::Solved(solved.of_pack(backend, index)?);
             }
-            let (requests, gradients) = (self.requests.iter().collect(), &mut Gradients::default());
-            let mut backward = Backward { pass: pass.fork(pass.plan), requests, results: &mut results, gradients };
-            pack.gradient = backward.layer(own, &pack.gradient, layer == 0)?;
+            let (results, gradients) = (&mut Results::new(batch), &mut Gradients::default());
+            let (pass, requests) = (Pass::new(model, batch, plan), self.requests.iter().collect());
+            let dx = Backward { pass, requests, results, gradients }.layer(own, dy, layer == 0)?;
+            Ok((dx, self.means(&results.take(self.reads[layer])?)?))
+        };
 
-            let slopes: Vec<f32> = results.take(self.reads[layer])?.flatten_all()?.to_vec1()?;
-            for (coordinate, of_copy) in pack.coordinates.clone().zip(slopes.chunks(self.positions() * width)) {
-                let row = &mut jacobian[coordinate * width..][..width];
-                for slope in of_copy.chunks(width) {
-                    row.iter_mut().zip(slope).for_each(|(mean, term)| *mean += term / self.positions() as f32);
-                }
+        let (width, count) = (batch.architecture.width, packs.len());
+        for (packs, first) in packs.chunks_mut(self.side_by_side).zip((0..).step_by(self.side_by_side)) {
+            let below = each(backend, packs.len(), |index| descend_one(first + index, &packs[index].gradient))?;
+            for (pack, (gradient, means)) in packs.iter_mut().zip(below) {
+                let rows = &mut jacobian[pack.coordinates.start * width..pack.coordinates.end * width];
+                rows.copy_from_slice(&means[..rows.len()]);
+                pack.gradient = gradient;
             }
-            report((index + 1) as f64 / count as f64)?;
+            report((first + packs.len()) as f64 / count as f64)?;
         }
         Ok(())
+    }
+
+    /// Each copy's mean gradient over its positions, one after another, from `[copy · position, width]`.
+    fn means(&self, gradients: &Tensor) -> Result<Vec<f32>> {
+        let width = gradients.dim(1)?;
+        let mut means = vec![0.0; self.count * width];
+        for (own, of_copy) in means.chunks_mut(width).zip(to_host(gradients)?.chunks(self.positions() * width)) {
+            for slope in of_copy.chunks(width) {
+                own.iter_mut().zip(slope).for_each(|(mean, term)| *mean += term / self.positions() as f32);
+            }
+        }
+        Ok(means)
     }
 }
 
@@ -137,10 +154,11 @@ impl Model {
         require!(batch.closures(run)?.is_empty(), "no Jacobian is taken through a function");
         let positions = length - first;
 
-        // Half of the room is for one pack's backward pass, and half for the gradients of all that go together.
+        // Half of the room is for the backward passes that run at once, and half for the gradients of all that go together.
         let fitting = self.budget.backward_rows(layers) / 2;
         let rows = if self.is_on_gpu() { fitting } else { fitting.min(CPU_ROWS) };
-        let copies = Copies::new(&mut batch, run, first, (rows / positions).clamp(1, width))?;
+        let side_by_side = (fitting / rows.max(width).max(positions)).clamp(1, 2 * rayon::current_num_threads());
+        let copies = Copies::new(&mut batch, run, first, (rows / positions).clamp(1, width), side_by_side)?;
         let plan = Plan::new(&batch, [(Site::Resid(layers), &copies.rows[..])]);
         let of_pack = GRADIENTS_HELD * plan.widest() * width * size_of::<f32>();
         let together = (self.budget.room() / 2 / of_pack).clamp(1, width.div_ceil(copies.count));

@@ -291,6 +291,17 @@ impl Backend for Cpu {
         })?
     }
 
+    fn scale(&self, x: &Tensor, row: &Tensor) -> Result<Tensor> {
+        with_numbers([row], |[factors]| {
+            let fill = inlined!(|_: usize, [x]: [&[f32]; 1], out: &mut [f32]| {
+                for ((out, x), factor) in out.iter_mut().zip(x).zip(factors) {
+                    *out = x * factor;
+                }
+            });
+            map_runs([x], factors.len(), fill)
+        })?
+    }
+
     fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor> {
         let bias = norm.bias.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
         with_numbers([&norm.weight], |[weight]| {
