@@ -40,15 +40,30 @@ def steering(oracle: Oracle, result: Json) -> dict[Point, Edit]:
     return {("resid", layer): edit for layer in steered["layers"]}
 
 
+def shortfalls(oracle: Oracle, prompt: list[int], written: list[int], edits: dict[Point, Edit]) -> Gaps:
+    """How far each written token lies under the likeliest, given those before it.
+
+    In bf16 a near tie may fall the other way, and the texts then part for good. So this is what is compared there.
+    """
+    rows = oracle.logprobs([*prompt, *written[:-1]], edits, last=len(written))
+    for row, token in zip(rows, written, strict=True):
+        yield "logprob", (row.max() - row[token]).item()
+
+
 def generate(oracle: Oracle, result: Json) -> Gaps:
     """Needs a temperature of 0. A conversation may end at the end of its turn, before transformers would stop."""
     sides = [(oracle, steering(oracle, result), result["outputs"]), (oracle.frozen(), {}, result.get("frozen", []))]
     for side, edits, outputs in sides:
         for output in outputs:
-            expected = side.generate(side.ids(output["prompt"]), result["settings"]["tokens"], edits)
+            prompt, written = side.ids(output["prompt"]), output["token_ids"]
+            if result["run"]["dtype"] == "bf16":
+                yield from shortfalls(side, prompt, written, edits)
+                yield "wrong", float(not output["ended"] and len(written) != result["settings"]["tokens"])
+                continue
+            expected = side.generate(prompt, result["settings"]["tokens"], edits)
             if oracle.prompting.chat and output["ended"]:
-                expected = expected[: len(output["token_ids"])]
-            yield "text", float(expected != output["token_ids"])
+                expected = expected[: len(written)]
+            yield "text", float(expected != written)
 
 
 def words(text: str) -> list[str]:
@@ -70,10 +85,12 @@ def answer(oracle: Oracle, result: Json) -> Gaps:
     for side, own in sides:
         for item in own["items"]:
             prompt = item["prompt"] if oracle.prompting.chat else item["prompt"].removesuffix(" ")
-            written = side.generate(
-                side.ids_before(prompt, "a" * side.framed(prompt).endswith("\n")), result.get("tokens", 16), {}
-            )
-            yield "text", float(written[: len(item["token_ids"])] != item["token_ids"])
+            ids, written = side.ids_before(prompt, "a" * side.framed(prompt).endswith("\n")), item["token_ids"]
+            if result["run"]["dtype"] == "bf16":
+                yield from shortfalls(side, ids, written, {})
+            else:
+                written = side.generate(ids, result.get("tokens", 16), {})
+                yield "text", float(written[: len(item["token_ids"])] != item["token_ids"])
             if result.get("matching", "squad") != "squad":
                 continue
             text = side.tokenizer.decode(written).split("\n")[0]
