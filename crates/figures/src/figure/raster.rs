@@ -37,18 +37,21 @@ impl Canvas {
         self.shapes.iter().try_for_each(|shape| raster.shape(shape))?;
         drop(raster);
 
-        let mut pixels = Vec::with_capacity(3 * width * height);
-        for (upper, lower) in large.chunks(12 * width).map(|rows| rows.split_at(6 * width)) {
-            for (a, b) in upper.chunks_exact(6).zip(lower.chunks_exact(6)) {
-                pixels.extend(
-                    [0, 1, 2].map(|c| ([a[c], a[c + 3], b[c], b[c + 3]].map(u16::from).iter().sum::<u16>() / 4) as u8),
-                );
+        let mut pixels = vec![0; 3 * width * height];
+        for (row, two_rows) in pixels.chunks_mut(3 * width).zip(large.chunks(12 * width)) {
+            let (upper, lower) = two_rows.split_at(6 * width);
+            for ((pixel, a), b) in row.chunks_exact_mut(3).zip(upper.chunks_exact(6)).zip(lower.chunks_exact(6)) {
+                for c in 0..3 {
+                    pixel[c] =
+                        ((u16::from(a[c]) + u16::from(a[c + 3]) + u16::from(b[c]) + u16::from(b[c + 3])) / 4) as u8;
+                }
             }
         }
         let mut file = Vec::new();
         let mut encoder = png::Encoder::new(&mut file, width as u32, height as u32);
         encoder.set_color(png::ColorType::Rgb);
-        encoder.set_compression(png::Compression::Default);
+        encoder.set_compression(png::Compression::Fast);
+        encoder.set_adaptive_filter(png::AdaptiveFilterType::Adaptive);
         encoder.write_header().and_then(|mut writer| writer.write_image_data(&pixels)).map_err(failed)?;
         Ok(file)
     }
