@@ -18,7 +18,7 @@ use super::restore::EQUAL_MARGINS;
 use crate::Result;
 use crate::checkpoint::{QkNorm, Tokenizer};
 use crate::engine::Dtype;
-use crate::engine::edges::{EdgePair, Graph, Wiring};
+use crate::engine::edges::{EdgePair, Graph, Ran, Wiring};
 use crate::error::{require, setting};
 use crate::experiments::pairs::{Evidence, PairVerdict, TokenizedPairs, Yardstick};
 use crate::stats::{Resamples, mean};
@@ -160,12 +160,6 @@ fn check_pairs(pairs: &TokenizedPairs, tokenizer: &Tokenizer) -> Result<()> {
 pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Result<(Outcome, Vec<u8>)> {
     subject.accept(settings, "steps edges no_curve metric seed")?;
     check_pairs(given, subject.tokenizer())?;
-    let evidence = given.measure(subject, settings.metric)?;
-    require!(
-        mean(evidence.changes()).abs() >= f64::from(EQUAL_MARGINS),
-        "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and {}",
-        setting("answer_space")
-    );
     let graph = Graph::new(subject.shape(), subject.edited_streams())?;
     let wiring = Wiring::new(subject.model, &graph, subject.adapter())?;
     let pairs = given.pairs().into_iter();
@@ -178,7 +172,13 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
         .collect();
 
     let total_edges = graph.edge_count();
-    let scores = mean_scores(subject, &wiring, &pairs, settings.steps, total_edges)?;
+    let Scored { scores, unpatched, corrupt } = score_edges(subject, &wiring, &pairs, settings.steps, total_edges)?;
+    let evidence = given.evidence(settings.metric, unpatched.into_iter().map(|both| both.map(f64::from)));
+    require!(
+        mean(evidence.changes()).abs() >= f64::from(EQUAL_MARGINS),
+        "the clean and corrupt margins are equal on average, so no faithfulness is defined; check the answers and {}",
+        setting("answer_space")
+    );
     let mut ranked: Vec<usize> = (0..total_edges).collect();
     ranked.sort_by(|&a, &b| scores[b].abs().total_cmp(&scores[a].abs()));
 
@@ -186,7 +186,7 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
     let of_curve = percents.iter().map(|percent| (percent / 100.0 * total_edges as f64).round() as usize);
     let sizes: Vec<usize> = of_curve.chain(settings.edges.map(|edges| edges.min(total_edges))).collect();
     let circuits: Vec<Vec<usize>> = sizes.iter().map(|&size| graph.pruned(&ranked[..size])).collect();
-    let margins = run_circuits(subject, &wiring, &pairs, &circuits)?;
+    let margins = run_circuits(subject, &wiring, &pairs, corrupt, &circuits)?;
 
     let resamples = Resamples::new(pairs.len(), settings.measuring.common.seed);
     let tested = |index: usize| {
@@ -227,22 +227,34 @@ pub fn run(subject: &Subject, given: &TokenizedPairs, settings: &Settings) -> Re
     Ok((outcome, mib::file(subject.shape(), &graph, &scores, &circuits[chosen])))
 }
 
-/// Each edge's attribution score, as a mean over the pairs.
-fn mean_scores(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: usize, edges: usize) -> Result<Vec<f64>> {
+struct Scored {
+    /// Each edge's attribution score, as a mean over the pairs.
+    scores: Vec<f64>,
+    /// Each pair's margins, `[clean, corrupt]`.
+    unpatched: Vec<[f32; 2]>,
+    /// The corrupt run, if the pairs all went through together. The circuits then need not repeat it.
+    corrupt: Option<Ran>,
+}
+
+fn score_edges(subject: &Subject, wiring: &Wiring, pairs: &[EdgePair], steps: usize, edges: usize) -> Result<Scored> {
     const TASK: &str = "Scoring edges";
     subject.progress.begin(TASK);
-    let (mut done, mut sums) = subject.recall(TASK).unwrap_or((0, vec![0.0; edges]));
+    let (mut unpatched, mut sums) = subject.recall(TASK).unwrap_or((Vec::new(), vec![0.0; edges]));
+    let mut corrupt = None;
     let mut saved_at = Instant::now();
-    while done < pairs.len() {
+    while unpatched.len() < pairs.len() {
+        let done = unpatched.len();
         let size = wiring.group_size(&pairs[done..], steps.max(1));
-        wiring.add_scores(&pairs[done..][..size], steps, &mut sums, &progress_of(subject, done, size, pairs.len()))?;
-        done += size;
-        if done == pairs.len() || saved_at.elapsed() > SAVE_EVERY {
-            subject.remember(TASK, &(done, &sums))?;
+        let report = progress_of(subject, done, size, pairs.len());
+        let found = wiring.add_scores(&pairs[done..][..size], steps, &mut sums, &report)?;
+        unpatched.extend(found.metrics);
+        corrupt = (size == pairs.len()).then_some(found.corrupt);
+        if unpatched.len() == pairs.len() || saved_at.elapsed() > SAVE_EVERY {
+            subject.remember(TASK, &(&unpatched, &sums))?;
             saved_at = Instant::now();
         }
     }
-    Ok(sums.into_iter().map(|sum| sum / pairs.len() as f64).collect())
+    Ok(Scored { scores: sums.into_iter().map(|sum| sum / pairs.len() as f64).collect(), unpatched, corrupt })
 }
 
 /// Runs each circuit on each pair, and returns the margins `[circuit][pair]`.
@@ -250,6 +262,7 @@ fn run_circuits(
     subject: &Subject,
     wiring: &Wiring,
     pairs: &[EdgePair],
+    mut corrupt: Option<Ran>,
     circuits: &[Vec<usize>],
 ) -> Result<Vec<Vec<f32>>> {
     subject.progress.begin("Running circuits");
@@ -258,7 +271,9 @@ fn run_circuits(
         let done = margins[0].len();
         let of_group = subject.once(&format!("Running circuits from {done}"), || {
             let size = wiring.group_size(&pairs[done..], 1);
-            wiring.run_circuits(&pairs[done..][..size], circuits, &progress_of(subject, done, size, pairs.len()))
+            let corrupt = corrupt.take().filter(|_| size == pairs.len());
+            let report = progress_of(subject, done, size, pairs.len());
+            wiring.run_circuits(&pairs[done..][..size], corrupt, circuits, &report)
         })?;
         margins.iter_mut().zip(of_group).for_each(|(all, own)| all.extend(own));
     }

@@ -257,7 +257,7 @@ impl TokenizedPairs {
     }
 
     /// Attaches `margins`, which has `[clean, corrupt]` for each pair that is kept, to the pairs.
-    fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
+    pub(crate) fn evidence(&self, metric: MarginKind, margins: impl IntoIterator<Item = [f64; 2]>) -> Evidence {
         let measured = |((row, contrast), [clean_margin, corrupt_margin]): ((usize, &Contrast), [f64; 2])| Measured {
             pair: contrast.pair.clone(),
             row,

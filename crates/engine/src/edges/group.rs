@@ -45,6 +45,8 @@ pub(super) struct Sight<'a> {
     /// The layout that attention runs on: the common rows, followed by the runs' own.
     whole: Attention,
     common_inputs: Option<&'a Inputs>,
+    /// The rows that go on from the heads to the block's output. After the last block only a pair's last row is read.
+    pub passing: Vec<u32>,
 }
 
 /// The activations of one mixer's forward pass.
@@ -54,7 +56,7 @@ pub(super) struct Mixed {
     pub heads: Tensor,
 }
 
-/// The activations of one block's forward pass.
+/// The activations of one block's forward pass. The tensors have zeros for the rows that are not [`Sight::passing`].
 pub(super) struct Step {
     pub mixed: Mixed,
     pub finished: Finished,
@@ -72,6 +74,16 @@ impl Tree {
     }
 }
 
+impl Sight<'_> {
+    /// Spreads some tensors from the passing rows to all the runs' rows, with zeros between.
+    pub fn at_all_rows(&self, mut tensors: [Tensor; 3]) -> Result<[Tensor; 3]> {
+        for tensor in &mut tensors {
+            *tensor = self.backend.select_back(tensor, &self.passing, self.own.layout.positions.len())?;
+        }
+        Ok(tensors)
+    }
+}
+
 /// A hook for a block's sites that leaves every activation as it is.
 pub(super) fn unedited(_: SiteKind, value: Tensor) -> Result<Tensor> {
     Ok(value)
@@ -80,6 +92,10 @@ pub(super) fn unedited(_: SiteKind, value: Tensor) -> Result<Tensor> {
 impl<'a> Group<'a> {
     /// Embeds the pairs, and runs their common rows through the model.
     pub fn new(wiring: &'a Wiring<'a>, pairs: &'a [EdgePair<'a>]) -> Result<Self> {
+        for tokens in pairs.iter().flat_map(|pair| [pair.clean, pair.corrupt]) {
+            // A batch refuses what the model cannot read, such as a prompt that is longer than its context.
+            wiring.model.batch().prompt(tokens)?;
+        }
         let embed = |side: fn(&EdgePair<'a>) -> &'a [u32]| {
             let tokens = pairs.iter().flat_map(|pair| side(pair).iter().zip(0..).skip(pair.start()));
             wiring.in_f32(
@@ -142,6 +158,7 @@ impl<'a> Group<'a> {
             own: Attention::of(shape, layer, own, None, budget.scratch),
             whole: Attention::new(shape, layer, Layout::new(positions, parents, queries), budget.scratch),
             common_inputs: self.common_inputs.get(layer),
+            passing: (0..rows as u32).collect(),
         }
     }
 
@@ -150,7 +167,8 @@ impl<'a> Group<'a> {
         for (span, &stem) in (0..runs).flat_map(|_| self.spans.iter().zip(&self.stems)) {
             span.clone().fold(stem, |parent, position| tree.push(position, parent));
         }
-        self.sight_of(layer, tree, self.common.positions.len())
+        let sight = self.sight_of(layer, tree, self.common.positions.len());
+        if layer + 1 == self.wiring.shape.layers { Sight { passing: self.last_rows(runs), ..sight } } else { sight }
     }
 
     /// The number of rows in one run.
@@ -176,8 +194,10 @@ impl<'a> Group<'a> {
     fn step_from(&self, block: &Block, sight: &Sight, x: &Tensor, raw: Inputs) -> Result<Step> {
         let backend = sight.backend;
         let mixed = self.mix(&block.mixer, sight, raw)?;
-        let mut mlp = x.clone();
-        let mut mlp_stream = x.clone();
+        let passing = backend.select(x, &sight.passing)?;
+        let heads = backend.select(&mixed.heads, &sight.passing)?;
+        let mut mlp = passing.clone();
+        let mut mlp_stream = passing.clone();
         let mut note = |kind: SiteKind, value: Tensor| {
             match kind {
                 SiteKind::Mid => mlp_stream = value.clone(),
@@ -186,7 +206,8 @@ impl<'a> Group<'a> {
             }
             Ok(value)
         };
-        let (output, finished) = block.finish(backend, x, mixed.heads.clone(), &mut note)?;
+        let (output, finished) = block.finish(backend, &passing, heads, &mut note)?;
+        let [mlp, mlp_stream, output] = sight.at_all_rows([mlp, mlp_stream, output])?;
         Ok(Step { mixed, finished, mlp, mlp_stream, output })
     }
 
@@ -220,8 +241,7 @@ impl<'a> Group<'a> {
         })
     }
 
-    /// Runs from the f32 embeddings of some runs to layer N. Returns the residual stream there, and what each source
-    /// wrote in the first run. `keep` is given each block's input and activations.
+    /// Runs from the f32 embeddings of some runs to layer N. `keep` is given each block's input and activations.
     pub fn forward(&self, embedded: &Tensor, mut keep: impl FnMut(Tensor, Step) -> Result<()>) -> Result<Ran> {
         let wiring = self.wiring;
         let runs = embedded.dim(0)? / self.rows();
@@ -229,6 +249,7 @@ impl<'a> Group<'a> {
         let of_first = |x: &Tensor| wiring.in_f32(&wiring.model.division.holding(x).select(x, &first_run)?);
 
         let mut writes = Writes::default();
+        let mut block_inputs = Vec::new();
         let mut adapter_inputs = HashMap::new();
         writes.insert(Source::Input, of_first(embedded)?);
         let mut x = wiring.as_activation(embedded)?;
@@ -252,13 +273,14 @@ impl<'a> Group<'a> {
                 writes.insert(Source::Head { block: layer, head }, wiring.head_of(&heads, layer, head)?);
             }
             writes.insert(Source::Mlp { block: layer }, of_first(&step.mlp)?);
+            block_inputs.push([backend.select(&x, &first_run)?, backend.select(&step.mlp_stream, &first_run)?]);
             let input = std::mem::replace(&mut x, step.output.clone());
             keep(input, step)?;
         }
-        Ok(Ran { top: x, writes, adapter_inputs })
+        Ok(Ran { top: x, writes, block_inputs, adapter_inputs })
     }
 
-    /// Each pair's metric, from one run's residual stream at layer N.
+    /// Each pair's metric, in the first run of a residual stream at layer N.
     pub fn metrics(&self, top: &Tensor) -> Result<Vec<f32>> {
         let model = self.wiring.model;
         let mut values = Vec::new();
@@ -269,10 +291,24 @@ impl<'a> Group<'a> {
     }
 }
 
-/// The output of [`Group::forward`].
-pub(super) struct Ran {
-    pub top: Tensor,
-    pub writes: Writes,
+/// What the forward pass of some runs of a group leaves.
+pub struct Ran {
+    /// The residual stream at layer N.
+    pub(super) top: Tensor,
+    /// What each source wrote in the first run.
+    pub(super) writes: Writes,
+    /// For each block, the residual streams that its mixer and its MLP read in the first run.
+    pub(super) block_inputs: Vec<[Tensor; 2]>,
     /// The adapter's input at each layer where it acts, in f32.
-    pub adapter_inputs: HashMap<usize, Tensor>,
+    pub(super) adapter_inputs: HashMap<usize, Tensor>,
+}
+
+impl Ran {
+    /// The first run alone, which has this many rows.
+    pub(super) fn first_run(mut self, rows: usize) -> Result<Self> {
+        for stream in self.adapter_inputs.values_mut().chain([&mut self.top]) {
+            *stream = stream.narrow(0, 0, rows)?;
+        }
+        Ok(self)
+    }
 }

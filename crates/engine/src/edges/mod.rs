@@ -11,6 +11,8 @@ mod score;
 mod writes;
 
 pub use graph::{Destination, Graph, Input, Source, Use};
+pub use group::Ran;
+pub use score::Unpatched;
 
 use candle_core::{D, DType, Tensor};
 
@@ -78,12 +80,11 @@ impl<'a> Wiring<'a> {
         let queries = most(&|layer| Site::Head(layer).width(&self.shape).max(Site::Q(layer).width(&self.shape)));
         // A common row is in each block as projected, and on the tape as it is before and after its norms.
         let of_common_row = 9 * layers * queries + 8 * queries + 4 * self.shape.mlp.width;
-        let two_runs_writes = 2 * layers * (queries + 2 * width);
+        let two_runs = 2 * layers * (queries + 3 * width);
         let one_blocks_inputs = 3 * (3 * heads + 1) * width;
         let one_slab = 2 * writes::SLAB * width;
         let common_rows: usize = pairs.iter().map(EdgePair::start).sum();
-        let numbers =
-            common_rows * of_common_row + differing_rows(pairs) * (two_runs_writes + one_blocks_inputs + one_slab);
+        let numbers = common_rows * of_common_row + differing_rows(pairs) * (two_runs + one_blocks_inputs + one_slab);
         numbers * size_of::<f32>()
     }
 

@@ -20,17 +20,10 @@ use crate::checkpoint::QkNorm;
 use crate::linear::{Linear, normed};
 use crate::mixer::Inputs;
 
-/// The corrupt run.
-struct Baseline {
-    ran: Ran,
-    /// For each block, the residual streams that its attention and its MLP read.
-    inputs: Vec<[Tensor; 2]>,
-}
-
 /// The state of one circuit's forward pass.
 struct Rewired<'a> {
     group: &'a Group<'a>,
-    corrupt: &'a Baseline,
+    corrupt: &'a Ran,
     /// The circuit's edges, in rising order.
     edges: &'a [usize],
     /// The sources of the circuit's edges.
@@ -40,21 +33,18 @@ struct Rewired<'a> {
 }
 
 impl Wiring<'_> {
-    /// Runs each circuit, a list of edges in rising order, and returns the metric as `[circuit][pair]`.
+    /// Runs each circuit, a list of edges in rising order, and returns the metric as `[circuit][pair]`. `corrupt` is
+    /// the corrupt run that [`Wiring::add_scores`] gave for these very pairs, if it is still at hand.
     pub fn run_circuits(
         &self,
         pairs: &[EdgePair],
+        corrupt: Option<Ran>,
         circuits: &[Vec<usize>],
         report: &dyn Fn(f64) -> Result<()>,
     ) -> Result<Vec<Vec<f32>>> {
         self.budget.kept_blocks(differing_rows(pairs), 0, self.held_bytes(pairs))?;
         let group = Group::new(self, pairs)?;
-        let mut inputs = Vec::new();
-        let ran = group.forward(&group.corrupt, |input, step| {
-            inputs.push([input, step.mlp_stream]);
-            report(0.0)
-        })?;
-        let corrupt = Baseline { ran, inputs };
+        let corrupt = corrupt.map_or_else(|| group.forward(&group.corrupt, |_, _| report(0.0)), Ok)?;
 
         let mut metrics = Vec::new();
         for (index, edges) in circuits.iter().enumerate() {
@@ -80,11 +70,11 @@ impl Rewired<'_> {
             report((layer + 1) as f64 / layers as f64)?;
         }
         self.adapter(layers)?;
-        self.group.metrics(&self.input(Destination::Logits, &self.corrupt.ran.top)?)
+        self.group.metrics(&self.input(Destination::Logits, &self.corrupt.top)?)
     }
 
     fn wrote(&mut self, source: Source, write: &Tensor) -> Result<()> {
-        let change = (self.group.wiring.in_f32(write)? - self.corrupt.ran.writes.of(source)?)?;
+        let change = (self.group.wiring.in_f32(write)? - self.corrupt.writes.of(source)?)?;
         self.changes.insert(source, change);
         Ok(())
     }
@@ -92,7 +82,7 @@ impl Rewired<'_> {
     fn adapter(&mut self, layer: usize) -> Result<()> {
         let wiring = self.group.wiring;
         let (Some((adapter, which)), Some(corrupt)) =
-            (wiring.adapter_at(layer), self.corrupt.ran.adapter_inputs.get(&layer))
+            (wiring.adapter_at(layer), self.corrupt.adapter_inputs.get(&layer))
         else {
             return Ok(());
         };
@@ -115,7 +105,7 @@ impl Rewired<'_> {
         let heads: Vec<usize> = if share_a_norm { all.clone().collect() } else { read.clone() };
         let of_input = |input| heads.iter().map(move |&head| Destination::Head { block: layer, head, input });
         let destinations: Vec<Destination> = Input::ALL.into_iter().flat_map(of_input).collect();
-        let inputs = self.inputs(&destinations, &self.corrupt.inputs[layer][0])?;
+        let inputs = self.inputs(&destinations, &self.corrupt.block_inputs[layer][0])?;
 
         // Each head's slice of a projection reads its own input. The heads that are not computed get zeros.
         let raw = Inputs::from_fn(&block.mixer, |projection, Linear { weight, bias, .. }| {
@@ -145,7 +135,7 @@ impl Rewired<'_> {
         if !self.read.contains(&source) {
             return Ok(());
         }
-        let input = self.input(Destination::Mlp { block: layer }, &self.corrupt.inputs[layer][1])?;
+        let input = self.input(Destination::Mlp { block: layer }, &self.corrupt.block_inputs[layer][1])?;
         let backend = self.group.wiring.model.backend_at(layer);
         let (output, _) = block.feed(backend, &input, &mut unedited)?;
         self.wrote(source, &normed(backend, &block.after_mlp, &output)?)

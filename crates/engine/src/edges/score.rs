@@ -9,10 +9,11 @@
 
 use candle_core::{DType, Tensor};
 
-use super::group::{Group, Step, unedited};
+use super::group::{Group, Ran, Step, unedited};
 use super::writes::{SLAB, Writes};
 use super::{Destination, EdgePair, Input, Wiring, differing_rows};
 use crate::backend::{Weight, each, to_host};
+use crate::block::Halfway;
 use crate::error::failure;
 use crate::linear::normed_back;
 use crate::{Gradients, Result};
@@ -27,6 +28,13 @@ struct Scorer<'a> {
     sums: &'a mut [f64],
 }
 
+/// What scoring a group of pairs finds on its way.
+pub struct Unpatched {
+    /// Each pair's metric, `[clean, corrupt]`.
+    pub metrics: Vec<[f32; 2]>,
+    pub corrupt: Ran,
+}
+
 impl Wiring<'_> {
     /// Adds the pairs' scores to each edge's sum. `report` is told the share of the work that is done.
     pub fn add_scores(
@@ -35,7 +43,7 @@ impl Wiring<'_> {
         steps: usize,
         sums: &mut [f64],
         report: &dyn Fn(f64) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Unpatched> {
         let layers = self.shape.layers;
         let runs = steps.max(1);
         let kept = self.budget.kept_blocks(runs * differing_rows(pairs), layers, self.held_bytes(pairs))?;
@@ -49,23 +57,27 @@ impl Wiring<'_> {
             let point = |step: usize| &group.corrupt + (&change * (step as f64 / steps as f64))?;
             (Tensor::cat(&(0..steps).map(point).collect::<Result<Vec<_>, _>>()?, 0)?, &group.clean)
         };
-        let other = group.forward(other, |_, _| report(0.0))?.writes;
+        let other = group.forward(other, |_, _| report(0.0))?;
         let mut tape: Vec<(Tensor, Option<Step>)> = Vec::new();
         let ran = group.forward(&points, |input, step| {
             tape.push((input, (tape.len() + kept >= layers).then_some(step)));
             report(0.4 * tape.len() as f64 / layers as f64)
         })?;
-        let differences = if steps == 0 { ran.writes.less(&other)? } else { other.less(&ran.writes)? };
+        let (top, adapter_inputs) = (ran.top.clone(), ran.adapter_inputs.clone());
+        let (clean, corrupt) = if steps == 0 { (ran, other) } else { (other, ran.first_run(group.rows())?) };
+        let metrics =
+            group.metrics(&clean.top)?.into_iter().zip(group.metrics(&corrupt.top)?).map(Into::into).collect();
 
-        let mut scorer = Scorer { group: &group, runs, differences, sums };
-        let mut dx = scorer.logits(&ran.top)?;
-        dx = scorer.adapter(layers, ran.adapter_inputs.get(&layers), dx)?;
+        let mut scorer = Scorer { group: &group, runs, differences: clean.writes.less(&corrupt.writes)?, sums };
+        let mut dx = scorer.logits(&top)?;
+        dx = scorer.adapter(layers, adapter_inputs.get(&layers), dx)?;
         for (layer, (input, step)) in tape.into_iter().enumerate().rev() {
             dx = scorer.block(layer, &input, step, &self.model.backend_at(layer).receive(&dx)?)?;
-            dx = scorer.adapter(layer, ran.adapter_inputs.get(&layer), dx)?;
+            dx = scorer.adapter(layer, adapter_inputs.get(&layer), dx)?;
             report(1.0 - 0.6 * layer as f64 / layers as f64)?;
         }
-        self.model.check_files()
+        self.model.check_files()?;
+        Ok(Unpatched { metrics, corrupt })
     }
 }
 
@@ -105,8 +117,10 @@ impl Scorer<'_> {
         let sight = group.sight(layer, self.runs);
         let Step { mixed, finished, .. } = kept.map_or_else(|| group.step(&block, &sight, x), Ok)?;
 
-        let halfway = block.finish_back(backend, finished, dy, &mut unedited, frozen)?;
-        let draw = group.mix_back(&block.mixer, &sight, mixed, &halfway.dheads)?;
+        let dy = backend.select(dy, &sight.passing)?;
+        let Halfway { dx, dheads, by_mlp } = block.finish_back(backend, finished, &dy, &mut unedited, frozen)?;
+        let [dx, dheads, by_mlp] = sight.at_all_rows([dx, dheads, by_mlp])?;
+        let draw = group.mix_back(&block.mixer, &sight, mixed, &dheads)?;
 
         // One input's gradient comes through its head's slices of the projections that read it, and then through the norm.
         let mut gradients = Vec::new();
@@ -124,10 +138,10 @@ impl Scorer<'_> {
                 Ok((Destination::Head { block: layer, head, input }, self.summed_over_runs(&dinput)?))
             })?);
         }
-        gradients.push((Destination::Mlp { block: layer }, self.summed_over_runs(&halfway.by_mlp)?));
+        gradients.push((Destination::Mlp { block: layer }, self.summed_over_runs(&by_mlp)?));
         self.score(&gradients)?;
 
-        backend.add(&halfway.dx, &block.project_back(backend, x, &sight.own, &draw, frozen)?)
+        backend.add(&dx, &block.project_back(backend, x, &sight.own, &draw, frozen)?)
     }
 
     /// From `[runs · rows, width]` to `[1, rows · width]`, in f32.
