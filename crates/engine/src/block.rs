@@ -11,7 +11,7 @@
 
 use candle_core::Tensor;
 
-use super::backend::{Backend, Norm};
+use super::backend::{Backend, Copying, Norm};
 use super::experts::{Experts, Routed};
 use super::layout::Attention;
 use super::linear::{Linear, Update, input_for, normed, normed_back};
@@ -76,7 +76,7 @@ pub(super) struct Halfway {
 
 impl Block {
     /// A copy whose weights are on the backend's device.
-    pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
+    pub fn load(&self, backend: &dyn Backend, dtype: Dtype, copying: Copying) -> Result<Self> {
         let mut block = self.clone();
         let Self { mixer, o_proj, feed_forward, .. } = &mut block;
         let mut linears: Vec<_> = mixer.projections.iter_mut().map(|(_, linear)| linear).chain([o_proj]).collect();
@@ -85,7 +85,7 @@ impl Block {
             FeedForward::Sparse(experts) => linears.extend(experts.linears()),
         }
         for linear in linears {
-            linear.weight = linear.weight.load(backend, dtype)?;
+            linear.weight = linear.weight.load(backend, dtype, copying)?;
         }
         Ok(block)
     }

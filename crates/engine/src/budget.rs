@@ -158,7 +158,7 @@ impl WeightBytes {
         Some(Self { block: block * number, head: shape.vocabulary * shape.width * number })
     }
 
-    /// The bytes in upload when no weights are resident: a block as stored and as used, and a slab of the output head.
+    /// The bytes in upload when no weights are resident: a block in use, the next one, and a slab of the output head.
     fn in_transit(&self) -> usize {
         2 * self.block + self.head.min(HEAD_SLAB)
     }

@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use ndarray::Array2;
 
+use super::backend::download;
 use super::{Model, Results};
 use crate::{Error, Result};
 
@@ -23,7 +24,7 @@ impl Model {
         // Every product is started before the host waits for the first.
         let grams = sets.iter().map(|rows| backend.gram(&x, rows, train)).collect::<Result<Vec<_>>>()?;
         let to_host = |gram: Tensor| {
-            let numbers: Vec<f64> = gram.flatten_all()?.to_vec1()?;
+            let numbers: Vec<f64> = download(&gram)?;
             self.require_finite(numbers.iter().fold(true, |all, x| all & x.is_finite()))?;
             Array2::from_shape_vec(gram.dims2()?, numbers).map_err(Error::failure)
         };

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::backend::{Backend, Weight};
+use super::backend::{Backend, Copying, Weight};
 use super::block::Block;
 use super::budget::Budget;
 use super::division::Division;
@@ -245,11 +245,15 @@ impl Model {
     pub(super) fn block(&self, layer: usize) -> Result<Cow<'_, Block>> {
         let stored = self.architecture.schedule[layer];
         let mapped = &self.weights.blocks[stored];
-        let load = || mapped.load(self.backend_at(layer), self.dtype());
+        let backend = self.backend_at(layer);
+        let load = |copying| mapped.load(backend, self.dtype(), copying);
         let mut block = match self.budget.resident_blocks[stored] {
             _ if self.runtime.kernels == KernelSet::Cpu => Cow::Borrowed(mapped),
-            false => Cow::Owned(load()?),
-            true => Cow::Borrowed(loaded_once(&self.resident[stored], load)?),
+            false => {
+                backend.wait_for_room()?;
+                Cow::Owned(load(Copying::Ahead)?)
+            }
+            true => Cow::Borrowed(loaded_once(&self.resident[stored], || load(Copying::InTurn))?),
         };
         if self.architecture.ends_a_pass(layer) {
             block.to_mut().after_block = Some(self.weights.final_norm.clone());
@@ -277,7 +281,11 @@ impl Model {
     pub(super) fn head(&self) -> Result<&Weight> {
         loaded_once(&self.head, || {
             let mapped = &self.weights.head;
-            if self.budget.resident_head { mapped.load(self.top_backend(), self.dtype()) } else { Ok(mapped.clone()) }
+            if self.budget.resident_head {
+                mapped.load(self.top_backend(), self.dtype(), Copying::InTurn)
+            } else {
+                Ok(mapped.clone())
+            }
         })
     }
 
@@ -303,7 +311,7 @@ impl Model {
     }
 }
 
-fn loaded_once<T>(slot: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+pub(super) fn loaded_once<T>(slot: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
     match slot.get() {
         Some(loaded) => Ok(loaded),
         None => load().map(|loaded| slot.get_or_init(|| loaded)),

@@ -15,7 +15,7 @@ mod recurred;
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, WithDType};
 use candle_nn::ops::sigmoid;
 use rayon::prelude::*;
 
@@ -44,6 +44,16 @@ pub(crate) trait Backend: Send + Sync {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Ok(Tensor::from_raw_buffer(bytes, dtype, shape, self.device())?)
+    }
+
+    /// As [`Backend::upload`], but a GPU makes the copy while it is still busy with the work that came before.
+    fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.upload(bytes, dtype, shape)
+    }
+
+    /// Must come before each block that is uploaded ahead. It waits until the device holds only one other such block.
+    fn wait_for_room(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Whether a tensor is in this device's memory.
@@ -247,7 +257,7 @@ pub(crate) trait Backend: Send + Sync {
         let minus_one = Tensor::full(-1f32, targets.shape(), logits.device())?.contiguous()?;
         Ok(CrossEntropy {
             losses: to_host(&logprobs.gather(&targets, 1)?.neg()?)?,
-            tops: logprobs.argmax(1)?.to_vec1()?,
+            tops: download(&logprobs.argmax(1)?)?,
             dlogits: logprobs.exp()?.scatter_add(&targets, &minus_one, 1)?,
         })
     }
@@ -261,7 +271,7 @@ pub(crate) trait Backend: Send + Sync {
         for tensor in tensors {
             total = (total + tensor.to_dtype(DType::F64)?.sqr()?.sum_all()?)?;
         }
-        Ok(total.to_scalar()?)
+        Ok(download(&total)?[0])
     }
 
     /// One step of AdamW on one f32 tensor: updates its moments, and gives its new value.
@@ -315,6 +325,13 @@ pub(crate) enum Weight {
     Loaded(Tensor),
 }
 
+/// When a weight goes to the device: after the work that has been asked for, or [beside it](Backend::upload_ahead).
+#[derive(Clone, Copy)]
+pub(crate) enum Copying {
+    InTurn,
+    Ahead,
+}
+
 impl Weight {
     pub fn t(&self) -> Result<Self> {
         Ok(match self {
@@ -340,15 +357,15 @@ impl Weight {
 
     pub fn in_f32(&self, backend: &dyn Backend) -> Result<Tensor> {
         match self {
-            Self::Mapped(matrix) => upload(backend, matrix, DType::F32),
+            Self::Mapped(matrix) => upload(backend, matrix, DType::F32, Copying::InTurn),
             Self::Loaded(tensor) => backend.convert(&tensor.contiguous()?, DType::F32),
         }
     }
 
     /// A copy on the backend's device, for arithmetic in `dtype`.
-    pub fn load(&self, backend: &dyn Backend, dtype: Dtype) -> Result<Self> {
+    pub fn load(&self, backend: &dyn Backend, dtype: Dtype, copying: Copying) -> Result<Self> {
         Ok(match self {
-            Self::Mapped(matrix) => Self::Loaded(upload(backend, matrix, dtype.of_weights(matrix.precision))?),
+            Self::Mapped(matrix) => Self::Loaded(upload(backend, matrix, dtype.of_weights(matrix.precision), copying)?),
             loaded => loaded.clone(),
         })
     }
@@ -360,25 +377,26 @@ fn by_way_of_the_host(x: &Tensor, device: &Device) -> Result<Tensor> {
     Ok(x.contiguous()?.to_device(&Device::Cpu)?.to_device(device)?)
 }
 
-/// Copies a matrix to the device as it is stored, and converts it there.
-fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType) -> Result<Tensor> {
+/// Copies a matrix to the device as it is stored, and converts it there. FP8 goes in f32, with its scales applied.
+fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType, copying: Copying) -> Result<Tensor> {
     if matrix.transposed {
-        return Ok(upload(backend, &matrix.t(), dtype)?.t()?);
+        return Ok(upload(backend, &matrix.t(), dtype, copying)?.t()?);
     }
-    let stored = match matrix.precision {
-        Precision::Bf16 => DType::BF16,
-        Precision::F16 => DType::F16,
-        Precision::F32 => DType::F32,
-        Precision::Fp8 => return backend.convert(&upload_scaled(backend, matrix)?, dtype),
+    let send = |bytes: &[u8], stored: DType| match copying {
+        Copying::InTurn => backend.upload(bytes, stored, &[matrix.rows, matrix.columns]),
+        Copying::Ahead => backend.upload_ahead(bytes, stored, &[matrix.rows, matrix.columns]),
     };
-    backend.convert(&backend.upload(&matrix.packed(), stored, &[matrix.rows, matrix.columns])?, dtype)
-}
-
-/// Copies an FP8 matrix to the device in f32, with its scales applied.
-fn upload_scaled(backend: &dyn Backend, matrix: &Matrix) -> Result<Tensor> {
-    let mut numbers = vec![0.0; matrix.rows * matrix.columns];
-    numbers.par_chunks_mut(matrix.columns).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
-    backend.upload(bytemuck::cast_slice(&numbers), DType::F32, &[matrix.rows, matrix.columns])
+    let sent = match matrix.precision {
+        Precision::Bf16 => send(&matrix.packed(), DType::BF16),
+        Precision::F16 => send(&matrix.packed(), DType::F16),
+        Precision::F32 => send(&matrix.packed(), DType::F32),
+        Precision::Fp8 => {
+            let mut numbers = vec![0f32; matrix.rows * matrix.columns];
+            numbers.par_chunks_mut(matrix.columns).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
+            send(bytemuck::cast_slice(&numbers), DType::F32)
+        }
+    };
+    backend.convert(&sent?, dtype)
 }
 
 /// A norm over each `size` consecutive numbers: a whole row, or one head of it. Its parameters are f32.
@@ -443,7 +461,7 @@ fn pick(
     let mut picked = to_host(&picked)?.into_iter();
     let prediction =
         |(tokens, top): (&Vec<u32>, u32)| Prediction { logprobs: picked.by_ref().take(tokens.len()).collect(), top };
-    Ok(tokens.iter().zip(tops.to_vec1()?).map(prediction).collect())
+    Ok(tokens.iter().zip(download(tops)?).map(prediction).collect())
 }
 
 /// The token at which the running sum of probabilities passes `unit`, or the likeliest if rounding leaves it short.
@@ -483,5 +501,12 @@ pub(super) fn is_identity(rows: &[u32], total: usize) -> bool {
 
 /// A tensor's numbers on the host, in f32.
 pub(crate) fn to_host(x: &Tensor) -> Result<Vec<f32>> {
-    Ok(x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+    download(&x.to_dtype(DType::F32)?)
+}
+
+/// A tensor's numbers on the host, in their own type. The host waits until the device has done all its work.
+pub(crate) fn download<T: WithDType>(x: &Tensor) -> Result<Vec<T>> {
+    #[cfg(feature = "emulate-cuda")]
+    cuda::emulator::log::note("download", [x]);
+    Ok(x.flatten_all()?.to_vec1()?)
 }

@@ -10,7 +10,7 @@ use super::launch::{aligned, alike};
 use super::tables::{TILE, Tables};
 use super::{Cuda, mask_arguments};
 use crate::Result;
-use crate::backend::{Backend, Qkv};
+use crate::backend::{Backend, Qkv, download};
 use crate::error::failure;
 use crate::layout::{Attention, NONE};
 
@@ -205,7 +205,7 @@ impl Cuda {
         let out = self.empty(&[total], DType::F32)?;
         self.launch("read_weights", qkv.q.dtype(), grid, &inputs.arguments(&[In(&chosen), In(&places), Out(&out)]))?;
 
-        let weights: Vec<f32> = out.to_vec1()?;
+        let weights: Vec<f32> = download(&out)?;
         let of_query = |(&query, start): (&usize, usize)| {
             let segment = &segments[segment_of(query)];
             let heads = weights[start..].chunks(segment.keys.len()).take(attention.heads);

@@ -1,10 +1,11 @@
 //! The calls to the CUDA driver and to cuBLAS. Only a GPU can run this file.
 //!
 //! All work on a card goes to one stream, from whichever thread, so it runs in the order in which it was asked for.
+//! Only the weights of blocks that do not stay on the card come by a second stream, for which the first then waits.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::cuda::cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode, cudaDataType,
@@ -14,15 +15,18 @@ use candle_core::cuda::cudarc::driver::sys::{
     CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, cuDriverGetVersion,
 };
 use candle_core::cuda::cudarc::driver::{
-    CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, LaunchConfig, PinnedHostSlice, PushKernelArg, result,
+    CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
 };
-use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::cuda::{CudaDType, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Storage, Tensor};
+use half::{bf16, f16};
 
 use super::driver::{Argument, Driver, Gemm, Grid, Operand};
+use super::staging::Staging;
 use super::versions::{Version, toolkit_version, why_no_kernel_runs};
 use super::{Cuda, check};
 use crate::error::{failure, without_backtrace};
+use crate::model::loaded_once;
 use crate::runtime::{BF16_CAPABILITY, Gpu};
 use crate::{Result, files};
 
@@ -32,9 +36,6 @@ const PTX_WITHOUT_BF16: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels-w
 
 /// The most fields that any kernel's argument struct may have.
 const MOST_ARGUMENTS: usize = 24;
-/// The size of each of the two pinned buffers, and of the part of one that a thread fills.
-const STAGE_BYTES: usize = 32 << 20;
-const THREAD_BYTES: usize = 4 << 20;
 
 pub(crate) struct Card {
     device: Device,
@@ -44,22 +45,17 @@ pub(crate) struct Card {
     functions: Mutex<HashMap<String, CudaFunction>>,
     shared_memory: usize,
     takes_bf16: bool,
-    /// The two staging buffers for uploads. The one that is being filled comes first.
-    stages: Mutex<[Stage; 2]>,
-}
-
-/// Pinned memory, from which the card copies while the host goes on.
-struct Stage {
-    memory: PinnedHostSlice<u8>,
-    filled: usize,
-    /// An event that is recorded after the last copy from this buffer.
-    sent: CudaEvent,
+    in_turn: Staging,
+    /// The second stream, once it is needed.
+    ahead: OnceLock<Staging>,
+    /// An event that passes once the card has done all that came before the last block that was fetched ahead.
+    before_last_block: Mutex<Option<CudaEvent>>,
 }
 
 pub(crate) fn open(number: usize) -> candle_core::Result<Gpu> {
     let device = Device::new_cuda_with_stream(number)?;
     let cuda = device.as_cuda_device()?;
-    // SAFETY: with one stream, there is no order between streams for events to keep.
+    // SAFETY: the only work on a second stream is in `Card::fetch`, which orders it by an event of its own.
     unsafe { cuda.disable_event_tracking() };
     let stream = cuda.cuda_stream();
     let capability = stream.context().compute_capability().w()?;
@@ -139,14 +135,18 @@ impl Card {
         // SAFETY: the handle is alive.
         unsafe { cublasSetMathMode(*blas.handle(), in_f32) }.result().w()?;
 
-        let stage = || -> Result<Stage> {
-            // SAFETY: `upload` sends only bytes that it has written.
-            let memory = unsafe { context.alloc_pinned_with_flags(STAGE_BYTES, 0) }.w()?;
-            Ok(Stage { memory, filled: 0, sent: context.new_event(None).w()? })
-        };
-        let stages = Mutex::new([stage()?, stage()?]);
-        let (functions, shared_memory) = (Mutex::default(), gpu.shared_memory);
-        Ok(Self { device: gpu.device.clone(), stream, blas, module, functions, shared_memory, takes_bf16, stages })
+        Ok(Self {
+            device: gpu.device.clone(),
+            in_turn: Staging::new(stream.clone())?,
+            stream,
+            blas,
+            module,
+            functions: Mutex::default(),
+            shared_memory: gpu.shared_memory,
+            takes_bf16,
+            ahead: OnceLock::new(),
+            before_last_block: Mutex::default(),
+        })
     }
 
     fn function(&self, name: &str) -> Result<CudaFunction> {
@@ -159,6 +159,23 @@ impl Card {
         function.set_attribute(most_shared, self.shared_memory as i32).w()?;
         functions.insert(name.into(), function.clone());
         Ok(function)
+    }
+
+    /// Allocates and fills a tensor on the second stream, and hands it over to the first.
+    fn fetch<T: CudaDType>(&self, bytes: &[u8], shape: &[usize]) -> Result<Tensor> {
+        let ahead = loaded_once(&self.ahead, || Staging::new(self.stream.context().new_stream().w()?))?;
+        let count: usize = shape.iter().product();
+        let bytes = &bytes[..count * size_of::<T>()];
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the stream is alive.
+        let address = unsafe { result::malloc_async(ahead.stream.cu_stream(), bytes.len()) }.w()?;
+        // SAFETY: the memory is that large, and was allocated on this stream.
+        unsafe { ahead.send(bytes, address) }?;
+        self.stream.join(&ahead.stream).w()?;
+        // SAFETY: the first stream now waits for the copy, before it uses the memory or frees it.
+        let numbers = unsafe { self.stream.upgrade_device_ptr::<T>(address, count) };
+        let storage = CudaStorage::wrap_cuda_slice(numbers, self.device.as_cuda_device()?.clone());
+        Ok(Tensor::from((Storage::Cuda(storage), shape)))
     }
 
     /// Where a tensor's first number is on the card.
@@ -192,26 +209,28 @@ impl Driver for Card {
     }
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        // SAFETY: the copies below fill it, ahead of anything that can read it.
+        // SAFETY: the copy below fills it, ahead of anything that can read it.
         let tensor = unsafe { Tensor::empty(shape, dtype, &self.device) }?;
-        let mut address = self.address(&tensor)?;
-        let mut stages = self.stages.lock().unwrap_or_else(PoisonError::into_inner);
-        for chunk in bytes[..tensor.elem_count() * dtype.size_in_bytes()].chunks(STAGE_BYTES) {
-            if stages[0].filled + chunk.len() > STAGE_BYTES {
-                stages[0].sent.record(&self.stream).w()?;
-                stages.swap(0, 1);
-                stages[0].sent.synchronize().w()?;
-                stages[0].filled = 0;
-            }
-            let Stage { memory, filled, .. } = &mut stages[0];
-            let staged = &mut memory.as_mut_slice().w()?[*filled..][..chunk.len()];
-            copy_on_threads(staged, chunk);
-            // SAFETY: the chunk lies within the tensor, and `staged` is not written again until `sent` has passed.
-            unsafe { result::memcpy_htod_async(address, staged, self.stream.cu_stream()) }.w()?;
-            *filled += chunk.len().next_multiple_of(256);
-            address += chunk.len() as u64;
-        }
+        let bytes = &bytes[..tensor.elem_count() * dtype.size_in_bytes()];
+        // SAFETY: the tensor is that large, and was allocated on this stream.
+        unsafe { self.in_turn.send(bytes, self.address(&tensor)?) }?;
         Ok(tensor)
+    }
+
+    fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        match dtype {
+            _ if !self.stream.context().has_async_alloc() => self.upload(bytes, dtype, shape),
+            DType::BF16 => self.fetch::<bf16>(bytes, shape),
+            DType::F16 => self.fetch::<f16>(bytes, shape),
+            DType::F32 => self.fetch::<f32>(bytes, shape),
+            _ => self.upload(bytes, dtype, shape),
+        }
+    }
+
+    fn wait_for_room(&self) -> Result<()> {
+        let now = self.stream.record_event(None).w()?;
+        let earlier = self.before_last_block.lock().unwrap_or_else(PoisonError::into_inner).replace(now);
+        Ok(earlier.map_or(Ok(()), |event| event.synchronize()).w()?)
     }
 
     unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()> {
@@ -286,16 +305,4 @@ impl Drop for Card {
 
 fn untyped<T>(number: &T) -> *const std::ffi::c_void {
     std::ptr::from_ref(number).cast()
-}
-
-/// Copies in parallel, but not on rayon: the caller holds a lock, which a task stolen while it waited might want.
-fn copy_on_threads(to: &mut [u8], from: &[u8]) {
-    if from.len() <= THREAD_BYTES {
-        return to.copy_from_slice(from);
-    }
-    std::thread::scope(|scope| {
-        for (to, from) in to.chunks_mut(THREAD_BYTES).zip(from.chunks(THREAD_BYTES)) {
-            scope.spawn(|| to.copy_from_slice(from));
-        }
-    });
 }

@@ -26,6 +26,16 @@ pub(crate) trait Driver: Send + Sync {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor>;
 
+    /// [`Backend::upload_ahead`](crate::backend::Backend::upload_ahead).
+    fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.upload(bytes, dtype, shape)
+    }
+
+    /// [`Backend::wait_for_room`](crate::backend::Backend::wait_for_room).
+    fn wait_for_room(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// # Safety
     ///
     /// The arguments must be the fields of the kernel's struct, in order, and each tensor must be contiguous and as

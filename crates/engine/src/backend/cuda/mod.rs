@@ -14,6 +14,8 @@ mod launch;
 mod linear;
 mod one_pass;
 mod recurrence;
+#[cfg(feature = "cuda")]
+mod staging;
 mod tables;
 #[cfg(any(feature = "cuda", test))]
 mod trials;
@@ -123,6 +125,14 @@ impl Backend for Cuda {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.driver.upload(bytes, dtype, shape)
+    }
+
+    fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.driver.upload_ahead(bytes, dtype, shape)
+    }
+
+    fn wait_for_room(&self) -> Result<()> {
+        self.driver.wait_for_room()
     }
 
     fn holds(&self, x: &Tensor) -> bool {

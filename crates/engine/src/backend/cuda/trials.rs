@@ -45,6 +45,7 @@ pub(super) const TRIALS: &[Trial] = &[
     Trial { kernels: &["norm"], outputs: norms },
     Trial { kernels: &["cuBLAS"], outputs: products },
     Trial { kernels: &["split"], outputs: split_product },
+    Trial { kernels: &["the second stream"], outputs: fetching_ahead },
     Trial { kernels: &["centre"], outputs: gram },
     Trial { kernels: &["rope"], outputs: rotation },
     Trial { kernels: &["one_pass"], outputs: attention_in_one_pass },
@@ -154,6 +155,18 @@ fn products(side: &Side) -> Result<Vec<Tensor>> {
 fn split_product(side: &Side) -> Result<Vec<Tensor>> {
     let x = side.upload(&(noise(&[7, 264], 1)? / 3.0)?)?;
     Ok(vec![side.backend.linear(&x, &Weight::Loaded(side.activations(&[24, 264], 2)?))?])
+}
+
+/// Weights that are uploaded ahead, each while the one before is in use and after the one before that is freed.
+fn fetching_ahead(side: &Side) -> Result<Vec<Tensor>> {
+    let x = side.activations(&[7, 264], 1)?;
+    let product = |seed: u64| {
+        let mut bytes = Vec::new();
+        noise(&[264, 264], seed)?.to_dtype(side.dtype)?.write_bytes(&mut bytes)?;
+        side.backend.wait_for_room()?;
+        side.backend.linear(&x, &Weight::Loaded(side.backend.upload_ahead(&bytes, side.dtype, &[264, 264])?))
+    };
+    (2..6).map(product).collect()
 }
 
 fn gram(side: &Side) -> Result<Vec<Tensor>> {

@@ -7,7 +7,7 @@ use super::driver::Argument::{In, Out, Size};
 use super::driver::Grid;
 use super::launch::{WARP, aligned, alike, check_rows};
 use crate::Result;
-use crate::backend::{CrossEntropy, Divergence};
+use crate::backend::{CrossEntropy, Divergence, download};
 use crate::layout::NONE;
 
 /// The threads of a block. It mirrors `ROW_THREADS` in vocabulary.cuh.
@@ -44,7 +44,7 @@ impl Cuda {
         let mut grid = block_for_each(rows);
         grid.shared_bytes += THREADS * size_of::<f64>();
         self.launch("draw", logits.dtype(), grid, &[In(&logits), In(&units), Out(&tokens), Size(vocabulary)])?;
-        Ok(Some(tokens.to_vec1()?).filter(|tokens| !tokens.contains(&NONE)))
+        Ok(Some(download(&tokens)?).filter(|tokens| !tokens.contains(&NONE)))
     }
 
     pub(super) fn launch_cross_entropy(&self, logits: &Tensor, targets: &[u32]) -> Result<CrossEntropy> {
@@ -57,7 +57,7 @@ impl Cuda {
         let tops = self.empty(&[rows], DType::U32)?;
         let arguments = [In(&logits), In(&targets), Out(&losses), Out(&dlogits), Out(&tops), Size(vocabulary)];
         self.launch("cross_entropy", logits.dtype(), block_for_each(rows), &arguments)?;
-        Ok(CrossEntropy { losses: losses.to_vec1()?, tops: tops.to_vec1()?, dlogits })
+        Ok(CrossEntropy { losses: download(&losses)?, tops: download(&tops)?, dlogits })
     }
 
     pub(super) fn launch_divergence(&self, target: &Tensor, logits: &Tensor) -> Result<Divergence> {
@@ -68,6 +68,6 @@ impl Cuda {
         let dlogits = self.empty_like(&logits)?;
         let arguments = [In(&target), In(&logits), Out(&losses), Out(&dlogits), Size(vocabulary)];
         self.launch("divergence", logits.dtype(), block_for_each(rows), &arguments)?;
-        Ok(Divergence { losses: losses.to_vec1()?, dlogits })
+        Ok(Divergence { losses: download(&losses)?, dlogits })
     }
 }

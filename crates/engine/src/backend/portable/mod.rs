@@ -9,8 +9,8 @@ use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
 use super::{
-    Angles, Backend, Divergence, NORMAL_PEAK, Norm, Qkv, Rates, Recurred, Weight, indices, rope_by, select, soft_cap,
-    soft_cap_back, to_host, upload,
+    Angles, Backend, Copying, Divergence, NORMAL_PEAK, Norm, Qkv, Rates, Recurred, Weight, indices, rope_by, select,
+    soft_cap, soft_cap_back, to_host, upload,
 };
 use crate::Result;
 use crate::checkpoint::Activation;
@@ -80,7 +80,9 @@ impl Backend for Portable {
             let count = step.min(outputs - start);
             let slab = match weight {
                 Weight::Loaded(tensor) => tensor.narrow(0, start, count)?.to_dtype(x.dtype())?,
-                Weight::Mapped(matrix) => upload(self, &matrix.narrow(start..start + count), x.dtype())?,
+                Weight::Mapped(matrix) => {
+                    upload(self, &matrix.narrow(start..start + count), x.dtype(), Copying::InTurn)?
+                }
             };
             Ok(x.matmul(&slab.t()?)?)
         });

@@ -3,6 +3,7 @@
 //! It is stricter than a card. Outputs and shared memory start as NaN. Every buffer ends at a page that cannot be touched,
 //! so an access past its end kills the process, as does a misaligned one. emulator.cpp has the threads' schedule.
 
+pub(crate) mod log;
 mod owners;
 #[cfg(test)]
 mod tests;
@@ -183,7 +184,9 @@ impl Driver for Emulator {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.counts.uploads.fetch_add(1, Ordering::Relaxed);
-        self.claim(Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
+        let uploaded = Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?;
+        log::note("upload", [&uploaded]);
+        self.claim(uploaded)
     }
 
     unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()> {
@@ -202,6 +205,13 @@ impl Driver for Emulator {
                 Ok(address as u64)
             })?);
         }
+        log::note(
+            kernel,
+            arguments.iter().filter_map(|argument| match *argument {
+                Argument::In(tensor) | Argument::Out(tensor) => Some(tensor),
+                _ => None,
+            }),
+        );
         self.run_blocks(kernel, grid, &words)?;
         for (argument, mut buffer) in buffers {
             if let Argument::Out(out) = argument {
@@ -216,6 +226,7 @@ impl Driver for Emulator {
         use DType::{BF16, F32, F64};
         self.counts.launches.fetch_add(1, Ordering::Relaxed);
         let Gemm { ref a, ref b, c, m, n, k, accumulate } = *gemm;
+        log::note("cuBLAS", [&a.stored, &b.stored, c].into_iter().chain(accumulate.then_some(c)));
         let sums = match (a.stored.dtype(), b.stored.dtype(), c.dtype()) {
             (BF16, BF16, BF16 | F32) | (F32, F32, F32) => F32,
             (F64, F64, F64) => F64,
