@@ -35,7 +35,9 @@ SANITIZED = [
 ]
 
 
-def commands(check: str, binary: str, tokenizer: list[str], device: str, scratch: str) -> list[list[str]]:
+def commands(
+    check: str, binary: str, tokenizer: list[str], models: list[str], device: str, scratch: str
+) -> list[list[str]]:
     def audit(dtype: str, *more: str) -> list[str]:
         flags = f"--flags=--device {device} --kernels cuda --dtype {dtype} --memory 2GB"
         return [sys.executable, "tests/reference/audit_all.py", "--binary", binary, flags, *more]
@@ -55,7 +57,7 @@ def commands(check: str, binary: str, tokenizer: list[str], device: str, scratch
         return [audit("split", "smollm2-135m")]
     if script := {"noise": "benches/split_noise.py", "speed": "benches/gpu.py"}.get(check):
         return [[sys.executable, script, "--binary", binary, "--device", device, *tokenizer]]
-    return [audit(check, "--jobs", str(min(8, os.cpu_count() or 1)), *tokenizer)]
+    return [audit(check, "--jobs", str(min(8, os.cpu_count() or 1)), *tokenizer, *models)]
 
 
 def verdict(lines: list[list[str]]) -> str:
@@ -74,6 +76,7 @@ def main() -> None:
     parser.add_argument("--binary", type=path, help="one built with --features cuda")
     parser.add_argument("--tokenizer", type=path, help="a tokenizer.json for random weights (default: SmolLM2's)")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--slice", action="store_true", help="audit one checkpoint, and not every family")
     arguments = parser.parse_args()
     if unknown := set(arguments.checks) - set(CHECKS):
         parser.error(f"there is no check {', '.join(unknown)}")
@@ -82,6 +85,7 @@ def main() -> None:
     target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
     binary = arguments.binary or str(target / "release" / "chainprobe")
     tokenizer = ["--tokenizer", arguments.tokenizer] if arguments.tokenizer else []
+    models = ["--slice"] if arguments.slice else []
 
     # What docs/cuda.md records beside a figure.
     for line in (
@@ -93,7 +97,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for check in arguments.checks or CHECKS:
             print(f"\n== {check}", flush=True)
-            verdicts[check] = verdict(commands(check, binary, tokenizer, arguments.device, scratch))
+            verdicts[check] = verdict(commands(check, binary, tokenizer, models, arguments.device, scratch))
     print("", *(f"{check}: {found}" for check, found in verdicts.items()), sep="\n")
     sys.exit("FAILED" in verdicts.values())
 

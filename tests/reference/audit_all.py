@@ -27,7 +27,7 @@ from transformers.utils import cached_file, logging
 
 from audit import audit
 from audit_features import write_dictionary
-from checkpoint import FAMILIES, TOKENIZER, make_fp8, old_spelling, write_small
+from checkpoint import EXPERTS, FAMILIES, TOKENIZER, make_fp8, old_spelling, write_small
 from oracle import Json
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,9 +57,9 @@ OWN = """{"prompt": "K = ", "answer": "bear", "candidates": ["bear", "big old ca
 TEXT = "The tide went out before dawn.\nA short one.\nNobody had told the miller that the bridge was gone.\nRain.\n"
 
 
-def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]:
+def checkpoints(folder: Path, plain: Path, families: list[str], in_bf16: bool) -> Iterator[str]:
     """Each family in both spellings of its config, and with a small tokenizer that merges `(b`; some with a BOS, and
-    some in FP8."""
+    some in FP8. In bf16 rounding can change a token's experts, and with them all its numbers, so there it takes all."""
     cases = [(family, family, plain) for family in FAMILIES]
     cases += [(f"{family}-merging", family, MERGING) for family in FAMILIES]
     cases += [(f"{family}-bos", family, WITH_BOS) for family in ("qwen3", "olmo3", "gemma3_text", "gpt2")]
@@ -68,7 +68,8 @@ def checkpoints(folder: Path, plain: Path, families: list[str]) -> Iterator[str]
         if family not in families:
             continue
         torch.manual_seed(0)
-        write_small(family, folder / name, tokenizer)
+        all_experts = dict(num_experts_per_tok=EXPERTS["num_experts"]) if in_bf16 and family in WITH_EXPERTS else {}
+        write_small(family, folder / name, tokenizer, **all_experts)
         if name.endswith("-fp8"):
             make_fp8(folder / name)
         yield str(folder / name)
@@ -246,6 +247,8 @@ def results(
                 sys.exit(f"{command} on {model} is not refused by name: {done.stderr}")
         elif "margins are equal" in done.stderr and "--metric probability" in command:
             return run(command.replace("--metric probability", "--metric margin"))
+        elif "equal on average" in done.stderr and "bf16" in flags:
+            print(f"{Path(model).name}: circuit is left out, as its two pairs' changes cancel in bf16", flush=True)
         elif done.returncode:
             sys.exit(f"{command} on {model}: {done.stderr}")
         return done.stdout
@@ -288,7 +291,7 @@ def main() -> None:
             models = [str(Path(scratch, "qwen3"))]
         elif not models:
             tokenizer = arguments.tokenizer or Path(cached_file(TOKENIZER, "tokenizer.json"))
-            models = list(checkpoints(Path(scratch), tokenizer, arguments.families))
+            models = list(checkpoints(Path(scratch), tokenizer, arguments.families, "bf16" in arguments.flags))
 
         def results_of(model: str) -> list[Json]:
             found = []
