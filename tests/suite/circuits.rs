@@ -185,6 +185,13 @@ fn a_family_that_a_method_cannot_treat_exactly_is_refused_by_name() {
 }
 
 #[test]
+fn a_circuit_of_prompts_beyond_the_context_is_refused() {
+    let (desk, lead) = (desk(), "T = cat; ".repeat(100));
+    desk.write("long.csv", format!("clean,corrupt,answer,foil\n{lead}K = bear,{lead}K = egg,bear,egg\n"));
+    desk.refuses("circuit --model @gpt2 --pairs long.csv", &["256"]);
+}
+
+#[test]
 fn bad_settings_name_their_flag() {
     let desk = desk();
     desk.write("long.csv", "clean,corrupt,answer,foil\nK =,T =,bear cub,egg\n");

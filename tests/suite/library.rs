@@ -146,6 +146,10 @@ fn typed_settings_give_the_command_lines_result_in_a_folder_and_in_memory() {
     assert_eq!(json!(logits::run(&subject, &pairs).unwrap().clean.heads), typed("logits")["heads"]);
     let (found, _) = circuit::run(&subject, &pairs, &circuit::Settings::default()).unwrap();
     assert_eq!(json!(found.circuit.edges), typed("circuit")["circuit"]["edges"]);
+    let too_high = chainprobe::engine::Adapter::new(model.architecture(), 4, 2, 0).unwrap();
+    let shallow = crate::common::model("ouro").looped(None, 1).unwrap();
+    let refused = circuit::run(&Subject::new(&shallow).with_adapter(&too_high), &pairs, &circuit::Settings::default());
+    assert_says(&refused.unwrap_err().to_string(), &["the adapter"]);
     let mut settings = lens::Settings::default();
     settings.prompt = "K =".into();
     let top = lens::run(&subject, &settings).unwrap().layers[4].top[0].id;

@@ -383,8 +383,11 @@ fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType, copying: Copying
         return Ok(upload(backend, &matrix.t(), dtype, copying)?.t()?);
     }
     let send = |bytes: &[u8], stored: DType| match copying {
-        Copying::InTurn => backend.upload(bytes, stored, &[matrix.rows, matrix.columns]),
-        Copying::Ahead => backend.upload_ahead(bytes, stored, &[matrix.rows, matrix.columns]),
+        // The budget has room for one block to wait, at no more than the size in which it is used.
+        Copying::Ahead if stored.size_in_bytes() <= dtype.size_in_bytes() => {
+            backend.upload_ahead(bytes, stored, &[matrix.rows, matrix.columns])
+        }
+        _ => backend.upload(bytes, stored, &[matrix.rows, matrix.columns]),
     };
     let sent = match matrix.precision {
         Precision::Bf16 => send(&matrix.packed(), DType::BF16),

@@ -59,6 +59,7 @@ impl<'a> Wiring<'a> {
                 rule.key_heads = rule.heads;
             }
         }
+        adapter.map_or(Ok(()), |adapter| adapter.check(model.architecture()))?;
         let adapter = adapter.map(|adapter| adapter.beside(model)).transpose()?;
         Ok(Self { model, graph, adapter, budget: model.budget.for_shape(&shape, &model.runtime), shape })
     }

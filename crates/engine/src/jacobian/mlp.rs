@@ -40,6 +40,9 @@ pub(super) fn solve(
     packs: &[Pack],
     proceed: &dyn Fn() -> Result<()>,
 ) -> Result<Option<Solved>> {
+    if pass.model.is_on_gpu() {
+        return Ok(None);
+    }
     let (backend, block, shape) = (pass.model.backend_at(layer), pass.block_at(layer)?, &pass.batch.architecture);
     let Some(finished) = tape.activations.as_ref().map(|kept| &kept.finished) else { return Ok(None) };
     let (FeedForward::Dense(mlp), FedForward::Dense(kept)) = (&block.feed_forward, &finished.fed_forward) else {
@@ -50,7 +53,7 @@ pub(super) fn solve(
     // The costs at one position, in multiply-adds over the width.
     let (asked, readers) = (packs.len() * copies.count, mlp.readers().count());
     let is_cheaper = shape.width * (readers * shape.mlp.width + asked) < asked * (readers + 1) * shape.mlp.width;
-    if is_edited || has_lora || block.after_block.is_some() || !is_cheaper || pass.model.is_on_gpu() {
+    if is_edited || has_lora || block.after_block.is_some() || !is_cheaper {
         return Ok(None);
     }
 

@@ -15,7 +15,7 @@ use candle_core::cuda::cudarc::driver::sys::{
     CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, cuDriverGetVersion,
 };
 use candle_core::cuda::cudarc::driver::{
-    CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
+    CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg, result,
 };
 use candle_core::cuda::{CudaDType, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Storage, Tensor};
@@ -162,18 +162,17 @@ impl Card {
     }
 
     /// Allocates and fills a tensor on the second stream, and hands it over to the first.
-    fn fetch<T: CudaDType>(&self, bytes: &[u8], shape: &[usize]) -> Result<Tensor> {
+    fn fetch<T: CudaDType + DeviceRepr>(&self, bytes: &[u8], shape: &[usize]) -> Result<Tensor> {
         let ahead = loaded_once(&self.ahead, || Staging::new(self.stream.context().new_stream().w()?))?;
         let count: usize = shape.iter().product();
         let bytes = &bytes[..count * size_of::<T>()];
-        self.stream.context().bind_to_thread().w()?;
-        // SAFETY: the stream is alive.
-        let address = unsafe { result::malloc_async(ahead.stream.cu_stream(), bytes.len()) }.w()?;
+        // SAFETY: the copy below fills it, ahead of anything that can read it.
+        let memory = unsafe { ahead.stream.alloc::<T>(count) }.w()?;
         // SAFETY: the memory is that large, and was allocated on this stream.
-        unsafe { ahead.send(bytes, address) }?;
+        unsafe { ahead.send(bytes, memory.device_ptr(&ahead.stream).0) }?;
         self.stream.join(&ahead.stream).w()?;
         // SAFETY: the first stream now waits for the copy, before it uses the memory or frees it.
-        let numbers = unsafe { self.stream.upgrade_device_ptr::<T>(address, count) };
+        let numbers = unsafe { self.stream.upgrade_device_ptr::<T>(memory.leak(), count) };
         let storage = CudaStorage::wrap_cuda_slice(numbers, self.device.as_cuda_device()?.clone());
         Ok(Tensor::from((Storage::Cuda(storage), shape)))
     }
@@ -297,7 +296,7 @@ impl Driver for Card {
 }
 
 impl Drop for Card {
-    /// Waits for the copies from the staging buffers, and releases the memory pool's unused memory.
+    /// Releases the memory pool's unused memory.
     fn drop(&mut self) {
         let _ = free_memory(&self.device);
     }

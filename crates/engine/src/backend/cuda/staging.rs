@@ -61,6 +61,13 @@ impl Staging {
     }
 }
 
+impl Drop for Staging {
+    /// Waits for the copies from the buffers.
+    fn drop(&mut self) {
+        let _ = self.stream.synchronize();
+    }
+}
+
 /// Copies in parallel, but not on rayon: the caller holds a lock, which a task stolen while it waited might want.
 fn copy_on_threads(to: &mut [u8], from: &[u8]) {
     if from.len() <= THREAD_BYTES {
