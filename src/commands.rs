@@ -95,7 +95,7 @@ pub fn call(name: &str, given: &Value, context: Context) -> Result<Reply> {
             Outcome::Text(text) => Reply::Text(text),
         },
         "programs" => Reply::Rows(ListingSettings::from_json(given)?.rows(&context.caller)?),
-        "lab data" => Reply::Samples(Box::new(DataSettings::from_json(given)?.samples()?)),
+        "lab data" => Reply::Samples(Box::new(DataSettings::from_json(given)?.samples(&*context.caller.progress)?)),
         "export" => Reply::Exported(export(ExportSettings::from_json(given)?)?),
         "models" => Reply::Models(models()),
         _ => Reply::Done { done: Box::new(Command::new(name, given)?.run_within(context)?), failure: None },

@@ -13,8 +13,8 @@ use crate::{Error, Result};
 /// The version of our file formats: results and residual-stream adapters.
 pub const FORMAT: u64 = 1;
 
-/// The largest input file, in bytes.
-const MAX_FILE: u64 = 256_000_000;
+/// The largest input file that is read whole, in bytes.
+pub const MAX_FILE: u64 = 256_000_000;
 
 /// The start of the name of a file that is still being written.
 pub const PARTIAL: &str = ".partial-";

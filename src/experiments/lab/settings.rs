@@ -1,17 +1,14 @@
 //! The settings that the lab's experiments share, and `lab data`, which only prints.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::net::{Family, Init, Net, Part, origin, resize, untie};
-use super::tasks::{Kind, Origin, Task};
+use super::tasks::{Kind, Origin, Task, Text};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::settings::{TextFile, choices, settings};
 use crate::tasks::Order;
-use crate::tasks::passages::Passages;
-use crate::tasks::table::Columns;
 use crate::{Progress, Result};
 
 choices!(Family, Kind, Part);
@@ -39,9 +36,9 @@ settings! {
 }
 
 impl TaskSettings {
-    pub(super) fn open(&mut self, kind: Kind) -> Result<Task> {
-        let text = self.text.as_ref().map(|path| read_text(path)).transpose()?;
-        let task = Task::new(kind, self.length, self.symbols, text.as_deref(), self.seed)?;
+    pub(super) fn open(&mut self, kind: Kind, progress: &dyn Progress) -> Result<Task> {
+        let text = self.text.as_ref().map(|path| Text::open(path, progress)).transpose()?;
+        let task = Task::new(kind, self.length, self.symbols, text, self.seed)?;
         let task = task.in_order(self.order)?.with_grammars(self.grammars)?;
         self.length = Some(task.length);
         self.symbols = Some(task.symbols);
@@ -66,19 +63,14 @@ settings! {
 
 impl DataSettings {
     /// Generates the samples as text, each ending in a newline.
-    pub fn samples(mut self) -> Result<impl Iterator<Item = Result<String>>> {
-        let task = self.of_task.open(self.task)?;
+    pub fn samples(mut self, progress: &dyn Progress) -> Result<impl Iterator<Item = Result<String>> + use<>> {
+        let task = self.of_task.open(self.task, progress)?;
         let end = if self.task == Kind::Chains { "\n\n" } else { "\n" };
         Ok((0..self.n).map(move |index| {
             let ids = task.training(task.whole(), index)?.ids();
             Ok(task.vocabulary.text(&ids).replace(" \n ", "\n") + end)
         }))
     }
-}
-
-/// Reads a plain text file, or a table's passages with one on each line.
-pub(super) fn read_text(path: &str) -> Result<String> {
-    Ok(Passages::read(Path::new(path), &Columns::default())?.joined())
 }
 
 /// A checkpoint's weights, with its fingerprint.

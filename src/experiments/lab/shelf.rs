@@ -1,15 +1,15 @@
 //! The checkpoints that `lab inspect` and `lab prune` run, each on the task that it records.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::device::{Bench, DeviceSettings};
-use super::settings::read_text;
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Model, Options};
 use crate::error::{input, message, require, setting};
 use crate::experiments::Experiment;
 use crate::experiments::lab::net::origin;
-use crate::experiments::lab::tasks::{Kind, Origin, Task};
+use crate::experiments::lab::tasks::{Kind, Origin, Task, Text};
 use crate::experiments::setup::{Caller, Job, Product};
 use crate::saved::Saved;
 use crate::settings::{CheckpointName, TextFile, settings};
@@ -35,7 +35,7 @@ settings! {
 /// The checkpoints that a command evaluates, each with the record of its task if it has one.
 pub(super) struct Shelf {
     pub models: Vec<(Checkpoint, Option<Origin>)>,
-    pub text: Option<String>,
+    pub text: Option<Arc<Text>>,
     seed: u64,
     options: Options,
 }
@@ -88,7 +88,7 @@ impl Shelf {
             "{} is for models that the lab trained on the task `text`, and none of these is one",
             setting("text")
         );
-        let text = settings.text.as_ref().map(|path| read_text(path)).transpose()?;
+        let text = settings.text.as_ref().map(|path| Text::open(path, &*caller.progress)).transpose()?;
         Ok(Self { models, text, seed: settings.seed, options })
     }
 
@@ -103,7 +103,7 @@ impl Shelf {
         for setting in ["models", "checkpoint", "descendant"] {
             job = job.depends(setting, &())?;
         }
-        job.depends("text", &self.text)?.with_work(move |_| {
+        job.depends("text", &self.text.as_ref().map(|text| &text.digest))?.with_work(move |_| {
             let product = work(&self);
             self.models.iter().try_for_each(|(checkpoint, _)| checkpoint.check_unchanged())?;
             product
@@ -115,13 +115,13 @@ impl Shelf {
         let open = || {
             let origin =
                 origin.as_ref().ok_or_else(|| input!("it records no task; give a folder that `lab train` wrote"))?;
-            let text = self.text.as_deref().filter(|_| origin.task == Kind::Text);
+            let text = self.text.as_ref().filter(|_| origin.task == Kind::Text);
             require!(
                 origin.task != Kind::Text || text.is_some(),
                 "it was trained on a text; give that with {}",
                 setting("text")
             );
-            let task = Task::of(origin, text)?;
+            let task = Task::of(origin, text.cloned())?;
             require!(
                 task.is_read_by(checkpoint.tokenizer())? && (origin.text.is_none() || origin.text == task.text_digest),
                 "{}",

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 pub(crate) const UNKNOWN: u32 = 0;
 /// The pattern of a word: a newline, a run of letters and digits, or any other symbol. Spaces only separate words.
-const WORD: &str = r"\n|\w+|[^\w\s]";
+pub(super) const WORD: &str = r"\n|\w+|[^\w\s]";
 
 /// A task's words. A word's token id is its index, and the first is the unknown word.
 pub(crate) struct Vocabulary(pub Vec<String>);

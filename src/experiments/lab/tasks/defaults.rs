@@ -21,7 +21,7 @@ impl Kind {
             Self::Addition | Self::Multiplication => [[5, 1, 18], [10, 10, 10]],
             Self::ReversedAddition => [[10, 1, 18], [10, 10, 10]],
             Self::Sorting => [[10, 2, 1000], [100, 2, 10_000]],
-            Self::Text => [[128, 2, 4096], [4000, 2, 100_000]],
+            Self::Text => [[128, 2, 4096], [4000, 2, super::text::MOST_WORDS]],
             Self::Rhm => [[3, 2, 5], [32, 8, 256]],
         }
     }

@@ -4,6 +4,7 @@ mod chains;
 mod defaults;
 mod hierarchy;
 mod procedural;
+mod text;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,6 +22,7 @@ use crate::error::{input, require, set_to, setting};
 use crate::random::Random;
 use crate::tasks::{Design, Order, Programs};
 use hierarchy::Hierarchy;
+pub(crate) use text::Text;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, VariantArray, EnumMessage)]
 #[serde(rename_all = "kebab-case")]
@@ -113,8 +115,8 @@ pub(crate) struct Curriculum {
 enum Source {
     Procedural,
     Chains(Box<Programs>),
-    /// The text's token ids: the part to train on, and the held-out part.
-    Text([Vec<u32>; 2]),
+    /// A text, with the words to train on and those that are held out.
+    Text(Arc<Text>, [Range<usize>; 2]),
     Hierarchy(Hierarchy),
 }
 
@@ -160,7 +162,7 @@ impl Task {
         kind: Kind,
         length: Option<usize>,
         symbols: Option<usize>,
-        text: Option<&str>,
+        text: Option<Arc<Text>>,
         seed: u64,
     ) -> Result<Self> {
         let [length, symbols] = [(0, "length", length), (1, "symbols", symbols)].map(|(which, flag, given)| {
@@ -188,33 +190,31 @@ impl Task {
             kind != Kind::Chains || length * symbols <= 52,
             "{symbols} chains of depth {length} need more than the 52 names"
         );
-        let text_digest = text.map(crate::files::digest);
-        let text = text.map(|text| text.replace('\n', " ")).unwrap_or_default();
+        let text_digest = text.as_ref().map(|text| text.digest.clone());
         let vocabulary = Vocabulary::new(match kind {
             Kind::Chains => commonest(&Vocabulary::split(&chains::text())?, usize::MAX),
-            Kind::Text => commonest(&Vocabulary::split(&text)?, symbols),
+            Kind::Text => text.iter().flat_map(|text| &text.words).take(symbols).cloned().collect(),
             _ => procedural::words(kind, length, symbols),
         });
         let tokenizer = Arc::new(Tokenizer::parse(&vocabulary.tokenizer())?);
-        let source = match kind {
-            Kind::Chains => Source::Chains(Box::new(Programs::new(
+        let source = match (kind, text) {
+            (Kind::Chains, _) => Source::Chains(Box::new(Programs::new(
                 &tokenizer,
                 Design { chains: symbols, seed, ..Design::default() },
             ))),
-            Kind::Text => {
-                let ids = tokenizer.ids(&text)?;
+            (_, Some(text)) => {
+                let words = text.len();
                 require!(
-                    ids.len() >= 20 * length,
-                    "{} has {} words, and {} needs at least {}",
+                    words >= 20 * length,
+                    "{} has {words} words, and {} needs at least {}",
                     setting("text"),
-                    ids.len(),
                     set_to("length", length),
                     20 * length
                 );
-                let (training, held_out) = ids.split_at(ids.len() / 10 * 9);
-                Source::Text([training.to_vec(), held_out.to_vec()])
+                let held_out = words / 10 * 9;
+                Source::Text(text, [0..held_out, held_out..words])
             }
-            Kind::Rhm => Source::Hierarchy(Hierarchy::new(length, symbols, seed)),
+            (Kind::Rhm, _) => Source::Hierarchy(Hierarchy::new(length, symbols, seed)),
             _ => Source::Procedural,
         };
         Ok(Self { kind, length, symbols, vocabulary, tokenizer, text_digest, seed, source })
@@ -222,7 +222,7 @@ impl Task {
 
     /// Keeps only the first `count` training words. The vocabulary and held-out part stay, so losses are comparable.
     pub fn keep_words(&mut self, count: usize) -> Result<()> {
-        let Source::Text([training, _]) = &mut self.source else {
+        let Source::Text(_, [training, _]) = &mut self.source else {
             return Err(input!("{} is for the task `text`", setting("words")));
         };
         let least = self.length;
@@ -232,7 +232,7 @@ impl Task {
             "{} must be from {least} to the {most} words that are not held out",
             setting("words")
         );
-        training.truncate(count);
+        training.end = count;
         Ok(())
     }
 
@@ -257,7 +257,7 @@ impl Task {
     }
 
     /// Rebuilds the task that a checkpoint records.
-    pub fn of(origin: &Origin, text: Option<&str>) -> Result<Self> {
+    pub fn of(origin: &Origin, text: Option<Arc<Text>>) -> Result<Self> {
         let task = Self::new(origin.task, Some(origin.length), Some(origin.symbols), text, origin.seed)?;
         task.in_order(origin.order)?.with_grammars(origin.grammars)
     }
@@ -373,9 +373,9 @@ impl Task {
                 Some(words) => hierarchy.drill(words, &mut random),
                 None => hierarchy.draw(condition.unwrap_or(0), None, &mut random),
             },
-            Source::Text(parts) => {
+            Source::Text(text, parts) => {
                 let part = &parts[usize::from(condition.is_some())];
-                Sample::from(part[random.below(part.len() - length + 1)..][..length].to_vec(), 1)
+                Sample::from(text.window(part, length, self.symbols, &mut random), 1)
             }
             Source::Chains(programs) => {
                 chains::draw(programs, &self.tokenizer, stage, condition.is_some(), &mut random)?
