@@ -12,8 +12,7 @@ pub(super) mod cuda;
 pub(super) mod parity;
 mod portable;
 mod recurred;
-
-use std::ops::Range;
+mod weight;
 
 use candle_core::{DType, Device, Tensor, WithDType};
 use candle_nn::ops::sigmoid;
@@ -24,14 +23,16 @@ use comparison::{gap, noise};
 pub(crate) use cpu::Cpu;
 pub(crate) use portable::Portable;
 pub(crate) use recurred::{Rates, Recurred};
+use weight::upload;
+pub(crate) use weight::{Copying, Weight};
 
+use super::Prediction;
 use super::dropout::Mask;
 use super::layout::{Attention, NONE};
 use super::optimizer::{AdamStep, Moments};
 use super::recurrence::{Recurrence, Taps};
-use super::{Dtype, Prediction};
 use crate::Result;
-use crate::checkpoint::{Activation, Matrix, Precision, Rope};
+use crate::checkpoint::{Activation, Rope};
 
 /// A kernel set, with the device that it runs on. The provided methods are made of candle's operations.
 pub(crate) trait Backend: Send + Sync {
@@ -318,88 +319,10 @@ pub(crate) struct Divergence {
     pub dlogits: Tensor,
 }
 
-/// A weight matrix `[out, in]`, memory-mapped from its file or loaded on the device.
-#[derive(Clone)]
-pub(crate) enum Weight {
-    Mapped(Matrix),
-    Loaded(Tensor),
-}
-
-/// When a weight goes to the device: after the work that has been asked for, or [beside it](Backend::upload_ahead).
-#[derive(Clone, Copy)]
-pub(crate) enum Copying {
-    InTurn,
-    Ahead,
-}
-
-impl Weight {
-    pub fn t(&self) -> Result<Self> {
-        Ok(match self {
-            Self::Mapped(matrix) => Self::Mapped(matrix.t()),
-            Self::Loaded(tensor) => Self::Loaded(tensor.t()?),
-        })
-    }
-
-    pub fn outputs(&self) -> Result<usize> {
-        Ok(match self {
-            Self::Mapped(matrix) => matrix.rows,
-            Self::Loaded(tensor) => tensor.dim(0)?,
-        })
-    }
-
-    /// The rows of the matrix for some of its outputs, without a copy.
-    pub fn narrow(&self, outputs: Range<usize>) -> Result<Self> {
-        Ok(match self {
-            Self::Mapped(matrix) => Self::Mapped(matrix.narrow(outputs)),
-            Self::Loaded(tensor) => Self::Loaded(tensor.narrow(0, outputs.start, outputs.len())?),
-        })
-    }
-
-    pub fn in_f32(&self, backend: &dyn Backend) -> Result<Tensor> {
-        match self {
-            Self::Mapped(matrix) => upload(backend, matrix, DType::F32, Copying::InTurn),
-            Self::Loaded(tensor) => backend.convert(&tensor.contiguous()?, DType::F32),
-        }
-    }
-
-    /// A copy on the backend's device, for arithmetic in `dtype`.
-    pub fn load(&self, backend: &dyn Backend, dtype: Dtype, copying: Copying) -> Result<Self> {
-        Ok(match self {
-            Self::Mapped(matrix) => Self::Loaded(upload(backend, matrix, dtype.of_weights(matrix.precision), copying)?),
-            loaded => loaded.clone(),
-        })
-    }
-}
-
 /// Copies a tensor to another device. The host waits for the first card before the second gets any work, so the two
 /// cannot race.
 fn by_way_of_the_host(x: &Tensor, device: &Device) -> Result<Tensor> {
     Ok(x.contiguous()?.to_device(&Device::Cpu)?.to_device(device)?)
-}
-
-/// Copies a matrix to the device as it is stored, and converts it there. FP8 goes in f32, with its scales applied.
-fn upload(backend: &dyn Backend, matrix: &Matrix, dtype: DType, copying: Copying) -> Result<Tensor> {
-    if matrix.transposed {
-        return Ok(upload(backend, &matrix.t(), dtype, copying)?.t()?);
-    }
-    let send = |bytes: &[u8], stored: DType| match copying {
-        // The budget has room for one block to wait, at no more than the size in which it is used.
-        Copying::Ahead if stored.size_in_bytes() <= dtype.size_in_bytes() => {
-            backend.upload_ahead(bytes, stored, &[matrix.rows, matrix.columns])
-        }
-        _ => backend.upload(bytes, stored, &[matrix.rows, matrix.columns]),
-    };
-    let sent = match matrix.precision {
-        Precision::Bf16 => send(&matrix.packed(), DType::BF16),
-        Precision::F16 => send(&matrix.packed(), DType::F16),
-        Precision::F32 => send(&matrix.packed(), DType::F32),
-        Precision::Fp8 => {
-            let mut numbers = vec![0f32; matrix.rows * matrix.columns];
-            numbers.par_chunks_mut(matrix.columns).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
-            send(bytemuck::cast_slice(&numbers), DType::F32)
-        }
-    };
-    backend.convert(&sent?, dtype)
 }
 
 /// A norm over each `size` consecutive numbers: a whole row, or one head of it. Its parameters are f32.
