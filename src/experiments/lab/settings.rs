@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::net::{Family, Init, Net, Part, origin, resize, untie};
 use super::tasks::{Kind, Origin, Task, Text};
 use crate::checkpoint::{Checkpoint, Tokenizer};
-use crate::settings::{TextFile, choices, settings};
+use crate::settings::{Bytes, TextFile, choices, settings};
 use crate::tasks::Order;
 use crate::{Progress, Result};
 
@@ -39,8 +39,8 @@ settings! {
 }
 
 impl TaskSettings {
-    pub(super) fn open(&mut self, kind: Kind, progress: &dyn Progress) -> Result<Task> {
-        let text = self.text.as_ref().map(|path| Text::open(path, progress)).transpose()?;
+    pub(super) fn open(&mut self, kind: Kind, memory: Option<Bytes>, progress: &dyn Progress) -> Result<Task> {
+        let text = self.text.as_ref().map(|path| Text::open(path, memory, progress)).transpose()?;
         let task = Task::new(kind, self.length, self.symbols, text, self.seed)?;
         let task = task.in_order(self.order)?.with_grammars(self.grammars, self.withhold)?;
         self.length = Some(task.length);
@@ -67,7 +67,7 @@ settings! {
 impl DataSettings {
     /// Generates the samples as text, each ending in a newline.
     pub fn samples(mut self, progress: &dyn Progress) -> Result<impl Iterator<Item = Result<String>> + use<>> {
-        let task = self.of_task.open(self.task, progress)?;
+        let task = self.of_task.open(self.task, None, progress)?;
         let end = if self.task == Kind::Chains { "\n\n" } else { "\n" };
         Ok((0..self.n).map(move |index| {
             let ids = task.training(task.whole(), index)?.ids();

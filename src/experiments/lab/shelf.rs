@@ -89,7 +89,8 @@ impl Shelf {
             "{} is for models that the lab trained on the task `text`, and none of these is one",
             setting("text")
         );
-        let text = settings.text.as_ref().map(|path| Text::open(path, &*caller.progress)).transpose()?;
+        let text =
+            settings.text.as_ref().map(|path| Text::open(path, settings.on.memory, &*caller.progress)).transpose()?;
         Ok(Self { models, text, seed: settings.seed, options })
     }
 

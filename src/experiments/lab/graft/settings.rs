@@ -64,7 +64,7 @@ impl Experiment for Settings {
             progress
                 .tell(&message!("Note: without {}, the flags that describe a task have no effect.", setting("task")));
         }
-        let task = self.task.map(|kind| self.of_task.open(kind, &*caller.progress)).transpose()?;
+        let task = self.task.map(|kind| self.of_task.open(kind, None, &*caller.progress)).transpose()?;
         let named = self.open_donors(progress)?;
         let donors: Vec<(Part, &str, &Net)> =
             named.iter().filter_map(|donor| Some((donor.part, &*donor.name, &donor.opened.as_ref()?.net))).collect();

@@ -1,5 +1,6 @@
 //! The lab's tasks. A sample depends only on the seed, its split and its index, so a resumed run sees the same data.
 
+mod census;
 mod chains;
 mod defaults;
 mod grammar;

@@ -1,6 +1,5 @@
 //! The task `text`: a user's corpus as the ranks of its words, and the windows that are drawn from it.
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -8,12 +7,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::Mmap;
 use regex::Regex;
 
+use super::census;
 use crate::error::{failure, require};
 use crate::experiments::lab::vocabulary::{UNKNOWN, WORD};
 use crate::random::Random;
+use crate::settings::Bytes;
 use crate::tasks::corpus::Corpus;
 use crate::tasks::passages::Passages;
 use crate::tasks::table::Columns;
@@ -21,6 +22,9 @@ use crate::{Error, Progress, Result, files};
 
 /// The largest vocabulary. Rarer words are always unknown.
 pub(super) const MOST_WORDS: usize = 100_000;
+/// The bytes in which words are counted. `--memory` can lower the first as far as the second.
+const MOST_MEMORY: u64 = 1_000_000_000;
+const LEAST_MEMORY: u64 = 50_000_000;
 
 pub(crate) struct Text {
     /// The SHA-256 of the text, or [`identity_of`] a file that is too large to be read whole.
@@ -36,67 +40,72 @@ enum Ranks {
     Mapped(Mmap),
 }
 
-/// Numbers words in the order in which they first come, and counts them.
-struct Tally {
-    word: Regex,
-    numbers: HashMap<Box<str>, u32>,
-    counts: Vec<u64>,
+/// Shows each word of a part of a text to `show`. A newline is no word here.
+fn each_word(pattern: &Regex, part: &str, mut show: impl FnMut(&str)) {
+    for run in part.split_whitespace() {
+        // Most runs are one plain word, which is far quicker to see without the pattern.
+        if run.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            show(run);
+        } else {
+            pattern.find_iter(run).for_each(|found| show(found.as_str()));
+        }
+    }
 }
 
-impl Tally {
-    fn new() -> Result<Self> {
-        Ok(Self { word: Regex::new(WORD).map_err(Error::failure)?, numbers: HashMap::new(), counts: Vec::new() })
+/// A text's vocabulary, and the means to turn its parts into ranks.
+struct Ranking {
+    pattern: Regex,
+    /// The commonest words, most common first.
+    words: Vec<String>,
+    rank_of: HashMap<String, u32>,
+}
+
+impl Ranking {
+    /// Counts a text's words within `memory` bytes. Each call of `pass` shows all the text's parts to its argument.
+    fn count(memory: usize, mut pass: impl FnMut(&mut dyn FnMut(&str)) -> Result<()>) -> Result<Self> {
+        let pattern = Regex::new(WORD).map_err(Error::failure)?;
+        let words = census::commonest(MOST_WORDS, memory, |show| {
+            pass(&mut |part| {
+                each_word(&pattern, part, |word| {
+                    if word != "UNK" {
+                        show(word);
+                    }
+                });
+            })
+        })?;
+        Ok(Self { pattern, rank_of: words.iter().cloned().zip(1..).collect(), words })
     }
 
-    /// The number of each word in a part of the text. A newline is no word here.
-    fn add<'a>(&'a mut self, part: &'a str) -> impl Iterator<Item = u32> {
-        self.word.find_iter(part).map(|found| found.as_str()).filter(|&word| word != "\n").map(|word| {
-            let number = self.numbers.get(word).copied().unwrap_or_else(|| {
-                self.numbers.insert(word.into(), self.counts.len() as u32);
-                self.counts.push(0);
-                self.counts.len() as u32 - 1
-            });
-            self.counts[number as usize] += 1;
-            number
-        })
-    }
-
-    /// Turns each number into its word's rank, and gives the words by rank. Equal counts go by the words' bytes.
-    fn rank(self, numbers: &mut [u32]) -> Vec<String> {
-        let mut ranked: Vec<_> = self.numbers.into_iter().filter(|(word, _)| &**word != "UNK").collect();
-        let count = |number: &u32| Reverse(self.counts[*number as usize]);
-        ranked
-            .sort_unstable_by(|(word, number), (other, of_other)| (count(number), word).cmp(&(count(of_other), other)));
-        ranked.truncate(MOST_WORDS);
-        let mut rank_of = vec![UNKNOWN; self.counts.len()];
-        for ((_, number), rank) in ranked.iter().zip(1..) {
-            rank_of[*number as usize] = rank;
-        }
-        numbers.iter_mut().for_each(|number| *number = rank_of[*number as usize]);
-        ranked.into_iter().map(|(word, _)| word.into()).collect()
+    fn ranks(&self, part: &str) -> Vec<u32> {
+        let mut ranks = Vec::new();
+        each_word(&self.pattern, part, |word| ranks.push(self.rank_of.get(word).copied().unwrap_or(UNKNOWN)));
+        ranks
     }
 }
 
 impl Text {
-    /// Reads a plain text file, or a table's passages one after another.
-    pub fn open(path: &str, progress: &dyn Progress) -> Result<Arc<Self>> {
+    /// Reads a plain text file, or a table's passages one after another. Its words are counted within `memory`.
+    pub fn open(path: &str, memory: Option<Bytes>, progress: &dyn Progress) -> Result<Arc<Self>> {
         let path = Path::new(path);
+        let memory = memory.map_or(MOST_MEMORY, |Bytes(bytes)| bytes.clamp(LEAST_MEMORY, MOST_MEMORY)) as usize;
         let text = if path.metadata().is_ok_and(|file| file.len() > files::MAX_FILE) {
-            Self::in_parts(path, &files::own_cache().join("corpora"), progress)
+            Self::in_parts(path, &files::own_cache().join("corpora"), memory, progress)
         } else {
-            Self::of(&Passages::read(path, &Columns::default())?.joined())
+            Self::of(&Passages::read(path, &Columns::default())?.joined(), memory)
         };
         text.map(Arc::new)
     }
 
-    fn of(text: &str) -> Result<Self> {
-        let mut tally = Tally::new()?;
-        let mut ranks: Vec<u32> = tally.add(text).collect();
-        Ok(Self { digest: files::digest(text), words: tally.rank(&mut ranks), ranks: Ranks::Held(ranks) })
+    fn of(text: &str, memory: usize) -> Result<Self> {
+        let ranking = Ranking::count(memory, |show| {
+            show(text);
+            Ok(())
+        })?;
+        Ok(Self { digest: files::digest(text), ranks: Ranks::Held(ranking.ranks(text)), words: ranking.words })
     }
 
     /// Reads a corpus a passage at a time. Its ranks are written to the `cache` folder once, and mapped from there.
-    fn in_parts(path: &Path, cache: &Path, progress: &dyn Progress) -> Result<Self> {
+    fn in_parts(path: &Path, cache: &Path, memory: usize, progress: &dyn Progress) -> Result<Self> {
         let digest = identity_of(path)?;
         let stored = cache.join(&digest);
         if let Some(text) = Self::cached(&digest, &stored) {
@@ -117,7 +126,8 @@ impl Text {
             cache.display()
         ));
         let partial = stored.with_extension("partial");
-        let counted = write_ranks(&Corpus::unread(path, &Columns::default())?, &partial, progress).and_then(|index| {
+        let corpus = Corpus::unread(path, &Columns::default())?;
+        let counted = write_ranks(&corpus, &partial, memory, progress).and_then(|index| {
             require!(identity_of(path)? == digest, "{} changed while it was read", path.display());
             std::fs::rename(&partial, &stored).map_err(unwritable)?;
             files::write_whole(&stored.with_extension("json"), &index).map_err(unwritable)
@@ -166,26 +176,30 @@ fn identity_of(path: &Path) -> Result<String> {
 }
 
 /// Writes a corpus's ranks to `path`. Returns their index: the JSON of their number and of the words.
-fn write_ranks(corpus: &Corpus, path: &Path, progress: &dyn Progress) -> Result<Vec<u8>> {
+fn write_ranks(corpus: &Corpus, path: &Path, memory: usize, progress: &dyn Progress) -> Result<Vec<u8>> {
     let unwritable = |cause| Error::writing(path, cause);
-    let file = File::options().read(true).write(true).create(true).truncate(true).open(path).map_err(unwritable)?;
-    let mut numbers = BufWriter::new(&file);
-    let mut tally = Tally::new()?;
-    for passage in corpus.texts()? {
-        tally.add(&passage?).try_for_each(|number| numbers.write_all(&number.to_ne_bytes())).map_err(unwritable)?;
-        if progress.is_cancelled() {
-            return Err(Error::Cancelled);
-        }
-    }
-    numbers.flush().map_err(unwritable)?;
-    require!(!tally.counts.is_empty(), "the text has no words");
+    let mut file = BufWriter::new(File::create(path).map_err(unwritable)?);
+    let unless_cancelled = |passage| if progress.is_cancelled() { Err(Error::Cancelled) } else { passage };
 
-    // SAFETY: the caller holds the lock under which alone this file is used.
-    let mut map = unsafe { MmapMut::map_mut(&file) }.map_err(unwritable)?;
-    let ranks: &mut [u32] = bytemuck::cast_slice_mut(&mut map);
-    let index = serde_json::to_vec(&(ranks.len(), tally.rank(ranks))).map_err(Error::failure)?;
-    map.flush().map_err(unwritable)?;
-    Ok(index)
+    let mut passes = 0;
+    let ranking = Ranking::count(memory, |show| {
+        passes += 1;
+        if passes > 1 {
+            progress
+                .note(&format!("Its distinct words do not fit in {} MB at once: pass {passes}.", memory / 1_000_000));
+        }
+        corpus.texts()?.map(unless_cancelled).try_for_each(|passage| passage.map(|passage| show(&passage)))
+    })?;
+
+    let mut count = 0;
+    for passage in corpus.texts()?.map(unless_cancelled) {
+        let ranks = ranking.ranks(&passage?);
+        count += ranks.len();
+        file.write_all(bytemuck::cast_slice(&ranks)).map_err(unwritable)?;
+    }
+    require!(count > 0, "the text has no words");
+    file.flush().and_then(|()| file.get_ref().sync_data()).map_err(unwritable)?;
+    serde_json::to_vec(&(count, ranking.words)).map_err(Error::failure)
 }
 
 #[cfg(test)]
@@ -208,7 +222,7 @@ mod tests {
     #[test]
     fn a_window_has_the_ids_that_the_checkpoints_tokenizer_gives() {
         for (seed, symbols) in (0..20).zip([3, 15, 1000].into_iter().cycle()) {
-            let text = Text::of(&scribble(seed)).unwrap();
+            let text = Text::of(&scribble(seed), MOST_MEMORY as usize).unwrap();
             let one_line = scribble(seed).replace('\n', " ");
             let words = commonest(&Vocabulary::split(&one_line).unwrap(), symbols);
             assert_eq!(words, text.words[..words.len()]);
@@ -224,7 +238,8 @@ mod tests {
         let cache = folder.path().join("cache");
         let plain = scribble(1).replace('\t', " ");
         let rows: String = plain.lines().map(|line| format!("{}\n", serde_json::json!({ "text": line }))).collect();
-        let whole = Text::of(&plain).unwrap();
+        let whole = Text::of(&plain, MOST_MEMORY as usize).unwrap();
+        let room_for_a_few_words = (MOST_WORDS + 20) * census::BYTES_PER_WORD;
         for (name, bytes) in [("a.txt", &plain), ("b.txt", &plain.replace('\n', "\r\n")), ("c.jsonl", &rows)] {
             let path = folder.path().join(name);
             std::fs::write(&path, bytes).unwrap();
@@ -235,7 +250,7 @@ mod tests {
                         std::fs::write(stored, [0; 8]).unwrap();
                     }
                 }
-                let text = Text::in_parts(&path, &cache, &Silent).unwrap();
+                let text = Text::in_parts(&path, &cache, room_for_a_few_words, &Silent).unwrap();
                 assert_eq!((&text.words, text.ranks()), (&whole.words, whole.ranks()), "{name}");
             }
         }

@@ -109,7 +109,7 @@ impl Experiment for Settings {
     fn prepare(mut self, caller: &Caller) -> Result<Job> {
         let progress = &caller.progress;
         let options = self.on.open(caller)?;
-        let mut task = self.of_task.open(self.task, &**progress)?;
+        let mut task = self.of_task.open(self.task, self.on.memory, &**progress)?;
         let settings = self.protocol();
         if let Some(words) = self.words {
             task.keep_words(words)?;
