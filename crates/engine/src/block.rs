@@ -11,7 +11,7 @@
 
 use candle_core::Tensor;
 
-use super::backend::{Backend, Copying, Norm};
+use super::backend::{Backend, Copying, Norm, Weight};
 use super::experts::{Experts, Routed};
 use super::layout::Attention;
 use super::linear::{Linear, Update, input_for, normed, normed_back};
@@ -84,9 +84,8 @@ impl Block {
             FeedForward::Dense(mlp) => linears.extend(mlp.linears()),
             FeedForward::Sparse(experts) => linears.extend(experts.linears()),
         }
-        for linear in linears {
-            linear.weight = linear.weight.load(backend, dtype, copying)?;
-        }
+        let mut weights: Vec<_> = linears.into_iter().map(|linear| &mut linear.weight).collect();
+        Weight::load_all(&mut weights, backend, dtype, copying)?;
         Ok(block)
     }
 

@@ -63,13 +63,26 @@ impl Linear {
         dy: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        if let Some(x) = x.filter(|_| gradients.are_of_weights()) {
-            gradients.add_for_linear(backend, &self.weight, self.bias.as_ref(), x, dy)?;
-        }
-        let mut dx = backend.linear(dy, &self.weight.t()?)?;
-        for update in &self.updates {
-            let by_update = update.backward(backend, x, &backend.convert(dy, DType::F32)?, gradients)?;
-            dx = backend.add(&dx, &backend.convert(&by_update, dx.dtype())?)?;
+        Self::backward_all(&[(self, dy)], backend, x, gradients)
+    }
+
+    /// The gradient of an input that some projections all read. Each comes with the gradient of its own output.
+    pub fn backward_all(
+        readers: &[(&Self, &Tensor)],
+        backend: &dyn Backend,
+        x: Option<&Tensor>,
+        gradients: &mut Gradients,
+    ) -> Result<Tensor> {
+        let terms = readers.iter().map(|&(linear, dy)| Ok((dy, linear.weight.t()?)));
+        let mut dx = backend.sum_of_linears(&terms.collect::<Result<Vec<_>>>()?)?;
+        for &(linear, dy) in readers {
+            if let Some(x) = x.filter(|_| gradients.are_of_weights()) {
+                gradients.add_for_linear(backend, &linear.weight, linear.bias.as_ref(), x, dy)?;
+            }
+            for update in &linear.updates {
+                let by_update = update.backward(backend, x, &backend.convert(dy, DType::F32)?, gradients)?;
+                dx = backend.add(&dx, &backend.convert(&by_update, dx.dtype())?)?;
+            }
         }
         Ok(dx)
     }

@@ -38,7 +38,7 @@ impl Preactivations {
 
 impl Mlp {
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        [&mut self.gate_proj, &mut self.down_proj].into_iter().chain(&mut self.up_proj)
+        [&mut self.gate_proj].into_iter().chain(&mut self.up_proj).chain([&mut self.down_proj])
     }
 
     /// The projections that read the MLP's input.
@@ -112,8 +112,7 @@ impl Mlp {
         dup: Option<Tensor>,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let by_gate = self.gate_proj.backward(backend, x, dgate, gradients)?;
-        let (Some(up_proj), Some(dup)) = (&self.up_proj, dup) else { return Ok(by_gate) };
-        backend.add(&by_gate, &up_proj.backward(backend, x, &dup, gradients)?)
+        let readers: Vec<_> = self.readers().zip([dgate].into_iter().chain(&dup)).collect();
+        Linear::backward_all(&readers, backend, x, gradients)
     }
 }

@@ -33,6 +33,7 @@ use super::optimizer::{AdamStep, Moments};
 use super::recurrence::{Recurrence, Taps};
 use crate::Result;
 use crate::checkpoint::{Activation, Rope};
+use crate::error::failure;
 
 /// A kernel set, with the device that it runs on. The provided methods are made of candle's operations.
 pub(crate) trait Backend: Send + Sync {
@@ -45,6 +46,11 @@ pub(crate) trait Backend: Send + Sync {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Ok(Tensor::from_raw_buffer(bytes, dtype, shape, self.device())?)
+    }
+
+    /// [`Backend::upload`] of some matrices of one shape. A GPU puts them end to end, so that one product can take them all.
+    fn upload_stack(&self, parts: &[&[u8]], dtype: DType, shape: &[usize]) -> Result<Vec<Tensor>> {
+        parts.iter().map(|bytes| self.upload(bytes, dtype, shape)).collect()
     }
 
     /// As [`Backend::upload`], but a GPU makes the copy while it is still busy with the work that came before.
@@ -120,6 +126,11 @@ pub(crate) trait Backend: Send + Sync {
     /// [`Backend::linear`] of one input with each of some weights.
     fn linears(&self, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Tensor>> {
         weights.iter().map(|weight| self.linear(x, weight)).collect()
+    }
+
+    /// The sum of [`Backend::linear`] over some inputs, each with its own weight.
+    fn sum_of_linears(&self, terms: &[(&Tensor, Weight)]) -> Result<Tensor> {
+        sum_in_turn(self, terms)
     }
 
     /// As [`Backend::linear`], but never rounded to bf16.
@@ -364,6 +375,13 @@ fn soft_cap(x: &Tensor, cap: f32) -> Result<Tensor> {
 
 fn soft_cap_back(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
     Ok((y.sqr()?.affine(-f64::from(cap).powi(-2), 1.0)? * dy)?)
+}
+
+/// [`Backend::sum_of_linears`], with each product computed by itself and then added.
+fn sum_in_turn(backend: &(impl Backend + ?Sized), terms: &[(&Tensor, Weight)]) -> Result<Tensor> {
+    let mut products = terms.iter().map(|(x, weight)| backend.linear(x, weight));
+    let first = products.next().ok_or_else(|| failure!("a sum of products has no terms"))??;
+    products.try_fold(first, |sum, product| backend.add(&sum, &product?))
 }
 
 /// [`Backend::rope`], from a function that rotates each row of a tensor by the angles of a position.

@@ -60,6 +60,38 @@ impl Weight {
             loaded => loaded.clone(),
         })
     }
+
+    /// Loads each weight in place. Neighbours of one shape, such as an MLP's gate and up, are [stacked](Backend::upload_stack).
+    pub fn load_all(weights: &mut [&mut Self], backend: &dyn Backend, dtype: Dtype, copying: Copying) -> Result<()> {
+        let stackable = |weight: &Self| match copying {
+            Copying::InTurn => {
+                weight.as_it_is_used(dtype).map(|matrix| (matrix.rows, matrix.columns, matrix.precision))
+            }
+            Copying::Ahead => None,
+        };
+        for alike in weights.chunk_by_mut(|a, b| stackable(a).is_some() && stackable(a) == stackable(b)) {
+            let loaded = match stackable(alike[0]) {
+                None => vec![alike[0].load(backend, dtype, copying)?],
+                Some((rows, columns, precision)) => {
+                    let packed: Vec<_> =
+                        alike.iter().filter_map(|weight| weight.as_it_is_used(dtype)).map(Matrix::packed).collect();
+                    let parts: Vec<&[u8]> = packed.iter().map(AsRef::as_ref).collect();
+                    let stack = backend.upload_stack(&parts, dtype.of_weights(precision), &[rows, columns])?;
+                    stack.into_iter().map(Self::Loaded).collect()
+                }
+            };
+            alike.iter_mut().zip(loaded).for_each(|(weight, loaded)| **weight = loaded);
+        }
+        Ok(())
+    }
+
+    /// The mapped matrix, if arithmetic in `dtype` uses it just as it is stored: neither converted nor transposed.
+    fn as_it_is_used(&self, dtype: Dtype) -> Option<&Matrix> {
+        let Self::Mapped(matrix) = self else { return None };
+        let types = (matrix.precision, dtype.of_weights(matrix.precision));
+        let is_unconverted = matches!(types, (Precision::Bf16, DType::BF16) | (Precision::F32, DType::F32));
+        (is_unconverted && !matrix.transposed).then_some(matrix)
+    }
 }
 
 /// Copies a matrix to the device as it is stored, and converts it there. FP8 goes in f32, with its scales applied.

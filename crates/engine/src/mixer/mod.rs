@@ -17,7 +17,7 @@ use candle_core::Tensor;
 pub(super) use delta::Delta;
 pub(super) use softmax::Softmax;
 
-use super::backend::{Backend, Qkv, Rates};
+use super::backend::{Backend, Qkv, Rates, is_identity};
 use super::layout::Attention;
 use super::linear::Linear;
 use super::{Gradients, SiteKind};
@@ -154,19 +154,18 @@ impl Mixer {
         draw: &Inputs,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let mut sum_over = |x: Option<&Tensor>, are_for_queries: bool| {
-            let mut sum = None;
-            for (projection, linear) in &self.projections {
-                if self.is_for_queries(*projection) == are_for_queries {
-                    let dx = linear.backward(backend, x, draw.of(*projection)?, gradients)?;
-                    sum = Some(sum.map_or(Ok(dx.clone()), |sum| backend.add(&sum, &dx))?);
-                }
-            }
-            sum.ok_or_else(|| failure!("a mixer lacks its projections"))
-        };
+        let mut of_rows = Vec::new();
+        let mut of_queries = Vec::new();
+        for (projection, linear) in &self.projections {
+            let readers = if self.is_for_queries(*projection) { &mut of_queries } else { &mut of_rows };
+            readers.push((linear, draw.of(*projection)?));
+        }
+        if is_identity(&attention.layout.queries, attention.layout.positions.len()) {
+            return Linear::backward_all(&[of_rows, of_queries].concat(), backend, x, gradients);
+        }
         let at_queries = x.map(|x| backend.queries(x, attention)).transpose()?;
-        let by_queries = sum_over(at_queries.as_ref(), true)?;
-        let by_rows = sum_over(x, false)?;
+        let by_queries = Linear::backward_all(&of_queries, backend, at_queries.as_ref(), gradients)?;
+        let by_rows = Linear::backward_all(&of_rows, backend, x, gradients)?;
         backend.add(&by_rows, &backend.queries_back(&by_queries, attention)?)
     }
 

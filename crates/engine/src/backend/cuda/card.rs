@@ -4,7 +4,7 @@
 //! Only the weights of blocks that do not stay on the card come by a second stream, for which the first then waits.
 
 use std::collections::HashMap;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_longlong};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::cuda::cudarc::cublas::sys::{
@@ -208,12 +208,18 @@ impl Driver for Card {
     }
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        // SAFETY: the copy below fills it, ahead of anything that can read it.
-        let tensor = unsafe { Tensor::empty(shape, dtype, &self.device) }?;
-        let bytes = &bytes[..tensor.elem_count() * dtype.size_in_bytes()];
-        // SAFETY: the tensor is that large, and was allocated on this stream.
-        unsafe { self.in_turn.send(bytes, self.address(&tensor)?) }?;
-        Ok(tensor)
+        Ok(self.upload_stack(&[bytes], dtype, shape)?.reshape(shape)?)
+    }
+
+    fn upload_stack(&self, parts: &[&[u8]], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        // SAFETY: the copies below fill it, ahead of anything that can read it.
+        let stack = unsafe { Tensor::empty([&[parts.len()], shape].concat(), dtype, &self.device) }?;
+        let length = shape.iter().product::<usize>() * dtype.size_in_bytes();
+        for (index, bytes) in parts.iter().enumerate() {
+            // SAFETY: the stack has room for every part, and was allocated on this stream.
+            unsafe { self.in_turn.send(&bytes[..length], self.address(&stack)? + (index * length) as u64) }?;
+        }
+        Ok(stack)
     }
 
     fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
@@ -249,7 +255,8 @@ impl Driver for Card {
     }
 
     unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
-        let Gemm { a, b, c, m, n, k, accumulate } = gemm;
+        let Gemm { a: stack, b, c, m, n, k, accumulate } = gemm;
+        let Some(a) = stack.first() else { return Ok(()) };
         let op = |operand: &Operand| match operand.transposed {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
@@ -269,7 +276,7 @@ impl Driver for Card {
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: the caller vouches for the sizes.
         let status = unsafe {
-            cublas::result::gemm_ex(
+            cublas::result::gemm_strided_batched_ex(
                 *self.blas.handle(),
                 op(a),
                 op(b),
@@ -280,13 +287,17 @@ impl Driver for Card {
                 self.address(&a.stored)? as _,
                 kind(&a.stored),
                 a.leading as c_int,
+                (m * k) as c_longlong,
                 self.address(&b.stored)? as _,
                 kind(&b.stored),
                 b.leading as c_int,
+                0, // Every product has the same `b`.
                 beta,
                 self.address(c)? as _,
                 kind(c),
                 *m as c_int,
+                (m * n) as c_longlong,
+                stack.len() as c_int,
                 sums,
                 cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
             )

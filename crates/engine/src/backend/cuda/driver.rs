@@ -26,6 +26,9 @@ pub(crate) trait Driver: Send + Sync {
 
     fn upload(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor>;
 
+    /// Uploads some tensors of one shape as one, `[parts, shape...]`.
+    fn upload_stack(&self, parts: &[&[u8]], dtype: DType, shape: &[usize]) -> Result<Tensor>;
+
     /// [`Backend::upload_ahead`](crate::backend::Backend::upload_ahead).
     fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.upload(bytes, dtype, shape)
@@ -44,7 +47,8 @@ pub(crate) trait Driver: Send + Sync {
 
     /// # Safety
     ///
-    /// Each tensor must be contiguous and as large as the sizes imply. Nothing else may use `c` yet.
+    /// Each tensor must be contiguous and as large as the sizes imply, and each `a` must start where the one before ends.
+    /// Nothing else may use `c` yet.
     unsafe fn gemm(&self, gemm: &Gemm) -> Result<()>;
 }
 
@@ -67,8 +71,9 @@ pub(crate) enum Argument<'a> {
 }
 
 /// `c = op(a) · op(b)` as BLAS states it, with matrices stored column by column: `c` is `m` by `n`, and `k` is summed.
+/// There is such a product for each `a`, and they lie end to end in `c`.
 pub(crate) struct Gemm<'a> {
-    pub a: Operand,
+    pub a: Vec<Operand>,
     pub b: Operand,
     pub c: &'a Tensor,
     pub m: usize,

@@ -127,6 +127,11 @@ impl Backend for Cuda {
         self.driver.upload(bytes, dtype, shape)
     }
 
+    fn upload_stack(&self, parts: &[&[u8]], dtype: DType, shape: &[usize]) -> Result<Vec<Tensor>> {
+        let stack = self.driver.upload_stack(parts, dtype, shape)?;
+        (0..parts.len()).map(|index| Ok(stack.get(index)?)).collect()
+    }
+
     fn upload_ahead(&self, bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.driver.upload_ahead(bytes, dtype, shape)
     }
@@ -190,16 +195,19 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        self.linear_into(x, weight, x.dtype(), &mut None)
+        Ok(self.products(x, &[weight], x.dtype())?.remove(0))
     }
 
     fn linears(&self, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Tensor>> {
-        let mut halves = None;
-        weights.iter().map(|weight| self.linear_into(x, weight, x.dtype(), &mut halves)).collect()
+        self.products(x, weights, x.dtype())
+    }
+
+    fn sum_of_linears(&self, terms: &[(&Tensor, Weight)]) -> Result<Tensor> {
+        self.sum_of_products(terms)
     }
 
     fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
-        self.linear_into(x, weight, DType::F32, &mut None)
+        Ok(self.products(x, &[weight], DType::F32)?.remove(0))
     }
 
     fn gram(&self, x: &Tensor, rows: &[u32], train: usize) -> Result<Tensor> {

@@ -44,6 +44,7 @@ pub(super) const TRIALS: &[Trial] = &[
     Trial { kernels: &["gather", "sum_rows"], outputs: selections },
     Trial { kernels: &["norm"], outputs: norms },
     Trial { kernels: &["cuBLAS"], outputs: products },
+    Trial { kernels: &["cuBLAS"], outputs: stacked_products },
     Trial { kernels: &["split"], outputs: split_product },
     Trial { kernels: &["the second stream"], outputs: fetching_ahead },
     Trial { kernels: &["centre"], outputs: gram },
@@ -148,6 +149,20 @@ fn products(side: &Side) -> Result<Vec<Tensor>> {
             side.backend.linear(x, &transposed)?,
             side.backend.linear_in_f32(x, &plain)?,
         ])
+    })
+}
+
+/// One input times a stack of three weights, and then the sum of two inputs' products.
+fn stacked_products(side: &Side) -> Result<Vec<Tensor>> {
+    side.at_each_width(|x, y, width| {
+        let mut bytes = Vec::new();
+        noise(&[3, 24, width], 3)?.to_dtype(side.dtype)?.write_bytes(&mut bytes)?;
+        let parts: Vec<&[u8]> = bytes.chunks(bytes.len() / 3).collect();
+        let stack = side.backend.upload_stack(&parts, side.dtype, &[24, width])?;
+        let stack: Vec<Weight> = stack.into_iter().map(Weight::Loaded).collect();
+        let mut outputs = side.backend.linears(x, &stack.iter().collect::<Vec<_>>())?;
+        outputs.push(side.backend.sum_of_linears(&[(x, stack[2].clone()), (y, stack[1].clone())])?);
+        Ok(outputs)
     })
 }
 

@@ -220,6 +220,41 @@ fn products_match_for_weights_stored_either_way_and_split_keeps_sixteen_bits() {
     }
 }
 
+#[test]
+fn products_with_some_of_a_stack_match_and_so_does_their_sum() {
+    // The activations' type, and then `split`: f32 activations with the same weights.
+    for (tested, is_split) in tested().iter().flat_map(|tested| [(tested, false), (tested, true)]) {
+        for [rows, inputs, outputs] in [[1, 1, 1], [5, 9, 3], [33, 40, 24]] {
+            let weights = [1, 2, 3].map(|seed| noise(&[outputs, inputs], seed));
+            let bytes = weights.each_ref().map(|weight| {
+                let mut bytes = Vec::new();
+                weight.to_dtype(tested.dtype).unwrap().write_bytes(&mut bytes).unwrap();
+                bytes
+            });
+            let parts = bytes.each_ref().map(Vec::as_slice);
+            let stack = tested.backend.upload_stack(&parts, tested.dtype, &[outputs, inputs]).unwrap();
+            let stack: Vec<Weight> = stack.into_iter().map(Weight::Loaded).collect();
+            let xs = [4, 5, 6].map(|seed| noise(&[rows, inputs], seed));
+            let own_xs = xs.each_ref().map(|x| if is_split { tested.placed(x) } else { tested.given(x) });
+            let allowed = if own_xs[0].dtype() == DType::BF16 { 1e-2 } else { 1e-5 };
+
+            for chosen in [&[0, 1, 2][..], &[1, 2], &[0, 2], &[2, 1, 1]] {
+                let own_weights: Vec<&Weight> = chosen.iter().map(|&index| &stack[index]).collect();
+                let products = tested.backend.linears(&own_xs[0], &own_weights).unwrap();
+                assert_eq!(products.len(), chosen.len());
+                for (found, &index) in products.iter().zip(chosen) {
+                    let expected = plain_product(&xs[0], &weights[index]);
+                    assert_eq!(found.dims(), [rows, outputs]);
+                    assert!(gap(&to_host(found).unwrap(), &expected) < allowed, "{chosen:?}, {}", tested.name);
+                }
+            }
+            let sum = tested.backend.sum_of_linears(&own_xs.iter().zip(stack).collect::<Vec<_>>()).unwrap();
+            let expected = plain_product(&Tensor::cat(&xs, 1).unwrap(), &Tensor::cat(&weights, 1).unwrap());
+            assert!(gap(&to_host(&sum).unwrap(), &expected) < 2.0 * allowed, "their sum, {}", tested.name);
+        }
+    }
+}
+
 /// Tensor cores round their sums in a way of their own, which only a card can show.
 #[test]
 #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]

@@ -17,6 +17,7 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::driver::{Argument, Driver, Gemm, Grid, Operand};
+use super::linear::are_end_to_end;
 use crate::Result;
 use crate::error::failure;
 
@@ -189,6 +190,10 @@ impl Driver for Emulator {
         self.claim(uploaded)
     }
 
+    fn upload_stack(&self, parts: &[&[u8]], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.upload(&parts.concat(), dtype, &[&[parts.len()], shape].concat())
+    }
+
     unsafe fn launch(&self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<()> {
         self.counts.launches.fetch_add(1, Ordering::Relaxed);
         let mut buffers = Vec::new();
@@ -226,8 +231,11 @@ impl Driver for Emulator {
         use DType::{BF16, F32, F64};
         self.counts.launches.fetch_add(1, Ordering::Relaxed);
         let Gemm { ref a, ref b, c, m, n, k, accumulate } = *gemm;
-        log::note("cuBLAS", [&a.stored, &b.stored, c].into_iter().chain(accumulate.then_some(c)));
-        let sums = match (a.stored.dtype(), b.stored.dtype(), c.dtype()) {
+        log::note("cuBLAS", a.iter().map(|a| &a.stored).chain([&b.stored, c]).chain(accumulate.then_some(c)));
+        if !a.windows(2).all(|pair| are_end_to_end(&pair[0].stored, &pair[1].stored)) {
+            return Err(failure!("cuBLAS was given matrices that are not stacked"));
+        }
+        let sums = match (a[0].stored.dtype(), b.stored.dtype(), c.dtype()) {
             (BF16, BF16, BF16 | F32) | (F32, F32, F32) => F32,
             (F64, F64, F64) => F64,
             types => return Err(failure!("cuBLAS has no product of the types {types:?}")),
@@ -239,7 +247,8 @@ impl Driver for Emulator {
             Ok(matrix.narrow(0, 0, rows)?.narrow(1, 0, columns)?)
         };
         // Stored column by column, the product is its transpose stored row by row.
-        let mut product = op(b, k, n)?.t()?.matmul(&op(a, m, k)?.t()?)?.reshape(c.shape())?;
+        let products = a.iter().map(|a| Ok(op(b, k, n)?.t()?.matmul(&op(a, m, k)?.t()?)?));
+        let mut product = Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 0)?.reshape(c.shape())?;
         if accumulate {
             product = (product + c.to_dtype(sums)?)?;
         }

@@ -190,9 +190,9 @@ fn a_block_takes_a_fixed_number_of_launches_and_sends_its_layout_only_if_it_is_n
             model.run(&batch).unwrap();
         })
     };
-    // Seven products, four norms, two rotations, attention, the activation and two sums. In `split` each product is
-    // two, and four inputs are split.
-    for (dtype, launches) in [(Dtype::Bf16, 17), (Dtype::F32, 17), (Dtype::Split, 28)] {
+    // Five products, four norms, two rotations, attention, the activation and two sums. In `split` each product is
+    // two, and four inputs are split. In f32 these weights are converted, and so not stacked: they take seven products.
+    for (dtype, launches) in [(Dtype::Bf16, 15), (Dtype::F32, 17), (Dtype::Split, 24)] {
         let two = forward(dtype, 2, 2, false);
         assert_eq!(forward(dtype, 2, 3, false), Calls { launches: two.launches + launches, uploads: two.uploads });
         assert_eq!(forward(dtype, 9, 2, false), two);
@@ -217,6 +217,6 @@ fn a_blocks_backward_pass_takes_a_fixed_number_of_launches_and_no_upload() {
     };
     // One more block above the adapter runs backward, and forward once more for the frozen passages.
     let short = step(2);
-    assert_eq!(step(1), Calls { launches: short.launches + 22 + 17, uploads: short.uploads });
+    assert_eq!(step(1), Calls { launches: short.launches + 19 + 15, uploads: short.uploads });
     assert!(short.uploads <= 16, "{short:?}");
 }
