@@ -90,7 +90,7 @@ impl RowBytes {
             KernelSet::Cuda => 6,
             KernelSet::Portable => 8,
         };
-        let of_mixers = Numbers::most((0..shape.layers).map(|layer| Numbers::of_mixer(shape, layer)));
+        let of_mixers = Numbers::most((0..shape.layers).map(|layer| Numbers::of_mixer(shape, layer, runtime.kernels)));
         let of_mlps = Numbers::most(shape.mixtures.iter().map(|&mixture| Numbers::of_mlp(shape, mixture)));
         Self {
             stream: width * number,
@@ -112,7 +112,7 @@ impl Numbers {
         all.fold(Self::default(), |a, b| Self { peak: a.peak.max(b.peak), kept: a.kept.max(b.kept) })
     }
 
-    fn of_mixer(shape: &Architecture, layer: usize) -> Self {
+    fn of_mixer(shape: &Architecture, layer: usize, kernels: KernelSet) -> Self {
         // An output gate adds itself and the mixed values, and for a moment their normed copy.
         let gate = Site::Gate(layer).width(shape);
         let [queries, keys, outputs] =
@@ -121,7 +121,10 @@ impl Numbers {
             None => Self { peak: 4 * queries + 6 * keys + 3 * gate, kept: 3 * queries + 4 * keys + 2 * gate },
             // The channels are there as projected, as convolved, as activated and as normed.
             Some(rule) => {
-                Self { peak: 4 * rule.channels() + outputs + 3 * gate, kept: 2 * rule.channels() + outputs + 2 * gate }
+                // On a card the gate may come from one product with the projected channels, and then keeps them alive.
+                let copies = if kernels == KernelSet::Cuda { 3 } else { 2 };
+                let kept = copies * rule.channels() + outputs + 2 * gate;
+                Self { peak: 4 * rule.channels() + outputs + 3 * gate, kept }
             }
         }
     }
