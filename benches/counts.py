@@ -2,7 +2,7 @@
 
     cargo build --release --features emulate-cuda && python benches/counts.py
 
-The model has four blocks at a quarter of Qwen3-8B's width. Uploads include its 29 matrices. A wait is a copy to the
+The model has four blocks at a quarter of Qwen3-8B's width. Uploads include its weights' 21. A wait is a copy to the
 host after any launch. Bytes are the sizes of each launch's tensors, so they leave out the card's caches, and in
 decoding they count the whole KV cache. candle's own operations, such as the adapter's, are not counted.
 """
