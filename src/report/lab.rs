@@ -9,7 +9,7 @@ use crate::experiments::lab::inspect::{Outcome as Inspection, attention_page as 
 use crate::experiments::lab::prune::page as prune;
 use crate::experiments::lab::score::Score;
 use crate::experiments::lab::tasks::Kind;
-use crate::experiments::lab::train::{Outcome, demonstrations_page as demonstrations};
+use crate::experiments::lab::train::{Outcome, demonstrations_page as demonstrations, page::WHOLE_ROWS};
 use crate::experiments::lab::warm_up::WarmUp;
 use crate::figures::{
     Chart, Figure, Heatmap, Page, Panel, Scale, Series, Shown, Style, Table, of_value, row, shortened,
@@ -55,6 +55,9 @@ pub(crate) fn compare(page: &mut Page, study: Option<&Study>, results: &[Saved],
         })
     });
     page.tables.extend(table("scores", rows));
+    if trained.iter().any(|arm| arm.setting("task") == Some(Kind::Rhm)) {
+        page.notes.push(WHOLE_ROWS.into());
+    }
     Ok(())
 }
 
@@ -188,7 +191,8 @@ fn scaling((axis, label): (&str, &str), arms: &[Arm<Outcome>]) -> Option<Figure>
         let points = own.filter_map(|(size, arm)| arm.spread(|outcome| Some(last(outcome, 0)?.loss)).at(*size));
         chart.series.push(Series::new(&*name, look, Style::Solid, points));
     }
-    (arms.len() > 1).then(|| Figure::new(&format!("loss-by-{axis}"), &format!("Loss against {label}"), BARS, chart))
+    let varies = arms.first()?.0 < arms.last()?.0;
+    varies.then(|| Figure::new(&format!("loss-by-{axis}"), &format!("Loss against {label}"), BARS, chart))
 }
 
 /// Adds tables and plots of the weight statistics of the last model in each `lab inspect` result.

@@ -28,9 +28,12 @@ pub(crate) fn page(study: Option<&Study>, results: &[Saved], pages: &[Page], fin
     } else {
         counted(models.len(), "model")
     };
+    // An inspection of several models records only its first, so the models cannot then be counted.
+    let has_several = |saved: &Saved| saved.setting::<Vec<String>>("models").is_some_and(|models| models.len() > 1);
+    let on = if results.iter().any(has_several) { String::new() } else { format!(" on {on}") };
     let mut page = Page {
         title: study.map_or("chainprobe report".into(), |study| study.title.clone()),
-        answer: format!("{} on {on}.", counted(results.len(), "result")),
+        answer: format!("{}{on}.", counted(results.len(), "result")),
         ..Page::default()
     };
     // With one sweep, one adapter or one circuit, its outcome is the headline.

@@ -79,6 +79,9 @@ pub(super) fn inherits(recipe: &Recipe, step: &Step, name: &str) -> bool {
         (kind, "text" | "words") if kind.starts_with("lab-") => {
             own(name).is_some() || task.is_some_and(|task| *task == json!("text") || *task == json!(["text"]))
         }
+        (_, "grammars" | "withhold") => {
+            own(name).is_some() || own("task").is_none_or(|tasks| tasks.to_string().contains("rhm"))
+        }
         _ => true,
     }
 }

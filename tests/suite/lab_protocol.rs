@@ -169,11 +169,64 @@ fn withheld_phrases_are_tested_and_specialisation_is_set_beside_each_condition()
     let tested = ["held-out strings", "new combinations", "new parents", "new grammars"];
     assert_eq!(each(&trained["by_demonstrations"], "condition"), json!(tested.map(|name| [name; 5]).concat()));
 
-    let checkpoints: Vec<&str> = list(&trained["checkpoints"]).iter().map(|path| path.as_str().unwrap()).collect();
+    let headlines = &trained["headlines"];
+    assert_eq!(headlines[1]["remark"], "on training strings");
+    assert_eq!(headlines[4]["name"], "token accuracy on new parents");
+    assert_eq!(headlines[4]["value"], trained["tests"][3]["token_accuracy"]);
+
+    let mut checkpoints: Vec<&str> = list(&trained["checkpoints"]).iter().map(|path| path.as_str().unwrap()).collect();
     let said = desk.run(&format!("lab inspect {} --n 20 --out i", checkpoints.join(" ")));
     assert_says(&said, &["correlation", "new parents", "no cause"]);
     assert_eq!(desk.result("i")["models"][4]["attention"]["tests"], trained["tests"]);
+    checkpoints.reverse();
+    desk.run(&format!("lab inspect {} --n 20 --out reversed", checkpoints.join(" ")));
+    assert_eq!(desk.read_text("reversed/growth.csv"), desk.read_text("i/growth.csv"));
     desk.refuses("lab data set --withhold", &["--withhold", "rhm"]);
+}
+
+#[test]
+fn phrases_are_not_withheld_from_weights_that_have_seen_them() {
+    let desk = Desk::new();
+    let task = "rhm --length 2 --symbols 8";
+    let train = format!("lab train {task} --steps 1 --batch 1 --n 1");
+    let said = desk.run(&format!("{train} --blocks 1 --heads 1 --width 8 --out all"));
+    assert_says(&said, &["% for training strings", "% for held-out strings", "every token"]);
+    let contaminated = ["all", "nothing withheld", "--seed"];
+    desk.refuses(&format!("{train} --from all --withhold --out leaked"), &contaminated);
+    desk.refuses(&format!("lab graft --mlp all --task {task} --withhold --out leaked"), &contaminated);
+    desk.run("lab graft --attention all --mlp all --embeddings all --out copy");
+    assert_says(&desk.run(&format!("{train} --from copy --withhold --out unknown")), &["may have seen the phrases"]);
+
+    assert_says(&desk.run(&format!("{train} --from all --withhold --seed 1 --out some")), &["grammar is not that of"]);
+    assert!(!desk.run(&format!("{train} --from some --withhold --seed 1 --out more")).contains("Note:"));
+    assert_says(&desk.run(&format!("{train} --from some --seed 1 --out rest")), &["trains on the phrases"]);
+}
+
+#[test]
+fn each_arm_of_a_study_has_its_own_figures_and_only_rhm_inherits_its_settings() {
+    let desk = Desk::new();
+    desk.write(
+        "r.toml",
+        r#"title = "Arms"
+        defaults = { withhold = true, steps = 2, batch = 1, n = 2, save_every = 1, blocks = 1, heads = 1, width = 8, length = 2, symbols = 8 }
+        [[step]]
+        name = "other"
+        command = "lab train"
+        task = "set"
+        [[step]]
+        name = "tree"
+        command = "lab train"
+        task = "rhm"
+        matrix = { grammars = [1, 3] }
+        [[step]]
+        name = "look"
+        command = "lab inspect"
+        models = { from = "tree" }"#,
+    );
+    assert_says(&desk.run("study r.toml --out s"), &["5 results."]);
+    assert_eq!(desk.result("s/tree-grammars-3")["settings"]["withhold"], true);
+    assert_says(&desk.read_text("s/conditions.svg"), &["look, grammars 1"]);
+    assert_says(&desk.read_text("s/conditions-2.svg"), &["look, grammars 3"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::experiments::setup::INCIDENTAL;
-use crate::figures::{CROWD, Cell, Point, Shown, Table, of_value, row};
+use crate::figures::{CROWD, Cell, Figure, Point, Shown, Table, of_value, row};
 use crate::saved::{Saved, Study};
 use crate::stats::{deviation, mean};
 
@@ -88,6 +88,15 @@ impl Spread {
         let range = [f64::min, f64::max].map(|pick| self.values().into_iter().reduce(pick).unwrap_or(0.0));
         Some(Point::new(x, self.mean()?).within((self.0.len() > 1).then_some(range)))
     }
+}
+
+/// Names a figure's arm in its title. Each arm after the first has its number, from 1, in the figure's files too.
+pub(crate) fn of_arm(mut figure: Figure, number: usize, label: &str) -> Figure {
+    if number > 1 {
+        figure.name = format!("{}-{number}", figure.name);
+    }
+    figure.title = format!("{}: {label}", figure.title);
+    figure
 }
 
 /// A table of metrics over seeds. Each of `rows` is an arm's label, a metric's name, and its values.

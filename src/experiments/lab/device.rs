@@ -18,7 +18,7 @@ settings! {
         /// The device: cpu, auto, cuda, cuda:N, or several as cuda:0,1. The arithmetic is always f32
         #[rules(stored_only_if_given)]
         pub device: Device = Device::Cpu,
-        /// How much GPU memory to use, such as 4GB. On the CPU, the limit for each thread
+        /// How much GPU memory to use, such as 4GB. On the CPU, the limit for each thread. It also limits the count of a text's words
         #[rules(stored_only_if_given, usually("most of the GPU's"))]
         pub memory: Option<Bytes>,
         /// Which kernels do the arithmetic

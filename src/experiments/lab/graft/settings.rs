@@ -66,6 +66,10 @@ impl Experiment for Settings {
         }
         let task = self.task.map(|kind| self.of_task.open(kind, None, &*caller.progress)).transpose()?;
         let named = self.open_donors(progress)?;
+        for Donor { name, opened, .. } in &named {
+            let origin = opened.as_ref().and_then(|opened| opened.origin.as_ref());
+            task.iter().try_for_each(|task| task.require_unseen_by(name, origin))?;
+        }
         let donors: Vec<(Part, &str, &Net)> =
             named.iter().filter_map(|donor| Some((donor.part, &*donor.name, &donor.opened.as_ref()?.net))).collect();
         let mut net = self.fresh(&donors, task.as_ref())?;

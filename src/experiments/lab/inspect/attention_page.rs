@@ -2,7 +2,7 @@
 
 use super::attention::Outcome as Attention;
 use super::{Inspected, Outcome};
-use crate::experiments::lab::arms::{Arm, BARS, Spread, table};
+use crate::experiments::lab::arms::{Arm, BARS, Spread, of_arm, table};
 use crate::figures::{Cell, Chart, Figure, Page, Point, Series, Shown, Style, Table, Ticks, counted, percent, row};
 use crate::stats::clusters::Projection;
 use crate::stats::{argmax, mean, rank_correlation};
@@ -10,11 +10,13 @@ use crate::stats::{argmax, mean, rank_correlation};
 /// The fewest checkpoints over which a correlation is given.
 const FEWEST_STAGES: usize = 5;
 const GROWTH: &str = "`correlation` is Spearman's, over the checkpoints, of the blocks' mean specialisation with a condition's \
-    accuracy. Any two things that rise in training correlate, so it shows no cause.";
+    accuracy. Any two things that rise in training correlate, so it shows no cause. Where either never changes \
+    there is none, and a mean over seeds leaves that seed out.";
 
-/// The models' attention statistics, if the models are checkpoints of one training run in order of step.
+/// The models' attention statistics in order of step, if the models are checkpoints of one training run.
 fn stages(models: &[Inspected]) -> Option<Vec<&Attention>> {
     let mut stages: Vec<&Attention> = models.iter().map(|model| model.attention.as_ref()).collect::<Option<_>>()?;
+    stages.sort_by_key(|stage| stage.origin.step);
     // The last periodic checkpoint may be the model itself.
     stages.dedup_by_key(|stage| (stage.origin.run.clone(), stage.origin.step));
     let follows = |a: &&Attention, b: &&Attention| a.origin.run == b.origin.run && a.origin.step < b.origin.step;
@@ -131,10 +133,10 @@ last.origin.task, last.specialisation[block]
     ]);
 }
 
-/// For arms that inspect a training's checkpoints, tabulates each arm's final specialisation and plots the first arm.
+/// For arms that inspect a training's checkpoints, tabulates each arm's final specialisation and plots each arm.
 pub(crate) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) -> Option<()> {
     let followed = || arms.iter().filter(|arm| arm.runs.iter().all(|(_, outcome)| stages(&outcome.models).is_some()));
-    let last = |outcome: &Outcome| Some(outcome.models.last()?.attention.as_ref()?.specialisation.clone());
+    let last = |outcome: &Outcome| Some(stages(&outcome.models)?.last()?.specialisation.clone());
     let rows = followed().flat_map(|arm| {
         (0..last(&arm.runs[0].1).map_or(0, |blocks| blocks.len())).map(move |block| {
             (
@@ -165,10 +167,12 @@ pub(crate) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) -> Option<()> {
         page.notes.push(GROWTH.into());
     }
 
-    let arm = followed().next()?;
-    let seeds: Vec<_> =
-        arm.runs.iter().filter_map(|(saved, outcome)| Some((saved.run.seed, stages(&outcome.models)?))).collect();
-    page.figures.extend(over_training(&seeds)?);
-    page.figures.extend(projections(seeds[0].1.last()?, &format!("the last model of seed {}", seeds[0].0)));
+    for (number, arm) in (1..).zip(followed()) {
+        let seeds: Vec<_> =
+            arm.runs.iter().filter_map(|(saved, outcome)| Some((saved.run.seed, stages(&outcome.models)?))).collect();
+        let of_last = projections(seeds[0].1.last()?, &format!("the last model of seed {}", seeds[0].0));
+        let figures = over_training(&seeds)?.into_iter().chain(of_last);
+        page.figures.extend(figures.map(|figure| of_arm(figure, number, &arm.label(&[]))));
+    }
     Some(())
 }

@@ -293,6 +293,25 @@ impl Task {
         }
     }
 
+    /// Whether a checkpoint's record is of this task's own grammars. `None` unless both are of `rhm`.
+    pub fn has_grammars_of(&self, origin: &Origin) -> Option<bool> {
+        let is_same = (origin.seed, origin.length, origin.symbols) == (self.seed, self.length, self.symbols);
+        (self.kind == Kind::Rhm && origin.task == Kind::Rhm).then_some(is_same)
+    }
+
+    /// Refuses to withhold phrases from weights that may have been trained on them, as the checkpoint `name` records.
+    pub fn require_unseen_by(&self, name: &str, origin: Option<&Origin>) -> Result<()> {
+        let has_seen_all = origin.is_some_and(|origin| self.has_grammars_of(origin) == Some(true) && !origin.withhold);
+        require!(
+            !(has_seen_all && self.hierarchy().is_some_and(|hierarchy| hierarchy.withholds)),
+            "{name} records this grammar with nothing withheld, so the phrases of {} would not be new to it; \
+             make it with that too, or give another {} for another grammar",
+            setting("withhold"),
+            setting("seed")
+        );
+        Ok(())
+    }
+
     fn hierarchy(&self) -> Option<&Hierarchy> {
         if let Source::Hierarchy(hierarchy) = &self.source { Some(hierarchy) } else { None }
     }

@@ -2,13 +2,12 @@
 
 use super::{Outcome, Settings};
 use crate::error::setting;
-use crate::experiments::lab::arms::{Arm, BARS, Spread, table};
+use crate::experiments::lab::arms::{Arm, BARS, Spread, of_arm, table};
 use crate::experiments::lab::demonstrations::Test;
 use crate::figures::{Chart, Figure, Page, Series, Shown, Style, Table, row};
 use crate::settings::distinct;
 
 const NAME: &str = "demonstrations";
-const TITLE: &str = "Accuracy against the number of demonstrations";
 
 /// Each seed with its tests. All seeds have the same conditions and numbers of demonstrations.
 type Seeds<'a> = [(u64, &'a [Test])];
@@ -26,7 +25,7 @@ fn lookup(test: &Test) -> f64 {
 }
 
 /// One arm's figure, with a colour for each condition.
-fn figure(name: &str, title: &str, seeds: &Seeds) -> Figure {
+fn figure(seeds: &Seeds) -> Figure {
     let tests = seeds[0].1;
     let mut chart = Chart::of_shares("demonstrations", "share of last tokens right");
     for (look, condition) in distinct(tests.iter().map(|test| test.condition.as_str())).into_iter().enumerate() {
@@ -39,7 +38,7 @@ fn figure(name: &str, title: &str, seeds: &Seeds) -> Figure {
     }
     let caption =
         format!("The lookup guesses the commonest ending of the row's earlier pairs that begin alike. {BARS}");
-    Figure::new(name, title, &caption, chart)
+    Figure::new(NAME, "Accuracy against the number of demonstrations", &caption, chart)
 }
 
 pub(crate) fn add_one(page: &mut Page, settings: &Settings, outcome: &Outcome) {
@@ -49,7 +48,7 @@ pub(crate) fn add_one(page: &mut Page, settings: &Settings, outcome: &Outcome) {
     }
     let rows = tests.iter().map(|test| row![&*test.condition, test.demonstrations, accuracy(test), test.lookup]);
     page.tables.push(Table::new(NAME, Shown::Everywhere, "condition, demonstrations, token_accuracy, lookup", rows));
-    page.figures.push(figure(NAME, TITLE, &[(settings.of_task.seed, tests)]));
+    page.figures.push(figure(&[(settings.of_task.seed, tests)]));
     if settings.of_task.grammars.is_none_or(|grammars| grammars == 1) {
         page.notes.push(format!(
             "With one grammar to learn, it has little use for demonstrations; {} gives it more.",
@@ -77,7 +76,6 @@ pub(crate) fn add_arms(page: &mut Page, arms: &[Arm<Outcome>]) {
     }
     page.tables.extend(table(NAME, rows));
     for (number, (arm, seeds)) in (1..).zip(&measured) {
-        let name = if number == 1 { NAME.to_owned() } else { format!("{NAME}-{number}") };
-        page.figures.push(figure(&name, &format!("{TITLE}: {arm}"), seeds));
+        page.figures.push(of_arm(figure(seeds), number, arm));
     }
 }

@@ -1,7 +1,7 @@
 //! Training every weight of a small model on fresh samples of a task.
 
 pub(crate) mod demonstrations_page;
-mod page;
+pub(crate) mod page;
 mod settings;
 
 use std::path::{Path, PathBuf};

@@ -5,9 +5,12 @@ use crate::error::{set_to, setting};
 use crate::experiments::lab::graft::Embeddings;
 use crate::experiments::lab::net::Part;
 use crate::experiments::lab::pace::History;
-use crate::figures::{Chart, Figure, Page, Point, Series, Shown, Style, Table, counted, row};
+use crate::figures::{Chart, Figure, Page, Point, Series, Shown, Style, Table, counted, listed, row};
 use crate::saved::Saved;
 use crate::stats::mean;
+
+pub(crate) const WHOLE_ROWS: &str = "On `rhm` the loss is over a row's every token, and accuracy is of its last. \
+    So the loss can hide a gap between the conditions.";
 
 /// What became of the embeddings of the model that a run started from, where that may surprise.
 fn embeddings_note(settings: &Settings, is_new_vocabulary: bool) -> Option<String> {
@@ -26,20 +29,28 @@ fn embeddings_note(settings: &Settings, is_new_vocabulary: bool) -> Option<Strin
     })
 }
 
+/// The run's sentence, from its `last` tests. Only `rhm` has several conditions, and it scores one token of each row.
+fn answer(task: &str, steps: usize, last: &[&Test]) -> String {
+    let start = format!("After {} on `{task}`, the model gets", counted(steps, "step"));
+    match last {
+        [] => String::new(),
+        [Test { score, .. }] => {
+            let [tokens, answers] = [score.token_accuracy, score.answer_accuracy].map(|share| 100.0 * share);
+            format!("{start} {tokens:.1}% of tokens and {answers:.1}% of whole answers right.")
+        }
+        conditions => {
+            let share = |test: &&Test| format!("{:.1}% for {}", 100.0 * test.score.token_accuracy, test.condition);
+            format!("{start} these shares of last tokens right: {}.", listed(conditions.iter().map(share)))
+        }
+    }
+}
+
 pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Page {
     let Outcome { tests, history, weights, checkpoints, new_vocabulary, .. } = outcome;
     let History { log, validations } = history;
     let task = settings.task.to_string();
     let last: Vec<&Test> = tests.iter().filter(|test| test.step == log.len()).collect();
-    let answer = last.first().map_or(String::new(), |test| {
-        let (steps, [tokens, answers]) = (
-            counted(log.len(), "step"),
-            [test.score.token_accuracy, test.score.answer_accuracy].map(|share| 100.0 * share),
-        );
-        format!(
-            "After {steps} on `{task}`, the model gets {tokens:.1}% of tokens and {answers:.1}% of whole answers right."
-        )
-    });
+    let answer = answer(&task, log.len(), &last);
     let mut notes = vec![format!("It has {weights} weights, and {} opens it.", set_to("model", &saved.run.model.id))];
     notes.extend(new_vocabulary.and_then(|is_new| embeddings_note(settings, is_new)));
     if let Some((reached, full)) =
@@ -54,6 +65,9 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Pag
     }
     if let Some(words) = log.last().and_then(|step| step.stage.words).filter(|_| task == "rhm") {
         notes.push(format!("The curriculum got only to drills on {words} symbols, so no grammar was trained on."));
+    }
+    if task == "rhm" {
+        notes.push(WHOLE_ROWS.into());
     }
     if let Some(patience) = settings.patience.filter(|_| log.len() < settings.steps) {
         notes.push(format!("It stopped early, since {} in a row brought no gain.", counted(patience, "validation")));
@@ -109,8 +123,9 @@ pub(crate) fn page(settings: &Settings, saved: &Saved, outcome: &Outcome) -> Pag
                 chart,
             )
         };
+    let loss = if task == "rhm" { "Loss over whole rows" } else { "Loss" };
     let figures = vec![
-        figure("loss", "Loss", Chart { y_span: vec![0.0], ..Chart::new("step", "loss") }, |score| score.loss),
+        figure("loss", loss, Chart { y_span: vec![0.0], ..Chart::new("step", "loss") }, |score| score.loss),
         figure("accuracy", "Accuracy", Chart::of_shares("step", "share of tokens right"), |score| score.token_accuracy),
     ];
     let mut page = Page { answer, notes, tables, figures, ..Page::default() };

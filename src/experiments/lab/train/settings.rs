@@ -4,13 +4,13 @@ use crate::experiments::prelude::*;
 use std::path::Path;
 
 use super::{Outcome, Protocol, Test, page, periodic, run};
-use crate::error::{require, set_to, setting};
+use crate::error::{Message, message, require, set_to, setting};
 use crate::experiments::lab::device::{Bench, DeviceSettings};
 use crate::experiments::lab::graft::{self, Embeddings};
 use crate::experiments::lab::net::{DEVIATION, Family, Net, Part, Shape};
 use crate::experiments::lab::pace::{Pace, Schedule};
 use crate::experiments::lab::settings::{FreshSettings, TaskSettings, open, reshaped};
-use crate::experiments::lab::tasks::Kind;
+use crate::experiments::lab::tasks::{Kind, Origin, Task};
 use crate::experiments::setup::{Output, SubJobs};
 use crate::settings::{CheckpointName, choices};
 use crate::{Error, files};
@@ -116,6 +116,10 @@ impl Experiment for Settings {
         }
         let seed = self.of_task.seed;
         let parent = self.from.as_ref().map(|name| open(name, progress)).transpose()?;
+        if let Some((name, parent)) = self.from.as_ref().zip(parent.as_ref()) {
+            task.require_unseen_by(name, parent.origin.as_ref())?;
+            self.change_of_grammar(&task, parent.origin.as_ref()).iter().for_each(|note| progress.tell(note));
+        }
         let keeps_vocabulary = parent.as_ref().map_or(Ok(true), |parent| task.is_read_by(&parent.net.tokenizer))?;
         let mut net = match &parent {
             None => {
@@ -181,10 +185,15 @@ impl Experiment for Settings {
     fn judge(&self, _: &Saved, _: &Outcome) {}
 
     fn headlines(outcome: &Outcome, _: &()) -> Vec<Headline> {
-        let Some(Test { score, .. }) = outcome.tests.iter().find(|test| test.step == outcome.steps()) else {
-            return Vec::new();
-        };
-        vec![Headline::new("loss", score.loss), Headline::new("token accuracy", score.token_accuracy)]
+        let last: Vec<&Test> = outcome.tests.iter().filter(|test| test.step == outcome.steps()).collect();
+        let Some((Test { score, condition, .. }, others)) = last.split_first() else { return Vec::new() };
+        let remark = (!others.is_empty()).then(|| format!("on {condition}"));
+        let of_first = [("loss", score.loss), ("token accuracy", score.token_accuracy)]
+            .map(|(name, value)| Headline::new(name, value).remarking(remark.as_ref()));
+        let of_others = others
+            .iter()
+            .map(|test| Headline::new(&format!("token accuracy on {}", test.condition), test.score.token_accuracy));
+        of_first.into_iter().chain(of_others).collect()
     }
 
     fn page(&self, saved: &Saved, outcome: &Outcome, _: &()) -> Page {
@@ -193,6 +202,21 @@ impl Experiment for Settings {
 }
 
 impl Settings {
+    /// A note, if `rhm` may not go on with the grammars and the withheld phrases that its `parent` was trained with.
+    fn change_of_grammar(&self, task: &Task, parent: Option<&Origin>) -> Option<Message> {
+        let [from, seed, withhold] = ["from", "seed", "withhold"].map(setting);
+        let Some(parent) = parent else {
+            let unknown = message!("Note: {from} records no task, so it may have seen the phrases of {withhold}.");
+            return self.of_task.withhold.then_some(unknown);
+        };
+        if !task.has_grammars_of(parent)? {
+            return Some(message!("Note: the grammar is not that of {from}. It follows {seed} and the task's sizes."));
+        }
+        let stops_withholding = parent.withhold && !self.of_task.withhold;
+        stops_withholding
+            .then(|| message!("Note: without {withhold}, this trains on the phrases that {from} withheld."))
+    }
+
     /// The files of the checkpoints of `--save-every`, within the result's folder.
     fn periodic_files(&self, digest: &str, last_step: usize) -> Vec<String> {
         let steps = self.save_every.into_iter().flat_map(|every| (every..=last_step).step_by(every));
