@@ -195,11 +195,12 @@ fn phrases_are_not_withheld_from_weights_that_have_seen_them() {
     desk.refuses(&format!("{train} --from all --withhold --out leaked"), &contaminated);
     desk.refuses(&format!("lab graft --mlp all --task {task} --withhold --out leaked"), &contaminated);
     desk.run("lab graft --attention all --mlp all --embeddings all --out copy");
-    assert_says(&desk.run(&format!("{train} --from copy --withhold --out unknown")), &["may have seen the phrases"]);
 
-    assert_says(&desk.run(&format!("{train} --from all --withhold --seed 1 --out some")), &["grammar is not that of"]);
-    assert!(!desk.run(&format!("{train} --from some --withhold --seed 1 --out more")).contains("Note:"));
-    assert_says(&desk.run(&format!("{train} --from some --seed 1 --out rest")), &["trains on the phrases"]);
+    let notes = |flags: &str| desk.expect(0, &format!("{train} {flags}")).1;
+    assert_says(&notes("--from copy --withhold --out unknown"), &["may have seen the phrases"]);
+    assert_says(&notes("--from all --withhold --seed 1 --out some"), &["grammar is not that of"]);
+    assert!(!notes("--from some --withhold --seed 1 --out more").contains("Note:"));
+    assert_says(&notes("--from some --seed 1 --out rest"), &["trains on the phrases"]);
 }
 
 #[test]
