@@ -8,6 +8,7 @@ mod recurrence;
 mod simd;
 mod strip;
 
+use std::cell::LazyCell;
 use std::mem::MaybeUninit;
 
 use candle_core::{CpuStorage, D, Device, Storage, Tensor};
@@ -202,13 +203,9 @@ fn activate_back_by(
     }
 }
 
-/// `x · right`, with both rounded to bf16 unless their depth is odd.
-fn multiply_in_bf16(x: &[f32], right: Right) -> Vec<f32> {
-    let depth = right.depth;
-    let Some(paired) = right.in_bf16_pairs() else { return gemm::multiply_parallel(Left::new(x, depth), right) };
-    let pack = inlined!(|row: usize, out: &mut [f32]| pack_in_bf16_pairs(&x[row * depth..][..depth], out));
-    let pairs = rows(x.len() / depth, paired.depth, pack);
-    gemm::multiply_parallel(Left::new(&pairs, paired.depth), paired)
+/// Rows of an even `depth`, as the left operand of a product in bf16.
+fn in_bf16_pairs(x: &[f32], depth: usize) -> Vec<f32> {
+    rows(x.len() / depth, depth / 2, |row, out| pack_in_bf16_pairs(&x[row * depth..][..depth], out))
 }
 
 impl Backend for Cpu {
@@ -261,20 +258,31 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {
+        Ok(self.linears(x, &[weight])?.remove(0))
+    }
+
+    fn linears(&self, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Tensor>> {
         let (count, depth) = x.dims2()?;
-        let times = |right: Right| with_numbers([x], |[x]| gemm::multiply_parallel(Left::new(x, depth), right.t()));
-        let numbers = match weight {
-            Weight::Mapped(matrix) if *self == Self::Bf16 => {
-                with_numbers([x], |[x]| multiply_in_bf16(x, Right::stored(matrix).t()))?
-            }
-            Weight::Mapped(matrix) => times(Right::stored(matrix))?,
-            Weight::Loaded(tensor) => {
-                let (storage, layout) = tensor.storage_and_layout();
-                times(Right::strided(f32_numbers(&storage)?, layout)?)?
-            }
-        };
-        let outputs = numbers.len() / count;
-        Ok(Tensor::from_vec(numbers, (count, outputs), &Device::Cpu)?)
+        with_numbers([x], |[x]| {
+            // The input is rounded once for all the weights. With an odd depth, the product stays in f32.
+            let pairs = LazyCell::new(|| in_bf16_pairs(x, depth));
+            let times = |right: Right| gemm::multiply_parallel(Left::new(x, depth), right.t());
+            let product = |weight: &&Weight| {
+                let numbers = match weight {
+                    Weight::Mapped(matrix) => match (self, Right::stored(matrix).t().in_bf16_pairs()) {
+                        (Self::Bf16, Some(paired)) => gemm::multiply_parallel(Left::new(&pairs, depth / 2), paired),
+                        _ => times(Right::stored(matrix)),
+                    },
+                    Weight::Loaded(tensor) => {
+                        let (storage, layout) = tensor.storage_and_layout();
+                        times(Right::strided(f32_numbers(&storage)?, layout)?)
+                    }
+                };
+                let outputs = numbers.len() / count;
+                Ok(Tensor::from_vec(numbers, (count, outputs), &Device::Cpu)?)
+            };
+            weights.iter().map(product).collect()
+        })?
     }
 
     fn linear_in_f32(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {

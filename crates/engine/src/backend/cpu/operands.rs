@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::Layout;
 
-use super::simd::{prefetch, to_bf16};
+use super::simd::{pack_registers_in_bf16, prefetch, to_bf16};
 use crate::Result;
 use crate::checkpoint::{Matrix, Precision};
 use crate::error::failure;
@@ -196,9 +196,9 @@ impl<'a> Right<'a> {
 }
 
 /// Rounds a row to bf16, and packs each two neighbours into one number of `out`.
-#[inline(always)]
 pub(super) fn pack_in_bf16_pairs(row: &[f32], out: &mut [f32]) {
-    for (out, &[even, odd]) in out.iter_mut().zip(row.as_chunks().0) {
+    let packed = pack_registers_in_bf16(row, out);
+    for (out, &[even, odd]) in out.iter_mut().zip(row.as_chunks().0).skip(packed) {
         *out = bf16_pair(to_bf16(even), to_bf16(odd));
     }
 }
@@ -206,4 +206,27 @@ pub(super) fn pack_in_bf16_pairs(row: &[f32], out: &mut [f32]) {
 #[inline(always)]
 fn bf16_pair(even: u16, odd: u16) -> f32 {
     f32::from_bits(u32::from(even) | u32::from(odd) << 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    #[test]
+    fn packing_rounds_as_the_half_crate_does() {
+        let around_ties =
+            |high: u32| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| f32::from_bits(high << 16 | low));
+        let numbers: Vec<f32> = (0..1 << 16).flat_map(around_ties).filter(|x| !x.is_subnormal()).collect();
+        // A row has two whole registers' worth of pairs, and three more.
+        for row in numbers.chunks(70) {
+            let mut pairs = vec![0.0; row.len() / 2];
+            pack_in_bf16_pairs(row, &mut pairs);
+            let halves = pairs.iter().flat_map(|pair| [pair.to_bits() as u16, (pair.to_bits() >> 16) as u16]);
+            for (found, &x) in halves.map(bf16::from_bits).zip(row) {
+                assert!(found.to_bits() == bf16::from_f32(x).to_bits() || (found.is_nan() && x.is_nan()), "at {x:e}");
+            }
+        }
+    }
 }

@@ -164,6 +164,20 @@ mod x86 {
     lanes!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps);
     lanes!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps);
 
+    #[target_feature(enable = "avx512bf16,avx512f")]
+    pub fn pack_in_bf16(row: &[f32], out: &mut [f32]) -> usize {
+        let mut filled = 0;
+        for (numbers, out) in row.as_chunks::<32>().0.iter().zip(out.as_chunks_mut().0) {
+            // SAFETY: these types have equal sizes, and any bits are valid in each.
+            unsafe {
+                let [first, second] = transmute::<[f32; 32], [__m512; 2]>(*numbers);
+                *out = transmute::<__m512bh, [f32; 16]>(_mm512_cvtne2ps_pbh(second, first));
+            }
+            filled += out.len();
+        }
+        filled
+    }
+
     /// A register of AVX512-BF16. In the operands of a product each lane holds two bf16 numbers, and the products of
     /// both are added to a lane of f32 sums.
     #[derive(Clone, Copy)]
@@ -284,6 +298,18 @@ pub(super) fn to_bf16(x: f32) -> u16 {
     let bits = x.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     (if x.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16
+}
+
+/// Rounds the start of a row to bf16 as [`to_bf16`] does, if the processor has an instruction for that. Returns how many
+/// numbers of `out` it filled, with a pair each. Subnormal numbers become 0, as they do in a product in bf16.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn pack_registers_in_bf16(row: &[f32], out: &mut [f32]) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if Isa::has_bf16() {
+        // SAFETY: the instructions were detected.
+        return unsafe { x86::pack_in_bf16(row, out) };
+    }
+    0
 }
 
 /// eˣ within two units in the last place for x in [−80, 88]. It is 0 under that, levels off above, and keeps a NaN.
