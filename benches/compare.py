@@ -41,7 +41,6 @@ CASES = {
     " --in-order",
     "generate": "generate --model smollm2-135m --data prompts.csv --tokens 64",
     "tracing": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
-    "tracing-wide": "patch --model smollm2-135m --programs facts.jsonl --noise 3",
     "subspace": "subspace --model smollm2-135m --pairs pairs.jsonl --layers 8,16,24",
     "contexts": "scan --model smollm2-135m --text passages.txt --neurons 15.0,15.1,15.2,15.3",
     "hybrid-reach": "reach --model hybrid --n 16",
@@ -79,15 +78,13 @@ def timed(command: list[str], folder: str) -> tuple[float, str]:
     return time.perf_counter() - start, result
 
 
-def time_both(command: list[str], folder: str, beside: Path | None, is_wide: bool) -> tuple[float, float, float, int]:
+def time_both(command: list[str], folder: str, beside: Path | None) -> tuple[float, float, float, int]:
     """Our time, the baseline's at its usual batch size and at its best, and that size."""
     own, result = timed(command, folder)
     if beside:
         other = timed([str(beside), *command[1:]], folder)[0]
         return own, other, other, 0
-    baseline = json.loads(
-        output([sys.executable, str(HERE / "baseline.py"), "-", *["--wide"] * is_wide], folder, result)
-    )
+    baseline = json.loads(output([sys.executable, str(HERE / "baseline.py"), "-"], folder, result))
     return own, baseline["usual"], baseline["best"], baseline["best_size"]
 
 
@@ -117,10 +114,7 @@ def main() -> None:
             output([binary, "lens", *words[1:3], "--prompt", "warm"], folder)
             programs = output([binary, "programs", *words[1:3], "--max-depth", "20", "--n", "64"], folder)
             Path(folder, "programs.jsonl").write_text(programs)
-            times = [
-                time_both([binary, *words], folder, arguments.beside, name.endswith("-wide"))
-                for _ in range(arguments.runs)
-            ]
+            times = [time_both([binary, *words], folder, arguments.beside) for _ in range(arguments.runs)]
             own, usual, best, size = (median(side) for side in zip(*times, strict=True))
             baselines = f"{usual:.1f} s | {usual / own:.2f} | {best:.1f} s | {size:.0f} | {best / own:.2f}"
             print(f"| `{shlex.join(words)}` | {own:.1f} s | {baselines} |", flush=True)
