@@ -45,7 +45,7 @@ pub(super) const TRIALS: &[Trial] = &[
     Trial { kernels: &["norm"], outputs: norms },
     Trial { kernels: &["cuBLAS"], outputs: products },
     Trial { kernels: &["cuBLAS"], outputs: stacked_products },
-    Trial { kernels: &["split"], outputs: split_product },
+    Trial { kernels: &["split"], outputs: split_products },
     Trial { kernels: &["the second stream"], outputs: fetching_ahead },
     Trial { kernels: &["centre"], outputs: gram },
     Trial { kernels: &["rope"], outputs: rotation },
@@ -152,24 +152,30 @@ fn products(side: &Side) -> Result<Vec<Tensor>> {
     })
 }
 
-/// One input times a stack of three weights, and then the sum of two inputs' products.
-fn stacked_products(side: &Side) -> Result<Vec<Tensor>> {
-    side.at_each_width(|x, y, width| {
-        let mut bytes = Vec::new();
-        noise(&[3, 24, width], 3)?.to_dtype(side.dtype)?.write_bytes(&mut bytes)?;
-        let parts: Vec<&[u8]> = bytes.chunks(bytes.len() / 3).collect();
-        let stack = side.backend.upload_stack(&parts, side.dtype, &[24, width])?;
-        let stack: Vec<Weight> = stack.into_iter().map(Weight::Loaded).collect();
-        let mut outputs = side.backend.linears(x, &stack.iter().collect::<Vec<_>>())?;
-        outputs.push(side.backend.sum_of_linears(&[(x, stack[2].clone()), (y, stack[1].clone())])?);
-        Ok(outputs)
-    })
+/// An input times a stack of three weights, and then the backward pass of two of those products.
+fn through_a_stack(side: &Side, x: &Tensor, dy: &Tensor) -> Result<Vec<Tensor>> {
+    let shape = [dy.dim(1)?, x.dim(1)?];
+    let mut bytes = Vec::new();
+    noise(&[3, shape[0], shape[1]], 3)?.to_dtype(side.dtype)?.write_bytes(&mut bytes)?;
+    let parts: Vec<&[u8]> = bytes.chunks(bytes.len() / 3).collect();
+    let stack = side.backend.upload_stack(&parts, side.dtype, &shape)?;
+    let stack: Vec<Weight> = stack.into_iter().map(Weight::Loaded).collect();
+    let mut outputs = side.backend.linears(x, &stack.iter().collect::<Vec<_>>())?;
+    outputs.push(side.backend.sum_of_linears(&[(dy, stack[2].t()?), (dy, stack[1].t()?)])?);
+    Ok(outputs)
 }
 
-/// Thirds are not exact in bf16, so the product is right only if their remainders count.
-fn split_product(side: &Side) -> Result<Vec<Tensor>> {
-    let x = side.upload(&(noise(&[7, 264], 1)? / 3.0)?)?;
-    Ok(vec![side.backend.linear(&x, &Weight::Loaded(side.activations(&[24, 264], 2)?))?])
+fn stacked_products(side: &Side) -> Result<Vec<Tensor>> {
+    side.at_each_width(|x, _, _| through_a_stack(side, x, &side.activations(&[7, 24], 2)?))
+}
+
+/// Thirds are not exact in bf16, so these products are right only if their remainders count.
+fn split_products(side: &Side) -> Result<Vec<Tensor>> {
+    let thirds = |width: usize, seed: u64| side.upload(&(noise(&[7, width], seed)? / 3.0)?);
+    let x = thirds(264, 1)?;
+    let mut outputs = through_a_stack(side, &x, &thirds(24, 4)?)?;
+    outputs.push(side.backend.linear(&x, &Weight::Loaded(side.activations(&[24, 264], 2)?))?);
+    Ok(outputs)
 }
 
 /// Weights that are uploaded ahead, each while the one before is in use and after the one before that is freed.
