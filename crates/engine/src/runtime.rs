@@ -140,10 +140,11 @@ impl Runtime {
     #[cfg_attr(not(any(feature = "cuda", feature = "emulate-cuda")), expect(unused_variables))]
     pub fn fallbacks(&self, shape: &Architecture) -> Vec<String> {
         #[cfg(any(feature = "cuda", feature = "emulate-cuda"))]
-        if let Some(least) =
-            self.gpus.iter().map(|gpu| gpu.shared_memory).min().filter(|_| self.kernels == KernelSet::Cuda)
-        {
-            return cuda::fallbacks(shape, self.activations(), least);
+        if self.kernels == KernelSet::Cuda {
+            let least = self.gpus.iter().map(|gpu| gpu.shared_memory).min();
+            #[cfg(feature = "emulate-cuda")]
+            let least = least.or(Some(cuda::emulator::SHARED_MEMORY));
+            return least.map_or(Vec::new(), |least| cuda::fallbacks(shape, self.activations(), least));
         }
         let sentence = |fault| {
             format!("The CUDA kernels fail their check on {}, so the slower portable ones run: {fault}.", self.device)

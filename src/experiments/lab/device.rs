@@ -39,6 +39,15 @@ impl DeviceSettings {
     }
 }
 
+/// The notes that say where the CUDA kernels leave any of some models to the portable ones.
+pub(super) fn fallbacks<'a>(
+    options: &Options,
+    shapes: impl IntoIterator<Item = &'a Architecture>,
+) -> Result<Vec<String>> {
+    let runtime = Runtime::new(options)?;
+    Ok(shapes.into_iter().flat_map(|shape| runtime.fallbacks(shape)).collect())
+}
+
 /// The model that a lab command's result records. Without an `id`, it is the checkpoint in the result's own folder.
 pub(super) struct Bench {
     id: Option<String>,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::device::{Bench, DeviceSettings};
+use super::device::{Bench, DeviceSettings, fallbacks};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Model, Options};
 use crate::error::{input, message, require, setting};
@@ -100,7 +100,8 @@ impl Shelf {
         let bench = Bench::new(Some(first.id()), first.architecture(), self.options.device);
         let fingerprints = self.models.iter().map(|(checkpoint, origin)| Ok((checkpoint.fingerprint()?, origin)));
         let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
-        let mut job = bench.job(settings)?.marked("fingerprints", &fingerprints)?;
+        let notes = fallbacks(&self.options, self.models.iter().map(|(checkpoint, _)| checkpoint.architecture()))?;
+        let mut job = bench.job(settings)?.marked("fingerprints", &fingerprints)?.noting(notes);
         // The checkpoints' paths do not affect the result, so they are left out of the digest.
         for setting in ["models", "checkpoint", "descendant"] {
             job = job.depends(setting, &())?;

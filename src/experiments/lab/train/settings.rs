@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::{Outcome, Protocol, Test, page, periodic, run};
 use crate::error::{Message, message, require, set_to, setting};
-use crate::experiments::lab::device::{Bench, DeviceSettings};
+use crate::experiments::lab::device::{Bench, DeviceSettings, fallbacks};
 use crate::experiments::lab::graft::{self, Embeddings};
 use crate::experiments::lab::net::{DEVIATION, Family, Net, Part, Shape};
 use crate::experiments::lab::pace::{Pace, Schedule};
@@ -146,6 +146,7 @@ impl Experiment for Settings {
         }
 
         let job = Bench::making(&net, options.device).job(&self)?.depends("text", &task.text_digest)?;
+        let job = job.noting(fallbacks(&options, [&*net.architecture])?);
         let mut job = job.depends("from", &parent.as_ref().map(|parent| &parent.fingerprint))?;
         if self.task == Kind::Chains {
             job = job.marked("curriculum", &task.curriculum().stages)?;
