@@ -12,6 +12,12 @@ use crate::error::input;
 use crate::settings::Settings;
 use crate::{Error, Progress, Result, Silent};
 
+/// A batch, and for each of its items what turns the results into that item's output.
+struct Filled<F> {
+    batch: Batch,
+    pending: Vec<F>,
+}
+
 /// Keeps finished pieces of work, so that an interrupted experiment need not repeat them.
 pub(crate) trait Journal {
     fn get(&self, key: &str) -> Option<Vec<u8>>;
@@ -208,18 +214,11 @@ impl<'a> Subject<'a> {
         while outputs.len() < items.len() {
             let (rest, filled_ahead) = (&items[outputs.len()..], next.take());
             let piece: Vec<O> = self.once(&format!("{task} from {}", outputs.len()), || {
-                let (batch, pending) = filled_ahead.unwrap_or_else(|| self.fill(rest, &ask))?;
-                let (own, later) = rest.split_at(pending.len());
+                let filled = filled_ahead.unwrap_or_else(|| self.fill(rest, &ask))?;
+                let (own, later) = rest.split_at(filled.pending.len());
                 let size = cost_of(own);
-                let report = |fraction: f64| {
-                    // The host runs ahead of a GPU. With half of a batch queued, it has time to fill the next.
-                    if self.model.is_on_gpu() && fraction >= 0.5 && !later.is_empty() {
-                        next.get_or_init(|| self.fill(later, &ask));
-                    }
-                    self.progress.proceed((done + fraction * size) / total)
-                };
-                let results = self.model.run_reporting(&batch, &report)?;
-                pending.into_iter().map(|finish| finish(&results)).collect()
+                let report = |fraction: f64| self.progress.proceed((done + fraction * size) / total);
+                self.run_filling_next(filled, &report, later, &ask, &next)
             })?;
             done += cost_of(&rest[..piece.len()]);
             outputs.extend(piece);
@@ -236,15 +235,35 @@ impl<'a> Subject<'a> {
         ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
     ) -> Result<Vec<O>> {
         let mut outputs = Vec::new();
+        let mut next = OnceCell::new();
         while outputs.len() < items.len() {
-            let (batch, pending) = self.fill(&items[outputs.len()..], &ask)?;
-            let report = |fraction: f64| done(outputs.len() as f64 + fraction * pending.len() as f64);
-            let results = self.model.run_reporting(&batch, &report)?;
-            for finish in pending {
-                outputs.push(finish(&results)?);
-            }
+            let rest = &items[outputs.len()..];
+            let filled = next.take().unwrap_or_else(|| self.fill(rest, &ask))?;
+            let (own, later) = rest.split_at(filled.pending.len());
+            let report = |fraction: f64| done(outputs.len() as f64 + fraction * own.len() as f64);
+            let piece = self.run_filling_next(filled, &report, later, &ask, &next)?;
+            outputs.extend(piece);
         }
         Ok(outputs)
+    }
+
+    /// Runs a batch and gives its items' outputs. On a GPU, it meanwhile fills `next` from the `later` items.
+    fn run_filling_next<'i, I, O, F: FnOnce(&Results) -> Result<O>>(
+        &self,
+        Filled { batch, pending }: Filled<F>,
+        report: &dyn Fn(f64) -> Result<()>,
+        later: &'i [I],
+        ask: impl Fn(&mut Batch, &'i I) -> Result<F>,
+        next: &OnceCell<Result<Filled<F>>>,
+    ) -> Result<Vec<O>> {
+        let results = self.model.run_reporting(&batch, &|fraction: f64| {
+            // The host runs ahead of a GPU. With half of a batch queued, it has time to fill the next.
+            if self.model.is_on_gpu() && fraction >= 0.5 && !later.is_empty() {
+                next.get_or_init(|| self.fill(later, &ask));
+            }
+            report(fraction)
+        })?;
+        pending.into_iter().map(|finish| finish(&results)).collect()
     }
 
     /// As [`Subject::measure`], with each item's output for the subject and then, if it has an adapter, for the frozen
@@ -280,7 +299,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Adds items to a new batch, until one more of 1.5 times the last one's size would not fit in a forward pass.
-    fn fill<'i, I, F>(&self, items: &'i [I], ask: impl Fn(&mut Batch, &'i I) -> Result<F>) -> Result<(Batch, Vec<F>)> {
+    fn fill<'i, I, F>(&self, items: &'i [I], ask: impl Fn(&mut Batch, &'i I) -> Result<F>) -> Result<Filled<F>> {
         let (mut batch, mut pending) = (self.model.batch(), Vec::new());
         for item in items {
             let before = self.model.fill(&batch);
@@ -290,6 +309,6 @@ impl<'a> Subject<'a> {
                 break;
             }
         }
-        Ok((batch, pending))
+        Ok(Filled { batch, pending })
     }
 }

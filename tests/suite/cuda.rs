@@ -63,6 +63,12 @@ fn a_command_of_several_batches_finds_the_same_when_each_is_filled_during_the_on
         let memory = if cuda.contains("cpu") { "50MB" } else { "502MB" };
         let found = desk.json(&format!("{command} {cuda} --dtype f32 --memory {memory}"));
         assert_agree(&found["items"], &desk.json(&format!("{command} --device cpu"))["items"], 2e-4, command);
+
+        let passages = (0..150).map(|i| format!("{i} {}\n", "K = bear. B = K. ".repeat(2 + i % 5)));
+        desk.write("text.txt", passages.collect::<String>());
+        let command = "score --model @qwen3 --text text.txt";
+        let found = figures(desk.json(&format!("{command} {cuda} --dtype f32 --memory {memory}")));
+        assert_agree(&found, &figures(desk.json(&format!("{command} --device cpu"))), 2e-4, command);
     }
 }
 
@@ -154,6 +160,23 @@ fn a_gpu_patches_in_split_and_scores_in_bf16_unless_told() {
         assert_eq!(dtype("reach --n 1"), "bf16");
         assert_eq!(dtype(&format!("patch {PAIR_FLAGS}")), "split");
         assert_eq!(dtype(&format!("patch {PAIR_FLAGS} --dtype bf16")), "bf16");
+    }
+}
+
+#[test]
+fn a_result_notes_heads_that_are_too_wide_for_the_kernels() {
+    for (desk, cuda) in desks() {
+        for (width, is_too_wide) in [(16, false), (640, true)] {
+            let shape = format!("--blocks 1 --heads 1 --width {width} --mlp 8");
+            for command in [
+                format!("lab train set --length 2 {shape} --steps 1 --batch 1 --n 1 --out model-{width}"),
+                format!("lab inspect model-{width} --n 2 --clusters 1"),
+                format!("lens --model model-{width} --prompt 1 --dtype f32"),
+            ] {
+                let notes = desk.json(&format!("{command} {cuda}"))["run"]["notes"].to_string();
+                assert_eq!(notes.contains("too wide"), is_too_wide, "{command}: {notes}");
+            }
+        }
     }
 }
 
