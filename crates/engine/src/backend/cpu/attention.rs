@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::gemm::multiply;
 use super::narrow::{self, Narrow};
+use super::numbers::zeros;
 use super::operands::{Left, Right};
 use super::simd::{dot, soft_cap, soft_cap_slope, softmax, vectorised};
 use crate::edit::CutMode;
@@ -67,7 +68,7 @@ impl<'a> Inputs<'a> {
     }
 
     pub fn forward(self) -> Vec<f32> {
-        let mut out = super::zeros(self.q.len());
+        let mut out = zeros(self.q.len());
         self.share_out(&mut out).into_par_iter().for_each(|(segment, out)| {
             if narrow::fits(self.attention) {
                 return Narrow::new(self, segment).forward(out);
@@ -84,9 +85,9 @@ impl<'a> Inputs<'a> {
 
     /// The gradients of `q`, `k` and `v`. Segments share keys, so `dk` and `dv` are summed last, in a fixed order.
     pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
-        let mut dq = super::zeros(self.q.len());
-        let mut dk = super::zeros(self.k.len());
-        let mut dv = super::zeros(self.v.len());
+        let mut dq = zeros(self.q.len());
+        let mut dk = zeros(self.k.len());
+        let mut dv = zeros(self.v.len());
         for wave in self.share_out(&mut dq).chunks_mut(WAVE) {
             let parts: Vec<_> = wave.par_iter_mut().map(|(segment, dq)| self.segment_back(segment, dy, dq)).collect();
             [&mut dk, &mut dv].into_par_iter().enumerate().for_each(|(which, total)| {

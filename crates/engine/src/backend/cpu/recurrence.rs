@@ -7,9 +7,9 @@
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
+use super::numbers::{shaped_like, with_all_numbers, zeros};
 use super::simd::{dot, inlined, vectorised};
 use super::strip::{Row, STRIP, ZEROS, read, write, write_and_read};
-use super::{shaped_like, with_all_numbers, zeros};
 use crate::Result;
 use crate::backend::{Qkv, Rates, Recurred};
 use crate::checkpoint::DeltaRule;
