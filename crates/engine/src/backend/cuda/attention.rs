@@ -41,7 +41,7 @@ pub(super) fn shared_bytes(head_dim: usize, dtype: DType, direction: Direction) 
 pub(super) struct Inputs<'a> {
     qkv: Qkv,
     pub attention: &'a Attention,
-    tables: &'a Tables,
+    pub tables: &'a Tables,
     shared_bytes: usize,
 }
 
@@ -126,27 +126,30 @@ impl Cuda {
         };
         let out = self.empty_like(&qkv.q)?;
         let grid = inputs.grid(attention.layout.segments.len() * attention.heads);
-        match self.one_pass_for(attention, out.dtype()) {
+        match self.variant_for(attention, out.dtype(), Direction::Forward) {
             Some(variant) => self.launch_one_pass(&variant, &inputs, &out)?,
             None => self.launch("attend", out.dtype(), grid, &inputs.arguments(&[Out(&out)]))?,
         }
         Ok(out)
     }
 
-    /// Each segment has gradients of its own for its keys, which for all segments would grow with the square of a
-    /// prompt's length. So a launch takes a wave of as many segments as the scratch memory holds, and at least one.
     pub(super) fn launch_attend_back(&self, qkv: &Qkv, attention: &Attention, dy: &Tensor) -> Result<Qkv> {
         let Some(inputs) = self.inputs(qkv, attention, Direction::Backward)? else {
             return self.portable.attend_back(qkv, attention, dy);
         };
         let dy = alike(dy, &qkv.q)?;
-        let Attention { kv_heads, head_dim, .. } = *attention;
+        match self.variant_for(attention, dy.dtype(), Direction::Backward) {
+            Some(variant) => self.launch_gradients(&variant, &inputs, &dy),
+            None => self.attend_back_in_waves(&inputs, &dy),
+        }
+    }
+
+    /// Each segment has gradients of its own for its keys, which for all segments would grow with the square of a
+    /// prompt's length. So a launch takes a wave of as many segments as the scratch memory holds, and at least one.
+    fn attend_back_in_waves(&self, inputs: &Inputs, dy: &Tensor) -> Result<Qkv> {
+        let Attention { ref layout, kv_heads, head_dim, scratch, .. } = *inputs.attention;
         let padded = head_dim.next_multiple_of(SQUARE);
-        let waves = inputs.tables.waves(
-            self,
-            &attention.layout,
-            attention.scratch / (2 * kv_heads * padded * size_of::<f32>()),
-        )?;
+        let waves = inputs.tables.waves(self, layout, scratch / (2 * kv_heads * padded * size_of::<f32>()))?;
         // Several waves are added up in f32, and rounded once.
         let sums = if waves.len() > 1 { DType::F32 } else { dy.dtype() };
 
@@ -155,7 +158,7 @@ impl Cuda {
             let dq = self.empty(&[wave.queries, dy.dim(1)?], dy.dtype())?;
             let dk_by_place = self.empty(&[wave.places, kv_heads, padded], DType::F32)?;
             let dv_by_place = self.empty_like(&dk_by_place)?;
-            let own = [In(&dy), Out(&dq), Out(&dk_by_place), Out(&dv_by_place), Size(wave.segments.start)];
+            let own = [In(dy), Out(&dq), Out(&dk_by_place), Out(&dv_by_place), Size(wave.segments.start)];
             self.launch(
                 "attend_back",
                 dy.dtype(),

@@ -10,6 +10,8 @@ pub(crate) mod check;
 mod driver;
 #[cfg(feature = "emulate-cuda")]
 pub(crate) mod emulator;
+mod gradients;
+mod head_rows;
 mod launch;
 mod linear;
 mod one_pass;

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use candle_core::Tensor;
 
 use super::Cuda;
+use super::gradients::KeyTasks;
 use super::launch::Sources;
 use crate::error::failure;
 use crate::layout::{Attention, Layout, NONE, SEGMENT, Segment};
@@ -33,6 +34,8 @@ pub(super) struct Tables {
     /// A copy of `keys` on the host, from which a backward pass builds its `waves`.
     key_rows: Vec<u32>,
     waves: OnceLock<Vec<Wave>>,
+    /// The work of a backward pass that needs no waves, once one has run.
+    pub key_tasks: OnceLock<KeyTasks>,
 }
 
 /// Consecutive segments whose backward pass is one launch.
@@ -111,6 +114,7 @@ impl Tables {
             dropout_keys,
             key_rows,
             waves: OnceLock::new(),
+            key_tasks: OnceLock::new(),
         })
     }
 

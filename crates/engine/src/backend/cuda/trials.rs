@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use candle_core::{DType, Tensor};
 
-use super::one_pass;
+use super::head_rows::WIDTHS as HEAD_WIDTHS;
 use crate::backend::{Backend, Norm, Qkv, Rates, Weight, noise};
 use crate::checkpoint::{Activation, DeltaRule, Rope};
 use crate::dropout::Mask;
@@ -53,6 +53,7 @@ pub(super) const TRIALS: &[Trial] = &[
     Trial { kernels: &["join_spans"], outputs: decoding },
     Trial { kernels: &["attend"], outputs: attention },
     Trial { kernels: &["attend_back", "sum_rows"], outputs: attention_back },
+    Trial { kernels: &["query_gradients", "key_gradients"], outputs: gradients_on_tensor_cores },
     Trial { kernels: &["read_weights"], outputs: attention_weights },
     Trial { kernels: &["convolve"], outputs: convolution },
     Trial { kernels: &["recur"], outputs: recurrence },
@@ -239,24 +240,29 @@ fn attentions() -> [Attention; 2] {
     ]
 }
 
-fn in_each_attention(side: &Side, work: impl Fn(Qkv, &Attention) -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+/// Attention with heads of each width that `one_pass` has a kernel for, and with every option that it takes.
+fn unmatched_attentions() -> impl Iterator<Item = Attention> {
+    let plain = |head_dim: usize| plain_attention(tree(&[]).in_segments(usize::MAX), head_dim);
+    HEAD_WIDTHS.into_iter().map(plain).chain([attention_with_options(8, &[CutMode::Renormalize, CutMode::Drop])])
+}
+
+fn in_each(
+    side: &Side,
+    attentions: impl IntoIterator<Item = Attention>,
+    work: impl Fn(Qkv, &Attention) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
     let of = |attention: Attention| work(side.qkv([2 * attention.head_dim, attention.head_dim])?, &attention);
-    Ok(attentions().into_iter().map(of).collect::<Result<Vec<_>>>()?.concat())
+    Ok(attentions.into_iter().map(of).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn rotation(side: &Side) -> Result<Vec<Tensor>> {
-    in_each_attention(side, |qkv, attention| {
+    in_each(side, attentions(), |qkv, attention| {
         Ok(vec![side.backend.rope(qkv.clone(), attention, false)?.q, side.backend.rope(qkv, attention, true)?.k])
     })
 }
 
 fn attention_in_one_pass(side: &Side) -> Result<Vec<Tensor>> {
-    let plain = |head_dim: usize| plain_attention(tree(&[]).in_segments(usize::MAX), head_dim);
-    let with_options = attention_with_options(8, &[CutMode::Renormalize, CutMode::Drop]);
-    let attend = |attention: Attention| {
-        side.backend.attend(&side.qkv([2 * attention.head_dim, attention.head_dim])?, &attention)
-    };
-    one_pass::WIDTHS.map(plain).into_iter().chain([with_options]).map(attend).collect()
+    in_each(side, unmatched_attentions(), |qkv, attention| Ok(vec![side.backend.attend(&qkv, attention)?]))
 }
 
 /// One query on enough keys to be divided among blocks.
@@ -270,18 +276,26 @@ fn decoding(side: &Side) -> Result<Vec<Tensor>> {
 }
 
 fn attention(side: &Side) -> Result<Vec<Tensor>> {
-    in_each_attention(side, |qkv, attention| Ok(vec![side.backend.attend(&qkv, attention)?]))
+    in_each(side, attentions(), |qkv, attention| Ok(vec![side.backend.attend(&qkv, attention)?]))
 }
 
-fn attention_back(side: &Side) -> Result<Vec<Tensor>> {
-    in_each_attention(side, |qkv, attention| {
+fn gradients_of(side: &Side, attentions: impl IntoIterator<Item = Attention>) -> Result<Vec<Tensor>> {
+    in_each(side, attentions, |qkv, attention| {
         let Qkv { q, k, v } = side.backend.attend_back(&qkv, attention, &side.activations(qkv.q.dims(), 4)?)?;
         Ok(vec![q, k, v])
     })
 }
 
+fn attention_back(side: &Side) -> Result<Vec<Tensor>> {
+    gradients_of(side, attentions())
+}
+
+fn gradients_on_tensor_cores(side: &Side) -> Result<Vec<Tensor>> {
+    gradients_of(side, unmatched_attentions())
+}
+
 fn attention_weights(side: &Side) -> Result<Vec<Tensor>> {
-    in_each_attention(side, |qkv, attention| {
+    in_each(side, attentions(), |qkv, attention| {
         side.backend.attention_weights(&qkv, attention, &[40, 65, ROWS - 1])?.into_iter().map(on_host).collect()
     })
 }

@@ -19,6 +19,8 @@ const MODES: [CutMode; 3] = [CutMode::Renormalize, CutMode::Drop, CutMode::MassM
 #[derive(Debug, Clone, Copy)]
 pub struct Case {
     pub trunk: usize,
+    /// The share of the trunk's rows that start a branch from some earlier row, or a new tree.
+    pub forks: f64,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -34,6 +36,7 @@ pub struct Case {
 /// A case whose longest segments have three tiles of keys.
 pub const LONG: Case = Case {
     trunk: 70,
+    forks: 0.0,
     heads: 4,
     kv_heads: 2,
     head_dim: 32,
@@ -54,6 +57,12 @@ const NARROW: Case = Case { heads: 4, kv_heads: 4, head_dim: 4, modes: &[], ..LO
 impl Case {
     fn parents(&self) -> Vec<u32> {
         let mut parents: Vec<u32> = (0..self.trunk as u32 + 12).map(|row| row.checked_sub(1).unwrap_or(NONE)).collect();
+        let mut random = Random::new(self.seed, "forks", &[]);
+        for (row, parent) in parents.iter_mut().enumerate().take(self.trunk) {
+            if random.unit() < self.forks {
+                *parent = (random.below(row + 1) as u32).checked_sub(1).unwrap_or(NONE);
+            }
+        }
         parents[self.trunk] = self.trunk as u32 / 2;
         parents[self.trunk + 11] = 0;
         parents
@@ -271,6 +280,24 @@ fn f32_keeps_all_its_bits_in_the_scores() {
     }
 }
 
+/// Thirds are not exact in bf16, so a product that left out one of an f32's parts would show.
+#[test]
+fn f32_keeps_all_its_bits_in_the_gradients() {
+    let case = Case { head_dim: 16, ..UNMATCHED };
+    let (Qkv { q, k, v }, dy) = case.inputs();
+    let [q, k, v, dy] = [q, k, v, dy].map(|x| (x / 3.0).unwrap());
+    let expected = Cpu::F32.attend_back(&Qkv { q: q.clone(), k: k.clone(), v: v.clone() }, &case.attention(), &dy);
+    let expected = expected.unwrap();
+    for tested in tested().iter().filter(|tested| tested.dtype == DType::F32) {
+        let own = Qkv { q: tested.given(&q), k: tested.given(&k), v: tested.given(&v) };
+        let found = tested.backend.attend_back(&own, &case.attention(), &tested.given(&dy)).unwrap();
+        for (found, expected) in [(found.q, &expected.q), (found.k, &expected.k), (found.v, &expected.v)] {
+            let gap = gap(&to_host(&found).unwrap(), &to_host(expected).unwrap());
+            assert!(gap < 1e-6, "{}: {gap}", tested.name);
+        }
+    }
+}
+
 #[test]
 fn rotary_positions_and_the_choice_of_queries_match() {
     for (tested, head_dim) in tested().iter().flat_map(|tested| [2, 10, 128].map(|head_dim| (tested, head_dim))) {
@@ -329,6 +356,26 @@ proptest! {
         seed in 0..1000u64,
     ) {
         let case = Case { trunk, heads: kv_heads * sharing, kv_heads, head_dim, window, score_cap, modes, seed, ..LONG };
+        for tested in tested() {
+            let gap = case.worst_gap(&tested).unwrap();
+            prop_assert!(gap < 1.0, "{}: {gap}", tested.name);
+        }
+    }
+
+    /// With little scratch memory, one block of a CUDA kernel sums a key's gradients over many segments.
+    #[test]
+    fn any_forest_matches(
+        trunk in 60..200usize,
+        forks in prop::sample::select(&[0.02, 0.1, 0.5][..]),
+        sharing in prop::sample::select(&[1, 3, 7][..]),
+        window in prop::sample::select(&[5, 40, usize::MAX][..]),
+        dropout in prop::sample::select(&[None, None, Some(0.2)][..]),
+        modes in prop::sample::select(vec![UNMATCHED.modes, &[]]),
+        scratch in prop::sample::select(&[0, 1 << 15, 1 << 28][..]),
+        seed in 0..1000u64,
+    ) {
+        let shape = Case { heads: sharing, kv_heads: 1, head_dim: 8, ..LONG };
+        let case = Case { trunk, forks, window, dropout, modes, scratch, seed, ..shape };
         for tested in tested() {
             let gap = case.worst_gap(&tested).unwrap();
             prop_assert!(gap < 1.0, "{}: {gap}", tested.name);

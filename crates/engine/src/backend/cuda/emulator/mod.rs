@@ -231,7 +231,10 @@ impl Driver for Emulator {
         use DType::{BF16, F32, F64};
         self.counts.launches.fetch_add(1, Ordering::Relaxed);
         let Gemm { ref a, ref b, c, m, n, k, accumulate } = *gemm;
-        log::note("cuBLAS", a.iter().map(|a| &a.stored).chain([&b.stored, c]).chain(accumulate.then_some(c)));
+        log::note(
+            "cuBLAS",
+            accumulate.then_some(c).into_iter().chain(a.iter().map(|a| &a.stored)).chain([&b.stored, c]),
+        );
         if !a.windows(2).all(|pair| are_end_to_end(&pair[0].stored, &pair[1].stored)) {
             return Err(failure!("cuBLAS was given matrices that are not stacked"));
         }

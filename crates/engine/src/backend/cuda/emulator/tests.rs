@@ -99,7 +99,26 @@ fn the_kernels_take_heads_of_256_and_leave_what_does_not_fit_to_the_portable_one
 }
 
 #[test]
-fn a_backward_pass_takes_as_many_segments_at_once_as_its_scratch_memory_holds() {
+fn the_backward_pass_runs_on_tensor_cores_wherever_the_card_has_room() {
+    // The shared memory of an H100, an A100 and an RTX 4090.
+    for (kilobytes, head_dim, dtype, is_on_tensor_cores) in [
+        (227, 256, DType::F32, false),
+        (163, 256, DType::BF16, true),
+        (163, 128, DType::F32, true),
+        (99, 128, DType::BF16, true),
+        (99, 128, DType::F32, false),
+        (99, 64, DType::F32, true),
+    ] {
+        let broken = Some(format!("key_gradients_{head_dim}_{}", dtype.as_str()));
+        let emulator = Emulator { shared_memory: kilobytes << 10, broken, ..Emulator::default() };
+        let case = Case { trunk: 20, heads: 1, kv_heads: 1, head_dim, ..UNMATCHED };
+        let is_spoilt = case.worst_gap(&on(emulator, dtype)).unwrap() > 1.0;
+        assert_eq!(is_spoilt, is_on_tensor_cores, "{head_dim} in {dtype:?}, with {kilobytes} kB");
+    }
+}
+
+#[test]
+fn a_backward_pass_with_a_mass_matched_cut_takes_as_many_segments_at_once_as_its_scratch_memory_holds() {
     let places: Vec<usize> =
         LONG.attention().layout.segments.iter().map(|own| own.keys.len().next_multiple_of(32)).collect();
     let total: usize = places.iter().sum();
@@ -217,6 +236,6 @@ fn a_blocks_backward_pass_takes_a_fixed_number_of_launches_and_no_upload() {
     };
     // One more block above the adapter runs backward, and forward once more for the frozen passages.
     let short = step(2);
-    assert_eq!(step(1), Calls { launches: short.launches + 19 + 15, uploads: short.uploads });
+    assert_eq!(step(1), Calls { launches: short.launches + 20 + 15, uploads: short.uploads });
     assert!(short.uploads <= 16, "{short:?}");
 }

@@ -3,6 +3,7 @@
 // Every sum is taken in a fixed order, without atomics, so a run repeats exactly.
 #include "attention.cuh"
 #include "elementwise.cuh"
+#include "gradients.cuh"
 #include "norm.cuh"
 #include "one_pass.cuh"
 #include "recurrence.cuh"
@@ -49,10 +50,21 @@ KERNEL(divergence_f32, ROW_THREADS, divergence, Divergence)
     KERNEL(one_pass_256_##type, TILE_THREADS, one_pass<256>, OnePass<T>) \
     KERNEL(join_spans_##type, THREADS, join_spans, JoinSpans<T>)
 
+#define GRADIENT_KERNELS(width, T, type)                                                              \
+    KERNEL(query_gradients_##width##_##type, TILE_THREADS, query_gradients<width>, QueryGradients<T>) \
+    KERNEL(key_gradients_##width##_##type, TILE_THREADS, key_gradients<width>, KeyGradients<T>)
+
 #if HAS_BF16
 KERNELS_IN(bf16, bf16)
 ONE_PASS_KERNELS_IN(float, f32)
 ONE_PASS_KERNELS_IN(bf16, bf16)
+GRADIENT_KERNELS(16, float, f32)
+GRADIENT_KERNELS(64, float, f32)
+GRADIENT_KERNELS(128, float, f32)
+GRADIENT_KERNELS(16, bf16, bf16)
+GRADIENT_KERNELS(64, bf16, bf16)
+GRADIENT_KERNELS(128, bf16, bf16)
+GRADIENT_KERNELS(256, bf16, bf16)
 KERNEL(round_f32, THREADS, convert, Convert<float, bf16>)
 KERNEL(split_f32, THREADS, split, Split)
 KERNEL(sum_rows_and_round_f32, THREADS, sum_rows, SumRows<float, bf16>)
