@@ -17,6 +17,7 @@ use candle_core::cuda::cudarc::driver::sys::{
 use candle_core::cuda::cudarc::driver::{
     CudaEvent, CudaFunction, CudaModule, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg, result,
 };
+use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaDType, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Storage, Tensor};
 use half::{bf16, f16};
@@ -31,7 +32,7 @@ use crate::runtime::{BF16_CAPABILITY, Gpu};
 use crate::{Result, files};
 
 /// `kernels.cu` as build.rs compiled it: with the bf16 kernels, and for older cards without.
-const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 const PTX_WITHOUT_BF16: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels-without-bf16.ptx"));
 
 /// The most fields that any kernel's argument struct may have.
@@ -65,7 +66,8 @@ pub(crate) fn open(number: usize) -> candle_core::Result<Gpu> {
     // candle compiles its kernels when they are first used, so one is tried now, and not in the middle of a run.
     if let Err(error) = Tensor::new(&[4f32], &device)?.sqrt().and_then(|root| root.to_vec1::<f32>()) {
         let cause = without_backtrace(&error).to_string();
-        candle_core::bail!("{}", why_no_kernel_runs(&cause, capability, driver_version()?, toolkit_version(PTX)));
+        let toolkit = toolkit_version(PTX_WITHOUT_BF16);
+        candle_core::bail!("{}", why_no_kernel_runs(&cause, capability, driver_version()?, toolkit));
     }
     Ok(Gpu { device, capability, shared_memory, fault })
 }
@@ -115,8 +117,8 @@ impl Card {
         let stream = cuda.cuda_stream();
         let context = stream.context();
         let takes_bf16 = gpu.capability >= BF16_CAPABILITY;
-        let ptx = if takes_bf16 { PTX } else { PTX_WITHOUT_BF16 };
-        let module = context.load_module(ptx.into()).w()?;
+        let kernels = if takes_bf16 { Ptx::from_binary(FATBIN.to_vec()) } else { PTX_WITHOUT_BF16.into() };
+        let module = context.load_module(kernels).w()?;
 
         // By default the pool gives its free memory back at each synchronisation, and must then map it again.
         if context.has_async_alloc() {
