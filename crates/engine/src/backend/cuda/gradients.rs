@@ -15,6 +15,8 @@ use crate::model::loaded_once;
 
 /// `MOST_COLUMNS` in gradients.cuh.
 const MOST_COLUMNS: usize = 128;
+/// Each task writes sums for a whole chunk of keys, so a chunk with no more overlaps than this is not divided.
+const FEW_OVERLAPS: usize = 4;
 /// The size of `RowSoftmax` in gradients.cuh, in f32 numbers.
 const SOFTMAX_NUMBERS: usize = 4;
 
@@ -26,66 +28,88 @@ pub(super) fn shared_bytes(width: usize, dtype: DType) -> Option<usize> {
     is_built.then(|| vector_bytes(2 * BLOCK_ROWS + 4 * passing, width, dtype) + of_softmaxes)
 }
 
-/// A segment sees the keys `start..end` of a block of [`BLOCK_ROWS`] consecutive rows. It mirrors `Reading` in gradients.cuh.
+/// The rows, ordered so that each is followed by its first child. A segment's keys then lie in long runs, even where
+/// several prompts were extended in turn.
+fn in_paths(layout: &Layout) -> Vec<u32> {
+    // A path is named by its first row.
+    let mut path_of: Vec<u32> = (0..layout.parents.len() as u32).collect();
+    let mut has_child = vec![false; path_of.len()];
+    let mut rows = path_of.clone();
+    for (row, &parent) in layout.parents.iter().enumerate() {
+        if parent != NONE && !std::mem::replace(&mut has_child[parent as usize], true) {
+            path_of[row] = path_of[parent as usize];
+        }
+    }
+    rows.sort_by_key(|&row| path_of[row as usize]);
+    rows
+}
+
+/// A chunk's keys `start..end` are also a segment's keys from `first_key`. It mirrors `Overlap` in gradients.cuh.
 #[derive(Clone, Copy)]
-struct Reading {
+struct Overlap {
     segment: usize,
     start: usize,
     end: usize,
-    /// The place, among the segment's keys, of the one at `start`.
     first_key: usize,
 }
 
-/// For each block of keys, the readings of it.
-fn readings_by_block(layout: &Layout) -> Vec<Vec<Reading>> {
-    let mut by_block = vec![Vec::new(); layout.positions.len().div_ceil(BLOCK_ROWS)];
-    let are_neighbours = |&row: &u32, &next: &u32| next == row + 1 && !(next as usize).is_multiple_of(BLOCK_ROWS);
+/// For each chunk of [`BLOCK_ROWS`] of these rows, its overlaps with the segments' keys.
+fn overlaps_by_chunk(layout: &Layout, rows: &[u32]) -> Vec<Vec<Overlap>> {
+    let mut places = vec![0; rows.len()];
+    for (place, &row) in rows.iter().enumerate() {
+        places[row as usize] = place;
+    }
+    let place_of = |row: &u32| places[*row as usize];
+    let follows = |row: &u32, next: &u32| place_of(next) == place_of(row) + 1 && place_of(next) % BLOCK_ROWS != 0;
+    let mut by_chunk = vec![Vec::new(); rows.len().div_ceil(BLOCK_ROWS)];
     for (segment, own) in layout.segments.iter().enumerate() {
         let mut first_key = 0;
-        for run in own.keys.chunk_by(are_neighbours) {
-            let (block, start) = (run[0] as usize / BLOCK_ROWS, run[0] as usize % BLOCK_ROWS);
-            by_block[block].push(Reading { segment, start, end: start + run.len(), first_key });
+        for run in own.keys.chunk_by(follows) {
+            let (chunk, start) = (place_of(&run[0]) / BLOCK_ROWS, place_of(&run[0]) % BLOCK_ROWS);
+            by_chunk[chunk].push(Overlap { segment, start, end: start + run.len(), first_key });
             first_key += run.len();
         }
     }
-    by_block
+    by_chunk
 }
 
-/// The work of `key_gradients`, on the device. A task is some readings of one block of keys.
+/// The work of `key_gradients`, on the device. A task is some of the overlaps of one chunk of keys.
 pub(super) struct KeyTasks {
     count: usize,
-    /// The lists of `KeyTask` and of `Reading` in gradients.cuh.
+    /// The lists of these names in `KeyGradients` in gradients.cuh.
     tasks: Tensor,
-    readings: Tensor,
+    overlaps: Tensor,
+    chunks: Tensor,
     /// For each row, its places among the tasks' outputs.
     sources: Sources,
 }
 
 impl KeyTasks {
-    /// A prefix that many prompts share would keep one processor busy long after the rest, so its readings are divided.
-    /// That adds at most [`ENOUGH_BLOCKS`] blocks to the grid, and their outputs take at most half the scratch memory.
+    /// A prefix that many prompts share would keep one processor busy long after the rest, so its overlaps are divided
+    /// among tasks. That adds at most [`ENOUGH_BLOCKS`] to the grid, whose outputs take at most half the scratch memory.
     fn send(cuda: &Cuda, attention: &Attention) -> Result<Self> {
         let Attention { ref layout, kv_heads, head_dim, scratch, .. } = *attention;
-        let by_block = readings_by_block(layout);
+        let rows = in_paths(layout);
+        let by_chunk = overlaps_by_chunk(layout, &rows);
         let task_bytes = 2 * BLOCK_ROWS * kv_heads * head_dim * size_of::<f32>();
         let most_added = (ENOUGH_BLOCKS / kv_heads).min(scratch / 2 / task_bytes);
-        let most_readings = by_block.iter().map(Vec::len).sum::<usize>().div_ceil(most_added.max(1)).max(1);
+        let all_overlaps: usize = by_chunk.iter().map(Vec::len).sum();
+        let most_overlaps = all_overlaps.div_ceil(most_added.max(1)).max(FEW_OVERLAPS);
 
-        let (mut tasks, mut readings, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-        for (block, of_block) in by_block.iter().enumerate() {
-            let keys = block * BLOCK_ROWS..layout.positions.len().min((block + 1) * BLOCK_ROWS);
-            for own in of_block.chunks(most_readings) {
-                tasks.push([keys.start, keys.len(), readings.len(), own.len()].map(|field| field as u32));
-                for &Reading { segment, start, end, first_key } in own {
-                    readings.push([segment, start, end, first_key].map(|field| field as u32));
+        let (mut tasks, mut overlaps, mut chunks) = (Vec::new(), Vec::new(), Vec::new());
+        for (chunk, of_chunk) in rows.chunks(BLOCK_ROWS).zip(&by_chunk) {
+            for own in of_chunk.chunks(most_overlaps) {
+                tasks.push([chunk.len(), overlaps.len(), own.len()].map(|field| field as u32));
+                for &Overlap { segment, start, end, first_key } in own {
+                    overlaps.push([segment, start, end, first_key].map(|field| field as u32));
                 }
-                rows.extend(keys.clone().map(|row| row as u32));
-                rows.resize(tasks.len() * BLOCK_ROWS, NONE);
+                chunks.extend(chunk);
+                chunks.resize(tasks.len() * BLOCK_ROWS, NONE);
             }
         }
-        let count = tasks.len();
-        let [tasks, readings] = cuda.upload_lists([tasks.as_flattened(), readings.as_flattened()])?;
-        Ok(Self { count, tasks, readings, sources: Sources::of(cuda, &rows, layout.positions.len())? })
+        let (count, sources) = (tasks.len(), Sources::of(cuda, &chunks, rows.len())?);
+        let [tasks, overlaps, chunks] = cuda.upload_lists([tasks.as_flattened(), overlaps.as_flattened(), &chunks])?;
+        Ok(Self { count, tasks, overlaps, chunks, sources })
     }
 }
 
@@ -108,9 +132,24 @@ impl Cuda {
         let dk = self.empty(&[work.count * BLOCK_ROWS, kv_heads, head_dim], DType::F32)?;
         let dv = self.empty_like(&dk)?;
         let blocks = work.count * kv_heads * variant.width.div_ceil(MOST_COLUMNS);
-        let own = [In(dy), In(&softmaxes), In(&work.tasks), In(&work.readings), Out(&dk), Out(&dv)];
+        let own = [In(dy), In(&softmaxes), In(&work.tasks), In(&work.overlaps), In(&work.chunks), Out(&dk), Out(&dv)];
         launch("key_gradients", blocks, &own)?;
         let by_row = |by_task: &Tensor| self.sum_rows(by_task, &work.sources, head_dim, dy.dtype());
         Ok(Qkv { q: dq, k: by_row(&dk)?, v: by_row(&dv)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prompts_that_were_extended_in_turn_overlap_one_chunk_each() {
+        const PROMPTS: u32 = 5;
+        let rows = || 0..PROMPTS * BLOCK_ROWS as u32;
+        let parents = rows().map(|row| row.checked_sub(PROMPTS).unwrap_or(NONE)).collect();
+        let layout = Layout::new(rows().map(|row| row / PROMPTS).collect(), parents, rows().collect());
+        let layout = layout.in_segments(usize::MAX);
+        assert_eq!(overlaps_by_chunk(&layout, &in_paths(&layout)).concat().len(), layout.segments.len());
     }
 }

@@ -15,8 +15,9 @@ use crate::layout::{Attention, Cut, Layout, NONE};
 use crate::recurrence::Recurrence;
 use crate::{CutMode, Result};
 
-/// A trunk that spans three tiles of keys, and a branch from it.
+/// A trunk that spans three tiles of keys, and two branches from it.
 const TRUNK: u32 = 70;
+const BRANCH: u32 = 5;
 const ROWS: usize = 80;
 /// Kernels load four numbers at once where a row's width allows that, and otherwise one.
 const WIDTHS: [usize; 2] = [264, 10];
@@ -197,8 +198,8 @@ fn gram(side: &Side) -> Result<Vec<Tensor>> {
 
 /// A tree of rows, in which some queries have a cut of each of these modes.
 fn tree(modes: &[CutMode]) -> Layout {
-    let parent = |row: u32| if row == TRUNK { 40 } else { row.checked_sub(1).unwrap_or(NONE) };
-    let position = |row: u32| if row < TRUNK { row } else { row - TRUNK + 41 };
+    let position = |row: u32| if row < TRUNK { row } else { (row - TRUNK) % BRANCH + 41 };
+    let parent = |row: u32| if position(row) == 41 { 40 } else { row.checked_sub(1).unwrap_or(NONE) };
     let rows = || 0..ROWS as u32;
     let mut layout = Layout::new(rows().map(position).collect(), rows().map(parent).collect(), rows().collect());
     layout.cuts.extend(modes.iter().zip([40, 50, 65]).map(|(&mode, query)| Cut { query, keys: vec![0, 7, 33], mode }));
@@ -228,11 +229,11 @@ fn plain_attention(layout: Layout, head_dim: usize) -> Attention {
 fn attention_with_options(head_dim: usize, modes: &[CutMode]) -> Attention {
     let (window, dropout) = (60, Some(Mask::new(0.25, (0..ROWS as u32).collect())));
     let plain = plain_attention(tree(modes).in_segments(window), head_dim);
-    // With no scratch memory, each segment's key gradients are summed by themselves.
+    // With no scratch memory, `attend_back` takes one segment at a time, and `key_gradients` divides no chunk of keys.
     Attention { window, score_cap: Some(3.0), dropout, scratch: 0, ..plain }
 }
 
-/// Attention with wide heads, and with every option and heads of an odd size. Mass-matched cuts keep both from `one_pass`.
+/// Attention with wide heads, and with every option and heads of an odd size. Mass-matched cuts send both to `attention.cuh`.
 fn attentions() -> [Attention; 2] {
     [
         plain_attention(tree(&[CutMode::MassMatched]).in_segments(usize::MAX), 64),
@@ -240,10 +241,13 @@ fn attentions() -> [Attention; 2] {
     ]
 }
 
-/// Attention with heads of each width that `one_pass` has a kernel for, and with every option that it takes.
+/// Attention for `one_pass.cuh` and `gradients.cuh`: with heads of each width, with more heads than one block takes, and
+/// with every option that they have.
 fn unmatched_attentions() -> impl Iterator<Item = Attention> {
     let plain = |head_dim: usize| plain_attention(tree(&[]).in_segments(usize::MAX), head_dim);
-    HEAD_WIDTHS.into_iter().map(plain).chain([attention_with_options(8, &[CutMode::Renormalize, CutMode::Drop])])
+    let with_many_heads = Attention { heads: 6, kv_heads: 2, ..plain(16) };
+    let with_options = attention_with_options(8, &[CutMode::Renormalize, CutMode::Drop]);
+    HEAD_WIDTHS.into_iter().map(plain).chain([with_many_heads, with_options])
 }
 
 fn in_each(
@@ -251,7 +255,9 @@ fn in_each(
     attentions: impl IntoIterator<Item = Attention>,
     work: impl Fn(Qkv, &Attention) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
-    let of = |attention: Attention| work(side.qkv([2 * attention.head_dim, attention.head_dim])?, &attention);
+    let of = |attention: Attention| {
+        work(side.qkv([attention.heads, attention.kv_heads].map(|heads| heads * attention.head_dim))?, &attention)
+    };
     Ok(attentions.into_iter().map(of).collect::<Result<Vec<_>>>()?.concat())
 }
 

@@ -298,6 +298,22 @@ fn f32_keeps_all_its_bits_in_the_gradients() {
     }
 }
 
+/// Pythia's scores reach the thousands. However they are rounded, each query's weights must still add up to 1, and the
+/// values' gradients then add up to the outputs'.
+#[test]
+fn the_backward_pass_keeps_the_weights_normalised_at_large_scores() {
+    let case = Case { heads: 1, kv_heads: 1, head_dim: 48, modes: &[], ..LONG };
+    let (qkv, dy) = case.inputs();
+    let qkv = Qkv { q: (qkv.q * 33.3).unwrap(), k: (qkv.k * 33.3).unwrap(), v: qkv.v };
+    let total = |x: &Tensor| to_host(&x.sum(0).unwrap()).unwrap();
+    for tested in tested().iter().filter(|tested| tested.dtype == DType::F32) {
+        let own = Qkv { q: tested.given(&qkv.q), k: tested.given(&qkv.k), v: tested.given(&qkv.v) };
+        let found = tested.backend.attend_back(&own, &case.attention(), &tested.given(&dy)).unwrap();
+        let gap = gap(&total(&found.v), &total(&dy));
+        assert!(gap < 2e-6, "{}: {gap}", tested.name);
+    }
+}
+
 #[test]
 fn rotary_positions_and_the_choice_of_queries_match() {
     for (tested, head_dim) in tested().iter().flat_map(|tested| [2, 10, 128].map(|head_dim| (tested, head_dim))) {

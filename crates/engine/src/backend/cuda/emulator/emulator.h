@@ -61,6 +61,14 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
     return emulator::bit_cast<T>(emulator::exchange(emulator::bit_cast<uint32_t>(value), distance));
 }
 
+inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
+
+// A product that is rounded before anything is added to it.
+inline float __fmul_rn(float x, float y) {
+    volatile float product = x * y;
+    return product;
+}
+
 struct __nv_bfloat16 {
     uint16_t bits;
 };

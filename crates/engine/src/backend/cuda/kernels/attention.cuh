@@ -1,8 +1,8 @@
 // Attention over the tree of rows. A block takes one segment's queries, against a tile of its keys at a time.
 //
-// A first sweep over the keys finds the sums that each query's softmax needs, and a second applies the weights. That
-// costs more products than one_pass.cuh, but the backward pass and the mass-matched cut need the sums beforehand.
-// The second sweep starts from the last tile, whose scores are still there.
+// A first sweep over the keys finds the sums that each query's softmax needs, and a second applies the weights. It
+// starts from the last tile, whose scores are still there. These kernels read the weights, and serve what one_pass.cuh
+// and gradients.cuh cannot: mass-matched cuts, heads of odd sizes, and cards with no bf16 or little shared memory.
 #pragma once
 #include "tile.cuh"
 
@@ -25,9 +25,10 @@ template <class T> struct Attention {
     // The dropout of the attention weights, with a hash key for each query.
     Mask dropout;
 
+    // Every sweep must find the same score for an edge, so nvcc may not fuse this product into a later sum.
+    DEVICE float scaled(float product) const { return __fmul_rn(product, scale.value); }
     DEVICE float score(float product) const {
-        float scaled = product * scale.value;
-        return cap.value > 0 ? cap.value * tanhf(scaled / cap.value) : scaled;
+        return cap.value > 0 ? cap.value * tanhf(scaled(product) / cap.value) : scaled(product);
     }
     // A score's derivative with respect to its product q · k. It is 0 at the minus infinity of a key that is left out.
     DEVICE float slope(float score) const {

@@ -1,13 +1,13 @@
 // Attention's backward pass on tensor cores. For the edge from a row to a key:
 //
 //     p        = softmax(score(q · k))
-//     weight   = p · factor                  the factor is that of any cut or dropout
+//     weight   = p · factor                      the factor is that of any cut or dropout
 //     dp       = (dy · v) · factor
-//     dproduct = p · (dp − Σ p · dp) · slope     the sum is over the row's keys
+//     dproduct = p · (dp − Σ p · dp) · slope     the sum is over the row's keys; the slope is d score / d (q · k)
 //
 // Then dq = Σ dproduct · k over keys, and dk = Σ dproduct · q and dv = Σ weight · dy over rows. One kernel sums over keys
 // and another over rows, so that each sum stays in one warp's registers (Dao 2023) and needs no atomics.
-// Neither can make a mass-matched cut.
+// A layout with a mass-matched cut goes to `attend_back` instead.
 #pragma once
 #include "head_rows.cuh"
 
@@ -17,7 +17,7 @@ struct EdgeTerms {
     float score, factor, slope;
 
     template <class T> DEVICE static EdgeTerms plain(const Attention<T> &a, float product) {
-        return {product * a.scale.value, 1, a.scale.value};
+        return {a.scaled(product), 1, a.scale.value};
     }
     template <class T> DEVICE static EdgeTerms of(const EdgesFrom<T> &from, int key, float product) {
         float score = from.score(key, product);
@@ -54,6 +54,7 @@ template <class T, int Count, int Width> struct Operands {
         of_scores.start_load(count, a.head_dim, [&](int i) { return at(a.k, i); });
         of_dweights.start_load(count, a.head_dim, [&](int i) { return at(a.v, i); });
     }
+    DEVICE void divide_into_parts() { of_scores.divide_into_parts(), of_dweights.divide_into_parts(); }
 };
 
 template <class T, int Width> struct Passing : Operands<T, PASSING<T>, Width> {
@@ -73,19 +74,23 @@ template <class T, int Width> struct Stages {
     Passing<T, Width> passing[2];
 };
 
-// Brings one step's vectors after another past the held ones. The next step's load while this one's are used.
+// Brings one step's vectors after another past the held ones. While one step is computed, the next is loading.
 template <class T, int Width> struct Pipeline {
     Stages<T, Width> &stages;
     // Which of the two stages is filled next. No warp still reads it, since all have passed the last step's barrier.
     int turn = 0;
+    bool is_first_step = true;
 
     template <class Step, class Load, class Work> DEVICE void sweep(Step step, Load start_load, Work work) {
         start_load(step, stages.passing[turn]);
         for (bool has_more = true; has_more;) {
-            finish_copies();
-            __syncthreads();
             Passing<T, Width> &ready = stages.passing[turn];
+            finish_copies();
+            if (is_first_step) stages.held.divide_into_parts();
+            ready.divide_into_parts();
+            __syncthreads();
             turn = 1 - turn;
+            is_first_step = false;
             Step next = step;
             has_more = next.advance();
             if (has_more) start_load(next, stages.passing[turn]);
@@ -94,13 +99,15 @@ template <class T, int Width> struct Pipeline {
         }
     }
 
-    DEVICE EdgeProducts<T> products_with(Passing<T, Width> &passing) const {
+    // An edge's products come out the same whether rows or keys are held. Otherwise its weight could be over 1.
+    template <bool KeysAreHeld> DEVICE EdgeProducts<T> products_with(Passing<T, Width> &passing) const {
         int first_held = threadIdx.x / WARP * SQUARE;
         EdgeProducts<T> products{};
         UNROLL(UNROLLED<T>) for (int column = 0; column < Width; column += SQUARE) {
             auto add = [&](Sums *sums, auto &held, auto &others) {
                 Parts<T> own = held.template square<PLAIN>(first_held, column);
-                EACH(s, products.SQUARES) add_product(sums[s], own, others.template square<PLAIN>(s * SQUARE, column));
+                EACH(s, products.SQUARES)
+                    add_product<KeysAreHeld>(sums[s], own, others.template square<PLAIN>(s * SQUARE, column));
             };
             add(products.scores, stages.held.of_scores, passing.of_scores);
             add(products.dweights, stages.held.of_dweights, passing.of_dweights);
@@ -138,14 +145,15 @@ template <int Width, class T> DEVICE void query_gradients(const QueryGradients<T
     Pipeline<T, Width> pipeline{*reinterpret_cast<Stages<T, Width> *>(shared)};
     pipeline.stages.held.start_load_rows(rows, arguments.dy);
 
-    // `at_edge` gets each edge's terms, its row's half, and its places in the products, which it may overwrite for `then`.
-    auto sweep_keys = [&](auto at_edge, auto then) {
+    // In each step, `at_edge` gets every edge of this lane: its terms, which of the lane's two rows it is from, and its
+    // two products, which it may overwrite. Then `after_edges` gets all the step's products, and its keys.
+    auto sweep_keys = [&](auto at_edge, auto after_edges) {
         auto start_load = [&](KeyStep<T> step, Passing<T, Width> &keys) {
             keys.start_load_keys(a, step.end - step.first, [&](const T *x, int i) { return rows.vector_of(x, step.first + i); });
         };
         pipeline.sweep(KeyStep<T>{0, rows.keys_seen()}, start_load, [&](KeyStep<T> step, Passing<T, Width> &keys) {
             if (warp_row >= rows.count) return;
-            EdgeProducts<T> products = pipeline.products_with(keys);
+            EdgeProducts<T> products = pipeline.template products_with<false>(keys);
             auto for_each_edge = [&](auto terms) {
                 EACH(s, products.SQUARES) EACH(i, 8) {
                     float &score = products.scores[s].x[i], &dweight = products.dweights[s].x[i];
@@ -158,7 +166,7 @@ template <int Width, class T> DEVICE void query_gradients(const QueryGradients<T
                 const EdgesFrom<T> edges[2] = {{rows, warp_row + Sums::row(0)}, {rows, warp_row + Sums::row(2)}};
                 for_each_edge([&](int half, int key, float product) { return EdgeTerms::of(edges[half], key, product); });
             }
-            then(products, keys);
+            after_edges(products, keys);
         });
     };
 
@@ -193,29 +201,29 @@ template <int Width, class T> DEVICE void query_gradients(const QueryGradients<T
     }
 }
 
-// Keys are taken in blocks of BLOCK_ROWS consecutive rows of k. A reading says that a segment sees those of a block from
-// `start` to before `end`, and that the one at `start` is the segment's key `first_key`.
-struct Reading {
+// The keys are divided into *chunks* of BLOCK_ROWS. In an overlap, a chunk's keys from `start` to before `end` are also a
+// segment's keys from `first_key`.
+struct Overlap {
     int segment, start, end, first_key;
 };
 
-// Some readings of the block of keys that starts at `first_row`. A block that many segments read has several tasks.
+// Some of a chunk's overlaps. A chunk that many segments see has several tasks.
 struct KeyTask {
-    u32 first_row, key_count, first_reading, reading_count;
+    u32 key_count, first_overlap, overlap_count;
 };
 
-// Some of the rows of a reading's segment, from `first`.
+// Some of the rows of an overlap's segment, from `first`.
 template <class T> struct RowStep {
     const Attention<T> *a;
     int kv_head;
-    const Reading *reading, *end;
+    const Overlap *overlap, *end;
     int first;
 
-    DEVICE Rows<T> rows() const { return {*a, u32(reading->segment), kv_head, first, PASSING<T>}; }
+    DEVICE Rows<T> rows() const { return {*a, u32(overlap->segment), kv_head, first, PASSING<T>}; }
     DEVICE bool advance() {
         first += PASSING<T>;
-        if (rows().count <= 0) first = 0, reading++;
-        return reading != end;
+        if (rows().count <= 0) first = 0, overlap++;
+        return overlap != end;
     }
 };
 
@@ -229,7 +237,9 @@ template <class T> struct KeyGradients {
     const T *dy;
     const RowSoftmax *softmaxes;
     const KeyTask *tasks;
-    const Reading *readings;
+    const Overlap *overlaps;
+    // For each task, its chunk's BLOCK_ROWS places in k and v.
+    const u32 *chunks;
     float *dk, *dv;
 };
 template <int Width, class T> DEVICE void key_gradients(const KeyGradients<T> &arguments) {
@@ -246,7 +256,8 @@ template <int Width, class T> DEVICE void key_gradients(const KeyGradients<T> &a
 
     SHARED_MEMORY(shared);
     Pipeline<T, Width> pipeline{*reinterpret_cast<Stages<T, Width> *>(shared)};
-    pipeline.stages.held.start_load_keys(a, task.key_count, [&](const T *x, int i) { return x + vector_at(task.first_row + i); });
+    const u32 *chunk = arguments.chunks + u64(place.rest) * BLOCK_ROWS;
+    pipeline.stages.held.start_load_keys(a, task.key_count, [&](const T *x, int i) { return x + vector_at(chunk[i]); });
 
     auto start_load = [&](const RowStep<T> &step, Passing<T, Width> &passing) {
         const Rows<T> rows = step.rows();
@@ -257,18 +268,18 @@ template <int Width, class T> DEVICE void key_gradients(const KeyGradients<T> &a
     };
 
     Sums dk[COLUMNS / SQUARE] = {}, dv[COLUMNS / SQUARE] = {};
-    const Reading *readings = arguments.readings + task.first_reading;
-    const RowStep<T> first_step{&a, kv_head, readings, readings + task.reading_count, 0};
+    const Overlap *overlaps = arguments.overlaps + task.first_overlap;
+    const RowStep<T> first_step{&a, kv_head, overlaps, overlaps + task.overlap_count, 0};
     pipeline.sweep(first_step, start_load, [&](const RowStep<T> &step, Passing<T, Width> &passing) {
         const Rows<T> rows = step.rows();
-        const Reading reading = *step.reading;
+        const Overlap overlap = *step.overlap;
         // A held key's place among the segment's keys.
-        auto key_of = [&](int held) { return reading.first_key + held - reading.start; };
-        bool sees_none = warp_key + SQUARE <= reading.start || warp_key >= reading.end || key_of(warp_key) >= rows.keys_seen();
+        auto key_of = [&](int held) { return overlap.first_key + held - overlap.start; };
+        bool sees_none = warp_key + SQUARE <= overlap.start || warp_key >= overlap.end || key_of(warp_key) >= rows.keys_seen();
         if (sees_none) return;
 
         // Each edge's weight takes the place of its score, and its dproduct that of its dweight.
-        EdgeProducts<T> products = pipeline.products_with(passing);
+        EdgeProducts<T> products = pipeline.template products_with<true>(passing);
         auto for_each_edge = [&](auto terms) {
             EACH(s, products.SQUARES) EACH(i, 8) {
                 int row = s * SQUARE + Sums::column(i);
@@ -279,12 +290,12 @@ template <int Width, class T> DEVICE void key_gradients(const KeyGradients<T> &a
                 dweight = softmax.dproduct(edge, dweight);
             }
         };
-        auto is_read = [&](int held) { return reading.start <= held && held < reading.end; };
-        if (is_read(warp_key) && is_read(warp_key + SQUARE - 1) && rows.see_plainly(key_of(warp_key), SQUARE)) {
+        auto is_shared = [&](int held) { return overlap.start <= held && held < overlap.end; };
+        if (is_shared(warp_key) && is_shared(warp_key + SQUARE - 1) && rows.see_plainly(key_of(warp_key), SQUARE)) {
             for_each_edge([&](int, int, float product) { return EdgeTerms::plain(a, product); });
         } else {
             for_each_edge([&](int row, int held, float product) {
-                return EdgeTerms::of(EdgesFrom<T>(rows, row), is_read(held) ? key_of(held) : UNSEEN, product);
+                return EdgeTerms::of(EdgesFrom<T>(rows, row), is_shared(held) ? key_of(held) : UNSEEN, product);
             });
         }
         passing.of_dweights.add_weighted(dv, products.scores, first_column, a.head_dim);

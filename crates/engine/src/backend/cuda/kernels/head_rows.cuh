@@ -24,24 +24,37 @@ template <class T, int Rows, int Width> struct Vectors {
     static constexpr int STRIDE = Width + 8;
     bf16 numbers[PARTS<T>][Rows * STRIDE];
 
-    // Starts to load `count` vectors, the i-th from at(i). `width` is a multiple of 8.
+    // Each thread loads runs of eight numbers. `work` gets a run's row and first column.
+    template <class Work> DEVICE static void for_own_runs(Work work) {
+        UNROLL(UNROLLED<T>) for (int i = threadIdx.x * 8; i < Rows * Width; i += TILE_THREADS * 8) work(i / Width, i % Width);
+    }
+    DEVICE Pack<u32, 4> &run_at(int part, int row, int column) {
+        return *reinterpret_cast<Pack<u32, 4> *>(&numbers[part][row * STRIDE + column]);
+    }
+
+    // Starts to load `count` vectors, the i-th from at(i). `width` is a multiple of 8. Eight numbers in f32 take the
+    // places of their first two parts, until `divide_into_parts`.
     template <class At> DEVICE void start_load(int count, int width, At at) {
-        UNROLL(UNROLLED<T>) for (int i = threadIdx.x * 8; i < Rows * Width; i += TILE_THREADS * 8) {
-            int row = i / Width, column = i % Width;
-            auto place = [&](int part) { return reinterpret_cast<Pack<u32, 4> *>(&numbers[part][row * STRIDE + column]); };
-            if (row >= count || column >= width) {
-                EACH(p, PARTS<T>) *place(p) = {};
-            } else if constexpr (std::is_same_v<T, bf16>) {
-                start_copy(place(0), at(row) + column);
-            } else {
-                Pack<float, 8> rest = load(PackSize<8>{}, at(row) + column);
-                EACH(p, PARTS<T>) {
-                    Pack<u32, 4> part;
-                    EACH(j, 4) part.x[j] = take_bf16(rest.x[2 * j], rest.x[2 * j + 1]);
-                    *place(p) = part;
-                }
+        for_own_runs([&](int row, int column) {
+            EACH(half, int(sizeof(T) / sizeof(bf16))) {
+                if (row >= count || column >= width) run_at(half, row, column) = {};
+                else start_copy(&run_at(half, row, column), at(row) + column + 4 * half);
             }
-        }
+        });
+    }
+
+    // This follows `finish_copies`. It needs no barrier before it, since a thread touches only what it has loaded.
+    DEVICE void divide_into_parts() {
+        if constexpr (std::is_same_v<T, float>) for_own_runs([&](int row, int column) {
+            Pack<u32, 4> words[2] = {run_at(0, row, column), run_at(1, row, column)};
+            float rest[8];
+            EACH(j, 8) rest[j] = __uint_as_float(words[j / 4].x[j % 4]);
+            EACH(p, PARTS<T>) {
+                Pack<u32, 4> part;
+                EACH(j, 4) part.x[j] = take_bf16(rest[2 * j], rest[2 * j + 1]);
+                run_at(p, row, column) = part;
+            }
+        });
     }
 
     template <Order Stored> DEVICE Parts<T> square(int row, int column) {

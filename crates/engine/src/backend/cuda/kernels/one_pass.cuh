@@ -79,6 +79,8 @@ template <int Width, class T> DEVICE void one_pass(const OnePass<T> &arguments) 
     // The values load while the keys are used, and the next keys while the values are.
     for (int first_key = start; first_key < end; first_key += KEYS) {
         finish_copies();
+        if (first_key == start) staged.q.divide_into_parts();
+        staged.k.divide_into_parts();
         __syncthreads();
         start_load(staged.v, a.v, first_key);
         Sums scores[KEYS / SQUARE] = {};
@@ -87,6 +89,7 @@ template <int Width, class T> DEVICE void one_pass(const OnePass<T> &arguments) 
             EACH(s, KEYS / SQUARE) add_product(scores[s], q, staged.k.template square<PLAIN>(s * SQUARE, column));
         }
         finish_copies();
+        staged.v.divide_into_parts();
         __syncthreads();
         if (first_key + KEYS < end) start_load(staged.k, a.k, first_key + KEYS);
         if (!has_rows) continue;

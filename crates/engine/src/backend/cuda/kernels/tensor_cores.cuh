@@ -98,13 +98,19 @@ template <class T> struct Parts {
     }
 };
 
-DEVICE void add_product(Sums &sums, const Parts<bf16> &a, const Parts<bf16> &b) { add_product(sums, a.part[0], b.part[0]); }
+template <bool Mirrored = false> DEVICE void add_product(Sums &sums, const Parts<bf16> &a, const Parts<bf16> &b) {
+    add_product(sums, a.part[0], b.part[0]);
+}
 
 // Of the nine products of parts, the three smallest are below f32's precision. Tensor cores truncate their sums, so the
-// other six are added up from the smallest, and apart from the running total.
-DEVICE void add_product(Sums &sums, const Parts<float> &a, const Parts<float> &b) {
+// other six are added up from the smallest, and apart from the running total. `Mirrored` takes them in the order of the
+// product b · aᵀ, so that each sum is rounded as it is there.
+template <bool Mirrored = false> DEVICE void add_product(Sums &sums, const Parts<float> &a, const Parts<float> &b) {
     Sums own{};
-    UNROLL() for (int order = 2; order >= 0; order--) EACH(p, order + 1) add_product(own, a.part[p], b.part[order - p]);
+    UNROLL() for (int order = 2; order >= 0; order--) EACH(step, order + 1) {
+        int p = Mirrored ? order - step : step;
+        add_product(own, a.part[p], b.part[order - p]);
+    }
     EACH(i, 8) sums.x[i] += own.x[i];
 }
 #endif
