@@ -10,13 +10,13 @@ decoding they count the whole KV cache. candle's own operations, such as the ada
 from __future__ import annotations
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+
+from calls import Call, emulated
 
 HERE = Path(__file__).resolve().parent
 CASES = [
@@ -26,14 +26,6 @@ CASES = [
     "train --layer 1 --steps 2 --batch 4 --max-depth 6 --kl 0 --no-eval --dtype bf16",
     "generate --prompt river --tokens 16 --dtype bf16",
 ]
-
-
-class Call(NamedTuple):
-    name: str
-    size: int
-
-    def is_launch(self) -> bool:
-        return self.name not in ("upload", "download")
 
 
 def row(calls: list[Call]) -> list[str]:
@@ -58,23 +50,8 @@ def main() -> None:
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, HERE.parent / "tests/reference/checkpoint.py", "quarter", folder], check=True)
-        log = Path(folder, "calls.txt")
-        flags = [
-            "--model",
-            folder,
-            "--device",
-            "cpu",
-            "--kernels",
-            "cuda",
-            "--out",
-            f"{folder}/out",
-            "--force",
-            "--quiet",
-        ]
         for case in CASES:
-            environment = os.environ | {"CHAINPROBE_CALLS": str(log)}
-            subprocess.run([binary, *case.split(), *flags], env=environment, stdout=subprocess.DEVNULL, check=True)
-            calls = [Call(name, int(size)) for name, size in map(str.split, log.read_text().splitlines())]
+            calls, _ = emulated(binary, case, Path(folder))
             print(f"| `{case}` | {' | '.join(row(calls))} |", flush=True)
 
 

@@ -16,7 +16,8 @@ from collections import Counter
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[1] / "crates/engine/src/backend/cuda/kernels/kernels.cu"
-SHOWN = [f"{name}_{dtype}" for name in ("one_pass_128", "attend", "attend_back") for dtype in ("bf16", "f32")]
+NAMES = ("one_pass_128", "attend", "query_gradients_128", "key_gradients_128", "attend_back")
+SHOWN = [f"{name}_{dtype}" for name in NAMES for dtype in ("bf16", "f32")]
 INSTRUCTIONS = {
     "HMMA": "Tensor-core products",
     "LDSM": "Loads of squares",
