@@ -5,6 +5,7 @@
 The model has Qwen3-8B's 36 blocks at 1/32 of its width, and the counts are scaled up to the whole width. They are the
 operations in products with the blocks' weights, and the bytes that every other step reads and writes. The embedding
 and the output head are left out. So are, on our side, the adapter, the patches and the relay's probes.
+The emulator runs smaller passes than a card does, which share a little less. It takes half an hour on two cores.
 
 The estimate is the ratio of the times that the counts would take at the peak rates in an H100's data sheet. It leaves
 out the host, the cost of a launch, and attention's arithmetic.

@@ -118,6 +118,14 @@ fn the_backward_pass_runs_on_tensor_cores_wherever_the_card_has_room() {
 }
 
 #[test]
+fn a_backward_pass_on_tensor_cores_takes_no_more_launches_without_scratch_memory() {
+    // Attention and the reading of its weights, and backward two kernels and two sums.
+    for scratch in [0, UNMATCHED.scratch] {
+        assert_eq!(launches_of(Case { scratch, ..UNMATCHED }, Emulator::default(), DType::F32), 6);
+    }
+}
+
+#[test]
 fn a_backward_pass_with_a_mass_matched_cut_takes_as_many_segments_at_once_as_its_scratch_memory_holds() {
     let places: Vec<usize> =
         LONG.attention().layout.segments.iter().map(|own| own.keys.len().next_multiple_of(32)).collect();
