@@ -6,9 +6,6 @@ The model has Qwen3-8B's 36 blocks at 1/32 of its width, and the counts are scal
 operations in products with the blocks' weights, and the bytes that every other step reads and writes. The embedding
 and the output head are left out. So are, on our side, the adapter, the patches and the relay's probes.
 The emulator runs smaller passes than a card does, which share a little less. It takes half an hour on two cores.
-
-The estimate is the ratio of the times that the counts would take at the peak rates in an H100's data sheet. It leaves
-out the host, the cost of a launch, and attention's arithmetic.
 """
 
 from __future__ import annotations
@@ -36,8 +33,6 @@ from gpu import CASES, ROOT, write_inputs
 SCALE = 32
 # The baseline's batch sizes. They pad little, and yet have enough tokens to repay reading the weights.
 SIZES = {"reach": 16, "relay": 16, "train": 4, "trace": 1}
-# An H100 SXM does 989 TFLOP/s in bf16, and moves 3.35 TB/s.
-OPERATIONS_PER_BYTE = 989 / 3.35
 # These read only the rows that they copy, and the last writes only those that it is given.
 GATHERS = ("gather_bf16", "gather_f32", "index", "index_select")
 SCATTER = "index_put_"
@@ -46,9 +41,6 @@ SCATTER = "index_put_"
 class Work(NamedTuple):
     operations: float
     bytes: float
-
-    def cost(self) -> float:
-        return self.operations + OPERATIONS_PER_BYTE * self.bytes
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -101,7 +93,7 @@ def main() -> None:
         parser.error(f"there is no case {', '.join(unknown)}")
     binary = arguments.binary.resolve()
     logging.disable_progress_bar()
-    print("| Case | TFLOP in products | The baseline's | GB in the rest | The baseline's | Estimate | Target |")
+    print("| Case | TFLOP in products | The baseline's | Ratio | GB in the rest | The baseline's | Ratio |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -117,8 +109,8 @@ def main() -> None:
             own, theirs = (work_in(side, baseline.model.config) for side in (calls, recorder.calls))
             print(
                 f"| `{name}` | {own.operations / 1e12:,.0f} | {theirs.operations / 1e12:,.0f}",
-                f"| {own.bytes / 1e9:,.0f} | {theirs.bytes / 1e9:,.0f}",
-                f"| {theirs.cost() / own.cost():.1f} | {CASES[name].least_ratio} |",
+                f"| {theirs.operations / own.operations:.1f}",
+                f"| {own.bytes / 1e9:,.0f} | {theirs.bytes / 1e9:,.0f} | {theirs.bytes / own.bytes:.1f} |",
                 flush=True,
             )
 
